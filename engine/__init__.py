@@ -1,0 +1,1 @@
+"""Scheduling and running steps. It knows token ids, not text or sockets."""

@@ -1,0 +1,65 @@
+"""The engine's settings. Each field is a flag, and its annotation holds the help text."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from baton.proto.errors import SetupError
+from baton.proto.hashing import HASH_TOKENS
+
+MAX_DRAFT_TOKENS = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    device: Annotated[str, "auto, cpu, cuda or cuda:N. auto takes a GPU if there is one."] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"],
+        "Of weights and KV. auto is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"], "dummy makes random weights, for measuring speed."
+    ] = "auto"
+    max_model_len: Annotated[
+        int | None, "Most tokens of a prompt and its output. Default: the model's own limit."
+    ] = None
+    block_size: Annotated[int, "Tokens in a KV block: 16, 32, 64, 128 or 256."] = 16
+    num_blocks: Annotated[int | None, "Blocks in the KV pool. Default: from free memory."] = None
+    gpu_memory_utilization: Annotated[float, "The share of the card's memory to use."] = 0.9
+    max_num_seqs: Annotated[
+        int | None, "Most sequences that run at once. Default: 256 on a GPU, 32 on a CPU."
+    ] = None
+    max_num_batched_tokens: Annotated[
+        int | None, "Most tokens in one step. Default: 8192 on a GPU, 512 on a CPU."
+    ] = None
+    enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
+    enable_prefix_caching: Annotated[bool, "Reuse the KV of prefixes seen before."] = True
+    threads: Annotated[int | None, "CPU threads for the model. Default: one a core."] = None
+    speculate: Annotated[
+        Literal["off", "auto", "ngram", "draft", "eagle", "mlp"],
+        "What drafts tokens. auto uses --draft-model if given, else ngram, and only where it pays.",
+    ] = "auto"
+    draft_model: Annotated[
+        str | None, "Hub id or folder of a draft model, an EAGLE head or an MLP speculator."
+    ] = None
+    draft_tokens: Annotated[
+        int | None, f"Most tokens drafted for a request in one step, up to {MAX_DRAFT_TOKENS}."
+    ] = None
+    decode_steps: Annotated[
+        int | None, "Most decode steps for one scheduling pass. Default: adapts."
+    ] = None
+
+    def __post_init__(self) -> None:
+        counts = ("max_model_len", "num_blocks", "max_num_seqs", "max_num_batched_tokens")
+        for name in (*counts, "threads", "draft_tokens", "decode_steps"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
+        if self.block_size not in [HASH_TOKENS << shift for shift in range(5)]:
+            raise SetupError(f"--block-size must be 16, 32, 64, 128 or 256, not {self.block_size}")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise SetupError("--gpu-memory-utilization must be above 0 and at most 1")
+        if (self.draft_tokens or 0) > MAX_DRAFT_TOKENS:
+            raise SetupError(f"--draft-tokens must be at most {MAX_DRAFT_TOKENS}")
+        if self.speculate in ("draft", "eagle", "mlp") and self.draft_model is None:
+            raise SetupError(f"--speculate {self.speculate} needs --draft-model")
+        if self.speculate == "ngram" and self.draft_model is not None:
+            raise SetupError("--speculate ngram uses no --draft-model; leave one of them out")

@@ -1,0 +1,1 @@
+"""Moving KV from the worker that holds it to the one that needs it."""

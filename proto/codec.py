@@ -1,0 +1,34 @@
+"""The frame format of every socket: one version byte, then MessagePack."""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+# Readers skip fields they do not know, so adding an optional field needs no new version.
+PROTOCOL_VERSION = 1
+
+_PREFIX = bytes([PROTOCOL_VERSION])
+_Message = TypeVar("_Message")
+
+
+class BadFrameError(ValueError):
+    """The frame is malformed, or is of another protocol version."""
+
+
+def encode(message: msgspec.Struct) -> bytes:
+    return _PREFIX + msgspec.msgpack.encode(message)
+
+
+class Decoder(Generic[_Message]):
+    """Reads frames that must hold `kind`, a struct or a union of tagged structs."""
+
+    def __init__(self, kind: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[_Message] = msgspec.msgpack.Decoder(kind)
+
+    def decode(self, frame: bytes) -> _Message:
+        if frame[:1] != _PREFIX:
+            raise BadFrameError(f"not a frame of protocol version {PROTOCOL_VERSION}")
+        try:
+            return self._decoder.decode(memoryview(frame)[1:])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise BadFrameError(str(error)) from error

@@ -1,0 +1,105 @@
+"""Messages on a worker's control socket.
+
+A client (a gateway, or a worker that wants a prompt computed) sends `ToWorker` messages and gets
+`FromWorker` messages. Any of them may be lost when a connection breaks. `Ping` and `Status`
+repair that: each side learns which jobs the other does not know.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from baton.proto.kv import Destination
+from baton.proto.sampling import MAX_CHOICES, Logprob, SamplingParams, TokenId
+
+Role = Literal["prefill", "decode", "both"]
+FinishReason = Literal["stop", "length"]
+# busy: a queue is full. invalid: no worker like this one could serve it. lost: try elsewhere.
+ErrorKind = Literal["busy", "invalid", "lost"]
+ChoiceIndex = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
+
+
+class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    """Continue from `prompt + output`, once for each of `choices`."""
+
+    job: int  # random, and new for every attempt
+    prompt: Annotated[list[TokenId], Meta(min_length=1)]
+    params: SamplingParams
+    output: list[TokenId] = []
+    choices: Annotated[tuple[ChoiceIndex, ...], Meta(min_length=1, max_length=MAX_CHOICES)] = (0,)
+    # The control address of a worker that should compute these tokens' KV and the next token.
+    source: str | None = None
+    # Makes this a fetch: give one token for each choice, and push the KV there as it is computed.
+    destination: Destination | None = None
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    job: int
+    choice: int | None = None  # None cancels the whole job
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """Renews the lease on `jobs`. The client's other jobs are cancelled."""
+
+    jobs: list[int]
+
+
+class Output(Struct, array_like=True, omit_defaults=True):
+    """One or more new tokens of one choice. A stop token is included."""
+
+    job: int
+    choice: int
+    position: int  # how many output tokens came before these
+    tokens: list[int]
+    finish: FinishReason | None = None
+    logprobs: list[Logprob] | None = None  # one for each of `tokens`
+    # These two come with the first output of a job's first choice.
+    cached_tokens: int | None = None  # tokens that nobody had to compute
+    prompt_logprobs: list[Logprob] | None = None  # for prompt[1:]
+
+
+class Ended(Struct, frozen=True, array_like=True):
+    """The last word on a job. Without an error, every choice is finished and all KV is sent."""
+
+    job: int
+    error: ErrorKind | None = None
+    message: str = ""
+
+
+class Report(Struct, tag=True):
+    outputs: list[Output] = []
+    ended: list[Ended] = []
+
+
+class Load(Struct, kw_only=True):
+    """A worker's gauges, then its counters."""
+
+    running: int = 0
+    waiting: int = 0  # queued, or waiting for KV from another worker
+    queued_tokens: int = 0  # prompt tokens still to compute here
+    blocks_total: int = 0
+    blocks_held: int = 0  # by requests or transfers; merely cached blocks do not count
+    blocks_quarantined: int = 0
+
+    prefill_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    kv_bytes_received: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    drafted_by_position: list[int] = []
+    accepted_by_position: list[int] = []
+    dropped_frames: int = 0
+
+
+class Status(Struct, frozen=True, tag=True):
+    """The answer to a `Ping`."""
+
+    worker: str
+    state: Literal["ready", "stalled", "stopping"]
+    load: Load
+    unknown_jobs: list[int] = []  # named in the ping, but not held here
+
+
+ToWorker = Generate | Cancel | Ping
+FromWorker = Report | Status

@@ -1,0 +1,19 @@
+"""What a worker publishes about itself in Redis."""
+
+from msgspec import Struct
+
+from baton.proto.control import Role
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    id: str  # new at every start, so nothing of an earlier incarnation is taken for this one's
+    role: Role
+    address: str  # of the control socket
+    pid: int
+    tp: int = 1
+    protocol: int
+    model: str
+    config_digest: str  # a gateway uses only the workers that have its own config.json
+    fingerprint: str  # workers with the same one can exchange KV, and hash blocks alike
+    max_model_len: int
+    block_size: int

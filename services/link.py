@@ -1,0 +1,132 @@
+"""The client's end of a worker's control socket, for gateways and for other workers."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import Callable
+
+import zmq
+import zmq.asyncio
+
+from baton.proto.codec import BadFrameError, Decoder, encode
+from baton.proto.control import (
+    Cancel,
+    Ended,
+    FromWorker,
+    Generate,
+    Output,
+    Ping,
+    Report,
+    Status,
+    ToWorker,
+)
+
+PING_SECONDS = 0.25
+QUEUED_MESSAGES = 100_000
+
+Listener = Callable[[Output | Ended], None]
+
+_log = logging.getLogger(__name__)
+_decoder: Decoder[FromWorker] = Decoder(FromWorker)
+
+
+def new_job_id() -> int:
+    return secrets.randbits(63)
+
+
+class WorkerLink:
+    """Sends jobs to one worker and watches that it lives. Use it on one event loop.
+
+    Each job's listener gets its outputs and then exactly one `Ended`, unless the job is cancelled.
+    A worker that is silent for `timeout` seconds, or says that it has stalled or is stopping, ends
+    its jobs as "lost". The link keeps pinging, and is alive again if the worker recovers.
+    """
+
+    def __init__(self, address: str, timeout: float) -> None:
+        self.address = address
+        self.status: Status | None = None
+        self._timeout = timeout
+        # Counted in pings, not by the clock: a pause of this process must not condemn the worker.
+        self._unanswered = 0
+        self._listeners: dict[int, Listener] = {}
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
+        self._socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
+        self._socket.linger = 0
+        self._socket.hwm = QUEUED_MESSAGES
+        try:
+            self._socket.connect(address)
+        except zmq.ZMQError as error:
+            self._socket.close()
+            raise ValueError(f"{address!r} is not a worker's address: {error}") from error
+        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._ping())]
+
+    @property
+    def silent(self) -> bool:
+        return self._unanswered * PING_SECONDS > self._timeout
+
+    @property
+    def alive(self) -> bool:
+        return self.status is not None and self.status.state == "ready" and not self.silent
+
+    @property
+    def open_jobs(self) -> int:
+        return len(self._listeners)
+
+    def submit(self, request: Generate, listener: Listener) -> None:
+        self._listeners[request.job] = listener
+        self._send(request)
+
+    def cancel(self, job: int, choice: int | None = None) -> None:
+        """Stop one choice, or the whole job, whose listener then hears nothing more."""
+        if job in self._listeners:
+            if choice is None:
+                del self._listeners[job]
+            self._send(Cancel(job, choice))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._lose(list(self._listeners), "is no longer in use")
+        self._socket.close()
+
+    def _send(self, message: ToWorker) -> None:
+        # A message that does not fit is dropped; the next ping that arrives brings that to light.
+        with contextlib.suppress(zmq.Again):
+            self._socket.send(encode(message), zmq.NOBLOCK).result()
+
+    async def _ping(self) -> None:
+        while True:
+            self._send(Ping(list(self._listeners)))
+            await asyncio.sleep(PING_SECONDS)
+            self._unanswered += 1
+            if self.silent:
+                self._lose(list(self._listeners), f"was silent for {self._timeout:g} s")
+
+    async def _read(self) -> None:
+        while True:
+            try:
+                message = _decoder.decode(await self._socket.recv())
+            except BadFrameError as error:
+                _log.warning("dropped a frame from %s: %s", self.address, error)
+                continue
+            self._unanswered = 0
+            if isinstance(message, Report):
+                self._deliver(message)
+            else:
+                self.status = message
+                self._lose(message.unknown_jobs, "does not hold the job")
+                if message.state != "ready":
+                    self._lose(list(self._listeners), f"is {message.state}")
+
+    def _deliver(self, report: Report) -> None:
+        for output in report.outputs:
+            if listener := self._listeners.get(output.job):
+                listener(output)
+        for ended in report.ended:
+            if listener := self._listeners.pop(ended.job, None):
+                listener(ended)
+
+    def _lose(self, jobs: list[int], why: str) -> None:
+        message = f"the worker at {self.address} {why}"
+        self._deliver(Report(ended=[Ended(job, "lost", message) for job in jobs]))

@@ -1,0 +1,39 @@
+"""The services' settings. Each field is a flag, and its annotation holds the help text."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings:
+    """What every service of one cluster is told alike."""
+
+    revision: Annotated[str | None, "Branch, tag or commit of MODEL on the hub."] = None
+    redis_url: Annotated[str, "Where workers and gateways find each other."] = (
+        "redis://127.0.0.1:6379"
+    )
+    peer_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = 3.0
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], "How much to log."] = "info"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    host: Annotated[str, "The address to listen on for gateways and other workers."] = "127.0.0.1"
+    port: Annotated[int, "The control port; KV arrives on the next one. 0 takes free ports."] = 0
+    max_waiting: Annotated[int, "Requests that may wait here before more are refused."] = 1024
+    kv_connector: Annotated[Literal["auto", "zmq"], "How KV travels between workers."] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings:
+    host: Annotated[str, "The address to serve HTTP on."] = "127.0.0.1"
+    port: Annotated[int, "The port to serve HTTP on."] = 8000
+    tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
+    api_key: Annotated[str | None, "The bearer token that /v1 routes require."] = None
+    admin_key: Annotated[
+        str | None, "The bearer token for /admin routes. Without it they work on loopback only."
+    ] = None
+    local_prefill_below: Annotated[
+        int, "A prompt with fewer uncached tokens is prefilled where it decodes. 0 means never."
+    ] = 0
+    initial_workers: Annotated[int, "Workers that must have joined before /ready is first 200."] = 1

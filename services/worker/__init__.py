@@ -1,0 +1,1 @@
+"""A worker: one engine, reachable by gateways and by other workers."""
