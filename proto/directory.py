@@ -15,5 +15,6 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     model: str
     config_digest: str  # a gateway uses only the workers that have its own config.json
     fingerprint: str  # workers with the same one can exchange KV, and hash blocks alike
+    vocab_size: int
     max_model_len: int
     block_size: int
