@@ -1,0 +1,126 @@
+"""The `baton` command. Each service is imported by its own command, so that --help is quick."""
+
+import sys
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Annotated, Any, cast
+
+import typer
+
+import baton
+from baton.engine.config import EngineConfig
+from baton.proto.control import Role
+from baton.proto.errors import SetupError
+from baton.services.flags import build, declare, options, parse
+from baton.services.launcher.settings import LaunchSettings
+from baton.services.logs import set_up_logging
+from baton.services.settings import ClusterSettings, GatewaySettings, WorkerSettings
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+Command = Callable[..., None]
+
+# Under `baton up` these are the gateway's. Its workers stay on loopback and take free ports.
+ADDRESS = ("host", "port")
+
+app = typer.Typer(
+    help="A disaggregated LLM server. Every flag is also a variable: --api-key is BATON_API_KEY.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+def _command(name: str, text: str, *groups: list[Parameter]) -> Callable[[Command], Command]:
+    def register(command: Command) -> Command:
+        declare(command, [parameter for group in groups for parameter in group])
+        return app.command(name, help=text)(command)
+
+    return register
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"baton {baton.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@_command(
+    "up",
+    "Start Redis, a gateway and workers on this host.",
+    options(LaunchSettings, "Launcher"),
+    options(ClusterSettings, "Cluster", omit=["redis_url"]),
+    options(GatewaySettings, "Gateway", omit=["initial_workers"]),
+    options(WorkerSettings, "Worker", omit=ADDRESS),
+    options(EngineConfig, "Engine"),
+)
+def _up(model: Model, **values: Any) -> None:
+    from baton.services.launcher.main import run_cluster
+    from baton.services.launcher.plan import WorkerPlan
+
+    launch = build(LaunchSettings, values)
+    cluster = build(ClusterSettings, values, omit=["redis_url"])
+    shared = [
+        *options(build(WorkerSettings, values, ADDRESS), "Worker", omit=ADDRESS, from_env=False),
+        *options(build(EngineConfig, values), "Engine", from_env=False),
+    ]
+    workers = []
+    for role, count in launch.counts.items():
+        try:
+            own = parse(launch.args[role], shared)
+            plan = WorkerPlan(role, build(WorkerSettings, own), build(EngineConfig, own))
+        except (ValueError, SetupError) as error:
+            raise SetupError(f"in --{role}-args: {error}") from error
+        workers += [plan] * count
+    set_up_logging(cluster.log_level)
+    run_cluster(model, cluster, build(GatewaySettings, values), workers, launch.redis_url)
+
+
+@_command(
+    "gateway",
+    "Serve the HTTP API over the workers that Redis lists.",
+    options(ClusterSettings, "Cluster"),
+    options(GatewaySettings, "Gateway"),
+)
+def _gateway(model: Model, **values: Any) -> None:
+    cluster, settings = build(ClusterSettings, values), build(GatewaySettings, values)
+    set_up_logging(cluster.log_level)
+
+    from baton.services.gateway.main import run_gateway
+
+    run_gateway(model, cluster, settings)
+
+
+_WORKER_OPTIONS = (
+    options(ClusterSettings, "Cluster"),
+    options(WorkerSettings, "Worker"),
+    options(EngineConfig, "Engine"),
+)
+
+
+@_command("both", "Start a worker that prefills and decodes.", *_WORKER_OPTIONS)
+@_command("decode", "Start a worker that generates tokens.", *_WORKER_OPTIONS)
+@_command("prefill", "Start a worker that computes prompts.", *_WORKER_OPTIONS)
+def _worker(context: typer.Context, model: Model, **values: Any) -> None:
+    cluster, settings = build(ClusterSettings, values), build(WorkerSettings, values)
+    engine = build(EngineConfig, values)
+    set_up_logging(cluster.log_level)
+
+    from baton.services.worker.main import run_worker
+
+    run_worker(model, cast(Role, context.info_name), cluster, settings, engine)
+
+
+def main() -> None:
+    try:
+        app(prog_name="baton")
+    except SetupError as error:
+        sys.exit(f"error: {error}")

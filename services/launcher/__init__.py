@@ -1,0 +1,1 @@
+"""`baton up`: a whole cluster on this host."""

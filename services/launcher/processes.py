@@ -1,0 +1,75 @@
+"""Child processes that cannot outlive their parent."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Self
+
+import baton
+
+Process = subprocess.Popen[bytes]
+
+# Leads the group. Its input ends when the parent closes it or dies, by SIGKILL too; it then kills
+# the group, which takes in Redis and the children's own children. The kernel sends SIGHUP to an
+# orphaned group with a stopped member.
+_KEEPER = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
+
+
+class ProcessGroup:
+    """Its members get no signals from the terminal, so the parent can stop them in order."""
+
+    def __init__(self) -> None:
+        self._members: list[Process] = []
+        self._keeper = subprocess.Popen(
+            ["/bin/sh", "-c", _KEEPER], stdin=subprocess.PIPE, process_group=0
+        )
+
+    def spawn(
+        self, command: Sequence[str], output: int | IO[bytes], env: Mapping[str, str] | None = None
+    ) -> Process:
+        process = subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            process_group=self._keeper.pid,
+        )
+        self._members.append(process)
+        return process
+
+    def close(self) -> None:
+        """Kill whatever still runs."""
+        self._keeper.communicate(timeout=10)
+        for process in self._members:
+            process.kill()
+        wait_for_exit(self._members, 10)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def wait_for_exit(processes: Sequence[Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def python_module(name: str) -> list[str]:
+    """The command that runs a module of this same copy of Baton."""
+    # -P keeps the working directory's files from shadowing imports, unless Baton came from there.
+    from_here = Path(baton.__file__).parents[1] == Path.cwd()
+    return [sys.executable, *([] if from_here else ["-P"]), "-m", name]
+
+
+def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
+    """`port`, or for 0 any port, that can be listened on now. Raises OSError."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, port), family=family) as server:
+        return int(server.getsockname()[1])

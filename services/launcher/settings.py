@@ -1,0 +1,38 @@
+"""The launcher's settings. Each field is a flag, and its annotation holds the help text."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from baton.proto.control import Role
+from baton.proto.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchSettings:
+    prefill: Annotated[int | None, "Prefill workers. Default: 1, or 0 with --both alone."] = None
+    decode: Annotated[int | None, "Decode workers. Default: 1, or 0 with --both alone."] = None
+    both: Annotated[int, "Workers that prefill and decode."] = 0
+    prefill_args: Annotated[str, "Worker flags for the prefill workers alone, in one string."] = ""
+    decode_args: Annotated[str, "Worker flags for the decode workers alone, in one string."] = ""
+    both_args: Annotated[str, "Worker flags for the --both workers alone, in one string."] = ""
+    redis_url: Annotated[str | None, "A Redis to use. Default: start one."] = None
+
+    def __post_init__(self) -> None:
+        for role, count in self.counts.items():
+            if count < 0:
+                raise SetupError(f"--{role} must be at least 0, not {count}")
+        if not any(self.counts.values()):
+            raise SetupError("--prefill, --decode and --both are all 0: a cluster needs a worker")
+
+    @property
+    def counts(self) -> dict[Role, int]:
+        default = 0 if self.both and self.prefill is None and self.decode is None else 1
+        return {
+            "prefill": default if self.prefill is None else self.prefill,
+            "decode": default if self.decode is None else self.decode,
+            "both": self.both,
+        }
+
+    @property
+    def args(self) -> dict[Role, str]:
+        return {"prefill": self.prefill_args, "decode": self.decode_args, "both": self.both_args}

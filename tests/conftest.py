@@ -1,0 +1,54 @@
+"""Shared fixtures. Each imports what it needs, so that a host with few packages can load this."""
+
+import contextlib
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.checkpoints import save_tiny_llama
+
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture
+def redis_url():
+    """An empty, real Redis."""
+    from baton.services.launcher.local_redis import installed_server
+    from baton.services.launcher.processes import free_port
+    from tests.support.cluster import Processes
+
+    if not installed_server():
+        pytest.skip("needs redis-server or valkey-server on PATH")
+    with Processes() as processes:
+        port = free_port()
+        processes.start_redis(port)
+        yield f"redis://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def _prefill_and_decode(model):
+    from tests.support.cluster import Cluster
+
+    with Cluster(model) as cluster:
+        cluster.add_worker("prefill")
+        cluster.add_worker("decode")
+        cluster.wait_ready()
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def tiny_cluster(tiny_model):
+    with _prefill_and_decode(tiny_model) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def smol_cluster():
+    from baton.models.hub import fetch_checkpoint
+    from tests.support.checkpoints import SMOL_135M
+
+    fetch_checkpoint(SMOL_135M, weights=True)  # the download is no part of the start-up deadline
+    with _prefill_and_decode(SMOL_135M) as cluster:
+        yield cluster
