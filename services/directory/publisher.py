@@ -1,0 +1,105 @@
+"""A worker's side of the directory."""
+
+import asyncio
+import contextlib
+from typing import Self
+
+import msgspec
+
+from baton.proto.directory import WorkerInfo
+from baton.proto.hashing import HASH_BYTES
+from baton.services.directory import scripts
+from baton.services.directory.store import RedisAwayError, Store
+
+LEASE_MILLISECONDS = 5000
+HEARTBEAT_SECONDS = 1.0
+BATCH_SECONDS = 0.02  # the least time between two rounds of updates
+LEAVE_SECONDS = 0.5
+
+
+class Publisher:
+    """Keeps one worker listed, with the prefixes it holds. Use it on one event loop.
+
+    It has its own copy of what the worker holds, so after any doubt about what Redis has, it
+    compares the two and sends the difference.
+    """
+
+    def __init__(self, redis_url: str, info: WorkerInfo) -> None:
+        self._store = Store(redis_url)
+        self._info = info
+        self._held: dict[bytes, None] = {}  # ordered, so that heads are republished before tails
+        self._unsent: dict[bytes, bool] = {}
+        self._in_step = False  # whether Redis's entries plus `_unsent` are known to be `_held`
+        self._update_number = 0
+        self._changed = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        await self._publish()
+        self._task = asyncio.create_task(self._keep_publishing())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        with contextlib.suppress(RedisAwayError):  # then the lease runs out
+            await self._store.run(scripts.LEAVE, self._info.id, seconds=LEAVE_SECONDS)
+        await self._store.close()
+
+    def record(self, changes: dict[bytes, bool]) -> None:
+        """Note which chain hashes are now held (True) and which were evicted."""
+        for digest, held in changes.items():
+            if held:
+                self._held[digest] = None
+            else:
+                self._held.pop(digest, None)
+        if changes and self._in_step:
+            self._unsent |= changes
+            self._changed.set()
+
+    async def _keep_publishing(self) -> None:
+        while True:
+            await asyncio.sleep(BATCH_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await self._changed.wait()
+            await self._publish()
+
+    async def _publish(self) -> None:
+        self._changed.clear()
+        try:
+            if not (self._in_step and await self._send_changes()):
+                await self._join()
+                self._in_step = await self._send_changes()
+        except RedisAwayError:
+            self._in_step = False
+
+    async def _join(self) -> None:
+        """List the worker, and leave in `_unsent` whatever Redis has wrong."""
+        self._update_number += 1
+        await self._write(scripts.JOIN, msgspec.json.encode(self._info))
+        listed: set[bytes] = set()
+        cursor = 0
+        while True:
+            cursor, page = await self._store.run(scripts.SCAN, self._info.id, cursor)
+            listed.update(page[at : at + HASH_BYTES] for at in range(0, len(page), HASH_BYTES))
+            if cursor == 0:
+                break
+        self._unsent = dict.fromkeys(listed - self._held.keys(), False)
+        self._unsent |= {digest: True for digest in self._held if digest not in listed}
+        self._in_step = True
+
+    async def _send_changes(self) -> bool:
+        """Renew the lease and empty `_unsent`. False if Redis has lost track of this worker."""
+        changes, self._unsent = list(self._unsent.items()), {}
+        for start in range(0, max(len(changes), 1), scripts.BATCH_HASHES):
+            batch = changes[start : start + scripts.BATCH_HASHES]
+            stored = b"".join(digest for digest, held in batch if held)
+            evicted = b"".join(digest for digest, held in batch if not held)
+            self._update_number += 1
+            if not await self._write(scripts.UPDATE, stored, evicted):
+                return False
+        return True
+
+    async def _write(self, script: bytes, *args: bytes) -> bool:
+        head = (self._info.id, self._update_number, LEASE_MILLISECONDS)
+        return bool(await self._store.run(script, *head, *args))

@@ -1,0 +1,8 @@
+"""Chooses workers for each request and sees it through. A library inside every gateway."""
+
+from baton.services.router.errors import ServingError
+from baton.services.router.generation import Generation
+from baton.services.router.member import WorkerView
+from baton.services.router.router import ModelLimits, Router
+
+__all__ = ["Generation", "ModelLimits", "Router", "ServingError", "WorkerView"]

@@ -1,0 +1,61 @@
+"""The workers that a gateway can use."""
+
+import logging
+
+from baton.proto.codec import PROTOCOL_VERSION
+from baton.proto.directory import WorkerInfo
+from baton.services.router.member import Member
+
+_log = logging.getLogger(__name__)
+
+
+class Fleet:
+    """Redis says which workers to talk to. Only their own answers say whether they live."""
+
+    def __init__(self, config_digest: str, peer_timeout: float) -> None:
+        self.members: dict[str, Member] = {}
+        self._config_digest = config_digest
+        self._peer_timeout = peer_timeout
+        self._ignored: set[str] = set()
+
+    def live(self) -> list[Member]:
+        """The one that has gone longest without a job comes first."""
+        return [member for member in self.members.values() if member.alive]
+
+    def note_use(self, member: Member) -> None:
+        self.members[member.info.id] = self.members.pop(member.info.id)
+
+    def update(self, listed: list[WorkerInfo]) -> None:
+        ids = {info.id for info in listed}
+        self._ignored &= ids
+        for info in listed:
+            if info.id in self.members:
+                self.members[info.id].info = info
+            elif info.id not in self._ignored:
+                self._admit(info)
+        for member in [each for each in self.members.values() if each.gone]:
+            if member.info.id not in ids:
+                _log.info("%s worker %s has left", member.info.role, member.info.id)
+                self.members.pop(member.info.id).link.close()
+
+    def close(self) -> None:
+        # Emptied first: closing a link makes its jobs look for another worker.
+        members, self.members = self.members, {}
+        for member in members.values():
+            member.link.close()
+
+    def _admit(self, info: WorkerInfo) -> None:
+        try:
+            self._check(info)
+            self.members[info.id] = Member(info, self._peer_timeout)
+        except ValueError as error:
+            self._ignored.add(info.id)
+            _log.warning("ignoring %s worker %s: %s", info.role, info.id, error)
+        else:
+            _log.info("%s worker %s has joined at %s", info.role, info.id, info.address)
+
+    def _check(self, info: WorkerInfo) -> None:
+        if info.protocol != PROTOCOL_VERSION:
+            raise ValueError(f"it speaks protocol {info.protocol}, not {PROTOCOL_VERSION}")
+        if info.config_digest != self._config_digest:
+            raise ValueError(f"its model, {info.model!r}, has another config.json than this one")

@@ -1,0 +1,80 @@
+"""The router as a gateway sees it."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Self
+
+from baton.proto.sampling import SamplingParams
+from baton.services.directory import Directory
+from baton.services.router.dispatch import Dispatcher
+from baton.services.router.errors import ServingError
+from baton.services.router.fleet import Fleet
+from baton.services.router.generation import Generation
+from baton.services.router.member import WorkerView
+from baton.services.settings import ClusterSettings
+
+POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    max_model_len: int
+    vocab_size: int
+
+
+class Router:
+    """An async context manager. Use it on one event loop."""
+
+    def __init__(
+        self,
+        cluster: ClusterSettings,
+        *,
+        config_digest: str,
+        local_prefill_below: int,
+        initial_workers: int,
+    ) -> None:
+        self._directory = Directory(cluster.redis_url)
+        self._fleet = Fleet(config_digest, cluster.peer_timeout)
+        self._dispatcher = Dispatcher(self._fleet, self._directory, local_prefill_below)
+        self._workers_needed = max(initial_workers, 1)
+
+    async def __aenter__(self) -> Self:
+        self._task = asyncio.create_task(self._follow_members())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        self._fleet.close()
+        await self._directory.close()
+
+    @property
+    def ready(self) -> bool:
+        """First when the initial workers have joined, and from then on while any worker lives."""
+        self._note_initial_workers()
+        return len(self._fleet.live()) >= self._workers_needed
+
+    def limits(self) -> ModelLimits:
+        """Those of the live worker with the longest context."""
+        infos = [member.info for member in self._fleet.live()]
+        if not infos:
+            raise ServingError("unavailable", "no worker is available")
+        longest = max(infos, key=lambda info: info.max_model_len)
+        return ModelLimits(longest.max_model_len, longest.vocab_size)
+
+    def workers(self) -> list[WorkerView]:
+        return [member.view() for _, member in sorted(self._fleet.members.items())]
+
+    def generate(self, prompt: list[int], params: SamplingParams, n: int) -> Generation:
+        return Generation(self._dispatcher, prompt, params, n)
+
+    async def _follow_members(self) -> None:
+        while True:
+            if (listed := await self._directory.members()) is not None:
+                self._fleet.update(listed)
+            self._note_initial_workers()
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _note_initial_workers(self) -> None:
+        if len(self._fleet.live()) >= self._workers_needed:
+            self._workers_needed = 1
