@@ -1,0 +1,1 @@
+"""The HTTP front: protocols, templates, tokenizing and detokenizing. It imports no torch."""

@@ -1,0 +1,104 @@
+"""Sends a run's result, whole or as a stream, for as long as the client listens."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from contextlib import aclosing
+from typing import Protocol
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from baton.services.gateway.bodies import json_response
+from baton.services.gateway.errors import ApiError, as_api_error
+from baton.services.gateway.pipeline import Run
+from baton.services.gateway.request import Delta, join_deltas
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would deliver the tokens in bursts
+]
+
+_log = logging.getLogger(__name__)
+
+
+class Format(Protocol):
+    """How a protocol words an answer."""
+
+    def whole(self, choices: list[Delta]) -> object:
+        """The JSON body when not streaming, from one delta for each choice."""
+
+    def chunk(self, delta: Delta) -> bytes: ...
+
+    def end(self) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes:
+        """Ends a stream in place of `end`."""
+
+
+class Answer(Response):
+    """Sends no header before the first token, so a failure until then has its own status."""
+
+    def __init__(self, run: Run, wording: Format, *, stream: bool) -> None:
+        super().__init__()
+        self._run = run
+        self._wording = wording
+        self._stream = stream
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._send_until_hang_up(scope, receive, send)
+        except Exception as error:
+            if not self._streaming:
+                raise
+            failure = as_api_error(error)
+            if failure.status == 500:
+                _log.exception("a stream failed")
+            await send({"type": "http.response.body", "body": self._wording.failure(failure)})
+
+    async def _send_until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The body has been read, so the only message still to come is the disconnection.
+        hang_up = asyncio.ensure_future(receive())
+        sending = asyncio.create_task(
+            self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
+        )
+        try:
+            await asyncio.wait([hang_up, sending], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            # The server does this to requests that outlast its shutdown.
+            raise ApiError(503, "The gateway is shutting down.") from None
+        finally:
+            hang_up.cancel()
+            sending.cancel()
+        if sending.done():
+            sending.result()
+
+    async def _send_stream(self, send: Send) -> None:
+        chunk = self._wording.chunk
+        async with aclosing(self._run.deltas()) as arrivals:
+            async for deltas in arrivals:
+                body = b"".join(map(chunk, deltas))
+                if not self._streaming:
+                    self._streaming = True
+                    await send(
+                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                    )
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send({"type": "http.response.body", "body": self._wording.end()})
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        by_choice: dict[int, list[Delta]] = defaultdict(list)
+        async with aclosing(self._run.deltas()) as arrivals:
+            async for deltas in arrivals:
+                for delta in deltas:
+                    by_choice[delta.choice].append(delta)
+
+        def render() -> Response:
+            choices = [join_deltas(by_choice[index]) for index in sorted(by_choice)]
+            return json_response(self._wording.whole(choices))
+
+        # With log-probabilities this is enough work to stall other streams.
+        response = await asyncio.to_thread(render)
+        await response(scope, receive, send)

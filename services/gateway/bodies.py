@@ -1,0 +1,79 @@
+"""JSON in and out of HTTP bodies."""
+
+import asyncio
+import codecs
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.metrics import HUNG_UP
+
+MAX_BODY_BYTES = 16 * 2**20
+BODY_SECONDS = 60
+
+_Body = TypeVar("_Body")
+_NON_ASCII = re.compile(r"[^\x00-\x7f]+")
+_FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.*)`$")
+_MISSING_FIELD = re.compile(r"Object missing required field `(.*)`$")
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    """The body's JSON object, whatever the Content-Type says. A null field counts as absent."""
+    data = await _read(request)
+    try:
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}") from error
+    if not isinstance(fields, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+async def _read(request: Request) -> bytearray:
+    too_large = ApiError(413, f"The body may have {MAX_BODY_BYTES} bytes at most.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for piece in request.stream():
+                data += piece
+                if len(data) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
+    except ClientDisconnect:
+        raise ApiError(HUNG_UP, "The client hung up.") from None
+    return data
+
+
+def convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
+    """Checks `fields` against a struct. Fields that it does not have are ignored."""
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        if path := _FIELD_PATH.search(str(error)):
+            raise bad_field(path[1].removesuffix("[...]"), str(error)[: path.start()]) from error
+        if missing := _MISSING_FIELD.match(str(error)):
+            raise bad_field(missing[1], "is required") from error
+        raise ApiError(400, str(error)) from error
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def event(value: object) -> bytes:
+    """A server-sent event, in ASCII: some clients decode each network read on its own."""
+    data = msgspec.json.encode(value)
+    if not data.isascii():
+        data = _NON_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], data.decode()).encode()
+    return b"data: %b\n\n" % data

@@ -1,0 +1,46 @@
+"""One choice's tokens become its text, and may end at a stop string."""
+
+from collections.abc import Sequence
+
+from baton.proto.control import Output
+from baton.services.gateway.detokenizer import Detokenizer
+from baton.services.gateway.request import Delta
+from baton.services.gateway.stops import StopMatcher
+
+
+class Choice:
+    """The result does not depend on how the tokens are grouped into outputs."""
+
+    def __init__(
+        self, index: int, detokenizer: Detokenizer, stops: Sequence[str], min_tokens: int
+    ) -> None:
+        self.finished = False
+        self._index = index
+        self._detokenizer = detokenizer
+        self._stops = StopMatcher(stops)
+        self._min_tokens = min_tokens
+        self._characters = 0
+
+    def advance(self, output: Output) -> Delta:
+        stops, finish = self._stops, output.finish
+        text, offsets = "", []
+        last = len(output.tokens) - 1 if finish else None
+        for index, token in enumerate(output.tokens):
+            # A stop token is counted and scored, but is not part of the text.
+            piece = "" if index == last and finish == "stop" else self._detokenizer.push(token)
+            if index == last:
+                piece += self._detokenizer.flush()
+            offsets.append(self._characters)
+            self._characters += len(piece)
+            text += stops.push(piece, may_stop=output.position + index >= self._min_tokens)
+            if stops.matched:
+                finish = "stop"
+                break
+        if finish:
+            self.finished = True
+            text += stops.held
+        count = len(offsets)
+        logprobs = output.logprobs[:count] if output.logprobs else []
+        return Delta(
+            self._index, output.position, text, output.tokens[:count], offsets, logprobs, finish
+        )

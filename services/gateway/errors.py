@@ -1,0 +1,36 @@
+"""What a client is told when its request fails."""
+
+from baton.services.router import ServingError
+
+_STATUS_OF_KIND = {"busy": 429, "invalid": 400, "unavailable": 503}
+
+
+class ApiError(Exception):
+    """A failure in no protocol's words yet. `param` is the request field at fault."""
+
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+
+def bad_field(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"`{param}`: {problem}", param=param)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ServingError):
+        return ApiError(_STATUS_OF_KIND[error.kind], str(error))
+    return ApiError(500, "The gateway failed. Its log has the cause.")

@@ -1,0 +1,115 @@
+"""The gateway process."""
+
+import contextlib
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+
+import prometheus_client
+import uvicorn
+import uvloop
+
+from baton.models.hub import fetch_checkpoint
+from baton.proto.errors import SetupError
+from baton.services.gateway.app import create_app
+from baton.services.gateway.metrics import Metrics
+from baton.services.gateway.pipeline import Pipeline
+from baton.services.gateway.prompts import load_generation_config
+from baton.services.gateway.tokenizer import Tokenizer
+from baton.services.gateway.worker_metrics import WorkerCollector
+from baton.services.router import Router
+from baton.services.settings import ClusterSettings, GatewaySettings
+
+SHUTDOWN_SECONDS = 3
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+KEEP_ALIVE_SECONDS = 95
+OPEN_FILES = 65536
+
+_log = logging.getLogger(__name__)
+
+
+def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings) -> None:
+    """Serves until SIGINT or SIGTERM."""
+    for flag, key in (("--api-key", settings.api_key), ("--admin-key", settings.admin_key)):
+        if key is not None and (not key or key != key.strip()):
+            raise SetupError(f"{flag} must not be empty, or begin or end with a space")
+    _keep_torch_out()
+    _allow_many_connections()
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    with _listen(settings.host, settings.port) as listener:
+        uvloop.run(_serve(model, cluster, settings, listener))
+
+
+async def _serve(
+    model: str, cluster: ClusterSettings, settings: GatewaySettings, listener: socket.socket
+) -> None:
+    pipeline = _load(model, cluster, settings)
+    address, port = listener.getsockname()[:2]
+    debug = cluster.log_level == "debug"
+    config = uvicorn.Config(
+        create_app(pipeline, settings, address),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="info" if debug else "error",
+        access_log=debug,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    # Once stopped, uvicorn raises the signal again for the handler that it found in place.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    gc.freeze()  # a full collection over everything loaded so far would pause every stream
+    async with pipeline.router:
+        _log.info("serving %s on %s port %d", model, address, port)
+        await server.serve([listener])
+
+
+def _load(model: str, cluster: ClusterSettings, settings: GatewaySettings) -> Pipeline:
+    source = checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
+    if settings.tokenizer not in (None, model):
+        source = fetch_checkpoint(settings.tokenizer, weights=False)
+    tokenizer, defaults = Tokenizer(source.folder), load_generation_config(checkpoint.folder)
+    router = Router(
+        cluster,
+        config_digest=checkpoint.config_digest,
+        local_prefill_below=settings.local_prefill_below,
+        initial_workers=settings.initial_workers,
+    )
+    metrics = Metrics(model)
+    metrics.registry.register(WorkerCollector(model, router.workers))
+    return Pipeline(model, tokenizer, defaults, router, metrics)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise SetupError(
+            f"cannot listen on {host} port {port}; change --host or --port: {error}"
+        ) from error
+
+
+def _keep_torch_out() -> None:
+    """transformers imports torch if it can, though tokenizers and templates have no use for it."""
+    if "transformers" not in sys.modules:  # or it has seen torch already, and counts on it
+        # To the import system, None means "not installed".
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a further, hidden limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

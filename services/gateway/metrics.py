@@ -1,0 +1,121 @@
+"""Prometheus metrics of the requests that pass this gateway.
+
+A metric has vLLM's name where it has vLLM's meaning, so that existing dashboards work.
+"""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton.proto.control import FinishReason
+from baton.services.gateway.request import Delta
+
+HUNG_UP = 499  # nginx's status for a client that left before any answer
+
+_GAP_BUCKETS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_TOKEN_BUCKETS = tuple(4**power for power in range(10))
+
+
+class Metrics:
+    def __init__(self, model: str) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, ["model_name", *labels], registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+            family = Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets)
+            return family.labels(model)
+
+        self._model = model
+        self._http = counter("baton:http_requests", "HTTP requests.", "route", "status")
+        finished = counter("vllm:request_success", "Finished choices.", "finished_reason")
+        self.finished = {why: finished.labels(model, why) for why in get_args(FinishReason)}
+        self.generated = counter("vllm:generation_tokens", "Output tokens.").labels(model)
+        self._prompted = counter("vllm:prompt_tokens", "Prompt tokens.").labels(model)
+        self._queries = counter("vllm:prefix_cache_queries", "Tokens looked up.").labels(model)
+        self._hits = counter("vllm:prefix_cache_hits", "Tokens nobody computed.").labels(model)
+        self._prompt_length = histogram(
+            "vllm:request_prompt_tokens", "Tokens of a prompt.", _TOKEN_BUCKETS
+        )
+        self.output_length = histogram(
+            "vllm:request_generation_tokens", "Tokens of a finished choice.", _TOKEN_BUCKETS
+        )
+        self.first_token = histogram(
+            "vllm:time_to_first_token_seconds", "Arrival to a choice's first token.", _WAIT_BUCKETS
+        )
+        self.latency = histogram(
+            "vllm:e2e_request_latency_seconds", "Arrival to a choice's last token.", _WAIT_BUCKETS
+        )
+        self.gap = histogram(
+            "vllm:inter_token_latency_seconds", "Between two outputs of a choice.", _GAP_BUCKETS
+        )
+        self.token_time = histogram(
+            "vllm:request_time_per_output_token_seconds",
+            "A choice's mean time for a token after its first.",
+            _GAP_BUCKETS,
+        )
+
+    def count_http(self, route: str, status: int) -> None:
+        self._http.labels(self._model, route, status).inc()
+
+    def count_prompt(self, tokens: int, cached: int) -> None:
+        self._prompted.inc(tokens)
+        self._prompt_length.observe(tokens)
+        self._queries.inc(tokens)
+        self._hits.inc(cached)
+
+    def meter(self, arrived: float) -> "ChoiceMeter":
+        return ChoiceMeter(self, arrived)
+
+
+class ChoiceMeter:
+    def __init__(self, metrics: Metrics, arrived: float) -> None:
+        self._metrics = metrics
+        self._arrived = self._first = self._last = arrived
+
+    def record(self, delta: Delta, now: float) -> None:
+        metrics = self._metrics
+        metrics.generated.inc(len(delta.tokens))
+        if delta.position == 0:
+            self._first = now
+            metrics.first_token.observe(now - self._arrived)
+        else:
+            metrics.gap.observe(now - self._last)
+        self._last = now
+        if delta.finish:
+            tokens = delta.position + len(delta.tokens)
+            metrics.finished[delta.finish].inc()
+            metrics.output_length.observe(tokens)
+            metrics.latency.observe(now - self._arrived)
+            if tokens > 1:
+                metrics.token_time.observe((now - self._first) / (tokens - 1))
+
+
+class CountRequests:
+    """ASGI middleware. Routes are labelled by their pattern, so clients cannot add labels."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = None
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal status
+            status = status or message["status"]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_note)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            route = getattr(scope.get("route"), "path", "other")
+            self._metrics.count_http(route, status or HUNG_UP)

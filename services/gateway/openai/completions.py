@@ -1,0 +1,105 @@
+"""/v1/completions."""
+
+from typing import Annotated, Any, cast
+
+from msgspec import Meta
+
+from baton.proto.sampling import Logprob
+from baton.services.gateway.bodies import convert
+from baton.services.gateway.errors import bad_field
+from baton.services.gateway.openai.fields import (
+    UNSUPPORTED,
+    SharedFields,
+    TopCount,
+    Unsupported,
+    refuse_unsupported,
+)
+from baton.services.gateway.openai.wording import Json, OpenAIFormat
+from baton.services.gateway.request import Delta, PromptSource, TextRequest
+
+DEFAULT_MAX_TOKENS = 16
+
+_UNSUPPORTED: Unsupported = {**UNSUPPORTED, "add_special_tokens": (True,)}
+
+
+class CompletionBody(SharedFields, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    logprobs: TopCount | None = None
+    echo: bool = False
+
+
+def parse_completion(fields: dict[str, Any]) -> tuple[CompletionBody, TextRequest]:
+    refuse_unsupported(fields, _UNSUPPORTED)
+    body = convert(fields, CompletionBody)
+    if body.max_tokens == 0 and not body.echo:
+        raise bad_field("max_tokens", "may be 0 only with `echo`")
+    top_counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
+    return body, TextRequest(
+        prompts=_prompts(body),
+        sampling=body,
+        max_tokens=body.max_tokens,
+        default_max_tokens=DEFAULT_MAX_TOKENS,
+        logprobs=body.logprobs,
+        prompt_logprobs=max((count for count in top_counts if count is not None), default=None),
+        echo=body.echo,
+    )
+
+
+def _prompts(body: CompletionBody) -> list[PromptSource]:
+    if isinstance(body.prompt, str):
+        return [body.prompt]
+    kinds = set(map(type, body.prompt))
+    if len(kinds) > 1:
+        raise bad_field("prompt", "must not mix strings, token ids and lists of token ids")
+    if kinds <= {int}:
+        return [cast(list[int], body.prompt)]
+    return cast(list[PromptSource], body.prompt)
+
+
+class CompletionFormat(OpenAIFormat):
+    ID_PREFIX = "cmpl"
+    WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def _add_choice(self, answer: Json, delta: Delta) -> None:
+        request, number = self._run.request, delta.choice // self._body.n
+        choice: Json = {
+            "index": delta.choice,
+            "text": delta.text,
+            "logprobs": None if request.logprobs is None else self._logprobs(delta, number),
+            "finish_reason": delta.finish,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.tokens
+        if delta.position == 0:
+            choice["text"] = self._run.prompts[number].text + delta.text
+            choice |= self._prompt_fields(number)
+        answer["choices"].append(choice)
+
+    def _logprobs(self, delta: Delta, number: int) -> Json:
+        prompt = self._run.prompts[number]
+        tokens = delta.tokens
+        logprobs: list[Logprob | None] = [*delta.logprobs]
+        offsets = [len(prompt.text) + offset for offset in delta.offsets]
+        if self._run.request.echo and delta.position == 0:
+            tokens = prompt.tokens + tokens
+            logprobs = [None, *self._run.prompt_logprobs[number], *logprobs]
+            offsets = prompt.offsets + offsets
+        return {
+            "tokens": [self._token_text(token) for token in tokens],
+            "token_logprobs": [None if logprob is None else logprob.value for logprob in logprobs],
+            "top_logprobs": [
+                None if logprob is None else self._top(token, logprob)
+                for token, logprob in zip(tokens, logprobs, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+
+    def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
+        # Tokens that read alike share a key. The likeliest keeps it, since clients take the
+        # largest value to see whether a token was the greedy one.
+        top: dict[str, float] = {}
+        for place, other in enumerate(logprob.top_ids[: self._run.request.logprobs]):
+            top.setdefault(self._token_text(other), logprob.top_values[place])
+        top.setdefault(self._token_text(token), logprob.value)
+        return top

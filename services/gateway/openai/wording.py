@@ -1,0 +1,103 @@
+"""The parts of an answer that completions and chats share."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from baton.services.gateway.bodies import event
+from baton.services.gateway.errors import ApiError
+from baton.services.gateway.openai.fields import SharedFields
+from baton.services.gateway.pipeline import Run
+from baton.services.gateway.request import Delta
+
+Json = dict[str, Any]
+
+_DONE = b"data: [DONE]\n\n"
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def error_body(error: ApiError) -> Json:
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+class OpenAIFormat(ABC):
+    """A whole answer and a chunk are worded by the same code, from deltas."""
+
+    ID_PREFIX: str
+    WHOLE_OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, run: Run, body: SharedFields) -> None:
+        self._run = run
+        self._body = body
+        self._token_text = run.pipeline.tokenizer.token_text
+        self._head = {
+            "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
+            "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
+            "created": int(time.time()),
+            "model": run.pipeline.model,
+        }
+
+    @abstractmethod
+    def _add_choice(self, answer: Json, delta: Delta) -> None: ...
+
+    def whole(self, choices: list[Delta]) -> Json:
+        answer = {**self._head, "choices": [], "usage": self._usage()}
+        for delta in choices:
+            self._add_choice(answer, delta)
+        return answer
+
+    def chunk(self, delta: Delta) -> bytes:
+        answer: Json = {**self._head, "choices": []}
+        self._add_choice(answer, delta)
+        if self._body.stream_options.continuous_usage_stats:
+            prompt = self._run.prompts[delta.choice // self._body.n]
+            answer["usage"] = _counts(len(prompt.tokens), delta.position + len(delta.tokens))
+        elif self._body.stream_options.include_usage:
+            answer["usage"] = None
+        return event(answer)
+
+    def end(self) -> bytes:
+        if not self._body.stream_options.include_usage:
+            return _DONE
+        return event({**self._head, "choices": [], "usage": self._usage()}) + _DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(error_body(error)) + _DONE
+
+    def _usage(self) -> Json:
+        run = self._run
+        details = {"prompt_tokens_details": {"cached_tokens": run.cached_tokens}}
+        return _counts(run.prompt_tokens, run.completion_tokens) | details
+
+    def _prompt_fields(self, number: int) -> Json:
+        """What was asked for about a prompt, in vLLM's form."""
+        fields: Json = {}
+        tokens = self._run.prompts[number].tokens
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = tokens
+        if (count := self._body.prompt_logprobs) is not None:
+            rows: list[dict[int, Json] | None] = [None]
+            for token, logprob in zip(tokens[1:], self._run.prompt_logprobs[number], strict=True):
+                row = {token: self._ranked(token, logprob.value, None)}
+                for place, other in enumerate(logprob.top_ids[:count]):
+                    row[other] = self._ranked(other, logprob.top_values[place], place + 1)
+                rows.append(row)
+            fields["prompt_logprobs"] = rows
+        return fields
+
+    def _ranked(self, token: int, value: float, rank: int | None) -> Json:
+        return {"logprob": value, "rank": rank, "decoded_token": self._token_text(token)}
+
+
+def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }

@@ -1,0 +1,160 @@
+"""Turns a request into what workers take. Whatever a worker would refuse is refused here."""
+
+import secrets
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from baton.proto.errors import SetupError
+from baton.proto.sampling import SamplingParams
+from baton.services.gateway.detokenizer import Detokenizer
+from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.request import Chat, ModelDefaults, PromptSource, TextRequest
+from baton.services.gateway.tokenizer import Tokenizer
+from baton.services.router import ModelLimits
+
+MAX_REQUEST_CHOICES = 1024
+MAX_PROMPT_LOGPROBS = 4_000_000
+# Text with more characters than this for each token of the context is refused untokenized.
+MAX_CHARACTERS_PER_TOKEN = 32
+GREEDY_BELOW = 1e-5
+
+
+class GenerationConfig(ModelDefaults, kw_only=True):
+    max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+def load_generation_config(folder: Path) -> GenerationConfig:
+    path = folder / "generation_config.json"
+    if not path.exists():
+        return GenerationConfig()
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=GenerationConfig)
+    except (OSError, msgspec.DecodeError) as error:
+        raise SetupError(f"cannot use {path}: {error}") from error
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    params: SamplingParams
+    # With `echo`: the prompt as text, and where each token starts in it.
+    text: str = ""
+    offsets: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PromptBuilder:
+    """Slow for long prompts, so it runs in a thread."""
+
+    request: TextRequest
+    tokenizer: Tokenizer
+    defaults: GenerationConfig
+    limits: ModelLimits
+
+    def build(self) -> list[Prompt]:
+        request, sampling = self.request, self.request.sampling
+        if len(request.prompts) * sampling.n > MAX_REQUEST_CHOICES:
+            raise bad_field("prompt", f"prompts times `n` may be {MAX_REQUEST_CHOICES} at most")
+        self._check_ids("logit_bias", list(sampling.logit_bias))
+        self._check_ids("stop_token_ids", list(sampling.stop_token_ids))
+        prompts = [self._prompt(source) for source in request.prompts]
+        if request.prompt_logprobs is not None:
+            scored = sum(len(prompt.tokens) for prompt in prompts) * sampling.n
+            if scored * (request.prompt_logprobs + 1) > MAX_PROMPT_LOGPROBS:
+                problem = f"an answer may hold {MAX_PROMPT_LOGPROBS} of them at most"
+                raise bad_field("prompt_logprobs", problem)
+        return prompts
+
+    def _prompt(self, source: PromptSource) -> Prompt:
+        is_chat = isinstance(source, Chat)
+        name = "messages" if is_chat else "prompt"
+        if isinstance(source, Chat):
+            source = self.tokenizer.render_chat(source.messages)
+        # A template writes its own special tokens.
+        tokens = self._encode(name, source, not is_chat) if isinstance(source, str) else source
+        if not source or not tokens:
+            raise bad_field(name, "must not be empty")
+        max_tokens = self._max_tokens(name, len(tokens))
+        self._check_ids(name, tokens)
+        prompt = Prompt(tokens, self._params(max_tokens))
+        if self.request.echo and isinstance(source, str):
+            prompt.text = source
+            prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=not is_chat)
+        elif self.request.echo:
+            detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=False)
+            pieces = [detokenizer.push(token) for token in tokens]
+            prompt.text = "".join(pieces) + detokenizer.flush()
+            prompt.offsets = list(accumulate(map(len, pieces[:-1]), initial=0))
+        return prompt
+
+    def _encode(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > (most := self.limits.max_model_len * MAX_CHARACTERS_PER_TOKEN):
+            raise self._too_long(name, f"has {len(text)} characters, and {most} is the limit")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _check_ids(self, name: str, tokens: list[int]) -> None:
+        size = self.limits.vocab_size
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < size:
+                raise bad_field(name, f"token id {token} is outside the range 0 to {size - 1}")
+
+    def _max_tokens(self, name: str, prompt_tokens: int) -> int:
+        request, room = self.request, self.limits.max_model_len - prompt_tokens
+        asked = request.max_tokens
+        if asked is None:
+            asked = min(room, request.default_max_tokens or self.defaults.max_new_tokens or room)
+        # A worker makes at least one token. When none was asked for, it is dropped.
+        needed = max(asked, 1)
+        if needed > room:
+            raise self._too_long(
+                name, f"has {prompt_tokens} tokens, and `max_tokens` needs {needed} more"
+            )
+        if request.sampling.min_tokens > asked:
+            raise bad_field("min_tokens", f"must not exceed `max_tokens`, which is {asked}")
+        return needed
+
+    def _too_long(self, name: str, detail: str) -> ApiError:
+        # Clients match on the first sentence.
+        message = (
+            f"This model's maximum context length is {self.limits.max_model_len} tokens. "
+            f"However, `{name}` {detail}."
+        )
+        return ApiError(400, message, param=name, code="context_length_exceeded")
+
+    def _params(self, max_tokens: int) -> SamplingParams:
+        sampling = self.request.sampling
+        chosen: dict[str, Any] = {
+            name: value
+            for source in (self.defaults, sampling)
+            for name in ModelDefaults.__struct_fields__
+            if (value := getattr(source, name)) is not None
+        }
+        if chosen.get("temperature", 1) < GREEDY_BELOW:
+            chosen["temperature"] = 0.0
+        if not 0 < chosen.get("top_k", 0) < self.limits.vocab_size:
+            chosen["top_k"] = 0
+        return SamplingParams(
+            max_tokens=max_tokens,
+            min_tokens=sampling.min_tokens,
+            seed=_signed_seed(sampling.seed),
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            logit_bias=sampling.logit_bias,
+            stop_token_ids=sampling.stop_token_ids,
+            ignore_eos=sampling.ignore_eos,
+            logprobs=self.request.logprobs,
+            prompt_logprobs=self.request.prompt_logprobs,
+            **chosen,
+        )
+
+
+def _signed_seed(seed: int | None) -> int:
+    if seed is None or seed == -1:  # many front ends send -1 for "random"
+        return secrets.randbits(63)
+    if not -(2**63) <= seed < 2**64:
+        raise bad_field("seed", "must fit in 64 bits")
+    return seed - 2**64 if seed >= 2**63 else seed
