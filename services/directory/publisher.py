@@ -43,7 +43,7 @@ class Publisher:
         await asyncio.wait([self._task])
         with contextlib.suppress(RedisAwayError):  # then the lease runs out
             await self._store.run(scripts.LEAVE, self._info.id, seconds=LEAVE_SECONDS)
-        await self._store.close()
+        await self._store.aclose()
 
     def record(self, changes: dict[bytes, bool]) -> None:
         """Note which chain hashes are now held (True) and which were evicted."""

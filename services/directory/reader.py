@@ -30,10 +30,10 @@ class Directory:
         self._lookups: list[tuple[list[bytes], asyncio.Future[dict[str, int]]]] = []
         self._sender: asyncio.Task[None] | None = None
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._sender is not None:
             await self._sender
-        await self._store.close()
+        await self._store.aclose()
 
     async def members(self) -> list[WorkerInfo] | None:
         """The workers whose lease runs, or None if Redis is away. Reaps some of the others."""

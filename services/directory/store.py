@@ -47,5 +47,5 @@ class Store:
         self.away = False
         return result
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._redis.aclose()

@@ -46,7 +46,7 @@ class Router:
         self._task.cancel()
         await asyncio.wait([self._task])
         self._fleet.close()
-        await self._directory.close()
+        await self._directory.aclose()
 
     @property
     def ready(self) -> bool:

@@ -1,0 +1,287 @@
+"""The router against scripted workers, for faults that a real one cannot show on demand."""
+
+import asyncio
+import contextlib
+
+import pytest
+from redis import Redis
+
+from baton.proto.control import Cancel, Load
+from baton.proto.sampling import Logprob, SamplingParams
+from baton.services import link
+from baton.services.directory import Directory, publisher
+from baton.services.router import ModelLimits, Router, ServingError, dispatch
+from baton.services.router import router as router_module
+from baton.services.router.generation import MAX_LOSSES, MAX_REFUSALS
+from baton.services.settings import ClusterSettings
+from tests.router.support import Puppet, chain, eventually
+
+pytestmark = pytest.mark.anyio
+
+PROMPT = list(range(320))
+LOGPROBS = [Logprob(-1.0, [], [])]
+
+
+class Stage(contextlib.AsyncExitStack):
+    def __init__(self, redis_url):
+        super().__init__()
+        self.redis_url = redis_url
+
+    async def start(self, initial_workers=1):
+        cluster = ClusterSettings(redis_url=self.redis_url, peer_timeout=0.5)
+        self.router = await self.enter_async_context(
+            Router(
+                cluster,
+                config_digest="config",
+                local_prefill_below=0,
+                initial_workers=initial_workers,
+            )
+        )
+
+    async def add(self, name, role, wait=True, **fields):
+        puppet = await self.enter_async_context(Puppet(self.redis_url, name, role, **fields))
+        if wait:
+            await eventually(lambda: self.states().get(name), "ready")
+        return puppet
+
+    async def generate(self, prompt=PROMPT, n=1, max_tokens=10, **fields):
+        params = SamplingParams(max_tokens=max_tokens, **fields)
+        return await self.enter_async_context(self.router.generate(prompt, params, n))
+
+    def states(self):
+        return {view.info.id: view.state for view in self.router.workers()}
+
+
+@pytest.fixture
+async def stage(redis_url, monkeypatch):
+    monkeypatch.setattr(link, "PING_SECONDS", 0.02)
+    monkeypatch.setattr(router_module, "POLL_SECONDS", 0.02)
+    async with Stage(redis_url) as stage:
+        await stage.start()
+        yield stage
+
+
+async def read_all(generation):
+    tokens = {}
+    async with asyncio.timeout(15):
+        async for outputs in generation:
+            assert outputs
+            for output in outputs:
+                assert output.position == len(tokens.setdefault(output.choice, []))
+                tokens[output.choice] += output.tokens
+    return tokens
+
+
+async def failure(generation):
+    with pytest.raises(ServingError) as caught:
+        await read_all(generation)
+    return caught.value
+
+
+async def test_a_request_goes_to_the_decode_worker_and_names_its_source(stage):
+    prefill, decode = await stage.add("p", "prefill"), await stage.add("d", "decode")
+    generation = await stage.generate()
+    request = await decode.next_request()
+    assert (request.prompt, request.source) == (PROMPT, prefill.info.address)
+    await decode.emit(request, 0, [5], cached_tokens=32)
+    await decode.emit(request, 1, [6, 7], finish="stop")
+    assert await read_all(generation) == {0: [5, 6, 7]}
+    assert (generation.cached_tokens, prefill.requests) == (32, [])
+
+
+@pytest.mark.parametrize("fault", ["lost", "gap", "repeat", "ended", "forgot", "mute", "stalled"])
+async def test_each_choice_continues_elsewhere_from_its_own_tokens(stage, fault):
+    first = await stage.add("first", "both")
+    generation = await stage.generate(n=5, prompt_logprobs=0)
+    second = await stage.add("second", "both")
+    request = await first.next_request()
+    await first.emit(request, 0, [1, 2], cached_tokens=0, prompt_logprobs=LOGPROBS)
+    await first.emit(request, 0, [3], choice=1, finish="stop")
+    await first.emit(request, 0, [4], choice=3)
+    match fault:
+        case "lost" | "ended":
+            await first.end(request, "lost" if fault == "lost" else None)
+        case "gap" | "repeat":
+            await first.emit(request, 3 if fault == "gap" else 1, [99])
+            await first.emit(request, 2, [98])
+        case "forgot":
+            first.clients.clear()
+        case "mute":
+            first.mute = True
+        case "stalled":
+            first.state = "stalled"
+
+    retries = [await second.next_request() for _ in range(3)]
+    assert {r.choices: r.output for r in retries} == {(2, 4): [], (0,): [1, 2], (3,): [4]}
+    for retry in retries:
+        assert retry.params == SamplingParams(max_tokens=10)
+        for choice in retry.choices:
+            await second.emit(retry, len(retry.output), [7], choice, finish="stop", cached_tokens=9)
+    assert await read_all(generation) == {0: [1, 2, 7], 1: [3], 2: [7], 3: [4, 7], 4: [7]}
+    assert (generation.cached_tokens, generation.prompt_logprobs) == (0, LOGPROBS)
+
+
+async def test_nothing_is_yielded_before_the_prompts_logprobs(stage):
+    worker = await stage.add("w", "both")
+    generation = await stage.generate(n=2, prompt_logprobs=0)
+    first_outputs = asyncio.create_task(anext(generation))
+    request = await worker.next_request()
+    await worker.emit(request, 0, [1], choice=1, finish="stop")
+    await worker.end(request, "lost")
+
+    retry = await worker.next_request()
+    assert (retry.choices, retry.params.prompt_logprobs) == ((0, 1), 0)
+    await worker.emit(retry, 0, [1], choice=1, finish="stop")
+    await asyncio.sleep(0.05)
+    assert not first_outputs.done()
+    await worker.emit(retry, 0, [2], prompt_logprobs=LOGPROBS)
+    assert [output.tokens for output in await first_outputs] == [[1], [2]]
+    assert generation.prompt_logprobs == LOGPROBS
+
+
+async def test_stopping_a_choice_and_leaving_both_reach_the_worker(stage):
+    worker = await stage.add("w", "both")
+    async with stage.router.generate(PROMPT, SamplingParams(max_tokens=9), 2) as generation:
+        request = await worker.next_request()
+        await worker.emit(request, 0, [1])
+        await anext(generation)
+        await worker.emit(request, 1, [2])
+        await asyncio.sleep(0.05)
+        generation.stop(0)
+        await worker.emit(request, 2, [3])
+        await worker.emit(request, 0, [4], choice=1)
+        assert [output.tokens for output in await anext(generation)] == [[4]]
+    await eventually(lambda: worker.cancels, [Cancel(request.job, 0), Cancel(request.job)])
+
+
+async def test_stopping_the_last_choice_ends_the_iteration(stage):
+    worker = await stage.add("w", "both")
+    generation = await stage.generate()
+    request = await worker.next_request()
+    await worker.emit(request, 0, [1])
+    await anext(generation)
+    generation.stop(0)
+    assert await read_all(generation) == {}
+    await eventually(lambda: worker.cancels, [Cancel(request.job)])
+
+
+async def test_a_busy_worker_is_passed_over_and_asked_only_once(stage):
+    full = await stage.add("full", "both")
+    full.refusal = "busy"
+    assert (await failure(await stage.generate())).kind == "busy"
+    assert len(full.requests) == 1
+
+    free = await stage.add("free", "both")
+    generation = await stage.generate()
+    await free.emit(await free.next_request(), 0, [1], finish="stop")
+    assert await read_all(generation) == {0: [1]}
+    assert len(full.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("refusal", "kind", "attempts"),
+    [
+        ("busy", "busy", MAX_REFUSALS),
+        ("lost", "unavailable", MAX_LOSSES),
+        ("invalid", "invalid", 1),
+    ],
+)
+async def test_attempts_are_bounded(stage, refusal, kind, attempts):
+    workers = [await stage.add(f"w{n}", "both") for n in range(5)]
+    for worker in workers:
+        worker.refusal = refusal
+    assert (await failure(await stage.generate())).kind == kind
+    assert (
+        sorted(len(worker.requests) for worker in workers) == [0] * (5 - attempts) + [1] * attempts
+    )
+
+
+async def test_with_no_worker_left_the_tokens_so_far_come_before_the_error(stage):
+    with pytest.raises(ServingError, match="no worker"):
+        await stage.generate()
+    worker = await stage.add("w", "both")
+    generation = await stage.generate()
+    await worker.emit(await worker.next_request(), 0, [1])
+    worker.mute = True
+    await eventually(stage.states, {"w": "unreachable"})
+    assert [output.tokens for output in await anext(generation)] == [[1]]
+    assert (await failure(generation)).kind == "unavailable"
+    assert not stage.router.ready
+    with pytest.raises(ServingError, match="no worker"):
+        stage.router.limits()
+
+
+async def test_a_burst_spreads_before_any_status_shows_it(stage):
+    prefills = [await stage.add(f"p{n}", "prefill") for n in range(2)]
+    decodes = [await stage.add(f"d{n}", "decode") for n in range(2)]
+    await asyncio.gather(*(stage.generate([n] * (700 if n == 0 else 100)) for n in range(8)))
+    await eventually(lambda: [len(worker.requests) for worker in decodes], [4, 4])
+    sources = [request.source for worker in decodes for request in worker.requests]
+    assert sorted(sources.count(worker.info.address) for worker in prefills) == [1, 7]
+
+
+async def test_the_load_of_other_gateways_counts(stage):
+    loaded, idle = await stage.add("loaded", "both"), await stage.add("idle", "both")
+    loaded.load = Load(blocks_total=10_000, queued_tokens=5000)
+    await eventually(lambda: stage.router.workers()[1].load.queued_tokens, 5000)
+    for n in range(3):
+        await stage.generate([n] * 100)
+    await eventually(lambda: len(idle.requests), 3)
+
+
+async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(stage, monkeypatch):
+    monkeypatch.setattr(dispatch, "INDEX_LAG_SECONDS", 0)
+    first, second = await stage.add("first", "prefill"), await stage.add("second", "prefill")
+    generations = [await stage.generate([*PROMPT, n], max_tokens=1) for n in range(3)]
+    for generation in generations:
+        request = await first.next_request()
+        await first.emit(request, 0, [1], finish="length")
+        await first.end(request)
+        await read_all(generation)
+
+    second.publisher.record(dict.fromkeys(chain(PROMPT[:160]), True))
+    async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
+        await eventually(lambda: directory.cached_tokens([chain(PROMPT)]), {"second": 160})
+    await stage.generate([7] * 20, max_tokens=1)  # now a tie would go to the first
+    await stage.generate(max_tokens=1)
+    await eventually(lambda: len(second.requests), 2)
+
+
+async def test_readiness_waits_for_the_initial_workers_only_once(stage):
+    await stage.start(initial_workers=2)
+    await stage.add("short", "prefill", max_model_len=100)
+    assert not stage.router.ready
+    long = await stage.add("long", "decode", max_model_len=200)
+    assert (stage.router.ready, stage.router.limits()) == (True, ModelLimits(200, 1000))
+    long.state = "stopping"
+    await eventually(stage.states, {"short": "ready", "long": "stopping"})
+    assert (stage.router.ready, stage.router.limits()) == (True, ModelLimits(100, 1000))
+
+
+async def test_a_worker_is_forgotten_only_when_both_silent_and_unlisted(stage, monkeypatch):
+    monkeypatch.setattr(publisher, "HEARTBEAT_SECONDS", 60)
+    worker = await stage.add("w", "both")
+    with Redis.from_url(stage.redis_url) as redis:
+        redis.flushall()
+    await asyncio.sleep(0.2)
+    assert stage.states() == {"w": "ready"}
+    worker.mute = True
+    await eventually(stage.states, {})
+
+
+async def test_a_new_worker_at_an_old_address_is_not_taken_for_the_old_one(stage):
+    old = await stage.add("old", "both")
+    old.close_socket()
+    await asyncio.sleep(0.1)  # ZMQ lets go of the port in the background
+    await stage.add("new", "both", address=old.info.address)
+    await asyncio.sleep(0.3)  # the old link reconnects
+    assert stage.states() == {"old": "unreachable", "new": "ready"}
+
+
+async def test_workers_that_cannot_be_used_are_logged_once(stage, caplog):
+    await stage.add("other-model", "both", wait=False, config_digest="other")
+    await stage.add("other-protocol", "both", wait=False, protocol=99)
+    await stage.add("good", "both")
+    await asyncio.sleep(0.1)
+    assert stage.states() == {"good": "ready"}
+    assert caplog.text.count("another config.json") == caplog.text.count("protocol 99") == 1
