@@ -1,0 +1,113 @@
+"""How a batch's attention is cut into work, decided on the host from upper bounds.
+
+A tile is some consecutive tokens of one row, times the query heads that share a KV head. Decoding
+and verification make short tiles, which are split along the context when there are too few to fill
+the card. Prompt chunks make tall tiles.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.kernels.rows import MAX_RUN
+
+Ints = NDArray[np.int32]
+
+WORK_WIDTH = 5  # row, first token, tokens, split, splits
+MERGE_WIDTH = 4  # token, its tile's first work item, splits, its index in the tile
+MAX_SPLITS = 32
+
+
+class Spans(NamedTuple):
+    """A batch's tokens, as consecutive runs that each belong to one row."""
+
+    rows: Ints
+    offsets: Ints  # of the first token, from the row's length
+    counts: Ints
+    contexts: Ints  # at least the last token's position + 1
+
+    @property
+    def starts(self) -> Ints:
+        return np.cumsum(self.counts, dtype=np.int32) - self.counts
+
+
+@dataclass(frozen=True)
+class Tiling:
+    group: int  # query heads for each KV head
+    split_items: int  # the work items that fill the card
+    short_height: int = 32
+    tall_height: int = 128
+    min_split_tokens: int = 64
+
+    @classmethod
+    def fit(cls, heads: int, kv_heads: int, processors: int) -> "Tiling":
+        group = heads // kv_heads
+        height = 1 << (group - 1).bit_length()
+        items = max(4 * processors // kv_heads, 2)
+        return cls(group, items, max(cls.short_height, height), max(cls.tall_height, height))
+
+    def most_short_items(self, tokens: int) -> int:
+        return min(tokens + self.split_items, tokens * MAX_SPLITS)
+
+
+class Work(NamedTuple):
+    short: Ints  # [items, WORK_WIDTH], those of split tiles first
+    tall: Ints  # [items, WORK_WIDTH], the longest first
+    merges: Ints  # [tokens of split tiles, MERGE_WIDTH]
+
+
+@dataclass
+class AttentionBatch:
+    """What attention needs, alike for every layer. All-zero work items and merges are padding."""
+
+    spans: Spans
+    tiling: Tiling
+    block_table: Tensor
+    positions: Tensor
+    short: Tensor
+    tall: Tensor
+    merges: Tensor
+    # What an implementation derives from the above, kept so that only the first layer pays.
+    derived: Any = field(default=None, repr=False)
+
+
+def expand(counts: Ints) -> tuple[Ints, Ints]:
+    """For `[2, 3]`: the owners `[0, 0, 1, 1, 1]` and the indices `[0, 1, 0, 1, 2]`."""
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    starts = np.cumsum(counts, dtype=np.int32) - counts
+    return owners, np.arange(len(owners), dtype=np.int32) - starts[owners]
+
+
+def plan_work(spans: Spans, tiling: Tiling) -> Work:
+    is_short = spans.counts <= MAX_RUN
+    tall, contexts = _tiles(spans, ~is_short, tiling.tall_height // tiling.group)
+    tall = tall[np.argsort(-contexts)]
+
+    short, contexts = _tiles(spans, is_short, tiling.short_height // tiling.group)
+    order = np.argsort(-contexts)
+    short, contexts = short[order], contexts[order]
+    # Rounding down keeps the items of split tiles within `split_items`, which sizes their buffer.
+    share = max(-(-int(contexts.sum()) // tiling.split_items), tiling.min_split_tokens)
+    splits = np.clip(contexts // share, 1, MAX_SPLITS).astype(np.int32)
+    tile, split = expand(splits)
+    items = short[tile]
+    items[:, 3], items[:, 4] = split, splits[tile]
+
+    tile, index = expand(short[splits > 1, 2])
+    first_items = np.cumsum(splits, dtype=np.int32) - splits
+    merges = np.stack((short[tile, 1] + index, first_items[tile], splits[tile], index), axis=1)
+    return Work(items, tall, merges)
+
+
+def _tiles(spans: Spans, chosen: NDArray[np.bool_], tokens: int) -> tuple[Ints, Ints]:
+    """Unsplit work items for the chosen spans, and the context of each."""
+    span, index = expand(np.where(chosen, -(-spans.counts // tokens), 0).astype(np.int32))
+    skipped = index * tokens
+    left = spans.counts[span] - skipped
+    items = np.zeros((len(span), WORK_WIDTH), np.int32)
+    items[:, 0], items[:, 1] = spans.rows[span], spans.starts[span] + skipped
+    items[:, 2], items[:, 4] = np.minimum(left, tokens), 1
+    return items, spans.contexts[span] - left + items[:, 2]

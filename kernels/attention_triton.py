@@ -1,0 +1,224 @@
+"""The Triton twin of `attention`: one kernel for every query length, and a merge of splits."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import attention_plan
+from baton.kernels.attention_plan import AttentionBatch
+from baton.kernels.overlap_triton import await_previous, is_hopper, overlap
+
+WORK_WIDTH = tl.constexpr(attention_plan.WORK_WIDTH)
+MERGE_WIDTH = tl.constexpr(attention_plan.MERGE_WIDTH)
+MAX_SPLITS = tl.constexpr(attention_plan.MAX_SPLITS)
+# Finite, so that a row that has met no key yet subtracts it from -inf without making a NaN.
+NO_SCORE = tl.constexpr(-1e30)
+
+
+class Launch(NamedTuple):
+    keys: int  # in one turn of the loop
+    warps: int
+    stages: int
+
+
+def launch_config(queries: Tensor, tall: bool) -> Launch:
+    """Other cards than Hopper get tiles that fit Ada's 99 KB of shared memory."""
+    vector_bytes = queries.shape[-1] * queries.element_size()
+    if vector_bytes > 256:
+        return Launch(16, 8 if tall else 4, 1)
+    if not is_hopper(queries.device):
+        return Launch(64, 8 if tall else 4, 2)
+    return Launch(128, 8, 3) if tall else Launch(64, 4, 3)
+
+
+@triton.jit
+def _fold_keys(
+    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    query: tl.tensor,
+    position: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    table: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Online softmax, in base 2, over positions `start` to `end`."""
+    weighted, total, peak = state
+    column = tl.arange(0, query.shape[1])[None, :]
+    for base in range(start, end, KEYS):
+        key = tl.multiple_of(base, KEYS) + tl.arange(0, KEYS)
+        inside = column < DIM
+        if MASKED:
+            block = tl.load(table + key // BLOCK_SIZE, key < end, 0)
+            inside &= (key < end)[:, None]
+        else:
+            block = tl.load(table + key // BLOCK_SIZE)
+        vector = block.to(tl.int64) * (KV_HEADS * BLOCK_SIZE) + key % BLOCK_SIZE
+        at = vector[:, None] * DIM + column
+        score = tl.dot(query, tl.trans(tl.load(keys + at, inside, 0.0)), input_precision="ieee")
+        if MASKED:
+            seen = key[None, :] <= position[:, None]
+            if FIRST_KEY > 0:
+                seen &= key[None, :] >= tl.minimum(position, FIRST_KEY)[:, None]
+            score = tl.where(seen, score, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
+        weight = tl.exp2(score * scale - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weight, 1)
+        value = tl.load(values + at, inside, 0.0)
+        weighted *= shrink[:, None]
+        weighted = tl.dot(weight.to(value.dtype), value, weighted, input_precision="ieee")
+        peak = new_peak
+    return weighted, total, peak
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    query_stride: tl.tensor,
+    cache: tl.tensor,
+    plane_stride: tl.tensor,
+    block_table: tl.tensor,
+    table_stride: tl.tensor,
+    positions: tl.tensor,
+    work: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One work item for one KV head. Only short tiles, which come with `partials`, are split."""
+    item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    work += item * WORK_WIDTH
+    row, first, count = tl.load(work), tl.load(work + 1), tl.load(work + 2)
+    split, splits = tl.load(work + 3), tl.load(work + 4)
+    await_previous(OVERLAP)
+    if count == 0:
+        return
+
+    line = tl.arange(0, HEIGHT)
+    live = line // GROUP < count
+    token = (first + line // GROUP).to(tl.int64)
+    head = kv_head * GROUP + line % GROUP
+    column = tl.arange(0, DIM_TILE)[None, :]
+    inside = live[:, None] & (column < DIM)
+    query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
+    position = tl.load(positions + token, live, 0)
+
+    context = tl.load(positions + first + count - 1) + 1
+    share = tl.cdiv(context, splits * KEYS) * KEYS
+    start = split * share
+    end = tl.minimum(start + share, context)
+    table = block_table + row.to(tl.int64) * table_stride
+    keys = cache + kv_head * (BLOCK_SIZE * DIM)
+    values = keys + plane_stride
+    zeros = tl.zeros([HEIGHT], tl.float32)
+    state = tl.zeros([HEIGHT, DIM_TILE], tl.float32), zeros, zeros + NO_SCORE
+    if partials is None and FIRST_KEY == 0:
+        # Every line of a tall tile sees the keys before its first token, so they need no mask.
+        diagonal = tl.load(positions + first) // KEYS * KEYS
+        state = _fold_keys(
+            state, query, position, start, diagonal, table, keys, values, scale,
+            KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, KEYS, False,
+        )  # fmt: skip
+        start = diagonal
+    weighted, total, peak = _fold_keys(
+        state, query, position, start, end, table, keys, values, scale,
+        KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, KEYS, True,
+    )  # fmt: skip
+
+    total = tl.maximum(total, 1e-30)  # a split may hold no key that this line sees
+    result = weighted / total[:, None]
+    target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + column
+    tl.store(target, result, inside & (splits == 1))
+    if partials is not None:
+        partial = tl.program_id(0) * HEIGHT + line
+        tl.store(partials + partial[:, None] * DIM + column, result, inside & (splits > 1))
+        tl.store(log_totals + partial, peak + tl.log2(total), live & (splits > 1))
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    merges: tl.tensor,
+    out: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    merges += tl.program_id(0) * MERGE_WIDTH
+    token, item = tl.load(merges).to(tl.int64), tl.load(merges + 1)
+    splits, index = tl.load(merges + 2), tl.load(merges + 3)
+    head = tl.program_id(1)
+    await_previous(OVERLAP)
+    if splits == 0:
+        return
+    split, column = tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
+    partial = ((item + split) * KV_HEADS + head // GROUP) * HEIGHT + index * GROUP + head % GROUP
+    log_total = tl.load(log_totals + partial, split < splits, -float("inf"))
+    inside = (split < splits)[:, None] & (column < DIM)[None, :]
+    results = tl.load(partials + partial[:, None] * DIM + column[None, :], inside, 0.0)
+    weight = tl.exp2(log_total - tl.max(log_total))
+    merged = tl.sum(results * weight[:, None], 0) / tl.sum(weight)
+    tl.store(out + (token * (KV_HEADS * GROUP) + head) * DIM + column, merged, column < DIM)
+
+
+def paged_attention(
+    queries: Tensor, cache: Tensor, batch: AttentionBatch, first_key: int = 0
+) -> Tensor:
+    tokens, heads, dim = queries.shape
+    _, _, kv_heads, block_size, _ = cache.shape
+    tiling, dim_tile = batch.tiling, max(triton.next_power_of_2(dim), 16)
+    # The rows of padding tokens stay unwritten. No product mixes rows, so they harm nothing.
+    out = queries.new_empty(tokens, heads * dim)
+
+    def attend(work: Tensor, height: int, partials: Tensor | None, totals: Tensor | None) -> None:
+        launch = launch_config(queries, tall=partials is None)
+        _attend[(len(work) * kv_heads,)](
+            *(queries, queries.stride(0), cache, cache.stride(0)),
+            *(batch.block_table, batch.block_table.stride(0), batch.positions, work),
+            *(out, partials, totals, math.log2(math.e) / math.sqrt(dim)),
+            *(kv_heads, tiling.group, block_size, dim, dim_tile, first_key, height, launch.keys),
+            num_warps=launch.warps,
+            num_stages=launch.stages,
+            **overlap(queries),
+        )
+
+    if len(batch.tall):
+        attend(batch.tall, tiling.tall_height, None, None)
+    if len(batch.short):
+        lines = tiling.split_items * kv_heads * tiling.short_height
+        partials = queries.new_empty(lines, dim, dtype=torch.float32)
+        totals = queries.new_empty(lines, dtype=torch.float32)
+        attend(batch.short, tiling.short_height, partials, totals)
+        if len(batch.merges):
+            _merge[(len(batch.merges), heads)](
+                *(partials, totals, batch.merges, out),
+                *(kv_heads, tiling.group, dim, dim_tile, tiling.short_height),
+                **overlap(queries),
+            )
+    return out

@@ -1,0 +1,78 @@
+"""The two sets of kernels. The PyTorch twin of each one states what it does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.kernels import accept, activation, attention, blocks, inputs, linear, norm, rope, sampling
+from baton.kernels.attention_plan import AttentionBatch
+from baton.kernels.rows import Rows, Samples
+from baton.proto.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Kernels:
+    prepare_inputs: Callable[[Rows, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
+    pack_weight: Callable[[Tensor], Tensor]
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+    silu_gate: Callable[[Tensor], Tensor]
+    rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    paged_attention: Callable[[Tensor, Tensor, AttentionBatch, int], Tensor]
+    sample: Callable[[Tensor, Rows, Samples], Tensor]
+    accept: Callable[[Tensor, Rows, Samples], Tensor]
+    gather: Callable[[Tensor, Tensor], Tensor]
+    scatter: Callable[[Tensor, Tensor, Tensor], None]
+
+
+def torch_kernels() -> Kernels:
+    return Kernels(
+        prepare_inputs=inputs.prepare_inputs,
+        pack_weight=linear.pack_weight,
+        linear=linear.linear,
+        add_rms_norm=norm.add_rms_norm,
+        silu_gate=activation.silu_gate,
+        rope_and_store=rope.rope_and_store,
+        paged_attention=attention.paged_attention,
+        sample=sampling.sample,
+        accept=accept.accept,
+        gather=blocks.gather,
+        scatter=blocks.scatter,
+    )
+
+
+def triton_kernels() -> Kernels:
+    try:
+        import triton  # noqa: F401
+    except ImportError as error:
+        raise SetupError("a GPU needs Triton: `pip install triton`, or use --device cpu") from error
+    from baton.kernels import (
+        accept_triton,
+        activation_triton,
+        attention_triton,
+        blocks_triton,
+        inputs_triton,
+        norm_triton,
+        rope_triton,
+        sampling_triton,
+    )
+
+    return Kernels(
+        prepare_inputs=inputs_triton.prepare_inputs,
+        pack_weight=Tensor.contiguous,
+        linear=torch.nn.functional.linear,
+        add_rms_norm=norm_triton.add_rms_norm,
+        silu_gate=activation_triton.silu_gate,
+        rope_and_store=rope_triton.rope_and_store,
+        paged_attention=attention_triton.paged_attention,
+        sample=sampling_triton.sample,
+        accept=accept_triton.accept,
+        gather=blocks_triton.gather,
+        scatter=blocks_triton.scatter,
+    )
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    return triton_kernels() if device.type == "cuda" else torch_kernels()

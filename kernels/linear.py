@@ -1,0 +1,30 @@
+"""Products with a weight matrix on a CPU, in the form that is fastest there."""
+
+import platform
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# oneDNN's blocked layout makes up to five rows cost what one does, and doubles the speed of large
+# products on AMD processors. It has been measured only on x86-64.
+_CAN_PACK = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+_TYPICAL_ROWS = 16
+# With few rows, BLAS reads the weights once for `W @ x.T` but once a row for `x @ W.T`.
+_FEW_ROWS = 6
+
+
+def pack_weight(weight: Tensor) -> Tensor:
+    """`[outputs, inputs]` to whatever `linear` wants."""
+    if _CAN_PACK and weight.dtype == torch.float32 and weight.device.type == "cpu":
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return weight
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.is_mkldnn:
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return out
+    if len(x) <= _FEW_ROWS and bias is None:
+        return (weight @ x.T).T.contiguous()
+    return F.linear(x, weight, bias)

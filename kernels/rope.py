@@ -1,0 +1,24 @@
+"""Rotary position embedding, with the write of keys and values to the cache."""
+
+import torch
+from torch import Tensor
+
+
+def rope_and_store(
+    qkv: Tensor, rotations: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+) -> Tensor:
+    """Rotates queries and keys, stores keys and values at `slots`, and returns the queries.
+
+    qkv: `[tokens, (heads + 2 * kv_heads) * head_dim]`, which may be overwritten
+    rotations: `[context, head_dim]` in float32, cosines then sines
+    cache: `[2, blocks, kv_heads, block_size, head_dim]`
+    returns: `[tokens, heads, head_dim]`
+    """
+    _, _, kv_heads, block_size, head_dim = cache.shape
+    heads = qkv.view(len(qkv), -1, head_dim)
+    cos, sin = rotations.index_select(0, positions)[:, None].chunk(2, dim=-1)
+    low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
+    heads[:, :-kv_heads] = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+    keys_values = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    cache[:, slots // block_size, :, slots % block_size] = keys_values
+    return heads[:, : -2 * kv_heads]

@@ -1,0 +1,64 @@
+"""The Triton twin of `rope`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.overlap_triton import await_previous, overlap
+
+_HEADS_A_PROGRAM = 16
+
+
+@triton.jit
+def _rope_and_store(
+    qkv: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    cache: tl.tensor,
+    plane_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
+    column = tl.arange(0, HALF_TILE)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
+    await_previous(OVERLAP)
+
+    low = tl.load(source, inside).to(tl.float32)
+    high = tl.load(source + HALF, inside).to(tl.float32)
+    slot = tl.load(slots + token).to(tl.int64)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + column
+    cos = tl.where(is_value, 1.0, tl.load(rotation, column < HALF))
+    sin = tl.where(is_value, 0.0, tl.load(rotation + HALF, column < HALF))
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    tl.store(source, low, inside & is_query)
+    tl.store(source + HALF, high, inside & is_query)
+    kv_head = head - HEADS - tl.where(is_value, KV_HEADS, 0)
+    vector = (slot // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE
+    target = cache + is_value.to(tl.int64) * plane_stride + vector * 2 * HALF + column
+    tl.store(target, low, inside & ~is_query)
+    tl.store(target + HALF, high, inside & ~is_query)
+
+
+def rope_and_store(
+    qkv: Tensor, rotations: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+) -> Tensor:
+    _, _, kv_heads, block_size, head_dim = cache.shape
+    heads = qkv.view(len(qkv), -1, head_dim)
+    query_heads, half = heads.shape[1] - 2 * kv_heads, head_dim // 2
+    _rope_and_store[(len(qkv), triton.cdiv(heads.shape[1], _HEADS_A_PROGRAM))](
+        *(qkv, rotations, positions, slots, cache, cache.stride(0)),
+        *(query_heads, kv_heads, block_size, half, triton.next_power_of_2(half), _HEADS_A_PROGRAM),
+        **overlap(qkv),
+    )
+    return heads[:, :query_heads]
