@@ -6,7 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels import accept, activation, attention, blocks, inputs, linear, norm, rope, sampling
+from baton.kernels import (
+    accept,
+    activation,
+    attention,
+    blocks,
+    inputs,
+    linear,
+    norm,
+    rope,
+    sampling,
+)
 from baton.kernels.attention_plan import AttentionBatch
 from baton.kernels.rows import Rows, Samples
 from baton.proto.errors import SetupError
@@ -17,6 +27,7 @@ class Kernels:
     prepare_inputs: Callable[[Rows, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
     pack_weight: Callable[[Tensor], Tensor]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    gated_linear: Callable[[Tensor, Tensor], Tensor]
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
     silu_gate: Callable[[Tensor], Tensor]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -32,6 +43,7 @@ def torch_kernels() -> Kernels:
         prepare_inputs=inputs.prepare_inputs,
         pack_weight=linear.pack_weight,
         linear=linear.linear,
+        gated_linear=linear.gated_linear,
         add_rms_norm=norm.add_rms_norm,
         silu_gate=activation.silu_gate,
         rope_and_store=rope.rope_and_store,
@@ -54,6 +66,7 @@ def triton_kernels() -> Kernels:
         attention_triton,
         blocks_triton,
         inputs_triton,
+        linear_triton,
         norm_triton,
         rope_triton,
         sampling_triton,
@@ -62,7 +75,8 @@ def triton_kernels() -> Kernels:
     return Kernels(
         prepare_inputs=inputs_triton.prepare_inputs,
         pack_weight=Tensor.contiguous,
-        linear=torch.nn.functional.linear,
+        linear=linear_triton.linear,
+        gated_linear=linear_triton.gated_linear,
         add_rms_norm=norm_triton.add_rms_norm,
         silu_gate=activation_triton.silu_gate,
         rope_and_store=rope_triton.rope_and_store,

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.activation import silu_gate
+
 # oneDNN's blocked layout makes up to five rows cost what one does, and doubles the speed of large
 # products on AMD processors. It has been measured only on x86-64.
 _CAN_PACK = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
@@ -28,3 +30,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if len(x) <= _FEW_ROWS and bias is None:
         return (weight @ x.T).T.contiguous()
     return F.linear(x, weight, bias)
+
+
+def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`silu(gate) * up`, where `weight` is the gate's rows and then the up projection's, packed."""
+    return silu_gate(linear(x, weight, None))

@@ -18,7 +18,11 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gumbel(
-    seed_low: tl.tensor, seed_high: tl.tensor, choice: tl.tensor, position: tl.tensor, ids: tl.tensor
+    seed_low: tl.tensor,
+    seed_high: tl.tensor,
+    choice: tl.tensor,
+    position: tl.tensor,
+    ids: tl.tensor,
 ) -> tl.tensor:
     low, high = seed_low.to(tl.uint32), seed_high.to(tl.uint32)
     choice, position = choice.to(tl.uint32), position.to(tl.uint32)

@@ -40,7 +40,9 @@ def _adjust(
         tl.store(biased, tl.load(biased, inside) + bias, inside)
     tl.debug_barrier()
     stops = tl.load(rows.stop_ids + row + tl.arange(0, STOPS))
-    tl.store(scores + stops, -float("inf"), (stops >= 0) & (position < tl.load(rows.min_length + row)))
+    tl.store(
+        scores + stops, -float("inf"), (stops >= 0) & (position < tl.load(rows.min_length + row))
+    )
 
     repetition = tl.load(rows.repetition_penalty + row)
     presence = tl.load(rows.presence_penalty + row)
@@ -105,7 +107,11 @@ def _weigh(
 
 @triton.jit
 def _search(
-    scores: tl.tensor, needed: tl.tensor, peak: tl.tensor, temperature: tl.tensor, VOCAB: tl.constexpr
+    scores: tl.tensor,
+    needed: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    VOCAB: tl.constexpr,
 ) -> tl.tensor:
     """The highest bar with `needed` weight at or above it, found two bits at a time."""
     rank = tl.full([], -(2**31), tl.int64)
