@@ -1,0 +1,38 @@
+MODEL = HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS =
+# The first Python that is new enough.
+PYTHON = $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$python && break; done)
+TORCH = $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+
+BIN = .venv/bin
+INSTALLED = .venv/installed
+
+.PHONY: install up test test-all test-compose lint
+
+install: $(INSTALLED)
+
+up: install
+	$(BIN)/baton up "$(MODEL)" $(ARGS)
+
+test: install
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-all: install
+	$(BIN)/pytest $(ARGS)
+
+test-compose: install
+	$(BIN)/pytest -s tests/launch/compose_check.py $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p baton
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error Baton needs Python 3.11 or newer; name one with PYTHON=)) -m venv .venv
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	sh deploy/install.sh $(TORCH) $(BIN)/python --editable ".[dev]"
+	touch $@

@@ -1,0 +1,59 @@
+# Redis, a gateway, a prefill worker and a decode worker, on CPU. See docs/running.md.
+
+x-baton: &baton
+  image: baton-serve:cpu
+  pull_policy: never # the gateway's build makes it
+  init: true
+  restart: unless-stopped
+  depends_on:
+    redis: { condition: service_healthy }
+  env_file:
+    - { path: .env, required: false } # any BATON_ variable
+  environment:
+    BATON_REDIS_URL: redis://redis:6379
+    BATON_THREADS: ${BATON_THREADS:-2} # no container knows how many others share its cores
+    BATON_API_KEY:
+    BATON_ADMIN_KEY:
+    HF_TOKEN:
+    HF_HUB_OFFLINE:
+  volumes:
+    - ${MODEL_CACHE:-models}:/cache/huggingface
+    - triton:/cache/triton
+
+x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+
+x-worker: &worker
+  <<: *baton
+  healthcheck:
+    test: [CMD, python, -m, baton.services.probe, "tcp://127.0.0.1:7000"]
+    interval: 5s
+    timeout: 15s
+    start_period: 30m # the first start downloads the model
+
+services:
+  redis:
+    image: ${REDIS_IMAGE:-redis:7-alpine}
+    command: [redis-server, --save, "", --appendonly, "no", --protected-mode, "no"]
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD, redis-cli, ping]
+      interval: 2s
+
+  gateway:
+    <<: *baton
+    build: .
+    command: [gateway, *model, --port, "8000"]
+    ports:
+      - ${PUBLISH:-127.0.0.1:8000}:8000
+
+  prefill:
+    <<: *worker
+    command: [prefill, *model, --port, "7000"]
+
+  decode:
+    <<: *worker
+    command: [decode, *model, --port, "7000"]
+
+volumes:
+  models:
+  triton:
