@@ -76,10 +76,11 @@ def _up(model: Model, **values: Any) -> None:
     for role, count in launch.counts.items():
         try:
             own = parse(launch.args[role], shared)
-            plan = WorkerPlan(role, build(WorkerSettings, own), build(EngineConfig, own))
+            settings, engine = build(WorkerSettings, own), build(EngineConfig, own)
         except (ValueError, SetupError) as error:
             raise SetupError(f"in --{role}-args: {error}") from error
-        workers += [plan] * count
+        own_share = "--gpu-memory-utilization" in launch.args[role]
+        workers += [WorkerPlan(role, settings, engine, own_share)] * count
     set_up_logging(cluster.log_level)
     run_cluster(model, cluster, build(GatewaySettings, values), workers, launch.redis_url)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,9 +48,8 @@ class Checkpoint:
 
 def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) -> Checkpoint:
     """Find `model`, downloading what the cache lacks: config and tokenizer, and maybe weights."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return Checkpoint(model, folder.resolve(), None)
+    if os.path.isdir(path := os.path.expanduser(model)):
+        return Checkpoint(model, Path(path).resolve(), None)
     if model.startswith(("/", ".", "~")):
         raise SetupError(f"there is no folder {model}")
     try:

@@ -1,12 +1,12 @@
 """Child processes that cannot outlive their parent."""
 
+import contextlib
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 import baton
 
@@ -45,20 +45,10 @@ class ProcessGroup:
         """Kill whatever still runs."""
         self._keeper.communicate(timeout=10)
         for process in self._members:
-            process.kill()
-        wait_for_exit(self._members, 10)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def wait_for_exit(processes: Sequence[Process], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
-        time.sleep(0.02)
+            process.kill()  # in case someone has killed the keeper
+        for process in self._members:
+            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+                process.wait(10)
 
 
 def python_module(name: str) -> list[str]:

@@ -1,0 +1,41 @@
+"""A container's health check: `python -m baton.services.probe URL` exits 0 if the service is ready.
+
+URL is a gateway's http://HOST:PORT/ready, or a worker's control address, tcp://HOST:PORT.
+"""
+
+import asyncio
+import http.client
+import sys
+from urllib.parse import urlsplit
+
+from baton.services.link import WorkerLink
+
+SECONDS = 3.0
+
+
+def gateway_is_ready(url: str) -> bool:
+    parts = urlsplit(url)
+    connection = http.client.HTTPConnection(parts.netloc, timeout=SECONDS)  # never by a proxy
+    try:
+        connection.request("GET", parts.path)
+        return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+async def worker_is_ready(address: str) -> bool:
+    link = WorkerLink(address, SECONDS)
+    try:
+        while link.status is None and not link.silent:  # noqa: ASYNC110 (a link has no event)
+            await asyncio.sleep(0.02)
+        return link.alive
+    finally:
+        link.close()
+
+
+if __name__ == "__main__":
+    _, url = sys.argv
+    ready = gateway_is_ready(url) if url.startswith("http:") else asyncio.run(worker_is_ready(url))
+    sys.exit(0 if ready else f"{url} is not ready")

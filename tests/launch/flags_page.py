@@ -1,0 +1,66 @@
+"""Writes docs/flags.md from the settings: python -m tests.launch.flags_page"""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from baton.engine.config import EngineConfig
+from baton.services.launcher.settings import LaunchSettings
+from baton.services.settings import ClusterSettings, GatewaySettings, WorkerSettings
+
+PAGE = Path(__file__).parents[2] / "docs" / "flags.md"
+INTRODUCTION = """\
+<!-- Written by `python -m tests.launch.flags_page`. Edit the settings dataclasses instead. -->
+# Flags
+
+Every flag is also an environment variable: `--max-model-len 4096` is `BATON_MAX_MODEL_LEN=4096`, \
+and `--no-enable-prefix-caching` is `BATON_ENABLE_PREFIX_CACHING=false`. The flag wins. Give keys \
+as variables: other users of a host can read a command line.
+"""
+SECTIONS = [
+    (
+        "Launcher",
+        "For `baton up`. `--prefill-args` and its like take the worker and engine flags.",
+        LaunchSettings,
+    ),
+    ("Cluster", "For every command.", ClusterSettings),
+    (
+        "Gateway",
+        "For `baton gateway` and `baton up`, which sets `--initial-workers` itself.",
+        GatewaySettings,
+    ),
+    (
+        "Worker",
+        "For `baton prefill`, `decode`, `both` and `up`. Under `baton up`, `--host` and `--port` "
+        "are the gateway's.",
+        WorkerSettings,
+    ),
+    (
+        "Engine",
+        "For `baton prefill`, `decode`, `both` and `up`. `baton up` "
+        "[divides cores and cards](running.md#cores-and-cards) among its workers.",
+        EngineConfig,
+    ),
+]
+
+
+def row(field):
+    kind, text = get_args(field.type)
+    name = field.name.replace("_", "-")
+    if kind is bool:
+        return f"| `--{name}`, `--no-{name}` | {'on' if field.default else 'off'} | {text} |"
+    choices = " " + r"\|".join(get_args(kind)) if get_origin(kind) is Literal else ""
+    default = "" if field.default in (None, "") else f"`{field.default}`"
+    return f"| `--{name}{choices}` | {default} | {text} |"
+
+
+def render():
+    lines = [INTRODUCTION]
+    for title, scope, settings in SECTIONS:
+        lines += [f"## {title}\n\n{scope}\n", "| Flag | Default | Meaning |", "|---|---|---|"]
+        lines += [*map(row, dataclasses.fields(settings)), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

@@ -1,0 +1,88 @@
+import pytest
+
+from baton.engine.config import EngineConfig
+from baton.proto.errors import SetupError
+from baton.services.launcher.host import cgroup_quotas
+from baton.services.launcher.plan import GB, WorkerPlan, share_cards, share_cores
+from baton.services.launcher.settings import LaunchSettings
+from baton.services.settings import WorkerSettings
+
+
+def worker(role="decode", share=None, **engine):
+    plan = WorkerPlan(role, WorkerSettings(), EngineConfig(**engine), own_share=share is not None)
+    return plan.with_engine(gpu_memory_utilization=share) if share else plan
+
+
+def shares(workers, weights=16, cards=(80,)):
+    planned = share_cards(workers, [weights * GB] * len(workers), [size * GB for size in cards])
+    return pytest.approx([plan.engine.gpu_memory_utilization for plan in planned])
+
+
+@pytest.mark.parametrize(
+    ("given", "counts"),
+    [
+        ({}, [1, 1, 0]),
+        ({"decode": 3}, [1, 3, 0]),
+        ({"both": 2}, [0, 0, 2]),
+        ({"both": 2, "prefill": 2}, [2, 1, 2]),
+        ({"prefill": 0}, [0, 1, 0]),
+    ],
+)
+def test_worker_counts(given, counts):
+    assert list(LaunchSettings(**given).counts.values()) == counts
+
+
+@pytest.mark.parametrize(
+    ("cores", "given", "threads"),
+    [
+        (8, [None, None], [4, 4]),
+        (8, [None, None, None], [2, 3, 3]),
+        (2, [None] * 4, [1] * 4),
+        (8, [6, None], [6, 2]),
+        (2, [4, None], [4, 1]),
+    ],
+)
+def test_cores_are_not_oversubscribed(cores, given, threads):
+    planned = share_cores([worker(threads=count) for count in given], cores)
+    assert [plan.engine.threads for plan in planned] == threads
+
+
+def test_cgroup_quotas_of_both_versions(tmp_path):
+    files = {
+        "pod/cpu.max": "250000 100000\n",
+        "pod/container/cpu.max": "max 100000\n",
+        "cpu,cpuacct/cpu.cfs_quota_us": "50000\n",
+        "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_quotas(tmp_path, "0::/pod/container\n") == [3]
+    assert cgroup_quotas(tmp_path, "4:memory:/docker/1\n3:cpu,cpuacct:/docker/1\n") == [1]
+    assert cgroup_quotas(tmp_path, "0::/\n") == []
+
+
+def test_a_shared_card_gives_most_of_its_kv_to_decoding():
+    # Of 72 GB, each has 20 for weights and work, and the other 32 go 1:4.
+    assert shares([worker("prefill"), worker()]) == [26.4 / 80, 45.6 / 80]
+
+
+def test_a_small_card_is_still_shared():
+    assert shares([worker("prefill"), worker()], weights=1, cards=[6]) == [0.45, 0.45]
+
+
+def test_only_workers_on_the_same_card_divide_it():
+    workers = [worker(device=name) for name in ("auto", "cuda:1", "cpu", "cuda:0")]
+    assert shares(workers, cards=[80, 80]) == [0.45, 0.9, 0.9, 0.45]
+    assert shares(workers, cards=[]) == [0.9] * 4
+
+
+def test_a_share_given_for_one_role_is_kept():
+    assert shares([worker("prefill", share=0.3), worker(), worker()]) == [0.3, 0.3, 0.3]
+    with pytest.raises(SetupError, match=r"adds up to 1\.2"):
+        shares([worker(share=0.6), worker(share=0.6)])
+
+
+def test_weights_that_do_not_fit_twice():
+    with pytest.raises(SetupError, match=r"32\.0 GB.*21\.6 GB.*--both 1"):
+        shares([worker("prefill"), worker()], cards=[24])
