@@ -14,7 +14,7 @@ INSTALLED = .venv/installed
 install: $(INSTALLED)
 
 up: install
-	$(BIN)/baton up "$(MODEL)" $(ARGS)
+	exec $(BIN)/baton up "$(MODEL)" $(ARGS)
 
 test: install
 	$(BIN)/pytest -m "not slow" $(ARGS)

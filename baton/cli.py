@@ -58,7 +58,7 @@ def _root(
     "Start Redis, a gateway and workers on this host.",
     options(LaunchSettings, "Launcher"),
     options(ClusterSettings, "Cluster", omit=["redis_url"]),
-    options(GatewaySettings, "Gateway", omit=["initial_workers"]),
+    options(GatewaySettings, "Gateway", omit=["initial_workers", "reuse_port"]),
     options(WorkerSettings, "Worker", omit=ADDRESS),
     options(EngineConfig, "Engine"),
 )
@@ -82,7 +82,7 @@ def _up(model: Model, **values: Any) -> None:
         own_share = "--gpu-memory-utilization" in launch.args[role]
         workers += [WorkerPlan(role, settings, engine, own_share)] * count
     set_up_logging(cluster.log_level)
-    run_cluster(model, cluster, build(GatewaySettings, values), workers, launch.redis_url)
+    run_cluster(model, cluster, build(GatewaySettings, values), workers, launch)
 
 
 @_command(

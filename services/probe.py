@@ -1,10 +1,11 @@
 """A container's health check: `python -m baton.services.probe URL` exits 0 if the service is ready.
 
-URL is a gateway's http://HOST:PORT/ready, or a worker's control address, tcp://HOST:PORT.
+URL is a gateway's http[s]://HOST:PORT/ready, or a worker's tcp://HOST:PORT.
 """
 
 import asyncio
 import http.client
+import ssl
 import sys
 from urllib.parse import urlsplit
 
@@ -16,6 +17,11 @@ SECONDS = 3.0
 def gateway_is_ready(url: str) -> bool:
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc, timeout=SECONDS)  # never by a proxy
+    if parts.scheme == "https":
+        # The certificate is for the public name, and this sends nothing secret.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=SECONDS, context=context)
     try:
         connection.request("GET", parts.path)
         return connection.getresponse().status == 200
@@ -37,5 +43,5 @@ async def worker_is_ready(address: str) -> bool:
 
 if __name__ == "__main__":
     _, url = sys.argv
-    ready = gateway_is_ready(url) if url.startswith("http:") else asyncio.run(worker_is_ready(url))
+    ready = gateway_is_ready(url) if url.startswith("http") else asyncio.run(worker_is_ready(url))
     sys.exit(0 if ready else f"{url} is not ready")

@@ -28,6 +28,7 @@ class WorkerSettings:
 class GatewaySettings:
     host: Annotated[str, "The address to serve HTTP on."] = "127.0.0.1"
     port: Annotated[int, "The port to serve HTTP on."] = 8000
+    reuse_port: Annotated[bool, "Share the port with other gateways on this host."] = False
     tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
     api_key: Annotated[str | None, "The bearer token that /v1 routes require."] = None
     admin_key: Annotated[

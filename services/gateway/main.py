@@ -12,6 +12,7 @@ import sys
 import prometheus_client
 import uvicorn
 import uvloop
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from baton.models.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
@@ -40,7 +41,7 @@ def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings)
     _keep_torch_out()
     _allow_many_connections()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-    with _listen(settings.host, settings.port) as listener:
+    with _listen(settings.host, settings.port, settings.reuse_port) as listener:
         uvloop.run(_serve(model, cluster, settings, listener))
 
 
@@ -85,14 +86,17 @@ def _load(model: str, cluster: ClusterSettings, settings: GatewaySettings) -> Pi
         initial_workers=settings.initial_workers,
     )
     metrics = Metrics(model)
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # gateways that share a port count in files there
+        metrics.registry = prometheus_client.CollectorRegistry()
+        MultiProcessCollector(metrics.registry)  # type: ignore[no-untyped-call]
     metrics.registry.register(WorkerCollector(model, router.workers))
     return Pipeline(model, tokenizer, defaults, router, metrics)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, shared: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, reuse_port=shared)
     except (OSError, OverflowError) as error:
         raise SetupError(
             f"cannot listen on {host} port {port}; change --host or --port: {error}"

@@ -1,15 +1,12 @@
-"""What this host has. Run as a module, it prints each card's memory in bytes."""
+"""What this host has."""
 
 import contextlib
+import ctypes
 import math
 import os
-import subprocess
 from pathlib import Path
 
 import psutil
-
-from baton.proto.errors import SetupError
-from baton.services.launcher.processes import python_module
 
 
 def usable_cores() -> int:
@@ -37,22 +34,25 @@ def cgroup_quotas(root: Path, membership: str) -> list[int]:
     return quotas
 
 
-def card_bytes() -> list[int]:
-    """The memory of each card, read in another process so that CUDA never starts in this one."""
-    import torch
+def card_bytes(driver_library: str = "libcuda.so.1") -> list[int]:
+    """The memory of each visible card, in CUDA's order.
 
-    if torch.cuda.device_count() == 0:  # this asks NVML
-        return []
+    The workers wait for this, so it asks the driver: importing torch would take seconds. It makes
+    no CUDA context, and so takes none of that memory.
+    """
     try:
-        sizes = subprocess.check_output(python_module(__name__), timeout=120)
-    except subprocess.SubprocessError as error:
-        raise SetupError("cannot read the cards' memory; --device cpu does without them") from error
-    return [int(size) for size in sizes.split()]
-
-
-if __name__ == "__main__":
-    from torch import cuda
-
-    # A driver that is too old shows cards that torch cannot use. Workers then take the CPU.
-    for card in range(cuda.device_count() if cuda.is_available() else 0):
-        print(cuda.get_device_properties(card).total_memory)
+        driver = ctypes.CDLL(driver_library)
+    except OSError:
+        return []
+    count, device, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    # Each call returns 0 for success.
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    sizes = []
+    for card in range(count.value):
+        if driver.cuDeviceGet(ctypes.byref(device), card) or driver.cuDeviceTotalMem_v2(
+            ctypes.byref(size), device
+        ):
+            break
+        sizes.append(size.value)
+    return sizes

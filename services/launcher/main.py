@@ -4,8 +4,8 @@ import json
 import logging
 import os
 import shlex
+import tempfile
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,10 +15,11 @@ import redis
 from baton.engine.config import EngineConfig
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
-from baton.services.flags import ENV_PREFIX, as_environment
+from baton.services.flags import ENV_PREFIX, as_environment, variable
 from baton.services.launcher import host, local_redis
 from baton.services.launcher.plan import WorkerPlan, share_cards, share_cores
 from baton.services.launcher.processes import free_port, python_module
+from baton.services.launcher.settings import LaunchSettings
 from baton.services.launcher.supervisor import Child, Supervisor
 from baton.services.probe import gateway_is_ready
 from baton.services.settings import ClusterSettings, GatewaySettings
@@ -33,26 +34,59 @@ def run_cluster(
     cluster: ClusterSettings,
     gateway: GatewaySettings,
     workers: Sequence[WorkerPlan],
-    redis_url: str | None,
+    launch: LaunchSettings,
 ) -> None:
     # The quick checks come before any download.
     gateway = replace(gateway, port=_check_address(gateway), initial_workers=len(workers))
-    if redis_url:
-        _check_redis(redis_url)
+    if launch.redis_url:
+        _check_redis(launch.redis_url)
     checkpoint, workers = _prepare(model, cluster.revision, gateway.tokenizer, workers)
+    url = _url(gateway)
 
-    with Supervisor() as supervisor:
-        redis_url = redis_url or _start_redis(supervisor, cluster)
+    with tempfile.TemporaryDirectory(prefix="baton-") as scratch, Supervisor() as supervisor:
+        redis_url = launch.redis_url or _start_redis(supervisor, cluster)
         cluster = replace(cluster, redis_url=redis_url, revision=checkpoint.commit)
-        baton = python_module("baton")
-        front = supervisor.start("gateway", [*baton, "gateway", model], _env(cluster, gateway))
-        started: Counter[str] = Counter()
-        for worker in workers:
-            env = _env(cluster, worker.settings, worker.engine)
-            name = f"{worker.role}-{started[worker.role]}"
-            supervisor.start(name, [*baton, worker.role, model], env)
-            started[worker.role] += 1
-        _serve(supervisor, front, model, gateway)
+        backs = _worker_children(model, cluster, workers)
+        fronts = _gateway_children(model, cluster, gateway, launch.gateways, scratch)
+        for child in backs + fronts:
+            supervisor.start(child)
+
+        deadline = time.monotonic() + START_SECONDS
+        # The kernel picks a gateway for each connection. This many miss one once in millions.
+        probes = 1 + 20 * (launch.gateways - 1)
+
+        def ready() -> bool:
+            if time.monotonic() > deadline:
+                raise SetupError(f"the cluster was not ready after {START_SECONDS} s")
+            return all(gateway_is_ready(f"{url}/ready") for _ in range(probes))
+
+        if supervisor.wait_until(ready):
+            print(_greeting(url, model, keyed=bool(gateway.api_key)), flush=True)
+            for front in fronts:  # once restarted, it must not wait for a worker that is gone
+                del front.env[variable("initial_workers")]
+            supervisor.keep_alive(fronts, backs)
+
+
+def _worker_children(
+    model: str, cluster: ClusterSettings, workers: Sequence[WorkerPlan]
+) -> list[Child]:
+    children = []
+    for index, worker in enumerate(workers):
+        number = sum(earlier.role == worker.role for earlier in workers[:index])
+        command = [*python_module("baton"), worker.role, model]
+        env = _env(cluster, worker.settings, worker.engine)
+        children.append(Child(f"{worker.role}-{number}", command, env))
+    return children
+
+
+def _gateway_children(
+    model: str, cluster: ClusterSettings, gateway: GatewaySettings, count: int, scratch: str
+) -> list[Child]:
+    command = [*python_module("baton"), "gateway", model]
+    env = _env(cluster, gateway)
+    if count > 1:  # a scrape reaches any one of them, so each must report the sum
+        env |= {variable("reuse_port"): "true", "PROMETHEUS_MULTIPROC_DIR": scratch}
+    return [Child(f"gateway-{number}", command, env) for number in range(count)]
 
 
 def _check_address(gateway: GatewaySettings) -> int:
@@ -116,32 +150,14 @@ def _start_redis(supervisor: Supervisor, cluster: ClusterSettings) -> str:
         _log.warning("no redis-server or valkey-server on PATH: using fakeredis, which is slower")
     port = free_port()
     quiet = cluster.log_level != "debug"
-    child = supervisor.start("redis", local_redis.redis_command(port), _env(), quiet=quiet)
+    child = supervisor.start(Child("redis", local_redis.redis_command(port), _env(), quiet=quiet))
     local_redis.wait_until_listening(child.process, port)
     return f"redis://127.0.0.1:{port}"
 
 
-def _serve(supervisor: Supervisor, front: Child, model: str, gateway: GatewaySettings) -> None:
+def _url(gateway: GatewaySettings) -> str:
     name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
-    url = f"http://[{name}]:{gateway.port}" if ":" in name else f"http://{name}:{gateway.port}"
-    deadline = time.monotonic() + START_SECONDS
-
-    def ready() -> bool:
-        if time.monotonic() > deadline:
-            raise SetupError(f"the cluster was not ready after {START_SECONDS} s")
-        return gateway_is_ready(f"{url}/ready")
-
-    def give_up(child: Child) -> None:
-        raise SetupError(child.describe_end())
-
-    def carry_on(child: Child) -> None:
-        if child is front:
-            give_up(child)
-        _log.error("%s; the others serve on", child.describe_end())
-
-    if supervisor.watch(until=ready, on_end=give_up):
-        print(_greeting(url, model, keyed=bool(gateway.api_key)), flush=True)
-        supervisor.watch(until=lambda: False, on_end=carry_on)
+    return f"http://[{name}]:{gateway.port}" if ":" in name else f"http://{name}:{gateway.port}"
 
 
 def _greeting(url: str, model: str, *, keyed: bool) -> str:

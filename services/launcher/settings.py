@@ -12,6 +12,7 @@ class LaunchSettings:
     prefill: Annotated[int | None, "Prefill workers. Default: 1, or 0 with --both alone."] = None
     decode: Annotated[int | None, "Decode workers. Default: 1, or 0 with --both alone."] = None
     both: Annotated[int, "Workers that prefill and decode."] = 0
+    gateways: Annotated[int, "Gateway processes, which share the port."] = 1
     prefill_args: Annotated[str, "Worker flags for the prefill workers alone, in one string."] = ""
     decode_args: Annotated[str, "Worker flags for the decode workers alone, in one string."] = ""
     both_args: Annotated[str, "Worker flags for the --both workers alone, in one string."] = ""
@@ -21,6 +22,8 @@ class LaunchSettings:
         for role, count in self.counts.items():
             if count < 0:
                 raise SetupError(f"--{role} must be at least 0, not {count}")
+        if self.gateways < 1:
+            raise SetupError(f"--gateways must be at least 1, not {self.gateways}")
         if not any(self.counts.values()):
             raise SetupError("--prefill, --decode and --both are all 0: a cluster needs a worker")
 

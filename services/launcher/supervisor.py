@@ -1,4 +1,4 @@
-"""Runs the services as children: shows their logs, notices their ends, and stops them."""
+"""Runs the services as children: shows their logs, restarts those that die, and stops them."""
 
 import contextlib
 import logging
@@ -10,19 +10,40 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
-from baton.services.launcher.processes import Process, ProcessGroup
+from baton.proto.errors import SetupError
+from baton.services.launcher.processes import ProcessGroup
 
 STOP_SECONDS = 10
+RESTART_DELAYS = (0.5, 2, 8)  # one for each restart in a row
+STABLE_SECONDS = 600  # a child that has lived this long has all its restarts again
 
 _log = logging.getLogger(__name__)
 
 
 class Child:
-    def __init__(self, name: str, process: Process, quiet: bool) -> None:
-        self.name, self.process = name, process
+    def __init__(
+        self, name: str, command: Sequence[str], env: Mapping[str, str], *, quiet: bool = False
+    ) -> None:
+        self.name, self.env = name, dict(env)
+        self._command, self._quiet = command, quiet
+        self._restarts = 0
+
+    def start(self, group: ProcessGroup) -> None:
+        self.process = group.spawn(self._command, subprocess.PIPE, self.env)
+        _log.info("started %s, pid %d", self.name, self.process.pid)
+        self._started = time.monotonic()
         self._last_line = b""
-        self._relay = threading.Thread(target=self._relay_lines, args=[quiet], daemon=True)
+        self._relay = threading.Thread(target=self._relay_lines, daemon=True)
         self._relay.start()
+
+    def restart_delay(self) -> float | None:
+        """None if it was told to stop, or has used up its restarts."""
+        if time.monotonic() - self._started > STABLE_SECONDS:
+            self._restarts = 0
+        if self.process.returncode == 0 or self._restarts == len(RESTART_DELAYS):
+            return None
+        self._restarts += 1
+        return RESTART_DELAYS[self._restarts - 1]
 
     def flush(self) -> None:
         self._relay.join(timeout=1)  # a process of its own may still hold the pipe
@@ -32,15 +53,17 @@ class Child:
         status = self.process.returncode
         if status < 0:
             return f"{self.name} was killed by signal {-status} ({signal.strsignal(-status)})"
+        if status == 0:
+            return f"{self.name} has stopped"
         words = self._last_line.decode(errors="replace").removeprefix("error: ")
         return f"{self.name} exited with status {status}: {words}"
 
-    def _relay_lines(self, quiet: bool) -> None:
+    def _relay_lines(self) -> None:
         assert self.process.stdout is not None
         with self.process.stdout as lines:
             for line in lines:
                 self._last_line = line.strip() or self._last_line
-                if not quiet:
+                if not self._quiet:
                     # Keep reading when the terminal is gone, or the child would block.
                     with contextlib.suppress(OSError):
                         sys.stderr.buffer.write(b"[%s] %s\n" % (self.name.encode(), line.rstrip()))
@@ -75,24 +98,40 @@ class Supervisor:
         for child in self._children:
             child.flush()
 
-    def start(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], *, quiet: bool = False
-    ) -> Child:
-        child = Child(name, self._group.spawn(command, subprocess.PIPE, env), quiet)
-        _log.info("started %s, pid %d", name, child.process.pid)
+    def start(self, child: Child) -> Child:
+        child.start(self._group)
         self._children.append(child)
         return child
 
-    def watch(self, until: Callable[[], bool], on_end: Callable[[Child], None]) -> bool:
-        """Report children as they end. True once `until()` is, false when told to stop."""
+    def wait_until(self, ready: Callable[[], bool]) -> bool:
+        """False when told to stop. A child that ends this early would only do so again."""
         while not self._signals:
-            for child in [child for child in self._children if child.process.poll() is not None]:
-                self._children.remove(child)
-                on_end(child)
-            if until():
+            for child in self._children:
+                if child.process.poll() is not None:
+                    raise SetupError(child.describe_end())
+            if ready():
                 return True
             time.sleep(0.1)
         return False
+
+    def keep_alive(self, *kinds: Sequence[Child]) -> None:
+        """Restart children until told to stop, or until none is left of one of the `kinds`."""
+        due: dict[Child, float] = {}
+        while not self._signals:
+            for child in [child for child in self._children if child.process.poll() is not None]:
+                if child in due:
+                    if time.monotonic() >= due[child]:
+                        del due[child]
+                        child.start(self._group)
+                elif (delay := child.restart_delay()) is not None:
+                    _log.error("%s; restarting it in %g s", child.describe_end(), delay)
+                    due[child] = time.monotonic() + delay
+                else:
+                    self._children.remove(child)
+                    if any(set(kind).isdisjoint(self._children) for kind in kinds):
+                        raise SetupError(f"{child.describe_end()}; nothing is left to do its job")
+                    _log.warning("%s; the others serve on without it", child.describe_end())
+            time.sleep(0.2)
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1

@@ -26,7 +26,7 @@ SECTIONS = [
     ("Cluster", "For every command.", ClusterSettings),
     (
         "Gateway",
-        "For `baton gateway` and `baton up`, which sets `--initial-workers` itself.",
+        "For `baton gateway` and `baton up`, which sets `--initial-workers` and `--reuse-port`.",
         GatewaySettings,
     ),
     (

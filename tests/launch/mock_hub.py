@@ -59,7 +59,9 @@ class _Handler(BaseHTTPRequestHandler):
 
         # As on the real hub, anyone may list a gated model's files.
         if route == "tree":
-            tree = [dict(type="file", path=p, size=len(files[p]), oid=etags[p]) for p in files]
+            tree = [
+                {"type": "file", "path": p, "size": len(files[p]), "oid": etags[p]} for p in files
+            ]
             return self.answer(200, body=json.dumps(tree).encode())
         if name is None:
             info = {"id": repo, "sha": commit, "siblings": [{"rfilename": p} for p in files]}
