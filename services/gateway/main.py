@@ -1,10 +1,8 @@
 """The gateway process."""
 
-import contextlib
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -22,13 +20,15 @@ from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.prompts import load_generation_config
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.gateway.worker_metrics import WorkerCollector
+from baton.services.limits import allow_many_connections
 from baton.services.router import Router
 from baton.services.settings import ClusterSettings, GatewaySettings
 
 SHUTDOWN_SECONDS = 3
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 95
-OPEN_FILES = 65536
+# With the default of 700, each report of a worker starts collections that find nothing.
+GC_ALLOCATIONS = 50_000
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings)
         if key is not None and (not key or key != key.strip()):
             raise SetupError(f"{flag} must not be empty, or begin or end with a space")
     _keep_torch_out()
-    _allow_many_connections()
+    allow_many_connections()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     with _listen(settings.host, settings.port, settings.reuse_port) as listener:
         uvloop.run(_serve(model, cluster, settings, listener))
@@ -69,6 +69,7 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     gc.freeze()  # a full collection over everything loaded so far would pause every stream
+    gc.set_threshold(GC_ALLOCATIONS)
     async with pipeline.router:
         _log.info("serving %s on %s port %d", model, address, port)
         await server.serve([listener])
@@ -109,11 +110,3 @@ def _keep_torch_out() -> None:
         # To the import system, None means "not installed".
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):  # macOS has a further, hidden limit
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,14 @@
+"""The operating system's limits on a process."""
+
+import contextlib
+import resource
+
+OPEN_FILES = 65536
+
+
+def allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a further, hidden limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
