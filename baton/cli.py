@@ -8,6 +8,7 @@ from typing import Annotated, Any, cast
 import typer
 
 import baton
+from baton.bench.settings import LoadSettings, Objectives, PaceSettings, ReportSettings
 from baton.engine.config import EngineConfig
 from baton.proto.control import Role
 from baton.proto.errors import SetupError
@@ -15,12 +16,15 @@ from baton.services.flags import build, declare, options, parse
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.logs import set_up_logging
 from baton.services.settings import ClusterSettings, GatewaySettings, WorkerSettings
+from baton.settings import ChatSettings, ClientSettings, StatusSettings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+Url = Annotated[str, typer.Argument(metavar="URL", help="The server's address.")]
 Command = Callable[..., None]
 
 # Under `baton up` these are the gateway's. Its workers stay on loopback and take free ports.
 ADDRESS = ("host", "port")
+LOCAL_URL = f"http://{GatewaySettings.host}:{GatewaySettings.port}"
 
 app = typer.Typer(
     help="A disaggregated LLM server. Every flag is also a variable: --api-key is BATON_API_KEY.",
@@ -118,6 +122,47 @@ def _worker(context: typer.Context, model: Model, **values: Any) -> None:
     from baton.services.worker.main import run_worker
 
     run_worker(model, cast(Role, context.info_name), cluster, settings, engine)
+
+
+@_command("status", "Show a cluster's workers.", options(StatusSettings, "Server"))
+def _status(url: Url = LOCAL_URL, **values: Any) -> None:
+    from baton.status import show_status
+
+    show_status(url, build(StatusSettings, values).admin_key)
+
+
+@_command(
+    "chat",
+    "Chat with any OpenAI-style server.",
+    options(ClientSettings, "Server"),
+    options(ChatSettings, "Chat"),
+)
+def _chat(url: Url = LOCAL_URL, **values: Any) -> None:
+    from baton.chat import run_chat
+
+    run_chat(url, build(ClientSettings, values), build(ChatSettings, values))
+
+
+@_command(
+    "bench",
+    "Measure any OpenAI-style server under load.",
+    options(ClientSettings, "Server"),
+    options(LoadSettings, "Load"),
+    options(PaceSettings, "Pace"),
+    options(Objectives, "Goodput"),
+    options(ReportSettings, "Report"),
+)
+def _bench(url: Url = LOCAL_URL, **values: Any) -> None:
+    from baton.bench.main import run_bench
+
+    run_bench(
+        url,
+        build(ClientSettings, values),
+        build(LoadSettings, values),
+        build(PaceSettings, values),
+        build(Objectives, values),
+        build(ReportSettings, values),
+    )
 
 
 def main() -> None:

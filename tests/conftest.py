@@ -1,8 +1,13 @@
 """Shared fixtures. Each imports what it needs, so that a host with few packages can load this."""
 
 import contextlib
+import os
+import shutil
 
 import pytest
+
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when first imported
 
 
 @pytest.fixture(scope="session")
@@ -52,3 +57,12 @@ def smol_cluster():
     fetch_checkpoint(SMOL_135M, weights=True)  # the download is no part of the start-up deadline
     with _prefill_and_decode(SMOL_135M) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def scripted():
+    from tests.support.scripted import ScriptedServer
+
+    with ScriptedServer() as server:
+        yield server
+        server.shutdown()

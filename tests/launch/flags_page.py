@@ -4,9 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from baton.bench.settings import LoadSettings, Objectives, PaceSettings, ReportSettings
 from baton.engine.config import EngineConfig
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.settings import ClusterSettings, GatewaySettings, WorkerSettings
+from baton.settings import ChatSettings, ClientSettings, StatusSettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "flags.md"
 INTRODUCTION = """\
@@ -23,7 +25,7 @@ SECTIONS = [
         "For `baton up`. `--prefill-args` and its like take the worker and engine flags.",
         LaunchSettings,
     ),
-    ("Cluster", "For every command.", ClusterSettings),
+    ("Cluster", "For `baton up` and every service.", ClusterSettings),
     (
         "Gateway",
         "For `baton gateway` and `baton up`, which sets `--initial-workers` and `--reuse-port`.",
@@ -41,6 +43,14 @@ SECTIONS = [
         "[divides cores and cards](running.md#cores-and-cards) among its workers.",
         EngineConfig,
     ),
+    ("Status", "For `baton status`.", StatusSettings),
+    ("Server", "For `baton chat` and `baton bench`.", ClientSettings),
+    ("Chat", "For `baton chat`.", ChatSettings),
+    (
+        "Benchmark",
+        "For [`baton bench`](bench.md).",
+        *(LoadSettings, PaceSettings, Objectives, ReportSettings),
+    ),
 ]
 
 
@@ -56,9 +66,9 @@ def row(field):
 
 def render():
     lines = [INTRODUCTION]
-    for title, scope, settings in SECTIONS:
+    for title, scope, *groups in SECTIONS:
         lines += [f"## {title}\n\n{scope}\n", "| Flag | Default | Meaning |", "|---|---|---|"]
-        lines += [*map(row, dataclasses.fields(settings)), ""]
+        lines += [*(row(field) for group in groups for field in dataclasses.fields(group)), ""]
     return "\n".join(lines)
 
 

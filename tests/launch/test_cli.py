@@ -35,7 +35,7 @@ def test_the_flags_page_is_current():
     assert page == flags_page.render(), "run python -m tests.launch.flags_page"
     commands = typer.main.get_command(cli.app).commands.values()
     flags = {name for command in commands for p in command.params for name in p.opts}
-    assert flags - {"model"} == set(re.findall(r"^\| `(--[a-z-]+)", page, re.MULTILINE))
+    assert flags - {"model", "url"} == set(re.findall(r"^\| `(--[a-z-]+)", page, re.MULTILINE))
 
 
 def test_version_loads_nothing_heavy():
@@ -44,7 +44,7 @@ def test_version_loads_nothing_heavy():
     assert result.stdout == f"baton {baton.__version__}\n"
     loaded = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "typer" in loaded
-    assert not loaded & {"torch", "transformers", "fastapi"}
+    assert not loaded & {"torch", "transformers", "fastapi", "aiohttp", "numpy"}
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode", "both"])

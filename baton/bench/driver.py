@@ -1,0 +1,94 @@
+"""Sends conversations at the pace of a level, and notes when each piece of an answer arrives."""
+
+import asyncio
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from baton.bench.loads import Conversation
+from baton.bench.settings import Level, LoadSettings
+from baton.client import Client, Message, ServerError, Usage
+
+
+@dataclass
+class Sample:
+    """One request. Times are seconds of `perf_counter`."""
+
+    sent: float
+    asked_tokens: int
+    ended: float = 0.0
+    arrivals: list[float] = field(default_factory=list)  # of the events that carried text
+    usage: Usage = field(default_factory=Usage)
+    error: str | None = None
+    late: float = 0.0  # how long after its time this client got round to sending it
+
+
+class Driver:
+    def __init__(self, client: Client, model: str, settings: LoadSettings) -> None:
+        self._client = client
+        self._chat = settings.endpoint == "chat"
+        self._body: dict[str, Any] = {
+            "model": model,
+            "temperature": settings.temperature,
+            "stream_options": {"include_usage": True},
+        }
+        if settings.ignore_eos:
+            self._body["ignore_eos"] = True
+
+    async def run(
+        self, level: Level, conversations: Iterator[Conversation], record: Callable[[Sample], None]
+    ) -> None:
+        async def user() -> None:
+            for conversation in conversations:
+                await self.converse(conversation, record)
+
+        async with asyncio.TaskGroup() as tasks:
+            if level.pacing == "concurrency":
+                for _ in range(int(level.value)):
+                    tasks.create_task(user())
+                return
+            # Arrivals never wait for answers, and are the same for every server.
+            clock, start, poisson = random.Random(0), perf_counter(), 0.0
+            for conversation in conversations:
+                offset = poisson if level.pacing == "rate" else conversation.recorded
+                due = start + offset / level.value
+                poisson += clock.expovariate(1)
+                await asyncio.sleep(due - perf_counter())
+                tasks.create_task(self.converse(conversation, record, due))
+
+    async def converse(
+        self, conversation: Conversation, record: Callable[[Sample], None], due: float | None = None
+    ) -> None:
+        """After a turn has failed, the later ones are not sent."""
+        history: list[Message] = []
+        for turn in conversation.turns:
+            history += turn
+            sample = Sample(perf_counter(), conversation.output_tokens)
+            sample.late, due = (sample.sent - due if due else 0.0), None
+            try:
+                history.append({"role": "assistant", "content": await self._ask(history, sample)})
+            except ServerError as error:
+                sample.error = str(error)
+            sample.ended = perf_counter()
+            record(sample)
+            if sample.error:
+                return
+
+    async def _ask(self, history: list[Message], sample: Sample) -> str:
+        body = self._body | {"max_tokens": sample.asked_tokens}
+        if self._chat:
+            path, body["messages"] = "/v1/chat/completions", history
+        else:
+            path, body["prompt"] = "/v1/completions", "\n".join(m["content"] for m in history)
+        pieces = []
+        async for chunk in self._client.stream(path, body):
+            sample.usage = chunk.usage or sample.usage
+            for choice in chunk.choices or ():
+                # An event with only a role is no token. An answer without text begins as it ends.
+                silent = choice.finish_reason and not sample.arrivals
+                if choice.content or choice.reasoning or silent:
+                    sample.arrivals.append(perf_counter())
+                    pieces.append(choice.content)
+        return "".join(pieces)

@@ -1,0 +1,161 @@
+"""A client of any OpenAI-style server, for `baton bench`, `baton chat` and `baton status`."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from baton.proto.errors import SetupError
+
+Message = dict[str, Any]
+Answer = TypeVar("Answer")
+
+_ERROR_BYTES = 4096
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class ServerError(SetupError):
+    """A request has failed."""
+
+
+class _Delta(Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class Choice(Struct):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+    @property
+    def content(self) -> str:
+        return (self.delta.content if self.delta else self.text) or ""
+
+    @property
+    def reasoning(self) -> str:
+        return (self.delta.reasoning or self.delta.reasoning_content or "") if self.delta else ""
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class Chunk(Struct):
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+
+
+class _Model(Struct):
+    id: str
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+_decode_chunk = msgspec.json.Decoder(Chunk).decode
+
+
+def printable(text: str) -> str:
+    """`text` without the characters that a terminal would obey."""
+    return _CONTROLS.sub("", text)
+
+
+class Client:
+    """An async context manager. Whatever goes wrong with a request is a `ServerError`."""
+
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+        self.url = _root(url)
+        if key and not (key.isascii() and key.isprintable()):
+            raise SetupError("the key holds a line break or another character that HTTP forbids")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._timeout = timeout
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            headers=self._headers,
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=self._timeout),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def get(self, path: str, kind: type[Answer]) -> Answer:
+        async with self._request("GET", path) as response:
+            return msgspec.json.decode(await response.read(), type=kind)
+
+    async def first_model(self) -> str:
+        if not (models := (await self.get("/v1/models", _Models)).data):
+            raise ServerError(f"{self.url} lists no model; name one with --model")
+        return models[0].id
+
+    async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[Chunk]:
+        """Each event as it arrives. A stream that stops before its finish reason has failed."""
+        finished = False
+        async with self._request("POST", path, body | {"stream": True}) as response:
+            async for line in response.content:
+                if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                    chunk = _decode_chunk(data)
+                    if chunk.error:
+                        raise ServerError(f"the stream broke off: {_explanation(data)}")
+                    finished = finished or any(c.finish_reason for c in chunk.choices or ())
+                    yield chunk
+        if not finished:
+            raise ServerError("the answer ended without a streamed finish reason")
+
+    @contextlib.asynccontextmanager
+    async def _request(
+        self, method: str, path: str, body: object = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = self.url + path
+        try:
+            async with self._session.request(
+                method, url, json=body, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    why = _explanation(await response.content.read(_ERROR_BYTES))
+                    raise ServerError(f"{url} answered {response.status}: {why}")
+                yield response
+        except TimeoutError as error:
+            raise ServerError(f"{url} did not finish within {self._timeout:g} s") from error
+        except aiohttp.ClientError as error:
+            raise ServerError(printable(f"the connection to {url} failed: {error}")) from error
+        except (ValueError, aiohttp.http.HttpProcessingError) as error:
+            raise ServerError(printable(f"cannot read the answer of {url}: {error}")) from error
+
+
+def _root(url: str) -> str:
+    """People give the server's address, its /v1, or a whole route."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.username:
+        raise SetupError("URL must be like http://127.0.0.1:8000, with no user name or password")
+    path = re.sub(r"(/v1(/(chat/)?completions)?)?/*$", "", parts.path, count=1)
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def _explanation(body: bytes) -> str:
+    try:
+        text = str(msgspec.json.decode(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        text = body.decode(errors="replace")
+    return printable(" ".join(text.split())[:300])

@@ -1,0 +1,29 @@
+"""Settings of the commands that call a server. Each field is a flag, annotated with its help."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from baton.proto.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientSettings:
+    model: Annotated[str | None, "The model to ask for. Default: the first that URL lists."] = None
+    api_key: Annotated[str | None, "The bearer token to send."] = None
+    timeout: Annotated[float, "Seconds after which a request has failed."] = 600.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout < float("inf"):
+            raise SetupError(f"--timeout must be above 0, not {self.timeout:g}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings:
+    system_prompt: Annotated[str | None, "A system message to begin with."] = None
+    temperature: Annotated[float | None, "Default: the server's."] = None
+    max_tokens: Annotated[int | None, "Most tokens of an answer. Default: the server's."] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusSettings:
+    admin_key: Annotated[str | None, "The gateway's --admin-key."] = None

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer
+
+from baton.bench.loads import Load
+from baton.bench.settings import LoadSettings
+from baton.bench.words import COMMON_WORDS, words_of
+from baton.models.hub import fetch_checkpoint
+from tests.support.checkpoints import SMOL_135M
+
+
+def prompts(load, seed="0"):
+    return [c.turns[0][0]["content"].split() for c in load.conversations(COMMON_WORDS, seed)]
+
+
+def test_random_prompts_repeat_only_with_their_seed():
+    load = Load(LoadSettings(requests=20, input_tokens=16))
+    first = prompts(load)
+    assert first == prompts(load)
+    assert {len(prompt) for prompt in first} == {16}
+    assert len({tuple(prompt[:8]) for prompt in first + prompts(load, "1")}) == 40
+
+
+def test_shared_prefixes():
+    settings = LoadSettings(load="shared-prefix", prefixes=3, prefix_tokens=20, input_tokens=8)
+    made = prompts(Load(settings))
+    assert {len(prompt) for prompt in made} == {28}
+    assert len({tuple(prompt[:20]) for prompt in made}) == 3
+    assert len({tuple(prompt[20:]) for prompt in made}) == len(made)
+
+
+def test_each_run_goes_on_in_a_prompt_file(tmp_path):
+    (path := tmp_path / "a.txt").write_text("a\nb\nc\n")
+    load = Load(LoadSettings(prompts=path, requests=2))
+    assert prompts(load) + prompts(load) == [["a"], ["b"], ["c"], ["a"]]
+
+
+@pytest.mark.parametrize("scale", [1, 1 / 8])
+def test_a_scaled_trace_keeps_its_sharing(tmp_path, scale):
+    shapes = [(1000, 1200, [0, 1, 2]), (1500, 1104, [0, 1, 3]), (4000, 800, [0]), (4000, 800, [0])]
+    rows = [
+        {"timestamp": time, "input_length": length, "output_length": 40, "hash_ids": ids}
+        for time, length, ids in shapes
+    ]
+    (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    load = Load(LoadSettings(trace=path, trace_scale=scale))
+    a, b, c, d = made = prompts(load)
+    assert [len(prompt) for prompt in made] == [length * scale for _, length, _ in shapes]
+    block = int(512 * scale)
+    for one, other, shared in [(a, b, 2 * block), (a, c, block), (c, d, block)]:
+        assert one[:shared] == other[:shared]
+        assert one[shared : shared + 4] != other[shared : shared + 4]
+    timing = [(c.recorded, c.output_tokens) for c in load.conversations(COMMON_WORDS, "0")]
+    assert timing == [(seconds, 40 * scale) for seconds in (0, 0.5, 3, 3)]
+
+
+def test_each_word_is_one_token(tiny_model):
+    smol = fetch_checkpoint(SMOL_135M, weights=False).folder
+    for folder, words in [
+        (smol, COMMON_WORDS),
+        (smol, words_of(str(smol))),
+        (tiny_model, words_of(str(tiny_model))),
+    ]:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        assert len(tokenizer.encode("".join(words), add_special_tokens=False)) == len(words) > 50
