@@ -22,8 +22,10 @@ test: install
 test-all: install
 	$(BIN)/pytest $(ARGS)
 
+# With ENGINE= it uses this host's Docker engine and the usual base images.
+ENGINE = tests/launch/private_docker.sh
 test-compose: install
-	$(BIN)/pytest -s tests/launch/compose_check.py $(ARGS)
+	$(ENGINE) $(BIN)/pytest -s tests/launch/compose_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -77,10 +77,10 @@ class Supervisor:
         self._group = ProcessGroup()
         self._children: list[Child] = []
         self._signals = 0
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._count_signal)
+        numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            signal.signal(signal.SIGHUP, self._count_signal)
+            numbers.append(signal.SIGHUP)
+        self._handlers = {number: signal.signal(number, self._count_signal) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -97,6 +97,8 @@ class Supervisor:
         self._group.close()
         for child in self._children:
             child.flush()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
 
     def start(self, child: Child) -> Child:
         child.start(self._group)

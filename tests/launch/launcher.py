@@ -16,6 +16,7 @@ class Launcher:
     """Runs in `folder`, as a terminal's foreground job would: in a process group of its own."""
 
     def __init__(self, folder, *words, baton=BATON, env=None):
+        folder.mkdir(exist_ok=True)
         self._log_path = folder / "up.log"
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(

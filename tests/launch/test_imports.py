@@ -57,7 +57,8 @@ def imports(module):
 
 @pytest.mark.parametrize("layer", BELOW)
 def test_imports_go_down(layer):
-    above = {f"baton.{other}" for other in BELOW.keys() - BELOW[layer] - {layer}} | {"baton.cli"}
+    tops = {path.stem for path in (ROOT / "baton").iterdir()} - {"__init__"}
+    above = {f"baton.{other}" for other in tops - BELOW[layer] - {layer}}
     for module in modules_of(layer):
         # A bare `kernels` or `proto` would be somebody else's package.
         assert not imports(module) & (above | BELOW.keys()), module

@@ -1,8 +1,11 @@
+import shutil
+import subprocess
+
 import pytest
 
 from baton.engine.config import EngineConfig
 from baton.proto.errors import SetupError
-from baton.services.launcher.host import cgroup_quotas
+from baton.services.launcher.host import card_bytes, cgroup_quotas
 from baton.services.launcher.plan import GB, WorkerPlan, share_cards, share_cores
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.settings import WorkerSettings
@@ -60,6 +63,22 @@ def test_cgroup_quotas_of_both_versions(tmp_path):
     assert cgroup_quotas(tmp_path, "0::/pod/container\n") == [3]
     assert cgroup_quotas(tmp_path, "4:memory:/docker/1\n3:cpu,cpuacct:/docker/1\n") == [1]
     assert cgroup_quotas(tmp_path, "0::/\n") == []
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_card_sizes_come_from_a_stand_in_driver(tmp_path):
+    source = """
+    int cuInit(unsigned flags) { return STATUS; }
+    int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+    int cuDeviceGet(int *device, int card) { *device = card + 1; return 0; }
+    int cuDeviceTotalMem_v2(__SIZE_TYPE__ *size, int device) { *size = device * 40e9; return 0; }
+    """
+    for status, sizes in [(0, [40 * GB, 80 * GB]), (100, [])]:
+        library = str(tmp_path / f"{status}.so")
+        command = ["cc", "-shared", "-fPIC", f"-DSTATUS={status}", "-xc", "-", "-o", library]
+        subprocess.run(command, input=source, text=True, check=True)
+        assert card_bytes(library) == sizes
+    assert card_bytes(str(tmp_path / "absent.so")) == []
 
 
 def test_a_shared_card_gives_most_of_its_kv_to_decoding():

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,8 +13,9 @@ import psutil
 import pytest
 
 from baton.services.launcher.processes import free_port
+from baton.services.probe import gateway_is_ready
 from tests.launch.launcher import Launcher
-from tests.support.cluster import clean_environment, wait_for
+from tests.support.cluster import START_SECONDS, clean_environment, wait_for
 
 KEY = "key-of-the-test"
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
@@ -46,7 +49,9 @@ def test_from_the_hub_to_a_streamed_chat_to_ctrl_c(hub, tiny_files, tmp_path):
     env = hub.environment(BATON_PORT=str(port), BATON_API_KEY=KEY)
     flags = ["--num-blocks", 40, "--decode-args", "--num-blocks 48"]
     with Launcher(tmp_path, "acme/tiny", *flags, env=env) as up:
-        children = {name: up.child(name) for name in ("redis", "gateway", "prefill-0", "decode-0")}
+        children = {
+            name: up.child(name) for name in ("redis", "gateway-0", "prefill-0", "decode-0")
+        }
         assert sorted(hub.downloads) == sorted(tiny_files)
         hub.requests.clear()
 
@@ -68,10 +73,15 @@ def test_from_the_hub_to_a_streamed_chat_to_ctrl_c(hub, tiny_files, tmp_path):
         text = stream_chat(url, "acme/tiny")
         wait_for(lambda: workers(url)["decode"]["kv_bytes_received"])
         assert httpx.get(f"{url}/v1/models").status_code == 401
+        curl = up.wait_for_log(r"curl .*\n")[0]
+        answer = json.loads(subprocess.check_output(curl, shell=True, env=env, timeout=60))
+        assert answer["usage"]["completion_tokens"] > 0
 
-        children["prefill-0"].kill()
-        up.wait_for_log("prefill-0 was killed by signal 9.*the others serve on")
-        wait_for(lambda: workers(url).get("prefill", {}).get("state") != "ready")
+        children["prefill-0"].terminate()
+        up.wait_for_log("prefill-0 has stopped; the others serve on")
+        children["gateway-0"].kill()
+        up.wait_for_log("gateway-0 was killed by signal 9.*restarting it")
+        wait_for(lambda: gateway_is_ready(f"{url}/ready"), START_SECONDS)
         assert stream_chat(url, "acme/tiny") == text
 
         os.killpg(up.process.pid, signal.SIGINT)
@@ -102,17 +112,35 @@ def test_a_signal_during_start_up(tiny_model, tmp_path, number):
 
 
 @pytest.mark.slow
-def test_the_curl_line_works_and_the_gateways_death_ends_all(tiny_model, tmp_path, redis_url):
-    env = clean_environment(BATON_API_KEY=KEY)
-    with Launcher(tmp_path, tiny_model, "--redis-url", redis_url, env=env) as up:
-        curl = up.wait_for_log(r"curl .*\n")[0]
+def test_gateways_share_the_port_and_a_worker_comes_back(tiny_model, tmp_path, redis_url):
+    with Launcher(
+        tmp_path, tiny_model, "--both", 1, "--gateways", 2, "--redis-url", redis_url
+    ) as up:
+        url = up.wait_ready()
         assert "started redis" not in up.log()
-        answer = json.loads(subprocess.check_output(curl, shell=True, env=env, timeout=60))
-        assert answer["usage"]["completion_tokens"] > 0
+        address = ("127.0.0.1", httpx.URL(url).port)
+        with contextlib.ExitStack() as stack:
+            for _ in range(30):
+                stack.enter_context(httpx.Client()).get(f"{url}/ready").raise_for_status()
+            for name in ("gateway-0", "gateway-1") if sys.platform == "linux" else ():
+                assert any(c.laddr == address and c.raddr for c in up.child(name).net_connections())
 
-        up.child("gateway").kill()
-        assert up.wait_gone() == 1
-        assert "error: gateway was killed" in up.log()
+        for _ in range(10):
+            text = stream_chat(url, str(tiny_model))
+        for _ in range(10):
+            metrics = httpx.get(f"{url}/metrics").text
+            assert re.findall(r"^vllm:generation_tokens_total\S* (.*)", metrics, re.M) == ["80.0"]
+
+        with Launcher(
+            tmp_path / "second", tiny_model, "--port", address[1], "--gateways", 2
+        ) as two:
+            assert two.wait_gone() == 1
+            assert "cannot listen" in two.log()
+
+        up.child("both-0").kill()
+        up.wait_for_log(r"(?s)both-0 was killed.*started both-0.*has joined.*has joined")
+        wait_for(lambda: all(gateway_is_ready(f"{url}/ready") for _ in range(20)))
+        assert stream_chat(url, str(tiny_model)) == text
 
 
 def test_a_worker_that_cannot_start_ends_all(tiny_model, tmp_path):
