@@ -8,19 +8,20 @@ from torch import Tensor
 from baton.kernels.rows import MAX_RUN, STOP_IDS_WIDTH, Rows, Samples
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "sample_rows", "runs"])
 def _accept(
     tokens: tl.tensor,
     counts: tl.tensor,
     rows: Rows,
     stride: tl.tensor,
-    samples: Samples,
+    sample_rows: tl.tensor,
+    runs: tl.tensor,
     RUN: tl.constexpr,
     STOPS: tl.constexpr,
 ) -> None:
     first = tl.program_id(0)
-    run = tl.load(samples.runs + first)
-    row = tl.load(samples.rows + first).to(tl.int64) * stride
+    run = tl.load(runs + first)
+    row = tl.load(sample_rows + first).to(tl.int64) * stride
     length, limit = tl.load(rows.length + row), tl.load(rows.limit + row)
     count = 0
     if (run > 0) & (length < limit):
@@ -43,6 +44,7 @@ def accept(tokens: Tensor, rows: Rows, samples: Samples) -> Tensor:
     counts = torch.empty_like(tokens)
     # One warp, so that no thread reads a length that another has already advanced.
     _accept[(len(tokens),)](
-        tokens, counts, rows, rows.stride, samples, MAX_RUN, STOP_IDS_WIDTH, num_warps=1
+        *(tokens, counts, rows, rows.stride, samples.rows, samples.runs, MAX_RUN, STOP_IDS_WIDTH),
+        num_warps=1,
     )
     return counts

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.overlap_triton import await_previous, overlap
+from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
 _TILE = 2048
 
@@ -17,6 +17,7 @@ def _silu_gate(
     token = (tl.program_id(0) // tiles).to(tl.int64)
     column = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     inside = column < INNER
+    start_next(OVERLAP)
     await_previous(OVERLAP)
     gate = tl.load(x + token * 2 * INNER + column, inside).to(tl.float32)
     up = tl.load(x + token * 2 * INNER + INNER + column, inside).to(tl.float32)

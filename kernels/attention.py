@@ -32,21 +32,23 @@ def paged_attention(
     _, _, kv_heads, _, head_dim = cache.shape
     if batch.derived is None:
         batch.derived = [_group(spans, cache, batch, first_key) for spans in _alike(batch)]
-    out = queries.new_zeros(queries.shape).unflatten(1, (kv_heads, -1))
+    out = queries.new_zeros(len(queries), kv_heads, batch.tiling.group, head_dim)
     for group in batch.derived:
         spans, count = group.tokens.shape
         paged = cache.flatten(0, 2).index_select(0, group.pages)
         # Another sequence may have left a NaN there, which a weight of zero would not cancel.
         paged.view(-1, head_dim).index_fill_(0, group.unwritten, 0)
         keys, values = paged.view(2, spans, kv_heads, -1, head_dim)
-        asked = queries[group.tokens].unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+        asked = (
+            queries[group.tokens].view(spans, count, *out.shape[1:]).transpose(1, 2).flatten(2, 3)
+        )
         result = F.scaled_dot_product_attention(asked, keys, values, group.bias)
-        out[group.tokens] = result.unflatten(2, (count, -1)).transpose(1, 2)
+        out[group.tokens] = torch.unflatten(result, 2, (count, -1)).transpose(1, 2)
     return out.flatten(1)
 
 
 def _alike(batch: AttentionBatch) -> list[Ints]:
-    """Prompt chunks go alone, and the rest by context, so that padding at most doubles a context."""
+    """Prompt chunks go alone, and the rest by context, so that padding at most doubles one."""
     spans = batch.spans
     sizes = np.ceil(np.log2(np.maximum(spans.contexts, 64)))
     keys = np.where(spans.counts > MAX_RUN, -1 - np.arange(len(sizes)), sizes)

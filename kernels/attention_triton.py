@@ -10,13 +10,15 @@ from torch import Tensor
 
 from baton.kernels import attention_plan
 from baton.kernels.attention_plan import AttentionBatch
-from baton.kernels.overlap_triton import await_previous, is_hopper, overlap
+from baton.kernels.overlap_triton import await_previous, is_hopper, overlap, start_next
 
 WORK_WIDTH = tl.constexpr(attention_plan.WORK_WIDTH)
 MERGE_WIDTH = tl.constexpr(attention_plan.MERGE_WIDTH)
 MAX_SPLITS = tl.constexpr(attention_plan.MAX_SPLITS)
 # Finite, so that a row that has met no key yet subtracts it from -inf without making a NaN.
 NO_SCORE = tl.constexpr(-1e30)
+# A large batch's merges are mostly padding, which should not cost a program each.
+_MERGE_LANES = 32
 
 
 class Launch(NamedTuple):
@@ -37,7 +39,7 @@ def launch_config(queries: Tensor, tall: bool) -> Launch:
 
 @triton.jit
 def _fold_keys(
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    state: tl.tuple,
     query: tl.tensor,
     position: tl.tensor,
     start: tl.tensor,
@@ -52,7 +54,7 @@ def _fold_keys(
     FIRST_KEY: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """Online softmax, in base 2, over positions `start` to `end`."""
     weighted, total, peak = state
     column = tl.arange(0, query.shape[1])[None, :]
@@ -83,7 +85,7 @@ def _fold_keys(
     return weighted, total, peak
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions", "work"])
 def _attend(
     queries: tl.tensor,
     query_stride: tl.tensor,
@@ -108,12 +110,13 @@ def _attend(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One work item for one KV head. Only short tiles, which come with `partials`, are split."""
+    start_next(OVERLAP)
     item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     work += item * WORK_WIDTH
     row, first, count = tl.load(work), tl.load(work + 1), tl.load(work + 2)
     split, splits = tl.load(work + 3), tl.load(work + 4)
-    await_previous(OVERLAP)
     if count == 0:
+        await_previous(OVERLAP)
         return
 
     line = tl.arange(0, HEIGHT)
@@ -122,7 +125,6 @@ def _attend(
     head = kv_head * GROUP + line % GROUP
     column = tl.arange(0, DIM_TILE)[None, :]
     inside = live[:, None] & (column < DIM)
-    query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
     position = tl.load(positions + token, live, 0)
 
     context = tl.load(positions + first + count - 1) + 1
@@ -132,6 +134,9 @@ def _attend(
     table = block_table + row.to(tl.int64) * table_stride
     keys = cache + kv_head * (BLOCK_SIZE * DIM)
     values = keys + plane_stride
+
+    await_previous(OVERLAP)
+    query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
     zeros = tl.zeros([HEIGHT], tl.float32)
     state = tl.zeros([HEIGHT, DIM_TILE], tl.float32), zeros, zeros + NO_SCORE
     if partials is None and FIRST_KEY == 0:
@@ -158,10 +163,18 @@ def _attend(
 
 
 @triton.jit
+def _read_merge(merges: tl.tensor, merge: tl.tensor, count: tl.tensor) -> tl.tuple:
+    at, inside = merges + merge * MERGE_WIDTH, merge < count
+    token, item = tl.load(at, inside, 0), tl.load(at + 1, inside, 0)
+    return token, item, tl.load(at + 2, inside, 0), tl.load(at + 3, inside, 0)
+
+
+@triton.jit(do_not_specialize=["merges", "count"])
 def _merge(
     partials: tl.tensor,
     log_totals: tl.tensor,
     merges: tl.tensor,
+    count: tl.tensor,
     out: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -170,21 +183,23 @@ def _merge(
     HEIGHT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    merges += tl.program_id(0) * MERGE_WIDTH
-    token, item = tl.load(merges).to(tl.int64), tl.load(merges + 1)
-    splits, index = tl.load(merges + 2), tl.load(merges + 3)
-    head = tl.program_id(1)
+    """One head of every `num_programs`-th merge, up to the first that is padding."""
+    start_next(OVERLAP)
+    merge = tl.program_id(0)
+    head, split, column = tl.program_id(1), tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
+    token, item, splits, index = _read_merge(merges, merge, count)
     await_previous(OVERLAP)
-    if splits == 0:
-        return
-    split, column = tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
-    partial = ((item + split) * KV_HEADS + head // GROUP) * HEIGHT + index * GROUP + head % GROUP
-    log_total = tl.load(log_totals + partial, split < splits, -float("inf"))
-    inside = (split < splits)[:, None] & (column < DIM)[None, :]
-    results = tl.load(partials + partial[:, None] * DIM + column[None, :], inside, 0.0)
-    weight = tl.exp2(log_total - tl.max(log_total))
-    merged = tl.sum(results * weight[:, None], 0) / tl.sum(weight)
-    tl.store(out + (token * (KV_HEADS * GROUP) + head) * DIM + column, merged, column < DIM)
+    while splits > 0:
+        line = index * GROUP + head % GROUP
+        partial = ((item + split) * KV_HEADS + head // GROUP) * HEIGHT + line
+        log_total = tl.load(log_totals + partial, split < splits, -float("inf"))
+        inside = (split < splits)[:, None] & (column < DIM)[None, :]
+        results = tl.load(partials + partial[:, None] * DIM + column[None, :], inside, 0.0)
+        target = out + (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM + column
+        merge += tl.num_programs(0)
+        token, item, splits, index = _read_merge(merges, merge, count)
+        weight = tl.exp2(log_total - tl.max(log_total))
+        tl.store(target, tl.sum(results * weight[:, None], 0) / tl.sum(weight), column < DIM)
 
 
 def paged_attention(
@@ -216,8 +231,8 @@ def paged_attention(
         totals = queries.new_empty(lines, dtype=torch.float32)
         attend(batch.short, tiling.short_height, partials, totals)
         if len(batch.merges):
-            _merge[(len(batch.merges), heads)](
-                *(partials, totals, batch.merges, out),
+            _merge[(min(len(batch.merges), _MERGE_LANES), heads)](
+                *(partials, totals, batch.merges, len(batch.merges), out),
                 *(kv_heads, tiling.group, dim, dim_tile, tiling.short_height),
                 **overlap(queries),
             )

@@ -17,7 +17,7 @@ def _vectors(cache: Tensor, slots: Tensor) -> Tensor:
 
 def gather(cache: Tensor, slots: Tensor) -> Tensor:
     dense = cache.flatten(2, 4).index_select(2, _vectors(cache, slots))
-    return dense.unflatten(2, (cache.shape[3], len(slots)))
+    return torch.unflatten(dense, 2, (cache.shape[3], len(slots)))
 
 
 def scatter(cache: Tensor, slots: Tensor, dense: Tensor) -> None:

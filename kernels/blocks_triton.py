@@ -7,7 +7,7 @@ from torch import Tensor
 _TOKENS, _COLUMNS = 32, 128
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["slots", "count"])
 def _copy(
     cache: tl.tensor,
     dense: tl.tensor,

@@ -10,7 +10,7 @@ from baton.kernels.rows import TRASH_SLOT, Rows
 _TILE = 256
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["token_rows", "offsets", "count"])
 def _prepare_inputs(
     length: tl.tensor,
     limit: tl.tensor,

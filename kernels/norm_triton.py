@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.overlap_triton import await_previous, overlap
+from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
 
 @triton.jit
@@ -23,6 +23,7 @@ def _add_rms_norm(
     column = tl.arange(0, TILE)
     inside = column < HIDDEN
     at = tl.program_id(0).to(tl.int64) * HIDDEN + column
+    start_next(OVERLAP)
     gain = tl.load(weight + column, inside, 0.0)
     await_previous(OVERLAP)
     value = tl.load(x + at, inside, 0.0)

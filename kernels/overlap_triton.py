@@ -1,7 +1,8 @@
-"""Programmatic dependent launch: on Hopper a kernel may start while the one before it ends.
+"""Programmatic dependent launch: on Hopper a kernel may start before those ahead of it end.
 
-A kernel launched with `overlap(tensor)` must call `await_previous` before it reads anything that
-the step has written, and before it writes anything at all.
+A kernel launched with `overlap(tensor)` writes nothing until it has waited for them, and until then
+reads only weights and the step's inputs (rows, positions, slots and work lists), which no
+overlapping kernel writes. It waits even with no work to do, as the next waits for it alone.
 """
 
 import functools
@@ -15,7 +16,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
     """Whether `device` is a Hopper card or a later one for data centres."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    if device.type == "cpu":
+        return False
+    return triton.runtime.driver.active.get_current_target().arch // 10 in (9, 10)
 
 
 def overlap(tensor: torch.Tensor) -> dict[str, bool]:
@@ -24,7 +27,13 @@ def overlap(tensor: torch.Tensor) -> dict[str, bool]:
 
 
 @triton.jit
+def start_next(OVERLAP: tl.constexpr) -> None:
+    """The next kernel may start once every program of this one has said so, or has ended."""
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def await_previous(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
-        gdc_launch_dependents()

@@ -19,6 +19,6 @@ def rope_and_store(
     cos, sin = rotations.index_select(0, positions)[:, None].chunk(2, dim=-1)
     low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
     heads[:, :-kv_heads] = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
-    keys_values = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    keys_values = torch.unflatten(heads[:, -2 * kv_heads :], 1, (2, kv_heads))
     cache[:, slots // block_size, :, slots % block_size] = keys_values
     return heads[:, : -2 * kv_heads]

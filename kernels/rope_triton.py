@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.overlap_triton import await_previous, overlap
+from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
 _HEADS_A_PROGRAM = 16
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["positions", "slots"])
 def _rope_and_store(
     qkv: tl.tensor,
     rotations: tl.tensor,
@@ -31,14 +31,15 @@ def _rope_and_store(
     inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
-    await_previous(OVERLAP)
-
-    low = tl.load(source, inside).to(tl.float32)
-    high = tl.load(source + HALF, inside).to(tl.float32)
+    start_next(OVERLAP)
     slot = tl.load(slots + token).to(tl.int64)
     rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + column
     cos = tl.where(is_value, 1.0, tl.load(rotation, column < HALF))
     sin = tl.where(is_value, 0.0, tl.load(rotation + HALF, column < HALF))
+
+    await_previous(OVERLAP)
+    low = tl.load(source, inside).to(tl.float32)
+    high = tl.load(source + HALF, inside).to(tl.float32)
     low, high = low * cos - high * sin, high * cos + low * sin
 
     tl.store(source, low, inside & is_query)

@@ -66,7 +66,7 @@ def _cutoff(scores: Tensor, rows: Rows, row: Tensor) -> Tensor:
     cutoff = scores.amax(dim=-1, keepdim=True) + rows.min_p[row, None].log()
     chosen = ((top_k > 0) | (top_p < 1)).nonzero()[:, 0]
     if len(chosen):
-        top_k = torch.where(top_k > 0, top_k, scores.shape[1])[chosen]
+        top_k = torch.where(top_k > 0, top_k, scores.shape[1])[chosen].clamp(max=scores.shape[1])
         ranked = scores[chosen].sort(dim=-1, descending=True).values
         floor = ranked.gather(1, top_k - 1)
         mass = (ranked - ranked[:, :1]).exp_().mul_(ranked >= floor).cumsum(dim=-1)

@@ -1,0 +1,33 @@
+"""Tests run both sets of kernels: on a GPU if there is one, else with Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+from baton.kernels.backend import torch_kernels, triton_kernels
+from tests.kernels.support import DEVICE, DTYPES
+
+if DEVICE.type == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+
+@pytest.fixture
+def triton_twins():
+    pytest.importorskip("triton")
+    return triton_kernels()
+
+
+@pytest.fixture(params=["torch", "triton"])
+def kernels(request):
+    return torch_kernels() if request.param == "torch" else request.getfixturevalue("triton_twins")
+
+
+@pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

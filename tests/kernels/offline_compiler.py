@@ -1,0 +1,91 @@
+"""Compiles what the Triton kernels would launch on a given card, with no card.
+
+`python -m tests.kernels.offline_compiler 90` prints a JSON line for each variant.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from baton.kernels.attention_plan import Tiling
+from baton.kernels.backend import triton_kernels
+from tests.kernels.support import make_batch, make_rows, make_samples
+
+META = torch.device("meta")
+
+
+class AbsentCard:
+    def __init__(self, architecture):
+        self.target = GPUTarget("cuda", architecture, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching(architecture):
+    """Returns a dictionary that fills with the compiled variants."""
+    variants, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *args, warmup, **options):
+        kernel = run(function, *args, warmup=True, **options)
+        variants[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentCard(architecture))
+    triton.JITFunction.run = compile_only
+    return variants
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def attend(kernels, rows, shapes, dim=128, dtype=torch.bfloat16):
+    batch = make_batch(shapes, Tiling.fit(32, 8, 132), rows.block_table)
+    queries = empty(len(batch.positions), 48, dim, dtype=dtype)[:, :32]
+    kernels.paged_attention(queries, empty(2, 64, 8, 16, dim, dtype=dtype), batch, 0)
+
+
+def step(kernels, tokens, skew=0):
+    """Every kernel at Llama-3-8B's shape. `skew` shifts the vectors that the host uploads."""
+    rows, vector = make_rows(4, device=META), empty(tokens + skew, dtype=torch.int32)[skew:]
+    samples = make_samples([0], device=META)._make([vector] * 4)
+    x, cache = empty(tokens, 4096), empty(32, 2, 64, 8, 16, 128)
+    kernels.prepare_inputs(rows, vector, vector, 16)
+    kernels.add_rms_norm(x, None, empty(4096), 1e-5)
+    kernels.add_rms_norm(x, x, empty(4096), 1e-5)
+    qkv = kernels.linear(x, empty(6144, 4096), None)
+    kernels.rope_and_store(qkv, empty(64, 128, dtype=torch.float32), vector, vector, cache[0])
+    attend(kernels, rows, [(tokens, 2048), (1, 9000), (20, 20)])
+    kernels.linear(x, empty(4096, 4096), None)
+    kernels.linear(kernels.gated_linear(x, empty(28672, 4096)), empty(4096, 14336), None)
+    kernels.silu_gate(empty(tokens, 28672))
+    kernels.sample(kernels.linear(x, empty(128256, 4096), None), rows, samples)
+    kernels.accept(vector, rows, samples)
+    kernels.scatter(cache, vector, kernels.gather(cache, vector))
+
+
+def main(architecture):
+    variants, kernels = compile_instead_of_launching(architecture), triton_kernels()
+    for tokens in (16, 32, 64, 128, 256, 2048):
+        step(kernels, tokens)
+    for dim, dtype in [(256, torch.bfloat16), (128, torch.float32)]:
+        attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
+    warmed = set(variants)
+    for tokens in (1, 5, 17, 33, 80, 129, 300, 1025):
+        step(kernels, tokens, skew=1)
+    for key, kernel in variants.items():
+        facts = {"name": kernel.name, "shared": kernel.metadata.shared, "late": key not in warmed}
+        print(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

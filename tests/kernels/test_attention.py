@@ -1,0 +1,88 @@
+"""Paged attention against a softmax written out in float64, and the plan that cuts it up."""
+
+import numpy as np
+import pytest
+import torch
+
+from baton.kernels.attention_plan import Spans, Tiling, plan_work
+from tests.kernels.support import DEVICE, assert_close, ints, make_batch, randn
+
+
+def check(kernels, dtype, shapes, heads=(8, 2, 64), block_size=16, first_key=0, **padding):
+    """`shapes` holds each row's (new tokens, context). Whatever no row has written is NaN."""
+    heads, kv_heads, dim = heads
+    width = max(context for _, context in shapes) // block_size + 1
+    table = ints(torch.randperm(len(shapes) * width) + 1).view(len(shapes), width)
+    cache = torch.full((2, table.numel() + 1, kv_heads, block_size, dim), torch.nan, dtype=dtype)
+    cache = cache.to(DEVICE)
+    batch = make_batch(shapes, Tiling.fit(heads, kv_heads, 8), table, **padding)
+    # As in a model, the queries are a view of wider rows.
+    queries = randn(len(batch.positions), heads + 2 * kv_heads, dim, dtype=dtype)[:, :heads]
+
+    exact = []
+    for row, (count, context) in enumerate(shapes):
+        at = torch.arange(context, device=DEVICE)
+        written = randn(context, 2, kv_heads, dim, dtype=dtype)
+        cache[:, table[row, at // block_size], :, at % block_size] = written
+        keys, values = written.double().repeat_interleave(heads // kv_heads, dim=2).unbind(1)
+        asked = queries[batch.spans.starts[row] :][:count].double()
+        position = at[-count:, None]
+        seen = (at <= position) & ((at >= first_key) | (at == position))
+        scores = torch.einsum("qhd,khd->hqk", asked, keys) / dim**0.5
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
+        exact.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
+    exact = torch.cat(exact)
+    assert_close(kernels.paged_attention(queries, cache, batch, first_key)[: len(exact)], exact)
+    return batch
+
+
+def test_a_mix_of_decoding_verifying_and_prompt_chunks(kernels, dtype):
+    shapes = [(1, 1), (5, 300), (70, 70), (1, 129), (17, 290), (16, 16), (1, 64)]
+    batch = check(kernels, dtype, shapes)
+    assert min(len(batch.tall), len(batch.merges)) > 0
+
+
+@pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 80), (4, 1, 128), (7, 1, 8), (2, 1, 256)])
+def test_head_shapes(kernels, dtype, heads):
+    check(kernels, dtype, [(3, 140), (45, 180)], heads)
+
+
+@pytest.mark.parametrize("block_size", [4, 24, 256])
+def test_block_sizes(kernels, dtype, block_size):
+    check(kernels, dtype, [(1, 270), (20, 150)], block_size=block_size)
+
+
+@pytest.mark.parametrize("first_key", [1, 150])
+def test_keys_before_the_first_are_hidden(kernels, dtype, first_key):
+    check(kernels, dtype, [(2, 200), (20, 20), (1, 1)], first_key=first_key)
+
+
+@pytest.mark.parametrize("planned", [[900, 900], [1, 130]])
+def test_a_padded_plan_made_for_other_lengths(kernels, dtype, planned):
+    check(kernels, dtype, [(1, 70), (3, 260)], bucket=8, planned_contexts=planned)
+
+
+def test_more_merges_than_programs_that_merge(kernels):
+    batch = check(kernels, torch.float32, [(16, 200)] * 3, (2, 1, 16), bucket=64)
+    assert batch.merges[:, 2].count_nonzero() == 48
+
+
+def test_plans_cover_each_token_once_and_fit_their_buffers():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        tiling = Tiling.fit(int(random.choice([8, 24, 32, 64])), 8, int(random.integers(1, 133)))
+        counts = random.choice([1, 1, 1, 5, 16, 17, 200], random.integers(1, 40)).astype(np.int32)
+        contexts = counts + (2 ** random.uniform(0, 15, len(counts))).astype(np.int32)
+        rows = np.arange(len(counts), dtype=np.int32)
+        short, tall, merges = plan_work(Spans(rows, -counts, counts, contexts), tiling)
+
+        owners, shares, split_tokens = np.repeat(rows, counts), np.zeros(counts.sum()), set()
+        for item, (row, first, count, _, splits) in enumerate([*short, *tall]):
+            assert (owners[first : first + count] == row).all()
+            shares[first : first + count] += 1 / splits
+            if splits > 1:
+                assert item < tiling.split_items
+                split_tokens.update(range(first, first + count))
+        np.testing.assert_allclose(shares, 1)
+        assert sorted(merges[:, 0]) == sorted(split_tokens)
+        assert len(short) <= tiling.most_short_items(int(counts.sum()))
