@@ -2,11 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TypeVar
 
+import msgspec
+
+from baton.proto.control import Output
 from baton.proto.sampling import Logprob
 from baton.services.gateway.choice import Choice
 from baton.services.gateway.detokenizer import Detokenizer
@@ -15,6 +18,10 @@ from baton.services.gateway.prompts import GenerationConfig, Prompt, PromptBuild
 from baton.services.gateway.request import Delta, TextRequest
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import Router
+
+# Prompts up to this size take about a millisecond, which is less than a busy loop's detour through
+# a thread.
+INLINE_BYTES = 4096
 
 _Item = TypeVar("_Item")
 
@@ -31,7 +38,9 @@ class Pipeline:
         """Checks and tokenizes. No worker hears of the request before `Run.deltas` is read."""
         arrived = time.monotonic()
         builder = PromptBuilder(request, self.tokenizer, self.defaults, self.router.limits())
-        return Run(self, request, await asyncio.to_thread(builder.build), arrived)
+        small = len(msgspec.json.encode(request.prompts)) <= INLINE_BYTES
+        prompts = builder.build() if small else await asyncio.to_thread(builder.build)
+        return Run(self, request, prompts, arrived)
 
 
 class Run:
@@ -68,10 +77,8 @@ class Run:
                     self.prompt_logprobs[number] = generation.prompt_logprobs or []
                     pipeline.metrics.count_prompt(len(prompt.tokens), generation.cached_tokens)
                 deltas, now = [], time.monotonic()
-                for output in outputs:
+                for output in outputs if len(outputs) == 1 else _one_a_choice(outputs):
                     choice = choices[output.choice]
-                    if choice.finished:  # at a stop string, earlier in this list
-                        continue
                     delta = choice.advance(output)
                     if scoring_only:
                         delta = Delta(delta.choice, 0, "", [], [], [], "length")
@@ -80,14 +87,25 @@ class Run:
                     self.completion_tokens += len(delta.tokens)
                     meters[output.choice].record(delta, now)
                     deltas.append(delta)
-                if deltas:
-                    yield deltas
+                yield deltas
 
     def _choice(self, prompt: Prompt, index: int) -> Choice:
         stop = self.request.sampling.stop
         detokenizer = Detokenizer(self.pipeline.tokenizer, prompt.tokens)
         stops = [stop] if isinstance(stop, str) else stop
         return Choice(index, detokenizer, stops, prompt.params.min_tokens)
+
+
+def _one_a_choice(outputs: list[Output]) -> Iterable[Output]:
+    """Joins what has piled up, so that a gateway that falls behind does less for each token."""
+    joined: dict[int, Output] = {}
+    for output in outputs:
+        if (first := joined.setdefault(output.choice, output)) is not output:
+            first.tokens += output.tokens
+            first.finish = output.finish
+            if first.logprobs and output.logprobs:
+                first.logprobs += output.logprobs
+    return joined.values()
 
 
 async def _merge(streams: list[AsyncGenerator[_Item, None]]) -> AsyncGenerator[_Item, None]:

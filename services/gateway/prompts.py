@@ -48,7 +48,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class PromptBuilder:
-    """Slow for long prompts, so it runs in a thread."""
+    """Slow for long prompts, so it may be run in a thread."""
 
     request: TextRequest
     tokenizer: Tokenizer

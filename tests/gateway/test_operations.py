@@ -1,0 +1,111 @@
+"""Keys, probes, metrics and the admin route."""
+
+import re
+from pathlib import Path
+
+import openai
+import pytest
+
+from baton.proto.control import Load
+from tests.gateway.support import ADMIN_KEY, API_KEY, COMPLETIONS, metric, refusal
+from tests.support.cluster import Cluster, wait_for
+
+MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
+LOAD = Load(
+    running=3,
+    waiting=2,
+    blocks_total=200,
+    blocks_held=50,
+    draft_tokens=17,
+    accepted_tokens=9,
+    drafted_by_position=[10, 7],
+    accepted_by_position=[6, 3],
+)
+
+
+@pytest.fixture
+def loaded(scripted):
+    before, scripted.worker.load = scripted.worker.load, LOAD
+    wait_for(lambda: scripted.workers()[0]["running"] == LOAD.running)
+    yield scripted
+    scripted.worker.load = before
+
+
+@pytest.mark.parametrize("wrong", ["", "Bearer", "Bearer x", f"Basic {API_KEY}", b"Bearer \xe9"])
+def test_a_wrong_key(scripted, wrong):
+    for method, path in (("POST", COMPLETIONS), ("GET", "/v1/models"), ("GET", "/admin/workers")):
+        response = scripted.http.request(method, path, headers={"Authorization": wrong})
+        assert response.status_code == 401
+    for path in ("/health", "/ready", "/metrics"):
+        assert scripted.http.get(path, headers={"Authorization": wrong}).status_code == 200
+
+
+def test_each_key_opens_only_its_own_routes(scripted):
+    assert scripted.http.get("/admin/workers").status_code == 401
+    assert scripted.workers()
+    with pytest.raises(openai.AuthenticationError, match="--api-key"):
+        scripted.openai.with_options(api_key=ADMIN_KEY).models.list()
+
+
+def test_a_gateway_with_no_workers_and_no_keys(tiny_model):
+    with Cluster(tiny_model) as cluster:
+        assert cluster.http.get("/ready").status_code == 503
+        assert cluster.http.post(COMPLETIONS, json={"prompt": "Hi"}).status_code == 503
+        assert cluster.workers() == []
+        for header in ({"Origin": "http://site.example"}, {"Host": "site.example"}):
+            assert cluster.http.get("/admin/workers", headers=header).status_code == 403
+        assert cluster.gateway.stop() == 0
+
+
+def test_worker_rows(loaded):
+    (row,) = loaded.workers()
+    expected = {"id": "scripted", "role": "both", "state": "ready", "tp": 1, "pid": 1}
+    expected |= {"running": 3, "waiting": 2, "blocks_total": 200, "blocks_held": 50}
+    expected |= {"draft_tokens": 17, "accepted_tokens": 9, "blocks_quarantined": 0}
+    expected |= dict.fromkeys(["prefill_tokens", "generated_tokens", "preemptions"], 0)
+    assert (expected | {"kv_bytes_received": 0}).items() <= row.items()
+
+
+def test_worker_metrics(loaded):
+    assert metric(loaded, "vllm:num_requests_running") == 3
+    assert metric(loaded, "vllm:num_requests_waiting") == 2
+    assert metric(loaded, "vllm:kv_cache_usage_perc") == 0.25
+    assert metric(loaded, "vllm:cache_config_info", block_size="16", num_gpu_blocks="200") == 1
+    assert metric(loaded, "vllm:spec_decode_num_drafts_total") == 10
+    assert metric(loaded, "vllm:spec_decode_num_draft_tokens_total") == 17
+    assert metric(loaded, "vllm:spec_decode_num_accepted_tokens_total") == 9
+    for position, drafted, accepted in (("0", 10, 6), ("1", 7, 3)):
+        at = {"position": position, "worker": "scripted"}
+        assert metric(loaded, "baton:spec_decode_num_draft_tokens_per_pos_total", **at) == drafted
+        assert (
+            metric(loaded, "vllm:spec_decode_num_accepted_tokens_per_pos_total", **at) == accepted
+        )
+
+
+def test_request_metrics(scripted):
+    growth = [
+        ("vllm:prompt_tokens_total", {}, 3),
+        ("vllm:generation_tokens_total", {}, 8),
+        ("vllm:request_success_total", {"finished_reason": "stop"}, 2),
+        ("vllm:time_to_first_token_seconds_count", {}, 2),
+        ("vllm:inter_token_latency_seconds_count", {}, 2),
+        ("vllm:e2e_request_latency_seconds_count", {}, 2),
+        ("baton:http_requests_total", {"route": COMPLETIONS, "status": "200"}, 1),
+        ("baton:http_requests_total", {"route": COMPLETIONS, "status": "400"}, 1),
+        ("baton:http_requests_total", {"route": "other", "status": "404"}, 1),
+    ]
+    before = [metric(scripted, name, **labels) or 0 for name, labels, _ in growth]
+    scripted.say("a", end=False)
+    scripted.worker.burst = 3
+    stream = scripted.openai.completions.create(model="", prompt="Hi", n=2, stream=True)
+    scripted.say("abc")
+    list(stream)
+    refusal(scripted, prompt="")
+    scripted.http.get("/no/such/route")
+    for start, (name, labels, amount) in zip(before, growth, strict=True):
+        assert metric(scripted, name, **labels) == start + amount, name
+
+
+def test_the_manual_lists_exactly_the_metrics(scripted):
+    served = re.findall(r"# TYPE (\w+:\w+)", scripted.http.get("/metrics").text)
+    assert set(re.findall(r"`((?:vllm|baton):\w+)`", MANUAL.read_text())) == set(served)
