@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 
 import prometheus_client
 import uvicorn
@@ -21,6 +20,7 @@ from baton.services.gateway.prompts import load_generation_config
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.gateway.worker_metrics import WorkerCollector
 from baton.services.limits import allow_many_connections
+from baton.services.no_torch import keep_torch_out
 from baton.services.router import Router
 from baton.services.settings import ClusterSettings, GatewaySettings
 
@@ -38,7 +38,7 @@ def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings)
     for flag, key in (("--api-key", settings.api_key), ("--admin-key", settings.admin_key)):
         if key is not None and (not key or key != key.strip()):
             raise SetupError(f"{flag} must not be empty, or begin or end with a space")
-    _keep_torch_out()
+    keep_torch_out()
     allow_many_connections()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     with _listen(settings.host, settings.port, settings.reuse_port) as listener:
@@ -102,11 +102,3 @@ def _listen(host: str, port: int, shared: bool) -> socket.socket:
         raise SetupError(
             f"cannot listen on {host} port {port}; change --host or --port: {error}"
         ) from error
-
-
-def _keep_torch_out() -> None:
-    """transformers imports torch if it can, though tokenizers and templates have no use for it."""
-    if "transformers" not in sys.modules:  # or it has seen torch already, and counts on it
-        # To the import system, None means "not installed".
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -21,6 +21,7 @@ from baton.services.launcher.plan import WorkerPlan, share_cards, share_cores
 from baton.services.launcher.processes import free_port, python_module
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.launcher.supervisor import Child, Supervisor
+from baton.services.no_torch import keep_torch_out
 from baton.services.probe import gateway_is_ready
 from baton.services.settings import ClusterSettings, GatewaySettings
 
@@ -111,22 +112,26 @@ def _prepare(
     """Download all that the services will read, weights last, and give each worker its share."""
     _log.info("fetching %s", model)
     checkpoint = fetch_checkpoint(model, revision, weights=False)
-
-    from baton.models.spec import load_spec  # slow to import, so after a misspelt name has failed
-
-    parameters = load_spec(checkpoint.folder).parameter_count
+    engines = [worker.engine for worker in workers]
+    cards = host.card_bytes() if sum(engine.device != "cpu" for engine in engines) > 1 else []
+    # Reading the config takes a second. It refuses an unsupported model before its download.
+    parameters = _parameter_count(checkpoint) if cards or checkpoint.commit else 0
     if tokenizer:
         fetch_checkpoint(tokenizer, weights=False)
-    engines = [worker.engine for worker in workers]
     real = any(engine.load_format != "dummy" for engine in engines)
     names = {engine.draft_model for engine in engines if engine.speculate != "off"}
     drafts = {name: fetch_checkpoint(name, weights=real) for name in names if name}
 
-    workers = share_cores(workers, host.usable_cores())
-    if sum(engine.device != "cpu" for engine in engines) > 1:
-        weights = [_weight_bytes(engine, parameters, drafts) for engine in engines]
-        workers = share_cards(workers, weights, host.card_bytes())
+    weights = [_weight_bytes(engine, parameters, drafts) for engine in engines]
+    workers = share_cards(share_cores(workers, host.usable_cores()), weights, cards)
     return fetch_checkpoint(model, checkpoint.commit, weights=real), workers
+
+
+def _parameter_count(checkpoint: Checkpoint) -> int:
+    keep_torch_out()
+    from baton.models.spec import load_spec
+
+    return load_spec(checkpoint.folder).parameter_count
 
 
 def _weight_bytes(engine: EngineConfig, parameters: int, drafts: dict[str, Checkpoint]) -> int:

@@ -18,6 +18,7 @@ BELOW = {
 }
 WITHOUT_TORCH = [
     "services.gateway",
+    "services.launcher",
     "services.router",
     "services.directory",
     "proto",
