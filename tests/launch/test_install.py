@@ -30,6 +30,19 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the usual torch has no CUDA")
+@pytest.mark.parametrize(("torch", "status"), [("cpu", 0), ("cpu", 1), ("cuda", 0)])
+def test_cpu_torch_is_tried_first_and_may_fail(tmp_path, torch, status):
+    python = tmp_path / "python"  # a stand-in that shows its arguments
+    python.write_text(f'#!/bin/sh\necho "$*"\ncase "$*" in *--index-url*) exit {status}; esac\n')
+    python.chmod(0o755)
+    env = clean_environment(TORCH_CPU_INDEX="mirror")
+    *first, last = run("sh", ROOT / "deploy/install.sh", torch, python, ".", env=env).splitlines()
+    assert last.endswith("constraints.txt .")
+    assert any(line.endswith("--index-url mirror torch") for line in first) == (torch == "cpu")
+    assert any("out of reach" in line for line in first) == bool(status)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_last_commit_installs_and_serves(source, tiny_model, tmp_path):
