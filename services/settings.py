@@ -4,6 +4,12 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 
+def split_list(flag: str | None) -> list[str]:
+    """The items of `a, b`, or of the JSON list that vLLM's flags take."""
+    items = (item.strip(' "') for item in (flag or "").strip("[]").split(","))
+    return [item for item in items if item]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
     """What every service of one cluster is told alike."""
@@ -29,8 +35,30 @@ class GatewaySettings:
     host: Annotated[str, "The address to serve HTTP on."] = "127.0.0.1"
     port: Annotated[int, "The port to serve HTTP on."] = 8000
     reuse_port: Annotated[bool, "Share the port with other gateways on this host."] = False
+    ssl_certfile: Annotated[str | None, "A PEM certificate chain. The port then speaks HTTPS."] = (
+        None
+    )
+    ssl_keyfile: Annotated[str | None, "Its private key, unless that is in the same file."] = None
+    root_path: Annotated[str | None, "The prefix that a proxy strips from paths."] = None
+    allowed_origins: Annotated[
+        str | None, "Origins whose web pages may call the API, with commas between, or `*`."
+    ] = None
+    served_model_name: Annotated[
+        str | None, "Names for MODEL in the API, with commas between. Answers give the first."
+    ] = None
+    chat_template: Annotated[str | None, "A Jinja file, or its text. Default: the tokenizer's."] = (
+        None
+    )
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "llama3_json", "mistral"],
+        "How the model writes tool calls. auto tells from the chat template.",
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "think", "off"],
+        "think gives text in think tags its own field. auto does if the chat template has them.",
+    ] = "auto"
     tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
-    api_key: Annotated[str | None, "The bearer token that /v1 routes require."] = None
+    api_key: Annotated[str | None, "The key that clients must send."] = None
     admin_key: Annotated[
         str | None, "The bearer token for /admin routes. Without it they work on loopback only."
     ] = None

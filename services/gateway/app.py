@@ -2,30 +2,37 @@
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
+import baton
 from baton.services.gateway.auth import admin_guard, key_guard
 from baton.services.gateway.bodies import json_response
 from baton.services.gateway.errors import ApiError, as_api_error
 from baton.services.gateway.metrics import CountRequests
 from baton.services.gateway.openai.routes import openai_routes
 from baton.services.gateway.openai.wording import error_body
+from baton.services.gateway.openapi import ERRORS, offer_key
 from baton.services.gateway.operations import admin_routes, probe_routes
 from baton.services.gateway.pipeline import Pipeline
 from baton.services.router import ServingError
-from baton.services.settings import GatewaySettings
+from baton.services.settings import GatewaySettings, split_list
 
 
 def create_app(pipeline: Pipeline, settings: GatewaySettings, listen_address: str) -> FastAPI:
-    # Bodies are checked by msgspec, so FastAPI's OpenAPI page would describe none of them.
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(title="Baton", version=baton.__version__, redoc_url=None, responses=ERRORS)
     user = Depends(key_guard(settings.api_key, "--api-key"))
     admin = Depends(admin_guard(settings.admin_key, listen_address))
     app.include_router(openai_routes(pipeline), dependencies=[user])
     app.include_router(admin_routes(pipeline.router), dependencies=[admin])
     app.include_router(probe_routes(pipeline.router, pipeline.metrics))
     app.add_middleware(CountRequests, metrics=pipeline.metrics)
-    for kind in (ApiError, ServingError, HTTPException, Exception):
+    if origins := split_list(settings.allowed_origins):
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    for kind in (ApiError, ServingError, HTTPException, RecursionError, Exception):
         app.add_exception_handler(kind, _error_response)
+    offer_key(app)
     return app
 
 

@@ -17,6 +17,10 @@ from baton.services.gateway.metrics import HUNG_UP
 MAX_BODY_BYTES = 16 * 2**20
 BODY_SECONDS = 60
 
+# Fields that would change the answer if they were honoured, each with the values that ask for
+# nothing and so are accepted.
+Unsupported = Mapping[str, tuple[object, ...]]
+
 _Body = TypeVar("_Body")
 _NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 _FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.*)`$")
@@ -51,6 +55,15 @@ async def _read(request: Request) -> bytearray:
     except ClientDisconnect:
         raise ApiError(HUNG_UP, "The client hung up.") from None
     return data
+
+
+def refuse_unsupported(fields: dict[str, Any], unsupported: Unsupported, prefix: str = "") -> None:
+    for name, value in fields.items():
+        if name in unsupported and value not in (None, *unsupported[name]):
+            allowed = " or ".join(map(json.dumps, unsupported[name]))
+            raise bad_field(
+                prefix + name, "is not supported" + (allowed and f", except as {allowed}")
+            )
 
 
 def convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:

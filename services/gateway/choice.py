@@ -1,24 +1,22 @@
 """One choice's tokens become its text, and may end at a stop string."""
 
-from collections.abc import Sequence
-
 from baton.proto.control import Output
 from baton.services.gateway.detokenizer import Detokenizer
-from baton.services.gateway.request import Delta
+from baton.services.gateway.request import Delta, Sampling
 from baton.services.gateway.stops import StopMatcher
 
 
 class Choice:
     """The result does not depend on how the tokens are grouped into outputs."""
 
-    def __init__(
-        self, index: int, detokenizer: Detokenizer, stops: Sequence[str], min_tokens: int
-    ) -> None:
+    def __init__(self, index: int, detokenizer: Detokenizer, sampling: Sampling) -> None:
+        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
         self.finished = False
         self._index = index
         self._detokenizer = detokenizer
-        self._stops = StopMatcher(stops)
-        self._min_tokens = min_tokens
+        self._include_stop = sampling.include_stop_str_in_output
+        self._stops = StopMatcher(stops, include=self._include_stop)
+        self._min_tokens = sampling.min_tokens
         self._characters = 0
 
     def advance(self, output: Output) -> Delta:
@@ -27,7 +25,8 @@ class Choice:
         last = len(output.tokens) - 1 if finish else None
         for index, token in enumerate(output.tokens):
             # A stop token is counted and scored, but is not part of the text.
-            piece = "" if index == last and finish == "stop" else self._detokenizer.push(token)
+            hidden = index == last and finish == "stop" and not self._include_stop
+            piece = "" if hidden else self._detokenizer.push(token)
             if index == last:
                 piece += self._detokenizer.flush()
             offsets.append(self._characters)
@@ -41,6 +40,7 @@ class Choice:
             text += stops.held
         count = len(offsets)
         logprobs = output.logprobs[:count] if output.logprobs else []
+        tokens = output.tokens[:count]
         return Delta(
-            self._index, output.position, text, output.tokens[:count], offsets, logprobs, finish
+            self._index, output.position, text, tokens, offsets, logprobs, finish, stops.matched
         )

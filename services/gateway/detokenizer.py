@@ -1,6 +1,6 @@
 """Token ids to text, one token at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tokenizers.decoders import DecodeStream
 
@@ -16,10 +16,10 @@ class Detokenizer:
     """Gives the text that follows `prompt`, holding back only an unfinished character."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), *, skip_special_tokens: bool = True
+        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skipped: Container[int] = ()
     ) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped
         self._restart(prompt)
 
     def push(self, token: int) -> str:

@@ -33,4 +33,6 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, ServingError):
         return ApiError(_STATUS_OF_KIND[error.kind], str(error))
+    if isinstance(error, RecursionError):
+        return ApiError(400, "The body is nested too deeply.")
     return ApiError(500, "The gateway failed. Its log has the cause.")

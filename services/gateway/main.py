@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import ssl
 
 import prometheus_client
 import uvicorn
@@ -17,12 +18,13 @@ from baton.services.gateway.app import create_app
 from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.prompts import load_generation_config
+from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.gateway.worker_metrics import WorkerCollector
 from baton.services.limits import allow_many_connections
 from baton.services.no_torch import keep_torch_out
 from baton.services.router import Router
-from baton.services.settings import ClusterSettings, GatewaySettings
+from baton.services.settings import ClusterSettings, GatewaySettings, split_list
 
 SHUTDOWN_SECONDS = 3
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
@@ -38,6 +40,7 @@ def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings)
     for flag, key in (("--api-key", settings.api_key), ("--admin-key", settings.admin_key)):
         if key is not None and (not key or key != key.strip()):
             raise SetupError(f"{flag} must not be empty, or begin or end with a space")
+    _check_certificate(settings)
     keep_torch_out()
     allow_many_connections()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -61,6 +64,9 @@ async def _serve(
         access_log=debug,
         proxy_headers=False,
         server_header=False,
+        root_path=f"/{(settings.root_path or '').strip('/')}".rstrip("/"),
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
@@ -86,12 +92,29 @@ def _load(model: str, cluster: ClusterSettings, settings: GatewaySettings) -> Pi
         local_prefill_below=settings.local_prefill_below,
         initial_workers=settings.initial_workers,
     )
-    metrics = Metrics(model)
+    template = ChatTemplate(tokenizer.pretrained, settings)
+    names = [*split_list(settings.served_model_name), model]
+    metrics = Metrics(names[0])
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # gateways that share a port count in files there
         metrics.registry = prometheus_client.CollectorRegistry()
         MultiProcessCollector(metrics.registry)  # type: ignore[no-untyped-call]
-    metrics.registry.register(WorkerCollector(model, router.workers))
-    return Pipeline(model, tokenizer, defaults, router, metrics)
+    metrics.registry.register(WorkerCollector(names[0], router.workers))
+    return Pipeline(names, tokenizer, template, defaults, router, metrics)
+
+
+def _check_certificate(settings: GatewaySettings) -> None:
+    if settings.ssl_certfile is None:
+        if settings.ssl_keyfile is not None:
+            raise SetupError("--ssl-keyfile needs --ssl-certfile")
+        return
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        raise SetupError(
+            f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its key, "
+            f"with no password: {error}"
+        ) from error
 
 
 def _listen(host: str, port: int, shared: bool) -> socket.socket:

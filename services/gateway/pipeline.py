@@ -13,9 +13,11 @@ from baton.proto.control import Output
 from baton.proto.sampling import Logprob
 from baton.services.gateway.choice import Choice
 from baton.services.gateway.detokenizer import Detokenizer
+from baton.services.gateway.errors import ApiError
 from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.prompts import GenerationConfig, Prompt, PromptBuilder
 from baton.services.gateway.request import Delta, TextRequest
+from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import Router
 
@@ -28,16 +30,28 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Pipeline:
-    model: str
+    names: list[str]  # of the model; answers give the first
     tokenizer: Tokenizer
+    template: ChatTemplate
     defaults: GenerationConfig
     router: Router
     metrics: Metrics
 
+    @property
+    def model(self) -> str:
+        return self.names[0]
+
+    def check_model(self, name: str) -> None:
+        # huggingface_hub's InferenceClient sends "dummy" when it has only a URL.
+        if name not in (*self.names, "", "dummy"):
+            message = f"The model {name[:200]!r} does not exist. This is {self.model!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
     async def prepare(self, request: TextRequest) -> "Run":
         """Checks and tokenizes. No worker hears of the request before `Run.deltas` is read."""
         arrived = time.monotonic()
-        builder = PromptBuilder(request, self.tokenizer, self.defaults, self.router.limits())
+        limits = self.router.limits()
+        builder = PromptBuilder(request, self.tokenizer, self.template, self.defaults, limits)
         small = len(msgspec.json.encode(request.prompts)) <= INLINE_BYTES
         prompts = builder.build() if small else await asyncio.to_thread(builder.build)
         return Run(self, request, prompts, arrived)
@@ -90,10 +104,11 @@ class Run:
                 yield deltas
 
     def _choice(self, prompt: Prompt, index: int) -> Choice:
-        stop = self.request.sampling.stop
-        detokenizer = Detokenizer(self.pipeline.tokenizer, prompt.tokens)
-        stops = [stop] if isinstance(stop, str) else stop
-        return Choice(index, detokenizer, stops, prompt.params.min_tokens)
+        tokenizer, sampling = self.pipeline.tokenizer, self.request.sampling
+        skipped = (
+            tokenizer.skipped_ids(prompt.rules.markers) if sampling.skip_special_tokens else ()
+        )
+        return Choice(index, Detokenizer(tokenizer, prompt.tokens, skipped), sampling)
 
 
 def _one_a_choice(outputs: list[Output]) -> Iterable[Output]:

@@ -1,10 +1,10 @@
 """Turns a request into what workers take. Whatever a worker would refuse is refused here."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -12,7 +12,9 @@ from baton.proto.errors import SetupError
 from baton.proto.sampling import SamplingParams
 from baton.services.gateway.detokenizer import Detokenizer
 from baton.services.gateway.errors import ApiError, bad_field
-from baton.services.gateway.request import Chat, ModelDefaults, PromptSource, TextRequest
+from baton.services.gateway.replies import THINK, ReplyRules
+from baton.services.gateway.request import Chat, ModelDefaults, Positive, PromptSource, TextRequest
+from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import ModelLimits
 
@@ -24,7 +26,7 @@ GREEDY_BELOW = 1e-5
 
 
 class GenerationConfig(ModelDefaults, kw_only=True):
-    max_new_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    max_new_tokens: Positive | None = None
 
 
 def load_generation_config(folder: Path) -> GenerationConfig:
@@ -41,6 +43,7 @@ def load_generation_config(folder: Path) -> GenerationConfig:
 class Prompt:
     tokens: list[int]
     params: SamplingParams
+    rules: ReplyRules
     # With `echo`: the prompt as text, and where each token starts in it.
     text: str = ""
     offsets: list[int] = field(default_factory=list)
@@ -52,6 +55,7 @@ class PromptBuilder:
 
     request: TextRequest
     tokenizer: Tokenizer
+    template: ChatTemplate
     defaults: GenerationConfig
     limits: ModelLimits
 
@@ -70,31 +74,56 @@ class PromptBuilder:
         return prompts
 
     def _prompt(self, source: PromptSource) -> Prompt:
-        is_chat = isinstance(source, Chat)
-        name = "messages" if is_chat else "prompt"
+        name, special = self.request.prompt_field, self.request.sampling.add_special_tokens
+        rules = ReplyRules()
+        if special is None:  # a template writes its own
+            special = not isinstance(source, Chat)
         if isinstance(source, Chat):
-            source = self.tokenizer.render_chat(source.messages)
-        # A template writes its own special tokens.
-        tokens = self._encode(name, source, not is_chat) if isinstance(source, str) else source
-        if not source or not tokens:
+            chat, source = source, self.template.render(source)
+            rules = self._rules(chat, source)
+        whole = self._encode(name, source, special) if isinstance(source, str) else source
+        if not source or not whole:
             raise bad_field(name, "must not be empty")
+        tokens = self._truncate(whole)
         max_tokens = self._max_tokens(name, len(tokens))
-        self._check_ids(name, tokens)
-        prompt = Prompt(tokens, self._params(max_tokens))
-        if self.request.echo and isinstance(source, str):
+        self._check_ids(name, whole)
+        prompt = Prompt(tokens, self._params(max_tokens), rules)
+        if self.request.echo and isinstance(source, str) and self._kept() is None:
             prompt.text = source
-            prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=not is_chat)
+            prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=special)
         elif self.request.echo:
-            detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=False)
+            detokenizer = Detokenizer(self.tokenizer)
             pieces = [detokenizer.push(token) for token in tokens]
             prompt.text = "".join(pieces) + detokenizer.flush()
             prompt.offsets = list(accumulate(map(len, pieces[:-1]), initial=0))
         return prompt
 
+    def _rules(self, chat: Chat, text: str) -> ReplyRules:
+        rules = ReplyRules()
+        if chat.tools:
+            names = {tool["name"] for tool in chat.tools}
+            rules = ReplyRules("no", self.template.call_syntax, names, chat.parallel_calls)
+        if self.template.reasons:
+            return replace(rules, reasoning="begun" if text.rstrip().endswith(THINK) else "maybe")
+        return rules
+
     def _encode(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > (most := self.limits.max_model_len * MAX_CHARACTERS_PER_TOKEN):
+        most = self.limits.max_model_len * MAX_CHARACTERS_PER_TOKEN
+        if len(text) > most and self._kept() is None:
             raise self._too_long(name, f"has {len(text)} characters, and {most} is the limit")
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.tokenizer.encode(text[-most:], add_special_tokens=add_special_tokens)
+
+    def _truncate(self, tokens: list[int]) -> list[int]:
+        return tokens if (kept := self._kept()) is None else tokens[-kept:]
+
+    def _kept(self) -> int | None:
+        request, kept = self.request, self.request.sampling.truncate_prompt_tokens
+        if kept == 0:
+            raise bad_field("truncate_prompt_tokens", "must be -1, or at least 1")
+        if kept == -1:
+            output = request.max_tokens or request.default_max_tokens or 1
+            return max(self.limits.max_model_len - output, 1)
+        return kept
 
     def _check_ids(self, name: str, tokens: list[int]) -> None:
         size = self.limits.vocab_size

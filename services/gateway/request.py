@@ -1,6 +1,6 @@
 """The one request that every protocol is translated to, and the events that answer it."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -8,17 +8,21 @@ from baton.proto.control import FinishReason
 from baton.proto.sampling import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
+    MAX_LOGPROBS,
     MAX_STOP_TOKEN_IDS,
     Logprob,
     TokenId,
 )
-from baton.services.gateway.tokenizer import Message
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
+Json = dict[str, Any]
+Positive = Annotated[int, Meta(ge=1)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stops = Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
@@ -38,16 +42,26 @@ class Sampling(ModelDefaults, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     seed: int | None = None
     min_tokens: Annotated[int, Meta(ge=0)] = 0
-    presence_penalty: _Penalty = 0.0
-    frequency_penalty: _Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
     logit_bias: Annotated[dict[TokenId, _Bias], Meta(max_length=MAX_LOGIT_BIASES)] = {}
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []
+    stop: _Stop | Stops = []
     stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STOP_TOKEN_IDS)] = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # None adds them to text, but not to a chat
+    # Keeps that many last tokens. -1 keeps as many as the context has room for.
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
 
 
-class Chat(Struct):
-    messages: list[Message]
+class Chat(Struct, kw_only=True):
+    messages: list[Json]  # as templates expect them, which is nearly OpenAI's form
+    tools: list[Json] = []  # each has a name, a description and parameters
+    parallel_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Json = {}  # for the template
 
 
 PromptSource = str | list[int] | Chat
@@ -55,6 +69,7 @@ PromptSource = str | list[int] | Chat
 
 class TextRequest(Struct, kw_only=True):
     prompts: list[PromptSource]
+    prompt_field: str = "prompt"  # what errors call them
     sampling: Sampling
     # 0 only scores the prompts. None takes `default_max_tokens`, as far as the context has room.
     max_tokens: int | None = None
@@ -74,6 +89,7 @@ class Delta(Struct):
     offsets: list[int]  # where each token starts in the choice's text
     logprobs: list[Logprob]  # one for each token, if they were asked for
     finish: FinishReason | None = None
+    stop_string: str | None = None  # the one that finished it
 
 
 def join_deltas(deltas: list[Delta]) -> Delta:
@@ -86,4 +102,5 @@ def join_deltas(deltas: list[Delta]) -> Delta:
         [offset for delta in deltas for offset in delta.offsets],
         [logprob for delta in deltas for logprob in delta.logprobs],
         deltas[-1].finish,
+        deltas[-1].stop_string,
     )

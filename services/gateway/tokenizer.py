@@ -1,15 +1,11 @@
-"""Text to token ids, and the chat template. Every method may be called from any thread."""
+"""Text to token ids and back. Every method may be called from any thread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import jinja2
 import tokenizers
 
 from baton.proto.errors import SetupError
-from baton.services.gateway.errors import bad_field
-
-Message = dict[str, str]
 
 
 class Tokenizer:
@@ -18,8 +14,8 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            self._templated = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend: tokenizers.Tokenizer = self._templated.backend_tokenizer
+            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
         except Exception as error:  # tokenizers raises the base class
             raise SetupError(
                 f"no usable tokenizer in {folder}; name one with --tokenizer ({error})"
@@ -53,6 +49,11 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.backend.decode(list(tokens), skip_special_tokens=False))
 
+    def skipped_ids(self, kept: Iterable[str]) -> frozenset[int]:
+        """The special tokens, less those that read as one of `kept`."""
+        ids = set(map(self.backend.token_to_id, kept))
+        return self.special_ids - ids if ids else self.special_ids
+
     def token_text(self, token: int) -> str:
         """How one token reads in the middle of a text."""
         if (text := self._token_texts.get(token)) is None:
@@ -60,17 +61,3 @@ class Tokenizer:
             text = self.decode([token, token])[len(self.decode([token])) :]
             self._token_texts[token] = text
         return text
-
-    def render_chat(self, messages: list[Message]) -> str:
-        template = self._templated.chat_template
-        if not template:
-            raise bad_field("messages", "this model has no chat template; use /v1/completions")
-        if "developer" not in str(template):
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        try:
-            text = self._templated.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except jinja2.TemplateError as error:
-            raise bad_field("messages", f"the chat template refused them: {error}") from error
-        return str(text)

@@ -12,6 +12,33 @@ from tests.support.cluster import Cluster, wait_for
 API_KEY, ADMIN_KEY = "user-key", "admin-key"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+AGENT_TEMPLATE = """\
+{% for tool in tools or [] %}[offer] {{ tool.function | tojson }}
+{% endfor %}
+{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}] {{ m.reasoning_content }}{{ m.content }}
+{% for call in m.tool_calls %}<tool_call>{{ call.id }} {{ call.function | tojson }}</tool_call>
+{% endfor %}
+{% endfor %}
+{% if add_generation_prompt %}[assistant] {{ opening }}{% endif %}
+{% if enable_thinking is false %}<think></think>{% endif %}"""
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+WEATHER = {"name": "weather", "description": "Today's", "parameters": CITY}
+# What the model says in one turn of an agent's loop, and the prompt of the next, in every protocol.
+AGENT_TURN = (
+    "<think>\nTwo cities.\n</think>\n\nI will look.\n"
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+)
+
+
+def prompt_after_turn(first_id, second_id):
+    call = '<tool_call>%s {"name": "weather", "arguments": {"city": "%s"}}</tool_call>\n'
+    return (
+        f"[offer] {json.dumps(WEATHER)}\n[system] Be brief\n[user] Hello\n"
+        "[assistant] Two cities.I will look.\n"
+        f"{call % (first_id, 'Köln')}{call % (second_id, 'Oslo')}"
+        f"[tool{first_id}] Rain\n[tool{second_id}] Rain\n[assistant] "
+    )
 
 
 class ScriptedCluster(Cluster):
@@ -34,12 +61,12 @@ class ScriptedCluster(Cluster):
 
 
 @contextlib.contextmanager
-def scripted_cluster(model, *flags):
+def scripted_cluster(model, *flags, context=CONTEXT):
     with ScriptedCluster(model, flags) as cluster, start_blocking_portal() as portal:
         cluster.tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
         cluster.http.headers["Authorization"] = f"Bearer {API_KEY}"
         size = cluster.tokenizer.get_vocab_size()
-        cluster.worker = ScriptedWorker(cluster, EOS, vocab_size=size, max_model_len=CONTEXT)
+        cluster.worker = ScriptedWorker(cluster, EOS, vocab_size=size, max_model_len=context)
         with portal.wrap_async_context_manager(cluster.worker):
             wait_for(lambda: cluster.http.get("/ready").is_success)
             yield cluster

@@ -39,8 +39,10 @@ BAD_FOR_BOTH = [
     ("logit_bias", {"1": 101}),
     ("prompt_logprobs", 21),
     ("stream_options", 1),
+    ("truncate_prompt_tokens", 0),
     # These would change the output, and are not supported.
     ("best_of", 2),
+    ("tools", [{"type": "function", "function": {"name": "the_template_has_none"}}]),
     ("use_beam_search", True),
     ("guided_regex", "a+"),
     ("response_format", {"type": "json_object"}),
@@ -118,6 +120,21 @@ def test_default_lengths(scripted):
     post(scripted, CHAT, messages=HELLO, max_tokens=9, max_completion_tokens=7)
     room = CONTEXT - post(scripted, CHAT, messages=HELLO)["usage"]["prompt_tokens"]
     assert [request.params.max_tokens for request in scripted.worker.requests] == [16, 3, 7, room]
+
+
+@pytest.mark.parametrize(("kept", "length"), [(3, 3), (-1, CONTEXT - 16)])
+def test_truncation_keeps_the_end(scripted, kept, length):
+    text = "a" * 100_000 + "xyz"
+    answer = post(scripted, prompt=text, truncate_prompt_tokens=kept, echo=True)
+    assert scripted.last_prompt == answer["choices"][0]["text"] == text[-length:]
+    assert answer["usage"]["prompt_tokens"] == length
+
+
+def test_add_special_tokens(scripted):
+    post(scripted, prompt="Hi", add_special_tokens=False)
+    assert scripted.last_prompt == "Hi"
+    post(scripted, CHAT, messages=HELLO, add_special_tokens=True)
+    assert scripted.last_prompt.startswith("<s><s>[user]")
 
 
 def test_seeds(scripted):

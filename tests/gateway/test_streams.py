@@ -23,6 +23,7 @@ COUNTING = " 4, 5, 7, 5, 6, 8"
         ({"stop": ["5, 6"], "max_tokens": 13}, " 4, 5, 7, 5, ", 13, "length"),
         ({"stop": ["5, 6"], "max_tokens": 14}, " 4, 5, 7, ", 14, "stop"),
         ({"stop": ["7", "a", "b", "c", "4, 5"]}, " ", 5, "stop"),
+        ({"stop": ["5, 6"], "include_stop_str_in_output": True}, " 4, 5, 7, 5, 6", 14, "stop"),
         ({"stop": ["5"], "min_tokens": 6}, " 4, 5, 7, ", 11, "stop"),
     ],
 )
@@ -45,6 +46,15 @@ def test_characters_split_over_tokens(scripted):
     scripted.say(text := "a😀漢字👩‍👩‍👧é")
     assert both_ways(scripted, prompt="Hi", max_tokens=50)[0]["text"] == text
     assert both_ways(scripted, prompt="Hi", max_tokens=6)[0]["text"] == "a😀\ufffd"
+
+
+def test_special_tokens_in_the_text(scripted):
+    scripted.say("a<s>b")
+    shown = {"skip_special_tokens": False}
+    assert both_ways(scripted, prompt="Hi")[0]["text"] == "ab"
+    assert both_ways(scripted, prompt="Hi", **shown)[0]["text"] == "a<s>b"
+    (choice,) = both_ways(scripted, prompt="Hi", **shown, include_stop_str_in_output=True)
+    assert choice["text"] == "a<s>b</s>"
 
 
 def test_a_chat_stream_through_the_openai_client(scripted):

@@ -62,16 +62,17 @@ def test_text_recovers_after_any_bytes(tokenizer, noise):
 @given(
     pieces=st.lists(st.text("abc", max_size=3), max_size=8),
     stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+    include=st.booleans(),
 )
-def test_stops_equal_a_search_of_the_whole_text(pieces, stops):
-    matcher, sent, seen = StopMatcher(stops), "", ""
+def test_stops_equal_a_search_of_the_whole_text(pieces, stops, include):
+    matcher, sent, seen = StopMatcher(stops, include=include), "", ""
     for piece in pieces:
         sent += matcher.push(piece, may_stop=True)
         seen += piece
         starts = [seen.find(stop) for stop in stops if stop in seen]
         assert bool(matcher.matched) == bool(starts)
         if starts:
-            assert sent == seen[: min(starts)]
+            assert sent == seen[: min(starts)] + matcher.matched * include
             return
     assert sent + matcher.held == seen
 

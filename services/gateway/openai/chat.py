@@ -1,73 +1,116 @@
 """/v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from collections import defaultdict
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from baton.proto.sampling import Logprob
-from baton.services.gateway.bodies import convert
+from baton.services.gateway.bodies import Unsupported, convert, refuse_unsupported
+from baton.services.gateway.chats import (
+    FEW_TOOLS,
+    SOME_MESSAGES,
+    Function,
+    TextPart,
+    effort_variables,
+    text_of,
+    tool_call,
+)
 from baton.services.gateway.detokenizer import REPLACEMENT
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.openai.fields import (
-    UNSUPPORTED,
-    SharedFields,
-    TopCount,
-    Unsupported,
-    refuse_unsupported,
-)
-from baton.services.gateway.openai.wording import Json, OpenAIFormat
-from baton.services.gateway.request import Chat, Delta, TextRequest
-from baton.services.gateway.tokenizer import Message
-
-MAX_MESSAGES = 8192
+from baton.services.gateway.openai.fields import UNSUPPORTED, SharedFields
+from baton.services.gateway.openai.wording import OpenAIFormat
+from baton.services.gateway.pipeline import Run
+from baton.services.gateway.replies import Reply
+from baton.services.gateway.request import Chat, Delta, Json, Positive, TextRequest, TopCount
 
 _UNSUPPORTED: Unsupported = {
-    **UNSUPPORTED,
-    "add_generation_prompt": (True,),
-    "add_special_tokens": (False,),
     "audio": (),
     "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
     "documents": ([],),
-    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
+    "tool_choice": ("none", "auto"),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
 
 
-class _Part(Struct):
-    type: str
-    text: str | None = None
+class CalledFunction(Struct):
+    name: str
+    arguments: str | Json = ""
 
 
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part] | None = None
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str = ""
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
     name: str | None = None
-    tool_calls: Any = None
-    function_call: Any = None
-    audio: Any = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class ChatFields(Struct, kw_only=True):
+    """The fields that decide the prompt."""
+
+    messages: Annotated[list[Message], SOME_MESSAGES]
+    tools: Annotated[list[Tool], FEW_TOOLS] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = {}
 
 
 class ChatBody(SharedFields, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    """The fields that decide the answer."""
+
+    max_completion_tokens: Positive | None = None
+    max_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
 
-def parse_chat(fields: dict[str, Any]) -> tuple[ChatBody, TextRequest]:
+def read_chat(fields: Json) -> Chat:
     refuse_unsupported(fields, _UNSUPPORTED)
-    body = convert(fields, ChatBody)
+    body = convert(fields, ChatFields)
+    if body.continue_final_message and body.add_generation_prompt:
+        raise bad_field("continue_final_message", "does not go with `add_generation_prompt`")
+    offered = enumerate(body.tools if body.tool_choice == "auto" else [])
+    return Chat(
+        messages=[_message(f"messages[{i}]", each) for i, each in enumerate(body.messages)],
+        tools=[tool.function.as_tool(f"tools[{i}].function") for i, tool in offered],
+        parallel_calls=body.parallel_tool_calls,
+        add_generation_prompt=body.add_generation_prompt is not False
+        and not body.continue_final_message,
+        continue_final_message=body.continue_final_message,
+        variables=effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
+    )
+
+
+def parse_chat(fields: Json) -> tuple[ChatBody, TextRequest]:
+    refuse_unsupported(fields, UNSUPPORTED)
+    chat, body = read_chat(fields), convert(fields, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise bad_field("top_logprobs", "needs `logprobs: true`")
-    messages = [_message(f"messages[{i}]", message) for i, message in enumerate(body.messages)]
     return body, TextRequest(
-        prompts=[Chat(messages)],
+        prompts=[chat],
+        prompt_field="messages",
         sampling=body,
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
@@ -75,23 +118,16 @@ def parse_chat(fields: dict[str, Any]) -> tuple[ChatBody, TextRequest]:
     )
 
 
-def _message(path: str, message: _Message) -> Message:
-    for name in ("tool_calls", "function_call", "audio"):
-        if getattr(message, name):
-            raise bad_field(f"{path}.{name}", "is not supported")
-    content = message.content or ""
-    if not isinstance(content, str):
-        content = "\n".join(_text(f"{path}.content[{i}]", part) for i, part in enumerate(content))
-    named = {} if message.name is None else {"name": message.name}
-    return {"role": message.role, "content": content, **named}
-
-
-def _text(path: str, part: _Part) -> str:
-    if part.type != "text":
-        raise bad_field(f"{path}.type", f"{part.type[:40]!r} is not supported, only 'text'")
-    if part.text is None:
-        raise bad_field(f"{path}.text", "is required")
-    return part.text
+def _message(path: str, message: Message) -> Json:
+    calls = message.tool_calls or []
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning or message.reasoning_content,
+        "tool_calls": [tool_call(c.id, c.function.name, c.function.arguments) for c in calls],
+        "tool_call_id": message.tool_call_id,
+    }
+    content = text_of(f"{path}.content", message.content)
+    return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 class ChatFormat(OpenAIFormat):
@@ -99,24 +135,65 @@ class ChatFormat(OpenAIFormat):
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
+    def __init__(self, run: Run, body: SharedFields) -> None:
+        super().__init__(run, body)
+        rules = run.prompts[0].rules
+        self._replies: dict[int, Reply] | None = None
+        if rules.markers:
+            self._replies = defaultdict(lambda: Reply(rules))
+        self._calls_begun: set[str] = set()
+
     def _add_choice(self, answer: Json, delta: Delta) -> None:
+        message: Json = {"content": delta.text}
+        finish: str | None = delta.finish
+        if self._replies is not None:
+            reply = self._replies[delta.choice]
+            message = self._parsed(reply, delta)
+            finish = "tool_calls" if finish == "stop" and reply.called else finish
         # The role comes with the first token: benchmarks stop their clock at the first chunk.
-        message = {"content": delta.text}
         if delta.position == 0:
-            message = {"role": "assistant", **message}
+            message = {"role": "assistant", "content": None, **message}
+            if echoed := self._echoed():
+                message["content"] = echoed + (message["content"] or "")
             if delta.choice == 0:
                 answer |= self._prompt_fields(0)
         choice: Json = {
             "index": delta.choice,
             "delta" if self._body.stream else "message": message,
             "logprobs": None,
-            "finish_reason": delta.finish,
+            "finish_reason": finish,
         }
         if self._run.request.logprobs is not None:
             choice["logprobs"] = {"content": list(map(self._entry, delta.tokens, delta.logprobs))}
         if self._body.return_token_ids:
             choice["token_ids"] = delta.tokens
         answer["choices"].append(choice)
+
+    def _echoed(self) -> str:
+        (chat,) = self._run.request.prompts
+        assert isinstance(chat, Chat)
+        last = chat.messages[-1]
+        return str(last["content"]) if self._body.echo and last["role"] == "assistant" else ""
+
+    def _parsed(self, reply: Reply, delta: Delta) -> Json:
+        message: Json = {}
+        for block, text in reply.push(delta.text, last=delta.finish is not None):
+            if block.kind == "text":
+                message["content"] = message.get("content", "") + text
+            elif block.kind == "reasoning":  # clients look for one name or the other
+                message["reasoning"] = message["reasoning_content"] = text
+            else:
+                call: Json = {"function": {"arguments": text}}
+                if block.call_id not in self._calls_begun:
+                    self._calls_begun.add(block.call_id)
+                    function = {"name": block.name, "arguments": text}
+                    call = {"id": block.call_id, "type": "function", "function": function}
+                if self._body.stream:
+                    call["index"] = reply.calls.index(block)
+                message.setdefault("tool_calls", []).append(call)
+        if delta.finish and not reply.calls:
+            message.setdefault("content", "")
+        return message
 
     def _entry(self, token: int, logprob: Logprob) -> Json:
         top = list(map(self._scored, logprob.top_ids, logprob.top_values))

@@ -1,35 +1,28 @@
 """/v1/completions."""
 
-from typing import Annotated, Any, cast
+from typing import Annotated, cast
 
 from msgspec import Meta
 
 from baton.proto.sampling import Logprob
-from baton.services.gateway.bodies import convert
+from baton.services.gateway.bodies import Unsupported, convert, refuse_unsupported
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.openai.fields import (
-    UNSUPPORTED,
-    SharedFields,
-    TopCount,
-    Unsupported,
-    refuse_unsupported,
-)
-from baton.services.gateway.openai.wording import Json, OpenAIFormat
-from baton.services.gateway.request import Delta, PromptSource, TextRequest
+from baton.services.gateway.openai.fields import UNSUPPORTED, SharedFields
+from baton.services.gateway.openai.wording import OpenAIFormat
+from baton.services.gateway.request import Delta, Json, PromptSource, TextRequest, TopCount
 
 DEFAULT_MAX_TOKENS = 16
 
-_UNSUPPORTED: Unsupported = {**UNSUPPORTED, "add_special_tokens": (True,)}
+_UNSUPPORTED: Unsupported = {**UNSUPPORTED, "tools": ([],)}
 
 
 class CompletionBody(SharedFields, kw_only=True):
     prompt: str | list[str | int | list[int]]
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: TopCount | None = None
-    echo: bool = False
 
 
-def parse_completion(fields: dict[str, Any]) -> tuple[CompletionBody, TextRequest]:
+def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
     refuse_unsupported(fields, _UNSUPPORTED)
     body = convert(fields, CompletionBody)
     if body.max_tokens == 0 and not body.echo:

@@ -3,15 +3,12 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any
 
 from baton.services.gateway.bodies import event
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.openai.fields import SharedFields
 from baton.services.gateway.pipeline import Run
-from baton.services.gateway.request import Delta
-
-Json = dict[str, Any]
+from baton.services.gateway.request import Delta, Json
 
 _DONE = b"data: [DONE]\n\n"
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -1,0 +1,68 @@
+"""A chat's parts in the form that templates expect, whichever protocol they came by."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from baton.services.gateway.errors import bad_field
+from baton.services.gateway.replies import parse_arguments
+from baton.services.gateway.request import Json
+
+MAX_MESSAGES = 8192
+MAX_TOOLS = 512
+
+ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
+SOME_MESSAGES = Meta(min_length=1, max_length=MAX_MESSAGES)
+FEW_TOOLS = Meta(max_length=MAX_TOOLS)
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+
+
+class TextPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class Function(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def as_tool(self, path: str) -> Json:
+        if self.strict:
+            raise bad_field(f"{path}.strict", "is not supported")
+        return {
+            "name": self.name,
+            "description": self.description or "",
+            "parameters": self.parameters or {"type": "object", "properties": {}},
+        }
+
+
+def text_of(path: str, content: str | Sequence[TextPart] | None) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "\n".join(text_of_part(f"{path}[{i}]", part) for i, part in enumerate(content))
+
+
+def text_of_part(path: str, part: TextPart) -> str:
+    if part.type not in _TEXT_TYPES:
+        raise bad_field(f"{path}.type", f"{part.type[:40]!r} is not supported, only text")
+    if part.text is None:
+        raise bad_field(f"{path}.text", "is required")
+    return part.text
+
+
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    """Templates write `arguments` as JSON themselves, so a string would be quoted twice."""
+    if isinstance(arguments, str) and (parsed := parse_arguments(arguments or "{}")) is not None:
+        arguments = parsed
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def effort_variables(effort: str | None) -> Json:
+    """Only a template can act on a wish for more or less reasoning."""
+    if effort is None:
+        return {}
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
