@@ -10,6 +10,13 @@ _TILE = 2048
 
 
 @triton.jit
+def gate_halves(total: tl.tensor) -> tl.tensor:
+    """`silu_gate` on a tile in registers."""
+    gate, up = total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
 def _silu_gate(
     x: tl.tensor, out: tl.tensor, INNER: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:

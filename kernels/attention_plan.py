@@ -46,7 +46,7 @@ class Tiling:
     def fit(cls, heads: int, kv_heads: int, processors: int) -> "Tiling":
         group = heads // kv_heads
         height = 1 << (group - 1).bit_length()
-        items = max(4 * processors // kv_heads, 2)
+        items = max(2 * processors // kv_heads, 2)
         return cls(group, items, max(cls.short_height, height), max(cls.tall_height, height))
 
     def most_short_items(self, tokens: int) -> int:

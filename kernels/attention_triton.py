@@ -14,17 +14,18 @@ from baton.kernels.overlap_triton import await_previous, is_hopper, overlap, sta
 
 WORK_WIDTH = tl.constexpr(attention_plan.WORK_WIDTH)
 MERGE_WIDTH = tl.constexpr(attention_plan.MERGE_WIDTH)
-MAX_SPLITS = tl.constexpr(attention_plan.MAX_SPLITS)
 # Finite, so that a row that has met no key yet subtracts it from -inf without making a NaN.
 NO_SCORE = tl.constexpr(-1e30)
 # A large batch's merges are mostly padding, which should not cost a program each.
-_MERGE_LANES = 32
+_MERGE_LANES = 64
+_MERGE_SPLITS = 8  # in one turn of the loop
 
 
 class Launch(NamedTuple):
     keys: int  # in one turn of the loop
     warps: int
     stages: int
+    registers: int | None = None  # a thread's most
 
 
 def launch_config(queries: Tensor, tall: bool) -> Launch:
@@ -34,7 +35,22 @@ def launch_config(queries: Tensor, tall: bool) -> Launch:
         return Launch(16, 8 if tall else 4, 1)
     if not is_hopper(queries.device):
         return Launch(64, 8 if tall else 4, 2)
-    return Launch(128, 8, 3) if tall else Launch(64, 4, 3)
+    # With 128 registers, two tall tiles share a processor and hide each other's softmax.
+    return Launch(64, 8, 2, 128) if tall else Launch(64, 4, 3)
+
+
+@triton.jit
+def _past_block(base: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """How far each key of a turn lies from the start of its first block: usually a constant."""
+    return tl.arange(0, KEYS) + (base % BLOCK_SIZE if KEYS % BLOCK_SIZE else 0)
+
+
+@triton.jit
+def _blocks(
+    table: tl.tensor, base: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    entry = table + _past_block(base, BLOCK_SIZE, KEYS) // BLOCK_SIZE + base // BLOCK_SIZE
+    return tl.load(entry, base + tl.arange(0, KEYS) < end, 0)
 
 
 @triton.jit
@@ -58,16 +74,16 @@ def _fold_keys(
     """Online softmax, in base 2, over positions `start` to `end`."""
     weighted, total, peak = state
     column = tl.arange(0, query.shape[1])[None, :]
+    # Blocks are looked up a turn early, so that the loads of keys do not wait for the table.
+    block = _blocks(table, start, end, BLOCK_SIZE, KEYS)
     for base in range(start, end, KEYS):
-        key = tl.multiple_of(base, KEYS) + tl.arange(0, KEYS)
+        key = base + tl.arange(0, KEYS)
         inside = column < DIM
         if MASKED:
-            block = tl.load(table + key // BLOCK_SIZE, key < end, 0)
             inside &= (key < end)[:, None]
-        else:
-            block = tl.load(table + key // BLOCK_SIZE)
-        vector = block.to(tl.int64) * (KV_HEADS * BLOCK_SIZE) + key % BLOCK_SIZE
-        at = vector[:, None] * DIM + column
+        within = (_past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM)[:, None] + column
+        at = (block.to(tl.int64) * (KV_HEADS * BLOCK_SIZE * DIM))[:, None] + within
+        block = _blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
         score = tl.dot(query, tl.trans(tl.load(keys + at, inside, 0.0)), input_precision="ieee")
         if MASKED:
             seen = key[None, :] <= position[:, None]
@@ -181,25 +197,33 @@ def _merge(
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     HEIGHT: tl.constexpr,
+    SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One head of every `num_programs`-th merge, up to the first that is padding."""
     start_next(OVERLAP)
     merge = tl.program_id(0)
-    head, split, column = tl.program_id(1), tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
+    head, column = tl.program_id(1), tl.arange(0, DIM_TILE)
     token, item, splits, index = _read_merge(merges, merge, count)
     await_previous(OVERLAP)
     while splits > 0:
         line = index * GROUP + head % GROUP
-        partial = ((item + split) * KV_HEADS + head // GROUP) * HEIGHT + line
-        log_total = tl.load(log_totals + partial, split < splits, -float("inf"))
-        inside = (split < splits)[:, None] & (column < DIM)[None, :]
-        results = tl.load(partials + partial[:, None] * DIM + column[None, :], inside, 0.0)
+        weighted, total = tl.zeros([DIM_TILE], tl.float32), 0.0
+        peak = tl.full([], NO_SCORE, tl.float32)
+        for base in range(0, splits, SPLITS):
+            split = base + tl.arange(0, SPLITS)[:, None]
+            partial = ((item + split) * KV_HEADS + head // GROUP) * HEIGHT + line
+            inside = (split < splits) & (column < DIM)[None, :]
+            results = tl.load(partials + partial * DIM + column[None, :], inside, 0.0)
+            log_total = tl.load(log_totals + partial, split < splits, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(log_total))
+            weight, shrink = tl.exp2(log_total - new_peak), tl.exp2(peak - new_peak)
+            weighted = weighted * shrink + tl.sum(results * weight, 0)
+            total, peak = total * shrink + tl.sum(weight), new_peak
         target = out + (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM + column
+        tl.store(target, weighted / total, column < DIM)
         merge += tl.num_programs(0)
         token, item, splits, index = _read_merge(merges, merge, count)
-        weight = tl.exp2(log_total - tl.max(log_total))
-        tl.store(target, tl.sum(results * weight[:, None], 0) / tl.sum(weight), column < DIM)
 
 
 def paged_attention(
@@ -220,6 +244,7 @@ def paged_attention(
             *(kv_heads, tiling.group, block_size, dim, dim_tile, first_key, height, launch.keys),
             num_warps=launch.warps,
             num_stages=launch.stages,
+            maxnreg=launch.registers,
             **overlap(queries),
         )
 
@@ -233,7 +258,8 @@ def paged_attention(
         if len(batch.merges):
             _merge[(min(len(batch.merges), _MERGE_LANES), heads)](
                 *(partials, totals, batch.merges, len(batch.merges), out),
-                *(kv_heads, tiling.group, dim, dim_tile, tiling.short_height),
+                *(kv_heads, tiling.group, dim, dim_tile, tiling.short_height, _MERGE_SPLITS),
+                num_warps=1,
                 **overlap(queries),
             )
     return out

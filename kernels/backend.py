@@ -36,6 +36,7 @@ class Kernels:
     accept: Callable[[Tensor, Rows, Samples], Tensor]
     gather: Callable[[Tensor, Tensor], Tensor]
     scatter: Callable[[Tensor, Tensor, Tensor], None]
+    copy_slots: Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
 def torch_kernels() -> Kernels:
@@ -52,6 +53,7 @@ def torch_kernels() -> Kernels:
         accept=accept.accept,
         gather=blocks.gather,
         scatter=blocks.scatter,
+        copy_slots=blocks.copy_slots,
     )
 
 
@@ -85,6 +87,7 @@ def triton_kernels() -> Kernels:
         accept=accept_triton.accept,
         gather=blocks_triton.gather,
         scatter=blocks_triton.scatter,
+        copy_slots=blocks_triton.copy_slots,
     )
 
 

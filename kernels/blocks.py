@@ -1,6 +1,6 @@
-"""Copies between a paged cache and a dense tensor.
+"""Copies between paged caches and dense tensors.
 
-cache: `[layers, planes, blocks, heads, block_size, head_dim]`
+cache: `[layers, planes, blocks, heads, block_size, head_dim]`, perhaps a view of some of the heads
 dense: `[layers, planes, heads, tokens, head_dim]`, which does not depend on the block size
 """
 
@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 
-def _vectors(cache: Tensor, slots: Tensor) -> Tensor:
-    """Where each (head, token) lies in a plane flattened to `[vectors, head_dim]`."""
+def _places(cache: Tensor, slots: Tensor) -> tuple[slice | Tensor, ...]:
     heads, block_size = cache.shape[3:5]
     head = torch.arange(heads, device=cache.device)[:, None]
-    return ((slots // block_size * heads + head) * block_size + slots % block_size).flatten()
+    return slice(None), slice(None), slots // block_size, head, slots % block_size
 
 
 def gather(cache: Tensor, slots: Tensor) -> Tensor:
-    dense = cache.flatten(2, 4).index_select(2, _vectors(cache, slots))
-    return torch.unflatten(dense, 2, (cache.shape[3], len(slots)))
+    return cache[_places(cache, slots)].contiguous()
 
 
 def scatter(cache: Tensor, slots: Tensor, dense: Tensor) -> None:
-    cache.flatten(2, 4).index_copy_(2, _vectors(cache, slots), dense.flatten(2, 3))
+    cache[_places(cache, slots)] = dense
+
+
+def copy_slots(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
+    """Block sizes may differ. Within one cache, no slot may be both read and written."""
+    scatter(target, target_slots, gather(source, source_slots))

@@ -1,14 +1,51 @@
-"""The Triton twin of `linear`."""
+"""The Triton twin of `linear`: our own products where they beat cuBLAS on an H100, else cuBLAS."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.activation_triton import silu_gate
+from baton.kernels.linear_few_triton import Tile, multiply_few
+from baton.kernels.linear_many_triton import gate_many
+from baton.kernels.overlap_triton import is_hopper, processors
+
+# By the least outputs that they suit, widest first. Fewer outputs leave processors without a tile.
+TILES = {
+    12288: [
+        Tile(16, 64, 256, 5),
+        Tile(32, 64, 128, 4),
+        Tile(64, 64, 128, 3),
+        Tile(128, 128, 128, 3, 8),
+    ],
+    5120: [Tile(16, 64, 128, 5), Tile(32, 64, 128, 4), Tile(64, 64, 64, 8), Tile(128, 64, 64, 8)],
+    3072: [Tile(16, 32, 256, 8), Tile(32, 32, 256, 6), Tile(64, 32, 128, 8)],
+}
+_MANY_ROWS = 1024
+_MIB = 2**20
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if tile := _tile(x, weight):
+        # The small weight of a layer is the one after attention, which leaves it the most time.
+        ahead = 24 * _MIB if weight.nbytes <= 32 * _MIB else 6 * _MIB
+        return multiply_few(x, weight, bias, False, tile, ahead)
     return F.linear(x, weight, bias)
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return silu_gate(linear(x, weight, None))
+    if tile := _tile(x, weight):
+        return multiply_few(x, weight, None, True, tile, 24 * _MIB)
+    if len(x) >= _MANY_ROWS and _is_tuned(x, weight):
+        return gate_many(x, weight, processors(x.device))
+    return silu_gate(F.linear(x, weight))
+
+
+def _is_tuned(x: Tensor, weight: Tensor) -> bool:
+    is_aligned = len(weight) % 16 == 0 and x.shape[1] % 256 == 0
+    is_dense = x.is_contiguous() and weight.is_contiguous()
+    return is_hopper(x.device) and x.element_size() == 2 and is_aligned and is_dense
+
+
+def _tile(x: Tensor, weight: Tensor) -> Tile | None:
+    tiles = next((tiles for least, tiles in TILES.items() if len(weight) >= least), [])
+    tile = next((tile for tile in tiles if len(x) <= tile.rows), None)
+    return tile if tile and _is_tuned(x, weight) else None

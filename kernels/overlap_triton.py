@@ -21,6 +21,11 @@ def is_hopper(device: torch.device) -> bool:
     return triton.runtime.driver.active.get_current_target().arch // 10 in (9, 10)
 
 
+@functools.cache
+def processors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 def overlap(tensor: torch.Tensor) -> dict[str, bool]:
     """Launch arguments for a kernel that has the parameter `OVERLAP`."""
     return {"OVERLAP": True, "launch_pdl": True} if is_hopper(tensor.device) else {"OVERLAP": False}

@@ -5,6 +5,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -41,6 +42,7 @@ def compile_instead_of_launching(architecture):
 
     triton.runtime.driver.set_active(AbsentCard(architecture))
     triton.JITFunction.run = compile_only
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=132)
     return variants
 
 
@@ -71,6 +73,7 @@ def step(kernels, tokens, skew=0):
     kernels.sample(kernels.linear(x, empty(128256, 4096), None), rows, samples)
     kernels.accept(vector, rows, samples)
     kernels.scatter(cache, vector, kernels.gather(cache, vector))
+    kernels.copy_slots(cache, vector, cache, vector)
 
 
 def main(architecture):

@@ -15,7 +15,7 @@ def check(kernels, dtype, shapes, heads=(8, 2, 64), block_size=16, first_key=0, 
     table = ints(torch.randperm(len(shapes) * width) + 1).view(len(shapes), width)
     cache = torch.full((2, table.numel() + 1, kv_heads, block_size, dim), torch.nan, dtype=dtype)
     cache = cache.to(DEVICE)
-    batch = make_batch(shapes, Tiling.fit(heads, kv_heads, 8), table, **padding)
+    batch = make_batch(shapes, Tiling.fit(heads, kv_heads, 24), table, **padding)
     # As in a model, the queries are a view of wider rows.
     queries = randn(len(batch.positions), heads + 2 * kv_heads, dim, dtype=dtype)[:, :heads]
 
@@ -63,8 +63,13 @@ def test_a_padded_plan_made_for_other_lengths(kernels, dtype, planned):
 
 
 def test_more_merges_than_programs_that_merge(kernels):
-    batch = check(kernels, torch.float32, [(16, 200)] * 3, (2, 1, 16), bucket=64)
-    assert batch.merges[:, 2].count_nonzero() == 48
+    batch = check(kernels, torch.float32, [(16, 200)] * 5, (2, 1, 16), bucket=96)
+    assert batch.merges[:, 2].count_nonzero() == 80
+
+
+def test_a_long_context_in_many_splits(kernels, dtype):
+    batch = check(kernels, dtype, [(2, 1300)], (4, 1, 128))
+    assert len(batch.short) == 20
 
 
 def test_plans_cover_each_token_once_and_fit_their_buffers():

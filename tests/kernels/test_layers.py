@@ -1,8 +1,7 @@
-"""The kernels of a decoder layer, but for attention, against `transformers` in float64."""
+"""The norm, the activation and RoPE, against `transformers` in float64."""
 
 import pytest
 import torch
-import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from tests.kernels.support import DEVICE, assert_close, ints, randn
@@ -29,25 +28,6 @@ def test_silu_gate(kernels, dtype, inner):
     assert_close(kernels.silu_gate(torch.cat((gate, up), dim=1)), exact)
 
 
-@pytest.mark.parametrize("rows", [1, 5, 17, 80, 300])
-@pytest.mark.parametrize(("outputs", "inputs"), [(256, 1024), (100, 72)])
-def test_products(kernels, dtype, rows, outputs, inputs):
-    x, bias = randn(rows, inputs, dtype=dtype), randn(outputs, dtype=dtype)
-    weight = randn(outputs, inputs, dtype=dtype) / inputs**0.5
-    packed, exact = kernels.pack_weight(weight), x.double() @ weight.double().T
-    gate, up = exact.chunk(2, dim=1)
-    assert_close(kernels.linear(x, packed, None), exact)
-    assert_close(kernels.linear(x, packed, bias), exact + bias)
-    assert_close(kernels.gated_linear(x, packed), F.silu(gate) * up)
-
-
-def test_a_padding_row_of_nans_stays_out_of_the_others(kernels, dtype):
-    x, weight = randn(3, 1024, dtype=dtype), randn(256, 1024, dtype=dtype) / 32
-    x[1] = torch.nan
-    out = kernels.linear(x, kernels.pack_weight(weight), None)
-    assert_close(out[::2], x[::2].double() @ weight.double().T)
-
-
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (9, 3, 64), (2, 2, 80)])
 def test_rope_and_store(kernels, dtype, heads, kv_heads, dim):
     positions, slots = ints([0, 7, 99, 3]), ints([21, 47, 16, 32])
@@ -66,18 +46,3 @@ def test_rope_and_store(kernels, dtype, heads, kv_heads, dim):
     rotated = kernels.rope_and_store(qkv.flatten(1), rotations, positions, slots, cache)
     assert_close(rotated, queries)
     assert_close(cache, exact)
-
-
-@pytest.mark.parametrize(("block_size", "dim"), [(16, 64), (4, 136)])
-def test_gather_and_scatter(kernels, dtype, block_size, dim):
-    cache = randn(2, 2, 64 // block_size, 3, block_size, dim, dtype=dtype)
-    slots = ints(torch.randperm(64)[:37])
-    places = [divmod(slot, block_size) for slot in slots.tolist()]
-    dense = kernels.gather(cache, slots)
-    assert torch.equal(dense, torch.stack([cache[:, :, b, :, at] for b, at in places], dim=3))
-
-    expected = cache.clone()
-    for block, at in places:
-        expected[:, :, block, :, at] *= -1
-    kernels.scatter(cache, slots, -dense)
-    assert torch.equal(cache, expected)

@@ -1,0 +1,104 @@
+"""Products with so few rows that reading the weights is all that they cost."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.activation_triton import gate_halves
+from baton.kernels.overlap_triton import await_previous, overlap, start_next
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int  # rows of the weight in one program
+    inputs: int  # in one turn of the loop
+    stages: int
+    warps: int = 4
+
+
+@triton.jit
+def _weight_rows(
+    line: tl.tensor, outputs: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    """This program's rows of the weight. If gated, its gates and then their up projections."""
+    width: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    output = tl.minimum(tl.program_id(0) * width + line % width, outputs - 1)
+    return (output + line // width * outputs).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["rows", "ahead"])
+def _multiply_few(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    ahead: tl.tensor,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    if OVERLAP and ahead > 0:
+        # Memory idles while the small kernels before this one run, so call weights into L2 now.
+        # There is one piece a thread, since spare threads would repeat another's request.
+        piece = tl.arange(0, 128)
+        pieces: tl.constexpr = 128 // OUTPUTS
+        size = ahead // pieces
+        start = _weight_rows(piece // pieces, outputs, OUTPUTS, GATED) * inputs
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2;",
+            "=r,l,r",
+            [weight + start + piece % pieces * size, size * weight.dtype.element_ty.itemsize],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
+    weight_rows = _weight_rows(tl.arange(0, OUTPUTS), outputs, OUTPUTS, GATED)
+    weight += weight_rows[:, None] * inputs + column
+    x += row * inputs + column
+    await_previous(OVERLAP)
+
+    # Hopper's fast product wants 64 rows on its left, and only the weights have so many.
+    flipped: tl.constexpr = OUTPUTS >= 64
+    total = tl.zeros([OUTPUTS, ROWS] if flipped else [ROWS, OUTPUTS], tl.float32)
+    for base in range(0, inputs, INPUTS):
+        weights, values = tl.load(weight + base), tl.load(x + base, row < rows, 0.0)
+        total = tl.dot(weights, values.T, total) if flipped else tl.dot(values, weights.T, total)
+    # Not sooner, or this kernel's stream would push the next one's weights out of L2 again.
+    start_next(OVERLAP)
+
+    if flipped:
+        total = total.T
+    if bias is not None:
+        total += tl.load(bias + weight_rows)[None, :]
+    if GATED:
+        total = gate_halves(total)
+    output = tl.program_id(0) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    tl.store(out + row * outputs + output, total, (row < rows) & (output < outputs))
+
+
+def multiply_few(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: Tile, ahead_bytes: int
+) -> Tensor:
+    """For 16-bit types, at most `tile.rows` rows, and inputs that fill whole tiles.
+
+    About `ahead_bytes` of the weight are fetched while the kernels before this one still run.
+    """
+    rows, inputs = x.shape
+    out = x.new_empty(rows, len(weight) // 2 if gated else len(weight))
+    ahead = min(ahead_bytes // (len(weight) * weight.element_size()) // 64 * 64, inputs)
+    _multiply_few[(triton.cdiv(len(weight), tile.outputs),)](
+        *(x, weight, bias, out, rows, out.shape[1], inputs, ahead),
+        *(tile.rows, tile.outputs, tile.inputs, gated),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **overlap(x),
+    )
+    return out
