@@ -162,7 +162,8 @@ def _start_redis(supervisor: Supervisor, cluster: ClusterSettings) -> str:
 
 def _url(gateway: GatewaySettings) -> str:
     name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
-    return f"http://[{name}]:{gateway.port}" if ":" in name else f"http://{name}:{gateway.port}"
+    address = f"[{name}]" if ":" in name else name
+    return f"{'https' if gateway.ssl_certfile else 'http'}://{address}:{gateway.port}"
 
 
 def _greeting(url: str, model: str, *, keyed: bool) -> str:

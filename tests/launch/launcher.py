@@ -52,7 +52,7 @@ class Launcher:
 
     def wait_ready(self):
         """The URL that it prints."""
-        return self.wait_for_log(r"ready at (http://\S+)/v1")[1]
+        return self.wait_for_log(r"ready at (https?://\S+)/v1")[1]
 
     def child(self, name):
         return psutil.Process(int(self.wait_for_log(rf"started {name}, pid (\d+)")[1]))

@@ -15,7 +15,7 @@ import pytest
 
 from baton.services.launcher.processes import free_port
 from baton.services.probe import gateway_is_ready
-from tests.launch.launcher import Launcher
+from tests.launch.launcher import BATON, Launcher
 from tests.support.cluster import START_SECONDS, clean_environment, wait_for
 
 KEY = "key-of-the-test"
@@ -143,6 +143,19 @@ def test_gateways_share_the_port_and_a_worker_comes_back(tiny_model, tmp_path, r
         up.wait_for_log(r"(?s)both-0 was killed.*started both-0.*has joined.*has joined")
         wait_for(lambda: all(gateway_is_ready(f"{url}/ready") for _ in range(20)))
         assert stream_chat(url, str(tiny_model)) == text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_a_cluster_that_speaks_https(tiny_model, tmp_path):
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=a"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*request.split(), *names], cwd=tmp_path, check=True)
+    flags = ["--both", 1, "--ssl-certfile", "cert.pem", "--ssl-keyfile", "key.pem"]
+    with Launcher(tmp_path, tiny_model, *flags) as up:
+        assert (url := up.wait_ready()).startswith("https://")
+        env = clean_environment(SSL_CERT_FILE=str(tmp_path / "cert.pem"))
+        assert "both" in subprocess.check_output([*BATON, "status", url], env=env, text=True)
 
 
 def test_a_worker_that_cannot_start_ends_all(tiny_model, tmp_path):
