@@ -5,6 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import baton
+from baton.services.gateway import anthropic, tgi
 from baton.services.gateway.auth import admin_guard, key_guard
 from baton.services.gateway.bodies import json_response
 from baton.services.gateway.errors import ApiError, as_api_error
@@ -14,15 +15,20 @@ from baton.services.gateway.openai.wording import error_body
 from baton.services.gateway.openapi import ERRORS, offer_key
 from baton.services.gateway.operations import admin_routes, probe_routes
 from baton.services.gateway.pipeline import Pipeline
+from baton.services.gateway.tokenizing import tokenizer_routes
 from baton.services.router import ServingError
 from baton.services.settings import GatewaySettings, split_list
+
+# By a route's tag. Any other has OpenAI's.
+_ENVELOPES = {"Anthropic": anthropic.error_body, "TGI": tgi.error_body}
 
 
 def create_app(pipeline: Pipeline, settings: GatewaySettings, listen_address: str) -> FastAPI:
     app = FastAPI(title="Baton", version=baton.__version__, redoc_url=None, responses=ERRORS)
     user = Depends(key_guard(settings.api_key, "--api-key"))
     admin = Depends(admin_guard(settings.admin_key, listen_address))
-    app.include_router(openai_routes(pipeline), dependencies=[user])
+    for routes in (openai_routes, anthropic.anthropic_routes, tgi.tgi_routes, tokenizer_routes):
+        app.include_router(routes(pipeline), dependencies=[user])
     app.include_router(admin_routes(pipeline.router), dependencies=[admin])
     app.include_router(probe_routes(pipeline.router, pipeline.metrics))
     app.add_middleware(CountRequests, metrics=pipeline.metrics)
@@ -37,8 +43,10 @@ def create_app(pipeline: Pipeline, settings: GatewaySettings, listen_address: st
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    (tag,) = getattr(request.scope.get("route"), "tags", None) or [""]
+    envelope = _ENVELOPES.get(tag, error_body)
     if isinstance(error, HTTPException):
         failure = ApiError(error.status_code, error.detail)
-        return json_response(error_body(failure), failure.status, error.headers)
+        return json_response(envelope(failure), failure.status, error.headers)
     failure = as_api_error(error)
-    return json_response(error_body(failure), failure.status, failure.headers)
+    return json_response(envelope(failure), failure.status, failure.headers)

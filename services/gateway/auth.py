@@ -17,9 +17,9 @@ def key_guard(key: str | None, flag: str) -> Guard:
         if key is None:
             return
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        # Starlette read the header's bytes as Latin-1.
-        correct = hmac.compare_digest(token.strip().encode("latin-1"), key.encode())
-        if scheme.lower() != "bearer" or not correct:
+        sent = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+        # Starlette read the headers' bytes as Latin-1.
+        if not any(hmac.compare_digest(k.strip().encode("latin-1"), key.encode()) for k in sent):
             message = f"Send the gateway's {flag} as `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
 

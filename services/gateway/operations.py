@@ -2,8 +2,10 @@
 
 import msgspec
 from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+import baton
 from baton.services.gateway.bodies import json_response
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.metrics import Metrics
@@ -11,7 +13,7 @@ from baton.services.router import Router, WorkerView
 
 
 def probe_routes(router: Router, metrics: Metrics) -> APIRouter:
-    routes = APIRouter()
+    routes = APIRouter(tags=["Operations"])
 
     @routes.get("/health")
     async def health() -> Response:
@@ -23,15 +25,19 @@ def probe_routes(router: Router, metrics: Metrics) -> APIRouter:
             raise ApiError(503, "Waiting for workers.")
         return json_response({"status": "ready"})
 
-    @routes.get("/metrics")
-    async def scrape() -> Response:
+    @routes.get("/version")
+    async def version() -> Response:
+        return json_response({"version": baton.__version__})
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return routes
 
 
 def admin_routes(router: Router) -> APIRouter:
-    routes = APIRouter()
+    routes = APIRouter(tags=["Operations"])
 
     @routes.get("/admin/workers")
     async def workers() -> Response:

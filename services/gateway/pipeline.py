@@ -8,22 +8,24 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
+from tokenizers import Encoding
 
 from baton.proto.control import Output
 from baton.proto.sampling import Logprob
 from baton.services.gateway.choice import Choice
 from baton.services.gateway.detokenizer import Detokenizer
-from baton.services.gateway.errors import ApiError
+from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.prompts import GenerationConfig, Prompt, PromptBuilder
-from baton.services.gateway.request import Delta, TextRequest
+from baton.services.gateway.request import Chat, Delta, TextRequest
 from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
-from baton.services.router import Router
+from baton.services.router import Router, ServingError
 
 # Prompts up to this size take about a millisecond, which is less than a busy loop's detour through
 # a thread.
 INLINE_BYTES = 4096
+MAX_TOKENIZED_CHARACTERS = 2_000_000
 
 _Item = TypeVar("_Item")
 
@@ -41,6 +43,14 @@ class Pipeline:
     def model(self) -> str:
         return self.names[0]
 
+    @property
+    def max_model_len(self) -> int | None:
+        """Only workers know it."""
+        try:
+            return self.router.limits().max_model_len
+        except ServingError:
+            return None
+
     def check_model(self, name: str) -> None:
         # huggingface_hub's InferenceClient sends "dummy" when it has only a URL.
         if name not in (*self.names, "", "dummy"):
@@ -55,6 +65,20 @@ class Pipeline:
         small = len(msgspec.json.encode(request.prompts)) <= INLINE_BYTES
         prompts = builder.build() if small else await asyncio.to_thread(builder.build)
         return Run(self, request, prompts, arrived)
+
+    async def tokenize(
+        self, name: str, source: str | Chat, add_special_tokens: bool | None = None
+    ) -> tuple[str, Encoding]:
+        """The text and tokens of the field `name`, which need not fit the context."""
+        special = isinstance(source, str) if add_special_tokens is None else add_special_tokens
+
+        def work() -> tuple[str, Encoding]:
+            text = source if isinstance(source, str) else self.template.render(source)
+            if len(text) > MAX_TOKENIZED_CHARACTERS:
+                raise bad_field(name, f"may have {MAX_TOKENIZED_CHARACTERS} characters at most")
+            return text, self.tokenizer.backend.encode_batch([text], add_special_tokens=special)[0]
+
+        return await asyncio.to_thread(work)
 
 
 class Run:

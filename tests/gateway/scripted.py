@@ -9,8 +9,11 @@ import zmq.asyncio
 from baton.models.hub import fetch_checkpoint
 from baton.proto.codec import Decoder, encode
 from baton.proto.control import Cancel, Ended, Load, Output, Ping, Report, Status, ToWorker
+from baton.proto.sampling import Logprob
 from baton.services.directory import Publisher
 from tests.router.support import worker_info
+
+CERTAIN = Logprob(0.0, [], [])
 
 
 class ScriptedWorker:
@@ -98,7 +101,8 @@ class ScriptedWorker:
             if tokens := self.script[position : min(position + self.burst, limit)]:
                 positions[choice] = end = position + len(tokens)
                 finish = "stop" if tokens[-1] == self._eos else "length" if end == limit else None
-                report.outputs.append(Output(request.job, choice, position, tokens, finish))
+                scores = None if request.params.logprobs is None else [CERTAIN] * len(tokens)
+                report.outputs.append(Output(request.job, choice, position, tokens, finish, scores))
                 if finish:
                     del positions[choice]
         if self.refusal or not positions:

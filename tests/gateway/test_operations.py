@@ -6,6 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
+import baton
 from baton.proto.control import Load
 from tests.gateway.support import ADMIN_KEY, API_KEY, COMPLETIONS, metric, refusal
 from tests.support.cluster import Cluster, wait_for
@@ -104,6 +105,30 @@ def test_request_metrics(scripted):
     scripted.http.get("/no/such/route")
     for start, (name, labels, amount) in zip(before, growth, strict=True):
         assert metric(scripted, name, **labels) == start + amount, name
+
+
+def test_the_manual_lists_exactly_the_routes_and_has_every_field(scripted):
+    paths, manual = scripted.http.get("/openapi.json").json()["paths"], MANUAL.read_text()
+    served = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
+    pages = {"GET /docs", "GET /openapi.json"}
+    assert set(re.findall(r"`((?:GET|POST) /\S*)`", manual)) == served | pages
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
+    for post in filter(None, (methods.get("post") for methods in paths.values())):
+        schema = post["requestBody"]["content"]["application/json"]["schema"]
+        for body in schema.get("anyOf", [schema]):
+            assert not body["properties"].keys() - named
+
+
+def test_every_route_but_the_probes_needs_a_key(scripted):
+    paths = scripted.http.get("/openapi.json").json()["paths"]
+    unguarded = {
+        path
+        for path, methods in paths.items()
+        for method in methods
+        if scripted.http.request(method, path, headers={"Authorization": ""}).status_code != 401
+    }
+    assert unguarded == {"/health", "/ready", "/version", "/metrics"}
+    assert scripted.http.get("/version").json() == {"version": baton.__version__}
 
 
 def test_the_manual_lists_exactly_the_metrics(scripted):

@@ -1,6 +1,5 @@
-"""The /v1 routes."""
+"""OpenAI's routes."""
 
-import contextlib
 import time
 
 from fastapi import APIRouter, Request, Response
@@ -14,11 +13,11 @@ from baton.services.gateway.openai.completions import (
     parse_completion,
 )
 from baton.services.gateway.openai.fields import SharedFields
+from baton.services.gateway.openai.responses import ResponsesBody, ResponsesFormat, parse_responses
 from baton.services.gateway.openai.wording import OpenAIFormat
 from baton.services.gateway.openapi import takes
 from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.request import Json, TextRequest
-from baton.services.router import ServingError
 
 
 def openai_routes(pipeline: Pipeline) -> APIRouter:
@@ -27,10 +26,7 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
 
     def model_card(name: str) -> Json:
         card = {"id": name, "object": "model", "created": started, "owned_by": "baton"}
-        max_model_len = None
-        with contextlib.suppress(ServingError):  # only workers know it
-            max_model_len = pipeline.router.limits().max_model_len
-        return card | {"max_model_len": max_model_len}
+        return card | {"max_model_len": pipeline.max_model_len}
 
     async def answer(body: SharedFields, request: TextRequest, kind: type[OpenAIFormat]) -> Answer:
         pipeline.check_model(body.model)
@@ -44,6 +40,13 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
     @routes.post("/v1/chat/completions", **takes((ChatFields, ChatBody), streams=True))
     async def chat(request: Request) -> Response:
         return await answer(*parse_chat(await read_fields(request)), ChatFormat)
+
+    @routes.post("/v1/responses", **takes(ResponsesBody, streams=True))
+    async def responses(request: Request) -> Response:
+        body, text_request = parse_responses(await read_fields(request))
+        pipeline.check_model(body.model)
+        run = await pipeline.prepare(text_request)
+        return Answer(run, ResponsesFormat(run, body), stream=body.stream)
 
     @routes.get("/v1/models")
     async def models() -> Response:

@@ -1,0 +1,222 @@
+"""The routes of Text Generation Inference."""
+
+from itertools import pairwise
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct, field, structs
+
+import baton
+from baton.proto.sampling import Logprob
+from baton.services.gateway.answer import Answer
+from baton.services.gateway.bodies import (
+    Unsupported,
+    convert,
+    event,
+    json_response,
+    read_fields,
+    refuse_unsupported,
+)
+from baton.services.gateway.errors import ApiError
+from baton.services.gateway.openapi import takes
+from baton.services.gateway.pipeline import Pipeline, Run
+from baton.services.gateway.prompts import MAX_REQUEST_CHOICES
+from baton.services.gateway.request import (
+    MAX_STOPS,
+    Delta,
+    Json,
+    ModelDefaults,
+    Penalty,
+    Positive,
+    Sampling,
+    Stops,
+    TextRequest,
+    TopCount,
+)
+
+_UNSUPPORTED: Unsupported = {
+    "adapter_id": (),
+    "best_of": (1,),
+    "grammar": (),
+    "typical_p": (1,),
+    "watermark": (False,),
+}
+# TGI does not read generation_config.json.
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_ERROR_TYPES = {429: "overloaded", 500: "generation", 503: "incomplete_generation"}
+
+
+class Parameters(ModelDefaults, kw_only=True):
+    do_sample: bool | None = None
+    seed: int | None = None
+    frequency_penalty: Penalty | None = None
+    max_new_tokens: Positive | None = None
+    stop: Stops | None = None
+    truncate: Positive | None = None
+    return_full_text: bool | None = None
+    details: bool | None = None
+    decoder_input_details: bool | None = None
+    top_n_tokens: TopCount | None = None
+
+
+class GenerateBody(Struct):
+    inputs: str
+    parameters: Parameters = field(default_factory=Parameters)
+
+
+class RootBody(GenerateBody):
+    stream: bool = False
+
+
+def tgi_routes(pipeline: Pipeline) -> APIRouter:
+    routes = APIRouter(tags=["TGI"])
+
+    async def answer(request: Request, stream: bool | None) -> Response:
+        """`stream` is None on the root route, where the body decides."""
+        fields, at_root = await read_fields(request), stream is None
+        body = convert(fields, RootBody)
+        refuse_unsupported(fields.get("parameters", {}), _UNSUPPORTED, "parameters.")
+        stream = body.stream if stream is None else stream
+        if body.parameters.return_full_text is None:
+            body.parameters.return_full_text = at_root
+        run = await pipeline.prepare(_request(body, stream))
+        return Answer(run, GenerateFormat(run, body, in_list=at_root), stream=stream)
+
+    @routes.post("/generate", **takes(GenerateBody))
+    async def generate(request: Request) -> Response:
+        return await answer(request, False)
+
+    @routes.post("/generate_stream", **takes(GenerateBody, streams=True))
+    async def generate_stream(request: Request) -> Response:
+        return await answer(request, True)
+
+    @routes.post("/", **takes(RootBody, streams=True))
+    async def generate_or_stream(request: Request) -> Response:
+        return await answer(request, None)
+
+    @routes.get("/info")
+    async def info() -> Response:
+        length = pipeline.router.limits().max_model_len
+        return json_response(
+            {
+                "model_id": pipeline.model,
+                "model_pipeline_tag": "text-generation",
+                "max_input_tokens": length - 1,
+                "max_total_tokens": length,
+                "max_best_of": 1,
+                "max_stop_sequences": MAX_STOPS,
+                "max_client_batch_size": MAX_REQUEST_CHOICES,
+                "router": "baton",
+                "version": baton.__version__,
+            }
+        )
+
+    return routes
+
+
+def error_body(error: ApiError) -> Json:
+    return {"error": error.message, "error_type": _ERROR_TYPES.get(error.status, "validation")}
+
+
+def _request(body: GenerateBody, stream: bool) -> TextRequest:
+    asked = body.parameters
+    given = structs.asdict(asked)
+    chosen: Json = {k: usual if given[k] is None else given[k] for k, usual in _NEUTRAL.items()}
+    # Decoding is greedy unless it is told to sample, or has a setting that only sampling uses.
+    warped = any(
+        chosen[name] != _NEUTRAL[name] for name in _NEUTRAL.keys() - {"repetition_penalty"}
+    )
+    if not (asked.do_sample or warped):
+        chosen["temperature"] = 0.0
+    sampling = Sampling(
+        seed=asked.seed,
+        frequency_penalty=asked.frequency_penalty or 0.0,
+        stop=asked.stop or [],
+        include_stop_str_in_output=True,
+        truncate_prompt_tokens=asked.truncate,
+        **chosen,
+    )
+    scored = stream or asked.details or asked.decoder_input_details
+    return TextRequest(
+        prompts=[body.inputs],
+        prompt_field="inputs",
+        sampling=sampling,
+        max_tokens=asked.max_new_tokens,
+        logprobs=(asked.top_n_tokens or 0) if scored else None,
+        prompt_logprobs=0 if asked.decoder_input_details and not stream else None,
+    )
+
+
+class GenerateFormat:
+    """A stream has an event for every token. Stop strings are kept, so no text is ever held."""
+
+    def __init__(self, run: Run, body: GenerateBody, *, in_list: bool) -> None:
+        self._run = run
+        self._tokenizer = run.pipeline.tokenizer
+        self._asked = body.parameters
+        self._in_list = in_list
+        self._texts = [body.inputs] if self._asked.return_full_text else []
+
+    def whole(self, choices: list[Delta]) -> object:
+        (delta,) = choices
+        answer: Json = {"generated_text": "".join([*self._texts, delta.text])}
+        if self._run.request.logprobs is not None:
+            tokens = {"prefill": self._prefill(), "tokens": self._tokens(delta)}
+            answer["details"] = self._details(delta) | tokens
+            if self._asked.top_n_tokens:
+                answer["details"]["top_tokens"] = list(map(self._top, delta.logprobs))
+        return [answer] if self._in_list else answer
+
+    def chunk(self, delta: Delta) -> bytes:
+        self._texts.append(delta.text)
+        events: list[Json] = [
+            {"index": index, "token": token, "generated_text": None, "details": None}
+            for index, token in enumerate(self._tokens(delta), delta.position + 1)
+        ]
+        if self._asked.top_n_tokens:
+            for each, logprob in zip(events, delta.logprobs, strict=True):
+                each["top_tokens"] = self._top(logprob)
+        if delta.finish:
+            events[-1]["generated_text"] = "".join(self._texts)
+            if self._asked.details:
+                length = {"input_length": self._run.prompt_tokens}
+                events[-1]["details"] = self._details(delta) | length
+        return b"".join(map(event, events))
+
+    def end(self) -> bytes:
+        return b""
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(error_body(error))
+
+    def _details(self, last: Delta) -> Json:
+        params = self._run.prompts[0].params
+        stopped = "stop_sequence" if last.stop_string else "eos_token"
+        return {
+            "finish_reason": stopped if last.finish == "stop" else "length",
+            "generated_tokens": self._run.completion_tokens,
+            "seed": params.seed % 2**64 if params.temperature else None,
+        }
+
+    def _prefill(self) -> list[Json]:
+        if not self._asked.decoder_input_details:
+            return []
+        values = [None, *(logprob.value for logprob in self._run.prompt_logprobs[0])]
+        return [
+            {"id": token, "text": self._tokenizer.token_text(token), "logprob": value}
+            for token, value in zip(self._run.prompts[0].tokens, values, strict=True)
+        ]
+
+    def _tokens(self, delta: Delta) -> list[Json]:
+        starts = [offset - delta.offsets[0] for offset in delta.offsets]
+        texts = [delta.text[start:end] for start, end in pairwise([*starts, len(delta.text)])]
+        values = [logprob.value for logprob in delta.logprobs]
+        return list(map(self._token, delta.tokens, values, texts))
+
+    def _top(self, logprob: Logprob) -> list[Json]:
+        return list(map(self._token, logprob.top_ids, logprob.top_values))
+
+    def _token(self, token: int, value: float, text: str | None = None) -> Json:
+        special = token in self._tokenizer.special_ids
+        if special or text is None:
+            text = self._tokenizer.token_text(token)
+        return {"id": token, "text": text, "logprob": value, "special": special}

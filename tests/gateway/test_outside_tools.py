@@ -1,0 +1,68 @@
+"""Tools that are too heavy to be dependencies. Each runs if its command is on PATH."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.checkpoints import SMOL_135M
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+QUESTIONS = [
+    ("The capital of France is", ["Paris", "Lyon", "a fine place"]),
+    ("Water freezes at", ["zero degrees Celsius", "noon"]),
+    ("1, 2, 3,", ["4", "5, 6", "seven"]),
+    ("Zoë wrote 漢字 and drew a", ["😀", "picture"]),
+]
+
+
+def run(command, *arguments, folder):
+    if not shutil.which(command):
+        pytest.skip(f"needs {command} on PATH")
+    words = [command, *map(str, arguments)]
+    result = subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=1000)
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
+    print(result.stdout[-2000:])
+
+
+def test_lm_eval_scores_as_with_transformers(smol_cluster, tmp_path):
+    rows = [{"question": question, "choices": choices} for question, choices in QUESTIONS]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "data.jsonl")}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "question",
+        "doc_to_choice": "choices",
+        "doc_to_target": 0,
+        "metric_list": [{"metric": "acc"}],
+    }
+    (tmp_path / "local.yaml").write_text(json.dumps(task))
+
+    def scores(model, arguments):
+        flags = ["--model", model, "--model_args", arguments, "--batch_size", 4, "--device", "cpu"]
+        flags += ["--tasks", "local", "--include_path", ".", "--log_samples", "-o", model]
+        run("lm_eval", *flags, folder=tmp_path)
+        (samples,) = (tmp_path / model).rglob("samples_*.jsonl")
+        lines = map(json.loads, samples.read_text().splitlines())
+        return [(float(v), greedy) for line in lines for v, greedy in line["filtered_resps"]]
+
+    url = f"{smol_cluster.url}/v1/completions"
+    ours = scores("local-completions", f"model={SMOL_135M},base_url={url},tokenizer_backend=remote")
+    theirs = scores("hf", f"pretrained={SMOL_135M},dtype=float32")
+    assert len(ours) == sum(len(choices) for _, choices in QUESTIONS)
+    assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs]
+    worst = max(abs(a - b) for (a, _), (b, _) in zip(ours, theirs, strict=True))
+    print(f"the largest difference is {worst:.1e}")
+    assert worst < 1e-3
+
+
+def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
+    flags = ["--checks", checks, "--max-examples", 50, "--seed", 1, "--request-timeout", 120]
+    run("schemathesis", "run", f"{tiny.url}/openapi.json", *flags, folder=tmp_path)
+    assert "Traceback" not in tiny.gateway.log()
