@@ -31,6 +31,9 @@ class EngineConfig:
     max_num_batched_tokens: Annotated[
         int | None, "Most tokens in one step. Default: 8192 on a GPU, 512 on a CPU."
     ] = None
+    tensor_parallel_size: Annotated[
+        int, "Processes that share the model, each on the next card, up to its attention heads."
+    ] = 1
     enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prefixes seen before."] = True
     threads: Annotated[int | None, "CPU threads for the model. Default: one a core."] = None
@@ -50,7 +53,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         counts = ("max_model_len", "num_blocks", "max_num_seqs", "max_num_batched_tokens")
-        for name in (*counts, "threads", "draft_tokens", "decode_steps"):
+        for name in (*counts, "threads", "draft_tokens", "decode_steps", "tensor_parallel_size"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
         if self.block_size not in [HASH_TOKENS << shift for shift in range(5)]:

@@ -1,14 +1,22 @@
-"""Messages about moving KV. They name token ranges, never the other side's blocks."""
+"""Messages about moving KV. They name ranges of tokens and of heads, so the sides may differ in
+block size and in tensor-parallel degree.
+
+On a rank's data socket a sender says `Hello` once. For each range it then sends `Ask`, and after
+a `Grant` any number of `Chunk`s, then `Done`.
+"""
 
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-_Count = Annotated[int, Meta(ge=0)]
+MAX_RANKS = 256
+
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+HeadRange = tuple[_Count, _Count]
 
 
 class GroupLayout(Struct, frozen=True):
-    """What one group of a cache stores for each token."""
+    """What one group of a cache stores for each token, over all ranks."""
 
     name: str
     layers: int
@@ -18,21 +26,58 @@ class GroupLayout(Struct, frozen=True):
     dtype: str
 
 
+class Endpoint(Struct, frozen=True):
+    """One rank's data socket, and the heads that it holds of each group."""
+
+    address: Annotated[str, Meta(pattern="^tcp://", max_length=300)]
+    heads: tuple[HeadRange, ...]
+
+
 class Destination(Struct, frozen=True):
     """Where to push KV. The holder refuses unless `fingerprint` and `layout` equal its own."""
 
-    address: str
+    ranks: Annotated[tuple[Endpoint, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     start: _Count  # the receiver already has the tokens before this one
     fingerprint: str
     layout: tuple[GroupLayout, ...]
 
 
-class Chunk(Struct, frozen=True, tag=True):
-    """Heads a data message, which has one more frame for each group of the layout.
+class Hello(Struct, frozen=True, tag=True):
+    pass
 
-    A frame is `[layers, planes, heads, end - start, head_dim]`, row-major and little-endian.
-    """
 
+class Offers(Struct, frozen=True, tag=True):
+    """Answers `Hello`: the connectors that the receiver accepts, and what each needs to know."""
+
+    connectors: dict[str, bytes]
+
+
+class Ask(Struct, frozen=True, tag=True):
     job: int
     start: _Count
     end: _Count
+    connector: str
+
+
+class Grant(Struct, frozen=True, tag=True):
+    """The blocks that the asked tokens go to, from that of the first. None refuses."""
+
+    blocks: list[_Count] | None
+    block_size: Annotated[int, Meta(ge=1, le=2**16)]
+
+
+class Chunk(Struct, frozen=True, tag=True):
+    """Part of what was granted has been written, or is in a second frame of this message."""
+
+    group: _Count
+    heads: HeadRange
+    start: _Count
+    end: _Count
+
+
+class Done(Struct, frozen=True, tag=True):
+    """The sender will write nothing more under its grant."""
+
+
+ToReceiver = Hello | Ask | Chunk | Done
+ToSender = Offers | Grant

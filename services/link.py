@@ -93,7 +93,7 @@ class WorkerLink:
     def _send(self, message: ToWorker) -> None:
         # A message that does not fit is dropped; the next ping that arrives brings that to light.
         with contextlib.suppress(zmq.Again):
-            self._socket.send(encode(message), zmq.NOBLOCK).result()
+            asyncio.ensure_future(self._socket.send(encode(message), zmq.NOBLOCK)).result()
 
     async def _ping(self) -> None:
         while True:

@@ -25,9 +25,13 @@ class ClusterSettings:
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
     host: Annotated[str, "The address to listen on for gateways and other workers."] = "127.0.0.1"
-    port: Annotated[int, "The control port; KV arrives on the next one. 0 takes free ports."] = 0
+    port: Annotated[
+        int, "The control port; KV arrives on the next ones, one a rank. 0 takes free ports."
+    ] = 0
     max_waiting: Annotated[int, "Requests that may wait here before more are refused."] = 1024
-    kv_connector: Annotated[Literal["auto", "zmq"], "How KV travels between workers."] = "auto"
+    kv_connector: Annotated[
+        Literal["auto", "zmq", "cuda-ipc"], "How KV travels between workers."
+    ] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,110 @@
+"""Turns a step's spans into one upload. For a CUDA graph, that goes to fixed addresses."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.engine.rank import Rank
+from baton.kernels.attention_plan import AttentionBatch, Ints, Spans, Tiling, expand, plan_work
+from baton.kernels.cache import staged, upload
+from baton.kernels.rows import MAX_RUN, Samples
+from baton.models.layers import Tokens
+from baton.models.spec import ModelSpec
+from baton.proto.steps import Span
+
+_ALIGNMENT = 4  # in entries: Triton compiles a kernel again for a pointer that is aligned less
+
+
+@dataclass(frozen=True)
+class Batch:
+    bucket: int | None  # the size it is padded to, if it is for a graph
+    spans: Spans
+    token_rows: Tensor
+    offsets: Tensor
+    keep: Tensor  # for each sample, the token whose logits it draws from
+    samples: Samples
+    work: tuple[Tensor, Tensor, Tensor]
+
+
+class Batcher:
+    """For one model. A batch for a graph lasts until the next one of its bucket is loaded."""
+
+    def __init__(self, rank: Rank, spec: ModelSpec) -> None:
+        heads = rank.shard.heads(spec.heads, spec.kv_heads)
+        self._rank = rank
+        self._tiling = Tiling.fit(len(heads.query), len(heads.kv), rank.processors)
+        self._buffers: dict[int, Tensor] = {}
+
+    def load(self, spans: list[Span]) -> Batch:
+        table = np.array([(s.row, s.offset, s.count, s.context) for s in spans], np.int32)
+        layout = Spans(*table.T)
+        span, index = expand(layout.counts)
+        samples = np.array(_samples(spans), np.int32).reshape(-1, 5).T
+        short, tall, merges = plan_work(layout, self._tiling)
+        arrays = [layout.rows[span], layout.offsets[span] + index, *samples, short, tall, merges]
+
+        sizes, idle, buckets = [len(array) for array in arrays], 0, self._rank.graphs.buckets
+        bucket = None
+        fits = buckets and len(span) <= buckets[-1]
+        if fits and all(s.count <= MAX_RUN and not s.is_prompt for s in spans):
+            bucket = buckets[bisect_left(buckets, len(span))]
+            sizes = [*[bucket] * 7, self._tiling.most_short_items(bucket), 0, bucket]
+            idle = self._rank.table.idle_row
+        fills = [idle, 0, 0, idle, 0, 0, 0, 0, 0, 0]
+        token_rows, offsets, keep, *rest = self._upload(arrays, sizes, fills, bucket)
+        work = (rest[4], rest[5], rest[6])
+        return Batch(bucket, layout, token_rows, offsets, keep, Samples(*rest[:4]), work)
+
+    def tokens(self, batch: Batch) -> Tokens:
+        """Looks the batch's tokens up in the rows, on the device."""
+        ids, positions, slots = self.look_up(batch, batch.offsets)
+        table = self._rank.table.rows.block_table
+        attention = AttentionBatch(batch.spans, self._tiling, table, positions, *batch.work)
+        return Tokens(ids, positions, slots, attention)
+
+    def look_up(self, batch: Batch, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rank = self._rank
+        return rank.kernels.prepare_inputs(
+            rank.table.rows, batch.token_rows, offsets, rank.block_size
+        )
+
+    def _upload(
+        self, arrays: list[Ints], sizes: list[int], fills: list[int], bucket: int | None
+    ) -> list[Tensor]:
+        """Each array, padded to its size with its fill, as a view of one device buffer."""
+        sections, end = [], 0
+        for array, size in zip(arrays, sizes, strict=True):
+            shape = (size, *array.shape[1:])
+            sections.append((slice(end, end + size * (shape[1] if array.ndim > 1 else 1)), shape))
+            end = -(-sections[-1][0].stop // _ALIGNMENT) * _ALIGNMENT
+        flat = np.zeros(end, np.int32)
+        for array, fill, (section, _) in zip(arrays, fills, sections, strict=True):
+            flat[section] = fill
+            flat[section.start : section.start + array.size] = array.flatten()
+
+        device = self._rank.device
+        if bucket is None:
+            buffer = upload(flat, device)
+        else:
+            if bucket not in self._buffers:
+                self._buffers[bucket] = torch.empty(end, dtype=torch.int32, device=device)
+            buffer = self._buffers[bucket].copy_(staged(flat, device), non_blocking=True)
+        return [buffer[section].view(shape) for section, shape in sections]
+
+
+def _samples(spans: list[Span]) -> list[tuple[int, int, int, int, int]]:
+    """For each sample: the token it follows, then the fields of `Samples`."""
+    samples, end = [], 0
+    for span in spans:
+        end += span.count
+        run = 1 + span.drafts
+        for choice in span.choices:
+            for back in range(span.drafts, -1, -1):
+                samples.append(
+                    (end - 1 - back, span.row, span.offset + span.count - back, choice, run)
+                )
+                run = 0
+    return samples

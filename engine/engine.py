@@ -1,0 +1,102 @@
+"""The step loop: the host schedules and enqueues one step while the device runs the one before."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from baton.engine.block_pool import BlockPool
+from baton.engine.config import EngineConfig
+from baton.engine.roster import Roster
+from baton.engine.scheduler import Scheduler, Step
+from baton.engine.sequence import Sequence
+from baton.engine.speculation.ngram import NgramProposer
+from baton.engine.speculation.policy import Speculator
+from baton.engine.speculation.proposer import Proposer
+from baton.engine.startup import LoadedModel
+from baton.kernels.rows import STOP_IDS_WIDTH
+from baton.proto.control import Generate, Load, Output
+from baton.proto.hashing import chain_root
+from baton.proto.steps import StepPlan, StepResult
+
+
+class Pending(Protocol):
+    def ready(self) -> bool: ...
+
+    def result(self) -> StepResult: ...
+
+
+class Engine:
+    """Use it from one thread."""
+
+    def __init__(
+        self, model: LoadedModel, config: EngineConfig, launch: Callable[[StepPlan], Pending]
+    ) -> None:
+        self.model, self._launch = model, launch
+        blocks = model.runner.rank.cache.blocks
+        self.pool = BlockPool(blocks, config.block_size, config.enable_prefix_caching)
+        self.roster = Roster(self.pool, model.rows)
+        proposer: Proposer = model.runner.drafter
+        if config.speculate in ("auto", "ngram") and not config.draft_model:
+            proposer = NgramProposer(config.draft_tokens)
+        self._scheduler = Scheduler(self.roster, model.budget, Speculator(proposer, model.costs))
+        self._in_flight: deque[tuple[Step, Pending]] = deque()
+
+    def sequence_for(self, request: Generate) -> Sequence:
+        """Raises ValueError if this model cannot serve the request."""
+        params, spec, context = request.params, self.model.spec, self.model.context
+        tokens = [*request.prompt, *request.output]
+        stop_ids = tuple({*params.stop_token_ids, *(() if params.ignore_eos else spec.eos_ids)})
+        if (largest := max(*tokens, *stop_ids, *params.logit_bias, 0)) >= spec.vocab_size:
+            raise ValueError(f"token id {largest} is outside the vocabulary of {spec.vocab_size}")
+        if len(stop_ids) > STOP_IDS_WIDTH:
+            raise ValueError(f"there are more than {STOP_IDS_WIDTH} stop tokens")
+        if len(request.output) >= params.max_tokens:
+            raise ValueError("the output is already max_tokens long")
+        if len(set(request.choices)) < len(request.choices):
+            raise ValueError("a choice is named twice")
+        seq = Sequence(
+            job=request.job,
+            choice=request.choices[0],
+            forks=request.choices[1:],
+            params=params,
+            tokens=tokens,
+            prompt_length=len(request.prompt),
+            stop_ids=stop_ids,
+            hash_root=chain_root(self.model.fingerprint),
+            hands_over=request.destination is not None,
+        )
+        if seq.limit > context:
+            raise ValueError(f"the maximum context length is {context} tokens, not {seq.limit}")
+        return seq
+
+    def advance(self) -> list[Output] | None:
+        """Launches one step, or reads one. None: there is nothing to do until something changes."""
+        flying = self._in_flight
+        # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
+        may_launch = not flying or (len(flying) == 1 and not flying[0][1].ready())
+        if may_launch and (step := self._scheduler.schedule()):
+            flying.append((step, self._launch(step.plan)))
+            return []
+        if not flying:
+            return None
+        step, pending = flying.popleft()
+        return self._scheduler.commit(step, pending.result())
+
+    def load(self) -> Load:
+        scheduler, roster, speculator = self._scheduler, self.roster, self._scheduler.speculator
+        queued = sum(len(seq.tokens) - seq.computed for seq in roster.waiting)
+        queued += sum(max(seq.prefill_end - seq.computed, 0) for seq in roster.running)
+        return Load(
+            running=len(roster.running),
+            waiting=roster.queued,
+            queued_tokens=queued,
+            blocks_total=self.pool.size,
+            blocks_held=self.pool.size - self.pool.free,
+            prefill_tokens=scheduler.prefill_tokens,
+            generated_tokens=scheduler.generated_tokens,
+            preemptions=roster.preemptions,
+            draft_tokens=sum(speculator.drafted_by_position),
+            accepted_tokens=sum(speculator.accepted_by_position),
+            drafted_by_position=speculator.drafted_by_position.copy(),
+            accepted_by_position=speculator.accepted_by_position.copy(),
+        )

@@ -1,0 +1,55 @@
+"""CUDA graphs: a function of a batch is recorded once for each bucket, and then replayed."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from baton.engine.batch import Batch
+
+
+def bucket_sizes(most: int) -> list[int]:
+    """Padding wastes at most a quarter, except where a step costs the same anyway."""
+    sizes = [1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128]
+    while sizes[-1] < most:
+        sizes.append(sizes[-1] + (32 if sizes[-1] < 256 else 64))
+    return [*(size for size in sizes if size < most), most]
+
+
+class Graphs:
+    """One rank's graphs. They share their scratch memory, because one runs at a time."""
+
+    def __init__(self) -> None:
+        self.buckets: list[int] = []  # none: everything runs eagerly
+        self._pool: tuple[int, int] | None = None
+
+    def stage(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`function(batch, *tensors)`, where the tensors are an earlier stage's for that bucket.
+
+        Recording runs the function twice, so a bucket's first batch must be all padding. A result
+        lasts until a stage that was recorded earlier runs.
+        """
+        recorded: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+
+        def run(batch: "Batch", *tensors: Tensor) -> Tensor:
+            if batch.bucket is None:
+                return function(batch, *tensors)
+            if batch.bucket not in recorded:
+                recorded[batch.bucket] = self._record(lambda: function(batch, *tensors))
+            graph, result = recorded[batch.bucket]
+            graph.replay()
+            return result
+
+        return run
+
+    def _record(self, call: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        call()  # compiling and allocating workspaces cannot be recorded
+        torch.cuda.current_stream().synchronize()
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        result = call()
+        graph.capture_end()
+        return graph, result

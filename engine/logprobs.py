@@ -1,0 +1,25 @@
+"""Log-probabilities, computed on the device and read when their step has ended."""
+
+import torch
+from torch import Tensor
+
+from baton.proto.sampling import MAX_LOGPROBS, Logprob
+
+_LOWEST = -9999.0  # JSON has no infinity
+
+
+class Scores:
+    """Of one token for each row of logits, and of the likeliest tokens there."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor) -> None:
+        logprobs = logits.log_softmax(-1, dtype=torch.float32).nan_to_num_(_LOWEST, neginf=_LOWEST)
+        top = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]))
+        own = logprobs.gather(1, tokens[:, None].long()).flatten()
+        self._host = [each.to("cpu", non_blocking=True) for each in (own, top.indices, top.values)]
+
+    def read(self, top_counts: list[int]) -> list[Logprob]:
+        rows = zip(*(each.tolist() for each in self._host), top_counts, strict=True)
+        return [Logprob(own, ids[:count], values[:count]) for own, ids, values, count in rows]
+
+    def __len__(self) -> int:
+        return len(self._host[0])

@@ -1,0 +1,60 @@
+"""How many blocks of KV a rank can afford."""
+
+import logging
+
+import psutil
+import torch
+
+from baton.engine.config import EngineConfig
+from baton.engine.rank import Rank
+from baton.proto.errors import SetupError
+
+GB = 10**9
+# What torch's allocator does not count: the CUDA context, kernels' code, graphs and libraries.
+_UNCOUNTED_BYTES = 1 * GB
+_CPU_POOL_BYTES = 2 * GB
+
+_log = logging.getLogger(__name__)
+
+
+def pool_blocks(rank: Rank, config: EngineConfig, useful_blocks: int, weight_bytes: int) -> int:
+    """Call this after the largest step has run. `useful_blocks` is the most that can be in use."""
+    block_bytes = rank.cache.block_bytes
+    if rank.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(rank.device)
+        # A step's scratch memory is needed once for eager steps, and at worst once more for graphs.
+        scratch = torch.cuda.memory_reserved(rank.device) - weight_bytes
+        graphs = 0 if config.enforce_eager else scratch
+        share = int(total * config.gpu_memory_utilization)
+        room = min(share - weight_bytes - scratch, free) - graphs - _UNCOUNTED_BYTES
+        budget = (
+            f"{share / GB:.1f} of the card's {total / GB:.1f} GB: "
+            f"{weight_bytes / GB:.1f} for weights, "
+            f"{(scratch + graphs + _UNCOUNTED_BYTES) / GB:.1f} for working"
+        )
+    else:
+        available = psutil.virtual_memory().available
+        room = min(_CPU_POOL_BYTES, available // 4, useful_blocks * block_bytes)
+        budget = f"{available / GB:.1f} GB available"
+
+    wishes = torch.zeros(rank.shard.size, dtype=torch.int64, device=rank.device)
+    wishes[rank.shard.rank] = config.num_blocks or room // block_bytes
+    blocks = int(rank.shard.sum(wishes).min())
+    if blocks < 1:
+        raise SetupError(
+            f"no memory is left for KV ({budget}): raise --gpu-memory-utilization, "
+            "or lower --max-num-batched-tokens or --max-num-seqs"
+        )
+    tokens, size = blocks * rank.block_size, blocks * block_bytes / GB
+    _log.info("memory: %s, %.2f GB for KV (%d blocks, %d tokens)", budget, size, blocks, tokens)
+    return blocks
+
+
+def fitting_context(config: EngineConfig, context: int, pool_tokens: int) -> int:
+    if context <= pool_tokens:
+        return context
+    problem = f"the KV pool does not hold a context of {context} tokens"
+    if config.max_model_len is not None:
+        raise SetupError(f"{problem}: --max-model-len {pool_tokens} would fit")
+    _log.warning("%s, so the context is %d, as with --max-model-len", problem, pool_tokens)
+    return pool_tokens

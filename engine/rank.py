@@ -1,0 +1,45 @@
+"""What the models on one device share: a target and its draft have the same rows and blocks."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from baton.engine.graphs import Graphs
+from baton.engine.row_table import RowTable
+from baton.kernels.backend import Kernels
+from baton.kernels.cache import Cache, Group
+from baton.models.parallel import Shard
+from baton.models.spec import ModelSpec
+from baton.proto.kv import GroupLayout
+from baton.proto.steps import Span
+
+
+@dataclass
+class Rank:
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    shard: Shard
+    table: RowTable
+    block_size: int
+    graphs: Graphs = field(default_factory=Graphs)
+    cache: Cache = field(init=False)  # made when the models have said what groups they need
+
+    @property
+    def processors(self) -> int:
+        if self.device.type != "cuda":
+            return 1
+        count: int = torch.cuda.get_device_properties(self.device).multi_processor_count
+        return count
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def kv_group(self, name: str, spec: ModelSpec) -> Group:
+        layout = GroupLayout(name, spec.layers, 2, spec.kv_heads, spec.head_dim, self.dtype_name)
+        return Group(layout, self.shard.heads(spec.heads, spec.kv_heads).kv)
+
+    def idle_decodes(self, count: int) -> list[Span]:
+        """Spans that cost what real ones with no context do, and change nothing."""
+        return [Span(self.table.idle_row, 0, 1, 1, (0,))] * count

@@ -1,0 +1,211 @@
+"""Which sequences wait, receive and run, and the blocks and rows that they hold. No tensors.
+
+    add ─► to_receive ─► receiving ─┐
+    add ─────────────────────► waiting ◄─► running ─► done
+
+A sequence may hold blocks while it waits: those it received, or those it shares with its fork.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain
+
+from baton.engine.block_pool import BlockPool
+from baton.engine.sequence import Sequence
+
+# So that the wait for other workers can never take all the memory from the work that is here.
+RESERVED_SHARE = 0.5
+# A newcomer must leave this many blocks for each sequence that may still need them.
+GROWTH_BLOCKS = 4
+
+
+class Roster:
+    def __init__(self, pool: BlockPool, rows: int) -> None:
+        self.pool, self._rows = pool, rows
+        self.to_receive: deque[Sequence] = deque()
+        self.receiving: dict[Sequence, None] = {}
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.preemptions = 0
+        self.changed = False  # set whenever a sequence comes or goes
+        self._free_rows = list(reversed(range(rows)))
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return chain(self.to_receive, self.receiving, self.waiting, self.running)
+
+    @property
+    def queued(self) -> int:
+        return len(self.to_receive) + len(self.receiving) + len(self.waiting)
+
+    def add(self, seq: Sequence) -> None:
+        (self.to_receive if seq.source else self.waiting).append(seq)
+        self.changed = True
+
+    def finish(self, seq: Sequence) -> None:
+        """Ends a sequence in any state. Call it again after each of its steps still in flight."""
+        if not seq.done:
+            seq.done = self.changed = True
+            if seq.row is not None:
+                del self.running[seq]
+            elif seq in self.receiving:
+                del self.receiving[seq]
+            else:
+                (self.to_receive if seq.source else self.waiting).remove(seq)
+        if not seq.fed:
+            self._strip(seq)
+
+    def fork(self, seq: Sequence, next_tokens: dict[int, int]) -> None:
+        """Queues a sequence for each choice, sharing the KV that `seq` has so far."""
+        for choice, token in reversed(next_tokens.items()):
+            fork = seq.fork(choice, token)
+            fork.blocks = seq.blocks[: self.pool.blocks_for(seq.computed)]
+            self.pool.hold(fork.blocks)
+            self.waiting.appendleft(fork)
+        self.changed = True
+
+    def stop_receiving(
+        self, seq: Sequence, arrived: int, next_tokens: dict[int, int] | None
+    ) -> None:
+        """Goes on from the KV that has arrived, and from any tokens that the source drew."""
+        if next_tokens is None:  # the last token must be fed here, to draw from its logits
+            arrived = 0 if seq.scores_prompt else min(arrived, len(seq.tokens) - 1)
+        seq.computed = arrived
+        self.publish(seq, arrived)
+        if next_tokens is not None:
+            self.fork(seq, next_tokens)
+            self.finish(seq)
+            return
+        self._keep_blocks(seq, self.pool.blocks_for(arrived))
+        seq.source = None
+        del self.receiving[seq]
+        self.waiting.appendleft(seq)
+        self.changed = True
+
+    def publish(self, seq: Sequence, valid_tokens: int) -> None:
+        while seq.published_blocks < valid_tokens // self.pool.block_size:
+            index = seq.published_blocks
+            self.pool.publish(seq.blocks[index], seq.update_hashes(), index)
+            seq.published_blocks += 1
+
+    def lacking(self, seq: Sequence, more_tokens: int) -> int:
+        """The blocks it needs before `more_tokens` can be fed."""
+        end = min(seq.computed + seq.fed + more_tokens, seq.limit - 1)
+        return max(self.pool.blocks_for(end) - len(seq.blocks), 0)
+
+    def make_room(self) -> bool:
+        """Frees the blocks that cost least to lose. False: wait for them. Nothing is in flight."""
+        if self._revoke():
+            return False
+        if not self._reclaim():
+            seq, _ = self.running.popitem()
+            self._preempt(seq)
+            self.waiting.appendleft(seq)
+        return True
+
+    def admit(self, tokens: int) -> tuple[list[Sequence], list[tuple[int, int]]]:
+        """Starts sequences in order, while memory lasts and fewer than `tokens` are owed to them.
+
+        Also returns the blocks to copy first. The caller then releases both of each pair.
+        """
+        admitted: list[Sequence] = []
+        copies: list[tuple[int, int]] = []
+        while self.waiting and self._free_rows:
+            seq = self.waiting[0]
+            if tokens <= 0 and not _only_decodes(seq):
+                break
+            if not self._take_blocks(seq, copies):
+                # With nothing running, no blocks would ever come free unless they are taken back.
+                if len(self._free_rows) == self._rows and not self._revoke() and self._reclaim():
+                    continue
+                return admitted, copies
+            self.running[self.waiting.popleft()] = None
+            seq.row, seq.mapped_blocks, seq.draft_lag = self._free_rows.pop(), 0, 1
+            seq.prefill_end = 0 if _only_decodes(seq) else len(seq.tokens)
+            tokens -= len(seq.tokens) - seq.computed
+            admitted.append(seq)
+        self._reserve()
+        return admitted, copies
+
+    def _reserve(self) -> None:
+        while self.to_receive and len(self.receiving) + len(self.waiting) < len(self._free_rows):
+            seq = self.to_receive[0]
+            reserved = sum(len(each.blocks) - each.published_blocks for each in self.receiving)
+            wanted = self.pool.blocks_for(len(seq.tokens))
+            if self.receiving and reserved + wanted > RESERVED_SHARE * self.pool.size:
+                return
+            if not self._take_blocks(seq, []):
+                return
+            self.receiving[self.to_receive.popleft()] = None
+            assert seq.source is not None
+            seq.source.begin()
+
+    def _take_blocks(self, seq: Sequence, copies: list[tuple[int, int]]) -> bool:
+        """Gives it blocks for all its tokens, or nothing."""
+        pool, hits = self.pool, []
+        if not seq.blocks and (seq.source or not seq.scores_prompt):
+            hits = pool.find(seq.update_hashes(), (len(seq.tokens) - 1) // pool.block_size)
+        tail = seq.computed // pool.block_size
+        borrows = tail < len(seq.blocks) and pool.is_shared(seq.blocks[tail])
+        new = pool.blocks_for(len(seq.tokens)) - len(seq.blocks) - len(hits)
+        idle_hits = sum(not pool.holders(block) for block in hits)
+        if new + borrows + idle_hits + (0 if seq.blocks else self._headroom()) > pool.free:
+            return False
+
+        if not seq.blocks:
+            pool.hold(hits)
+            seq.blocks, seq.published_blocks = hits, len(hits)
+            seq.computed = len(hits) * pool.block_size
+            if seq.cached_tokens is None:
+                seq.cached_tokens = seq.computed
+        if borrows:
+            original, seq.blocks[tail] = seq.blocks[tail], pool.allocate(1)[0]
+            pool.hold([seq.blocks[tail]])
+            copies.append((original, seq.blocks[tail]))
+        seq.blocks += pool.allocate(new)
+        return True
+
+    def _headroom(self) -> int:
+        return sum(
+            min(self.pool.blocks_for(seq.limit - 1) - len(seq.blocks), GROWTH_BLOCKS)
+            for seq in chain(self.running, self.receiving)
+        )
+
+    def _revoke(self) -> bool:
+        """Ends the newest reservation, if any. Its blocks come back when nobody may write them."""
+        if not self.receiving:
+            return False
+        source = next(reversed(self.receiving)).source
+        assert source is not None
+        self.preemptions += 1
+        source.give_up()
+        return True
+
+    def _reclaim(self) -> bool:
+        """Takes the blocks of one waiting sequence. False if none has any."""
+        seq = next((seq for seq in reversed(self.waiting) if seq.blocks), None)
+        if seq is not None:
+            self._preempt(seq)
+        return seq is not None
+
+    def _preempt(self, seq: Sequence) -> None:
+        self.preemptions += 1
+        self.changed = True
+        self._strip(seq)
+        seq.computed, seq.prompt_logprobs = 0, []
+
+    def _strip(self, seq: Sequence) -> None:
+        self._keep_blocks(seq, 0)
+        if seq.row is not None:
+            self._free_rows.append(seq.row)
+            seq.row = None
+
+    def _keep_blocks(self, seq: Sequence, count: int) -> None:
+        self.pool.release(seq.blocks[count:])
+        del seq.blocks[count:]
+
+
+def _only_decodes(seq: Sequence) -> bool:
+    """Whether all it lacks is the KV of a token that was just drawn."""
+    return seq.prompt_length <= seq.computed == len(seq.tokens) - 1 and not (
+        seq.forks or seq.hands_over
+    )

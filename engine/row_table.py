@@ -1,0 +1,93 @@
+"""The running sequences' state on the device, which changes by one upload a step."""
+
+import numpy as np
+import torch
+
+from baton.kernels.attention_plan import Ints
+from baton.kernels.cache import upload
+from baton.kernels.rows import MAX_RUN, STOP_IDS_WIDTH, Rows
+from baton.proto.sampling import MAX_LOGIT_BIASES
+from baton.proto.steps import NewRow, Patch, StepPlan
+
+_FLOAT_PARAMS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_FLOATS = {"temperature", "bias_values", *_FLOAT_PARAMS}
+_GREEDY_BELOW = 1e-5  # dividing by less would overflow
+
+
+class RowTable:
+    def __init__(
+        self, rows: int, context: int, block_size: int, vocab_size: int, device: torch.device
+    ) -> None:
+        self.idle_row = rows  # one more, which is never used, for padding to point at
+        self._vocab_size = vocab_size
+        vectors = {
+            "bias_ids": MAX_LOGIT_BIASES,
+            "bias_values": MAX_LOGIT_BIASES,
+            "stop_ids": STOP_IDS_WIDTH,
+            "block_table": -(-context // block_size),
+            "tokens": context + MAX_RUN,
+        }
+        self._columns, width = {}, 0
+        for name in Rows._fields:
+            self._columns[name] = width
+            width += vectors.get(name, 1)
+        self._table = torch.zeros(rows + 1, width, dtype=torch.int32, device=device)
+
+        views = {}
+        for name, start in self._columns.items():
+            table = self._table.view(torch.float32) if name in _FLOATS else self._table
+            views[name] = (
+                table[:, start : start + vectors[name]] if name in vectors else table[:, start]
+            )
+        self.rows = Rows(**views)
+        self.rows.stop_ids.fill_(-1)
+        for neutral in (self.rows.top_p, self.rows.repetition_penalty):
+            neutral.fill_(1)
+
+    def apply(self, plan: StepPlan) -> None:
+        writes = [write for new in plan.rows for write in self._new_row(new)]
+        writes += [self._write(p.row, "block_table", p.values, p.start) for p in plan.blocks]
+        if writes:
+            index, values = upload(np.concatenate(writes, axis=1), self._table.device)
+            self._table.view(-1)[index] = values
+        if plan.drafts:
+            self._write_drafts(plan.drafts)
+
+    def _write_drafts(self, patches: list[Patch]) -> None:
+        entries = [
+            (p.row, at, token) for p in patches for at, token in enumerate(p.values, p.start)
+        ]
+        row, position, token = upload(np.array(entries, np.int32), self._table.device).T
+        tokens = self.rows.tokens
+        ahead = position >= self.rows.length[row]
+        tokens[row, position] = torch.where(ahead, token, tokens[row, position])
+
+    def _new_row(self, new: NewRow) -> list[Ints]:
+        params = new.params
+        greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
+        seed_low, seed_high = np.array([params.seed], "<i8").view("<i4")
+        fields: dict[str, object] = {
+            "length": len(new.tokens),
+            "limit": new.limit,
+            "prompt_length": new.prompt_length,
+            "min_length": new.prompt_length + min(params.min_tokens, new.limit),
+            "seed_low": seed_low,
+            "seed_high": seed_high,
+            "temperature": 0 if greedy else params.temperature,
+            "top_k": params.top_k if params.top_k < self._vocab_size else 0,
+            **{name: getattr(params, name) for name in _FLOAT_PARAMS},
+            "num_biases": len(params.logit_bias),
+            "bias_ids": list(params.logit_bias),
+            "bias_values": list(params.logit_bias.values()),
+            "stop_ids": new.stop_ids + (-1,) * (STOP_IDS_WIDTH - len(new.stop_ids)),
+            "tokens": new.tokens,
+        }
+        return [self._write(new.row, name, value) for name, value in fields.items()]
+
+    def _write(self, row: int, name: str, value: object, start: int = 0) -> Ints:
+        """`[2, values]`: indices into the flattened table, and the bits to put there."""
+        bits = np.array(value, np.float32 if name in _FLOATS else np.int32, ndmin=1).view(np.int32)
+        write = np.empty((2, len(bits)), np.int32)
+        first = row * self._table.shape[1] + self._columns[name] + start
+        write[0], write[1] = np.arange(first, first + len(bits)), bits
+        return write

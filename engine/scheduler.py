@@ -1,0 +1,217 @@
+"""Decides what each step feeds to the model, and books what comes back. No tensors.
+
+A step is scheduled before the one ahead of it has been read. Steps are committed in order.
+"""
+
+from dataclasses import dataclass, field
+
+from baton.engine.roster import Roster
+from baton.engine.sequence import Sequence
+from baton.engine.speculation.policy import Speculator
+from baton.engine.speculation.proposer import Offer
+from baton.proto.control import Output
+from baton.proto.steps import NewRow, Patch, Span, StepPlan, StepResult
+
+MOST_ADAPTIVE_STEPS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    tokens: int
+    samples: int  # at least one for each row, and one request's choices
+    # Beside decodes, a step is kept short. Its tokens then count by their predicted time: one at
+    # the position `attention_parity` takes twice as long as one at the start.
+    tokens_beside_decodes: int
+    attention_parity: int
+    decode_steps: int | None = None
+
+
+@dataclass
+class Step:
+    plan: StepPlan
+    spans: list[Span]
+    seqs: list[Sequence]
+    offers: dict[Sequence, Offer]
+    lags: list[int] = field(default_factory=list)  # each sequence's `draft_lag` after this step
+
+
+class Scheduler:
+    def __init__(self, roster: Roster, budget: Budget, speculator: Speculator) -> None:
+        self.roster, self.speculator = roster, speculator
+        self.prefill_tokens = self.generated_tokens = 0
+        self._pool, self._budget = roster.pool, budget
+        self._in_flight = 0
+        self._run: list[Step] = []  # steps that need no scheduling, unless the roster changes
+
+    def schedule(self) -> Step | None:
+        """None if nothing can run until a step is committed or something happens outside."""
+        if self.roster.changed or not self._run:
+            self._run = self._plan_run()
+            self.roster.changed = False
+        if not self._run:
+            return None
+        step = self._run.pop()
+        for seq, span in zip(step.seqs, step.spans, strict=True):
+            seq.fed += span.count
+            seq.draws += bool(span.choices)
+            if not span.is_prompt:
+                seq.draft_lag = self.speculator.proposer.lag_after(seq.draft_lag, span.drafts)
+            step.lags.append(seq.draft_lag)
+        self._in_flight += 1
+        return step
+
+    def commit(self, step: Step, result: StepResult) -> list[Output]:
+        self._in_flight -= 1
+        self._pool.release([block for pair in step.plan.copies for block in pair])
+        self.speculator.note_time(step.spans, result.seconds)
+        outputs: list[Output] = []
+        sample = 0
+        for index, (seq, span) in enumerate(zip(step.seqs, step.spans, strict=True)):
+            seq.fed -= span.count
+            seq.draws -= bool(span.choices)
+            ended = seq.done
+            if span.is_prompt:
+                self.prefill_tokens += span.count
+                seq.computed += span.count
+                seq.prompt_logprobs += result.prompt_logprobs.get(index, [])
+                self.roster.publish(seq, seq.computed)
+            if span.choices and not seq.done:
+                if span.drafts:
+                    accepted = result.counts[sample] - 1
+                    self.speculator.note_outcome(seq, step.offers[seq], span.drafts, accepted)
+                ended = self._extend(seq, span, result, sample, outputs)
+                # A block is offered for reuse only when a draft model's part of it is there too.
+                self.roster.publish(seq, len(seq.tokens) - step.lags[index])
+            if ended:
+                self.roster.finish(seq)
+            sample += span.samples
+        self.generated_tokens += sum(len(output.tokens) for output in outputs)
+        return outputs
+
+    def _extend(
+        self, seq: Sequence, span: Span, result: StepResult, first: int, outputs: list[Output]
+    ) -> bool:
+        """Adds the outputs of one span's samples, and says whether the sequence ends here."""
+
+        def output(choice: int, start: int, count: int) -> Output:
+            samples = range(start, start + count)
+            logprobs = None if span.logprobs is None else [result.logprobs[at] for at in samples]
+            outputs.append(seq.output(choice, result.tokens[start : start + count], logprobs))
+            return outputs[-1]
+
+        own = output(seq.choice, first, result.counts[first])
+        if len(span.choices) > 1:
+            forks = [output(choice, first + at, 1) for at, choice in enumerate(seq.forks, 1)]
+            if not seq.hands_over:
+                self.roster.fork(seq, {f.choice: f.tokens[0] for f in forks if not f.finish})
+            seq.forks = ()
+        seq.tokens += own.tokens
+        seq.computed = len(seq.tokens) - 1
+        return own.finish is not None or seq.hands_over
+
+    def _plan_run(self) -> list[Step]:
+        """The next steps, the first one last."""
+        if not self._grow():
+            return []
+        running, budget = self.roster.running, self._budget
+        owed = sum(seq.prompt_left or seq.draws_left > 0 for seq in running)
+        admitted, copies = self.roster.admit(budget.tokens - owed)
+        decodes = [seq for seq in running if not seq.prompt_left and seq.draws_left > 0]
+        prompts = self._prompt_spans(len(decodes))
+        if not decodes and not prompts:
+            return []
+
+        tokens = len(decodes) + sum(span.count for span in prompts.values())
+        samples = len(decodes) + sum(span.samples for span in prompts.values())
+        room = min(budget.tokens - tokens, budget.samples - samples)
+        offers = self.speculator.choose(decodes, room, tokens, budget.decode_steps or 1)
+        steps = 1 if prompts else self._run_length(decodes, offers)
+        steps, offers = self._reserve_ahead(decodes, steps, offers)
+
+        seqs = [*decodes, *prompts]
+        spans = [*(self._decode_span(seq, offers.get(seq)) for seq in decodes), *prompts.values()]
+        plan = StepPlan(spans=spans, copies=copies, rows=[_new_row(seq) for seq in admitted])
+        for seq, span in zip(seqs, spans, strict=True):
+            if seq.mapped_blocks < len(seq.blocks):
+                plan.blocks.append(
+                    Patch(span.row, seq.mapped_blocks, seq.blocks[seq.mapped_blocks :])
+                )
+                seq.mapped_blocks = len(seq.blocks)
+            if seq in offers and offers[seq].tokens:
+                plan.drafts.append(Patch(span.row, len(seq.tokens), offers[seq].tokens))
+        plans = [*(StepPlan() for _ in range(steps - 1)), plan]
+        return [Step(each, spans, seqs, offers) for each in plans]
+
+    def _grow(self) -> bool:
+        """Finds a slot for every running sequence's next token. False: that has to wait."""
+        for seq in list(self.roster.running):
+            while seq.row is not None and (count := self.roster.lacking(seq, 1)):
+                if count <= self._pool.free:
+                    seq.blocks += self._pool.allocate(count)
+                elif self._in_flight or not self.roster.make_room():
+                    return False
+        return True
+
+    def _prompt_spans(self, decodes: int) -> dict[Sequence, Span]:
+        spans: dict[Sequence, Span] = {}
+        budget = self._budget
+        tokens, samples = budget.tokens - decodes, budget.samples - decodes
+        # However many decode, prompts keep some of the time.
+        time = max(budget.tokens_beside_decodes - decodes, budget.tokens_beside_decodes / 2)
+        for seq in self.roster.running:
+            if not (left := seq.prompt_left):
+                continue
+            start, count = len(seq.tokens) - left, min(left, tokens)
+            if decodes:
+                weight = 1 + start / budget.attention_parity
+                count = min(count, int(time / weight) if spans else max(int(time / weight), 1))
+                time -= count * weight
+            choices = (seq.choice, *seq.forks) if count == left else ()
+            if count <= 0 or len(choices) > samples:
+                break
+            tokens, samples = tokens - count, samples - len(choices)
+            assert seq.row is not None
+            span = spans[seq] = Span(seq.row, -left, count, start + count, choices, is_prompt=True)
+            span.logprobs = seq.params.logprobs
+            if seq.scores_prompt:
+                span.scored = seq.tokens[start + 1 : min(start + count + 1, seq.prompt_length)]
+                span.scored_top = seq.params.prompt_logprobs or 0
+        return spans
+
+    def _decode_span(self, seq: Sequence, offer: Offer | None) -> Span:
+        assert seq.row is not None
+        drafts = offer.drafts if offer else 0
+        context = seq.computed + seq.fed + 1 + drafts
+        span = Span(seq.row, -1, 1 + drafts, context, (seq.choice,), False, drafts)
+        span.logprobs = seq.params.logprobs
+        if drafts:  # enough for the later steps of a run too
+            span.draft_lag = max(seq.draft_lag, self.speculator.proposer.lag_after(0, drafts))
+        return span
+
+    def _run_length(self, decodes: list[Sequence], offers: dict[Sequence, Offer]) -> int:
+        if any(seq.draft_lag > offer.drafts + 1 for seq, offer in offers.items()):
+            return 1  # a draft model catches up once
+        # Scheduling costs in proportion to the batch, and drafts are best chosen afresh.
+        adaptive = 1 if offers else min(1 + len(decodes) // 4, MOST_ADAPTIVE_STEPS)
+        return min(self._budget.decode_steps or adaptive, *(seq.draws_left for seq in decodes))
+
+    def _reserve_ahead(
+        self, decodes: list[Sequence], steps: int, offers: dict[Sequence, Offer]
+    ) -> tuple[int, dict[Sequence, Offer]]:
+        """Takes blocks for a run. When memory is short, it gives up steps, and then drafts."""
+        while steps > 1 or offers:
+            sizes = [1 + offers[seq].drafts if seq in offers else 1 for seq in decodes]
+            counts = [
+                self.roster.lacking(s, steps * n) for s, n in zip(decodes, sizes, strict=True)
+            ]
+            if sum(counts) <= self._pool.free:
+                for seq, count in zip(decodes, counts, strict=True):
+                    seq.blocks += self._pool.allocate(count)
+                break
+            steps, offers = (steps // 2, offers) if steps > 1 else (1, {})
+        return steps, offers
+
+
+def _new_row(seq: Sequence) -> NewRow:
+    assert seq.row is not None
+    return NewRow(seq.row, seq.tokens, seq.prompt_length, seq.limit, seq.stop_ids, seq.params)

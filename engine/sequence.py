@@ -1,0 +1,110 @@
+"""One choice of one request, as the scheduler knows it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from baton.proto.control import FinishReason, Output
+from baton.proto.hashing import HASH_TOKENS, chain_hashes
+from baton.proto.sampling import Logprob, SamplingParams
+
+
+class Source(Protocol):
+    """Another worker, which computes a sequence's KV and its next token."""
+
+    def begin(self) -> None:
+        """The sequence's blocks are reserved. `Scheduler.stop_receiving` ends the wait."""
+
+    def give_up(self) -> None:
+        """The blocks are needed for something else. Calls `Scheduler.stop_receiving` at once."""
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence:
+    job: int
+    choice: int
+    params: SamplingParams
+    tokens: list[int]  # the prompt, then the output that the host has read
+    prompt_length: int
+    stop_ids: tuple[int, ...]
+    hash_root: bytes
+    # Other choices that draw their next token from the same logits, and then go their own way.
+    forks: tuple[int, ...] = ()
+    source: Source | None = None
+    hands_over: bool = False  # it ends here after one token, and goes on elsewhere
+
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+    published_blocks: int = 0
+    computed: int = 0  # tokens whose KV is known to be in `blocks`
+    done: bool = False
+
+    # While it runs. The host is ahead of the results, so it has only bounds on the device's state.
+    row: int | None = None
+    mapped_blocks: int = 0  # those in the device's block table
+    prefill_end: int = 0  # tokens before this are fed as a prompt
+    fed: int = 0  # tokens in steps that have not been read, drafts included
+    draws: int = 0  # such steps that add at least one token
+    draft_lag: int = 1
+    draft_record: tuple[float, float] = (0, 0)  # drafts accepted lately, and those expected to be
+    draft_index: Any = None  # the proposer's own notes
+
+    # For the first output.
+    started: bool = False
+    cached_tokens: int | None = None
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+
+    @property
+    def limit(self) -> int:
+        """The length at which it ends on this worker."""
+        if self.hands_over:
+            return len(self.tokens) + 1
+        return self.prompt_length + self.params.max_tokens
+
+    @property
+    def prompt_left(self) -> int:
+        return max(self.prefill_end - self.computed - self.fed, 0)
+
+    @property
+    def draws_left(self) -> int:
+        """The most steps that could still add a token, beyond those in flight."""
+        return self.limit - len(self.tokens) - self.draws
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.params.prompt_logprobs is not None and not self.started
+
+    def update_hashes(self) -> list[bytes]:
+        parent = self.hashes[-1] if self.hashes else self.hash_root
+        self.hashes += chain_hashes(parent, self.tokens[len(self.hashes) * HASH_TOKENS :])
+        return self.hashes
+
+    def output(self, choice: int, tokens: list[int], logprobs: list[Logprob] | None) -> Output:
+        """What to tell the client about `tokens`, which have not been appended yet."""
+        position = len(self.tokens) - self.prompt_length
+        finish: FinishReason | None = None
+        if tokens[-1] in self.stop_ids:
+            finish = "stop"
+        elif position + len(tokens) >= self.params.max_tokens:
+            finish = "length"
+        output = Output(self.job, choice, position, tokens, finish, logprobs)
+        if not self.started:
+            output.cached_tokens = self.cached_tokens
+            output.prompt_logprobs = self.prompt_logprobs if self.scores_prompt else None
+            self.started = True
+        return output
+
+    def fork(self, choice: int, token: int) -> "Sequence":
+        """The same tokens and one more. The caller takes a hold on the blocks for it."""
+        return Sequence(
+            job=self.job,
+            choice=choice,
+            params=self.params,
+            tokens=[*self.tokens, token],
+            prompt_length=self.prompt_length,
+            stop_ids=self.stop_ids,
+            hash_root=self.hash_root,
+            hashes=self.hashes.copy(),
+            published_blocks=self.published_blocks,
+            computed=self.computed,
+            started=True,
+        )

@@ -1,0 +1,1 @@
+"""Proposers, which draft tokens, and the policy that decides how many."""

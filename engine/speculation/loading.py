@@ -1,0 +1,72 @@
+"""Tells what kind of draft a checkpoint holds, checks that it fits its target, and loads it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from baton.engine.config import EngineConfig
+from baton.engine.rank import Rank
+from baton.engine.speculation.draft_model import ModelDrafter
+from baton.engine.speculation.drafter import Drafter
+from baton.engine.speculation.heads import EagleDrafter, MlpDrafter
+from baton.models.decoder import Decoder
+from baton.models.eagle import Eagle1, Eagle3
+from baton.models.layers import Loader
+from baton.models.mlp_speculator import MlpSpeculator
+from baton.models.spec import load_spec, read_config
+from baton.proto.errors import SetupError
+
+_NAMES = {"draft": "a draft model", "eagle": "an EAGLE head", "mlp": "an MLP speculator"}
+
+
+def load_drafter(
+    config: EngineConfig,
+    rank: Rank,
+    load: Loader,
+    folders: tuple[Path, Path],
+    target: Decoder,
+    context: int,
+) -> Drafter:
+    """`folders` are the target's and the draft's."""
+    raw, most = read_config(folders[1]), config.draft_tokens
+    kind = _kind(raw, load, config)
+    if config.speculate not in ("auto", kind):
+        raise SetupError(f"--speculate {config.speculate} was given, but it is {_NAMES[kind]}")
+    _require("vocabulary", raw.get("vocab_size"), target.spec.vocab_size)
+    if kind == "mlp":
+        _require("hidden size", raw.get("emb_dim"), target.spec.hidden_size)
+        if not isinstance(raw.get("n_predict"), int) or raw["n_predict"] < 1:
+            raise SetupError("its config.json lacks n_predict")
+        return MlpDrafter(rank, MlpSpeculator(load, raw, target.spec), target.spec, most)
+
+    spec = load_spec(folders[1])
+    if kind == "draft":
+        _require_same_tokens(*folders)
+        return ModelDrafter(rank, Decoder(load, spec, context), most)
+    _require("hidden size", spec.hidden_size, target.spec.hidden_size)
+    if "draft_vocab_size" not in raw:
+        return EagleDrafter(rank, Eagle1(load, spec, target, context), most)
+    if target.spec.layers < 3:
+        raise SetupError("an EAGLE-3 head needs a model of at least 3 layers")
+    return EagleDrafter(rank, Eagle3(load, spec, target, context, raw["draft_vocab_size"]), most)
+
+
+def _kind(raw: dict[str, Any], load: Loader, config: EngineConfig) -> str:
+    if raw.get("model_type") == "mlp_speculator":
+        return "mlp"
+    # A first EAGLE head's config is that of a whole model, so only its weights give it away.
+    unknowable = config.load_format == "dummy" and config.speculate == "eagle"
+    return "eagle" if "draft_vocab_size" in raw or load.has("fc.weight") or unknowable else "draft"
+
+
+def _require(what: str, own: object, wanted: int) -> None:
+    if own != wanted:
+        raise SetupError(f"its {what} is {own}, and the model's is {wanted}")
+
+
+def _require_same_tokens(target: Path, draft: Path) -> None:
+    files = [folder / "tokenizer.json" for folder in (target, draft)]
+    if all(file.exists() for file in files):
+        ours, theirs = (json.loads(file.read_bytes())["model"]["vocab"] for file in files)
+        if ours != theirs:
+            raise SetupError("its tokenizer gives tokens other ids than the model's does")

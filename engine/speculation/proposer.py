@@ -1,0 +1,27 @@
+"""The interface of everything that drafts tokens."""
+
+from typing import NamedTuple
+
+from baton.engine.sequence import Sequence
+
+
+class Offer(NamedTuple):
+    drafts: int  # for each step
+    # How good the grounds are, from 0 up. Each accepted draft counts as one more.
+    evidence: int = 0
+    # What the proposer expects after the tokens that the host knows, if it drafts on the host.
+    tokens: list[int] = []  # noqa: RUF012 (never changed)
+
+
+class Proposer:
+    """This base proposes nothing."""
+
+    most_drafts = 0
+
+    def offer(self, seq: Sequence, count: int, steps: int) -> Offer | None:
+        """Up to `count` drafts for each of the next `steps` steps."""
+        return None
+
+    def lag_after(self, lag: int, drafts: int) -> int:
+        """How many of a row's last tokens it has yet to read after a step with `drafts` drafts."""
+        return 1

@@ -1,0 +1,215 @@
+"""Loads a model onto one rank, sizes its pool, and runs every kind of step before any request."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from baton.engine.config import EngineConfig
+from baton.engine.graphs import bucket_sizes
+from baton.engine.memory import fitting_context, pool_blocks
+from baton.engine.rank import Rank
+from baton.engine.row_table import RowTable
+from baton.engine.runner import Runner, Stopwatch
+from baton.engine.scheduler import Budget
+from baton.engine.speculation.costs import Curve, StepCosts
+from baton.engine.speculation.drafter import Drafter
+from baton.engine.speculation.loading import load_drafter
+from baton.kernels.backend import kernels_for
+from baton.kernels.cache import Cache
+from baton.models.decoder import Decoder
+from baton.models.hub import Checkpoint, fetch_checkpoint
+from baton.models.layers import Loader
+from baton.models.parallel import Shard
+from baton.models.spec import ModelSpec, load_spec
+from baton.models.weights import RandomWeights, StoredWeights
+from baton.proto.errors import SetupError
+from baton.proto.hashing import tagged_digest
+from baton.proto.sampling import MAX_CHOICES, SamplingParams
+from baton.proto.steps import NewRow, Patch, Span, StepPlan
+
+# The prompt work that a step takes on while others wait for their next token.
+_SECONDS_BESIDE_DECODES = 0.028
+_LEAST_TOKENS_BESIDE_DECODES = 256
+_ATTENTION_EFFICIENCY = 0.7  # against that of the dense products
+_CPU_TIMED_SIZES = [1, 2, 4, 6, 8, 12, 16, 24, 32, 64]
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    runner: Runner
+    spec: ModelSpec
+    fingerprint: str  # of all that decides the KV of given tokens
+    context: int
+    rows: int
+    budget: Budget
+    costs: StepCosts | None  # measured only where they decide how much to draft
+
+
+def choose_device(name: str, rank: int = 0) -> torch.device:
+    """Ranks take consecutive cards, going round if there are too few."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
+        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if (first := int(index or 0)) >= (cards := torch.cuda.device_count()):
+        raise SetupError(f"--device {name} was given, but torch sees {cards} GPUs")
+    return torch.device("cuda", (first + rank) % cards)
+
+
+@torch.inference_mode()
+def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> LoadedModel:
+    """Every rank of a worker must call this. The calling thread must also run the steps."""
+    started, spec = time.monotonic(), load_spec(checkpoint.folder)
+    context = config.max_model_len or spec.context
+    if context > spec.context:
+        raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
+    device = choose_device(config.device, shard.rank)
+    gpu = device.type == "cuda"
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    if gpu:
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+
+    tokens = config.max_num_batched_tokens or (8192 if gpu else 512)
+    rows = min(config.max_num_seqs or (256 if gpu else 32), tokens)
+    samples = rows + max(rows, MAX_CHOICES)
+    table = RowTable(rows, context, config.block_size, spec.vocab_size, device)
+    rank = Rank(
+        device, _dtype(config, spec, gpu), kernels_for(device), shard, table, config.block_size
+    )
+    try:
+        runner, fingerprint = _load_runner(checkpoint, spec, config, rank, context)
+        _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
+        useful_blocks = 2 * rows * -(-context // config.block_size)
+        _allocate_pool(runner, config, tokens, samples, useful_blocks)
+        context = fitting_context(config, context, rank.cache.blocks * config.block_size)
+        if gpu and not config.enforce_eager and shard.can_be_recorded:
+            rank.graphs.buckets = bucket_sizes(min(samples, tokens))
+        _rehearse(runner)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
+
+    budget = Budget(
+        tokens=tokens,
+        samples=samples,
+        tokens_beside_decodes=_tokens_beside_decodes(runner, tokens),
+        attention_parity=_attention_parity(spec),
+        decode_steps=config.decode_steps,
+    )
+    costs = _measure_costs(runner, min(samples, tokens)) if config.speculate == "auto" else None
+    _log.info("warmed up after %.1f s", time.monotonic() - started)
+    return LoadedModel(runner, spec, fingerprint, context, rows, budget, costs)
+
+
+def _dtype(config: EngineConfig, spec: ModelSpec, gpu: bool) -> torch.dtype:
+    fitting = ("float16" if spec.dtype == "float16" else "bfloat16") if gpu else "float32"
+    dtype: torch.dtype = getattr(torch, fitting if config.dtype == "auto" else config.dtype)
+    return dtype
+
+
+def _load_runner(
+    checkpoint: Checkpoint, spec: ModelSpec, config: EngineConfig, rank: Rank, context: int
+) -> tuple[Runner, str]:
+    real, identity = config.load_format != "dummy", {"dtype": rank.dtype_name}
+
+    def loader(role: str, source: Checkpoint) -> Loader:
+        where = (rank.device, rank.dtype)
+        weights = StoredWeights(source.folder, *where) if real else RandomWeights(*where)
+        identity[role] = f"{source.config_digest} {source.commit} {weights.digest()}"
+        return Loader(weights, rank.kernels, rank.shard)
+
+    model, drafter = Decoder(loader("target", checkpoint), spec, context), Drafter()
+    if config.draft_model and config.speculate != "off":
+        draft = fetch_checkpoint(config.draft_model, weights=real)
+        folders = (checkpoint.folder, draft.folder)
+        try:
+            drafter = load_drafter(config, rank, loader("draft", draft), folders, model, context)
+        except SetupError as error:
+            raise SetupError(f"cannot draft with {draft.name}: {error}") from error
+    rank.cache = Cache(
+        [rank.kv_group("target", spec), *drafter.groups], rank.block_size, rank.device
+    )
+    return Runner(rank, model, drafter), tagged_digest(**identity).hex()
+
+
+def _allocate_pool(
+    runner: Runner, config: EngineConfig, tokens: int, samples: int, useful_blocks: int
+) -> None:
+    rank, weight_bytes = runner.rank, 0
+    if rank.device.type == "cuda":
+        torch.cuda.empty_cache()
+        weight_bytes = torch.cuda.memory_reserved()
+        largest = Span(rank.table.idle_row, 0, tokens, 1, (0,) * samples, is_prompt=True)
+        runner.launch(StepPlan([largest])).result()
+    rank.cache.allocate(pool_blocks(rank, config, useful_blocks, weight_bytes))
+
+
+def _rehearse(runner: Runner) -> None:
+    """Compiles every kernel and records every graph. The largest go first, to share memory."""
+    rank, idle = runner.rank, runner.rank.table.idle_row
+    for size in reversed(rank.graphs.buckets):
+        runner.launch(StepPlan(rank.idle_decodes(size)))
+    for size in reversed(rank.graphs.buckets):
+        runner.drafter.rehearse(size)
+    everything = StepPlan(
+        spans=[
+            Span(idle, 0, 1, 4096, (0,), logprobs=0),
+            Span(idle, 0, 32, 32, (0,), is_prompt=True, scored=[0]),
+        ],
+        rows=[NewRow(idle, [], 0, 0, (), SamplingParams(max_tokens=1, temperature=0))],
+        drafts=[Patch(idle, 0, [0])],
+        copies=[(0, 0)],
+    )
+    runner.launch(everything).result()
+    if rank.device.type == "cuda":
+        # Eager steps have products of other shapes, whose kernels are loaded on first use.
+        for count in (1, 8, 17, 48, 100, 200, 400, 800, 1600):
+            runner.launch(StepPlan([Span(idle, 0, count, 4096, (0,), is_prompt=True)])).result()
+
+
+def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:
+    times = []
+    for _ in range(tries):
+        watch = Stopwatch(rank.device)
+        work()
+        watch.stop()
+        times.append(watch.seconds())
+    return min(times)
+
+
+def _tokens_beside_decodes(runner: Runner, tokens: int) -> int:
+    if runner.rank.device.type != "cuda":
+        return _LEAST_TOKENS_BESIDE_DECODES
+    plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
+    rate = tokens / _seconds(runner.rank, lambda: runner.launch(plan))
+    return max(round(rate * _SECONDS_BESIDE_DECODES / 128) * 128, _LEAST_TOKENS_BESIDE_DECODES)
+
+
+def _attention_parity(spec: ModelSpec) -> int:
+    """The position at which a token's attention takes as long as its products."""
+    flops_a_key = 4 * spec.layers * spec.heads * spec.head_dim
+    return int(2 * spec.parameter_count * _ATTENTION_EFFICIENCY / flops_a_key)
+
+
+def _measure_costs(runner: Runner, most: int) -> StepCosts:
+    forward: dict[int, float] = {}
+    draft_pass: dict[int, float] = {}
+    rank = runner.rank
+    gpu = rank.device.type == "cuda"
+    sizes = bucket_sizes(most) if gpu else [size for size in _CPU_TIMED_SIZES if size <= most]
+    # Sizes take turns, so that a passing disturbance cannot spoil all tries of one.
+    for size in sizes * 3:
+        plan, passes = StepPlan(rank.idle_decodes(size)), []
+        step = _seconds(rank, lambda: runner.launch(plan), 1)  # noqa: B023
+        drafting = _seconds(rank, lambda: passes.append(runner.drafter.rehearse(size)), 1)  # noqa: B023
+        forward[size] = min(step, forward.get(size, step))
+        one = drafting / passes[0] if passes[0] else 0
+        draft_pass[size] = min(one, draft_pass.get(size, one))
+    return StepCosts(Curve(forward), Curve(draft_pass))

@@ -1,0 +1,83 @@
+"""One rank's pool of KV: a tensor for each group, all indexed by the same block numbers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.proto.kv import GroupLayout
+
+
+class Group(NamedTuple):
+    layout: GroupLayout
+    heads: range  # those that this rank holds
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.layout.dtype)
+        return dtype
+
+    @property
+    def head_bytes(self) -> int:
+        """For one token."""
+        layout = self.layout
+        return layout.layers * layout.planes * layout.head_dim * self.dtype.itemsize
+
+    def shape(self, blocks: int, block_size: int) -> tuple[int, ...]:
+        """Of a pool of `blocks` usable blocks, after the one that takes the padding."""
+        layout = self.layout
+        return (
+            layout.layers,
+            layout.planes,
+            blocks + 1,
+            len(self.heads),
+            block_size,
+            layout.head_dim,
+        )
+
+
+class Cache:
+    """It starts with no usable block, so that a trial step can show how much memory is left."""
+
+    def __init__(self, groups: Sequence[Group], block_size: int, device: torch.device) -> None:
+        self.groups, self.block_size, self.device = tuple(groups), block_size, device
+        self.allocate(0)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[[group.layout.name for group in self.groups].index(name)]
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block_size * sum(group.head_bytes * len(group.heads) for group in self.groups)
+
+    def allocate(self, blocks: int) -> None:
+        self.blocks = blocks
+        self.tensors = [
+            torch.empty(group.shape(blocks, self.block_size), dtype=group.dtype, device=self.device)
+            for group in self.groups
+        ]
+
+    def heads(self, group: int, heads: range) -> Tensor:
+        """A view of some heads of a group, which are numbered across all ranks."""
+        first = heads.start - self.groups[group].heads.start
+        return self.tensors[group].narrow(3, first, len(heads))
+
+
+def slots_of(blocks: Sequence[int], block_size: int, tokens: range) -> NDArray[np.int32]:
+    """Where `tokens` lie. `blocks` starts with the block of the first of them."""
+    offsets = np.arange(len(tokens), dtype=np.int32) + tokens.start % block_size
+    slots = np.array(blocks, np.int32)[offsets // block_size] * block_size + offsets % block_size
+    return slots.astype(np.int32)
+
+
+def staged(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A host tensor that can be copied to `device` without waiting for it."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)

@@ -1,0 +1,89 @@
+"""Pushes KV from one rank's pool. Each receiver has its own thread, so none holds up another."""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+import torch
+import zmq
+
+from baton.kv_transfer.connector import Connector, Pool
+from baton.kv_transfer.lane import Lane, Load
+from baton.kv_transfer.plan import plan_shares
+from baton.proto.kv import Endpoint
+from baton.proto.ranks import Event, Send, Sent
+
+_IDLE_CHECK_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+_Queue = SimpleQueue[tuple[Load, Callable[[str | None], None]]]
+
+
+class Sender:
+    def __init__(
+        self,
+        pool: Pool,
+        connectors: list[Connector],
+        rank: int,
+        timeout: float,
+        notify: Callable[[Event], None],
+    ) -> None:
+        self._pool, self._connectors, self._rank = pool, connectors, rank
+        self._timeout, self._notify = timeout, notify
+        self._queues: dict[Endpoint, _Queue] = {}
+        self._lock = threading.RLock()
+
+    def send(self, send: Send) -> None:
+        """From the thread that launches steps. Exactly one `Sent` follows."""
+        shares = plan_shares(send.own_ranks, send.destination.ranks)
+        shares = [share for share in shares if share.sender == self._rank]
+        receivers, computed = {share.receiver for share in shares}, self._pool.mark()
+        errors: list[str | None] = []
+
+        def done(error: str | None) -> None:
+            with self._lock:
+                errors.append(error)
+                if len(errors) > len(receivers):
+                    self._notify(
+                        Sent(send.job, self._rank, send.end, next(filter(None, errors), None))
+                    )
+
+        with self._lock:
+            for receiver in receivers:
+                load = Load(send, [each for each in shares if each.receiver == receiver], computed)
+                self._queue_for(send.destination.ranks[receiver]).put((load, done))
+        done(None)  # this call counts as one of the parts, which covers having nothing to send
+
+    def _queue_for(self, receiver: Endpoint) -> _Queue:
+        if receiver not in self._queues:
+            queue = self._queues[receiver] = SimpleQueue()
+            threading.Thread(target=self._serve, args=(receiver, queue), daemon=True).start()
+        return self._queues[receiver]
+
+    @torch.inference_mode()
+    def _serve(self, receiver: Endpoint, queue: _Queue) -> None:
+        self._pool.enter_thread()
+        lane, unfinished, why = Lane(self._pool, self._timeout), [], "it has disconnected"
+        try:
+            lane.open(receiver, self._connectors)
+            while True:
+                try:
+                    load, done = queue.get(timeout=_IDLE_CHECK_SECONDS)
+                except Empty:
+                    if lane.connected:
+                        continue
+                    break
+                unfinished = [done]
+                done(None if lane.carry(load) else "the receiver has given up")
+                unfinished = []
+        except Exception as error:  # whatever a peer causes, the blocks must be let go
+            why = "it takes no data" if isinstance(error, zmq.Again) else str(error)
+            _log.warning("cannot send KV to %s: %s", receiver.address, why)
+        with self._lock:
+            del self._queues[receiver]
+        while not queue.empty():
+            unfinished.append(queue.get()[1])
+        for done in unfinished:
+            done(f"cannot send KV to {receiver.address}: {why}")
+        lane.close()

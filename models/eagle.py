@@ -1,0 +1,99 @@
+"""EAGLE and EAGLE-3 heads, in the layouts that their makers publish.
+
+A head reads each token together with the state before it. Its makers put that pair at the state's
+position; here it is at the token's, so that a block of its KV depends on no later token. Rotary
+attention sees only differences of position, so the result is the same once position 0 is hidden.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from baton.models.decoder import Decoder, Layer
+from baton.models.layers import ColumnLinear, Embedding, Loader, Norm, Tokens, rotation_table
+from baton.models.spec import ModelSpec
+
+
+class Eagle(ABC):
+    taps: tuple[int, ...] = ()
+
+    def __init__(self, load: Loader, spec: ModelSpec, target: Decoder) -> None:
+        self.spec, self._target, self._embed = spec, target, target.embed
+        if load.has("embed_tokens.weight"):
+            self._embed = Embedding(load / "embed_tokens", spec.vocab_size, spec.hidden_size)
+
+    @abstractmethod
+    def condense(self, final: Tensor, tapped: list[Tensor]) -> Tensor:
+        """The state that the head reads, from the target's."""
+
+    @abstractmethod
+    def __call__(self, tokens: Tokens, before: Tensor, cache: Tensor) -> Tensor:
+        """Its guess at each token's state."""
+
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor: ...
+
+
+class Eagle1(Eagle):
+    """Also EAGLE-2, which differs only in how drafts are arranged."""
+
+    def __init__(self, load: Loader, spec: ModelSpec, target: Decoder, context: int) -> None:
+        super().__init__(load, spec, target)
+        hidden, rotations = spec.hidden_size, rotation_table(spec, context, load.weights.device)
+        self._mix = ColumnLinear.whole(load, "fc", 2 * hidden, hidden, bias=load.has("fc.bias"))
+        parts = [load / f"layers.{index}" for index in range(spec.layers)]
+        self._layers = [Layer.load(part, spec, rotations, hidden) for part in parts]
+        self._norms = [None, *(Norm(part / "input_layernorm", spec) for part in parts[1:])]
+
+    def condense(self, final: Tensor, tapped: list[Tensor]) -> Tensor:
+        return final
+
+    def __call__(self, tokens: Tokens, before: Tensor, cache: Tensor) -> Tensor:
+        state = self._mix(torch.cat((self._embed(tokens.ids), before), dim=-1))
+        for norm, layer, planes in zip(self._norms, self._layers, cache, strict=True):
+            state = _through(layer, norm(state)[0] if norm else state, state, tokens, planes)
+        return state
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._target.unembed(states)
+
+
+class Eagle3(Eagle):
+    def __init__(
+        self, load: Loader, spec: ModelSpec, target: Decoder, context: int, known: int
+    ) -> None:
+        super().__init__(load, spec, target)
+        hidden, depth, part = spec.hidden_size, target.spec.layers, load / "midlayer"
+        self.taps = (2, depth // 2, depth - 3)
+        self._fuse = ColumnLinear.whole(load, "fc", 3 * hidden, hidden)
+        self._token_norm = Norm(part / "input_layernorm", spec)
+        self._state_norm = Norm(part / "hidden_norm", spec)
+        rotations = rotation_table(spec, context, load.weights.device)
+        self._layer = Layer.load(part, spec, rotations, 2 * hidden)
+        self._final_norm = Norm(load / "norm", spec)
+        # It scores the `known` commonest tokens. `d2t` holds how far each one's real id lies ahead.
+        self._unembed = ColumnLinear.whole(load, "lm_head", hidden, known)
+        self._ids = torch.arange(known, device=load.weights.device)
+        if load.has("d2t"):
+            self._ids += load.read("d2t", (known,))
+
+    def condense(self, final: Tensor, tapped: list[Tensor]) -> Tensor:
+        return self._fuse(torch.cat(tapped, dim=-1))
+
+    def __call__(self, tokens: Tokens, before: Tensor, cache: Tensor) -> Tensor:
+        parts = (self._token_norm(self._embed(tokens.ids))[0], self._state_norm(before)[0])
+        return _through(self._layer, torch.cat(parts, dim=-1), before, tokens, cache[0])
+
+    def logits(self, states: Tensor) -> Tensor:
+        known = self._unembed(self._final_norm(states)[0])
+        logits = known.new_full((len(known), self.spec.vocab_size), -torch.inf)
+        return logits.index_copy_(1, self._ids, known)
+
+
+def _through(layer: Layer, x: Tensor, residual: Tensor, tokens: Tokens, cache: Tensor) -> Tensor:
+    queries = layer.attention.store(x, tokens, cache)
+    x, residual = layer.finish(
+        layer.attention.attend(queries, tokens, cache, first_key=1), residual
+    )
+    return x + residual

@@ -1,0 +1,106 @@
+"""Where parameters come from. Each is read when asked for, and only the part that is asked for."""
+
+import hashlib
+import zlib
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from baton.models.spec import read_config
+from baton.proto.errors import SetupError
+
+_INDEX = "model.safetensors.index.json"
+
+
+class Weights(ABC):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0
+    ) -> Tensor:
+        """The indices `part` along `dim` of a parameter whose whole shape must be `shape`."""
+        index = (slice(None),) * dim + (
+            slice(None) if part is None else slice(part.start, part.stop),
+        )
+        tensor = self._open(name, shape)[index]
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        # A copy, so that nothing stays mapped to a file that may be replaced.
+        copy: Tensor = tensor.to(self.device, dtype, copy=True).contiguous()
+        return copy
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Tells these weights from others of the same shape."""
+
+    @abstractmethod
+    def _open(self, name: str, shape: tuple[int, ...]) -> Any:
+        """Something that gives a tensor when sliced."""
+
+
+class RandomWeights(Weights):
+    """Seeded by name, so that every worker and rank has the same model."""
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def digest(self) -> str:
+        return f"random on {self.device.type}"
+
+    def _open(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
+        if len(shape) == 1:
+            return tensor.fill_(name.endswith("weight"))
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.normal_(std=0.02, generator=generator)
+
+
+class StoredWeights(Weights):
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._folder = folder
+        try:
+            self._tensors = _open_tensors(folder)
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise SetupError(f"cannot read the weights in {folder}: {error}") from error
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def digest(self) -> str:
+        """Of the first and last row of every tensor: reading all would double the load time."""
+        digest = hashlib.sha256()
+        for name, (shape, tensor) in sorted(self._tensors.items()):
+            for row in (0, shape[0] - 1) if shape else ():
+                digest.update(name.encode() + tensor[row : row + 1].float().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _open(self, name: str, shape: tuple[int, ...]) -> Any:
+        if name not in self._tensors:
+            raise SetupError(f"the weights in {self._folder} lack {name}")
+        stored, tensor = self._tensors[name]
+        if stored != shape:
+            raise SetupError(f"{name} in {self._folder} is {list(stored)}, not {list(shape)}")
+        return tensor
+
+
+def _open_tensors(folder: Path) -> dict[str, tuple[tuple[int, ...], Any]]:
+    if (folder / _INDEX).exists():
+        names = set(read_config(folder, _INDEX).get("weight_map", {}).values())
+    elif (folder / "model.safetensors").exists():
+        names = {"model.safetensors"}
+    elif (pickled := folder / "pytorch_model.bin").exists():  # as most EAGLE heads are published
+        loaded = torch.load(pickled, map_location="cpu", weights_only=True, mmap=True)
+        return {name: (tuple(tensor.shape), tensor) for name, tensor in loaded.items()}
+    else:
+        raise SetupError(f"{folder} has no model.safetensors; --load-format dummy needs none")
+    files: list[Any] = [safe_open(folder / name, "pt") for name in sorted(names)]
+    slices = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
+    return {name: (tuple(each.get_shape()), each) for name, each in slices.items()}

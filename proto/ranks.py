@@ -1,0 +1,67 @@
+"""Messages between the first rank of a worker, which schedules, and each of its ranks."""
+
+from msgspec import Struct
+
+from baton.proto.kv import Destination, Endpoint
+from baton.proto.steps import StepPlan
+
+
+class Expect(Struct, frozen=True, tag=True):
+    """Take a transfer's tokens into `blocks`, which start with the block of `start`."""
+
+    job: int
+    start: int
+    end: int
+    blocks: list[int]
+
+
+class Forget(Struct, frozen=True, tag=True):
+    """Take no more of a transfer."""
+
+    job: int
+
+
+class Send(Struct, frozen=True, tag=True):
+    """Push tokens from `blocks` when the steps launched so far have ended."""
+
+    job: int
+    start: int
+    end: int
+    blocks: list[int]
+    destination: Destination
+    own_ranks: tuple[Endpoint, ...]
+
+
+class Arrived(Struct, frozen=True, tag=True):
+    """The rank has all tokens before `end`. The first of these answers `Expect`."""
+
+    job: int
+    rank: int
+    end: int
+    size: int = 0  # bytes since the last of these
+
+
+class Released(Struct, frozen=True, tag=True):
+    """Answers `Forget`, and comes again whenever `unsafe` shrinks."""
+
+    job: int
+    rank: int
+    unsafe: list[int]  # blocks that a sender may still write
+
+
+class Sent(Struct, frozen=True, tag=True):
+    """The rank no longer reads the blocks of the `Send` that ends at `end`."""
+
+    job: int
+    rank: int
+    end: int
+    error: str | None = None
+
+
+class Dropped(Struct, frozen=True, tag=True):
+    """A malformed frame came to a data socket."""
+
+
+TransferCommand = Expect | Forget | Send
+Command = StepPlan | TransferCommand
+Event = Arrived | Released | Sent | Dropped

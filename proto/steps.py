@@ -1,0 +1,63 @@
+"""What the scheduler asks of the ranks that run a model, and what it gets back."""
+
+from msgspec import Struct, field
+
+from baton.proto.sampling import Logprob, SamplingParams
+
+
+class NewRow(Struct, array_like=True):
+    """A sequence takes over a row of the state on the device."""
+
+    row: int
+    tokens: list[int]
+    prompt_length: int
+    limit: int
+    stop_ids: tuple[int, ...]
+    params: SamplingParams
+
+
+class Patch(Struct, array_like=True):
+    """Consecutive entries of one row's block table, or of its tokens."""
+
+    row: int
+    start: int
+    values: list[int]
+
+
+class Span(Struct, array_like=True, gc=False):
+    """Consecutive tokens of one row that a step feeds to the model."""
+
+    row: int
+    offset: int  # of the first token, from the row's length on the device
+    count: int
+    context: int  # an upper bound on the last token's position + 1
+    # Who draws the next token. The first of them extends the row; none does inside a prompt.
+    choices: tuple[int, ...] = ()
+    is_prompt: bool = False
+    drafts: int = 0  # how many of the tokens are drafts, each of which is sampled after too
+    draft_lag: int = 1  # the row's last tokens that a proposer must read before it drafts
+    logprobs: int | None = None
+    scored: list[int] = field(default_factory=list)  # next prompt tokens, for their logprobs
+    scored_top: int = 0
+
+    @property
+    def samples(self) -> int:
+        return len(self.choices) + self.drafts
+
+
+class StepPlan(Struct, tag=True):
+    spans: list[Span] = []  # none: those of the last step again
+    rows: list[NewRow] = []
+    blocks: list[Patch] = []
+    drafts: list[Patch] = []  # the device ignores those that its tokens have overtaken
+    copies: list[tuple[int, int]] = []  # from block, to block
+
+
+class StepResult(Struct):
+    """`tokens`, `counts` and `logprobs` go by sample, in the order of the spans."""
+
+    tokens: list[int]
+    counts: list[int]  # at a span's first sample: how many tokens its row gained
+    seconds: float  # on the device
+    logprobs: dict[int, Logprob] = {}
+    prompt_logprobs: dict[int, list[Logprob]] = {}  # by span

@@ -1,0 +1,115 @@
+"""A worker's control socket: who owns which job, and whether they still want it.
+
+It runs on an event loop in its own thread, so that a long step does not look like a death.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import zmq
+import zmq.asyncio
+
+from baton.proto.codec import BadFrameError, Decoder, encode
+from baton.proto.control import Cancel, Generate, Ping, Report, Status, ToWorker
+from baton.services.link import QUEUED_MESSAGES
+
+MAX_FRAME_BYTES = 64 * 2**20
+CLIENT_TIMEOUT_SECONDS = 10
+
+_log = logging.getLogger(__name__)
+_decoder: Decoder[ToWorker] = Decoder(ToWorker)
+
+
+def control_socket() -> zmq.Socket[bytes]:
+    """For the caller to bind."""
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+    socket.router_handover = True  # a client that reconnects keeps its jobs
+    socket.maxmsgsize, socket.hwm = MAX_FRAME_BYTES, QUEUED_MESSAGES
+    return socket
+
+
+@dataclass
+class _Client:
+    jobs: set[int] = field(default_factory=set)
+    # Counted in ticks, not by the clock: a pause of this process must not condemn its clients.
+    silent_seconds: int = 0
+
+
+class ControlServer:
+    """Every job that it passes to `submit` must get one `Ended` through `deliver`."""
+
+    def __init__(
+        self,
+        socket: zmq.Socket[bytes],
+        submit: Callable[[Generate | Cancel], None],
+        status: Callable[[], Status],
+    ) -> None:
+        self.dropped_frames = 0
+        self._socket, self._submit, self._status = socket, submit, status
+        self._waiter = zmq.asyncio.Socket.from_socket(socket)
+        self._clients: dict[bytes, _Client] = defaultdict(_Client)
+        self._owners: dict[int, bytes] = {}
+
+    async def serve(self) -> None:
+        await asyncio.gather(self._read(), self._expire())
+
+    def deliver(self, report: Report) -> None:
+        reports: dict[bytes, Report] = defaultdict(Report)
+        for output in report.outputs:
+            if (owner := self._owners.get(output.job)) is not None:
+                reports[owner].outputs.append(output)
+        for ended in report.ended:
+            if (owner := self._owners.pop(ended.job, None)) is not None:
+                self._clients[owner].jobs.discard(ended.job)
+                reports[owner].ended.append(ended)
+        for owner, own_report in reports.items():
+            self._send(owner, own_report)
+
+    def _send(self, client: bytes, message: Report | Status) -> None:
+        # A ROUTER never blocks. What it drops, the client misses by position or learns by ping.
+        self._waiter.send_multipart([client, encode(message)], zmq.NOBLOCK)
+
+    async def _read(self) -> None:
+        while True:
+            client, *frames = await self._waiter.recv_multipart()
+            try:
+                if len(frames) != 1:
+                    raise BadFrameError(f"a message has {len(frames)} frames")
+                self._handle(client, _decoder.decode(frames[0]))
+            except BadFrameError as error:
+                self.dropped_frames += 1
+                _log.debug("dropped a frame on the control socket: %s", error)
+
+    def _handle(self, name: bytes, message: ToWorker) -> None:
+        client = self._clients[name]
+        client.silent_seconds = 0
+        if isinstance(message, Ping):
+            self._disown(client, client.jobs.difference(message.jobs))
+            status = self._status()
+            unknown = [job for job in message.jobs if job not in client.jobs]
+            self._send(name, Status(status.worker, status.state, status.load, unknown))
+        elif isinstance(message, Generate):
+            if message.job in self._owners:
+                raise BadFrameError("its job is running already")
+            self._owners[message.job] = name
+            client.jobs.add(message.job)
+            self._submit(message)
+        elif message.job in client.jobs:
+            self._submit(message)
+
+    async def _expire(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for name, client in list(self._clients.items()):
+                client.silent_seconds += 1
+                if client.silent_seconds > CLIENT_TIMEOUT_SECONDS:
+                    self._disown(client, set(client.jobs))
+                    del self._clients[name]
+
+    def _disown(self, client: _Client, jobs: set[int]) -> None:
+        client.jobs -= jobs
+        for job in jobs:
+            self._submit(Cancel(job))

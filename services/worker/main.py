@@ -1,0 +1,84 @@
+"""Starts a worker. Every role runs the same engine; a role only says what the router sends."""
+
+import gc
+import logging
+import os
+import secrets
+import signal
+import sys
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import NoReturn
+
+from baton.engine.config import EngineConfig
+from baton.models.hub import fetch_checkpoint
+from baton.proto.codec import PROTOCOL_VERSION
+from baton.proto.control import Role
+from baton.proto.directory import WorkerInfo
+from baton.services.settings import ClusterSettings, WorkerSettings
+from baton.services.worker.addresses import advertised_host, listen
+from baton.services.worker.control import control_socket
+
+# The other threads wait this long for the interpreter while the engine's computes in Python.
+_THREAD_SWITCH_SECONDS = 0.0005
+
+_log = logging.getLogger(__name__)
+
+
+def run_worker(
+    model: str, role: Role, cluster: ClusterSettings, settings: WorkerSettings, engine: EngineConfig
+) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _stop)
+    host, socket = advertised_host(settings.host, cluster.redis_url), control_socket()
+    address = listen(socket, settings.host, settings.port, host)
+    checkpoint = fetch_checkpoint(model, cluster.revision, weights=engine.load_format != "dummy")
+
+    # These import torch, which is slow, so the quick checks come first.
+    from baton.engine.engine import Engine
+    from baton.services.worker.network import Network
+    from baton.services.worker.rank import RankSetup
+    from baton.services.worker.ranks import Ranks
+    from baton.services.worker.worker import News, Worker
+
+    inbox: SimpleQueue[News] = SimpleQueue()
+    setup = RankSetup(model, replace(cluster, revision=checkpoint.commit), settings, engine, host)
+    with Ranks(setup, inbox.put) as ranks:
+        info = WorkerInfo(
+            id=f"{role}-{secrets.token_hex(4)}",
+            role=role,
+            address=address,
+            pid=os.getpid(),
+            tp=engine.tensor_parallel_size,
+            protocol=PROTOCOL_VERSION,
+            model=model,
+            config_digest=checkpoint.config_digest,
+            fingerprint=ranks.model.fingerprint,
+            vocab_size=ranks.model.spec.vocab_size,
+            max_model_len=ranks.model.context,
+            block_size=engine.block_size,
+        )
+        network = Network(socket, info, cluster)
+        worker = Worker(
+            info.id,
+            Engine(ranks.model, engine, ranks.launch),
+            ranks,
+            network,
+            inbox,
+            max_waiting=settings.max_waiting,
+            peer_timeout=cluster.peer_timeout,
+        )
+        sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+        gc.collect()
+        gc.freeze()  # or each full collection would walk all of torch, and hold up a step
+        network.start(inbox.put, worker.status)
+        _log.info("worker %s is ready at %s", info.id, address)
+        try:
+            worker.run()
+        except SystemExit:
+            network.stop()
+    os._exit(0)  # the threads that move KV may be inside torch, which an orderly exit would abort
+
+
+def _stop(*_: object) -> NoReturn:
+    sys.exit(0)

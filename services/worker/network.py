@@ -1,0 +1,103 @@
+"""The thread with a worker's control socket, its links to other workers, and its Redis entry."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+import msgspec
+import uvloop
+import zmq
+
+from baton.proto.control import Cancel, Ended, Generate, Report, Status
+from baton.proto.directory import WorkerInfo
+from baton.services.directory import Publisher
+from baton.services.link import Listener, WorkerLink
+from baton.services.settings import ClusterSettings
+from baton.services.worker.control import ControlServer
+
+_SWEEP_SECONDS = 1.0
+_LEAVE_SECONDS = 2.0
+
+_log = logging.getLogger(__name__)
+
+
+class Network:
+    """Its public methods are for the engine's thread, and return at once."""
+
+    def __init__(
+        self, socket: zmq.Socket[bytes], info: WorkerInfo, cluster: ClusterSettings
+    ) -> None:
+        self._socket, self._info, self._cluster = socket, info, cluster
+        self._links: dict[str, WorkerLink] = {}
+        self._loop = uvloop.new_event_loop()
+        self._stopping = asyncio.Event()
+
+    def start(
+        self, submit: Callable[[Generate | Cancel], None], status: Callable[[], Status]
+    ) -> None:
+        self._submit, self._status = submit, status
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join(_LEAVE_SECONDS)
+
+    def report(self, report: Report) -> None:
+        self._loop.call_soon_threadsafe(self._control.deliver, report)
+
+    def publish(self, changes: dict[bytes, bool]) -> None:
+        self._loop.call_soon_threadsafe(self._publisher.record, changes)
+
+    def fetch(self, address: str, request: Generate, listener: Listener) -> None:
+        """`listener` is called in the network's thread."""
+        self._loop.call_soon_threadsafe(self._fetch, address, request, listener)
+
+    def cancel_fetch(self, address: str, job: int) -> None:
+        self._loop.call_soon_threadsafe(self._cancel_fetch, address, job)
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._serve())
+        except Exception:  # a worker that nobody can reach only holds on to its memory
+            _log.exception("the network thread has failed")
+            os._exit(1)
+
+    async def _serve(self) -> None:
+        self._control = ControlServer(self._socket, self._submit, self._full_status)
+        self._publisher = Publisher(self._cluster.redis_url, self._info)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in (self._control.serve(), self._sweep())]
+            async with self._publisher:
+                await self._stopping.wait()
+            for task in tasks:
+                task.cancel()
+
+    def _full_status(self) -> Status:
+        status = self._status()
+        dropped = status.load.dropped_frames + self._control.dropped_frames
+        state = "stopping" if self._stopping.is_set() else status.state
+        return Status(
+            status.worker, state, msgspec.structs.replace(status.load, dropped_frames=dropped)
+        )
+
+    def _fetch(self, address: str, request: Generate, listener: Listener) -> None:
+        try:
+            if address not in self._links:
+                self._links[address] = WorkerLink(address, self._cluster.peer_timeout)
+        except ValueError as error:
+            listener(Ended(request.job, "lost", str(error)))
+        else:
+            self._links[address].submit(request, listener)
+
+    def _cancel_fetch(self, address: str, job: int) -> None:
+        if link := self._links.get(address):
+            link.cancel(job)
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            for address in [address for address, link in self._links.items() if link.silent]:
+                self._links.pop(address).close()

@@ -1,0 +1,131 @@
+"""One rank of a worker: a part of the model, and a port for its part of the KV.
+
+Run as a module, this is a rank after the first. It does what comes down its pipe.
+"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from baton.engine.config import EngineConfig
+from baton.engine.startup import choose_device, load_model
+from baton.kv_transfer.connector import Pool
+from baton.kv_transfer.port import Port, data_socket
+from baton.models.hub import fetch_checkpoint
+from baton.models.parallel import Shard
+from baton.proto.codec import Decoder, encode
+from baton.proto.errors import SetupError
+from baton.proto.ranks import Command, Event
+from baton.proto.steps import StepPlan
+from baton.services.logs import set_up_logging
+from baton.services.settings import ClusterSettings, WorkerSettings
+from baton.services.worker.addresses import listen
+
+# Ranks load at their own pace. A rank that dies is noticed at once, by its pipe.
+COLLECTIVE_TIMEOUT = timedelta(hours=1)
+
+_log = logging.getLogger("baton.services.worker.rank")
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    model: str
+    cluster: ClusterSettings
+    settings: WorkerSettings
+    engine: EngineConfig
+    advertised_host: str
+    rank: int = 0
+    rendezvous: str = ""  # a file through which the ranks find each other
+
+
+class LocalRank:
+    def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
+        settings, socket = setup.settings, data_socket()
+        port = settings.port and settings.port + 1 + setup.rank
+        address = listen(socket, settings.host, port, setup.advertised_host)
+        real = setup.engine.load_format != "dummy"
+        checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
+        shard = Shard(setup.rank, setup.engine.tensor_parallel_size)
+        config = _join_ranks(setup, shard) if shard.size > 1 else setup.engine
+        self.model = load_model(checkpoint, config, shard)
+        rank = self.model.runner.rank
+        self.port = Port(
+            Pool(rank.cache, rank.kernels),
+            socket,
+            address,
+            rank=setup.rank,
+            connector=settings.kv_connector,
+            timeout=setup.cluster.peer_timeout,
+            notify=notify,
+        )
+
+
+def _join_ranks(setup: RankSetup, shard: Shard) -> EngineConfig:
+    """Starts the collectives, and returns this rank's share of the worker's cores and memory."""
+    config = setup.engine
+    devices = [choose_device(config.device, rank) for rank in range(shard.size)]
+    device = devices[shard.rank]
+    own_cards = device.type == "cuda" and len(set(devices)) == shard.size
+    if own_cards:
+        torch.cuda.set_device(device)
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # all ranks are on this host
+        os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group(
+        "nccl" if own_cards else "gloo",  # NCCL refuses ranks that share a card
+        init_method=f"file://{setup.rendezvous}",
+        rank=shard.rank,
+        world_size=shard.size,
+        timeout=COLLECTIVE_TIMEOUT,
+    )
+    return replace(
+        config,
+        threads=max((config.threads or torch.get_num_threads()) // shard.size, 1),
+        gpu_memory_utilization=config.gpu_memory_utilization / devices.count(device),
+    )
+
+
+def _follow(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first rank decides when to stop
+    setup = msgspec.msgpack.decode(pipe.recv_bytes(), type=RankSetup)
+    set_up_logging("warning" if setup.cluster.log_level == "info" else setup.cluster.log_level)
+    commands: SimpleQueue[Command] = SimpleQueue()
+    writing = threading.Lock()
+
+    def read() -> None:
+        decoder: Decoder[Command] = Decoder(Command)
+        try:
+            while True:
+                commands.put(decoder.decode(pipe.recv_bytes()))
+        finally:  # the main thread may be stuck in a collective
+            os._exit(0)
+
+    def notify(message: msgspec.Struct) -> None:
+        with writing:
+            pipe.send_bytes(encode(message))
+
+    threading.Thread(target=read, daemon=True).start()
+    rank = LocalRank(setup, notify)
+    notify(rank.port.endpoint)
+    while True:
+        if isinstance(command := commands.get(), StepPlan):
+            rank.model.runner.launch(command)
+        else:
+            rank.port.tell(command)
+
+
+if __name__ == "__main__":
+    try:
+        _follow(Connection(int(sys.argv[1])))
+    except SetupError as error:
+        sys.exit(f"error: {error}")

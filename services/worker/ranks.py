@@ -1,0 +1,92 @@
+"""All ranks of a worker, as the first one sees them. Each gets every command, in one order."""
+
+import logging
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Self
+
+import msgspec
+
+from baton.engine.runner import PendingStep
+from baton.proto.codec import Decoder, encode
+from baton.proto.kv import Endpoint
+from baton.proto.ranks import Command, Event, TransferCommand
+from baton.proto.steps import StepPlan
+from baton.services.launcher.processes import python_module
+from baton.services.worker.rank import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
+
+_log = logging.getLogger(__name__)
+
+
+class _Follower:
+    def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [*python_module("baton.services.worker.rank"), str(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        self.pipe = Connection(ours.detach())  # used for bytes only: nothing is pickled
+        self.pipe.send_bytes(msgspec.msgpack.encode(setup))
+        self.endpoint: Future[Endpoint] = Future()
+        self._stopping = False
+        threading.Thread(target=self._read, args=(setup.rank, notify), daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._process.kill()
+        self._process.wait(30)
+
+    def _read(self, rank: int, notify: Callable[[Event], None]) -> None:
+        events: Decoder[Event] = Decoder(Event)
+        try:
+            self.endpoint.set_result(Decoder[Endpoint](Endpoint).decode(self.pipe.recv_bytes()))
+            while True:
+                notify(events.decode(self.pipe.recv_bytes()))
+        except (EOFError, OSError):
+            if not self._stopping:  # the main thread may be stuck in a collective
+                _log.error("rank %d has ended, so this worker ends", rank)
+                os._exit(1)
+
+
+class Ranks:
+    def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
+        self._setup, self._notify = setup, notify
+        self._followers: list[_Follower] = []
+
+    def __enter__(self) -> Self:
+        try:
+            with tempfile.TemporaryDirectory(prefix="baton-") as folder:
+                setup = replace(self._setup, rendezvous=os.path.join(folder, "ranks"))
+                for rank in range(1, setup.engine.tensor_parallel_size):
+                    self._followers.append(_Follower(replace(setup, rank=rank), self._notify))
+                self._own = LocalRank(setup, self._notify)
+                seconds = COLLECTIVE_TIMEOUT.total_seconds()
+                others = [follower.endpoint.result(seconds) for follower in self._followers]
+        except BaseException:
+            self.__exit__()
+            raise
+        self.model, self.endpoints = self._own.model, (self._own.port.endpoint, *others)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for follower in self._followers:
+            follower.stop()
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        self._broadcast(plan)
+        return self.model.runner.launch(plan)
+
+    def tell(self, command: TransferCommand) -> None:
+        self._broadcast(command)
+        self._own.port.tell(command)
+
+    def _broadcast(self, command: Command) -> None:
+        frame = encode(command) if self._followers else b""
+        for follower in self._followers:
+            follower.pipe.send_bytes(frame)

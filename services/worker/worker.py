@@ -1,0 +1,179 @@
+"""The engine's thread: it takes jobs and news from one queue, and advances the engine."""
+
+import time
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+
+from baton.engine.engine import Engine
+from baton.proto.control import Cancel, Ended, ErrorKind, Generate, Output, Report, Status
+from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent
+from baton.services.worker.network import Network
+from baton.services.worker.pull import Pull, Quarantine
+from baton.services.worker.push import Push
+from baton.services.worker.ranks import Ranks
+
+STALL_SECONDS = 30.0
+_TICK_SECONDS = 0.02  # between two looks at deadlines and load, while there is work
+_IDLE_SECONDS = 0.25
+
+# From clients, from the sources of hand-overs, and from the ranks.
+News = Generate | Cancel | Output | Ended | Event
+
+
+@dataclass
+class Job:
+    id: int
+    open: set[int]  # the choices that have not ended
+    pull: Pull | None = None
+    push: Push | None = None
+    ending: Ended | None = None  # said when its KV is no longer being sent
+
+
+class Worker:
+    def __init__(
+        self,
+        name: str,
+        engine: Engine,
+        ranks: Ranks,
+        network: Network,
+        inbox: SimpleQueue[News],
+        *,
+        max_waiting: int,
+        peer_timeout: float,
+    ) -> None:
+        self.engine, self.ranks, self.network, self.inbox = engine, ranks, network, inbox
+        self.size, self.peer_timeout = len(ranks.endpoints), peer_timeout
+        self.fingerprint = engine.model.fingerprint
+        self.layout = tuple(group.layout for group in engine.model.runner.rank.cache.groups)
+        # Both by the id of the attempt.
+        self.pulls: dict[int, Pull] = {}
+        self.quarantines: dict[int, Quarantine] = {}
+        self._name, self._max_waiting = name, max_waiting
+        self._jobs: dict[int, Job] = {}
+        self._report = Report()
+        self._bytes_received = self._dropped_frames = 0
+        self._tick()
+
+    def status(self) -> Status:
+        """From any thread."""
+        stalled = time.monotonic() - self._ticked > STALL_SECONDS
+        return Status(self._name, "stalled" if stalled else "ready", self._load)
+
+    def run(self) -> None:
+        while True:
+            while not self.inbox.empty():
+                self._take(self.inbox.get())
+            self._flush()
+            outputs = self.engine.advance()
+            for seq in self.engine.roster.running:
+                if seq.hands_over and (push := self._jobs[seq.job].push):
+                    push.send_launched()
+            self.emit(outputs or [])
+            self._flush()
+            if outputs is None or time.monotonic() - self._ticked > _TICK_SECONDS:
+                self._tick()
+            if outputs is None:
+                self._wait()
+
+    def emit(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if (job := self._jobs.get(output.job)) is None:
+                continue
+            if output.choice not in job.open:  # cancelled before it had a sequence of its own
+                self._stop_closed_choices(job)
+                continue
+            self._report.outputs.append(output)
+            if output.finish or job.push:
+                job.open.remove(output.choice)
+                if not job.open:
+                    self.end(job)
+
+    def end(self, job: Job, error: ErrorKind | None = None, message: str = "") -> None:
+        job.open.clear()
+        job.ending = Ended(job.id, error, message)
+        if job.pull:
+            job.pull.close()
+        self._stop_closed_choices(job)
+        self._retire(job)
+
+    def _take(self, news: News) -> None:
+        match news:
+            case Generate():
+                self._accept(news)
+            case Cancel() if job := self._jobs.get(news.job):
+                job.open -= job.open if news.choice is None else {news.choice}
+                if not job.open:
+                    self.end(job, "lost" if news.choice is None else None, "it was cancelled")
+                self._stop_closed_choices(job)
+            case Output() | Ended() if pull := self.pulls.get(news.job):
+                pull.note_reply(news)
+            case Arrived():
+                self._bytes_received += news.size
+                if pull := self.pulls.get(news.job):
+                    pull.note_arrival(news)
+            case Released() if quarantine := self.quarantines.get(news.job):
+                quarantine.update(news)
+                if not quarantine.blocks:
+                    del self.quarantines[news.job]
+            case Sent():
+                self._note_sent(self._jobs[news.job], news)
+            case Dropped():
+                self._dropped_frames += 1
+
+    def _accept(self, request: Generate) -> None:
+        if self.engine.roster.queued >= self._max_waiting:
+            self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
+            return
+        job = Job(request.job, set(request.choices))
+        try:
+            seq = self.engine.sequence_for(request)
+            if request.destination is not None:
+                job.push = Push(self, seq, request.destination)
+            elif request.source is not None:
+                seq.source = job.pull = Pull(self, job, seq, request)
+        except ValueError as error:
+            self._report.ended.append(Ended(request.job, "invalid", str(error)))
+            return
+        self._jobs[job.id] = job
+        self.engine.roster.add(seq)
+
+    def _note_sent(self, job: Job, sent: Sent) -> None:
+        assert job.push is not None
+        job.push.note_sent(sent)
+        if sent.error:
+            self.end(job, "lost", sent.error)
+        else:
+            self._retire(job)
+
+    def _retire(self, job: Job) -> None:
+        if job.ending and not (job.push and job.push.sending):
+            self._report.ended.append(job.ending)
+            del self._jobs[job.id]
+
+    def _stop_closed_choices(self, job: Job) -> None:
+        roster = self.engine.roster
+        for seq in [seq for seq in roster if seq.job == job.id]:
+            if job.open.isdisjoint((seq.choice, *seq.forks)):
+                roster.finish(seq)
+
+    def _flush(self) -> None:
+        if self._report.outputs or self._report.ended:
+            self.network.report(self._report)
+            self._report = Report()
+
+    def _tick(self) -> None:
+        for pull in list(self.pulls.values()):
+            if self.inbox.empty():  # what it waits for may have come during a long step
+                pull.check_deadline()
+        if changes := self.engine.pool.take_changes():
+            self.network.publish(changes)
+        load = self.engine.load()
+        load.blocks_quarantined = sum(len(each.blocks) for each in self.quarantines.values())
+        load.kv_bytes_received, load.dropped_frames = self._bytes_received, self._dropped_frames
+        self._load, self._ticked = load, time.monotonic()
+
+    def _wait(self) -> None:
+        try:
+            self._take(self.inbox.get(timeout=_IDLE_SECONDS))
+        except Empty:
+            return

@@ -1,0 +1,79 @@
+"""An engine in this process, driven to the end of its requests."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from baton.engine.config import EngineConfig
+from baton.engine.engine import Engine
+from baton.engine.startup import load_model
+from baton.models.hub import fetch_checkpoint
+from baton.models.parallel import Shard
+from baton.proto.control import Generate
+from baton.proto.sampling import SamplingParams
+
+
+class Late:
+    """A step that never looks ended, so that the host runs ahead on a CPU as it does on a GPU."""
+
+    def __init__(self, pending):
+        self.result = pending.result
+
+    def ready(self):
+        return False
+
+
+def make_engine(model, *, ahead=True, **settings):
+    defaults = {"device": "cpu", "dtype": "float32", "speculate": "off", "threads": 1}
+    config = EngineConfig(**defaults | settings)
+    checkpoint = fetch_checkpoint(str(model), weights=config.load_format != "dummy")
+    loaded = load_model(checkpoint, config, Shard())
+    launch = loaded.runner.launch
+    return Engine(loaded, config, (lambda plan: Late(launch(plan))) if ahead else launch)
+
+
+def request(prompt, max_tokens=24, *, n=1, output=(), **params):
+    params = SamplingParams(
+        **{"temperature": 0, "ignore_eos": True} | params, max_tokens=max_tokens
+    )
+    return {
+        "prompt": list(prompt),
+        "params": params,
+        "choices": tuple(range(n)),
+        "output": list(output),
+    }
+
+
+@dataclass
+class Answer:
+    choices: dict = field(default_factory=lambda: defaultdict(list))
+    finish: dict = field(default_factory=dict)
+    logprobs: list = field(default_factory=list)  # of the first choice
+    outputs: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return self.choices[0]
+
+    def add(self, output):
+        self.outputs.append(output)
+        self.choices[output.choice] += output.tokens
+        self.finish[output.choice] = output.finish
+        if output.choice == 0:
+            self.logprobs += output.logprobs or []
+
+
+def generate(engine, *requests):
+    answers = [Answer() for _ in requests]
+    for job, fields in enumerate(requests):
+        engine.roster.add(engine.sequence_for(Generate(job=job, **fields)))
+    while (outputs := engine.advance()) is not None:
+        for output in outputs:
+            answers[output.job].add(output)
+    load = engine.load()
+    assert (load.running, load.waiting, load.blocks_held) == (0, 0, 0)
+    return answers
+
+
+def random_prompt(length, seed):
+    return random.Random(seed).choices(range(256), k=length)
