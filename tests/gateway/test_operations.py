@@ -1,13 +1,17 @@
 """Keys, probes, metrics and the admin route."""
 
+import asyncio
 import re
 from pathlib import Path
 
 import openai
 import pytest
+from starlette.requests import Request
 
 import baton
 from baton.proto.control import Load
+from baton.services.gateway.auth import admin_guard
+from baton.services.gateway.errors import ApiError
 from tests.gateway.support import ADMIN_KEY, API_KEY, COMPLETIONS, metric, refusal
 from tests.support.cluster import Cluster, wait_for
 
@@ -56,6 +60,13 @@ def test_a_gateway_with_no_workers_and_no_keys(tiny_model):
         for header in ({"Origin": "http://site.example"}, {"Host": "site.example"}):
             assert cluster.http.get("/admin/workers", headers=header).status_code == 403
         assert cluster.gateway.stop() == 0
+
+
+def test_admin_routes_need_a_key_off_loopback():
+    request = Request({"type": "http", "scheme": "http", "headers": [(b"host", b"localhost")]})
+    asyncio.run(admin_guard(None, "127.0.0.1")(request))
+    with pytest.raises(ApiError, match="--admin-key"):
+        asyncio.run(admin_guard(None, "0.0.0.0")(request))
 
 
 def test_worker_rows(loaded):
