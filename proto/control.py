@@ -31,6 +31,16 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     source: str | None = None
     # Makes this a fetch: give one token for each choice, and push the KV there as it is computed.
     destination: Destination | None = None
+    # The control address of a worker to ask for a cached prefix, before computing the rest.
+    prefix_from: str | None = None
+
+
+class Lend(Struct, frozen=True, tag=True):
+    """Push what is cached of `tokens`. It computes nothing, so it never waits in a queue."""
+
+    job: int
+    tokens: list[TokenId]
+    destination: Destination
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -64,6 +74,7 @@ class Ended(Struct, frozen=True, array_like=True):
     job: int
     error: ErrorKind | None = None
     message: str = ""
+    sent_tokens: int = 0  # of a `Lend`: the end of what was pushed
 
 
 class Report(Struct, tag=True):
@@ -80,6 +91,9 @@ class Load(Struct, kw_only=True):
     blocks_total: int = 0
     blocks_held: int = 0  # by requests or transfers; merely cached blocks do not count
     blocks_quarantined: int = 0
+    # In tokens a second, as lately measured here. 0 until then.
+    prefill_rate: float = 0
+    transfer_rate: float = 0  # of the KV that this worker sends
 
     prefill_tokens: int = 0
     generated_tokens: int = 0
@@ -101,5 +115,5 @@ class Status(Struct, frozen=True, tag=True):
     unknown_jobs: list[int] = []  # named in the ping, but not held here
 
 
-ToWorker = Generate | Cancel | Ping
+ToWorker = Generate | Lend | Cancel | Ping
 FromWorker = Report | Status
