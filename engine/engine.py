@@ -38,7 +38,7 @@ class Engine:
         proposer: Proposer = model.runner.drafter
         if config.speculate in ("auto", "ngram") and not config.draft_model:
             proposer = NgramProposer(config.draft_tokens)
-        self._scheduler = Scheduler(self.roster, model.budget, Speculator(proposer, model.costs))
+        self.scheduler = Scheduler(self.roster, model.budget, Speculator(proposer, model.costs))
         self._in_flight: deque[tuple[Step, Pending]] = deque()
 
     def sequence_for(self, request: Generate) -> Sequence:
@@ -74,16 +74,16 @@ class Engine:
         flying = self._in_flight
         # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
         may_launch = not flying or (len(flying) == 1 and not flying[0][1].ready())
-        if may_launch and (step := self._scheduler.schedule()):
+        if may_launch and (step := self.scheduler.schedule()):
             flying.append((step, self._launch(step.plan)))
             return []
         if not flying:
             return None
         step, pending = flying.popleft()
-        return self._scheduler.commit(step, pending.result())
+        return self.scheduler.commit(step, pending.result())
 
     def load(self) -> Load:
-        scheduler, roster, speculator = self._scheduler, self.roster, self._scheduler.speculator
+        scheduler, roster, speculator = self.scheduler, self.roster, self.scheduler.speculator
         queued = sum(len(seq.tokens) - seq.computed for seq in roster.waiting)
         queued += sum(max(seq.prefill_end - seq.computed, 0) for seq in roster.running)
         return Load(

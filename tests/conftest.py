@@ -66,3 +66,18 @@ def scripted():
     with ScriptedServer() as server:
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def deep_model(tmp_path_factory):
+    """Tiny, with enough layers that the three which EAGLE-3 reads are different ones."""
+    from tests.support.checkpoints import save_tiny_llama
+
+    return save_tiny_llama(tmp_path_factory.mktemp("deep-llama"), num_hidden_layers=7)
+
+
+@pytest.fixture(scope="session")
+def drafts(tmp_path_factory, deep_model):
+    from tests.engine.heads import save_drafts
+
+    return save_drafts(tmp_path_factory.mktemp("drafts"), deep_model)

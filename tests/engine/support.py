@@ -77,3 +77,19 @@ def generate(engine, *requests):
 
 def random_prompt(length, seed):
     return random.Random(seed).choices(range(256), k=length)
+
+
+def record_drafts(engine):
+    """Fills the returned list with (a row's tokens, the drafts after them) as steps verify them."""
+    runner, seen = engine.model.runner, []
+    rows, propose = runner.rank.table.rows, runner.drafter.propose
+
+    def recording(spans):
+        propose(spans)
+        for span in spans:
+            length, tokens = int(rows.length[span.row]), rows.tokens[span.row].tolist()
+            if span.drafts and length + span.drafts < rows.limit[span.row]:
+                seen.append((tokens[:length], tokens[length : length + span.drafts]))
+
+    runner.drafter.propose = recording
+    return seen

@@ -1,0 +1,84 @@
+"""How many drafts `auto` asks for, given made-up costs, and what the n-gram index finds."""
+
+import random
+
+from baton.engine.sequence import Sequence
+from baton.engine.speculation.costs import Curve, StepCosts
+from baton.engine.speculation.ngram import SIZES, NgramProposer, SuffixIndex
+from baton.engine.speculation.policy import Speculator
+from baton.proto.sampling import SamplingParams
+
+FREE_UP_TO_8 = {1: 1.0, 8: 1.0, 64: 8.0}
+
+
+def repeating():
+    tokens, params = [1, 2, 3] * 9, SamplingParams(max_tokens=10**6)
+    seq = Sequence(
+        job=0, choice=0, params=params, tokens=tokens, prompt_length=1, stop_ids=(), hash_root=b""
+    )
+    seq.computed = len(tokens) - 1
+    return seq
+
+
+def speculator(forward):
+    return Speculator(NgramProposer(7), StepCosts(Curve(forward), Curve({1: 0.0})))
+
+
+def drafted(policy, seqs, accepts, rounds):
+    """The drafts of each round, by sequence. `accepts` says whose drafts are right."""
+    history = []
+    for _ in range(rounds):
+        offers = policy.choose(seqs, 1000, len(seqs), 1)
+        for seq, offer in offers.items():
+            policy.note_outcome(seq, offer, offer.drafts, offer.drafts * accepts(seq))
+        history.append([offers[seq].drafts if seq in offers else 0 for seq in seqs])
+    return history
+
+
+def test_it_drafts_while_that_is_free_and_not_when_the_device_is_full():
+    policy = speculator(FREE_UP_TO_8)
+    assert drafted(policy, [repeating()], lambda seq: True, 20)[-1] == [7]
+    assert not any(drafted(policy, [repeating() for _ in range(16)], lambda seq: True, 5)[-1])
+
+
+def test_the_room_goes_to_the_request_whose_drafts_are_right():
+    good, bad = repeating(), repeating()
+    history = drafted(speculator(FREE_UP_TO_8), [good, bad], lambda seq: seq is good, 100)
+    good_drafts, bad_drafts = map(sum, zip(*history[50:], strict=True))
+    assert good_drafts > 4 * bad_drafts
+
+
+def test_it_gives_up_on_wrong_drafts_and_tries_again_later():
+    policy, seqs = speculator({1: 1.0, 8: 2.4}), [repeating()]
+    assert sum(map(any, drafted(policy, seqs, lambda seq: False, 1000))) < 60
+    assert drafted(policy, seqs, lambda seq: True, 300)[-1] == [7]
+
+
+def test_the_index_finds_the_latest_place_of_the_longest_indexed_suffix():
+    rng, index, tokens = random.Random(0), SuffixIndex(), []
+    for _ in range(300):
+        tokens += rng.choices([1, 2, 3], [8, 2, 1], k=rng.randint(1, 4))
+        ends = (
+            [e for e in range(n, len(tokens)) if tokens[e - n : e] == tokens[-n:]] for n in SIZES
+        )
+        assert index.match(tokens)[0] == max(next(filter(None, ends), [0]))
+
+
+def test_the_index_reads_no_more_for_a_longer_context():
+    class Counted(list):
+        read = 0
+
+        def __getitem__(self, where):
+            found = super().__getitem__(where)
+            self.read += len(found) if isinstance(where, slice) else 1
+            return found
+
+    def cost(length):
+        tokens, index = Counted([1, 2, 3, 4] * length), SuffixIndex()
+        index.match(tokens)
+        tokens.append(1)
+        tokens.read = 0
+        index.match(tokens)
+        return tokens.read
+
+    assert cost(10) == cost(10_000)
