@@ -1,0 +1,197 @@
+"""Routing and failover with real workers, seen from outside the gateway."""
+
+import asyncio
+import contextlib
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from baton.services.directory import Directory
+from baton.services.launcher.processes import free_port
+from tests.router.support import chain
+from tests.support.cluster import Cluster, wait_for
+
+PREFILL_FLAGS = ("--num-blocks", "64")  # a few prompts fill it
+PEER_TIMEOUT = ("--peer-timeout", "1.5")
+
+_rng = random.Random(0)
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tiny_model):
+    with Cluster(tiny_model, gateway_flags=PEER_TIMEOUT) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """Two workers of each role, replacing any that an earlier test killed."""
+    for role, flags in [("prefill", PREFILL_FLAGS), ("decode", ())]:
+        for _ in range(2 - len(living(shared_cluster, role))):
+            shared_cluster.add_worker(role, *PEER_TIMEOUT, *flags)
+    shared_cluster.wait_ready()
+    yield shared_cluster
+    shared_cluster.wait_idle()
+
+
+def living(cluster, *roles):
+    return [s for s in cluster.services if s.name in roles and s.process.poll() is None]
+
+
+def new_tokens(count):
+    return _rng.choices(range(256), k=count)
+
+
+def complete(cluster, prompt, max_tokens=2, **fields):
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    fields.setdefault("temperature", 0)
+    return cluster.openai.completions.create(
+        model=cluster.model, prompt=prompt, max_tokens=max_tokens, extra_body=extra, **fields
+    )
+
+
+def cached_tokens(cluster, prompt):
+    return complete(cluster, prompt).usage.prompt_tokens_details.cached_tokens
+
+
+def counts(cluster, counter, role):
+    rows = cluster.wait_idle()
+    return {r["pid"]: r[counter] for r in rows if r["role"] == role and r["state"] == "ready"}
+
+
+@contextlib.contextmanager
+def growth(cluster, counter, role):
+    """Gives a dict that is filled on leaving: pid -> how much the counter grew, if it did."""
+    before, grown = counts(cluster, counter, role), {}
+    yield grown
+    after = counts(cluster, counter, role)
+    grown |= {pid: after[pid] - before[pid] for pid in after if after[pid] > before[pid]}
+
+
+def indexed(cluster, prompt):
+    """pid -> how much of the prompt Redis says that prefill worker holds."""
+
+    async def read():
+        async with contextlib.aclosing(Directory(cluster.redis_url)) as directory:
+            infos = [info for info in await directory.members() or [] if info.role == "prefill"]
+            chains = [chain(prompt, info.fingerprint) for info in infos]
+            held = await directory.cached_tokens(chains)
+            return {info.pid: held[info.id] for info in infos if info.id in held}
+
+    return asyncio.run(read())
+
+
+def test_a_repeated_long_prefix_goes_to_the_worker_that_holds_it(cluster):
+    prefixes = new_tokens(320), new_tokens(320)
+    with growth(cluster, "prefill_tokens", "prefill") as cold:
+        assert [cached_tokens(cluster, prefix + new_tokens(5)) for prefix in prefixes] == [0, 0]
+    assert list(cold.values()) == [325, 325]
+
+    cluster.restart_gateway()  # so that only the index can know
+    cluster.wait_ready()
+    with growth(cluster, "prefill_tokens", "prefill") as warm:
+        for which in (0, 0, 0, 1, 1, 0):
+            assert cached_tokens(cluster, prefixes[which] + new_tokens(5)) == 320
+    assert sorted(warm.values()) == [2 * 5, 4 * 5]
+
+
+def test_a_burst_spreads_over_both_roles(cluster):
+    prompts = [new_tokens(100) for _ in range(16)]
+    with (
+        growth(cluster, "prefill_tokens", "prefill") as prefilled,
+        growth(cluster, "generated_tokens", "decode") as decoded,
+        ThreadPoolExecutor(len(prompts)) as pool,
+    ):
+        list(pool.map(lambda prompt: complete(cluster, prompt, 30), prompts))
+    for work in (prefilled, decoded):
+        assert len(work) == 2
+        assert min(work.values()) >= sum(work.values()) / 4
+
+
+def test_serving_goes_on_without_redis_and_the_index_comes_back(cluster):
+    evicted, kept = new_tokens(325), new_tokens(325)
+    complete(cluster, evicted)
+    wait_for(lambda: indexed(cluster, evicted))
+
+    cluster.redis.kill()
+    for prompt in [*(new_tokens(500) for _ in range(8)), kept]:
+        assert complete(cluster, prompt).usage.completion_tokens == 2
+    cluster.restart_redis()
+    wait_for(lambda: list(indexed(cluster, kept).values()) == [320])
+    assert indexed(cluster, evicted) == {}
+    time.sleep(1.1)  # the gateway has polled, and no longer merely remembers where it sent `kept`
+    assert [cached_tokens(cluster, kept) for _ in range(2)] == [320, 320]
+
+
+def test_a_worker_restarted_on_its_old_port_starts_with_an_empty_index(cluster):
+    for worker in living(cluster, "prefill"):
+        assert worker.stop() == 0
+    flags = ("--port", free_port(), *PEER_TIMEOUT, *PREFILL_FLAGS)
+    old = cluster.add_worker("prefill", *flags)
+    cluster.wait_ready()
+    prompt = new_tokens(325)
+    complete(cluster, prompt)
+    wait_for(lambda: indexed(cluster, prompt) == {old.pid: 320})
+
+    old.kill()
+    new = cluster.add_worker("prefill", *flags)
+    cluster.wait_ready()
+    wait_for(lambda: [r["pid"] for r in cluster.workers() if r["role"] == "prefill"] == [new.pid])
+    assert indexed(cluster, prompt) == {}
+    complete(cluster, prompt)
+    wait_for(lambda: indexed(cluster, prompt) == {new.pid: 320})
+
+
+@pytest.mark.parametrize(
+    ("fault", "fields"),
+    [
+        ("freeze", {}),
+        ("kill", {"n": 3, "seed": 5, "temperature": 1, "frequency_penalty": 0.5}),
+        pytest.param("freeze", {"n": 3, "seed": 5, "temperature": 1}, marks=pytest.mark.slow),
+        pytest.param("kill", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_stream_outlives_its_decode_worker_with_the_same_text(cluster, fault, fields):
+    prompt = new_tokens(70)
+    with growth(cluster, "generated_tokens", "decode") as undisturbed:
+        expected = complete(cluster, prompt, 400, **fields).choices
+    # It has the prompt cached now, so it is chosen again.
+    (victim,) = (s for s in living(cluster, "decode") if s.pid in undisturbed)
+
+    tokens, texts = [[] for _ in expected], ["" for _ in expected]
+    with growth(cluster, "generated_tokens", "decode") as continued:
+        for chunk in complete(cluster, prompt, 400, stream=True, **fields):
+            for choice in chunk.choices:
+                tokens[choice.index] += choice.token_ids
+                texts[choice.index] += choice.text
+            if victim.expected and len(tokens[0]) >= 10:
+                getattr(victim, fault)()
+    if fault == "freeze":
+        victim.thaw()
+        cluster.wait_ready()
+    assert tokens == [choice.token_ids for choice in expected]
+    assert texts == [choice.text for choice in expected]
+    (by_survivor,) = continued.values()
+    assert 0 < by_survivor < undisturbed[victim.pid]
+
+
+def test_the_last_worker_serves_alone_and_its_death_is_a_prompt_error(cluster):
+    prompt = new_tokens(40)
+    expected = complete(cluster, prompt, 20).choices[0].token_ids
+    last, *others = living(cluster, "prefill", "decode")
+    for worker in others:
+        worker.kill()
+    wait_for(lambda: [r["pid"] for r in cluster.workers() if r["state"] == "ready"] == [last.pid])
+    assert complete(cluster, prompt, 20).choices[0].token_ids == expected
+
+    stream = complete(cluster, prompt, 450, stream=True, timeout=20)
+    next(stream)
+    last.kill()
+    with pytest.raises(openai.APIError, match="no worker"):
+        list(stream)
+    with pytest.raises(openai.APIStatusError, match="no worker") as refusal:
+        complete(cluster, prompt)
+    assert refusal.value.status_code == cluster.http.get("/ready").status_code == 503
