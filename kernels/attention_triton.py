@@ -18,14 +18,13 @@ MERGE_WIDTH = tl.constexpr(attention_plan.MERGE_WIDTH)
 NO_SCORE = tl.constexpr(-1e30)
 # A large batch's merges are mostly padding, which should not cost a program each.
 _MERGE_LANES = 64
-_MERGE_SPLITS = 8  # in one turn of the loop
+_MERGE_SPLITS = 16  # in one turn of the loop
 
 
 class Launch(NamedTuple):
     keys: int  # in one turn of the loop
     warps: int
     stages: int
-    registers: int | None = None  # a thread's most
 
 
 def launch_config(queries: Tensor, tall: bool) -> Launch:
@@ -33,10 +32,7 @@ def launch_config(queries: Tensor, tall: bool) -> Launch:
     vector_bytes = queries.shape[-1] * queries.element_size()
     if vector_bytes > 256:
         return Launch(16, 8 if tall else 4, 1)
-    if not is_hopper(queries.device):
-        return Launch(64, 8 if tall else 4, 2)
-    # With 128 registers, two tall tiles share a processor and hide each other's softmax.
-    return Launch(64, 8, 2, 128) if tall else Launch(64, 4, 3)
+    return Launch(64, 8 if tall else 4, 3 if is_hopper(queries.device) else 2)
 
 
 @triton.jit
@@ -244,7 +240,6 @@ def paged_attention(
             *(kv_heads, tiling.group, block_size, dim, dim_tile, first_key, height, launch.keys),
             num_warps=launch.warps,
             num_stages=launch.stages,
-            maxnreg=launch.registers,
             **overlap(queries),
         )
 

@@ -13,9 +13,10 @@ from baton.kernels.overlap_triton import await_previous, overlap, start_next
 class Tile(NamedTuple):
     rows: int
     outputs: int  # rows of the weight in one program
-    inputs: int  # in one turn of the loop
+    inputs: int  # of one part
     stages: int
     warps: int = 4
+    parts: int = 1  # that one turn of the loop multiplies side by side
 
 
 @triton.jit
@@ -41,6 +42,7 @@ def _multiply_few(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
     GATED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -59,27 +61,35 @@ def _multiply_few(
             is_pure=False,
             pack=1,
         )
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, INPUTS)[None, :]
-    weight_rows = _weight_rows(tl.arange(0, OUTPUTS), outputs, OUTPUTS, GATED)
-    weight += weight_rows[:, None] * inputs + column
-    x += row * inputs + column
+    # Hopper's fast product wants 64 lines on its left. Fewer rows of the weight get there by being
+    # cut into parts, a line each. Every part then meets every part of x, and the matches are kept.
+    x_line, line = tl.arange(0, PARTS * ROWS)[:, None], tl.arange(0, PARTS * OUTPUTS)[:, None]
+    column = tl.arange(0, INPUTS)[None, :]
+    x += x_line % ROWS * inputs + x_line // ROWS * INPUTS + column
+    weight += _weight_rows(line % OUTPUTS, outputs, OUTPUTS, GATED) * inputs
+    weight += line // OUTPUTS * INPUTS + column
     await_previous(OVERLAP)
 
-    # Hopper's fast product wants 64 rows on its left, and only the weights have so many.
-    flipped: tl.constexpr = OUTPUTS >= 64
-    total = tl.zeros([OUTPUTS, ROWS] if flipped else [ROWS, OUTPUTS], tl.float32)
-    for base in range(0, inputs, INPUTS):
-        weights, values = tl.load(weight + base), tl.load(x + base, row < rows, 0.0)
+    flipped: tl.constexpr = PARTS * OUTPUTS >= 64
+    total = tl.zeros([PARTS * OUTPUTS, PARTS * ROWS] if flipped else [ROWS, OUTPUTS], tl.float32)
+    for base in range(0, inputs, PARTS * INPUTS):
+        weights, values = tl.load(weight + base), tl.load(x + base, x_line % ROWS < rows, 0.0)
         total = tl.dot(weights, values.T, total) if flipped else tl.dot(values, weights.T, total)
     # Not sooner, or this kernel's stream would push the next one's weights out of L2 again.
     start_next(OVERLAP)
 
     if flipped:
         total = total.T
+    if PARTS > 1:
+        total = tl.where(x_line // ROWS == line.T // OUTPUTS, total, 0.0)
+        total = tl.sum(tl.sum(total.reshape(PARTS, ROWS, PARTS, OUTPUTS), 0), 1)
     if bias is not None:
-        total += tl.load(bias + weight_rows)[None, :]
+        total += tl.load(bias + _weight_rows(tl.arange(0, OUTPUTS), outputs, OUTPUTS, GATED))[
+            None, :
+        ]
     if GATED:
         total = gate_halves(total)
+    row = tl.arange(0, ROWS)[:, None]
     output = tl.program_id(0) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
     tl.store(out + row * outputs + output, total, (row < rows) & (output < outputs))
 
@@ -96,7 +106,7 @@ def multiply_few(
     ahead = min(ahead_bytes // (len(weight) * weight.element_size()) // 64 * 64, inputs)
     _multiply_few[(triton.cdiv(len(weight), tile.outputs),)](
         *(x, weight, bias, out, rows, out.shape[1], inputs, ahead),
-        *(tile.rows, tile.outputs, tile.inputs, gated),
+        *(tile.rows, tile.outputs, tile.inputs, tile.parts, gated),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlap(x),

@@ -11,13 +11,13 @@ from baton.kernels.overlap_triton import is_hopper, processors
 # By the least outputs that they suit, widest first. Fewer outputs leave processors without a tile.
 TILES = {
     12288: [
-        Tile(16, 64, 256, 5),
+        Tile(16, 64, 128, 5),
         Tile(32, 64, 128, 4),
         Tile(64, 64, 128, 3),
-        Tile(128, 128, 128, 3, 8),
+        Tile(128, 128, 64, 5, 8),
     ],
-    5120: [Tile(16, 64, 128, 5), Tile(32, 64, 128, 4), Tile(64, 64, 64, 8), Tile(128, 64, 64, 8)],
-    3072: [Tile(16, 32, 256, 8), Tile(32, 32, 256, 6), Tile(64, 32, 128, 8)],
+    5120: [Tile(16, 64, 128, 5), Tile(32, 64, 128, 8), Tile(64, 64, 64, 8)],
+    3072: [Tile(16, 32, 128, 7, parts=2), Tile(32, 32, 128, 6, parts=2), Tile(64, 32, 256, 4)],
 }
 _MANY_ROWS = 1024
 _MIB = 2**20

@@ -1,0 +1,236 @@
+"""Each GPU kernel beside its limit, at Llama-3-8B's shape in bfloat16, on random numbers.
+
+    python -m benchmarks.kernels_speed [products] [attention] [sampling] [copies] [steps]
+
+Everything is timed inside a CUDA graph, over more data than L2 holds. A limit is the bytes that
+must move over this card's measured read rate, or the operations over cuBLAS's measured rate,
+whichever takes longer. It needs about 25 GB.
+"""
+
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.attention_plan import AttentionBatch, Tiling
+from baton.kernels.backend import triton_kernels
+from tests.kernels.support import make_batch, make_rows, make_samples
+
+LAYERS, HIDDEN, INNER, VOCAB = 32, 4096, 14336, 128256
+HEADS, KV_HEADS, DIM, BLOCK_SIZE = 32, 8, 128, 16
+KV_BYTES = 2 * KV_HEADS * DIM * 2  # a token, a layer
+WEIGHTS = {
+    "qkv": ((HEADS + 2 * KV_HEADS) * DIM, HIDDEN),
+    "out": (HIDDEN, HEADS * DIM),
+    "gate_up": (2 * INNER, HIDDEN),
+    "down": (HIDDEN, INNER),
+}
+POOL_BLOCKS = 2**17
+
+Shapes = Sequence[tuple[int, int]]  # each row's new tokens and its context
+
+
+class Result(NamedTuple):
+    name: str
+    micros: float
+    limit: float
+    library: float | None = None  # cuBLAS, cuDNN or a plain copy
+
+
+def randn(*shape: int, std: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=std)
+
+
+def time_calls(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
+    """The median microseconds of one call, when all are replayed as a graph."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for call in calls:
+        call()
+    graph.capture_end()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    return (
+        statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
+    )
+
+
+class Bench:
+    def __init__(self) -> None:
+        self.kernels = triton_kernels()
+        self.card = torch.cuda.get_device_properties("cuda")
+        self.tiling = Tiling.fit(HEADS, KV_HEADS, self.card.multi_processor_count)
+        self.pool = randn(2, POOL_BLOCKS, KV_HEADS, BLOCK_SIZE, DIM)
+        self.head, self.gain = randn(VOCAB, HIDDEN, std=0.02), randn(HIDDEN)
+        self.rotations = randn(2**15, DIM, std=0.7).float()
+        square, plane = randn(8192, 8192), self.pool[0].view(torch.float32)
+        self.bytes_a_micro = plane.nbytes / time_calls([plane.sum])
+        self.flops_a_micro = 2 * 8192**3 / time_calls([partial(F.linear, square, square)] * 20)
+
+    @cached_property
+    def layers(self) -> list[dict[str, Tensor]]:
+        return [
+            {k: randn(*shape, std=0.015) for k, shape in WEIGHTS.items()} for _ in range(LAYERS)
+        ]
+
+    def limit(self, read: float, flops: float = 0) -> float:
+        return max(read / self.bytes_a_micro, flops / self.flops_a_micro)
+
+    def attention_limit(self, shapes: Shapes) -> float:
+        pairs = sum(new * (context - (new - 1) / 2) for new, context in shapes)
+        return self.limit(sum(context for _, context in shapes) * KV_BYTES, 4 * pairs * HEADS * DIM)
+
+    def paged(self, shapes: Shapes) -> tuple[AttentionBatch, list[Tensor]]:
+        """A batch on shuffled blocks, and as many separate caches for it as the pool holds."""
+        width = -(-max(context for _, context in shapes) // BLOCK_SIZE)
+        table = torch.randperm(len(shapes) * width, dtype=torch.int32, device="cuda")
+        tokens = sum(new for new, _ in shapes)
+        bucket = tokens if shapes[0][0] <= 16 else 0  # prompts run outside graphs, unpadded
+        batch = make_batch(shapes, self.tiling, table.view(-1, width), bucket)
+        return batch, list(self.pool.split(len(table), dim=1)[: POOL_BLOCKS // len(table)][:LAYERS])
+
+    def products(self) -> Iterator[Result]:
+        def cublas(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
+            return self.kernels.silu_gate(F.linear(x, weight)) if gated else F.linear(x, weight)
+
+        def ours(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
+            return (
+                self.kernels.gated_linear(x, weight)
+                if gated
+                else self.kernels.linear(x, weight, None)
+            )
+
+        for name, (outputs, inputs) in WEIGHTS.items():
+            gated = name == "gate_up"
+            for rows in (1, 16, 64, 80) + (2048, 8192) * gated:
+                x, weights = randn(rows, inputs), [layer[name] for layer in self.layers[:16]]
+                own, library = (
+                    time_calls([partial(product, x, weight, gated) for weight in weights])
+                    for product in (ours, cublas)
+                )
+                limit = self.limit(weights[0].nbytes, 2 * rows * outputs * inputs)
+                yield Result(f"{name}, {rows} rows", own, limit, library)
+
+    def attention(self) -> Iterator[Result]:
+        decoding = [
+            (1, 1, 1024),
+            (1, 1, 32768),
+            (16, 1, 1024),
+            (16, 5, 1024),
+            (64, 1, 2048),
+            (256, 1, 1024),
+        ]
+        for rows, new, context in [*decoding, (4, 2048, 2048), (1, 8192, 8192), (1, 16384, 16384)]:
+            shapes = [(new, context)] * rows
+            batch, caches = self.paged(shapes)
+            queries = randn(rows * new, HEADS, DIM)
+            attend, library = self.kernels.paged_attention, None
+            micros = time_calls(
+                [partial(attend, queries, cache, batch, 0) for cache in caches[:16]]
+            )
+            if new == context:
+                dense = [randn(rows, heads, new, DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+                causal = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+                with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+                    library = time_calls([partial(causal, *dense)] * 16)
+            name = f"attention, {rows} x {new} new of {context}"
+            yield Result(name, micros, self.attention_limit(shapes), library)
+
+    def sampling(self) -> Iterator[Result]:
+        warm = {"temperature": 0.8}
+        for count in (1, 64):
+            logits, samples = randn(count, VOCAB, std=2), make_samples(range(count))
+            for name, settings in [
+                ("greedy", {}),
+                ("temperature", warm),
+                ("top-p 0.9", warm | {"top_p": 0.9}),
+                ("top-k 50", warm | {"top_k": 50}),
+            ]:
+                # How often a draw is repeated depends on the noise, so vary the seeds.
+                seeds = torch.arange(16 * count).view(16, count)
+                tables = [make_rows(count, seed_low=seed, **settings) for seed in seeds]
+                micros = time_calls(
+                    [partial(self.kernels.sample, logits, t, samples) for t in tables]
+                )
+                yield Result(f"sampling, {count} rows, {name}", micros, self.limit(logits.nbytes))
+
+    def copies(self) -> Iterator[Result]:
+        cache = self.pool.view(LAYERS, 2, -1, KV_HEADS, BLOCK_SIZE, DIM)
+        blocks = torch.randperm(cache.shape[2], device="cuda")[:256, None]
+        slots = (blocks * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device="cuda")).int()
+        source, target = slots.view(2, -1)
+        dense = self.kernels.gather(cache, source)
+        plain = time_calls([dense.clone] * 4)
+        for name, call in [
+            ("gather", partial(self.kernels.gather, cache, source)),
+            ("scatter", partial(self.kernels.scatter, cache, target, dense)),
+            ("copy_slots", partial(self.kernels.copy_slots, cache, source, cache, target)),
+        ]:
+            micros = time_calls([call] * 4)
+            yield Result(
+                f"{name}, {len(source)} tokens", micros, self.limit(2 * dense.nbytes), plain
+            )
+
+    def forward(self, x: Tensor, batch: AttentionBatch, caches: list[Tensor], last: int) -> Tensor:
+        """The logits of the `last` tokens."""
+        kernels, residual, positions = self.kernels, None, batch.positions
+        for index, layer in enumerate(self.layers):
+            cache = caches[index % len(caches)]
+            x, residual = kernels.add_rms_norm(x, residual, self.gain, 1e-5)
+            x = kernels.linear(x, layer["qkv"], None)
+            x = kernels.rope_and_store(x, self.rotations, positions, positions, cache)
+            x = kernels.linear(kernels.paged_attention(x, cache, batch, 0), layer["out"], None)
+            x, residual = kernels.add_rms_norm(x, residual, self.gain, 1e-5)
+            x = kernels.linear(kernels.gated_linear(x, layer["gate_up"]), layer["down"], None)
+        x, _ = kernels.add_rms_norm(x, residual, self.gain, 1e-5)
+        return kernels.linear(x[-last:], self.head, None)
+
+    def step(self, rows: int, new: int, context: int) -> Result:
+        """All layers, the head and greedy sampling."""
+        shapes, tokens = [(new, context)] * rows, rows * new
+        sampled = rows if new == context else tokens
+        x, paged = randn(tokens, HIDDEN), self.paged(shapes)
+        state = make_rows(1), make_samples([0] * sampled)
+        micros = time_calls([lambda: self.kernels.sample(self.forward(x, *paged, sampled), *state)])
+        size = sum(outputs * inputs for outputs, inputs in WEIGHTS.values())
+        layer = self.limit(2 * size, 2 * tokens * size) + self.attention_limit(shapes)
+        limit = LAYERS * layer + self.limit(self.head.nbytes, 2 * sampled * self.head.numel())
+        return Result(f"step, {rows} x {new} new of {context}", micros, limit)
+
+    def steps(self) -> Iterator[Result]:
+        for rows, new in [(1, 1), (1, 5), (16, 1), (16, 5), (256, 1)]:
+            yield self.step(rows, new, 1024)
+        yield self.step(64, 1, 2048)
+        yield self.step(4, 2048, 2048)
+        yield self.step(1, 16384, 16384)
+
+
+def main(groups: Sequence[str]) -> None:
+    known = ("products", "attention", "sampling", "copies", "steps")
+    if not set(groups) <= set(known) or not torch.cuda.is_available():
+        sys.exit(f"This needs a GPU, and takes any of: {', '.join(known)}")
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    bench = Bench()
+    rates = f"{bench.bytes_a_micro / 1e3:.0f} GB/s, {bench.flops_a_micro / 1e6:.0f} TFLOP/s"
+    print(f"{bench.card.name}: {rates}\n")
+    print("| Work | µs | Limit, µs | Share of the limit | Library, µs |\n|---|---|---|---|---|")
+    for group in groups or known:
+        for name, micros, limit, library in getattr(bench, group)():
+            other = f"{library:,.1f}" if library else ""
+            print(
+                f"| {name} | {micros:,.1f} | {limit:,.1f} | {limit / micros:.0%} | {other} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
