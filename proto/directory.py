@@ -1,8 +1,13 @@
 """What a worker publishes about itself in Redis."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from baton.proto.control import Role
+
+# The fastest memory in which a worker has a block.
+Tier = Literal["device", "host"]
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from typing import Self
 
 import msgspec
 
-from baton.proto.directory import WorkerInfo
-from baton.proto.hashing import HASH_BYTES
+from baton.proto.directory import Tier, WorkerInfo
 from baton.services.directory import scripts
 from baton.services.directory.store import RedisAwayError, Store
 
@@ -45,15 +45,21 @@ class Publisher:
             await self._store.run(scripts.LEAVE, self._info.id, seconds=LEAVE_SECONDS)
         await self._store.aclose()
 
-    def record(self, changes: dict[bytes, bool]) -> None:
-        """Note which chain hashes are now held (True) and which were evicted."""
-        for digest, held in changes.items():
-            if held:
-                self._held[digest] = None
-            else:
-                self._held.pop(digest, None)
-        if changes and self._in_step:
-            self._unsent |= changes
+    def record(self, changes: Mapping[bytes, Tier | None]) -> None:
+        """Note where the blocks with these chain hashes are now. None: they are gone."""
+        for digest, tier in changes.items():
+            self._note(scripts.ANYWHERE + digest, tier is not None)
+            self._note(scripts.ON_HOST + digest, tier == "host")
+
+    def _note(self, entry: bytes, held: bool) -> None:
+        if held == (entry in self._held):
+            return
+        if held:
+            self._held[entry] = None
+        else:
+            del self._held[entry]
+        if self._in_step:
+            self._unsent[entry] = held
             self._changed.set()
 
     async def _keep_publishing(self) -> None:
@@ -78,23 +84,23 @@ class Publisher:
         self._update_number += 1
         await self._write(scripts.JOIN, msgspec.json.encode(self._info))
         listed: set[bytes] = set()
-        cursor = 0
+        cursor, width = 0, scripts.ENTRY_BYTES
         while True:
             cursor, page = await self._store.run(scripts.SCAN, self._info.id, cursor)
-            listed.update(page[at : at + HASH_BYTES] for at in range(0, len(page), HASH_BYTES))
+            listed.update(page[at : at + width] for at in range(0, len(page), width))
             if cursor == 0:
                 break
         self._unsent = dict.fromkeys(listed - self._held.keys(), False)
-        self._unsent |= {digest: True for digest in self._held if digest not in listed}
+        self._unsent |= {entry: True for entry in self._held if entry not in listed}
         self._in_step = True
 
     async def _send_changes(self) -> bool:
         """Renew the lease and empty `_unsent`. False if Redis has lost track of this worker."""
         changes, self._unsent = list(self._unsent.items()), {}
-        for start in range(0, max(len(changes), 1), scripts.BATCH_HASHES):
-            batch = changes[start : start + scripts.BATCH_HASHES]
-            stored = b"".join(digest for digest, held in batch if held)
-            evicted = b"".join(digest for digest, held in batch if not held)
+        for start in range(0, max(len(changes), 1), scripts.BATCH_ENTRIES):
+            batch = changes[start : start + scripts.BATCH_ENTRIES]
+            stored = b"".join(entry for entry, held in batch if held)
+            evicted = b"".join(entry for entry, held in batch if not held)
             self._update_number += 1
             if not await self._write(scripts.UPDATE, stored, evicted):
                 return False

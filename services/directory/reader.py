@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,7 +19,14 @@ REAP_BATCHES = 32  # for each reading of the members
 _log = logging.getLogger(__name__)
 _info_decoder = msgspec.json.Decoder(WorkerInfo)
 # Lua cannot tell an empty list from an empty map, but no list of workers here is empty.
-_matches_decoder = msgspec.json.Decoder(list[tuple[int, list[str]]])
+_matches_decoder = msgspec.json.Decoder(list[tuple[int, int, list[str]]])
+
+
+class Match(NamedTuple):
+    """The leading tokens of a prompt that one worker has cached."""
+
+    tokens: int = 0
+    on_device: int = 0  # the rest are in its host memory
 
 
 class Directory:
@@ -27,7 +35,7 @@ class Directory:
     def __init__(self, redis_url: str) -> None:
         self._store = Store(redis_url)
         self._unreadable: set[bytes] = set()
-        self._lookups: list[tuple[list[bytes], asyncio.Future[dict[str, int]]]] = []
+        self._lookups: list[tuple[list[bytes], asyncio.Future[dict[str, Match]]]] = []
         self._sender: asyncio.Task[None] | None = None
 
     async def aclose(self) -> None:
@@ -55,15 +63,15 @@ class Directory:
                 self._unreadable.add(entry)
         return infos
 
-    async def cached_tokens(self, chains: Sequence[Sequence[bytes]]) -> dict[str, int]:
-        """For each worker id, how many leading tokens it holds of one of these hash chains.
+    async def matches(self, chains: Sequence[Sequence[bytes]]) -> dict[str, Match]:
+        """For each worker id, what it holds of one of these hash chains.
 
         After a failure the answer is empty and immediate, until `members` reaches Redis again.
         """
         joined = [b"".join(chain) for chain in chains if chain]
         if self._store.away or not joined:
             return {}
-        answer: asyncio.Future[dict[str, int]] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[dict[str, Match]] = asyncio.get_running_loop().create_future()
         self._lookups.append((joined, answer))
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send_lookups())
@@ -80,15 +88,15 @@ class Directory:
                     replies = await self._store.run(scripts.LOOKUP, *chains, seconds=LOOKUP_SECONDS)
             remaining = iter(replies)
             for joined, answer in lookups:
-                tokens = _tokens_by_worker([next(remaining) for _ in joined])
+                matches = _by_worker([next(remaining) for _ in joined])
                 if not answer.cancelled():
-                    answer.set_result(tokens)
+                    answer.set_result(matches)
 
 
-def _tokens_by_worker(replies: list[bytes]) -> dict[str, int]:
-    tokens: dict[str, int] = {}
+def _by_worker(replies: list[bytes]) -> dict[str, Match]:
+    matches: dict[str, Match] = {}
     for reply in replies:
         # A worker with a hole in the chain may be named twice. The shorter match counts.
-        for length, workers in reversed(_matches_decoder.decode(reply)):
-            tokens |= dict.fromkeys(workers, length * HASH_TOKENS)
-    return tokens
+        for length, on_device, workers in reversed(_matches_decoder.decode(reply)):
+            matches |= dict.fromkeys(workers, Match(length * HASH_TOKENS, on_device * HASH_TOKENS))
+    return matches

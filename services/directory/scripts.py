@@ -3,10 +3,13 @@
     leases          sorted set  worker id -> when its lease ends, in ms on Redis's clock
     workers         hash        worker id -> its WorkerInfo as JSON
     updates         hash        worker id -> the number of its last update
-    held:ID         set         the prefix hashes that a worker holds
-    holders:HASH    set         the workers that hold a prefix hash
+    held:ID         set         a worker's entries
+    holders:ENTRY   set         the workers that have an entry
 
-Every script leaves `held` and `holders` in agreement. Hashes travel joined into one string,
+An entry is a mark and a prefix hash. A block has one marked `ANYWHERE`, and while it is only in
+host memory a second one marked `ON_HOST`.
+
+Every script leaves `held` and `holders` in agreement. Entries travel joined into one string,
 because the client spends more time on an argument than Redis does on a command.
 """
 
@@ -14,15 +17,18 @@ from baton.proto.hashing import HASH_BYTES
 
 FORMAT_VERSION = 1
 KEY_PREFIX = f"baton:{FORMAT_VERSION}:"
-# Hashes that one script may write. Redis answers nobody else meanwhile.
-BATCH_HASHES = 256
+ANYWHERE, ON_HOST = b"a", b"h"
+ENTRY_BYTES = 1 + HASH_BYTES
+# Entries that one script may write. Redis answers nobody else meanwhile.
+BATCH_ENTRIES = 256
 
 _PRELUDE = f"""
-local prefix, width, batch = '{KEY_PREFIX}', {HASH_BYTES}, {BATCH_HASHES}
+local prefix, width, batch = '{KEY_PREFIX}', {ENTRY_BYTES}, {BATCH_ENTRIES}
+local anywhere, on_host = '{ANYWHERE.decode()}', '{ON_HOST.decode()}'
 local leases, workers, updates = prefix .. 'leases', prefix .. 'workers', prefix .. 'updates'
 local function held(id) return prefix .. 'held:' .. id end
-local function holders(hash) return prefix .. 'holders:' .. hash end
-local function nth(hashes, n) return string.sub(hashes, (n - 1) * width + 1, n * width) end
+local function holders(entry) return prefix .. 'holders:' .. entry end
+local function nth(joined, n, size) return string.sub(joined, (n - 1) * size + 1, n * size) end
 local function now()
     local time = redis.call('TIME')
     return time[1] * 1000 + math.floor(time[2] / 1000)
@@ -41,7 +47,7 @@ redis.call('HSET', workers, id, info)
 redis.call('HSET', updates, id, number)
 """)
 
-# One page of what Redis believes a worker holds: {next cursor, hashes}.
+# One page of what Redis believes a worker holds: {next cursor, entries}.
 SCAN = _script("""
 local id, cursor = unpack(ARGV)
 local page = redis.call('SSCAN', held(id), cursor, 'COUNT', batch)
@@ -55,10 +61,10 @@ local id, number, lease, stored, evicted = unpack(ARGV)
 if tonumber(redis.call('HGET', updates, id) or -1) ~= number - 1 then return 0 end
 redis.call('ZADD', leases, now() + lease, id)
 redis.call('HSET', updates, id, number)
-for command, hashes in pairs({SADD = stored, SREM = evicted}) do
+for command, entries in pairs({SADD = stored, SREM = evicted}) do
     local list = {}
-    for n = 1, #hashes / width do
-        list[n] = nth(hashes, n)
+    for n = 1, #entries / width do
+        list[n] = nth(entries, n, width)
         redis.call(command, holders(list[n]), id)
     end
     if #list > 0 then redis.call(command, held(id), unpack(list)) end
@@ -86,27 +92,42 @@ local id = redis.call('ZRANGEBYSCORE', leases, '-inf', now(), 'LIMIT', 0, 1)[1]
 if not id then return 0 end
 redis.call('HDEL', workers, id)
 redis.call('HDEL', updates, id)
-local hashes = redis.call('SPOP', held(id), batch)
-for _, hash in ipairs(hashes) do redis.call('SREM', holders(hash), id) end
-if #hashes < batch then redis.call('ZREM', leases, id) end
+local entries = redis.call('SPOP', held(id), batch)
+for _, entry in ipairs(entries) do redis.call('SREM', holders(entry), id) end
+if #entries < batch then redis.call('ZREM', leases, id) end
 return 1
 """)
 
-# For each chain of hashes, a JSON list of [length, [workers whose match ends there]].
+# For each chain of hashes, a JSON list of [length, how much of it is on the device, [workers]].
 # Workers evict tails first, so holders only shrink along a chain, and a stretch with as many at
-# its end as at its start needs no look inside.
+# its end as at its start needs no look inside. Likewise, the part in host memory is a tail.
 LOOKUP = _script("""
-local answers = {}
+local answers, size = {}, width - 1
 for index, chain in ipairs(ARGV) do
-    local length, ends = #chain / width, {}
+    local length, ends = #chain / size, {}
     -- One past the end is the empty hash, which nobody holds.
-    local function key(n) return holders(nth(chain, n)) end
+    local function key(n, mark) return holders((mark or anywhere) .. nth(chain, n, size)) end
+    local function on_device(id, high)
+        local low = 0
+        while high > low + 1 do
+            local middle = math.floor((low + high) / 2)
+            local hosted = redis.call('SISMEMBER', key(middle, on_host), id) == 1
+            if hosted then high = middle else low = middle end
+        end
+        return low
+    end
+    local function note_end(n)
+        local ids = redis.call('SDIFF', key(n), key(n + 1))
+        local any_hosted = redis.call('EXISTS', key(n, on_host)) == 1
+        if not any_hosted then ends[#ends + 1] = {n, n, ids} return end
+        for _, id in ipairs(ids) do
+            local hosted = redis.call('SISMEMBER', key(n, on_host), id) == 1
+            ends[#ends + 1] = {n, hosted and on_device(id, n) or n, {id}}
+        end
+    end
     local function bisect(low, at_low, high, at_high)
         if at_low <= at_high then return end
-        if high == low + 1 then
-            ends[#ends + 1] = {low, redis.call('SDIFF', key(low), key(high))}
-            return
-        end
+        if high == low + 1 then return note_end(low) end
         local middle = math.floor((low + high) / 2)
         local at_middle = redis.call('SCARD', key(middle))
         bisect(low, at_low, middle, at_middle)

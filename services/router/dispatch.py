@@ -91,7 +91,8 @@ class Dispatcher:
             return Prefix()
         fingerprints = {info.fingerprint for info in infos}
         chains = {each: chain_hashes(chain_root(each), prompt) for each in fingerprints}
-        return Prefix(chains, await self._directory.cached_tokens(list(chains.values())))
+        matches = await self._directory.matches(list(chains.values()))
+        return Prefix(chains, {name: match.tokens for name, match in matches.items()})
 
     def book(self, demand: Demand, prefix: Prefix, history: History) -> Booking:
         refusals = Counter(

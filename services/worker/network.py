@@ -11,7 +11,7 @@ import uvloop
 import zmq
 
 from baton.proto.control import Cancel, Ended, Generate, Report, Status
-from baton.proto.directory import WorkerInfo
+from baton.proto.directory import Tier, WorkerInfo
 from baton.services.directory import Publisher
 from baton.services.link import Listener, WorkerLink
 from baton.services.settings import ClusterSettings
@@ -49,7 +49,8 @@ class Network:
         self._loop.call_soon_threadsafe(self._control.deliver, report)
 
     def publish(self, changes: dict[bytes, bool]) -> None:
-        self._loop.call_soon_threadsafe(self._publisher.record, changes)
+        tiers: dict[bytes, Tier | None] = {h: "device" if on else None for h, on in changes.items()}
+        self._loop.call_soon_threadsafe(self._publisher.record, tiers)
 
     def fetch(self, address: str, request: Generate, listener: Listener) -> None:
         """`listener` is called in the network's thread."""

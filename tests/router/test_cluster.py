@@ -78,8 +78,8 @@ def indexed(cluster, prompt):
         async with contextlib.aclosing(Directory(cluster.redis_url)) as directory:
             infos = [info for info in await directory.members() or [] if info.role == "prefill"]
             chains = [chain(prompt, info.fingerprint) for info in infos]
-            held = await directory.cached_tokens(chains)
-            return {info.pid: held[info.id] for info in infos if info.id in held}
+            held = await directory.matches(chains)
+            return {info.pid: held[info.id].tokens for info in infos if info.id in held}
 
     return asyncio.run(read())
 

@@ -33,7 +33,7 @@ async def names(directory):
 
 async def holders(directory, *chains):
     await directory.members()
-    return await directory.cached_tokens(chains)
+    return {name: match.tokens for name, match in (await directory.matches(chains)).items()}
 
 
 async def keys_after_reaping(directory, url):
@@ -48,12 +48,14 @@ async def join_store_evict_and_leave(url):
         async with Publisher(url, worker_info("a")) as a, Publisher(url, worker_info("b")) as b:
             assert sorted(await directory.members(), key=str) == list(map(worker_info, "ab"))
             assert await holders(directory, PROMPT) == {}
-            a.record(dict.fromkeys(PROMPT, True))
-            b.record(dict.fromkeys(other[:3], True))
+            a.record(dict.fromkeys(PROMPT, "device"))
+            b.record(dict.fromkeys(other[:3], "device"))
             await eventually(lambda: holders(directory, PROMPT, other), {"a": 1600, "b": 48})
             assert await holders(directory, PROMPT[:1], []) == {"a": 16}
-            a.record(dict.fromkeys(PROMPT[7:], False))
-            await eventually(lambda: holders(directory, PROMPT), {"a": 112})
+            a.record(dict.fromkeys(PROMPT[2:], "host"))
+            await eventually(lambda: directory.matches([PROMPT]), {"a": (1600, 32)})
+            a.record(dict.fromkeys(PROMPT[:5], "device") | dict.fromkeys(PROMPT[7:], None))
+            await eventually(lambda: directory.matches([PROMPT]), {"a": (112, 80)})
         assert await directory.members() == []
         await eventually(lambda: keys_after_reaping(directory, url), [])
 
@@ -76,20 +78,29 @@ async def test_a_burst_of_lookups_finds_each_workers_longest_match(redis_url):
     def some_chain():  # of two kinds of block, so that chains share prefixes of many lengths
         return chain(t for _ in range(rng.randrange(40)) for t in [int(rng.random() < 0.1)] * 16)
 
-    held = {f"w{n}": {h for _ in range(3) for h in some_chain()} for n in range(12)}
+    def some_tiers():
+        chains = [some_chain() for _ in range(3)]
+        heads = {h: "device" for each in chains for h in each[: rng.randrange(50)]}
+        return {h: "host" for each in chains for h in each} | heads
+
+    def match(tiers, prompt):
+        found = [tiers[h] for h in prompt if h in tiers]
+        return 16 * len(found), 16 * found.count("device")
+
+    held = {f"w{n}": some_tiers() for n in range(12)}
     prompts = [some_chain() for _ in range(300)]
     expected = [
-        {name: 16 * length for name in held if (length := len(held[name] & set(prompt)))}
+        {name: found for name in held if any(found := match(held[name], prompt))}
         for prompt in prompts
     ]
     async with contextlib.AsyncExitStack() as stack:
         directory = await stack.enter_async_context(reading(redis_url))
-        for name, hashes in held.items():
+        for name, tiers in held.items():
             worker = Publisher(redis_url, worker_info(name))
-            worker.record(dict.fromkeys(hashes, True))
+            worker.record(tiers)
             await stack.enter_async_context(worker)
-        abandoned = asyncio.create_task(directory.cached_tokens([PROMPT]))
-        lookups = asyncio.gather(*(directory.cached_tokens([prompt]) for prompt in prompts))
+        abandoned = asyncio.create_task(directory.matches([PROMPT]))
+        lookups = asyncio.gather(*(directory.matches([prompt]) for prompt in prompts))
         await asyncio.sleep(0)
         abandoned.cancel()
         assert await lookups == expected
@@ -100,14 +111,14 @@ async def test_a_worker_starts_without_redis_and_republishes_when_it_comes_back_
     url = f"redis://127.0.0.1:{port}"
     with Processes() as processes:
         async with reading(url) as directory, Publisher(url, worker_info("a")) as worker:
-            worker.record(dict.fromkeys(PROMPT, True))
+            worker.record(dict.fromkeys(PROMPT, "device"))
             assert await directory.members() is None
             redis = processes.start_redis(port)
             await eventually(lambda: holders(directory, PROMPT), {"a": 1600})
 
             redis.kill()
-            worker.record(dict.fromkeys(PROMPT[50:], False))
-            assert await directory.cached_tokens([PROMPT]) == {}
+            worker.record(dict.fromkeys(PROMPT[50:], None))
+            assert await directory.matches([PROMPT]) == {}
             processes.start_redis(port)
             await eventually(lambda: holders(directory, PROMPT), {"a": 800})
             assert await names(directory) == ["a"]
@@ -116,11 +127,11 @@ async def test_a_worker_starts_without_redis_and_republishes_when_it_comes_back_
 async def test_an_older_snapshot_of_redis_is_corrected_both_ways(redis_url):
     old, new = chain(range(16_000)), chain(range(1, 16_001))
     async with reading(redis_url) as directory, Publisher(redis_url, worker_info("a")) as worker:
-        worker.record(dict.fromkeys(old, True))
+        worker.record(dict.fromkeys(old, "device"))
         await eventually(lambda: holders(directory, old), {"a": 16_000})
         with Redis.from_url(redis_url) as redis:
             snapshot = {key: redis.dump(key) for key in redis.scan_iter()}
-            worker.record(dict.fromkeys(old[2:], False) | dict.fromkeys(new, True))
+            worker.record(dict.fromkeys(old[2:], None) | dict.fromkeys(new, "device"))
             await eventually(lambda: holders(directory, new), {"a": 16_000})
             restore = redis.pipeline(transaction=True).flushall()
             for key, value in snapshot.items():
@@ -136,15 +147,15 @@ async def test_a_silent_worker_is_reaped_in_batches_and_may_come_back(redis_url,
     monkeypatch.setattr(reader, "REAP_BATCHES", 1)
     hashes = chain(range(16_000))
     worker = Publisher(redis_url, worker_info("a"))
-    worker.record(dict.fromkeys(hashes, True))
+    worker.record(dict.fromkeys(hashes, "device"))
     async with reading(redis_url) as directory, worker:
         await asyncio.sleep(0.01)
         assert await names(directory) == []
         with Redis.from_url(redis_url) as redis:
-            assert redis.scard("baton:1:held:a") == len(hashes) - scripts.BATCH_HASHES
+            assert redis.scard("baton:1:held:a") == len(hashes) - scripts.BATCH_ENTRIES
 
         monkeypatch.setattr(publisher, "LEASE_MILLISECONDS", 60_000)
-        worker.record({hashes[-1]: False})
+        worker.record({hashes[-1]: None})
         await eventually(lambda: holders(directory, hashes), {"a": 16_000 - 16})
         assert await names(directory) == ["a"]
 
@@ -156,12 +167,12 @@ async def test_only_the_first_lookup_waits_for_a_frozen_redis(monkeypatch):
     with Processes() as processes:
         redis = processes.start_redis(port)
         async with reading(url) as directory, Publisher(url, worker_info("a")) as worker:
-            worker.record(dict.fromkeys(PROMPT, True))
+            worker.record(dict.fromkeys(PROMPT, "device"))
             await eventually(lambda: holders(directory, PROMPT), {"a": 1600})
             redis.freeze()
-            assert await directory.cached_tokens([PROMPT]) == {}
+            assert await directory.matches([PROMPT]) == {}
             async with asyncio.timeout(0):
-                assert await directory.cached_tokens([PROMPT]) == {}
+                assert await directory.matches([PROMPT]) == {}
             redis.thaw()
             await eventually(lambda: holders(directory, PROMPT), {"a": 1600})
 

@@ -239,9 +239,9 @@ async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(s
         await first.end(request)
         await read_all(generation)
 
-    second.publisher.record(dict.fromkeys(chain(PROMPT[:160]), True))
+    second.publisher.record(dict.fromkeys(chain(PROMPT[:160]), "device"))
     async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
-        await eventually(lambda: directory.cached_tokens([chain(PROMPT)]), {"second": 160})
+        await eventually(lambda: directory.matches([chain(PROMPT)]), {"second": (160, 160)})
     await stage.generate([7] * 20, max_tokens=1)  # now a tie would go to the first
     await stage.generate(max_tokens=1)
     await eventually(lambda: len(second.requests), 2)
