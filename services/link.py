@@ -21,6 +21,7 @@ from baton.proto.control import (
     Status,
     ToWorker,
 )
+from baton.proto.secret import secure_client
 
 PING_SECONDS = 0.25
 QUEUED_MESSAGES = 100_000
@@ -43,7 +44,7 @@ class WorkerLink:
     its jobs as "lost". The link keeps pinging, and is alive again if the worker recovers.
     """
 
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, address: str, timeout: float, secret: str | None = None) -> None:
         self.address = address
         self.status: Status | None = None
         self._timeout = timeout
@@ -54,6 +55,7 @@ class WorkerLink:
         self._socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
         self._socket.linger = 0
         self._socket.hwm = QUEUED_MESSAGES
+        secure_client(self._socket, secret)
         try:
             self._socket.connect(address)
         except zmq.ZMQError as error:

@@ -1,7 +1,13 @@
 """The services' settings. Each field is a flag, and its annotation holds the help text."""
 
+import ipaddress
+import socket
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
+
+from baton.proto.errors import SetupError
+from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in
 
 
 def split_list(flag: str | None) -> list[str]:
@@ -20,6 +26,48 @@ class ClusterSettings:
     )
     peer_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = 3.0
     log_level: Annotated[Literal["debug", "info", "warning", "error"], "How much to log."] = "info"
+    cluster_secret: Annotated[
+        str | None, "What services must know to talk to each other. Best given as a variable."
+    ] = None
+    cluster_secret_file: Annotated[
+        str | None, "A file that holds the secret. If it is missing, it is made with a random one."
+    ] = None
+    insecure: Annotated[bool, "Listen beyond loopback even without a cluster secret."] = False
+    encrypt_kv: Annotated[
+        bool, "Encrypt KV between workers too. It needs the secret, and rules out nixl."
+    ] = False
+
+    def secret(self) -> str | None:
+        """Raises SetupError if the flags about it make no sense."""
+        secret = self.cluster_secret
+        if secret is None and self.cluster_secret_file is not None:
+            secret = secret_in(Path(self.cluster_secret_file))
+        if secret is None:
+            if self.encrypt_kv:
+                raise SetupError("--encrypt-kv needs BATON_CLUSTER_SECRET")
+            return None
+        if len(secret := secret.strip()) < MIN_SECRET_CHARACTERS:
+            raise SetupError(
+                f"the cluster secret must have at least {MIN_SECRET_CHARACTERS} characters: "
+                "`openssl rand -hex 32` makes a good one"
+            )
+        return secret
+
+    def check_listening(self, host: str) -> None:
+        """Raises SetupError if a service must not listen on `host`."""
+        if self.secret() is None and not self.insecure and not _is_loopback(host):
+            raise SetupError(
+                f"--host {host} is beyond loopback, so the cluster needs a secret: give every "
+                "service the same BATON_CLUSTER_SECRET, or pass --insecure"
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host or "0.0.0.0", None)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot listen on --host {host}: {error}") from error
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 @dataclass(frozen=True, kw_only=True)

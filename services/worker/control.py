@@ -14,6 +14,7 @@ import zmq.asyncio
 
 from baton.proto.codec import BadFrameError, Decoder, encode
 from baton.proto.control import Cancel, Generate, Ping, Report, Status, ToWorker
+from baton.proto.secret import GuardedSocket
 from baton.services.link import QUEUED_MESSAGES
 
 MAX_FRAME_BYTES = 64 * 2**20
@@ -23,9 +24,9 @@ _log = logging.getLogger(__name__)
 _decoder: Decoder[ToWorker] = Decoder(ToWorker)
 
 
-def control_socket() -> zmq.Socket[bytes]:
+def control_socket(secret: str | None = None) -> GuardedSocket:
     """For the caller to bind."""
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+    socket = GuardedSocket(secret)
     socket.router_handover = True  # a client that reconnects keeps its jobs
     socket.maxmsgsize, socket.hwm = MAX_FRAME_BYTES, QUEUED_MESSAGES
     return socket
@@ -47,11 +48,17 @@ class ControlServer:
         submit: Callable[[Generate | Cancel], None],
         status: Callable[[], Status],
     ) -> None:
-        self.dropped_frames = 0
+        self._malformed = self._refused = 0
         self._socket, self._submit, self._status = socket, submit, status
         self._waiter = zmq.asyncio.Socket.from_socket(socket)
         self._clients: dict[bytes, _Client] = defaultdict(_Client)
         self._owners: dict[int, bytes] = {}
+        if isinstance(socket, GuardedSocket):
+            socket.on_refusal = self._count_refusal
+
+    @property
+    def dropped_frames(self) -> int:
+        return self._malformed + self._refused
 
     async def serve(self) -> None:
         await asyncio.gather(self._read(), self._expire())
@@ -68,6 +75,9 @@ class ControlServer:
         for owner, own_report in reports.items():
             self._send(owner, own_report)
 
+    def _count_refusal(self) -> None:
+        self._refused += 1
+
     def _send(self, client: bytes, message: Report | Status) -> None:
         # A ROUTER never blocks. What it drops, the client misses by position or learns by ping.
         self._waiter.send_multipart([client, encode(message)], zmq.NOBLOCK)
@@ -80,7 +90,7 @@ class ControlServer:
                     raise BadFrameError(f"a message has {len(frames)} frames")
                 self._handle(client, _decoder.decode(frames[0]))
             except BadFrameError as error:
-                self.dropped_frames += 1
+                self._malformed += 1
                 _log.debug("dropped a frame on the control socket: %s", error)
 
     def _handle(self, name: bytes, message: ToWorker) -> None:

@@ -1,0 +1,127 @@
+"""The cluster's secret, and how sockets prove to each other that they know it.
+
+All services derive one Curve key pair from it, and use that at both ends of every connection.
+"""
+
+import functools
+import hashlib
+import hmac
+import logging
+import os
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from baton.proto.errors import SetupError
+
+MIN_SECRET_CHARACTERS = 16
+MISMATCH = "both ends must have the same cluster secret and the same --encrypt-kv"
+FAILED_HANDSHAKES = (
+    zmq.Event.HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.Event.HANDSHAKE_FAILED_PROTOCOL
+    | zmq.Event.HANDSHAKE_FAILED_AUTH
+)
+
+_NONCE_BYTES = 16
+_SECONDS_BETWEEN_WARNINGS = 60
+
+_log = logging.getLogger(__name__)
+
+
+def new_secret() -> str:
+    return secrets.token_urlsafe(32)
+
+
+def secret_in(path: Path) -> str:
+    """Makes the file if it is missing. Services that start together all get the same secret."""
+    try:
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                print(new_secret(), file=draft, flush=True)
+                try:
+                    os.link(draft.name, path)
+                except FileExistsError:
+                    return secret_in(path.resolve(strict=True))
+        return path.read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot use --cluster-secret-file {path}: {error}") from error
+
+
+@functools.cache
+def _key(secret: str) -> bytes:
+    """Slow on purpose: whoever records a handshake can try guesses against it."""
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"baton cluster secret", 100_000)
+
+
+@functools.cache
+def _key_pair(secret: str) -> tuple[bytes, bytes]:
+    """The public key and the private one."""
+    if not zmq.has("curve"):
+        raise SetupError("a cluster secret needs a pyzmq with CURVE, as its wheels have")
+    private = z85.encode(hmac.digest(_key(secret), b"curve", "sha256"))  # type: ignore[no-untyped-call]
+    return zmq.curve_public(private), private
+
+
+def secure_client(socket: zmq.Socket[Any], secret: str | None) -> None:
+    """Call this before connecting."""
+    if secret is not None:
+        public, private = _key_pair(secret)
+        socket.curve_serverkey = socket.curve_publickey = public
+        socket.curve_secretkey = private
+
+
+class GuardedSocket(zmq.Socket[bytes]):
+    """A ROUTER that, given a secret, speaks only to those who know it."""
+
+    on_refusal: Callable[[], None] | None = None  # called from another thread
+
+    def __init__(self, secret: str | None) -> None:
+        # A context has one judge of keys, and one thread for all its traffic.
+        super().__init__(zmq.Context(), zmq.ROUTER)
+        judge = self.context.socket(zmq.REP)
+        judge.bind("inproc://zeromq.zap.01")
+        public = b""
+        if secret is not None:
+            public, self.curve_secretkey = _key_pair(secret)
+            self.curve_server = True
+        failures = self.get_monitor_socket(FAILED_HANDSHAKES)
+        threading.Thread(target=self._guard, args=(judge, failures, public), daemon=True).start()
+
+    def _guard(self, judge: zmq.Socket[bytes], failures: zmq.Socket[bytes], public: bytes) -> None:
+        next_warning = 0.0
+        while True:
+            ready, _, _ = zmq.select([judge, failures], [], [])
+            if judge in ready:  # ZAP, which is ZeroMQ's RFC 27
+                version, request, *_, key = judge.recv_multipart()
+                known = hmac.compare_digest(z85.encode(key), public)  # type: ignore[no-untyped-call]
+                judge.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+            if failures in ready:
+                address = recv_monitor_message(failures)["endpoint"].decode()
+                if time.monotonic() >= next_warning:
+                    next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+                    _log.warning("refused a connection to %s: %s", address, MISMATCH)
+                if self.on_refusal is not None:
+                    self.on_refusal()
+
+
+def signed_name(secret: str | None, address: str) -> bytes:
+    """A new routing id, which shows the socket at `address` that its bearer knows the secret."""
+    nonce = secrets.token_hex(_NONCE_BYTES // 2).encode()
+    return nonce if secret is None else nonce + _signature(secret, address, nonce)
+
+
+def is_signed(name: bytes, secret: str | None, address: str) -> bool:
+    nonce, signature = name[:_NONCE_BYTES], name[_NONCE_BYTES:]
+    return secret is None or hmac.compare_digest(signature, _signature(secret, address, nonce))
+
+
+def _signature(secret: str, address: str, nonce: bytes) -> bytes:
+    return hmac.digest(_key(secret), b"name" + nonce + address.encode(), "sha256")
