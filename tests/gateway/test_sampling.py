@@ -1,6 +1,7 @@
 """Every sampling field, through a prefill and a decode worker, against transformers."""
 
 import json
+import random
 from collections import Counter
 
 import pytest
@@ -9,7 +10,7 @@ import transformers
 
 from tests.gateway.support import CHAT, COMPLETIONS, HELLO, both_ways, post
 from tests.support.checkpoints import CONTEXT, EOS
-from tests.support.oracle import greedy_tokens, reference_logits
+from tests.support.oracle import greedy_tokens, reference_logits, reference_model
 
 PROMPT = list(range(40, 77))  # two blocks and a part
 GREEDY = {"prompt": PROMPT, "temperature": 0, "ignore_eos": True, "max_tokens": 12}
@@ -27,6 +28,11 @@ def tokens_of(cluster, **body):
 def logits_along(cluster, output, prompt=PROMPT):
     """transformers' logits at each position of `output`."""
     return reference_logits(cluster.model, prompt + output)[len(prompt) - 1 : -1].clone()
+
+
+def unseen(seed):
+    """40 tokens that no other test on the shared cluster has sent."""
+    return random.Random(seed).choices(range(256), k=40)
 
 
 def total(cluster, counter):
@@ -80,17 +86,17 @@ def test_samples_follow_transformers_distribution(tiny, fields, warper):
     outputs = tokens_of(
         tiny, **GREEDY | fields | {"temperature": 0.5, "n": 128, "seed": 1, "max_tokens": 3}
     )
-    # How far the samples' log-probabilities lie from what is expected, in standard deviations.
-    excess = variance = 0
-    for output in outputs:
-        chances = warper(None, logits_along(tiny, output) / 0.5).softmax(-1)
-        drawn = chances[range(3), output]
-        assert drawn.min() > 0
-        logs = chances.clamp(min=1e-30).log()
-        mean = (chances * logs).sum(-1)
-        excess += (drawn.log() - mean).sum()
-        variance += ((chances * logs**2).sum(-1) - mean**2).sum()
-    assert abs(excess) / variance**0.5 < 4
+    with torch.inference_mode():
+        rows = torch.tensor([PROMPT + output for output in outputs])
+        logits = reference_model(tiny.model)(rows).logits[:, -4:-1].flatten(0, 1)
+    chances = warper(None, logits / 0.5).softmax(-1)
+    drawn = chances.gather(1, rows[:, -3:].reshape(-1, 1))
+    assert drawn.min() > 0
+    # The samples' total log-probability lies within four standard deviations of its mean.
+    logs = chances.clamp(min=1e-30).log()
+    means = (chances * logs).sum(-1)
+    variance = ((chances * logs**2).sum(-1) - means**2).sum()
+    assert abs(drawn.log().sum() - means.sum()) < 4 * variance**0.5
 
 
 @pytest.mark.parametrize(
@@ -121,7 +127,7 @@ def test_penalties_and_bias(tiny, fields):
 
 
 def test_choices_differ_repeat_and_share_one_prompt(tiny):
-    body = GREEDY | {"prompt": list(range(150, 190)), "n": 4, "seed": 5, "temperature": 1}
+    body = GREEDY | {"prompt": unseen("choices"), "n": 4, "seed": 5, "temperature": 1}
     before = total(tiny, "prefill_tokens")
     outputs = tokens_of(tiny, **body)
     assert total(tiny, "prefill_tokens") - before == 40
@@ -190,7 +196,7 @@ def test_prompt_logprobs(tiny):
 
 
 def test_cached_tokens(tiny):
-    body = GREEDY | {"prompt": list(range(250, 210, -1))}
+    body = GREEDY | {"prompt": unseen("cached")}
     usages = [post(tiny, **body)["usage"] for _ in range(2)]
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32]
 
