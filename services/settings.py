@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
+Routing = Literal["ttft", "least-load", "round-robin"]
+
 from baton.proto.errors import SetupError
 from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in
 
@@ -115,6 +117,11 @@ class GatewaySettings:
         str | None, "The bearer token for /admin routes. Without it they work on loopback only."
     ] = None
     local_prefill_below: Annotated[
-        int, "A prompt with fewer uncached tokens is prefilled where it decodes. 0 means never."
-    ] = 0
+        int | None,
+        "A prompt with fewer uncached tokens is prefilled where it decodes. 0 means never."
+        " Default: when that is predicted to be clearly quicker.",
+    ] = None
+    routing: Annotated[
+        Routing, "ttft goes by predicted time to first token. The others ignore what is cached."
+    ] = "ttft"
     initial_workers: Annotated[int, "Workers that must have joined before /ready is first 200."] = 1

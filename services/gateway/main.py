@@ -89,6 +89,7 @@ def _load(model: str, cluster: ClusterSettings, settings: GatewaySettings) -> Pi
     router = Router(
         cluster,
         config_digest=checkpoint.config_digest,
+        routing=settings.routing,
         local_prefill_below=settings.local_prefill_below,
         initial_workers=settings.initial_workers,
     )

@@ -1,24 +1,18 @@
 """Gives the policy what it needs to know, and books the work that it assigns."""
 
-import asyncio
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from baton.proto.hashing import chain_hashes, chain_root
-from baton.services.directory import Directory
+from baton.proto.hashing import HASH_TOKENS, chain_hashes, chain_root
+from baton.services.directory import Directory, Match
+from baton.services.router.costs import Demand
 from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.member import Member, Work
-from baton.services.router.policy import (
-    Demand,
-    Route,
-    choose_route,
-    prefix_matters,
-    uncached_tokens,
-)
+from baton.services.router.policy import Policy, Route
 
-# How long after its first token a prompt is still expected where it was sent.
-INDEX_LAG_SECONDS = 1.0
+_NO_MATCH = Match()
 
 
 @dataclass
@@ -26,14 +20,10 @@ class Prefix:
     """What is known about where one prompt is cached."""
 
     chains: dict[str, list[bytes]] = field(default_factory=dict)  # by fingerprint
-    cached_tokens: dict[str, int] = field(default_factory=dict)  # by worker id
+    matches: dict[str, Match] = field(default_factory=dict)  # by worker id
 
     def chain(self, member: Member) -> list[bytes]:
         return self.chains.get(member.info.fingerprint, [])
-
-    def tokens_at(self, member: Member) -> int:
-        listed = self.cached_tokens.get(member.info.id, 0)
-        return max(listed, member.expected_tokens(self.chain(member)))
 
 
 @dataclass(frozen=True)
@@ -42,74 +32,74 @@ class History:
 
     lost_by: tuple[str, ...] = ()
     refused_by: tuple[Route, ...] = ()
+    fruitless: int = 0  # the last losses, of attempts that got nowhere
 
 
 class Booking:
     """One job's share of its workers' load, from routing until `release`."""
 
     def __init__(
-        self, worker: Member, source: Member, chain: list[bytes], prefill: Work, decode: Work
+        self, route: Route, members: dict[str, Member], chain: list[bytes], decode: Work
     ) -> None:
-        self.worker = worker
-        self.source = source  # the worker itself, if it computes the prompt
-        self.route = Route(worker.info.id, None if source is worker else source.info.id)
+        self.route, self.worker = route, members[route.worker]
+        self.source = members[route.source or route.worker]  # it computes the prompt
+        self.lender = members[route.lender] if route.lender else None
         self.prefilling = True
-        self._chain, self._prefill, self._decode = chain, prefill, decode
-        source.add_work(prefill)
-        worker.add_work(decode)
-        for member in {worker, source}:
-            member.expect(chain)
+        self._chain, self._decode = chain, decode
+        self._prefill = Work(queued_tokens=route.computed_tokens)
+        self.source.add_work(self._prefill)
+        self.worker.add_work(decode)
+        self.source.coming.add(chain)
 
     def prefilled(self) -> None:
         self._end_prefill()
-        asyncio.get_running_loop().call_later(INDEX_LAG_SECONDS, self._stop_expecting)
+        for member in {self.worker, self.source}:
+            member.fresh.add_briefly(self._chain)
+
+    def answered(self, prompt: list[int], output: Sequence[int]) -> None:
+        """A chat's next turn may come before the index shows this answer."""
+        if chain := self._chain:
+            # The last token was never fed, so it has no KV.
+            rest = [*prompt[len(chain) * HASH_TOKENS :], *output[:-1]]
+            self.worker.fresh.add_briefly(chain + chain_hashes(chain[-1], rest))
 
     def release(self) -> None:
         self.worker.add_work(self._decode, -1)
         if self.prefilling:
             self._end_prefill()
-            self._stop_expecting()
 
     def _end_prefill(self) -> None:
         self.prefilling = False
         self.source.add_work(self._prefill, -1)
-
-    def _stop_expecting(self) -> None:
-        for member in {self.worker, self.source}:
-            member.stop_expecting(self._chain)
+        self.source.coming.remove(self._chain)
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, directory: Directory, local_prefill_below: int) -> None:
-        self._fleet = fleet
-        self._directory = directory
-        self._local_prefill_below = local_prefill_below
+    def __init__(self, fleet: Fleet, directory: Directory, policy: Policy) -> None:
+        self._fleet, self._directory, self._policy = fleet, directory, policy
 
     async def look_up(self, prompt: list[int]) -> Prefix:
-        infos = [member.info for member in self._fleet.live()]
-        if not prefix_matters(infos, self._local_prefill_below):
+        live = self._fleet.live()
+        if len(live) < 2 or not self._policy.uses_prefixes:
             return Prefix()
-        fingerprints = {info.fingerprint for info in infos}
+        fingerprints = {member.info.fingerprint for member in live}
         chains = {each: chain_hashes(chain_root(each), prompt) for each in fingerprints}
-        matches = await self._directory.matches(list(chains.values()))
-        return Prefix(chains, {name: match.tokens for name, match in matches.items()})
+        return Prefix(chains, await self._directory.matches(list(chains.values())))
 
     def book(self, demand: Demand, prefix: Prefix, history: History) -> Booking:
         refusals = Counter(
             name for route in history.refused_by for name in (route.worker, route.source)
         )
         candidates = {
-            member.info.id: member.candidate(
-                prefix.tokens_at(member), refusals.get(member.info.id, 0)
+            (name := member.info.id): member.candidate(
+                prefix.chain(member), prefix.matches.get(name, _NO_MATCH), refusals.get(name, 0)
             )
             for member in self._fleet.live()
         }
         # A worker that lost the job may be failing and still look alive, so it is the last resort.
         trusted = [each for name, each in candidates.items() if name not in history.lost_by]
-        below = self._local_prefill_below
-        route = choose_route(demand, trusted, below) or choose_route(
-            demand, list(candidates.values()), below
-        )
+        choose = self._policy.choose
+        route = choose(demand, trusted) or choose(demand, list(candidates.values()))
         if route is None:
             length = demand.tokens + demand.new_tokens
             which = f" with a context of {length} tokens" if candidates else ""
@@ -117,12 +107,8 @@ class Dispatcher:
         if route in history.refused_by:
             raise ServingError("busy", "the workers' queues are full")
 
-        worker = self._fleet.members[route.worker]
-        source = self._fleet.members[route.source or route.worker]
-        self._fleet.note_use(worker)
-        self._fleet.note_use(source)
-        prefill = Work(queued_tokens=uncached_tokens(demand, candidates[source.info.id]))
-        decode = Work(
-            sequences=demand.choices, held_tokens=uncached_tokens(demand, candidates[route.worker])
-        )
-        return Booking(worker, source, prefix.chain(worker), prefill, decode)
+        self._policy.note(route)
+        members = self._fleet.members
+        held_tokens = demand.tokens - candidates[route.worker].on_device
+        decode = Work(sequences=demand.choices, held_tokens=held_tokens)
+        return Booking(route, members, prefix.chain(members[route.worker]), decode)

@@ -12,18 +12,14 @@ _log = logging.getLogger(__name__)
 class Fleet:
     """Redis says which workers to talk to. Only their own answers say whether they live."""
 
-    def __init__(self, config_digest: str, peer_timeout: float) -> None:
+    def __init__(self, config_digest: str, peer_timeout: float, secret: str | None) -> None:
         self.members: dict[str, Member] = {}
         self._config_digest = config_digest
-        self._peer_timeout = peer_timeout
+        self._peer_timeout, self._secret = peer_timeout, secret
         self._ignored: set[str] = set()
 
     def live(self) -> list[Member]:
-        """The one that has gone longest without a job comes first."""
         return [member for member in self.members.values() if member.alive]
-
-    def note_use(self, member: Member) -> None:
-        self.members[member.info.id] = self.members.pop(member.info.id)
 
     def update(self, listed: list[WorkerInfo]) -> None:
         ids = {info.id for info in listed}
@@ -47,7 +43,7 @@ class Fleet:
     def _admit(self, info: WorkerInfo) -> None:
         try:
             self._check(info)
-            self.members[info.id] = Member(info, self._peer_timeout)
+            self.members[info.id] = Member(info, self._peer_timeout, self._secret)
         except ValueError as error:
             self._ignored.add(info.id)
             _log.warning("ignoring %s worker %s: %s", info.role, info.id, error)

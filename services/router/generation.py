@@ -9,13 +9,17 @@ from msgspec.structs import replace
 
 from baton.proto.control import Ended, Generate, Output
 from baton.proto.sampling import Logprob, SamplingParams
+from baton.services.directory import Match
 from baton.services.link import new_job_id
+from baton.services.router.costs import Demand
 from baton.services.router.dispatch import Booking, Dispatcher, History, Prefix
 from baton.services.router.errors import ServingError
-from baton.services.router.policy import Demand
 
 # Bounded, so that a request that crashes its worker cannot go through the whole fleet.
-MAX_LOSSES = 4
+# An attempt that gave a good run of tokens was probably not what killed its worker.
+MAX_FRUITLESS_LOSSES = 3
+FRUITFUL_TOKENS = 32
+MAX_LOSSES = 8
 MAX_REFUSALS = 3
 
 _log = logging.getLogger(__name__)
@@ -28,6 +32,7 @@ class _Job:
     choices: tuple[int, ...]
     booking: Booking
     history: History
+    start: int  # the output tokens that each of them had before it
 
 
 class Generation:
@@ -82,9 +87,11 @@ class Generation:
     def stop(self, choice: int) -> None:
         """End one choice early. No more of its outputs are yielded."""
         self._unread = [output for output in self._unread if output.choice != choice]
-        if self._open.pop(choice, None) is None:
+        if (tokens := self._open.pop(choice, None)) is None:
             return
         for job_id, job in list(self._jobs.items()):
+            if choice in job.choices and tokens:
+                job.booking.answered(self._prompt, tokens)
             if not any(each in self._open for each in job.choices):
                 self._drop(job_id)
             elif choice in job.choices and self._started:
@@ -107,8 +114,9 @@ class Generation:
             output=output,
             choices=choices,
             source=booking.source.info.address if booking.route.source else None,
+            prefix_from=booking.lender.info.address if booking.lender else None,
         )
-        self._jobs[request.job] = _Job(choices, booking, history)
+        self._jobs[request.job] = _Job(choices, booking, history, len(output))
         booking.worker.link.submit(request, self._receive)
 
     def _receive(self, message: Output | Ended) -> None:
@@ -126,13 +134,14 @@ class Generation:
             tokens += message.tokens
             self._unread.append(message)
             if message.finish is not None:
-                del self._open[message.choice]
+                job.booking.answered(self._prompt, self._open.pop(message.choice))
         self._news.set()
 
     def _note_first_output(self, job: _Job, output: Output) -> None:
         job.booking.prefilled()
         # If the job has to continue elsewhere, this is the place to get the prompt's KV.
-        self._prefix.cached_tokens[job.booking.source.info.id] = len(self._prompt)
+        length = len(self._prompt)
+        self._prefix.matches[job.booking.source.info.id] = Match(length, length)
         if not self._started:
             self._started = True
             self.cached_tokens = output.cached_tokens or 0
@@ -153,7 +162,7 @@ class Generation:
         fresh = tuple(choice for choice in choices if not self._open[choice])
         groups = [(choice,) for choice in choices if self._open[choice]]
         try:
-            history = _with_failure(job, ended)
+            history = _with_failure(job, ended, max(len(self._open[c]) for c in choices))
             for group in [fresh, *groups] if fresh else groups:
                 self._submit(group, history)
         except ServingError as error:
@@ -173,7 +182,7 @@ class Generation:
         self._news.set()
 
 
-def _with_failure(job: _Job, ended: Ended) -> History:
+def _with_failure(job: _Job, ended: Ended, reached: int) -> History:
     """The history for the next attempt. Raises if there is to be none."""
     history, route = job.history, job.booking.route
     if ended.error == "invalid":
@@ -181,8 +190,10 @@ def _with_failure(job: _Job, ended: Ended) -> History:
     if ended.error == "busy":
         if len(history.refused_by) + 1 == MAX_REFUSALS:
             raise ServingError("busy", "the workers' queues are full")
-        return History(history.lost_by, (*history.refused_by, route))
+        return History(history.lost_by, (*history.refused_by, route), history.fruitless)
     _log.warning("worker %s lost a job: %s", route.worker, ended.message or "it ended early")
-    if len(history.lost_by) + 1 == MAX_LOSSES:
-        raise ServingError("unavailable", f"workers failed {MAX_LOSSES} times on this request")
-    return History(lost_by=(*history.lost_by, route.worker))
+    lost_by = (*history.lost_by, route.worker)
+    fruitless = 0 if reached - job.start >= FRUITFUL_TOKENS else history.fruitless + 1
+    if fruitless == MAX_FRUITLESS_LOSSES or len(lost_by) == MAX_LOSSES:
+        raise ServingError("unavailable", f"workers failed {len(lost_by)} times on this request")
+    return History(lost_by, (), fruitless)

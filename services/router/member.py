@@ -1,5 +1,6 @@
 """One worker as a gateway knows it: its last status, and what has been sent there since."""
 
+import asyncio
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
@@ -10,8 +11,11 @@ from msgspec.structs import replace
 from baton.proto.control import Load, Status
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import HASH_TOKENS
+from baton.services.directory import Match
 from baton.services.link import WorkerLink
-from baton.services.router.policy import Candidate
+from baton.services.router.costs import Candidate
+
+INDEX_LAG_SECONDS = 1.0  # the longest that a cached block is expected to take to reach the index
 
 
 @dataclass(frozen=True)
@@ -27,16 +31,43 @@ class Work(NamedTuple):
     held_tokens: int = 0
 
 
+class Prefixes:
+    """Chains of hashes that the index cannot show yet."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[bytes] = Counter()
+
+    def add(self, chain: list[bytes]) -> None:
+        self._counts.update(chain)
+
+    def add_briefly(self, chain: list[bytes]) -> None:
+        if chain:
+            self.add(chain)
+            asyncio.get_running_loop().call_later(INDEX_LAG_SECONDS, self.remove, chain)
+
+    def remove(self, chain: list[bytes]) -> None:
+        for digest in chain:
+            if (count := self._counts.pop(digest)) > 1:
+                self._counts[digest] = count - 1
+
+    def tokens_of(self, chain: list[bytes]) -> int:
+        if not chain or chain[0] not in self._counts:
+            return 0
+        return HASH_TOKENS * bisect_left(chain, True, key=lambda each: each not in self._counts)
+
+
 class Member:
-    def __init__(self, info: WorkerInfo, peer_timeout: float) -> None:
+    def __init__(self, info: WorkerInfo, peer_timeout: float, secret: str | None) -> None:
         self.info = info
-        self.link = WorkerLink(info.address, peer_timeout)
+        self.link = WorkerLink(info.address, peer_timeout, secret)
         # A status is up to a ping old, which is too old for a burst. So it is used only for the
         # work of other gateways: what it shows beyond this gateway's own work at that moment.
         self._own = Work()
         self._others = Work()
         self._counted: Status | None = None
-        self._expected: Counter[bytes] = Counter()
+        self._load = Load()
+        self.coming = Prefixes()  # that it has been sent to compute
+        self.fresh = Prefixes()  # that it has just cached
 
     @property
     def status(self) -> Status | None:
@@ -62,16 +93,21 @@ class Member:
         )
         return WorkerView(self.info, "unreachable", load)
 
-    def candidate(self, cached_tokens: int, refusals: int) -> Candidate:
+    def candidate(self, chain: list[bytes], listed: Match, refusals: int) -> Candidate:
         self._count_status()
-        own, others = self._own, self._others
-        pool_tokens = self._counted.load.blocks_total * self.info.block_size if self._counted else 0
+        own, others, load = self._own, self._others, self._load
+        fresh = self.fresh.tokens_of(chain)
+        pool_tokens = load.blocks_total * self.info.block_size
         return Candidate(
             info=self.info,
-            cached_tokens=cached_tokens,
+            on_device=max(listed.on_device, fresh),
+            cached_tokens=max(listed.tokens, fresh),
+            coming_tokens=self.coming.tokens_of(chain),
             queued_tokens=own.queued_tokens + others.queued_tokens,
             sequences=own.sequences + others.sequences,
             free_tokens=pool_tokens - own.held_tokens - others.held_tokens,
+            prefill_rate=load.prefill_rate,
+            transfer_rate=load.transfer_rate,
             refusals=refusals,
         )
 
@@ -79,26 +115,13 @@ class Member:
         self._count_status()
         self._own = Work(*(own + sign * more for own, more in zip(self._own, work, strict=True)))
 
-    def expect(self, chain: list[bytes]) -> None:
-        """Count on this worker having a prefix that the index cannot show yet."""
-        self._expected.update(chain)
-
-    def stop_expecting(self, chain: list[bytes]) -> None:
-        for digest in chain:
-            if (count := self._expected.pop(digest)) > 1:
-                self._expected[digest] = count - 1
-
-    def expected_tokens(self, chain: list[bytes]) -> int:
-        if not chain or chain[0] not in self._expected:
-            return 0
-        return HASH_TOKENS * bisect_left(chain, True, key=lambda each: each not in self._expected)
-
     def _count_status(self) -> None:
         # This runs before each change to `_own`, so `_own` is as it was when the status came.
         status = self.link.status
         if status is None or status is self._counted:
             return
-        self._counted, load = status, status.load
+        self._counted = status
+        load = self._load = status.load
         held_tokens = load.blocks_held * self.info.block_size
         total = Work(load.queued_tokens, load.running + load.waiting, held_tokens)
         self._others = Work(*(max(a - b, 0) for a, b in zip(total, self._own, strict=True)))

@@ -1,107 +1,115 @@
-"""Which workers get a job. Pure functions, so that a simulation can run them too.
-
-Costs are in tokens of prefill: what a worker would compute in the time that something takes.
-"""
+"""Which workers get a job. No I/O and no clock, so that a simulation can run it too."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from baton.proto.directory import WorkerInfo
+from baton.services.router.costs import HAND_OVER_SECONDS, Candidate, Costs, Demand, Prefill
+from baton.services.settings import Routing
 
-# A queued token delays this job. A computed one also delays the jobs behind it and takes cache.
-COMPUTE_COST = 2.0
-TRANSFER_COST = 0.25  # of moving one token's KV
-SEQUENCE_COST = 256.0  # of decoding beside one more sequence
-
-
-@dataclass(slots=True, kw_only=True)
-class Demand:
-    tokens: int  # those that need KV: the prompt, and any output so far
-    new_tokens: int  # the most that a choice may still add
-    choices: int = 1
-
-
-@dataclass(slots=True, kw_only=True)
-class Candidate:
-    """A live worker, as it looks to one job."""
-
-    info: WorkerInfo
-    cached_tokens: int = 0  # of this job's tokens
-    queued_tokens: int = 0
-    sequences: int = 0
-    free_tokens: int = 0  # room in the KV pool, counting blocks that are merely cached
-    refusals: int = 0  # of this job, by routes that this worker was part of
+LOCAL_MARGIN = 2.0  # how many times quicker a prefill on a decode worker must be
+RECENT_JOBS = 16  # for each worker: over about this many jobs, stored tokens count as recent
+_FORGOTTEN_TOKENS = 0.01
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     worker: str  # gets the job and streams its tokens
     source: str | None = None  # computes the prompt for it
+    lender: str | None = field(default=None, compare=False)  # has a prefix worth fetching first
+    # Of the worker that computes the prompt: the tokens that it lacks, and that it cannot fetch.
+    stored_tokens: int = field(default=0, compare=False)
+    computed_tokens: int = field(default=0, compare=False)
 
 
-def choose_route(
-    demand: Demand, candidates: Sequence[Candidate], local_prefill_below: int = 0
-) -> Route | None:
-    """The cheapest route, or None if no context is long enough. Ties go to earlier candidates."""
-    length = demand.tokens + demand.new_tokens
-    able = [each for each in candidates if length <= each.info.max_model_len]
-    if not able:
-        return None
-    if demand.new_tokens == 1:
-        prefillers = [each for each in able if each.info.role != "decode"] or able
-        return Route(min(prefillers, key=lambda each: _prefill_rank(demand, each)).info.id)
-    pairs = _pairs(demand, able, local_prefill_below)
-    worker, source = min(pairs, key=lambda pair: _pair_rank(demand, *pair))
-    return Route(worker.info.id, None if source is worker else source.info.id)
+class Policy:
+    """With `local_prefill_below` None, predictions decide which prompts decode workers compute."""
 
+    def __init__(self, routing: Routing = "ttft", local_prefill_below: int | None = None) -> None:
+        self.uses_prefixes = routing == "ttft"
+        self._routing = routing
+        self._local_below = local_prefill_below if self.uses_prefixes else local_prefill_below or 0
+        self._recent: dict[str, float] = {}  # tokens stored lately; the last one used comes last
 
-def prefix_matters(workers: Sequence[WorkerInfo], local_prefill_below: int) -> bool:
-    """Whether what is cached could change a route. If not, a lookup would only add latency."""
-    if len(workers) == 2 and {info.role for info in workers} == {"prefill", "decode"}:
-        return local_prefill_below > 0
-    return len(workers) > 1
-
-
-def uncached_tokens(demand: Demand, candidate: Candidate) -> int:
-    # The last token is always computed, for its logits.
-    return max(demand.tokens - candidate.cached_tokens, 1)
-
-
-def _pairs(
-    demand: Demand, able: list[Candidate], local_prefill_below: int
-) -> Iterator[tuple[Candidate, Candidate]]:
-    """The (decoding, prefilling) pairs worth comparing. A worker may be paired with itself."""
-    sources: dict[str, Candidate] = {}  # the best for each fingerprint
-    prefillers = [each for each in able if each.info.role != "decode"]
-    prefillers.sort(key=lambda each: (each.info.role == "both", _prefill_rank(demand, each)))
-    for each in prefillers:
-        sources.setdefault(each.info.fingerprint, each)
-
-    has_decode = any(each.info.role == "decode" for each in able)
-    for worker in [each for each in able if each.info.role != "prefill"] or able:
-        source = sources.get(worker.info.fingerprint)
-        short = uncached_tokens(demand, worker) < local_prefill_below
-        if source is None or short or worker.info.role == "prefill":
-            yield worker, worker
-        elif worker.info.role == "decode":
-            yield worker, source
+    def choose(self, demand: Demand, candidates: Sequence[Candidate]) -> Route | None:
+        """The cheapest route, or None if no context is long enough."""
+        length = demand.tokens + demand.new_tokens
+        able = [each for each in candidates if length <= each.info.max_model_len]
+        if not able:
+            return None
+        # Ties go to the worker that has waited longest for a job.
+        turns = {name: turn for turn, name in enumerate(self._recent)}
+        able.sort(key=lambda each: turns.get(each.info.id, -1))
+        costs = Costs(demand, candidates, self._recent)
+        if demand.new_tokens == 1:
+            prefillers = [each for each in able if each.info.role != "decode"] or able
+            prefill = min(map(costs.prefill, prefillers), key=self._prefill_rank)
+            worker = prefill.worker
         else:
-            yield worker, worker
-            if not has_decode and source.info.role == "prefill":
-                yield worker, source
+            pairs = self._pairs(demand, able, costs)
+            worker, prefill = min(pairs, key=lambda pair: self._pair_rank(demand, costs, *pair))
+        return Route(
+            worker.info.id,
+            None if prefill.worker is worker else prefill.worker.info.id,
+            prefill.lender.info.id if prefill.lender else None,
+            prefill.stored,
+            prefill.computed,
+        )
+
+    def note(self, route: Route) -> None:
+        """The route has been taken."""
+        kept = 1 - 1 / (RECENT_JOBS * max(len(self._recent), 1))
+        recent = {name: kept * n for name, n in self._recent.items() if n > _FORGOTTEN_TOKENS}
+        recent[route.worker] = recent.pop(route.worker, 1)
+        source = route.source or route.worker
+        recent[source] = recent.pop(source, 0) + route.stored_tokens
+        self._recent = recent
+
+    def _pairs(
+        self, demand: Demand, able: list[Candidate], costs: Costs
+    ) -> Iterator[tuple[Candidate, Prefill]]:
+        """Each worker that might decode, with the prefills worth comparing for it."""
+        sources: dict[str, Prefill] = {}  # the best for each fingerprint
+        prefills = [costs.prefill(each) for each in able if each.info.role != "decode"]
+        prefills.sort(key=lambda each: (each.worker.info.role == "both", self._prefill_rank(each)))
+        for each in prefills:
+            sources.setdefault(each.worker.info.fingerprint, each)
+
+        has_decode = any(each.info.role == "decode" for each in able)
+        for worker in [each for each in able if each.info.role != "prefill"] or able:
+            source, role = sources.get(worker.info.fingerprint), worker.info.role
+            short = max(demand.tokens - worker.cached_tokens, 1) < (self._local_below or 0)
+            if source is None or short or role == "prefill":
+                yield worker, costs.prefill(worker)
+            elif role == "decode":
+                local = costs.prefill(worker) if self._local_below is None else None
+                yield worker, local if local and _clearly_quicker(local, source) else source
+            else:
+                yield worker, costs.prefill(worker)
+                if not has_decode and source.worker.info.role == "prefill":
+                    yield worker, source
+
+    def _prefill_rank(self, prefill: Prefill) -> tuple[int, float]:
+        worker = prefill.worker
+        if self._routing == "ttft":
+            return worker.refusals, prefill.cost
+        return worker.refusals, worker.queued_tokens if self._routing == "least-load" else 0
+
+    def _pair_rank(
+        self, demand: Demand, costs: Costs, worker: Candidate, prefill: Prefill
+    ) -> tuple[int, float, float]:
+        """Fewest refusals first, then the least shortfall of KV room, then the lowest cost."""
+        refusals, cost = self._prefill_rank(prefill)
+        refusals += worker.refusals
+        if self._routing != "ttft":
+            return refusals, worker.sequences if self._routing == "least-load" else 0, cost
+        cost += costs.decode(worker)
+        if prefill.worker is not worker:
+            cost += costs.hand_over(prefill.worker, worker)
+        needed = demand.tokens - worker.on_device + demand.choices * worker.info.block_size
+        return refusals, max(needed - worker.free_tokens, 0), cost
 
 
-def _prefill_rank(demand: Demand, candidate: Candidate) -> tuple[int, float]:
-    cost = candidate.queued_tokens + COMPUTE_COST * uncached_tokens(demand, candidate)
-    return candidate.refusals, cost
-
-
-def _pair_rank(demand: Demand, worker: Candidate, source: Candidate) -> tuple[int, int, float]:
-    """Fewest refusals first, then the least shortfall of KV room, then the lowest cost."""
-    refusals, cost = _prefill_rank(demand, source)
-    missing = uncached_tokens(demand, worker)
-    cost += SEQUENCE_COST * worker.sequences
-    if source is not worker:
-        cost += TRANSFER_COST * missing
-    needed = missing + demand.choices * worker.info.block_size
-    return refusals + worker.refusals, max(needed - worker.free_tokens, 0), cost
+def _clearly_quicker(local: Prefill, remote: Prefill) -> bool:
+    # Every sequence that decodes there waits for a local prefill too.
+    delay = local.seconds * (1 + local.worker.sequences)
+    return LOCAL_MARGIN * delay < remote.seconds + HAND_OVER_SECONDS

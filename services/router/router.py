@@ -11,7 +11,8 @@ from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.generation import Generation
 from baton.services.router.member import WorkerView
-from baton.services.settings import ClusterSettings
+from baton.services.router.policy import Policy
+from baton.services.settings import ClusterSettings, Routing
 
 POLL_SECONDS = 0.5
 
@@ -30,12 +31,14 @@ class Router:
         cluster: ClusterSettings,
         *,
         config_digest: str,
-        local_prefill_below: int,
+        local_prefill_below: int | None,
         initial_workers: int,
+        routing: Routing = "ttft",
     ) -> None:
         self._directory = Directory(cluster.redis_url)
-        self._fleet = Fleet(config_digest, cluster.peer_timeout)
-        self._dispatcher = Dispatcher(self._fleet, self._directory, local_prefill_below)
+        self._fleet = Fleet(config_digest, cluster.peer_timeout, cluster.secret())
+        policy = Policy(routing, local_prefill_below)
+        self._dispatcher = Dispatcher(self._fleet, self._directory, policy)
         self._workers_needed = max(initial_workers, 1)
 
     async def __aenter__(self) -> Self:

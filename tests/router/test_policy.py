@@ -1,19 +1,29 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.services.router.policy import Candidate, Demand, Route, choose_route, prefix_matters
+from baton.services.router.costs import Candidate, Demand
+from baton.services.router.policy import Policy, Route
 from tests.router.support import worker_info
 
 ROLES = {"p": "prefill", "d": "decode", "b": "both"}
+DEMAND = Demand(tokens=1000, new_tokens=100)
 
 
 def worker(name, fingerprint="weights", max_model_len=10_000, free_tokens=100_000, **state):
     info = worker_info(name, ROLES[name[0]], fingerprint=fingerprint, max_model_len=max_model_len)
+    state.setdefault("on_device", state.get("cached_tokens", 0))
     return Candidate(info=info, free_tokens=free_tokens, **state)
 
 
-def route(*candidates, new_tokens=100, local_below=0):
-    return choose_route(Demand(tokens=1000, new_tokens=new_tokens), candidates, local_below)
+def route(*candidates, tokens=1000, new_tokens=100, local_below=0, routing="ttft"):
+    demand = Demand(tokens=tokens, new_tokens=new_tokens)
+    return Policy(routing, local_below).choose(demand, candidates)
+
+
+def take(policy, *candidates):
+    policy.note(chosen := policy.choose(DEMAND, candidates))
+    return chosen
 
 
 def test_the_longest_cached_prefix_wins_among_equally_loaded_workers():
@@ -25,6 +35,89 @@ def test_a_cached_prefix_outweighs_a_short_queue_but_not_a_long_one():
     for queued, chosen in [(1000, "p-holder"), (5000, "p-idle")]:
         holder = worker("p-holder", cached_tokens=800, queued_tokens=queued)
         assert route(worker("p-idle"), holder, worker("d")).source == chosen
+
+
+def test_a_quicker_worker_is_worth_a_longer_queue():
+    slow = worker("p-slow", prefill_rate=10_000)
+    for queued, chosen in [(2500, "p-quick"), (3500, "p-slow")]:
+        quick = worker("p-quick", prefill_rate=40_000, queued_tokens=queued)
+        assert route(slow, quick, worker("d")).source == chosen
+
+
+def test_a_prefix_in_host_memory_is_worth_a_little_less():
+    hosted = worker("p-host", cached_tokens=800, on_device=0)
+    for on_device, chosen in [(800, "p-device"), (480, "p-host")]:
+        other = worker("p-device", cached_tokens=on_device)
+        assert route(hosted, other, worker("d")).source == chosen
+
+
+def test_a_prefix_is_fetched_from_whoever_has_most_of_it():
+    fleet = worker("p", cached_tokens=160), worker("d1", cached_tokens=480)
+    chosen = route(*fleet, worker("d2", cached_tokens=960, sequences=99))
+    assert (chosen, chosen.lender) == (Route("d1", "p"), "d2")
+    assert (chosen.stored_tokens, chosen.computed_tokens) == (840, 40)
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        {"cached_tokens": 176},
+        {"cached_tokens": 960, "on_device": 0},
+        {"coming_tokens": 960},
+        {"cached_tokens": 960, "fingerprint": "other"},
+        {"cached_tokens": 960, "transfer_rate": 900, "prefill_rate": 1000},
+    ],
+)
+def test_nothing_is_fetched_that_is_little_or_not_there_or_slower_than_computing(holder):
+    chosen = route(worker("p", cached_tokens=160), worker("d", **holder), new_tokens=1)
+    assert (chosen, chosen.lender, chosen.computed_tokens) == (Route("p"), None, 840)
+
+
+def test_a_hot_prefix_spreads_by_being_fetched():
+    chosen = route(worker("p1", cached_tokens=800, queued_tokens=2500), worker("p2"), worker("d"))
+    assert (chosen.source, chosen.lender) == ("p2", "p1")
+
+
+def test_a_short_shared_prefix_does_not_leave_the_other_caches_empty():
+    policy, fleet = Policy(), (worker("p1", cached_tokens=96), worker("p2"), worker("d"))
+    sources = [take(policy, *fleet).source for _ in range(6)]
+    assert (sources[0], set(sources)) == ("p1", {"p1", "p2"})
+
+
+def test_a_new_worker_is_not_flooded():
+    policy, old = Policy("ttft", 0), (worker("p-old"), worker("d"))
+    for _ in range(1000):
+        take(policy, *old)
+    assert take(policy, *old, worker("p-new", queued_tokens=1000)).source == "p-new"
+    assert take(policy, *old, worker("p-new", queued_tokens=4000)).source == "p-old"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "queued", "sequences", "local"),
+    [
+        (20, 0, 0, True),  # quicker than the messages of a hand-over
+        (20, 0, 8, False),
+        (1000, 0, 0, False),
+        (100, 8000, 8, True),
+        (1000, 8000, 8, False),
+    ],
+)
+def test_by_default_a_decode_worker_prefills_only_when_clearly_quicker(
+    tokens, queued, sequences, local
+):
+    prefill = worker("p", prefill_rate=40_000, queued_tokens=queued)
+    pair = prefill, worker("d", sequences=sequences)
+    assert route(*pair, tokens=tokens, local_below=None) == Route("d", None if local else "p")
+    assert route(*pair, tokens=tokens, local_below=0) == Route("d", "p")
+
+
+def test_round_robin_takes_turns_and_least_load_takes_the_idlest():
+    fleet = [worker("p1", queued_tokens=9000), worker("p2"), worker("p3", queued_tokens=10)]
+    fleet += [worker("d1", sequences=9), worker("d2")]
+    policy = Policy("round-robin")
+    expected = [Route(f"d{n % 2 + 1}", f"p{n % 3 + 1}") for n in range(7)]
+    assert [take(policy, *fleet) for _ in expected] == expected
+    assert route(*fleet, routing="least-load") == Route("d2", "p2")
 
 
 def test_the_decode_worker_is_chosen_by_room_then_by_load_and_cached_prefix():
@@ -90,6 +183,8 @@ fleets = st.lists(
             "fingerprint": st.sampled_from("xy"),
             "max_model_len": st.sampled_from([1050, 2000]),
             "cached_tokens": st.integers(0, 1000),
+            "prefill_rate": st.sampled_from([0, 100, 1e5]),
+            "transfer_rate": st.sampled_from([0, 100, 1e7]),
             "queued_tokens": st.integers(0, 5000),
             "sequences": st.integers(0, 9),
             "free_tokens": st.integers(-100, 3000),
@@ -100,17 +195,21 @@ fleets = st.lists(
 ).map(lambda rows: [worker(f"{row.pop('role')}{n}", **row) for n, row in enumerate(rows)])
 
 
-@given(fleets, st.sampled_from([1, 100]), st.sampled_from([0, 500]))
-def test_any_fleet_that_can_serve_a_job_gets_a_route_that_works(fleet, new_tokens, local_below):
-    able = {c.info.id: c.info for c in fleet if c.info.max_model_len >= 1000 + new_tokens}
-    chosen = route(*fleet, new_tokens=new_tokens, local_below=local_below)
+@given(
+    fleets,
+    st.sampled_from([1, 100]),
+    st.sampled_from([None, 0, 500]),
+    st.sampled_from(["ttft", "least-load", "round-robin"]),
+)
+def test_any_fleet_that_can_serve_a_job_gets_a_route_that_works(fleet, new_tokens, below, routing):
+    infos = {candidate.info.id: candidate.info for candidate in fleet}
+    able = {name for name, info in infos.items() if info.max_model_len >= 1000 + new_tokens}
+    chosen = route(*fleet, new_tokens=new_tokens, local_below=below, routing=routing)
     assert (chosen is not None) == bool(able)
     if chosen is not None:
-        assert chosen.worker in able
+        computing = chosen.source or chosen.worker
+        assert {chosen.worker, computing} <= able
         assert chosen.source != chosen.worker
-        assert able[chosen.source or chosen.worker].fingerprint == able[chosen.worker].fingerprint
-
-    if not prefix_matters([c.info for c in fleet], local_below):
-        for candidate in fleet:
-            candidate.cached_tokens = 0
-        assert route(*fleet, new_tokens=new_tokens, local_below=local_below) == chosen
+        assert chosen.lender != computing
+        involved = chosen.worker, computing, chosen.lender or computing
+        assert len({infos[name].fingerprint for name in involved}) == 1

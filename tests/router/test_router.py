@@ -10,9 +10,14 @@ from baton.proto.control import Cancel, Load
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services import link
 from baton.services.directory import Directory, publisher
-from baton.services.router import ModelLimits, Router, ServingError, dispatch
+from baton.services.router import ModelLimits, Router, ServingError, member
 from baton.services.router import router as router_module
-from baton.services.router.generation import MAX_LOSSES, MAX_REFUSALS
+from baton.services.router.generation import (
+    FRUITFUL_TOKENS,
+    MAX_FRUITLESS_LOSSES,
+    MAX_LOSSES,
+    MAX_REFUSALS,
+)
 from baton.services.settings import ClusterSettings
 from tests.router.support import Puppet, chain, eventually
 
@@ -172,6 +177,8 @@ async def test_a_busy_worker_is_passed_over_and_asked_only_once(stage):
     assert len(full.requests) == 1
 
     free = await stage.add("free", "both")
+    free.load = Load(blocks_total=10_000, queued_tokens=5000)  # or it would be the first choice
+    await eventually(lambda: stage.router.workers()[0].load.queued_tokens, 5000)
     generation = await stage.generate()
     await free.emit(await free.next_request(), 0, [1], finish="stop")
     assert await read_all(generation) == {0: [1]}
@@ -182,7 +189,7 @@ async def test_a_busy_worker_is_passed_over_and_asked_only_once(stage):
     ("refusal", "kind", "attempts"),
     [
         ("busy", "busy", MAX_REFUSALS),
-        ("lost", "unavailable", MAX_LOSSES),
+        ("lost", "unavailable", MAX_FRUITLESS_LOSSES),
         ("invalid", "invalid", 1),
     ],
 )
@@ -194,6 +201,29 @@ async def test_attempts_are_bounded(stage, refusal, kind, attempts):
     assert (
         sorted(len(worker.requests) for worker in workers) == [0] * (5 - attempts) + [1] * attempts
     )
+
+
+async def test_a_request_that_advances_survives_more_losses_but_not_any_number(stage):
+    worker = await stage.add("w", "both")
+    generation = await stage.generate(max_tokens=1000)
+    for _ in range(MAX_LOSSES):
+        request = await worker.next_request()
+        await worker.emit(request, len(request.output), [1] * FRUITFUL_TOKENS)
+        await worker.end(request, "lost")
+    assert (await failure(generation)).kind == "unavailable"
+    assert len(worker.requests) == MAX_LOSSES
+
+
+async def test_an_answer_is_fetched_from_its_writer_before_the_index_shows_it(stage):
+    await stage.add("p", "prefill")
+    decode, answer = await stage.add("d", "decode"), [7] * 40
+    generation = await stage.generate(max_tokens=40)
+    request = await decode.next_request()
+    assert request.prefix_from is None
+    await decode.emit(request, 0, answer, finish="length")
+    await read_all(generation)
+    await stage.generate([*PROMPT, *answer, 1, 2, 3])
+    assert (await decode.next_request()).prefix_from == decode.info.address
 
 
 async def test_with_no_worker_left_the_tokens_so_far_come_before_the_error(stage):
@@ -230,7 +260,7 @@ async def test_the_load_of_other_gateways_counts(stage):
 
 
 async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(stage, monkeypatch):
-    monkeypatch.setattr(dispatch, "INDEX_LAG_SECONDS", 0)
+    monkeypatch.setattr(member, "INDEX_LAG_SECONDS", 0)
     first, second = await stage.add("first", "prefill"), await stage.add("second", "prefill")
     generations = [await stage.generate([*PROMPT, n], max_tokens=1) for n in range(3)]
     for generation in generations:

@@ -91,10 +91,13 @@ class Processes:
 
 
 class Cluster(Processes):
-    """Entering starts Redis and a gateway. Workers run in float32 on one CPU thread by default."""
+    """Entering starts Redis and a gateway. Workers run in float32 on one CPU thread by default.
 
-    def __init__(self, model, gateway_flags=()):
-        self.model = str(model)
+    Every prompt is handed over, unless `local_prefill` leaves that to the router's predictions.
+    """
+
+    def __init__(self, model, gateway_flags=(), local_prefill=False):
+        self.model, self._local_prefill = str(model), local_prefill
         self._gateway_flags = [str(flag) for flag in gateway_flags]
         self._redis_port, self._port = free_port(), free_port()
         self.redis_url = f"redis://127.0.0.1:{self._redis_port}"
@@ -177,7 +180,10 @@ class Cluster(Processes):
             except httpx.TransportError:
                 return False
 
-        self.gateway = self._start_baton("gateway", "--port", self._port, *self._gateway_flags)
+        words = ["--port", self._port, *self._gateway_flags]
+        if not self._local_prefill:  # a later flag wins
+            words = ["--local-prefill-below", 0, *words]
+        self.gateway = self._start_baton("gateway", *words)
         self._wait(healthy, START_SECONDS)
 
     def _start_baton(self, command, *flags):

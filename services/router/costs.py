@@ -1,0 +1,108 @@
+"""What a job would cost on each worker, in seconds, from the rates that workers measure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from baton.proto.directory import WorkerInfo
+from baton.proto.hashing import HASH_TOKENS
+
+# Tokens a second until some worker has measured them. Slow, so that a hand-over is the default.
+ASSUMED_PREFILL_RATE = 1000.0
+ASSUMED_TRANSFER_SPEEDUP = 4.0
+HAND_OVER_SECONDS = 0.002  # the messages around a transfer
+MIN_FETCH_TOKENS = 2 * HASH_TOKENS
+
+# These are in tokens of prefill, which makes them hold for any model and device.
+HOST_COST = 0.15  # of bringing one token back from host memory
+SEQUENCE_COST = 256.0  # of decoding beside one more sequence
+STORE_COST = 2.0  # of storing one token, and so evicting one that a later job may want
+RECENT_COST = 0.1  # of each token stored lately, or a shared prefix would fill one cache only
+
+
+@dataclass(slots=True, kw_only=True)
+class Demand:
+    tokens: int  # those that need KV: the prompt, and any output so far
+    new_tokens: int  # the most that a choice may still add
+    choices: int = 1
+
+
+@dataclass(slots=True, kw_only=True)
+class Candidate:
+    """A live worker, as it looks to one job."""
+
+    info: WorkerInfo
+    # Three prefixes of this job's tokens.
+    on_device: int = 0
+    cached_tokens: int = 0  # on the device or in host memory
+    coming_tokens: int = 0  # which jobs ahead of this one are to compute here
+    queued_tokens: int = 0
+    sequences: int = 0
+    free_tokens: int = 0  # room in the KV pool, counting blocks that are merely cached
+    prefill_rate: float = 0  # tokens a second; 0 if not known
+    transfer_rate: float = 0  # of the KV that it sends
+    refusals: int = 0  # of this job, by routes that this worker was part of
+
+
+class Prefill(NamedTuple):
+    """How one worker would come by a job's KV."""
+
+    worker: Candidate
+    lender: Candidate | None  # from which it first fetches a prefix
+    stored: int  # tokens that it lacks
+    computed: int  # those of them that it does not fetch
+    seconds: float  # to the first token
+    cost: float  # that, and what it takes from later jobs
+
+
+class Costs:
+    """For one job. `recent` has the tokens that each worker has stored lately."""
+
+    def __init__(
+        self, demand: Demand, candidates: Sequence[Candidate], recent: Mapping[str, float]
+    ) -> None:
+        self._tokens, self._recent = demand.tokens, recent
+        self._prefill_rate = _mean([c.prefill_rate for c in candidates]) or ASSUMED_PREFILL_RATE
+        self._transfer_rate = _mean([c.transfer_rate for c in candidates]) or (
+            ASSUMED_TRANSFER_SPEEDUP * self._prefill_rate
+        )
+        # By fingerprint. A worker lends between two steps, so of equals the least busy is best.
+        holders = [each for each in candidates if each.on_device >= MIN_FETCH_TOKENS]
+        holders.sort(key=lambda each: (each.on_device, -each.queued_tokens))
+        self._lenders = {each.info.fingerprint: each for each in holders}
+
+    def prefill(self, worker: Candidate) -> Prefill:
+        rate = worker.prefill_rate or self._prefill_rate
+        own = max(worker.cached_tokens, worker.coming_tokens)
+        stored = computed = max(self._tokens - own, 1)  # the last token is needed for its logits
+        seconds = (worker.queued_tokens + HOST_COST * _on_host(worker)) / rate
+        lender = self._lenders.get(worker.info.fingerprint)
+        # No less than the mean, or a lender that was slow once would never be measured again.
+        transfer_rate = max(lender.transfer_rate, self._transfer_rate) if lender else 0
+        if lender and lender.on_device - own >= MIN_FETCH_TOKENS and transfer_rate > rate:
+            computed = max(self._tokens - lender.on_device, 1)
+            seconds += (stored - computed) / transfer_rate
+        else:
+            lender = None
+        seconds += computed / rate
+        wear = STORE_COST * stored + RECENT_COST * self._recent.get(worker.info.id, 0)
+        cost = seconds + wear / self._prefill_rate
+        return Prefill(worker, lender, stored, computed, seconds, cost)
+
+    def hand_over(self, source: Candidate, worker: Candidate) -> float:
+        """The time to bring the worker what it lacks."""
+        missing = self._tokens - worker.cached_tokens
+        seconds = HAND_OVER_SECONDS + HOST_COST * _on_host(worker) / self._prefill_rate
+        return seconds + missing / (source.transfer_rate or self._transfer_rate)
+
+    def decode(self, worker: Candidate) -> float:
+        return SEQUENCE_COST * worker.sequences / self._prefill_rate
+
+
+def _on_host(worker: Candidate) -> int:
+    return max(worker.cached_tokens - max(worker.on_device, worker.coming_tokens), 0)
+
+
+def _mean(rates: list[float]) -> float:
+    known = [rate for rate in rates if rate > 0]
+    return sum(known) / len(known) if known else 0
