@@ -9,6 +9,7 @@ import pytest
 from tests.gateway.support import CHAT, HELLO, post, scripted_cluster
 
 
+@pytest.mark.slow
 def test_the_checkpoints_defaults_and_a_shutdown_in_mid_stream(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     defaults = {"temperature": 0.6, "top_p": 0.9, "top_k": None, "max_new_tokens": 7}

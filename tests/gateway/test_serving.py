@@ -41,6 +41,7 @@ def test_root_path(agent):
     assert agent.http.get("/openapi.json").json()["servers"] == [{"url": "/llm"}]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_tls(tiny_model, redis_url, tmp_path):
     key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
