@@ -1,6 +1,13 @@
 """One rank's pool of KV: a tensor for each group, all indexed by the same block numbers."""
 
+import contextlib
+import math
+import mmap
+import os
+import secrets
+import sys
 from collections.abc import Sequence
+from io import FileIO
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.proto.kv import GroupLayout
+
+MEMORY_FILE_PREFIX = "baton-"
 
 
 class Group(NamedTuple):
@@ -55,15 +64,38 @@ class Cache:
 
     def allocate(self, blocks: int) -> None:
         self.blocks = blocks
+        forms = [(group.shape(blocks, self.block_size), group.dtype) for group in self.groups]
+        self.files: list[FileIO] = []  # one a group, if other processes can map the pool
+        if self.device.type == "cpu":
+            with contextlib.suppress(OSError):
+                files = [memory_file(math.prod(shape) * dtype.itemsize) for shape, dtype in forms]
+                self.tensors = [
+                    map_file(file).view(dtype).view(shape)
+                    for file, (shape, dtype) in zip(files, forms, strict=True)
+                ]
+                self.files = files
+                return
         self.tensors = [
-            torch.empty(group.shape(blocks, self.block_size), dtype=group.dtype, device=self.device)
-            for group in self.groups
+            torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in forms
         ]
 
     def heads(self, group: int, heads: range) -> Tensor:
         """A view of some heads of a group, which are numbered across all ranks."""
         first = heads.start - self.groups[group].heads.start
         return self.tensors[group].narrow(3, first, len(heads))
+
+
+def memory_file(size: int) -> FileIO:
+    """It is in no folder: /dev/shm does not limit it, and it ends with its last user."""
+    if sys.platform != "linux":
+        raise OSError("it needs Linux")
+    file = FileIO(os.memfd_create(MEMORY_FILE_PREFIX + secrets.token_hex(16)), "r+")
+    file.truncate(size)
+    return file
+
+
+def map_file(file: FileIO) -> Tensor:
+    return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
 
 
 def slots_of(blocks: Sequence[int], block_size: int, tokens: range) -> NDArray[np.int32]:

@@ -4,42 +4,39 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from baton.kernels.backend import Kernels
-from baton.kernels.cache import Cache
+from baton.kernels.cache import Group
+from baton.kv_transfer.pool import Pool, Slots
 
 
 class UnavailableError(Exception):
     """This connector cannot serve here, or cannot reach that peer. The message says why."""
 
 
-@dataclass(frozen=True)
-class Pool:
-    """One rank's KV, and the means to copy it."""
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    address: str  # of this rank's data socket, as others know it
+    connector: str = "auto"
+    timeout: float = 3.0
+    secret: str | None = None
+    encrypt: bool = False
+    require_rdma: bool = False
 
-    cache: Cache
-    kernels: Kernels
+    @property
+    def curve_secret(self) -> str | None:
+        return self.secret if self.encrypt else None
 
-    def enter_thread(self) -> None:
-        """Gives this thread's copies a stream of their own, which goes ahead of the steps."""
-        if self.cache.device.type == "cuda":
-            torch.cuda.set_device(self.cache.device)
-            torch.cuda.set_stream(torch.cuda.Stream(priority=-1))  # type: ignore[no-untyped-call]
 
-    def mark(self) -> torch.cuda.Event | None:
-        """Stands for the device work that this thread has enqueued so far."""
-        if self.cache.device.type != "cuda":
-            return None
-        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        event.record()
-        return event
+class Peer(NamedTuple):
+    """The form of a receiving rank's pool."""
 
-    def finish_copies(self) -> None:
-        if event := self.mark():
-            event.synchronize()
+    groups: list[Group]
+    blocks: int
+    block_size: int
+
+    def shape(self, group: int) -> tuple[int, ...]:
+        return self.groups[group].shape(self.blocks, self.block_size)
 
 
 class Piece(NamedTuple):
@@ -47,21 +44,25 @@ class Piece(NamedTuple):
 
     group: int
     heads: range
-    source_slots: NDArray[np.int32]
-    target_slots: NDArray[np.int32]
+    source_slots: Slots
+    target_slots: Slots
 
 
 class Writer(ABC):
     """The sending end of one pair of ranks. One thread uses it."""
 
+    # Whether it writes into the receiver's pool itself. Then no timeout can stop a write.
+    one_sided: ClassVar[bool]
+    manner: str  # for the log
     piece_bytes: int  # the size of piece that suits it
 
     @abstractmethod
-    def write(self, piece: Piece) -> memoryview | None:
-        """Returns the payload of the piece's message, or None if the piece is already in place.
+    def write(self, piece: Piece) -> memoryview | bytes | None:
+        """Returns the payload of the piece's message, or None if the piece is already in place."""
 
-        Whether it returns or raises, it no longer reads its own pool or writes the other.
-        """
+    def still_writing(self) -> bool:
+        """After `write` has raised: whether some of that piece may yet land."""
+        return False
 
     def close(self) -> None:  # noqa: B027 (most have nothing to close)
         pass
@@ -71,20 +72,18 @@ class Connector(ABC):
     """Its constructor raises `UnavailableError` where it cannot work at all."""
 
     name: ClassVar[str]
-    # Whether a sender writes into the receiver's pool itself. Then no timeout can stop the write.
-    one_sided: ClassVar[bool]
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, pool: Pool, options: Options) -> None:
+        self.pool, self.options = pool, options
 
     def offer(self) -> bytes:
         """What a sender must know to reach this rank."""
         return b""
 
     @abstractmethod
-    def connect(self, offer: bytes, heads: list[range]) -> Writer:
-        """To the rank that made `offer` and holds `heads`. Raises `UnavailableError`."""
+    def connect(self, offer: bytes, peer: Peer) -> Writer:
+        """To the rank that made `offer`. Raises `UnavailableError`."""
 
-    def read(self, payload: memoryview, group: int, heads: range, slots: NDArray[np.int32]) -> None:
-        """Stores a payload from `Writer.write`. Raises ValueError if it is malformed."""
+    def read(self, payload: memoryview, size: int) -> Tensor:
+        """The `size` packed bytes that a payload stands for. Raises ValueError."""
         raise ValueError(f"{self.name} sends no payload")

@@ -2,24 +2,45 @@
 
 import logging
 import time
+import uuid
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
-from baton.kernels.cache import slots_of
-from baton.kv_transfer.connector import Connector, Piece, Pool, UnavailableError, Writer
+from baton.kernels.cache import Group, slots_of
+from baton.kv_transfer.connector import Connector, Options, Peer, Piece, UnavailableError, Writer
 from baton.kv_transfer.plan import Share
+from baton.kv_transfer.pool import Pool
+from baton.kv_transfer.staged import PIECES_IN_FLIGHT
 from baton.proto.codec import Decoder, encode
-from baton.proto.kv import Ask, Chunk, Done, Endpoint, Grant, Hello, Offers, ToSender
+from baton.proto.kv import (
+    Ask,
+    Chunk,
+    Done,
+    Endpoint,
+    Grant,
+    Hello,
+    Offers,
+    Stored,
+    ToReceiver,
+    ToSender,
+)
 from baton.proto.ranks import Send
+from baton.proto.secret import FAILED_HANDSHAKES, MISMATCH, secure_client, signed_name
 
-_QUEUED_PIECES = 4
+_MAX_REPLY_BYTES = 16 * 2**20
+_SETTLE_SECONDS = 0.05
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToSender] = Decoder(ToSender)
-_Reply = TypeVar("_Reply", Offers, Grant)
+_Reply = TypeVar("_Reply", Offers, Grant, Stored)
+
+# By name, the best first. A text says why that connector cannot be used on this rank.
+Choices = Mapping[str, Connector | str]
 
 
 @dataclass(frozen=True)
@@ -34,83 +55,116 @@ class Load:
 class Lane:
     """After any method has raised, it can only be closed. One thread uses it."""
 
-    def __init__(self, pool: Pool, timeout: float) -> None:
-        self._pool, self._timeout = pool, timeout
+    def __init__(self, context: zmq.SyncContext, pool: Pool, options: Options) -> None:
+        self._pool, self._options = pool, options
         self._writer: Writer | None = None
-        self._socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.DEALER)
-        for option, value in (
-            (zmq.LINGER, 0),
-            (zmq.SNDHWM, _QUEUED_PIECES),
-            (zmq.SNDTIMEO, int(1000 * timeout)),
-            (zmq.IPV6, 1),
-            (zmq.IMMEDIATE, 1),
-            # Whoever listens there later has another pool, so a connection that ends stays ended.
-            (zmq.RECONNECT_IVL, -1),
-        ):
-            self._socket.set(option, value)
+        self._socket = context.socket(zmq.DEALER)
+        self._socket.linger, self._socket.ipv6 = 0, True
+        self._socket.maxmsgsize = _MAX_REPLY_BYTES
+        # Whoever listens there later has another pool, so a connection that ends stays ended.
+        self._socket.reconnect_ivl = -1
+        secure_client(self._socket, options.curve_secret)
+        ends = zmq.Event.CLOSED | zmq.Event.DISCONNECTED | FAILED_HANDSHAKES
+        self._ends = self._socket.get_monitor_socket(ends, f"inproc://{uuid.uuid4()}")
 
     @property
     def connected(self) -> bool:
-        return bool(self._socket.poll(0, zmq.POLLOUT))
+        return not self._ends.poll(0)
 
-    def open(self, receiver: Endpoint, connectors: list[Connector]) -> None:
-        """Takes the first of `connectors` that reaches the receiver."""
+    def open(self, receiver: Endpoint, choices: Choices) -> None:
+        """Takes the first of `choices` that reaches the receiver."""
+        self._socket.routing_id = signed_name(self._options.secret, receiver.address)
         self._socket.connect(receiver.address)
-        offers, reasons = self._ask(Hello(), Offers).connectors, []
-        for connector in connectors:
+        self._send(Hello())
+        try:
+            offers, reasons = self._await(Offers), []
+        except TimeoutError as error:
+            raise TimeoutError(f"{error} (it is frozen or cut off, or {MISMATCH})") from None
+        if offers.heads != receiver.heads:
+            raise ValueError("it holds other heads than it was said to")
+        pairs = zip(self._pool.cache.groups, offers.heads, strict=True)
+        groups = [Group(own.layout, range(*heads)) for own, heads in pairs]
+        self._peer = Peer(groups, offers.blocks, offers.block_size)
+        for name, connector in choices.items():
             try:
-                if connector.name not in offers:
+                if isinstance(connector, str):
+                    raise UnavailableError(connector)
+                if name not in offers.connectors:
                     raise UnavailableError("the receiver does not offer it")
-                heads = [range(*each) for each in receiver.heads]
-                self._writer = connector.connect(offers[connector.name], heads)
+                self._writer = connector.connect(offers.connectors[name], self._peer)
             except UnavailableError as error:
-                reasons.append(f"not {connector.name}: {error}")
+                reasons.append(f"; not {name}: {error}")
                 continue
-            self._name, why = connector.name, "; ".join(reasons) or "the first choice here"
-            _log.info("KV goes to %s over %s (%s)", receiver.address, self._name, why)
+            self._name, way = name, f"{name} ({self._writer.manner})"
+            _log.info("KV goes to %s over %s%s", receiver.address, way, "".join(reasons))
             return
-        raise UnavailableError("; ".join(reasons))
+        raise UnavailableError("no connector reaches it" + "".join(reasons))
 
     def carry(self, load: Load) -> bool:
-        """False if the receiver no longer wants it."""
+        """Returns when all is in the receiver's pool. False if the receiver does not want it."""
         assert self._writer is not None
-        send, cache = load.send, self._pool.cache
+        send, writer = load.send, self._writer
         # Asked while the step still runs, so the answer costs no time.
-        grant = self._ask(Ask(send.job, send.start, send.end, self._name), Grant)
-        if grant.blocks is None:
+        self._send(Ask(send.job, send.start, send.end, self._name, writer.one_sided))
+        if (blocks := self._await(Grant).blocks) is None:
             return False
-        tokens = range(send.start, send.end)
-        source = slots_of(send.blocks, cache.block_size, tokens)
-        target = slots_of(grant.blocks, grant.block_size, tokens)
+        if max(blocks, default=0) > self._peer.blocks:
+            raise ValueError("it granted a block outside its pool")
         if load.computed is not None:
             load.computed.synchronize()
-        for _, _, group, heads in load.shares:
-            count = max(
-                self._writer.piece_bytes // (cache.groups[group].head_bytes * len(heads)), 1
-            )
-            for at in range(0, len(tokens), count):
-                part = slice(at, at + count)
-                payload = self._writer.write(Piece(group, heads, source[part], target[part]))
-                chunk = Chunk(
-                    group, (heads.start, heads.stop), tokens[part].start, tokens[part].stop
-                )
-                self._socket.send(encode(chunk), 0 if payload is None else zmq.SNDMORE)
-                if payload is not None:
-                    self._socket.send(payload, copy=False)
-        self._socket.send(encode(Done()))
-        return True
+        in_flight, wanted = 0, True
+        for piece, chunk in self._cut(load, blocks, writer.piece_bytes):
+            if in_flight == PIECES_IN_FLIGHT:
+                in_flight, wanted = in_flight - 1, self._await(Stored).wanted
+            if not wanted:
+                break
+            payload = writer.write(piece)
+            self._send(chunk, payload)
+            in_flight += payload is not None
+        self._send(Done())
+        answers = [self._await(Stored).wanted for _ in range(in_flight)]
+        return wanted and all(answers)
 
     def close(self) -> None:
+        """The receiver takes the end of the connection to mean that nothing more can land."""
         if self._writer is not None:
+            while self._writer.still_writing() and self.connected:
+                time.sleep(_SETTLE_SECONDS)
             self._writer.close()
+        self._socket.disable_monitor()
+        self._ends.close(0)
         self._socket.close()
 
-    def _ask(self, question: Hello | Ask, kind: type[_Reply]) -> _Reply:
-        self._socket.send(encode(question))
-        deadline = time.monotonic() + self._timeout
-        while self._socket.poll(max(int(1000 * (deadline - time.monotonic())), 0)):
-            if frame := self._socket.recv():  # an empty one only probes whether this end lives
-                if isinstance(reply := _decoder.decode(frame), kind):
-                    return reply
-                raise ValueError(f"it answered with {type(reply).__name__}")
-        raise TimeoutError(f"it did not answer in {self._timeout:g} s")
+    def _cut(self, load: Load, blocks: list[int], size: int) -> Iterator[tuple[Piece, Chunk]]:
+        tokens = range(load.send.start, load.send.end)
+        source = slots_of(load.send.blocks, self._pool.cache.block_size, tokens)
+        target = slots_of(blocks, self._peer.block_size, tokens)
+        for _, _, group, heads in load.shares:
+            count = max(size // self._pool.packed_bytes(group, heads, 1), 1)
+            for at in range(0, len(tokens), count):
+                part = slice(at, at + count)
+                yield (
+                    Piece(group, heads, source[part], target[part]),
+                    Chunk(group, (heads.start, heads.stop), tokens[part].start, tokens[part].stop),
+                )
+
+    def _send(self, message: ToReceiver, payload: memoryview | bytes | None = None) -> None:
+        frames = [encode(message)] if payload is None else [encode(message), payload]
+        try:
+            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            raise ConnectionError("it takes no data") from None
+
+    def _await(self, kind: type[_Reply]) -> _Reply:
+        deadline = time.monotonic() + self._options.timeout
+        while (left := deadline - time.monotonic()) > 0:
+            ready, _, _ = zmq.select([self._socket, self._ends], [], [], left)
+            if self._socket in ready:
+                if frame := self._socket.recv():  # an empty one only probes whether this end lives
+                    if isinstance(reply := _decoder.decode(frame), kind):
+                        return reply
+                    raise ValueError(f"it answered with {type(reply).__name__}")
+            elif ready:
+                refused = recv_monitor_message(self._ends)["event"] & FAILED_HANDSHAKES
+                raise ConnectionError(MISMATCH if refused else "it is not connected")
+        raise TimeoutError(f"it did not answer in {self._options.timeout:g} s")

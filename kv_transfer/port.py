@@ -7,29 +7,33 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import zmq
 
-from baton.kernels.cache import upload
-from baton.kv_transfer.connector import Connector, Pool, UnavailableError
+from baton.kv_transfer.connector import Connector, Options, UnavailableError
 from baton.kv_transfer.cuda_ipc_connector import CudaIpcConnector
+from baton.kv_transfer.lane import Choices
+from baton.kv_transfer.nixl_connector import NixlConnector
+from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.receiver import Receiver
 from baton.kv_transfer.sender import Sender
-from baton.kv_transfer.zmq_connector import PIECE_BYTES, ZmqConnector
+from baton.kv_transfer.shm_connector import ShmConnector
+from baton.kv_transfer.staged import MAX_PIECE_BYTES, PIECES_IN_FLIGHT
+from baton.kv_transfer.zmq_connector import ZmqConnector
 from baton.proto.errors import SetupError
 from baton.proto.kv import Endpoint
-from baton.proto.ranks import Event, Send, TransferCommand
+from baton.proto.ranks import Dropped, Event, Send, TransferCommand
+from baton.proto.secret import GuardedSocket
 
-CONNECTORS: list[type[Connector]] = [CudaIpcConnector, ZmqConnector]  # the best first
+# The best first.
+CONNECTORS: list[type[Connector]] = [CudaIpcConnector, ShmConnector, NixlConnector, ZmqConnector]
 
 _log = logging.getLogger(__name__)
 
 
-def data_socket() -> zmq.Socket[bytes]:
+def data_socket(curve_secret: str | None) -> GuardedSocket:
     """For the caller to bind."""
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+    socket = GuardedSocket(curve_secret)
     socket.router_mandatory = True
-    socket.maxmsgsize = 2 * PIECE_BYTES
-    socket.rcvhwm = 8
+    socket.maxmsgsize, socket.rcvhwm = MAX_PIECE_BYTES, 2 * PIECES_IN_FLIGHT
     return socket
 
 
@@ -39,20 +43,19 @@ class Port:
     def __init__(
         self,
         pool: Pool,
-        socket: zmq.Socket[bytes],
-        address: str,
-        *,
+        socket: GuardedSocket,
+        options: Options,
         rank: int,
-        connector: str,
-        timeout: float,
         notify: Callable[[Event], None],
     ) -> None:
         heads = tuple((group.heads.start, group.heads.stop) for group in pool.cache.groups)
-        self.endpoint = Endpoint(address, heads)
+        self.endpoint = Endpoint(options.address, heads)
         _warm_up(pool)
-        connectors = _connectors(pool, connector)
-        self._sender = Sender(pool, connectors, rank, timeout, notify)
-        self._receiver = Receiver(socket, pool, connectors, rank, notify)
+        choices = _choices(pool, options)
+        connectors = [each for each in choices.values() if isinstance(each, Connector)]
+        self._sender = Sender(pool, choices, options, rank, notify)
+        self._receiver = Receiver(socket, pool, connectors, options, rank, notify)
+        socket.on_refusal = lambda: notify(Dropped())
         threading.Thread(target=self._receive, daemon=True).start()
 
     def tell(self, command: TransferCommand) -> None:
@@ -70,25 +73,29 @@ class Port:
             os._exit(1)
 
 
-def _connectors(pool: Pool, asked: str) -> list[Connector]:
-    connectors = []
+def _choices(pool: Pool, options: Options) -> Choices:
+    choices: dict[str, Connector | str] = {}
     for kind in CONNECTORS:
-        try:
-            if asked in ("auto", kind.name):
-                connectors.append(kind(pool))
-        except UnavailableError as error:
-            if asked != "auto":
-                raise SetupError(f"--kv-connector {asked} cannot be used: {error}") from error
-            _log.debug("no %s here: %s", kind.name, error)
-    return connectors
+        if options.connector in ("auto", kind.name):
+            try:
+                choices[kind.name] = kind(pool, options)
+            except UnavailableError as error:
+                choices[kind.name] = str(error)
+    if isinstance(why := choices.get(options.connector), str):
+        raise SetupError(f"--kv-connector {options.connector} cannot be used: {why}")
+    nixl = choices.get("nixl", f"--kv-connector is {options.connector}")
+    if options.require_rdma and isinstance(nixl, str):
+        raise SetupError(f"--require-rdma needs the nixl connector, but {nixl}")
+    return choices
 
 
 @torch.inference_mode()
 def _warm_up(pool: Pool) -> None:
     """Compiles the copies, on the block that belongs to nobody."""
     for count in (1, 3, 16):
-        slots = upload(np.arange(count, dtype=np.int32), pool.cache.device)
-        for tensor in pool.cache.tensors:
-            pool.kernels.scatter(tensor, slots, pool.kernels.gather(tensor, slots))
-            pool.kernels.copy_slots(tensor, slots, tensor, slots)
-    pool.finish_copies()
+        slots = np.arange(count, dtype=np.int32) % pool.cache.block_size
+        for index, group in enumerate(pool.cache.groups):
+            packed = pool.host_buffer(pool.packed_bytes(index, group.heads, count))
+            pool.pack(index, group.heads, slots, packed)
+            pool.unpack(index, group.heads, slots, packed)
+            pool.copy(pool.cache.tensors[index], slots, pool.cache.tensors[index], slots)

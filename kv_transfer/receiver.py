@@ -12,14 +12,17 @@ import torch
 import zmq
 
 from baton.kernels.cache import slots_of
-from baton.kv_transfer.connector import Connector, Pool
+from baton.kv_transfer.connector import Connector, Options
+from baton.kv_transfer.pool import Pool
 from baton.proto.codec import Decoder, encode
-from baton.proto.kv import Ask, Chunk, Done, Grant, Hello, Offers, ToReceiver
+from baton.proto.kv import Ask, Chunk, Done, Grant, Hello, Offers, Stored, ToReceiver
 from baton.proto.ranks import Arrived, Dropped, Event, Expect, Forget, Released
+from baton.proto.secret import is_signed
 
 _PROBE_SECONDS = 0.25
 # A process's sockets close a moment before its last device work is certain to have stopped.
-_EXIT_GRACE_SECONDS = 1.0
+# Counted in probes, not by the clock: while this process is paused, writes wait in its sockets.
+_PROBES_AFTER_EXIT = 4
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToReceiver] = Decoder(ToReceiver)
@@ -30,15 +33,19 @@ class _Transfer:
     expect: Expect
     arrived: list[np.ndarray]  # for each group and each head held here: the end of what is in
 
+    @property
+    def end(self) -> int:
+        """Of the tokens that are in for every head."""
+        return min(int(each.min()) for each in self.arrived)
+
 
 @dataclass
 class _Lease:
     """What one sender may write. It has one at a time."""
 
     ask: Ask
-    connector: Connector
     blocks: list[int]
-    gone_since: float | None = None
+    missed_probes: int = 0
 
 
 class Receiver:
@@ -47,10 +54,12 @@ class Receiver:
         data_socket: zmq.Socket[bytes],
         pool: Pool,
         connectors: list[Connector],
+        options: Options,
         rank: int,
         notify: Callable[[Event], None],
     ) -> None:
         self._socket, self._pool, self._rank, self._notify = data_socket, pool, rank, notify
+        self._options = options
         self._connectors = {connector.name: connector for connector in connectors}
         self._transfers: dict[int, _Transfer] = {}
         self._leases: dict[bytes, _Lease] = {}  # by sender
@@ -88,44 +97,55 @@ class Receiver:
             self._transfers[command.job] = _Transfer(command, arrived)
             self._notify(Arrived(command.job, self._rank, command.start))
         else:
-            del self._transfers[command.job]
+            self._transfers.pop(command.job, None)
             self._report_unsafe(command.job)
 
     def _receive(self) -> None:
-        sender, header, *payload = self._socket.recv_multipart(copy=False)
+        name, header, *payload = self._socket.recv_multipart(copy=False)
+        sender = name.bytes
         try:
+            if not is_signed(sender, self._options.secret, self._options.address):
+                raise ValueError("its sender does not know the cluster secret")
             match message := _decoder.decode(header.bytes):
                 case Hello():
-                    offers = {name: each.offer() for name, each in self._connectors.items()}
-                    self._reply(sender.bytes, encode(Offers(offers)))
+                    self._reply(sender, encode(self._offers()))
                 case Ask():
-                    self._end_lease(sender.bytes)
-                    self._reply(sender.bytes, encode(self._grant(sender.bytes, message)))
+                    self._end_lease(sender)
+                    self._reply(sender, encode(Grant(self._grant(sender, message))))
                 case Chunk():
-                    self._store(sender.bytes, message, [frame.buffer for frame in payload])
+                    wanted = self._store(sender, message, [frame.buffer for frame in payload])
+                    if payload:
+                        self._reply(sender, encode(Stored(wanted)))
                 case Done():
-                    self._end_lease(sender.bytes)
+                    self._end_lease(sender)
         except ValueError as error:
             _log.debug("dropped a frame on the data socket: %s", error)
             self._notify(Dropped())
 
-    def _grant(self, sender: bytes, ask: Ask) -> Grant:
+    def _offers(self) -> Offers:
+        cache = self._pool.cache
+        heads = tuple((group.heads.start, group.heads.stop) for group in cache.groups)
+        offers = {name: each.offer() for name, each in self._connectors.items()}
+        return Offers(offers, heads, cache.blocks, cache.block_size)
+
+    def _grant(self, sender: bytes, ask: Ask) -> list[int] | None:
         size, transfer = self._pool.cache.block_size, self._transfers.get(ask.job)
         if transfer is None or ask.connector not in self._connectors:
-            return Grant(None, size)
-        expect = transfer.expect
-        if not expect.start <= ask.start < ask.end <= expect.end:
-            return Grant(None, size)
-        first = expect.start // size
-        blocks = expect.blocks[ask.start // size - first : (ask.end - 1) // size + 1 - first]
-        self._leases[sender] = _Lease(ask, self._connectors[ask.connector], blocks)
-        return Grant(blocks, size)
+            return None
+        # What has arrived is not quarantined, so it must never be granted again.
+        if not transfer.end <= ask.start < ask.end <= transfer.expect.end:
+            return None
+        first, reserved = transfer.expect.start // size, transfer.expect.blocks
+        blocks = reserved[ask.start // size - first : (ask.end - 1) // size + 1 - first]
+        self._leases[sender] = _Lease(ask, blocks)
+        return blocks
 
-    def _store(self, sender: bytes, chunk: Chunk, payload: list[memoryview]) -> None:
+    def _store(self, sender: bytes, chunk: Chunk, payload: list[memoryview]) -> bool:
+        """False if the transfer has been given up since the grant."""
         if (lease := self._leases.get(sender)) is None:
             raise ValueError("nothing was granted to its sender")
         if (transfer := self._transfers.get(lease.ask.job)) is None:
-            return  # given up since the grant
+            return False
         cache, heads, tokens = self._pool.cache, range(*chunk.heads), range(chunk.start, chunk.end)
         own = cache.groups[chunk.group].heads if chunk.group < len(cache.groups) else range(0)
         if not (heads and own.start <= heads.start and heads.stop <= own.stop):
@@ -135,38 +155,37 @@ class Receiver:
             raise ValueError("its tokens were not granted")
         if (arrived != chunk.start).any():
             raise ValueError("it is out of order")
-        if len(payload) != (not lease.connector.one_sided):
+        if len(payload) != (not lease.ask.one_sided):
             raise ValueError("it has the wrong number of frames")
 
+        size = self._pool.packed_bytes(chunk.group, heads, len(tokens))
         if payload:
             skipped = chunk.start // cache.block_size - lease.ask.start // cache.block_size
-            slots = slots_of(lease.blocks[skipped:], cache.block_size, tokens)
-            lease.connector.read(payload[0], chunk.group, heads, slots)
+            blocks = lease.blocks[skipped : skipped + len(tokens) // cache.block_size + 2]
+            packed = self._connectors[lease.ask.connector].read(payload[0], size)
+            slots = slots_of(blocks, cache.block_size, tokens)
+            self._pool.unpack(chunk.group, heads, slots, packed)
         arrived[:] = chunk.end
-        end = min(int(each.min()) for each in transfer.arrived)
-        size = cache.groups[chunk.group].head_bytes * len(heads) * len(tokens)
-        self._notify(Arrived(lease.ask.job, self._rank, end, size))
+        self._notify(Arrived(lease.ask.job, self._rank, transfer.end, size))
+        return True
 
     def _end_lease(self, sender: bytes) -> None:
         lease = self._leases.pop(sender, None)
-        if lease and lease.connector.one_sided and lease.ask.job not in self._transfers:
+        if lease and lease.ask.one_sided and lease.ask.job not in self._transfers:
             self._report_unsafe(lease.ask.job)
 
     def _report_unsafe(self, job: int) -> None:
         leases = [each for each in self._leases.values() if each.ask.job == job]
-        blocks = {block for each in leases if each.connector.one_sided for block in each.blocks}
+        blocks = {block for each in leases if each.ask.one_sided for block in each.blocks}
         self._notify(Released(job, self._rank, sorted(blocks)))
 
     def _probe_senders(self) -> None:
         """A sender closes its connection only when it has stopped writing, or by exiting."""
         for sender, lease in list(self._leases.items()):
-            if lease.ask.job in self._transfers:
-                continue
-            if lease.gone_since is None:
-                if not self._reply(sender, b""):
-                    lease.gone_since = time.monotonic()
-            elif time.monotonic() - lease.gone_since > _EXIT_GRACE_SECONDS:
-                self._end_lease(sender)
+            if lease.ask.job not in self._transfers and not self._reply(sender, b""):
+                lease.missed_probes += 1
+                if lease.missed_probes > _PROBES_AFTER_EXIT:
+                    self._end_lease(sender)
 
     def _reply(self, sender: bytes, frame: bytes) -> bool:
         """Whether the sender is still connected."""

@@ -8,9 +8,10 @@ from queue import Empty, SimpleQueue
 import torch
 import zmq
 
-from baton.kv_transfer.connector import Connector, Pool
-from baton.kv_transfer.lane import Lane, Load
+from baton.kv_transfer.connector import Options
+from baton.kv_transfer.lane import Choices, Lane, Load
 from baton.kv_transfer.plan import plan_shares
+from baton.kv_transfer.pool import Pool
 from baton.proto.kv import Endpoint
 from baton.proto.ranks import Event, Send, Sent
 
@@ -24,13 +25,14 @@ class Sender:
     def __init__(
         self,
         pool: Pool,
-        connectors: list[Connector],
+        choices: Choices,
+        options: Options,
         rank: int,
-        timeout: float,
         notify: Callable[[Event], None],
     ) -> None:
-        self._pool, self._connectors, self._rank = pool, connectors, rank
-        self._timeout, self._notify = timeout, notify
+        self._pool, self._choices, self._options = pool, choices, options
+        self._rank, self._notify = rank, notify
+        self._context = zmq.Context()  # so that bulk data does not hold up the control sockets
         self._queues: dict[Endpoint, _Queue] = {}
         self._lock = threading.RLock()
 
@@ -64,21 +66,20 @@ class Sender:
     @torch.inference_mode()
     def _serve(self, receiver: Endpoint, queue: _Queue) -> None:
         self._pool.enter_thread()
-        lane, unfinished, why = Lane(self._pool, self._timeout), [], "it has disconnected"
+        lane, unfinished, why = None, [], "it has disconnected"
         try:
-            lane.open(receiver, self._connectors)
-            while True:
+            lane = Lane(self._context, self._pool, self._options)
+            lane.open(receiver, self._choices)
+            while lane.connected:
                 try:
                     load, done = queue.get(timeout=_IDLE_CHECK_SECONDS)
                 except Empty:
-                    if lane.connected:
-                        continue
-                    break
+                    continue
                 unfinished = [done]
-                done(None if lane.carry(load) else "the receiver has given up")
-                unfinished = []
+                wanted = lane.carry(load)
+                unfinished.pop()(None if wanted else "the receiver has given up")
         except Exception as error:  # whatever a peer causes, the blocks must be let go
-            why = "it takes no data" if isinstance(error, zmq.Again) else str(error)
+            why = str(error)
             _log.warning("cannot send KV to %s: %s", receiver.address, why)
         with self._lock:
             del self._queues[receiver]
@@ -86,4 +87,5 @@ class Sender:
             unfinished.append(queue.get()[1])
         for done in unfinished:
             done(f"cannot send KV to {receiver.address}: {why}")
-        lane.close()
+        if lane is not None:
+            lane.close()

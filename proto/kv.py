@@ -2,7 +2,7 @@
 block size and in tensor-parallel degree.
 
 On a rank's data socket a sender says `Hello` once. For each range it then sends `Ask`, and after
-a `Grant` any number of `Chunk`s, then `Done`.
+a `Grant` any number of `Chunk`s, then `Done`. Each chunk with a payload is answered by `Stored`.
 """
 
 from typing import Annotated
@@ -50,6 +50,13 @@ class Offers(Struct, frozen=True, tag=True):
     """Answers `Hello`: the connectors that the receiver accepts, and what each needs to know."""
 
     connectors: dict[str, bytes]
+    heads: tuple[HeadRange, ...]
+    blocks: _Count
+    block_size: Annotated[int, Meta(ge=1, le=2**16)]
+
+    def __post_init__(self) -> None:
+        if (self.blocks + 1) * self.block_size >= 2**31:
+            raise ValueError("a slot must fit in 31 bits")
 
 
 class Ask(Struct, frozen=True, tag=True):
@@ -57,13 +64,13 @@ class Ask(Struct, frozen=True, tag=True):
     start: _Count
     end: _Count
     connector: str
+    one_sided: bool  # the sender will write into the pool itself
 
 
 class Grant(Struct, frozen=True, tag=True):
     """The blocks that the asked tokens go to, from that of the first. None refuses."""
 
     blocks: list[_Count] | None
-    block_size: Annotated[int, Meta(ge=1, le=2**16)]
 
 
 class Chunk(Struct, frozen=True, tag=True):
@@ -75,9 +82,15 @@ class Chunk(Struct, frozen=True, tag=True):
     end: _Count
 
 
+class Stored(Struct, frozen=True, tag=True):
+    """The receiver no longer needs the oldest payload."""
+
+    wanted: bool  # false once it has given the transfer up
+
+
 class Done(Struct, frozen=True, tag=True):
     """The sender will write nothing more under its grant."""
 
 
 ToReceiver = Hello | Ask | Chunk | Done
-ToSender = Offers | Grant
+ToSender = Offers | Grant | Stored

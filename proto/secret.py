@@ -66,7 +66,7 @@ def _key_pair(secret: str) -> tuple[bytes, bytes]:
     """The public key and the private one."""
     if not zmq.has("curve"):
         raise SetupError("a cluster secret needs a pyzmq with CURVE, as its wheels have")
-    private = z85.encode(hmac.digest(_key(secret), b"curve", "sha256"))  # type: ignore[no-untyped-call]
+    private = z85.encode(hmac.digest(_key(secret), b"curve", "sha256"))
     return zmq.curve_public(private), private
 
 
@@ -101,7 +101,7 @@ class GuardedSocket(zmq.Socket[bytes]):
             ready, _, _ = zmq.select([judge, failures], [], [])
             if judge in ready:  # ZAP, which is ZeroMQ's RFC 27
                 version, request, *_, key = judge.recv_multipart()
-                known = hmac.compare_digest(z85.encode(key), public)  # type: ignore[no-untyped-call]
+                known = hmac.compare_digest(z85.encode(key), public)
                 judge.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
             if failures in ready:
                 address = recv_monitor_message(failures)["endpoint"].decode()

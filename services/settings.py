@@ -80,8 +80,10 @@ class WorkerSettings:
     ] = 0
     max_waiting: Annotated[int, "Requests that may wait here before more are refused."] = 1024
     kv_connector: Annotated[
-        Literal["auto", "zmq", "cuda-ipc"], "How KV travels between workers."
+        Literal["auto", "zmq", "shm", "cuda-ipc", "nixl"],
+        "How KV travels. auto takes the best for each pair of workers; no other falls back.",
     ] = "auto"
+    require_rdma: Annotated[bool, "Refuse to start without RDMA, and never send KV by TCP."] = False
 
 
 @dataclass(frozen=True, kw_only=True)

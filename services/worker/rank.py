@@ -20,7 +20,8 @@ import torch.distributed as dist
 
 from baton.engine.config import EngineConfig
 from baton.engine.startup import choose_device, load_model
-from baton.kv_transfer.connector import Pool
+from baton.kv_transfer.connector import Options
+from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.hub import fetch_checkpoint
 from baton.models.parallel import Shard
@@ -51,7 +52,8 @@ class RankSetup:
 
 class LocalRank:
     def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
-        settings, socket = setup.settings, data_socket()
+        settings, cluster = setup.settings, setup.cluster
+        socket = data_socket(cluster.secret() if cluster.encrypt_kv else None)
         port = settings.port and settings.port + 1 + setup.rank
         address = listen(socket, settings.host, port, setup.advertised_host)
         real = setup.engine.load_format != "dummy"
@@ -60,15 +62,15 @@ class LocalRank:
         config = _join_ranks(setup, shard) if shard.size > 1 else setup.engine
         self.model = load_model(checkpoint, config, shard)
         rank = self.model.runner.rank
-        self.port = Port(
-            Pool(rank.cache, rank.kernels),
-            socket,
-            address,
-            rank=setup.rank,
+        options = Options(
+            address=address,
             connector=settings.kv_connector,
-            timeout=setup.cluster.peer_timeout,
-            notify=notify,
+            timeout=cluster.peer_timeout,
+            secret=cluster.secret(),
+            encrypt=cluster.encrypt_kv,
+            require_rdma=settings.require_rdma,
         )
+        self.port = Port(Pool(rank.cache, rank.kernels), socket, options, setup.rank, notify)
 
 
 def _join_ranks(setup: RankSetup, shard: Shard) -> EngineConfig:

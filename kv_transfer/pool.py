@@ -1,0 +1,104 @@
+"""One rank's KV, and copies into and out of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.kernels.backend import Kernels
+from baton.kernels.cache import Cache, upload
+
+Slots = NDArray[np.int32]
+
+
+def runs(source: Slots, source_block: int, target: Slots, target_block: int) -> NDArray[np.int64]:
+    """Cuts a copy into runs of tokens that are adjacent within one block on both sides.
+
+    A row is: source block, offset in it, target block, offset in it, length.
+    """
+    begins = (source % source_block == 0) | (target % target_block == 0)
+    begins[0] = True
+    begins[1:] |= (np.diff(source) != 1) | (np.diff(target) != 1)
+    first = np.flatnonzero(begins)
+    places = (*np.divmod(source[first], source_block), *np.divmod(target[first], target_block))
+    return np.stack([*places, np.diff(first, append=len(source))], axis=1, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Each copy has ended when its method returns.
+
+    Packed KV is the bytes of `[layers, planes, heads, tokens, head_dim]`, in host memory.
+    """
+
+    cache: Cache
+    kernels: Kernels
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.cache.device.type == "cuda"
+
+    def enter_thread(self) -> None:
+        """Gives this thread's copies a stream of their own, which goes ahead of the steps."""
+        if self.on_gpu:
+            torch.cuda.set_device(self.cache.device)
+            torch.cuda.set_stream(torch.cuda.Stream(priority=-1))  # type: ignore[no-untyped-call]
+
+    def mark(self) -> torch.cuda.Event | None:
+        """Stands for the device work that this thread has enqueued so far."""
+        if not self.on_gpu:
+            return None
+        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        event.record()
+        return event
+
+    def host_buffer(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self.on_gpu)
+
+    def packed_bytes(self, group: int, heads: range, tokens: int) -> int:
+        return self.cache.groups[group].head_bytes * len(heads) * tokens
+
+    def pack(self, group: int, heads: range, slots: Slots, packed: Tensor) -> None:
+        source = self.cache.heads(group, heads)
+        if self.on_gpu:
+            dense = self.kernels.gather(source, upload(slots, source.device))
+            packed.copy_(dense.view(-1).view(torch.uint8), non_blocking=True)
+            self._finish()
+        else:
+            self.copy(source, slots, *_as_one_block(packed, source, len(slots)))
+
+    def unpack(self, group: int, heads: range, slots: Slots, packed: Tensor) -> None:
+        target = self.cache.heads(group, heads)
+        block, every_slot = _as_one_block(packed.to(target.device), target, len(slots))
+        if self.on_gpu:
+            dense = block[:, :, 0].view(target.dtype)
+            self.kernels.scatter(target, upload(slots, target.device), dense)
+            self._finish()
+        else:
+            self.copy(block, every_slot, target, slots)
+
+    def copy(
+        self, source: Tensor, source_slots: Slots, target: Tensor, target_slots: Slots
+    ) -> None:
+        """Between two paged tensors that this pool's device can reach."""
+        if self.on_gpu:
+            ours, theirs = (upload(each, source.device) for each in (source_slots, target_slots))
+            self.kernels.copy_slots(source, ours, target, theirs)
+            self._finish()
+            return
+        # Several times faster than indexing by token, and it leaves torch's threads to the step.
+        read, written = source.view(torch.uint8).numpy(), target.view(torch.uint8).numpy()
+        cuts = runs(source_slots, source.shape[4], target_slots, target.shape[4])
+        for block, at, to_block, to, count in cuts.tolist():
+            written[:, :, to_block, :, to : to + count] = read[:, :, block, :, at : at + count]
+
+    def _finish(self) -> None:
+        if event := self.mark():
+            event.synchronize()
+
+
+def _as_one_block(packed: Tensor, like: Tensor, tokens: int) -> tuple[Tensor, Slots]:
+    layers, planes, _, heads, _, _ = like.shape
+    return packed.view(layers, planes, 1, heads, tokens, -1), np.arange(tokens, dtype=np.int32)

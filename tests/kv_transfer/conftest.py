@@ -1,0 +1,32 @@
+import pytest
+
+from tests.kv_transfer.ranks import Setup, Sides, needs_gpu, needs_nixl
+
+SECRET = "known to every rank of these tests"
+WAYS = [
+    pytest.param(Setup(connector="zmq", secret=SECRET), id="zmq"),
+    pytest.param(Setup(connector="zmq", secret=SECRET, encrypt=True), id="zmq-encrypted"),
+    pytest.param(Setup(connector="shm"), id="shm"),
+    pytest.param(Setup(connector="shm", private_pool=True), id="shm-staged"),
+    pytest.param(Setup(connector="nixl"), id="nixl", marks=needs_nixl),
+    *(
+        pytest.param(Setup(connector=name, device="cuda:0"), id=f"{name}-gpu", marks=needs_gpu)
+        for name in ("cuda-ipc", "zmq", "shm")
+    ),
+    pytest.param(
+        Setup(connector="nixl", device="cuda:0"), id="nixl-gpu", marks=[needs_gpu, needs_nixl]
+    ),
+]
+
+
+@pytest.fixture(params=WAYS)
+def setup(request):
+    """Each way to move KV. A module overrides this to have one."""
+    return request.param
+
+
+@pytest.fixture
+def sides(setup):
+    sides = Sides(setup)
+    yield sides
+    sides.close()

@@ -1,0 +1,284 @@
+"""Ports in processes of their own, with no model: a test plays the engines on both sides."""
+
+import importlib.util
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from baton.kernels.backend import kernels_for
+from baton.kernels.cache import Cache, Group
+from baton.kv_transfer.connector import Options
+from baton.kv_transfer.pool import Pool
+from baton.kv_transfer.port import Port, data_socket
+from baton.models.parallel import Shard
+from baton.proto.kv import Destination, GroupLayout
+from baton.proto.ranks import Arrived, Expect, Send, Sent
+
+SECONDS = 90  # for anything that must happen; the emulated RDMA host is slow
+BLOCKS = 24
+QUERY_HEADS = 24
+KV = GroupLayout("target", 3, 2, 2, 8, "float32")
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_nixl = pytest.mark.skipif(not importlib.util.find_spec("nixl"), reason="needs the rdma extra")
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload([__name__])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    connector: str
+    device: str = "cpu"
+    private_pool: bool = False  # as a GPU's is: others cannot map it
+    block_size: int = 16
+    blocks: int = BLOCKS
+    layout: tuple[GroupLayout, ...] = (KV,)
+    timeout: float = SECONDS
+    secret: str | None = None
+    encrypt: bool = False
+    require_rdma: bool = False
+    prepare: object = None  # called first, in the rank's process
+
+
+class _Host(logging.Handler):
+    """What runs in a rank's process."""
+
+    def __init__(self, setup, shard, seed, pipe):
+        super().__init__()
+        self._pipe, self._writing = pipe, threading.Lock()
+        logging.getLogger("baton").setLevel("INFO")
+        logging.getLogger("baton").addHandler(self)
+        torch.set_num_threads(1)
+        if setup.prepare:
+            setup.prepare()
+        device = torch.device(setup.device)
+        groups = [Group(each, shard.heads(QUERY_HEADS, each.heads).kv) for each in setup.layout]
+        self._cache = cache = Cache(groups, setup.block_size, device)
+        cache.allocate(setup.blocks)
+        if setup.private_pool:
+            cache.tensors, cache.files = [tensor.clone() for tensor in cache.tensors], []
+        for index, group in enumerate(groups):
+            # Ranks that hold the same head hold the same values.
+            for head in group.heads:
+                own = cache.heads(index, range(head, head + 1)).view(torch.uint8)
+                noise = np.random.default_rng([seed, index, head]).bytes(own.numel())
+                own.copy_(torch.frombuffer(bytearray(noise), dtype=torch.uint8).view(own.shape))
+        socket = data_socket(setup.secret if setup.encrypt else None)
+        options = Options(
+            address=f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}",
+            connector=setup.connector,
+            timeout=setup.timeout,
+            secret=setup.secret,
+            encrypt=setup.encrypt,
+            require_rdma=setup.require_rdma,
+        )
+        pool = Pool(cache, kernels_for(device))
+        self.port = Port(pool, socket, options, shard.rank, lambda event: self.say("event", event))
+
+    def say(self, *message):
+        with self._writing:
+            self._pipe.send(message)
+
+    def emit(self, record):
+        self.say("log", record.getMessage())
+
+    def contents(self):
+        return [tensor.view(torch.uint8).cpu().numpy().copy() for tensor in self._cache.tensors]
+
+    def stop_after_next_grant(self):
+        """The process freezes where it would wait for its step, just before it writes."""
+        mark = Pool.mark
+
+        class Step:
+            def __init__(self, _):
+                Pool.mark = mark
+
+            def synchronize(self):
+                signal.raise_signal(signal.SIGSTOP)
+
+        Pool.mark = lambda pool: Step(pool)
+
+
+def _serve(setup, shard, seed, pipe):
+    try:
+        host = _Host(setup, shard, seed, pipe)
+    except Exception as error:
+        pipe.send(("reply", error))
+        os._exit(1)
+    try:
+        host.say("reply", host.port.endpoint)
+        while True:
+            method, *arguments = pipe.recv()
+            if method == "tell":  # not answered: it may freeze this process
+                host.port.tell(*arguments)
+            else:
+                host.say("reply", getattr(host, method)())
+    finally:
+        os._exit(0)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return value
+
+
+class Rank:
+    def __init__(self, setup, shard, seed):
+        self._pipe, theirs = _processes.Pipe()
+        self.process = _processes.Process(target=_serve, args=(setup, shard, seed, theirs))
+        self.process.start()
+        theirs.close()
+        self.events, self.log, self._replies = [], [], SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def tell(self, command):
+        self._pipe.send(("tell", command))
+
+    def call(self, *message):
+        self._pipe.send(message)
+        return self.reply()
+
+    def reply(self):
+        if isinstance(reply := self._replies.get(timeout=SECONDS), Exception):
+            raise reply
+        return reply
+
+    def seen(self, kind, **fields):
+        events = [each for each in self.events if isinstance(each, kind)]
+        return [e for e in events if all(getattr(e, k) == v for k, v in fields.items())]
+
+    def wait(self, kind, **fields):
+        return eventually(lambda: self.seen(kind, **fields))[-1]
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def wait_until_frozen(self):
+        eventually(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join(SECONDS)
+
+    def _read(self):
+        keep = {"event": self.events.append, "log": self.log.append, "reply": self._replies.put}
+        try:
+            while True:
+                kind, content = self._pipe.recv()
+                keep[kind](content)
+        except (EOFError, OSError):
+            self._replies.put(EOFError("the rank's process has ended"))
+
+
+class Side:
+    """The ranks of one worker. Their pools start full of noise."""
+
+    def __init__(self, setup, tp, seed):
+        self.setup = setup
+        self.ranks = [Rank(setup, Shard(rank, tp), seed) for rank in range(tp)]
+        self.first = self.ranks[0]
+
+    def wait_until_up(self):
+        self.endpoints = tuple(rank.reply() for rank in self.ranks)
+
+    def tell(self, command):
+        for rank in self.ranks:
+            rank.tell(command)
+
+    def contents(self):
+        return [rank.call("contents") for rank in self.ranks]
+
+    def part(self, table, tokens):
+        """The blocks of a block table that hold `tokens`."""
+        size = self.setup.block_size
+        return table[tokens.start // size : (tokens.stop - 1) // size + 1]
+
+    def expect(self, job, table, tokens):
+        self.tell(Expect(job, tokens.start, tokens.stop, self.part(table, tokens)))
+        for rank in self.ranks:
+            rank.wait(Arrived, job=job, end=tokens.start)
+
+    def send(self, job, table, tokens, receiver):
+        there = Destination(receiver.endpoints, 0, "", self.setup.layout)
+        blocks = self.part(table, tokens)
+        self.tell(Send(job, tokens.start, tokens.stop, blocks, there, self.endpoints))
+
+    def errors(self, job, end):
+        sent = [rank.wait(Sent, job=job, end=end) for rank in self.ranks]
+        return [each.error for each in sent if each.error]
+
+
+class Sides:
+    def __init__(self, setup):
+        self._setup, self._sides = setup, []
+
+    def start(self, tp=1, **changes):
+        side = Side(replace(self._setup, **changes), tp, seed=len(self._sides))
+        self._sides.append(side)
+        side.wait_until_up()
+        return side
+
+    def close(self):
+        for side in self._sides:
+            for rank in side.ranks:
+                rank.kill()
+                print(*rank.log, sep="\n")
+
+
+def expected_contents(sender, source_table, receiver, target_table, tokens, before):
+    """The receiver's pools with `tokens` copied in, one token and one head at a time."""
+    sources, after = sender.contents(), [[each.copy() for each in rank] for rank in before]
+    for pools, endpoint in zip(after, receiver.endpoints, strict=True):
+        for group, heads in enumerate(endpoint.heads):
+            for here, head in enumerate(range(*heads)):
+                held = [range(*each.heads[group]) for each in sender.endpoints]
+                holder = next(rank for rank, each in enumerate(held) if head in each)
+                source, there = sources[holder][group], held[holder].index(head)
+                for token in tokens:
+                    block, at = divmod(token, sender.setup.block_size)
+                    values = source[:, :, source_table[block], there, at]
+                    block, at = divmod(token, receiver.setup.block_size)
+                    pools[group][:, :, target_table[block], here, at] = values
+    return after
+
+
+def changed_blocks(before, after):
+    """Block 0 belongs to nobody, and is left out."""
+    changed = set()
+    for old_rank, new_rank in zip(before, after, strict=True):
+        for old, new in zip(old_rank, new_rank, strict=True):
+            changed.update(np.flatnonzero((old != new).any(axis=(0, 1, 3, 4, 5))).tolist())
+    return changed - {0}
+
+
+def hand_over(sender, receiver, job=1, cuts=(0, 40), table=None):
+    """Moves tokens in the chunks between `cuts`. Nothing else in any pool may change."""
+    rng, tokens = np.random.default_rng(job), range(cuts[0], cuts[-1])
+    source = (rng.permutation(sender.setup.blocks) + 1).tolist()
+    target = table or (rng.permutation(receiver.setup.blocks) + 1).tolist()
+    before = receiver.contents()
+    receiver.expect(job, target, tokens)
+    for chunk in map(range, cuts, cuts[1:]):
+        sender.send(job, source, chunk, receiver)
+    assert [error for end in cuts[1:] for error in sender.errors(job, end)] == []
+    for rank in receiver.ranks:
+        rank.wait(Arrived, job=job, end=tokens.stop)
+    after = receiver.contents()
+    assert changed_blocks(before, after) == set(receiver.part(target, tokens))
+    assert not changed_blocks(
+        expected_contents(sender, source, receiver, target, tokens, before), after
+    )
