@@ -96,7 +96,7 @@ class NixlConnector(Connector):
         super().__init__(pool, options)
         if options.encrypt:
             raise UnavailableError("it cannot encrypt, as --encrypt-kv demands")
-        self._agent = agent = Agent(*_transport(options), pool.cache.tensors)
+        self._agent = agent = Agent(*choose_transport(options), pool.cache.tensors)
         addresses = [tensor.data_ptr() for tensor in pool.cache.tensors]
         self._offer = _Offer(agent.transport, agent.metadata, agent.gpu, addresses)
         level = logging.INFO if agent.transport == "RDMA" else logging.WARNING
@@ -121,7 +121,7 @@ class NixlConnector(Connector):
         return writer
 
 
-def _transport(options: Options) -> tuple[Transport, str]:
+def choose_transport(options: Options) -> tuple[Transport, str]:
     """The kind of transport, and UCX's names of the devices."""
     host = socket.getaddrinfo(urlsplit(options.address).hostname, None)[0][4][0]
     loopback = ipaddress.ip_address(host).is_loopback
