@@ -2,9 +2,9 @@
 
     python -m benchmarks.kernels_speed [products] [attention] [sampling] [copies] [steps]
 
-Everything is timed inside a CUDA graph, over more data than L2 holds. A limit is the bytes that
-must move over this card's measured read rate, or the operations over cuBLAS's measured rate,
-whichever takes longer. It needs about 25 GB.
+Everything is timed inside a CUDA graph, over more weights and KV than L2 holds. A limit is the
+bytes that must move over this card's measured read rate, or the operations over cuBLAS's measured
+rate for a large square, whichever takes longer; a short burst can beat the latter. It needs 30 GB.
 """
 
 import statistics

@@ -9,6 +9,10 @@ from torch import Tensor
 from baton.kernels.activation_triton import gate_halves
 from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
+# Memory idles while the small kernels before a product run, so the product calls some weights into
+# L2 before it waits. Taking them from one row in four keeps memory busy while they are used.
+AHEAD_BYTES, AHEAD_ONE_IN = 6 * 2**20, tl.constexpr(4)
+
 
 class Tile(NamedTuple):
     rows: int
@@ -47,10 +51,9 @@ def _multiply_few(
     OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP and ahead > 0:
-        # Memory idles while the small kernels before this one run, so call weights into L2 now.
-        # There is one piece a thread, since spare threads would repeat another's request.
+        # One piece a thread, since spare threads would repeat another's request.
         piece = tl.arange(0, 128)
-        pieces: tl.constexpr = 128 // OUTPUTS
+        pieces: tl.constexpr = 128 * AHEAD_ONE_IN // OUTPUTS
         size = ahead // pieces
         start = _weight_rows(piece // pieces, outputs, OUTPUTS, GATED) * inputs
         tl.inline_asm_elementwise(
@@ -84,9 +87,8 @@ def _multiply_few(
         total = tl.where(x_line // ROWS == line.T // OUTPUTS, total, 0.0)
         total = tl.sum(tl.sum(total.reshape(PARTS, ROWS, PARTS, OUTPUTS), 0), 1)
     if bias is not None:
-        total += tl.load(bias + _weight_rows(tl.arange(0, OUTPUTS), outputs, OUTPUTS, GATED))[
-            None, :
-        ]
+        bias += _weight_rows(tl.arange(0, OUTPUTS)[None, :], outputs, OUTPUTS, GATED)
+        total += tl.load(bias)
     if GATED:
         total = gate_halves(total)
     row = tl.arange(0, ROWS)[:, None]
@@ -94,16 +96,11 @@ def _multiply_few(
     tl.store(out + row * outputs + output, total, (row < rows) & (output < outputs))
 
 
-def multiply_few(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: Tile, ahead_bytes: int
-) -> Tensor:
-    """For 16-bit types, at most `tile.rows` rows, and inputs that fill whole tiles.
-
-    About `ahead_bytes` of the weight are fetched while the kernels before this one still run.
-    """
+def multiply_few(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: Tile) -> Tensor:
+    """For 16-bit types, at most `tile.rows` rows, and inputs that fill whole tiles."""
     rows, inputs = x.shape
     out = x.new_empty(rows, len(weight) // 2 if gated else len(weight))
-    ahead = min(ahead_bytes // (len(weight) * weight.element_size()) // 64 * 64, inputs)
+    ahead = min(AHEAD_BYTES * AHEAD_ONE_IN.value // (2 * len(weight)), inputs) // 128 * 128
     _multiply_few[(triton.cdiv(len(weight), tile.outputs),)](
         *(x, weight, bias, out, rows, out.shape[1], inputs, ahead),
         *(tile.rows, tile.outputs, tile.inputs, tile.parts, gated),

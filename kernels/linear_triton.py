@@ -11,7 +11,7 @@ from baton.kernels.overlap_triton import is_hopper, processors
 # By the least outputs that they suit, widest first. Fewer outputs leave processors without a tile.
 TILES = {
     12288: [
-        Tile(16, 64, 128, 5),
+        Tile(16, 64, 128, 4),
         Tile(32, 64, 128, 4),
         Tile(64, 64, 128, 3),
         Tile(128, 128, 64, 5, 8),
@@ -20,20 +20,17 @@ TILES = {
     3072: [Tile(16, 32, 128, 7, parts=2), Tile(32, 32, 128, 6, parts=2), Tile(64, 32, 256, 4)],
 }
 _MANY_ROWS = 1024
-_MIB = 2**20
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if tile := _tile(x, weight):
-        # The small weight of a layer is the one after attention, which leaves it the most time.
-        ahead = 24 * _MIB if weight.nbytes <= 32 * _MIB else 6 * _MIB
-        return multiply_few(x, weight, bias, False, tile, ahead)
+        return multiply_few(x, weight, bias, False, tile)
     return F.linear(x, weight, bias)
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     if tile := _tile(x, weight):
-        return multiply_few(x, weight, None, True, tile, 24 * _MIB)
+        return multiply_few(x, weight, None, True, tile)
     if len(x) >= _MANY_ROWS and _is_tuned(x, weight):
         return gate_many(x, weight, processors(x.device))
     return silu_gate(F.linear(x, weight))

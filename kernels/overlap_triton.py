@@ -15,10 +15,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
-    """Whether `device` is a Hopper card or a later one for data centres."""
+    """Whether `device` is the kind of card that the kernels are tuned for."""
     if device.type == "cpu":
         return False
-    return triton.runtime.driver.active.get_current_target().arch // 10 in (9, 10)
+    return bool(triton.runtime.driver.active.get_current_target().arch == 90)
 
 
 @functools.cache

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from tests.kernels.support import DEVICE, DTYPES, assert_close, randn
 
 SIXTEEN_BITS = pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-NOT_BEFORE_HOPPER = pytest.mark.skipif(
-    DEVICE.type == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10),
+ON_HOPPER_OR_CPU = pytest.mark.skipif(
+    DEVICE.type == "cuda" and torch.cuda.get_device_capability() != (9, 0),
     reason="the tiles need Hopper's shared memory",
 )
 
@@ -43,7 +43,7 @@ def test_products_of_a_real_size(triton_twins, rows, shape):
 
 
 @SIXTEEN_BITS
-@NOT_BEFORE_HOPPER
+@ON_HOPPER_OR_CPU
 @pytest.mark.usefixtures("triton_twins")
 def test_every_tile_for_few_rows(dtype):
     from baton.kernels.linear_few_triton import multiply_few
@@ -52,12 +52,12 @@ def test_every_tile_for_few_rows(dtype):
     for tile in {tile for tiles in TILES.values() for tile in tiles}:
         x, weight, bias, exact, gated = operands(tile.rows - 3, 176, 768, dtype)
         x[0] = torch.nan  # as a padding row may be
-        assert_close(multiply_few(x, weight, bias, False, tile, 2**16)[1:], (exact + bias)[1:])
-        assert_close(multiply_few(x, weight, None, True, tile, 2**24)[1:], gated[1:])
+        assert_close(multiply_few(x, weight, bias, False, tile)[1:], (exact + bias)[1:])
+        assert_close(multiply_few(x, weight, None, True, tile)[1:], gated[1:])
 
 
 @SIXTEEN_BITS
-@NOT_BEFORE_HOPPER
+@ON_HOPPER_OR_CPU
 @pytest.mark.usefixtures("triton_twins")
 @pytest.mark.parametrize("rows", [1, 2200])
 def test_the_gated_product_for_many_rows(dtype, rows):
