@@ -16,8 +16,9 @@ MIN_FETCH_TOKENS = 2 * HASH_TOKENS
 # These are in tokens of prefill, which makes them hold for any model and device.
 HOST_COST = 0.15  # of bringing one token back from host memory
 SEQUENCE_COST = 256.0  # of decoding beside one more sequence
-STORE_COST = 2.0  # of storing one token, and so evicting one that a later job may want
-RECENT_COST = 0.1  # of each token stored lately, or a shared prefix would fill one cache only
+STORE_COST = 8.0  # of storing one token, and so evicting one that a later job may want
+HOT_STORE_COST = 0.5  # the same if a queued job shares the token, so that a copy will be used
+RECENT_COST = 0.2  # of each token stored lately, or a shared prefix would fill one cache only
 
 
 @dataclass(slots=True, kw_only=True)
@@ -66,6 +67,7 @@ class Costs:
         self._transfer_rate = _mean([c.transfer_rate for c in candidates]) or (
             ASSUMED_TRANSFER_SPEEDUP * self._prefill_rate
         )
+        self._hot_tokens = max(each.coming_tokens for each in candidates)
         # By fingerprint. A worker lends between two steps, so of equals the least busy is best.
         holders = [each for each in candidates if each.on_device >= MIN_FETCH_TOKENS]
         holders.sort(key=lambda each: (each.on_device, -each.queued_tokens))
@@ -85,7 +87,9 @@ class Costs:
         else:
             lender = None
         seconds += computed / rate
-        wear = STORE_COST * stored + RECENT_COST * self._recent.get(worker.info.id, 0)
+        hot = max(self._hot_tokens - own, 0)
+        wear = HOT_STORE_COST * hot + STORE_COST * (stored - hot)
+        wear += RECENT_COST * self._recent.get(worker.info.id, 0)
         cost = seconds + wear / self._prefill_rate
         return Prefill(worker, lender, stored, computed, seconds, cost)
 

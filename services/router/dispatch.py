@@ -1,16 +1,19 @@
 """Gives the policy what it needs to know, and books the work that it assigns."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.proto.hashing import HASH_TOKENS, chain_hashes, chain_root
 from baton.services.directory import Directory, Match
-from baton.services.router.costs import Demand
+from baton.services.router.costs import Candidate, Demand
 from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.member import Member, Work
 from baton.services.router.policy import Policy, Route
+
+SHORTLIST = 6
 
 _NO_MATCH = Match()
 
@@ -24,6 +27,9 @@ class Prefix:
 
     def chain(self, member: Member) -> list[bytes]:
         return self.chains.get(member.info.fingerprint, [])
+
+    def match(self, member: Member) -> Match:
+        return self.matches.get(member.info.id, _NO_MATCH)
 
 
 @dataclass(frozen=True)
@@ -79,10 +85,9 @@ class Dispatcher:
         self._fleet, self._directory, self._policy = fleet, directory, policy
 
     async def look_up(self, prompt: list[int]) -> Prefix:
-        live = self._fleet.live()
-        if len(live) < 2 or not self._policy.uses_prefixes:
+        if len(self._fleet.members) < 2 or not self._policy.uses_prefixes:
             return Prefix()
-        fingerprints = {member.info.fingerprint for member in live}
+        fingerprints = {kind[0].info.fingerprint for kind in self._fleet.kinds}
         chains = {each: chain_hashes(chain_root(each), prompt) for each in fingerprints}
         return Prefix(chains, await self._directory.matches(list(chains.values())))
 
@@ -90,16 +95,24 @@ class Dispatcher:
         refusals = Counter(
             name for route in history.refused_by for name in (route.worker, route.source)
         )
-        candidates = {
-            (name := member.info.id): member.candidate(
-                prefix.chain(member), prefix.matches.get(name, _NO_MATCH), refusals.get(name, 0)
-            )
-            for member in self._fleet.live()
-        }
+
+        def weigh(members: list[Member]) -> tuple[Route | None, dict[str, Candidate]]:
+            candidates = {
+                m.info.id: m.candidate(prefix.chain(m), prefix.match(m), refusals[m.info.id])
+                for m in members
+            }
+            return self._policy.choose(demand, list(candidates.values())), candidates
+
+        kinds = self._fleet.kinds
+        if self._policy.uses_prefixes:
+            kinds = [_shortlist(kind, prefix) for kind in kinds]
         # A worker that lost the job may be failing and still look alive, so it is the last resort.
-        trusted = [each for name, each in candidates.items() if name not in history.lost_by]
-        choose = self._policy.choose
-        route = choose(demand, trusted) or choose(demand, list(candidates.values()))
+        trusted = [
+            m for kind in kinds for m in kind if m.alive and m.info.id not in history.lost_by
+        ]
+        route, candidates = weigh(trusted)
+        if route is None:
+            route, candidates = weigh(self._fleet.live())
         if route is None:
             length = demand.tokens + demand.new_tokens
             which = f" with a context of {length} tokens" if candidates else ""
@@ -112,3 +125,15 @@ class Dispatcher:
         held_tokens = demand.tokens - candidates[route.worker].on_device
         decode = Work(sequences=demand.choices, held_tokens=held_tokens)
         return Booking(route, members, prefix.chain(members[route.worker]), decode)
+
+
+def _shortlist(kind: list[Member], prefix: Prefix) -> list[Member]:
+    """Of many like workers: those with most of the prefix, and a few others for their load."""
+    if len(kind) <= 3 * SHORTLIST:
+        return kind
+    holders = sorted(kind, key=prefix.match)[-SHORTLIST:]
+    chain, least = prefix.chain(kind[0]), prefix.match(holders[0]).tokens // HASH_TOKENS
+    if least < len(chain):
+        digest = chain[least]
+        holders += [m for m in kind if digest in m.coming or digest in m.fresh][:SHORTLIST]
+    return holders + random.sample(kind, SHORTLIST)

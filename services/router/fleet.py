@@ -1,6 +1,7 @@
 """The workers that a gateway can use."""
 
 import logging
+from collections import defaultdict
 
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.directory import WorkerInfo
@@ -14,6 +15,7 @@ class Fleet:
 
     def __init__(self, config_digest: str, peer_timeout: float, secret: str | None) -> None:
         self.members: dict[str, Member] = {}
+        self.kinds: list[list[Member]] = []  # the members, grouped with those that can replace them
         self._config_digest = config_digest
         self._peer_timeout, self._secret = peer_timeout, secret
         self._ignored: set[str] = set()
@@ -33,10 +35,15 @@ class Fleet:
             if member.info.id not in ids:
                 _log.info("%s worker %s has left", member.info.role, member.info.id)
                 self.members.pop(member.info.id).link.close()
+        kinds = defaultdict(list)
+        for member in self.members.values():
+            info = member.info
+            kinds[info.role, info.fingerprint, info.max_model_len].append(member)
+        self.kinds = list(kinds.values())
 
     def close(self) -> None:
         # Emptied first: closing a link makes its jobs look for another worker.
-        members, self.members = self.members, {}
+        members, self.members, self.kinds = self.members, {}, []
         for member in members.values():
             member.link.close()
 

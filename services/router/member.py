@@ -50,6 +50,9 @@ class Prefixes:
             if (count := self._counts.pop(digest)) > 1:
                 self._counts[digest] = count - 1
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._counts
+
     def tokens_of(self, chain: list[bytes]) -> int:
         if not chain or chain[0] not in self._counts:
             return 0

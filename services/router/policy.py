@@ -67,26 +67,36 @@ class Policy:
     def _pairs(
         self, demand: Demand, able: list[Candidate], costs: Costs
     ) -> Iterator[tuple[Candidate, Prefill]]:
-        """Each worker that might decode, with the prefills worth comparing for it."""
+        """The pairs of a decoding worker and a prefill that are worth comparing."""
+        prefills = {c.info.id: costs.prefill(c) for c in able if c.info.role != "decode"}
+        decoders = [each for each in able if each.info.role == "decode"]
         sources: dict[str, Prefill] = {}  # the best for each fingerprint
-        prefills = [costs.prefill(each) for each in able if each.info.role != "decode"]
-        prefills.sort(key=lambda each: (each.worker.info.role == "both", self._prefill_rank(each)))
-        for each in prefills:
+        for each in sorted(prefills.values(), key=self._source_rank):
             sources.setdefault(each.worker.info.fingerprint, each)
+        for fingerprint, source in sources.items():
+            if peers := [each for each in decoders if each.info.fingerprint == fingerprint]:
+                worker = min(peers, key=lambda each: self._pair_rank(demand, costs, each, source))
+                local = costs.prefill(worker)
+                quicker = self._local_below is None and _clearly_quicker(local, source)
+                yield worker, local if quicker or self._is_short(demand, worker) else source
+        for worker in decoders:
+            if worker.info.fingerprint not in sources:
+                yield worker, costs.prefill(worker)
 
-        has_decode = any(each.info.role == "decode" for each in able)
-        for worker in [each for each in able if each.info.role != "prefill"] or able:
-            source, role = sources.get(worker.info.fingerprint), worker.info.role
-            short = max(demand.tokens - worker.cached_tokens, 1) < (self._local_below or 0)
-            if source is None or short or role == "prefill":
-                yield worker, costs.prefill(worker)
-            elif role == "decode":
-                local = costs.prefill(worker) if self._local_below is None else None
-                yield worker, local if local and _clearly_quicker(local, source) else source
-            else:
-                yield worker, costs.prefill(worker)
-                if not has_decode and source.worker.info.role == "prefill":
-                    yield worker, source
+        for worker in [each for each in able if each.info.role == "both"]:
+            yield worker, prefills[worker.info.id]
+            source = sources[worker.info.fingerprint]
+            helped = not decoders and source.worker.info.role == "prefill"
+            if helped and not self._is_short(demand, worker):
+                yield worker, source
+        if all(each.info.role == "prefill" for each in able):
+            yield from ((each.worker, each) for each in prefills.values())
+
+    def _is_short(self, demand: Demand, worker: Candidate) -> bool:
+        return max(demand.tokens - worker.cached_tokens, 1) < (self._local_below or 0)
+
+    def _source_rank(self, prefill: Prefill) -> tuple[bool, tuple[int, float]]:
+        return prefill.worker.info.role == "both", self._prefill_rank(prefill)
 
     def _prefill_rank(self, prefill: Prefill) -> tuple[int, float]:
         worker = prefill.worker

@@ -32,7 +32,7 @@ def test_the_longest_cached_prefix_wins_among_equally_loaded_workers():
 
 
 def test_a_cached_prefix_outweighs_a_short_queue_but_not_a_long_one():
-    for queued, chosen in [(1000, "p-holder"), (5000, "p-idle")]:
+    for queued, chosen in [(1000, "p-holder"), (9000, "p-idle")]:
         holder = worker("p-holder", cached_tokens=800, queued_tokens=queued)
         assert route(worker("p-idle"), holder, worker("d")).source == chosen
 
@@ -74,13 +74,15 @@ def test_nothing_is_fetched_that_is_little_or_not_there_or_slower_than_computing
 
 
 def test_a_hot_prefix_spreads_by_being_fetched():
-    chosen = route(worker("p1", cached_tokens=800, queued_tokens=2500), worker("p2"), worker("d"))
-    assert (chosen.source, chosen.lender) == ("p2", "p1")
+    for coming, expected in [(0, ("p1", None)), (800, ("p2", "p1"))]:
+        holder = worker("p1", cached_tokens=800, coming_tokens=coming, queued_tokens=1000)
+        chosen = route(holder, worker("p2"), worker("d"))
+        assert (chosen.source, chosen.lender) == expected
 
 
 def test_a_short_shared_prefix_does_not_leave_the_other_caches_empty():
     policy, fleet = Policy(), (worker("p1", cached_tokens=96), worker("p2"), worker("d"))
-    sources = [take(policy, *fleet).source for _ in range(6)]
+    sources = [take(policy, *fleet).source for _ in range(8)]
     assert (sources[0], set(sources)) == ("p1", {"p1", "p2"})
 
 
@@ -89,7 +91,7 @@ def test_a_new_worker_is_not_flooded():
     for _ in range(1000):
         take(policy, *old)
     assert take(policy, *old, worker("p-new", queued_tokens=1000)).source == "p-new"
-    assert take(policy, *old, worker("p-new", queued_tokens=4000)).source == "p-old"
+    assert take(policy, *old, worker("p-new", queued_tokens=8000)).source == "p-old"
 
 
 @pytest.mark.parametrize(

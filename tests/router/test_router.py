@@ -277,6 +277,25 @@ async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(s
     await eventually(lambda: len(second.requests), 2)
 
 
+async def test_a_large_fleet_is_sampled_but_a_prefix_is_never_missed(stage):
+    workers = [await stage.add(f"w{n}", "prefill", wait=False) for n in range(40)]
+    workers[7].publisher.record(dict.fromkeys(chain(PROMPT), "device"))
+    await eventually(lambda: list(stage.states().values()), ["ready"] * 40)
+    async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
+        await eventually(lambda: directory.matches([chain(PROMPT)]), {"w7": (320, 320)})
+    for _ in range(5):
+        await stage.generate([*PROMPT, 99], max_tokens=1)
+    await eventually(lambda: len(workers[7].requests), 5)
+
+    for n in range(20):
+        for _ in range(2):  # only this gateway knows where the first went
+            await stage.generate([n] * 320, max_tokens=1)
+    await eventually(lambda: sum(len(worker.requests) for worker in workers), 45)
+    served = [{request.prompt[-1] for request in worker.requests} for worker in workers]
+    assert sum(map(len, served)) == 1 + 20
+    assert sum(map(bool, served)) >= 15
+
+
 async def test_readiness_waits_for_the_initial_workers_only_once(stage):
     await stage.start(initial_workers=2)
     await stage.add("short", "prefill", max_model_len=100)
