@@ -9,7 +9,7 @@ TORCH = $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN = .venv/bin
 INSTALLED = .venv/installed
 
-.PHONY: install up test test-all test-compose lint
+.PHONY: install up test test-all chaos test-compose lint
 
 install: $(INSTALLED)
 
@@ -21,6 +21,10 @@ test: install
 
 test-all: install
 	$(BIN)/pytest $(ARGS)
+
+SEED = 0
+chaos: install
+	SEED=$(SEED) $(BIN)/pytest -s tests/router/test_faults.py::test_long_chaos $(ARGS)
 
 # With ENGINE= it uses this host's Docker engine and the usual base images.
 ENGINE = tests/launch/private_docker.sh

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-Routing = Literal["ttft", "least-load", "round-robin"]
-
 from baton.proto.errors import SetupError
 from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in
+
+Routing = Literal["ttft", "least-load", "round-robin"]
 
 
 def split_list(flag: str | None) -> list[str]:

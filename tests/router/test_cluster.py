@@ -11,34 +11,11 @@ import pytest
 
 from baton.services.directory import Directory
 from baton.services.launcher.processes import free_port
+from tests.router.fleet import FLAGS, PEER_TIMEOUT, living
 from tests.router.support import chain
-from tests.support.cluster import Cluster, wait_for
-
-PREFILL_FLAGS = ("--num-blocks", "64")  # a few prompts fill it
-PEER_TIMEOUT = ("--peer-timeout", "1.5")
+from tests.support.cluster import wait_for
 
 _rng = random.Random(0)
-
-
-@pytest.fixture(scope="module")
-def shared_cluster(tiny_model):
-    with Cluster(tiny_model, gateway_flags=PEER_TIMEOUT) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(shared_cluster):
-    """Two workers of each role, replacing any that an earlier test killed."""
-    for role, flags in [("prefill", PREFILL_FLAGS), ("decode", ())]:
-        for _ in range(2 - len(living(shared_cluster, role))):
-            shared_cluster.add_worker(role, *PEER_TIMEOUT, *flags)
-    shared_cluster.wait_ready()
-    yield shared_cluster
-    shared_cluster.wait_idle()
-
-
-def living(cluster, *roles):
-    return [s for s in cluster.services if s.name in roles and s.process.poll() is None]
 
 
 def new_tokens(count):
@@ -126,10 +103,11 @@ def test_serving_goes_on_without_redis_and_the_index_comes_back(cluster):
     assert [cached_tokens(cluster, kept) for _ in range(2)] == [320, 320]
 
 
+@pytest.mark.slow
 def test_a_worker_restarted_on_its_old_port_starts_with_an_empty_index(cluster):
     for worker in living(cluster, "prefill"):
         assert worker.stop() == 0
-    flags = ("--port", free_port(), *PEER_TIMEOUT, *PREFILL_FLAGS)
+    flags = ("--port", free_port(), *PEER_TIMEOUT, *FLAGS["prefill"])
     old = cluster.add_worker("prefill", *flags)
     cluster.wait_ready()
     prompt = new_tokens(325)
@@ -145,13 +123,12 @@ def test_a_worker_restarted_on_its_old_port_starts_with_an_empty_index(cluster):
     wait_for(lambda: indexed(cluster, prompt) == {new.pid: 320})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "fields"),
     [
         ("freeze", {}),
         ("kill", {"n": 3, "seed": 5, "temperature": 1, "frequency_penalty": 0.5}),
-        pytest.param("freeze", {"n": 3, "seed": 5, "temperature": 1}, marks=pytest.mark.slow),
-        pytest.param("kill", {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_stream_outlives_its_decode_worker_with_the_same_text(cluster, fault, fields):
@@ -178,6 +155,7 @@ def test_a_stream_outlives_its_decode_worker_with_the_same_text(cluster, fault, 
     assert 0 < by_survivor < undisturbed[victim.pid]
 
 
+@pytest.mark.slow
 def test_the_last_worker_serves_alone_and_its_death_is_a_prompt_error(cluster):
     prompt = new_tokens(40)
     expected = complete(cluster, prompt, 20).choices[0].token_ids

@@ -1,0 +1,100 @@
+"""Mixed requests that must come out the same whatever is done to the cluster meanwhile."""
+
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from baton.kernels.noise import gumbel
+from tests.support.checkpoints import CONTEXT, VOCAB_SIZE
+from tests.support.oracle import reference_logits
+
+NEAR_TIE = 1e-4
+CLIENTS = 25
+
+
+def mixed_requests(rng, count):
+    prefixes = [rng.choices(range(256), k=length) for length in (0, 0, 48, 100, 200)]
+    requests = []
+    for _ in range(count):
+        prompt = rng.choice(prefixes) + rng.choices(range(256), k=rng.randint(1, 100))
+        request = {
+            "prompt": prompt,
+            "max_tokens": min(rng.choice([1, 20, 100, 200, 300]), CONTEXT - len(prompt)),
+            "temperature": rng.choice([0, 1]),
+            "seed": rng.randrange(2**31),
+            "n": rng.choice([1, 1, 1, 3]),
+            "frequency_penalty": rng.choice([0, 0, 0.5]),
+            "logprobs": rng.choice([None, None, 1]),
+            "stream": rng.random() < 0.8,
+        }
+        requests.append(request | {"ignore_eos": True, "return_token_ids": True})
+    return requests
+
+
+def answers(cluster, requests, fault=None):
+    """Each request's (tokens, text) by choice. `fault` is entered once some tokens have come."""
+    flowing = threading.Event()
+
+    def answer(request):
+        choices = [([], []) for _ in range(request["n"])]
+        with cluster.http.stream("POST", "/v1/completions", json=request) as reply:
+            assert reply.status_code == 200, reply.read()
+            for line in reply.iter_lines():
+                if (data := line.removeprefix("data: ")).startswith("{"):
+                    event = json.loads(data)
+                    assert "error" not in event, event
+                    for choice in event["choices"]:
+                        choices[choice["index"]][0].extend(choice["token_ids"])
+                        choices[choice["index"]][1].append(choice["text"])
+                    if len(choices[0][0]) >= 5:
+                        flowing.set()
+        return [(tokens, "".join(texts)) for tokens, texts in choices]
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        results = pool.map(answer, requests)
+        flowing.wait(30)
+        with fault or contextlib.nullcontext():
+            return list(results)
+
+
+def count_near_ties(model, requests, expected, actual):
+    """Fails unless each answer is as expected, or parts from it where rounding could decide."""
+    ties = 0
+    for request, *both in zip(requests, expected, actual, strict=True):
+        for choice, ((wanted, wanted_text), (got, text)) in enumerate(zip(*both, strict=True)):
+            assert len(got) == len(wanted) == request["max_tokens"]
+            if got == wanted:
+                assert text == wanted_text
+                continue
+            at = next(n for n in range(len(got)) if got[n] != wanted[n])
+            scores = next_scores(model, request, choice, got[:at])
+            behind = scores.max() - scores[[got[at], wanted[at]]].min()
+            assert behind < NEAR_TIE, f"choice {choice} differs at token {at}: {request}"
+            ties += 1
+    return ties
+
+
+def next_scores(model, request, choice, output):
+    """The next token is the one with the highest of these."""
+    tokens = request["prompt"] + output
+    times = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=VOCAB_SIZE)
+    scores = reference_logits(model, tokens)[-1] - request["frequency_penalty"] * times
+    if not request["temperature"]:
+        return scores
+    key = torch.tensor([[request["seed"]], [0], [choice], [len(tokens)]], dtype=torch.int32)
+    return scores / request["temperature"] + gumbel(*key, VOCAB_SIZE)[0]
+
+
+def assert_nothing_leaked(cluster):
+    cluster.wait_ready()
+    rows = cluster.wait_idle()
+    assert not any(row["blocks_quarantined"] for row in rows if row["state"] == "ready"), rows
+    for service in cluster.services:
+        assert "Traceback" not in service.log(), service.log()
+
+
+def continued_jobs(cluster):
+    return cluster.gateway.log().count("lost a job")
