@@ -105,7 +105,7 @@ def main() -> None:
     args = parser.parse_args()
     config = EngineConfig(device="cuda", load_format="dummy", speculate="off")
     model = load_model(fetch_checkpoint(args.model, weights=False), config, Shard())
-    engine = Engine(model, config, model.runner.launch)
+    engine = Engine(model, config, model.runner)
     print(torch.cuda.get_device_name())
     for batch in (1, 16):
         plain, verifying = (

@@ -2,8 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
+from baton.engine.host_index import HostIndex, Key
+from baton.proto.directory import Tier
 from baton.proto.hashing import HASH_TOKENS
+from baton.proto.steps import Moves
 
 
 class BlockPool:
@@ -13,14 +17,18 @@ class BlockPool:
     key is never written again.
     """
 
-    def __init__(self, size: int, block_size: int, caching: bool = True) -> None:
+    def __init__(
+        self, size: int, block_size: int, caching: bool = True, host_size: int = 0
+    ) -> None:
         self.size, self.block_size, self._caching = size, block_size, caching
         self._holders = [0] * (size + 1)
         self._empty = list(range(size, 0, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._keys: dict[int, tuple[bytes, ...]] = {}
-        self._cached: dict[tuple[bytes, ...], int] = {}
-        self._changes: dict[bytes, bool] = {}
+        self._keys: dict[int, Key] = {}
+        self._cached: dict[Key, int] = {}
+        self._changes: dict[bytes, Tier | None] = {}
+        self._host = HostIndex(host_size)
+        self._moves: list[tuple[bool, int, int]] = []
 
     @property
     def free(self) -> int:
@@ -66,19 +74,40 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def restore(self, hashes: Sequence[bytes], first: int, most: int) -> list[int]:
+        """Allocates and fills blocks from number `first` on, as far as host memory has them."""
+        keys = takewhile(
+            self._host.__contains__, (self._key(hashes, at) for at in range(first, most))
+        )
+        # They are taken out first, or the evictions that make room for them might push them out.
+        places = [self._host.take(key) for key in keys]
+        blocks = self.allocate(len(places))
+        for index, (place, block) in enumerate(zip(places, blocks, strict=True), first):
+            self._moves.append((False, place, block))
+            self._host.vacate(place)
+            self.publish(block, hashes, index)
+        return blocks
+
     def publish(self, block: int, hashes: Sequence[bytes], index: int) -> None:
         """Offer a full block, number `index` of the sequence with `hashes`, for reuse."""
         key = self._key(hashes, index)
         if self._caching and key not in self._cached:
             self._cached[key], self._keys[block] = block, key
-            self._changes |= dict.fromkeys(key, True)
+            self._changes |= dict.fromkeys(key, "device")
+            if key in self._host:
+                self._host.vacate(self._host.take(key))
 
-    def take_changes(self) -> dict[bytes, bool]:
-        """The hashes stored (True) and evicted (False) since the last call."""
+    def take_moves(self) -> Moves | None:
+        """What must be copied before the blocks allocated since the last call are used."""
+        moves, self._moves = self._moves, []
+        return Moves(moves) if moves else None
+
+    def take_changes(self) -> dict[bytes, Tier | None]:
+        """Where the hashes that have come, moved or gone since the last call are now."""
         changes, self._changes = self._changes, {}
         return changes
 
-    def _key(self, hashes: Sequence[bytes], index: int) -> tuple[bytes, ...]:
+    def _key(self, hashes: Sequence[bytes], index: int) -> Key:
         width = self.block_size // HASH_TOKENS
         return tuple(hashes[index * width : (index + 1) * width])
 
@@ -86,5 +115,9 @@ class BlockPool:
         block, _ = self._evictable.popitem(last=False)
         key = self._keys.pop(block)
         del self._cached[key]
-        self._changes |= dict.fromkeys(key, False)
+        place, dropped = self._host.add(key)
+        self._changes |= dict.fromkeys(dropped or (), None)
+        self._changes |= dict.fromkeys(key, "host" if place else None)
+        if place:
+            self._moves.append((True, block, place))
         return block

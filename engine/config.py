@@ -36,6 +36,10 @@ class EngineConfig:
     ] = 1
     enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prefixes seen before."] = True
+    host_cache_gb: Annotated[float, "Host memory for the blocks that the pool evicts."] = 0
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], "auto is --dtype. fp8 takes one byte a number, and rounds more."
+    ] = "auto"
     threads: Annotated[int | None, "CPU threads for the model. Default: one a core."] = None
     speculate: Annotated[
         Literal["off", "auto", "ngram", "draft", "eagle", "mlp"],
@@ -60,6 +64,10 @@ class EngineConfig:
             raise SetupError(f"--block-size must be 16, 32, 64, 128 or 256, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise SetupError("--gpu-memory-utilization must be above 0 and at most 1")
+        if not 0 <= self.host_cache_gb < 1e6:
+            raise SetupError(f"--host-cache-gb must be 0 or more, not {self.host_cache_gb}")
+        if self.host_cache_gb and not self.enable_prefix_caching:
+            raise SetupError("--host-cache-gb needs prefix caching")
         if (self.draft_tokens or 0) > MAX_DRAFT_TOKENS:
             raise SetupError(f"--draft-tokens must be at most {MAX_DRAFT_TOKENS}")
         if self.speculate in ("draft", "eagle", "mlp") and self.draft_model is None:

@@ -1,7 +1,6 @@
 """The step loop: the host schedules and enqueues one step while the device runs the one before."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Protocol
 
 from baton.engine.block_pool import BlockPool
@@ -16,7 +15,7 @@ from baton.engine.startup import LoadedModel
 from baton.kernels.rows import STOP_IDS_WIDTH
 from baton.proto.control import Generate, Load, Output
 from baton.proto.hashing import chain_root
-from baton.proto.steps import StepPlan, StepResult
+from baton.proto.steps import Moves, StepPlan, StepResult
 
 
 class Pending(Protocol):
@@ -25,15 +24,23 @@ class Pending(Protocol):
     def result(self) -> StepResult: ...
 
 
+class Executor(Protocol):
+    """The ranks. Everything reaches them in the order of the calls."""
+
+    def launch(self, plan: StepPlan) -> Pending: ...
+
+    def move(self, moves: Moves) -> None: ...
+
+
 class Engine:
     """Use it from one thread."""
 
-    def __init__(
-        self, model: LoadedModel, config: EngineConfig, launch: Callable[[StepPlan], Pending]
-    ) -> None:
-        self.model, self._launch = model, launch
+    def __init__(self, model: LoadedModel, config: EngineConfig, executor: Executor) -> None:
+        self.model, self._executor = model, executor
         blocks = model.runner.rank.cache.blocks
-        self.pool = BlockPool(blocks, config.block_size, config.enable_prefix_caching)
+        self.pool = BlockPool(
+            blocks, config.block_size, config.enable_prefix_caching, model.runner.host_cache.blocks
+        )
         self.roster = Roster(self.pool, model.rows)
         proposer: Proposer = model.runner.drafter
         if config.speculate in ("auto", "ngram") and not config.draft_model:
@@ -75,12 +82,18 @@ class Engine:
         # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
         may_launch = not flying or (len(flying) == 1 and not flying[0][1].ready())
         if may_launch and (step := self.scheduler.schedule()):
-            flying.append((step, self._launch(step.plan)))
+            self.move_blocks()
+            flying.append((step, self._executor.launch(step.plan)))
             return []
         if not flying:
             return None
         step, pending = flying.popleft()
         return self.scheduler.commit(step, pending.result())
+
+    def move_blocks(self) -> None:
+        """Call this before the ranks are told anything else about blocks."""
+        if moves := self.pool.take_moves():
+            self._executor.move(moves)
 
     def load(self) -> Load:
         scheduler, roster, speculator = self.scheduler, self.roster, self.scheduler.speculator
@@ -92,6 +105,7 @@ class Engine:
             queued_tokens=queued,
             blocks_total=self.pool.size,
             blocks_held=self.pool.size - self.pool.free,
+            prefill_rate=scheduler.prefill_rate.value,
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
             preemptions=roster.preemptions,

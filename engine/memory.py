@@ -37,9 +37,7 @@ def pool_blocks(rank: Rank, config: EngineConfig, useful_blocks: int, weight_byt
         room = min(_CPU_POOL_BYTES, available // 4, useful_blocks * block_bytes)
         budget = f"{available / GB:.1f} GB available"
 
-    wishes = torch.zeros(rank.shard.size, dtype=torch.int64, device=rank.device)
-    wishes[rank.shard.rank] = config.num_blocks or room // block_bytes
-    blocks = int(rank.shard.sum(wishes).min())
+    blocks = min(_of_all_ranks(rank, config.num_blocks or room // block_bytes))
     if blocks < 1:
         raise SetupError(
             f"no memory is left for KV ({budget}): raise --gpu-memory-utilization, "
@@ -48,6 +46,16 @@ def pool_blocks(rank: Rank, config: EngineConfig, useful_blocks: int, weight_byt
     tokens, size = blocks * rank.block_size, blocks * block_bytes / GB
     _log.info("memory: %s, %.2f GB for KV (%d blocks, %d tokens)", budget, size, blocks, tokens)
     return blocks
+
+
+def host_blocks(rank: Rank, config: EngineConfig) -> int:
+    return int(config.host_cache_gb * GB) // sum(_of_all_ranks(rank, rank.cache.block_bytes))
+
+
+def _of_all_ranks(rank: Rank, own: int) -> list[int]:
+    values = torch.zeros(rank.shard.size, dtype=torch.int64, device=rank.device)
+    values[rank.shard.rank] = own
+    return rank.shard.sum(values).tolist()
 
 
 def fitting_context(config: EngineConfig, context: int, pool_tokens: int) -> int:

@@ -18,6 +18,7 @@ from baton.proto.steps import Span
 class Rank:
     device: torch.device
     dtype: torch.dtype
+    fp8_kv: bool
     kernels: Kernels
     shard: Shard
     table: RowTable
@@ -37,7 +38,8 @@ class Rank:
         return str(self.dtype).removeprefix("torch.")
 
     def kv_group(self, name: str, spec: ModelSpec) -> Group:
-        layout = GroupLayout(name, spec.layers, 2, spec.kv_heads, spec.head_dim, self.dtype_name)
+        dtype = "float8_e4m3fn" if self.fp8_kv else self.dtype_name
+        layout = GroupLayout(name, spec.layers, 2, spec.kv_heads, spec.head_dim, dtype)
         return Group(layout, self.shard.heads(spec.heads, spec.kv_heads).kv)
 
     def idle_decodes(self, count: int) -> list[Span]:

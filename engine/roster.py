@@ -1,9 +1,13 @@
 """Which sequences wait, receive and run, and the blocks and rows that they hold. No tensors.
 
-    add ─► to_receive ─► receiving ─┐
-    add ─────────────────────► waiting ◄─► running ─► done
+    add ─► to_receive ─► receiving
+                           ▲ │
+                           │ ▼
+    add ───────────────► waiting ◄─► running ─► done
 
 A sequence may hold blocks while it waits: those it received, or those it shares with its fork.
+Those whose prompt another worker computes queue apart, so that they never keep a fetch from being
+computed here: two workers that wait for each other would otherwise both stand still.
 """
 
 from collections import deque
@@ -38,7 +42,7 @@ class Roster:
         return len(self.to_receive) + len(self.receiving) + len(self.waiting)
 
     def add(self, seq: Sequence) -> None:
-        (self.to_receive if seq.source else self.waiting).append(seq)
+        self._queue_of(seq).append(seq)
         self.changed = True
 
     def finish(self, seq: Sequence) -> None:
@@ -50,7 +54,7 @@ class Roster:
             elif seq in self.receiving:
                 del self.receiving[seq]
             else:
-                (self.to_receive if seq.source else self.waiting).remove(seq)
+                self._queue_of(seq).remove(seq)
         if not seq.fed:
             self._strip(seq)
 
@@ -111,13 +115,17 @@ class Roster:
         copies: list[tuple[int, int]] = []
         while self.waiting and self._free_rows:
             seq = self.waiting[0]
-            if tokens <= 0 and not _only_decodes(seq):
+            if self._over_share(seq) if seq.source else tokens <= 0 and not _only_decodes(seq):
                 break
             if not self._take_blocks(seq, copies):
                 # With nothing running, no blocks would ever come free unless they are taken back.
                 if len(self._free_rows) == self._rows and not self._revoke() and self._reclaim():
                     continue
                 return admitted, copies
+            if seq.source:
+                self.receiving[self.waiting.popleft()] = None
+                seq.source.begin()
+                continue
             self.running[self.waiting.popleft()] = None
             seq.row, seq.mapped_blocks, seq.draft_lag = self._free_rows.pop(), 0, 1
             seq.prefill_end = 0 if _only_decodes(seq) else len(seq.tokens)
@@ -129,21 +137,32 @@ class Roster:
     def _reserve(self) -> None:
         while self.to_receive and len(self.receiving) + len(self.waiting) < len(self._free_rows):
             seq = self.to_receive[0]
-            reserved = sum(len(each.blocks) - each.published_blocks for each in self.receiving)
-            wanted = self.pool.blocks_for(len(seq.tokens))
-            if self.receiving and reserved + wanted > RESERVED_SHARE * self.pool.size:
-                return
-            if not self._take_blocks(seq, []):
+            if self._over_share(seq) or not self._take_blocks(seq, []):
                 return
             self.receiving[self.to_receive.popleft()] = None
             assert seq.source is not None
             seq.source.begin()
 
+    def _queue_of(self, seq: Sequence) -> deque[Sequence]:
+        return self.to_receive if _computed_elsewhere(seq) else self.waiting
+
+    def _over_share(self, seq: Sequence) -> bool:
+        """Borrowing a prefix is over at once, so it waits only for others that borrow."""
+        rivals = [
+            each for each in self.receiving if _computed_elsewhere(seq) >= _computed_elsewhere(each)
+        ]
+        reserved = sum(len(each.blocks) - each.published_blocks for each in rivals)
+        wanted = self.pool.blocks_for(len(seq.tokens))
+        return bool(rivals) and reserved + wanted > RESERVED_SHARE * self.pool.size
+
     def _take_blocks(self, seq: Sequence, copies: list[tuple[int, int]]) -> bool:
         """Gives it blocks for all its tokens, or nothing."""
         pool, hits = self.pool, []
-        if not seq.blocks and (seq.source or not seq.scores_prompt):
-            hits = pool.find(seq.update_hashes(), (len(seq.tokens) - 1) // pool.block_size)
+        reusable = (
+            (len(seq.tokens) - 1) // pool.block_size if seq.source or not seq.scores_prompt else 0
+        )
+        if not seq.blocks:
+            hits = pool.find(seq.update_hashes(), reusable)
         tail = seq.computed // pool.block_size
         borrows = tail < len(seq.blocks) and pool.is_shared(seq.blocks[tail])
         new = pool.blocks_for(len(seq.tokens)) - len(seq.blocks) - len(hits)
@@ -153,6 +172,7 @@ class Roster:
 
         if not seq.blocks:
             pool.hold(hits)
+            hits += pool.restore(seq.hashes, len(hits), reusable)
             seq.blocks, seq.published_blocks = hits, len(hits)
             seq.computed = len(hits) * pool.block_size
             if seq.cached_tokens is None:
@@ -161,7 +181,7 @@ class Roster:
             original, seq.blocks[tail] = seq.blocks[tail], pool.allocate(1)[0]
             pool.hold([seq.blocks[tail]])
             copies.append((original, seq.blocks[tail]))
-        seq.blocks += pool.allocate(new)
+        seq.blocks += pool.allocate(pool.blocks_for(len(seq.tokens)) - len(seq.blocks))
         return True
 
     def _headroom(self) -> int:
@@ -202,6 +222,10 @@ class Roster:
     def _keep_blocks(self, seq: Sequence, count: int) -> None:
         self.pool.release(seq.blocks[count:])
         del seq.blocks[count:]
+
+
+def _computed_elsewhere(seq: Sequence) -> bool:
+    return seq.source is not None and seq.source.computes
 
 
 def _only_decodes(seq: Sequence) -> bool:

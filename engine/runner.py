@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from baton.engine.batch import Batch, Batcher
+from baton.engine.host_cache import HostCache
 from baton.engine.logprobs import Scores
 from baton.engine.rank import Rank
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.cache import slots_of, upload
 from baton.models.decoder import Decoder
-from baton.proto.steps import Span, StepPlan, StepResult
+from baton.proto.steps import Moves, Span, StepPlan, StepResult
 
 _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabulary
 
@@ -73,9 +74,13 @@ class PendingStep:
 class Runner:
     def __init__(self, rank: Rank, model: Decoder, drafter: Drafter) -> None:
         self.rank, self.drafter, self._model = rank, drafter, model
+        self.host_cache = HostCache(rank, 0)
         self._batcher = Batcher(rank, model.spec)
         self._forward_stage = rank.graphs.stage(self._forward)
         self._sample_stage = rank.graphs.stage(self._sample)
+
+    def move(self, moves: Moves) -> None:
+        self.host_cache.move(moves)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:

@@ -5,6 +5,7 @@ A step is scheduled before the one ahead of it has been read. Steps are committe
 
 from dataclasses import dataclass, field
 
+from baton.engine.rate import Rate
 from baton.engine.roster import Roster
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.policy import Speculator
@@ -39,6 +40,7 @@ class Scheduler:
     def __init__(self, roster: Roster, budget: Budget, speculator: Speculator) -> None:
         self.roster, self.speculator = roster, speculator
         self.prefill_tokens = self.generated_tokens = 0
+        self.prefill_rate = Rate()
         self._pool, self._budget = roster.pool, budget
         self._in_flight = 0
         self._run: list[Step] = []  # steps that need no scheduling, unless the roster changes
@@ -64,6 +66,8 @@ class Scheduler:
         self._in_flight -= 1
         self._pool.release([block for pair in step.plan.copies for block in pair])
         self.speculator.note_time(step.spans, result.seconds)
+        if step.spans[-1].is_prompt:
+            self.prefill_rate.add(sum(s.count for s in step.spans if s.is_prompt), result.seconds)
         outputs: list[Output] = []
         sample = 0
         for index, (seq, span) in enumerate(zip(step.seqs, step.spans, strict=True)):

@@ -9,7 +9,10 @@ from baton.proto.sampling import Logprob, SamplingParams
 
 
 class Source(Protocol):
-    """Another worker, which computes a sequence's KV and its next token."""
+    """Another worker, from which a sequence gets KV."""
+
+    # If so, it draws the next token too, and may take long. If not, it has a prefix at hand.
+    computes: bool
 
     def begin(self) -> None:
         """The sequence's blocks are reserved. `Scheduler.stop_receiving` ends the wait."""

@@ -9,7 +9,8 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.graphs import bucket_sizes
-from baton.engine.memory import fitting_context, pool_blocks
+from baton.engine.host_cache import HostCache
+from baton.engine.memory import fitting_context, host_blocks, pool_blocks
 from baton.engine.rank import Rank
 from baton.engine.row_table import RowTable
 from baton.engine.runner import Runner, Stopwatch
@@ -81,9 +82,10 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
     rows = min(config.max_num_seqs or (256 if gpu else 32), tokens)
     samples = rows + max(rows, MAX_CHOICES)
     table = RowTable(rows, context, config.block_size, spec.vocab_size, device)
-    rank = Rank(
-        device, _dtype(config, spec, gpu), kernels_for(device), shard, table, config.block_size
-    )
+    dtype, fp8_kv = _dtype(config, spec, gpu), config.kv_cache_dtype == "fp8"
+    if fp8_kv and gpu and torch.cuda.get_device_capability(device) < (8, 9):
+        raise SetupError("--kv-cache-dtype fp8 needs an Ada, a Hopper or a later card")
+    rank = Rank(device, dtype, fp8_kv, kernels_for(device), shard, table, config.block_size)
     try:
         runner, fingerprint = _load_runner(checkpoint, spec, config, rank, context)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
@@ -117,13 +119,14 @@ def _dtype(config: EngineConfig, spec: ModelSpec, gpu: bool) -> torch.dtype:
 def _load_runner(
     checkpoint: Checkpoint, spec: ModelSpec, config: EngineConfig, rank: Rank, context: int
 ) -> tuple[Runner, str]:
-    real, identity = config.load_format != "dummy", {"dtype": rank.dtype_name}
+    real = config.load_format != "dummy"
+    identity = {"dtype": rank.dtype_name, "kv_dtype": config.kv_cache_dtype}
 
     def loader(role: str, source: Checkpoint) -> Loader:
         where = (rank.device, rank.dtype)
         weights = StoredWeights(source.folder, *where) if real else RandomWeights(*where)
         identity[role] = f"{source.config_digest} {source.commit} {weights.digest()}"
-        return Loader(weights, rank.kernels, rank.shard)
+        return Loader(weights, rank.kernels, rank.shard, rank.fp8_kv)
 
     model, drafter = Decoder(loader("target", checkpoint), spec, context), Drafter()
     if config.draft_model and config.speculate != "off":
@@ -149,6 +152,7 @@ def _allocate_pool(
         largest = Span(rank.table.idle_row, 0, tokens, 1, (0,) * samples, is_prompt=True)
         runner.launch(StepPlan([largest])).result()
     rank.cache.allocate(pool_blocks(rank, config, useful_blocks, weight_bytes))
+    runner.host_cache = HostCache(rank, host_blocks(rank, config))
 
 
 def _rehearse(runner: Runner) -> None:

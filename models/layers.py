@@ -1,5 +1,6 @@
 """The parts of a decoder. Each says, as it loads a parameter, which slice of it this rank holds."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from baton.kernels.backend import Kernels
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
 from baton.models.weights import Weights
+from baton.proto.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Loader:
     weights: Weights
     kernels: Kernels
     shard: Shard
+    fp8_kv: bool = False
     prefix: str = ""
 
     def __truediv__(self, name: str) -> "Loader":
@@ -51,17 +54,22 @@ class Outputs(NamedTuple):
     name: str
     total: int
     part: range
+    scale: float = 1
 
 
 class ColumnLinear:
     """Several projections of one input, stacked. A rank computes its own outputs."""
 
     def __init__(self, load: Loader, inputs: int, *outputs: Outputs, bias: bool = False) -> None:
-        weights = [load.read(f"{name}.weight", (n, inputs), part) for name, n, part in outputs]
-        self.weight = load.kernels.pack_weight(torch.cat(weights))
-        self.bias = None
-        if bias:
-            self.bias = torch.cat([load.read(f"{name}.bias", (n,), p) for name, n, p in outputs])
+        def stacked(kind: str, *shape: int) -> Tensor:
+            parts = [
+                load.read(f"{o.name}.{kind}", (o.total, *shape), o.part).mul_(o.scale)
+                for o in outputs
+            ]
+            return torch.cat(parts)
+
+        self.weight = load.kernels.pack_weight(stacked("weight", inputs))
+        self.bias = stacked("bias") if bias else None
         self._linear = load.kernels.linear
 
     @classmethod
@@ -78,8 +86,11 @@ class ColumnLinear:
 class RowLinear:
     """A rank holds `part` of the inputs, and the ranks' results are added up."""
 
-    def __init__(self, load: Loader, inputs: int, part: range, outputs: int, bias: bool) -> None:
-        self._weight = load.kernels.pack_weight(load.read("weight", (outputs, inputs), part, dim=1))
+    def __init__(
+        self, load: Loader, inputs: int, part: range, outputs: int, bias: bool, scale: float = 1
+    ) -> None:
+        weight = load.read("weight", (outputs, inputs), part, dim=1).mul_(scale)
+        self._weight = load.kernels.pack_weight(weight)
         self._bias = load.read("bias", (outputs,)) if bias and load.shard.rank == 0 else None
         self._linear, self._shard = load.kernels.linear, load.shard
 
@@ -133,15 +144,19 @@ class Attention:
         dim, bias = spec.head_dim, spec.attention_bias
         own = load.shard.heads(spec.heads, spec.kv_heads)
         query, kv = (range(heads.start * dim, heads.stop * dim) for heads in own)
+        # The cache holds keys and values divided by their scales, and their readers make up for it.
+        k_scale, v_scale = (_kv_scale(load, plane) for plane in "kv")
         self._qkv = ColumnLinear(
             load,
             inputs,
-            Outputs("q_proj", spec.heads * dim, query),
-            Outputs("k_proj", spec.kv_heads * dim, kv),
-            Outputs("v_proj", spec.kv_heads * dim, kv),
+            Outputs("q_proj", spec.heads * dim, query, k_scale),
+            Outputs("k_proj", spec.kv_heads * dim, kv, 1 / k_scale),
+            Outputs("v_proj", spec.kv_heads * dim, kv, 1 / v_scale),
             bias=bias,
         )
-        self.project = RowLinear(load / "o_proj", spec.heads * dim, query, spec.hidden_size, bias)
+        self.project = RowLinear(
+            load / "o_proj", spec.heads * dim, query, spec.hidden_size, bias, v_scale
+        )
         self._kernels, self._rotations = load.kernels, rotations
 
     def store(self, x: Tensor, tokens: Tokens, cache: Tensor) -> Tensor:
@@ -166,6 +181,23 @@ class Mlp:
         if self._gate_up.bias is None:
             return self._down(self._kernels.gated_linear(x, self._gate_up.weight))
         return self._down(self._kernels.silu_gate(self._gate_up(x)))
+
+
+def _kv_scale(load: Loader, plane: str) -> float:
+    """The checkpoint's, raised to a power of two: that folds into weights with no rounding, and
+    costs a floating-point format no precision."""
+    names = (
+        f"{plane}_scale",
+        f"{plane}_proj.{plane}_scale",
+        f"{plane}_proj.output_scale",
+        "kv_scale",
+    )
+    name = next(filter(load.has, names), None) if load.fp8_kv else None
+    if name is None:
+        return 1
+    if not 0 < (scale := load.weights.largest(load.prefix + name)) < math.inf:
+        raise SetupError(f"{load.prefix}{name} is {scale}, which is no scale")
+    return 2.0 ** math.ceil(math.log2(scale))
 
 
 def rotation_table(spec: ModelSpec, context: int, device: torch.device) -> Tensor:

@@ -80,7 +80,9 @@ def load_spec(folder: Path) -> ModelSpec:
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     if (family := raw.get("model_type")) != "llama":
         raise SetupError(f"the model type {family!r} is not supported: Baton runs 'llama' models")
-    if quantization := raw.get("quantization_config"):
+    quantization = raw.get("quantization_config") or {}
+    only_kv_scales = quantization.get("kv_cache_scheme") and not quantization.get("config_groups")
+    if quantization and not only_kv_scales:
         raise SetupError(f"quantisation ({quantization.get('quant_method')}) is not supported")
     if (activation := raw.get("hidden_act", "silu")) != "silu":
         raise SetupError(f"the activation {activation!r} is not supported")

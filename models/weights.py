@@ -33,6 +33,10 @@ class Weights(ABC):
         copy: Tensor = tensor.to(self.device, dtype, copy=True).contiguous()
         return copy
 
+    def largest(self, name: str) -> float:
+        """Of a stored tensor of any shape."""
+        raise KeyError(name)
+
     @abstractmethod
     def has(self, name: str) -> bool: ...
 
@@ -74,12 +78,15 @@ class StoredWeights(Weights):
     def has(self, name: str) -> bool:
         return name in self._tensors
 
+    def largest(self, name: str) -> float:
+        return float(self._tensors[name][1][...].max())
+
     def digest(self) -> str:
         """Of the first and last row of every tensor: reading all would double the load time."""
         digest = hashlib.sha256()
         for name, (shape, tensor) in sorted(self._tensors.items()):
-            for row in (0, shape[0] - 1) if shape else ():
-                digest.update(name.encode() + tensor[row : row + 1].float().numpy().tobytes())
+            for rows in (slice(1), slice(shape[0] - 1, None)) if shape else (...,):
+                digest.update(name.encode() + tensor[rows].float().numpy().tobytes())
         return digest.hexdigest()
 
     def _open(self, name: str, shape: tuple[int, ...]) -> Any:

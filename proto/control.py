@@ -16,6 +16,8 @@ Role = Literal["prefill", "decode", "both"]
 FinishReason = Literal["stop", "length"]
 # busy: a queue is full. invalid: no worker like this one could serve it. lost: try elsewhere.
 ErrorKind = Literal["busy", "invalid", "lost"]
+# Waiting for blocks to receive into, waiting to be computed, being computed, waiting for KV.
+Stage = Literal["blocks", "queue", "compute", "transfer"]
 ChoiceIndex = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
 
 
@@ -36,11 +38,12 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
 
 
 class Lend(Struct, frozen=True, tag=True):
-    """Push what is cached of `tokens`. It computes nothing, so it never waits in a queue."""
+    """Push what is here of `tokens`, cached or in use. It computes nothing, so it never queues."""
 
     job: int
     tokens: list[TokenId]
     destination: Destination
+    cache_salt: str = ""
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -52,6 +55,14 @@ class Ping(Struct, frozen=True, tag=True):
     """Renews the lease on `jobs`. The client's other jobs are cancelled."""
 
     jobs: list[int]
+
+
+class Drain(Struct, frozen=True, tag=True):
+    """Say "draining" from now on, and exit when no job is left or the time for that is over."""
+
+
+class SetRole(Struct, frozen=True, tag=True):
+    role: Role
 
 
 class Output(Struct, array_like=True, omit_defaults=True):
@@ -66,6 +77,8 @@ class Output(Struct, array_like=True, omit_defaults=True):
     # These two come with the first output of a job's first choice.
     cached_tokens: int | None = None  # tokens that nobody had to compute
     prompt_logprobs: list[Logprob] | None = None  # for prompt[1:]
+    # Seconds spent in the stages that have ended since this choice's last output. They add up.
+    stages: dict[Stage, float] | None = None
 
 
 class Ended(Struct, frozen=True, array_like=True):
@@ -110,10 +123,11 @@ class Status(Struct, frozen=True, tag=True):
     """The answer to a `Ping`."""
 
     worker: str
-    state: Literal["ready", "stalled", "stopping"]
+    state: Literal["ready", "draining", "stalled", "stopping"]
     load: Load
     unknown_jobs: list[int] = []  # named in the ping, but not held here
+    role: Role | None = None  # newer than what Redis lists
 
 
-ToWorker = Generate | Lend | Cancel | Ping
+ToWorker = Generate | Lend | Cancel | Ping | Drain | SetRole
 FromWorker = Report | Status

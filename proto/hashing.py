@@ -19,9 +19,9 @@ def tagged_digest(**fields: str) -> bytes:
     return digest.digest()[:HASH_BYTES]
 
 
-def chain_root(fingerprint: str) -> bytes:
+def chain_root(fingerprint: str, salt: str = "") -> bytes:
     """Where the chain starts. It covers everything but the tokens that decides the KV."""
-    return tagged_digest(fingerprint=fingerprint)
+    return tagged_digest(fingerprint=fingerprint, salt=salt)
 
 
 def chain_hashes(parent: bytes, tokens: Sequence[int]) -> list[bytes]:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from baton.proto.kv import Destination, Endpoint
-from baton.proto.steps import StepPlan
+from baton.proto.steps import Moves, StepPlan
 
 
 class Expect(Struct, frozen=True, tag=True):
@@ -56,6 +56,7 @@ class Sent(Struct, frozen=True, tag=True):
     rank: int
     end: int
     error: str | None = None
+    seconds: float = 0  # spent moving it, without the wait for its step
 
 
 class Dropped(Struct, frozen=True, tag=True):
@@ -63,5 +64,5 @@ class Dropped(Struct, frozen=True, tag=True):
 
 
 TransferCommand = Expect | Forget | Send
-Command = StepPlan | TransferCommand
+Command = StepPlan | Moves | TransferCommand
 Event = Arrived | Released | Sent | Dropped

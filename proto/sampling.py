@@ -8,10 +8,28 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_TOKEN_IDS = 64
 MAX_LOGIT_BIASES = 1024
+MAX_PRIORITY = 100
+MAX_GRAMMAR_CHARACTERS = 2**18
+MAX_BANS = 1024
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class Ban(Struct, frozen=True, array_like=True):
+    """Forbids the last of `tokens` where the others precede it, at output positions in a range."""
+
+    tokens: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=64)]
+    start: Annotated[int, Meta(ge=0)] = 0
+    end: Annotated[int, Meta(ge=0)] | None = None
+
+
+class Processor(Struct, frozen=True, array_like=True):
+    """A logits processor that the operator has installed, and its arguments as a JSON object."""
+
+    name: Annotated[str, Meta(max_length=200)]
+    arguments: Annotated[str, Meta(max_length=2**16)] = "{}"
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -37,6 +55,18 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # None asks for nothing; N for the token's own log-probability and the N likeliest tokens.
     logprobs: _TopCount | None = None
     prompt_logprobs: _TopCount | None = None
+
+    # Lower goes first.
+    priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+    # These need the host to see each token before the next is drawn.
+    grammar: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None  # llguidance's
+    allowed_token_ids: Annotated[tuple[TokenId, ...], Meta(min_length=1)] | None = None
+    bans: Annotated[tuple[Ban, ...], Meta(max_length=MAX_BANS)] = ()
+    typical_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    processors: Annotated[tuple[Processor, ...], Meta(max_length=16)] = ()
 
 
 class Logprob(Struct, frozen=True, array_like=True):

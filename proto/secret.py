@@ -3,6 +3,7 @@
 All services derive one Curve key pair from it, and use that at both ends of every connection.
 """
 
+import contextlib
 import functools
 import hashlib
 import hmac
@@ -40,16 +41,15 @@ def new_secret() -> str:
     return secrets.token_urlsafe(32)
 
 
+@functools.cache
 def secret_in(path: Path) -> str:
     """Makes the file if it is missing. Services that start together all get the same secret."""
     try:
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
                 print(new_secret(), file=draft, flush=True)
-                try:
+                with contextlib.suppress(FileExistsError):
                     os.link(draft.name, path)
-                except FileExistsError:
-                    return secret_in(path.resolve(strict=True))
         return path.read_text(encoding="utf-8-sig").strip()
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot use --cluster-secret-file {path}: {error}") from error

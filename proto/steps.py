@@ -53,6 +53,12 @@ class StepPlan(Struct, tag=True):
     copies: list[tuple[int, int]] = []  # from block, to block
 
 
+class Moves(Struct, tag=True):
+    """Copies of blocks between the device and host memory, in order."""
+
+    copies: list[tuple[bool, int, int]]  # whether it goes to the host, from block, to block
+
+
 class StepResult(Struct):
     """`tokens`, `counts` and `logprobs` go by sample, in the order of the spans."""
 

@@ -12,12 +12,15 @@ import zmq.asyncio
 from baton.proto.codec import BadFrameError, Decoder, encode
 from baton.proto.control import (
     Cancel,
+    Drain,
     Ended,
     FromWorker,
     Generate,
+    Lend,
     Output,
     Ping,
     Report,
+    SetRole,
     Status,
     ToWorker,
 )
@@ -75,7 +78,7 @@ class WorkerLink:
     def open_jobs(self) -> int:
         return len(self._listeners)
 
-    def submit(self, request: Generate, listener: Listener) -> None:
+    def submit(self, request: Generate | Lend, listener: Listener) -> None:
         self._listeners[request.job] = listener
         self._send(request)
 
@@ -85,6 +88,10 @@ class WorkerLink:
             if choice is None:
                 del self._listeners[job]
             self._send(Cancel(job, choice))
+
+    def command(self, message: Drain | SetRole) -> None:
+        """It may be lost. The status shows when it has taken effect."""
+        self._send(message)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -118,7 +125,7 @@ class WorkerLink:
             else:
                 self.status = message
                 self._lose(message.unknown_jobs, "does not hold the job")
-                if message.state != "ready":
+                if message.state not in ("ready", "draining"):
                     self._lose(list(self._listeners), f"is {message.state}")
 
     def _deliver(self, report: Report) -> None:

@@ -13,7 +13,7 @@ import zmq
 import zmq.asyncio
 
 from baton.proto.codec import BadFrameError, Decoder, encode
-from baton.proto.control import Cancel, Generate, Ping, Report, Status, ToWorker
+from baton.proto.control import Cancel, Generate, Lend, Ping, Report, Status, ToWorker
 from baton.proto.secret import GuardedSocket
 from baton.services.link import QUEUED_MESSAGES
 
@@ -45,7 +45,7 @@ class ControlServer:
     def __init__(
         self,
         socket: zmq.Socket[bytes],
-        submit: Callable[[Generate | Cancel], None],
+        submit: Callable[[Generate | Lend | Cancel], None],
         status: Callable[[], Status],
     ) -> None:
         self._malformed = self._refused = 0
@@ -101,7 +101,7 @@ class ControlServer:
             status = self._status()
             unknown = [job for job in message.jobs if job not in client.jobs]
             self._send(name, Status(status.worker, status.state, status.load, unknown))
-        elif isinstance(message, Generate):
+        elif isinstance(message, Generate | Lend):
             if message.job in self._owners:
                 raise BadFrameError("its job is running already")
             self._owners[message.job] = name

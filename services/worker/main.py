@@ -30,7 +30,10 @@ def run_worker(
 ) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
-    host, socket = advertised_host(settings.host, cluster.redis_url), control_socket()
+    host, socket = (
+        advertised_host(settings.host, cluster.redis_url),
+        control_socket(cluster.secret()),
+    )
     address = listen(socket, settings.host, settings.port, host)
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=engine.load_format != "dummy")
 
@@ -61,7 +64,7 @@ def run_worker(
         network = Network(socket, info, cluster)
         worker = Worker(
             info.id,
-            Engine(ranks.model, engine, ranks.launch),
+            Engine(ranks.model, engine, ranks),
             ranks,
             network,
             inbox,

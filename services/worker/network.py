@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import msgspec
 import uvloop
-import zmq
 
-from baton.proto.control import Cancel, Ended, Generate, Report, Status
+from baton.proto.control import Cancel, Ended, Generate, Lend, Report, Status
 from baton.proto.directory import Tier, WorkerInfo
+from baton.proto.secret import GuardedSocket
 from baton.services.directory import Publisher
 from baton.services.link import Listener, WorkerLink
 from baton.services.settings import ClusterSettings
@@ -26,16 +26,14 @@ _log = logging.getLogger(__name__)
 class Network:
     """Its public methods are for the engine's thread, and return at once."""
 
-    def __init__(
-        self, socket: zmq.Socket[bytes], info: WorkerInfo, cluster: ClusterSettings
-    ) -> None:
+    def __init__(self, socket: GuardedSocket, info: WorkerInfo, cluster: ClusterSettings) -> None:
         self._socket, self._info, self._cluster = socket, info, cluster
         self._links: dict[str, WorkerLink] = {}
         self._loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
 
     def start(
-        self, submit: Callable[[Generate | Cancel], None], status: Callable[[], Status]
+        self, submit: Callable[[Generate | Lend | Cancel], None], status: Callable[[], Status]
     ) -> None:
         self._submit, self._status = submit, status
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -48,11 +46,10 @@ class Network:
     def report(self, report: Report) -> None:
         self._loop.call_soon_threadsafe(self._control.deliver, report)
 
-    def publish(self, changes: dict[bytes, bool]) -> None:
-        tiers: dict[bytes, Tier | None] = {h: "device" if on else None for h, on in changes.items()}
-        self._loop.call_soon_threadsafe(self._publisher.record, tiers)
+    def publish(self, changes: dict[bytes, Tier | None]) -> None:
+        self._loop.call_soon_threadsafe(self._publisher.record, changes)
 
-    def fetch(self, address: str, request: Generate, listener: Listener) -> None:
+    def fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
         """`listener` is called in the network's thread."""
         self._loop.call_soon_threadsafe(self._fetch, address, request, listener)
 
@@ -84,10 +81,12 @@ class Network:
             status.worker, state, msgspec.structs.replace(status.load, dropped_frames=dropped)
         )
 
-    def _fetch(self, address: str, request: Generate, listener: Listener) -> None:
+    def _fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
         try:
             if address not in self._links:
-                self._links[address] = WorkerLink(address, self._cluster.peer_timeout)
+                self._links[address] = WorkerLink(
+                    address, self._cluster.peer_timeout, self._cluster.secret()
+                )
         except ValueError as error:
             listener(Ended(request.job, "lost", str(error)))
         else:

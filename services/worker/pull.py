@@ -1,7 +1,8 @@
-"""The receiving side of a hand-over: reserve blocks, ask a source to fill them, and go on."""
+"""The receiving side of a transfer: reserve blocks, ask another worker to fill them, and go on."""
 
 import logging
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from baton.engine.block_pool import BlockPool
 from baton.engine.sequence import Sequence
-from baton.proto.control import Ended, Generate, Output
+from baton.proto.control import Ended, Generate, Lend, Output
 from baton.proto.kv import Destination
 from baton.proto.ranks import Arrived, Expect, Forget, Released
 from baton.services.link import new_job_id
@@ -37,53 +38,91 @@ class Quarantine:
             self.blocks -= safe
 
 
-class Pull:
-    """Whatever goes wrong, the sequence goes on here from what has arrived."""
+class Pull(ABC):
+    """Of the KV before token `end`. Whatever goes wrong, the sequence goes on from what arrived."""
 
-    def __init__(self, worker: "Worker", job: "Job", seq: Sequence, request: Generate) -> None:
-        assert request.source is not None
-        self._worker, self._job, self._seq = worker, job, seq
-        self._request, self._source = request, request.source
+    computes: bool
+
+    def __init__(self, worker: "Worker", seq: Sequence, source: str, end: int) -> None:
+        self._worker, self._seq, self._source, self._end = worker, seq, source, end
         self._attempt = new_job_id()
-        self._arrived: dict[int, int] = {}  # by rank
-        self._first_outputs: list[Output] = []
-        self._deadline: float | None = None
+        self._arrived_by_rank: dict[int, int] = {}
+        self._deadline: float | None = None  # once the source has said that it sent everything
 
     def begin(self) -> None:
         seq, worker = self._seq, self._worker
         worker.pulls[self._attempt] = self
         blocks = seq.blocks[seq.computed // worker.engine.pool.block_size :]
-        worker.ranks.tell(Expect(self._attempt, seq.computed, len(seq.tokens), blocks))
+        worker.tell_ranks(Expect(self._attempt, seq.computed, self._end, blocks))
 
     def give_up(self) -> None:
-        arrived = self._arrived_tokens
         self.close()
-        next_tokens = None
-        if self._has_tokens:
-            outputs = [each for each in self._first_outputs if each.choice in self._job.open]
-            next_tokens = {each.choice: each.tokens[0] for each in outputs}
-        self._worker.engine.roster.stop_receiving(self._seq, arrived, next_tokens)
+        self._resume()
 
     def close(self) -> None:
         """Stops the transfer, at whatever stage. The sequence must still hold its blocks."""
-        worker, pool, arrived = self._worker, self._worker.engine.pool, self._arrived_tokens
+        worker, pool = self._worker, self._worker.engine.pool
         if worker.pulls.pop(self._attempt, None) is None:
             return
-        if arrived < len(self._seq.tokens):
-            blocks = self._seq.blocks[arrived // pool.block_size :]
+        if self._arrived < self._end:
+            blocks = self._seq.blocks[self._arrived // pool.block_size :]
             pool.hold(blocks)
             worker.quarantines[self._attempt] = Quarantine(pool, set(blocks), worker.size)
-        worker.ranks.tell(Forget(self._attempt))
+        worker.tell_ranks(Forget(self._attempt))
         worker.network.cancel_fetch(self._source, self._attempt)
 
     def note_arrival(self, arrived: Arrived) -> None:
-        was_ready = len(self._arrived) == self._worker.size
-        self._arrived[arrived.rank] = arrived.end
-        if not was_ready and len(self._arrived) == self._worker.size:
-            self._fetch()
-        if self._deadline is not None:
-            self._deadline = time.monotonic() + self._worker.peer_timeout
-        self._finish_if_complete()
+        worker, is_new = self._worker, arrived.rank not in self._arrived_by_rank
+        self._arrived_by_rank[arrived.rank] = arrived.end
+        if self._is_complete():
+            self.give_up()
+        elif is_new and len(self._arrived_by_rank) == worker.size:  # every rank now expects it
+            here = Destination(
+                worker.ranks.endpoints, self._arrived, worker.fingerprint, worker.layout
+            )
+            worker.network.fetch(self._source, self._request(here), worker.inbox.put)
+        elif self._deadline is not None:
+            self._await_rest()
+
+    def check_deadline(self) -> None:
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            self._fail("the KV that it sent has not arrived")
+
+    @abstractmethod
+    def note_reply(self, reply: Output | Ended) -> None: ...
+
+    @abstractmethod
+    def _request(self, here: Destination) -> Generate | Lend: ...
+
+    @abstractmethod
+    def _is_complete(self) -> bool: ...
+
+    @abstractmethod
+    def _resume(self) -> None: ...
+
+    @property
+    def _arrived(self) -> int:
+        ready = len(self._arrived_by_rank) == self._worker.size
+        return min(self._arrived_by_rank.values()) if ready else self._seq.computed
+
+    def _await_rest(self) -> None:
+        self._deadline = time.monotonic() + self._worker.peer_timeout
+
+    def _fail(self, why: str) -> None:
+        _log.warning("computing a prompt here, because KV from %s failed: %s", self._source, why)
+        self.give_up()
+
+
+class HandOver(Pull):
+    """The source computes the prompt and draws the first tokens."""
+
+    computes = True
+
+    def __init__(self, worker: "Worker", job: "Job", seq: Sequence, request: Generate) -> None:
+        assert request.source is not None
+        super().__init__(worker, seq, request.source, len(seq.tokens))
+        self._job, self._generate = job, request
+        self._first_outputs: list[Output] = []
 
     def note_reply(self, reply: Output | Ended) -> None:
         if isinstance(reply, Output):
@@ -92,50 +131,65 @@ class Pull:
             self._worker.end(self._job, "busy", reply.message)
         elif reply.error or not self._has_tokens:
             self._fail(reply.message or "it ended without a token")
-        else:  # the last of the KV is on its way
-            self._deadline = time.monotonic() + self._worker.peer_timeout
-
-    def check_deadline(self) -> None:
-        if self._deadline is not None and time.monotonic() > self._deadline:
-            self._fail("the KV that it sent has not arrived")
-
-    @property
-    def _arrived_tokens(self) -> int:
-        ready = len(self._arrived) == self._worker.size
-        return min(self._arrived.values()) if ready else self._seq.computed
+        else:
+            self._await_rest()
 
     @property
     def _has_tokens(self) -> bool:
-        return len(self._first_outputs) == len(self._request.choices)
-
-    def _fetch(self) -> None:
-        worker = self._worker
-        here = Destination(
-            worker.ranks.endpoints, self._seq.computed, worker.fingerprint, worker.layout
-        )
-        request = replace(self._request, job=self._attempt, source=None, destination=here)
-        worker.network.fetch(self._source, request, worker.inbox.put)
+        return len(self._first_outputs) == len(self._generate.choices)
 
     def _note_output(self, output: Output) -> None:
-        expected = self._request.choices[len(self._first_outputs) :][:1]
-        vocabulary = range(self._worker.engine.model.spec.vocab_size)
-        if (
-            (output.choice,) != expected
-            or len(output.tokens) != 1
-            or output.tokens[0] not in vocabulary
-        ):
+        expected = self._generate.choices[len(self._first_outputs) :][:1]
+        known = range(self._worker.engine.model.spec.vocab_size)
+        if (output.choice,) != expected or len(output.tokens) != 1 or output.tokens[0] not in known:
             self._fail("it sent a token that was not asked for")
             return
         output.job = self._job.id
         self._first_outputs.append(output)
         if self._has_tokens:  # all or none, so that the choices can still be drawn together here
             self._worker.emit(self._first_outputs)
-            self._finish_if_complete()
+            if self._job.open and self._is_complete():
+                self.give_up()
 
-    def _finish_if_complete(self) -> None:
-        if self._job.open and self._has_tokens and self._arrived_tokens == len(self._seq.tokens):
+    def _request(self, here: Destination) -> Generate:
+        return replace(self._generate, job=self._attempt, source=None, destination=here)
+
+    def _is_complete(self) -> bool:
+        return self._has_tokens and self._arrived == self._end
+
+    def _resume(self) -> None:
+        next_tokens = None
+        if self._has_tokens:
+            outputs = [each for each in self._first_outputs if each.choice in self._job.open]
+            next_tokens = {each.choice: each.tokens[0] for each in outputs}
+        self._worker.engine.roster.stop_receiving(self._seq, self._arrived, next_tokens)
+
+
+class Borrow(Pull):
+    """The source sends what it has cached of the prompt."""
+
+    computes = False
+
+    def __init__(self, worker: "Worker", seq: Sequence, source: str) -> None:
+        size = worker.engine.pool.block_size
+        super().__init__(worker, seq, source, (len(seq.tokens) - 1) // size * size)
+        self._promised = self._end
+
+    def note_reply(self, reply: Output | Ended) -> None:
+        if isinstance(reply, Output) or reply.error:
+            self._fail(reply.message if isinstance(reply, Ended) else "it sent a token")
+            return
+        self._promised = min(reply.sent_tokens, self._end)
+        self._await_rest()
+        if self._is_complete():
             self.give_up()
 
-    def _fail(self, why: str) -> None:
-        _log.warning("computing a prompt here, because its hand-over failed: %s", why)
-        self.give_up()
+    def _request(self, here: Destination) -> Lend:
+        return Lend(self._attempt, self._seq.tokens[: self._end], here)
+
+    def _is_complete(self) -> bool:
+        return self._arrived >= self._promised
+
+    def _resume(self) -> None:
+        self._seq.cached_tokens = self._arrived
+        self._worker.engine.roster.stop_receiving(self._seq, self._arrived, None)

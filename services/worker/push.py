@@ -1,9 +1,8 @@
-"""The holding side of a hand-over: each chunk is sent while the next one is computed."""
+"""The holding side of a transfer: blocks are held until they have been sent."""
 
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from baton.engine.sequence import Sequence
 from baton.kv_transfer.plan import plan_shares
 from baton.proto.kv import Destination
 from baton.proto.ranks import Send, Sent
@@ -13,31 +12,34 @@ if TYPE_CHECKING:
 
 
 class Push:
-    def __init__(self, worker: "Worker", seq: Sequence, destination: Destination) -> None:
+    def __init__(self, worker: "Worker", job: int, destination: Destination) -> None:
         """Raises ValueError if the KV would be of no use there."""
         if (destination.fingerprint, destination.layout) != (worker.fingerprint, worker.layout):
             raise ValueError("the two workers differ in weights or in the layout of their KV")
         plan_shares(worker.ranks.endpoints, destination.ranks)
-        self._worker, self._seq, self._destination = worker, seq, destination
+        self._worker, self._job, self._destination = worker, job, destination
         self._sent = destination.start
-        self._held: dict[int, list[int]] = {}  # the blocks of each unfinished Send, by its end
+        self._unfinished: dict[int, Send] = {}  # by their ends
         self._answers: Counter[int] = Counter()
 
     @property
     def sending(self) -> bool:
-        return bool(self._held)
+        return bool(self._unfinished)
 
-    def send_launched(self) -> None:
-        """Sends what the steps launched so far will have computed."""
-        seq, pool, ranks = self._seq, self._worker.engine.pool, self._worker.ranks
-        start, end = self._sent, seq.computed + seq.fed
+    def send(self, blocks: list[int], end: int) -> None:
+        """Sends what is new before token `end`, when the steps launched so far have ended."""
+        worker, pool, start = self._worker, self._worker.engine.pool, self._sent
         if end > start:
-            blocks = self._held[end] = seq.blocks[start // pool.block_size : pool.blocks_for(end)]
+            blocks = blocks[start // pool.block_size : pool.blocks_for(end)]
             pool.hold(blocks)
-            ranks.tell(Send(seq.job, start, end, blocks, self._destination, ranks.endpoints))
-            self._sent = end
+            send = Send(self._job, start, end, blocks, self._destination, worker.ranks.endpoints)
+            self._unfinished[end], self._sent = send, end
+            worker.tell_ranks(send)
 
     def note_sent(self, sent: Sent) -> None:
         self._answers[sent.end] += 1
         if self._answers[sent.end] == self._worker.size:
-            self._worker.engine.pool.release(self._held.pop(sent.end))
+            send = self._unfinished.pop(sent.end)
+            self._worker.engine.pool.release(send.blocks)
+            if sent.seconds and not sent.error:
+                self._worker.transfer_rate.add(send.end - send.start, sent.seconds)

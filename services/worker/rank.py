@@ -27,8 +27,8 @@ from baton.models.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.codec import Decoder, encode
 from baton.proto.errors import SetupError
-from baton.proto.ranks import Command, Event
-from baton.proto.steps import StepPlan
+from baton.proto.ranks import Command, Event, Expect
+from baton.proto.steps import Moves, StepPlan
 from baton.services.logs import set_up_logging
 from baton.services.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import listen
@@ -71,6 +71,17 @@ class LocalRank:
             require_rdma=settings.require_rdma,
         )
         self.port = Port(Pool(rank.cache, rank.kernels), socket, options, setup.rank, notify)
+
+    def obey(self, command: Command) -> None:
+        runner = self.model.runner
+        if isinstance(command, StepPlan):
+            runner.launch(command)
+        elif isinstance(command, Moves):
+            runner.move(command)
+        else:
+            if isinstance(command, Expect):
+                runner.host_cache.wait()
+            self.port.tell(command)
 
 
 def _join_ranks(setup: RankSetup, shard: Shard) -> EngineConfig:
@@ -120,10 +131,7 @@ def _follow(pipe: Connection) -> None:
     rank = LocalRank(setup, notify)
     notify(rank.port.endpoint)
     while True:
-        if isinstance(command := commands.get(), StepPlan):
-            rank.model.runner.launch(command)
-        else:
-            rank.port.tell(command)
+        rank.obey(commands.get())
 
 
 if __name__ == "__main__":

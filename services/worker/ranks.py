@@ -18,7 +18,7 @@ from baton.engine.runner import PendingStep
 from baton.proto.codec import Decoder, encode
 from baton.proto.kv import Endpoint
 from baton.proto.ranks import Command, Event, TransferCommand
-from baton.proto.steps import StepPlan
+from baton.proto.steps import Moves, StepPlan
 from baton.services.launcher.processes import python_module
 from baton.services.worker.rank import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
 
@@ -82,9 +82,12 @@ class Ranks:
         self._broadcast(plan)
         return self.model.runner.launch(plan)
 
-    def tell(self, command: TransferCommand) -> None:
+    def move(self, moves: Moves) -> None:
+        self.tell(moves)
+
+    def tell(self, command: Moves | TransferCommand) -> None:
         self._broadcast(command)
-        self._own.port.tell(command)
+        self._own.obey(command)
 
     def _broadcast(self, command: Command) -> None:
         frame = encode(command) if self._followers else b""

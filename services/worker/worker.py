@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from baton.engine.engine import Engine
-from baton.proto.control import Cancel, Ended, ErrorKind, Generate, Output, Report, Status
-from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent
+from baton.engine.rate import Rate
+from baton.proto.control import Cancel, Ended, ErrorKind, Generate, Lend, Output, Report, Status
+from baton.proto.hashing import chain_hashes, chain_root
+from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
 from baton.services.worker.network import Network
-from baton.services.worker.pull import Pull, Quarantine
+from baton.services.worker.pull import Borrow, HandOver, Pull, Quarantine
 from baton.services.worker.push import Push
 from baton.services.worker.ranks import Ranks
 
@@ -17,7 +19,7 @@ _TICK_SECONDS = 0.02  # between two looks at deadlines and load, while there is 
 _IDLE_SECONDS = 0.25
 
 # From clients, from the sources of hand-overs, and from the ranks.
-News = Generate | Cancel | Output | Ended | Event
+News = Generate | Lend | Cancel | Output | Ended | Event
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Worker:
         # Both by the id of the attempt.
         self.pulls: dict[int, Pull] = {}
         self.quarantines: dict[int, Quarantine] = {}
+        self.transfer_rate = Rate()
         self._name, self._max_waiting = name, max_waiting
         self._jobs: dict[int, Job] = {}
         self._report = Report()
@@ -67,13 +70,17 @@ class Worker:
             outputs = self.engine.advance()
             for seq in self.engine.roster.running:
                 if seq.hands_over and (push := self._jobs[seq.job].push):
-                    push.send_launched()
+                    push.send(seq.blocks, seq.computed + seq.fed)
             self.emit(outputs or [])
             self._flush()
             if outputs is None or time.monotonic() - self._ticked > _TICK_SECONDS:
                 self._tick()
             if outputs is None:
                 self._wait()
+
+    def tell_ranks(self, command: TransferCommand) -> None:
+        self.engine.move_blocks()
+        self.ranks.tell(command)
 
     def emit(self, outputs: list[Output]) -> None:
         for output in outputs:
@@ -98,8 +105,11 @@ class Worker:
 
     def _take(self, news: News) -> None:
         match news:
-            case Generate():
-                self._accept(news)
+            case Generate() | Lend():
+                try:
+                    self._accept(news) if isinstance(news, Generate) else self._lend(news)
+                except ValueError as error:
+                    self._report.ended.append(Ended(news.job, "invalid", str(error)))
             case Cancel() if job := self._jobs.get(news.job):
                 job.open -= job.open if news.choice is None else {news.choice}
                 if not job.open:
@@ -125,17 +135,24 @@ class Worker:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices))
-        try:
-            seq = self.engine.sequence_for(request)
-            if request.destination is not None:
-                job.push = Push(self, seq, request.destination)
-            elif request.source is not None:
-                seq.source = job.pull = Pull(self, job, seq, request)
-        except ValueError as error:
-            self._report.ended.append(Ended(request.job, "invalid", str(error)))
-            return
+        seq = self.engine.sequence_for(request)
+        if request.destination:
+            job.push = Push(self, job.id, request.destination)
+        if request.source and not request.destination:
+            seq.source = job.pull = HandOver(self, job, seq, request)
+        elif request.prefix_from and not seq.scores_prompt:
+            seq.source = job.pull = Borrow(self, seq, request.prefix_from)
         self._jobs[job.id] = job
         self.engine.roster.add(seq)
+
+    def _lend(self, request: Lend) -> None:
+        pool, push = self.engine.pool, Push(self, request.job, request.destination)
+        hashes = chain_hashes(chain_root(self.fingerprint), request.tokens)
+        blocks = pool.find(hashes, len(request.tokens) // pool.block_size)
+        ending = Ended(request.job, sent_tokens=len(blocks) * pool.block_size)
+        job = self._jobs[request.job] = Job(request.job, set(), push=push, ending=ending)
+        push.send(blocks, ending.sent_tokens)
+        self._retire(job)
 
     def _note_sent(self, job: Job, sent: Sent) -> None:
         assert job.push is not None
@@ -170,6 +187,7 @@ class Worker:
         load = self.engine.load()
         load.blocks_quarantined = sum(len(each.blocks) for each in self.quarantines.values())
         load.kv_bytes_received, load.dropped_frames = self._bytes_received, self._dropped_frames
+        load.transfer_rate = self.transfer_rate.value
         self._load, self._ticked = load, time.monotonic()
 
     def _wait(self) -> None:

@@ -29,7 +29,9 @@ def make_engine(model, *, ahead=True, **settings):
     checkpoint = fetch_checkpoint(str(model), weights=config.load_format != "dummy")
     loaded = load_model(checkpoint, config, Shard())
     launch = loaded.runner.launch
-    return Engine(loaded, config, (lambda plan: Late(launch(plan))) if ahead else launch)
+    if ahead:
+        loaded.runner.launch = lambda plan: Late(launch(plan))
+    return Engine(loaded, config, loaded.runner)
 
 
 def request(prompt, max_tokens=24, *, n=1, output=(), **params):

@@ -57,7 +57,12 @@ class Row:
 
 class Device:
     def __init__(self):
-        self.rows, self.kv = {}, {}
+        self.rows, self.kv, self.host = {}, {}, {}
+
+    def move(self, moves):
+        for to_host, source, target in moves.copies:
+            old, new = (self.kv, self.host) if to_host else (self.host, self.kv)
+            new |= {target * BLOCK + i: old[source * BLOCK + i] for i in range(BLOCK)}
 
     def run(self, plan):
         for new in plan.rows:
@@ -101,19 +106,20 @@ class FarWorker:
     """Writes a prompt's KV into the reserved blocks, a few tokens at a time."""
 
     def __init__(self, world, seq):
-        self.world, self.seq = world, seq
+        self.world, self.seq, self.computes = world, seq, world.rng.random() < 0.7
 
     def begin(self):
+        self.world.move()
         self.arrived, self.next_tokens = self.seq.computed, None
 
     def advance(self):
         seq, world = self.seq, self.world
-        if self.next_tokens is None and world.rng.random() < 0.4:
+        if self.computes and self.next_tokens is None and world.rng.random() < 0.4:
             state = kv_of(seq.tokens)[-1]
             outputs = [seq.output(c, [draw(state, c)], None) for c in (seq.choice, *seq.forks)]
             world.record(outputs)
             self.next_tokens = {o.choice: o.tokens[0] for o in outputs if not o.finish}
-        end = min(self.arrived + world.rng.randrange(40), len(seq.tokens))
+        end = min(self.arrived + world.rng.randrange(40), len(seq.tokens) - (not self.computes))
         for at, state in list(enumerate(kv_of(seq.tokens)))[self.arrived : end]:
             world.device.kv[seq.blocks[at // BLOCK] * BLOCK + at % BLOCK] = state
         self.arrived = end
@@ -127,7 +133,9 @@ class FarWorker:
 class World:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
-        self.pool = BlockPool(rng.choice([6, 10, 40]), BLOCK, caching=rng.random() < 0.8)
+        self.pool = BlockPool(
+            rng.choice([6, 10, 40]), BLOCK, rng.random() < 0.8, rng.choice([0, 2, 20])
+        )
         self.roster = Roster(self.pool, rows=rng.choice([1, 3, 8]))
         self.budget = Budget(
             tokens=rng.choice([8, 24, 200]),
@@ -141,7 +149,7 @@ class World:
         self.device, self.stems = Device(), [rng.choices([1, 2, 3], k=60) for _ in range(3)]
         self.queued, self.ran = deque(), deque()  # steps before and after the device ran them
         self.sequences, self.cancelled = set(), set()
-        self.wanted, self.outputs, self.listed = {}, defaultdict(list), set()
+        self.wanted, self.outputs, self.tiers, self.restored = {}, defaultdict(list), {}, 0
 
     def arrive(self):
         rng, job = self.rng, len({job for job, _ in self.wanted})
@@ -177,7 +185,14 @@ class World:
             assert sum(span.samples for span in step.spans) <= self.budget.samples
             for new in step.plan.rows:  # a real runner uploads these at once
                 new.tokens = new.tokens.copy()
+            self.move()
             self.queued.append(step)
+
+    def move(self):
+        """At once, ahead of the steps that are queued, as on a stream of its own."""
+        if moves := self.pool.take_moves():
+            self.restored += sum(not to_host for to_host, _, _ in moves.copies)
+            self.device.move(moves)
 
     def run(self):
         if self.queued:
@@ -207,9 +222,9 @@ class World:
         assert self.pool.free == self.pool.size - len(held)
         rows = [seq.row for seq in self.sequences if seq.row is not None]
         assert len(rows) == len(set(rows))
-        for digest, stored in self.pool.take_changes().items():
-            (self.listed.add if stored else self.listed.discard)(digest)
-        assert len(self.listed) <= self.pool.size
+        self.tiers |= self.pool.take_changes()
+        for digest, tier in self.tiers.items():
+            assert (tier == "device") == bool(self.pool.find([digest], 1))
 
 
 def live(seed):
@@ -242,5 +257,6 @@ def test_no_block_leaks_or_has_two_owners_and_no_token_changes(seeds):
     worlds = [live(seed) for seed in seeds]
     # What the events are meant to provoke did happen.
     assert sum(world.roster.preemptions for world in worlds) > len(worlds)
+    assert sum(world.restored for world in worlds) > len(worlds)
     assert sum(len(world.cancelled) for world in worlds) > len(worlds)
     assert any(sum(world.scheduler.speculator.accepted_by_position[3:]) for world in worlds)

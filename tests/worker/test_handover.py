@@ -223,11 +223,27 @@ def test_malformed_frames_are_dropped_and_counted(cluster):
     rng, whole = random.Random(0), encode(Generate(job=1, **request([1, 2, 3])))
     frames = [b"", b"\x02" + whole[1:], *(whole[:end] for end in range(1, len(whole)))]
     frames += [b"\x01" + rng.randbytes(rng.randrange(60)) for _ in range(200)]
-    with growth(cluster, cluster.decode) as grown, zmq.Context() as context:
-        with context.socket(zmq.DEALER) as socket:
-            socket.linger = 5000
-            socket.connect(address_of(cluster.decode))
-            for frame in frames:
-                socket.send(frame)
-            socket.send_multipart([whole, whole])
+    with (
+        growth(cluster, cluster.decode) as grown,
+        zmq.Context() as context,
+        context.socket(zmq.DEALER) as socket,
+    ):
+        socket.linger = 5000
+        socket.connect(address_of(cluster.decode))
+        for frame in frames:
+            socket.send(frame)
+        socket.send_multipart([whole, whole])
     assert grown["dropped_frames"] == len(frames) + 1
+
+
+def test_a_cached_prefix_is_borrowed_as_far_as_it_goes(cluster):
+    first = fresh(40)
+    _, answer = run_job(cluster.decode, request(first, 30))
+    second, lender = first + answer + fresh(30), {"prefix_from": address_of(cluster.decode)}
+    with growth(cluster, cluster.prefill) as grown:
+        _, tokens = run_job(cluster.decode, request(second, 8) | lender, source=cluster.prefill)
+        _, unknown = run_job(cluster.prefill, request(other := fresh(40), 2) | lender)
+    assert tokens == greedy_tokens(cluster.model, second, 8)
+    assert unknown == greedy_tokens(cluster.model, other, 2)
+    assert grown["kv_bytes_received"] == 64 * TOKEN_BYTES
+    assert grown["prefill_tokens"] == len(second) - 64 + len(other)

@@ -1,0 +1,19 @@
+"""Tokens a second, as lately measured."""
+
+_FADE = 0.9
+
+
+class Rate:
+    """Measurements count by their size, so the overhead of small ones hardly shows."""
+
+    def __init__(self) -> None:
+        self._tokens = self._seconds = 0.0
+
+    def add(self, tokens: int, seconds: float) -> None:
+        self._tokens = self._tokens * _FADE + tokens
+        self._seconds = self._seconds * _FADE + seconds
+
+    @property
+    def value(self) -> float:
+        """0 until there is a measurement."""
+        return self._tokens / self._seconds if self._seconds else 0
