@@ -100,19 +100,19 @@ class Lane:
             return
         raise UnavailableError("no connector reaches it" + "".join(reasons))
 
-    def carry(self, load: Load) -> bool:
-        """Returns when all is in the receiver's pool. False if the receiver does not want it."""
+    def carry(self, load: Load) -> float | None:
+        """The seconds from the step's end until all was stored. None if it is not wanted."""
         assert self._writer is not None
         send, writer = load.send, self._writer
         # Asked while the step still runs, so the answer costs no time.
         self._send(Ask(send.job, send.start, send.end, self._name, writer.one_sided))
         if (blocks := self._await(Grant).blocks) is None:
-            return False
+            return None
         if max(blocks, default=0) > self._peer.blocks:
             raise ValueError("it granted a block outside its pool")
         if load.computed is not None:
             load.computed.synchronize()
-        in_flight, wanted = 0, True
+        started, in_flight, wanted = time.monotonic(), 0, True
         for piece, chunk in self._cut(load, blocks, writer.piece_bytes):
             if in_flight == PIECES_IN_FLIGHT:
                 in_flight, wanted = in_flight - 1, self._await(Stored).wanted
@@ -123,7 +123,7 @@ class Lane:
             in_flight += payload is not None
         self._send(Done())
         answers = [self._await(Stored).wanted for _ in range(in_flight)]
-        return wanted and all(answers)
+        return time.monotonic() - started if wanted and all(answers) else None
 
     def close(self) -> None:
         """The receiver takes the end of the connection to mean that nothing more can land."""

@@ -18,7 +18,8 @@ from baton.proto.ranks import Event, Send, Sent
 _IDLE_CHECK_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
-_Queue = SimpleQueue[tuple[Load, Callable[[str | None], None]]]
+_Outcome = float | str  # seconds, or what went wrong
+_Queue = SimpleQueue[tuple[Load, Callable[[_Outcome], None]]]
 
 
 class Sender:
@@ -41,21 +42,21 @@ class Sender:
         shares = plan_shares(send.own_ranks, send.destination.ranks)
         shares = [share for share in shares if share.sender == self._rank]
         receivers, computed = {share.receiver for share in shares}, self._pool.mark()
-        errors: list[str | None] = []
+        outcomes: list[_Outcome] = []
 
-        def done(error: str | None) -> None:
+        def done(outcome: _Outcome) -> None:
             with self._lock:
-                errors.append(error)
-                if len(errors) > len(receivers):
-                    self._notify(
-                        Sent(send.job, self._rank, send.end, next(filter(None, errors), None))
-                    )
+                outcomes.append(outcome)
+                if len(outcomes) > len(receivers):
+                    error = next((each for each in outcomes if isinstance(each, str)), None)
+                    seconds = max(each for each in outcomes if not isinstance(each, str))
+                    self._notify(Sent(send.job, self._rank, send.end, error, seconds))
 
         with self._lock:
             for receiver in receivers:
                 load = Load(send, [each for each in shares if each.receiver == receiver], computed)
                 self._queue_for(send.destination.ranks[receiver]).put((load, done))
-        done(None)  # this call counts as one of the parts, which covers having nothing to send
+        done(0.0)  # this call counts as one of the parts, which covers having nothing to send
 
     def _queue_for(self, receiver: Endpoint) -> _Queue:
         if receiver not in self._queues:
@@ -76,8 +77,8 @@ class Sender:
                 except Empty:
                     continue
                 unfinished = [done]
-                wanted = lane.carry(load)
-                unfinished.pop()(None if wanted else "the receiver has given up")
+                seconds = lane.carry(load)
+                unfinished.pop()("the receiver has given up" if seconds is None else seconds)
         except Exception as error:  # whatever a peer causes, the blocks must be let go
             why = str(error)
             _log.warning("cannot send KV to %s: %s", receiver.address, why)

@@ -9,6 +9,7 @@ from baton.kv_transfer.pool import Pool
 
 PIECES_IN_FLIGHT = 4
 MAX_PIECE_BYTES = 16 * 2**20
+_PIECE_BYTES = 4 * 2**20
 
 
 class StagedWriter(Writer):
@@ -17,9 +18,8 @@ class StagedWriter(Writer):
     one_sided = False
 
     def __init__(self, pool: Pool, allocate: Callable[[int], Tensor]) -> None:
-        # A CPU copies fastest what stays in its cache. A GPU pays for each piece.
         self.piece_bytes = max(
-            (8 if pool.on_gpu else 2) * 2**20,
+            _PIECE_BYTES,
             *(group.head_bytes * len(group.heads) for group in pool.cache.groups),
         )
         self._pool, self._written = pool, 0

@@ -8,7 +8,7 @@ WAYS = [
     pytest.param(Setup(connector="zmq", secret=SECRET, encrypt=True), id="zmq-encrypted"),
     pytest.param(Setup(connector="shm"), id="shm"),
     pytest.param(Setup(connector="shm", private_pool=True), id="shm-staged"),
-    pytest.param(Setup(connector="nixl"), id="nixl", marks=needs_nixl),
+    pytest.param(Setup(connector="nixl"), id="nixl", marks=[needs_nixl, pytest.mark.slow]),
     *(
         pytest.param(Setup(connector=name, device="cuda:0"), id=f"{name}-gpu", marks=needs_gpu)
         for name in ("cuda-ipc", "zmq", "shm")

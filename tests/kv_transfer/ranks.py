@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -96,18 +97,26 @@ class _Host(logging.Handler):
     def contents(self):
         return [tensor.view(torch.uint8).cpu().numpy().copy() for tensor in self._cache.tensors]
 
+    def pause_after_next_grant(self):
+        """The sender waits there until `go_on`, with its other threads alive."""
+        self._gate = threading.Event()
+        self._after_next_grant(lambda: (self.say("log", "paused"), self._gate.wait()))
+
+    def go_on(self):
+        self._gate.set()
+
     def stop_after_next_grant(self):
         """The process freezes where it would wait for its step, just before it writes."""
+        self._after_next_grant(lambda: signal.raise_signal(signal.SIGSTOP))
+
+    def _after_next_grant(self, wait):
         mark = Pool.mark
 
-        class Step:
-            def __init__(self, _):
-                Pool.mark = mark
+        def step(_):
+            Pool.mark = mark
+            return SimpleNamespace(synchronize=wait)
 
-            def synchronize(self):
-                signal.raise_signal(signal.SIGSTOP)
-
-        Pool.mark = lambda pool: Step(pool)
+        Pool.mark = step
 
 
 def _serve(setup, shard, seed, pipe):
@@ -275,6 +284,7 @@ def hand_over(sender, receiver, job=1, cuts=(0, 40), table=None):
     for chunk in map(range, cuts, cuts[1:]):
         sender.send(job, source, chunk, receiver)
     assert [error for end in cuts[1:] for error in sender.errors(job, end)] == []
+    assert any(each.seconds > 0 for rank in sender.ranks for each in rank.seen(Sent, job=job))
     for rank in receiver.ranks:
         rank.wait(Arrived, job=job, end=tokens.stop)
     after = receiver.contents()

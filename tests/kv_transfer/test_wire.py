@@ -1,0 +1,190 @@
+"""A port faces frames that no honest peer would send."""
+
+import random
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import zmq
+
+from baton.proto.codec import Decoder, encode
+from baton.proto.kv import Ask, Chunk, Done, Endpoint, Grant, Hello, Offers, Stored, ToSender
+from baton.proto.ranks import Arrived, Dropped, Forget, Released
+from baton.proto.secret import secure_client, signed_name
+from tests.kv_transfer.ranks import (
+    BLOCKS,
+    SECONDS,
+    Setup,
+    changed_blocks,
+    eventually,
+    hand_over,
+)
+
+TABLE = list(range(1, BLOCKS + 1))
+JOB, TOKENS, TOKEN_BYTES = 7, range(16, 64), 3 * 2 * 2 * 8 * 4
+SECRET, OTHER_SECRET = "the secret of this cluster", "the secret of another cluster"
+ODD_VALUES = [None, True, -1, 0, 1, 2, 15, 16, 17, 64, 65, 2**31 - 1, 2**31, 2**64 - 1, 0.5]
+ODD_VALUES += ["", "zmq", "shm", "Ask", b"\xff", [], [0, 0], [1, 0], [0, 3], [0, 2**31 - 1], {}]
+
+replies = Decoder(ToSender)
+
+
+@pytest.fixture
+def setup():
+    return Setup(connector="auto")
+
+
+@pytest.fixture
+def context():
+    with zmq.Context() as context:
+        context.linger, context.rcvtimeo, context.sndtimeo = 0, 1000 * SECONDS, 1000 * SECONDS
+        yield context
+        context.destroy()
+
+
+def dial(context, side, name=None, curve_secret=None):
+    socket = context.socket(zmq.DEALER)
+    if name:
+        socket.routing_id = name
+    secure_client(socket, curve_secret)
+    socket.connect(side.endpoints[0].address)
+    return socket
+
+
+def answers(socket):
+    """Those to all that was sent so far."""
+    socket.send(encode(Hello()))
+    seen = []
+    while not isinstance(reply := replies.decode(socket.recv()), Offers):
+        seen.append(reply)
+    return seen
+
+
+def with_an_odd_field(rng, fields):
+    return msgspec.msgpack.encode(fields | {rng.choice(list(fields)): rng.choice(ODD_VALUES)})
+
+
+def mutated(rng, frame):
+    frame, at = bytearray(frame), rng.randrange(len(frame))
+    match rng.randrange(6):
+        case 0:
+            frame[at] = rng.randrange(256)
+        case 1:
+            frame[at:] = rng.randbytes(rng.randrange(3))
+        case 2:
+            frame[at:at] = rng.choice(
+                [b"\x91" * 5000, b"\xdd\xff\xff\xff\xff", b"\xc1", b"\xd9\x01\xff"]
+            )
+        case _:
+            frame[1:] = with_an_odd_field(rng, msgspec.msgpack.decode(frame[1:]))
+    return bytes(frame)
+
+
+def test_fuzzed_frames_neither_stop_a_receiver_nor_leave_their_blocks(sides, context):
+    rng, receiver = random.Random(0), sides.start()
+    socket, before = dial(context, receiver), receiver.contents()
+    socket.send(encode(Hello()))
+    shm = msgspec.msgpack.decode(replies.decode(socket.recv()).connectors["shm"])
+    staged = {"file": shm["pool"][0], "offset": 0}
+    for job in range(100, 160):
+        receiver.expect(job, TABLE, TOKENS)
+        for _ in range(20):
+            connector, start = rng.choice(["zmq", "shm"]), rng.choice([16, 16, 32, 48])
+            payload = rng.randbytes(16 * TOKEN_BYTES + rng.choice([0, 0, 0, -1, 4]))
+            if connector == "shm":
+                payload = with_an_odd_field(rng, staged)
+            for message, *more in (
+                [Ask(job, start, 64, connector, False)],
+                [Chunk(0, (0, 2), start, start + 16), *[payload] * rng.choice([1, 1, 1, 0, 2])],
+                [Done()],
+            ):
+                frame = encode(message)
+                socket.send_multipart([mutated(rng, frame) if rng.random() < 0.4 else frame, *more])
+        socket.send(encode(Done()))
+        answers(socket)
+        receiver.tell(Forget(job))
+        receiver.first.wait(Released, job=job, unsafe=[])
+    assert len(receiver.first.seen(Dropped)) > 1000
+    assert changed_blocks(before, receiver.contents()) == {2, 3, 4}
+    hand_over(sides.start(), receiver)
+
+
+def test_data_is_taken_only_as_granted(sides, context):
+    receiver = sides.start()
+    receiver.expect(JOB, TABLE, TOKENS)
+    granted, other, before = dial(context, receiver), dial(context, receiver), receiver.contents()
+    granted.send(encode(Ask(JOB, 16, 48, "zmq", False)))
+    assert answers(granted) == [Grant([2, 3])]
+    refused = [
+        (other, Chunk(0, (0, 2), 16, 32), 16),
+        (granted, Chunk(0, (0, 2), 16, 49), 33),
+        (granted, Chunk(0, (0, 2), 32, 48), 16),
+        (granted, Chunk(0, (1, 3), 16, 32), 16),
+        (granted, Chunk(1, (0, 2), 16, 32), 16),
+        (granted, Chunk(0, (0, 2), 16, 32), 15),
+    ]
+    for socket, chunk, tokens in refused:
+        socket.send_multipart([encode(chunk), bytes(tokens * TOKEN_BYTES)])
+        assert answers(socket) == []
+    eventually(lambda: len(receiver.first.seen(Dropped)) == len(refused))
+    assert not changed_blocks(before, receiver.contents())
+
+    granted.send_multipart([encode(Chunk(0, (0, 2), 16, 32)), bytes(16 * TOKEN_BYTES)])
+    granted.send(encode(Ask(JOB, 16, 48, "zmq", False)))  # for what has arrived
+    assert answers(granted) == [Stored(True), Grant(None)]
+    assert changed_blocks(before, receiver.contents()) == {2}
+
+
+def test_a_sender_survives_fuzzed_answers(sides, context):
+    rng, sender, real = random.Random(0), sides.start(timeout=1), sides.start(connector="zmq")
+    socket, before = dial(context, real), sender.contents()
+    socket.send(encode(Hello()))
+    offers, errors = socket.recv(), []
+    for job in range(100, 200):
+        with context.socket(zmq.ROUTER) as fake:
+            address = f"tcp://127.0.0.1:{fake.bind_to_random_port('tcp://127.0.0.1')}"
+            there = SimpleNamespace(endpoints=(Endpoint(address, real.endpoints[0].heads),))
+            sender.send(job, TABLE, range(20), there)
+            name, _ = fake.recv_multipart()
+            script, spoiled = (
+                [offers, encode(Grant([1, 2])), encode(Stored(True))],
+                rng.randrange(2),
+            )
+            script[spoiled] = mutated(rng, script[spoiled])
+            for frame in script:
+                fake.send_multipart([name, frame])
+            errors += sender.errors(job, 20)
+    assert len(errors) > 50
+    assert not changed_blocks(before, sender.contents())
+    hand_over(sender, real)
+
+
+def test_without_the_secret_a_peer_is_offered_and_granted_nothing(sides, context):
+    receiver = sides.start(secret=SECRET)
+    receiver.expect(JOB, TABLE, TOKENS)
+    address = receiver.endpoints[0].address
+    names = [None, signed_name(OTHER_SECRET, address), signed_name(SECRET, "tcp://127.0.0.1:1")]
+    strangers = [dial(context, receiver, name) for name in names]
+    for socket in strangers:
+        socket.send(encode(Hello()))
+        socket.send(encode(Ask(JOB, 16, 48, "zmq", False)))
+    eventually(lambda: len(receiver.first.seen(Dropped)) == 2 * len(strangers))
+    assert answers(dial(context, receiver, signed_name(SECRET, address))) == []
+    assert not any(socket.poll(0) for socket in strangers)
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        ({"secret": OTHER_SECRET, "timeout": 1}, {"secret": SECRET}),
+        ({"secret": OTHER_SECRET, "encrypt": True}, {"secret": SECRET, "encrypt": True}),
+        ({"secret": SECRET}, {"secret": SECRET, "encrypt": True}),
+    ],
+)
+def test_a_sender_with_other_secrets_is_told_so(sides, own, other):
+    sender, receiver = sides.start(**own), sides.start(**other)
+    receiver.expect(JOB, TABLE, TOKENS)
+    sender.send(JOB, TABLE, TOKENS, receiver)
+    assert "same cluster secret" in sender.errors(JOB, TOKENS.stop)[0]
+    receiver.first.wait(Dropped)
+    assert receiver.first.seen(Arrived, job=JOB)[-1].end == TOKENS.start
