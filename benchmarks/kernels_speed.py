@@ -85,9 +85,9 @@ class Bench:
     def limit(self, read: float, flops: float = 0) -> float:
         return max(read / self.bytes_a_micro, flops / self.flops_a_micro)
 
-    def attention_limit(self, shapes: Shapes) -> float:
+    def attention_limit(self, shapes: Shapes, kv_bytes: int = KV_BYTES) -> float:
         pairs = sum(new * (context - (new - 1) / 2) for new, context in shapes)
-        return self.limit(sum(context for _, context in shapes) * KV_BYTES, 4 * pairs * HEADS * DIM)
+        return self.limit(sum(context for _, context in shapes) * kv_bytes, 4 * pairs * HEADS * DIM)
 
     def paged(self, shapes: Shapes) -> tuple[AttentionBatch, list[Tensor]]:
         """A batch on shuffled blocks, and as many separate caches for it as the pool holds."""
@@ -144,6 +144,9 @@ class Bench:
                     library = time_calls([partial(causal, *dense)] * 16)
             name = f"attention, {rows} x {new} new of {context}"
             yield Result(name, micros, self.attention_limit(shapes), library)
+            small = [cache.to(torch.float8_e4m3fn) for cache in caches]
+            micros = time_calls([partial(attend, queries, cache, batch, 0) for cache in small])
+            yield Result(f"{name}, float8 KV", micros, self.attention_limit(shapes, KV_BYTES // 2))
 
     def sampling(self) -> Iterator[Result]:
         warm = {"temperature": 0.8}

@@ -26,16 +26,18 @@ def paged_attention(
     """Each token attends to its row's positions from `first_key` (or its own, if less) to its own.
 
     queries: `[tokens, heads, head_dim]`
-    cache: `[2, blocks, kv_heads, block_size, head_dim]`
+    cache: `[2, blocks, kv_heads, block_size, head_dim]`, in the queries' type or float8_e4m3fn
     returns: `[tokens, heads * head_dim]`
     """
     _, _, kv_heads, _, head_dim = cache.shape
     if batch.derived is None:
-        batch.derived = [_group(spans, cache, batch, first_key) for spans in _alike(batch)]
+        batch.derived = [
+            _group(spans, cache, batch, first_key, queries.dtype) for spans in _alike(batch)
+        ]
     out = queries.new_zeros(len(queries), kv_heads, batch.tiling.group, head_dim)
     for group in batch.derived:
         spans, count = group.tokens.shape
-        paged = cache.flatten(0, 2).index_select(0, group.pages)
+        paged = cache.flatten(0, 2).index_select(0, group.pages).to(queries.dtype)
         # Another sequence may have left a NaN there, which a weight of zero would not cancel.
         paged.view(-1, head_dim).index_fill_(0, group.unwritten, 0)
         keys, values = paged.view(2, spans, kv_heads, -1, head_dim)
@@ -55,7 +57,9 @@ def _alike(batch: AttentionBatch) -> list[Ints]:
     return [np.flatnonzero(keys == key).astype(np.int32) for key in np.unique(keys)]
 
 
-def _group(chosen: Ints, cache: Tensor, batch: AttentionBatch, first_key: int) -> _Group:
+def _group(
+    chosen: Ints, cache: Tensor, batch: AttentionBatch, first_key: int, dtype: torch.dtype
+) -> _Group:
     _, blocks, kv_heads, block_size, _ = cache.shape
     spans, device = batch.spans, cache.device
     counts = spans.counts[chosen, None]
@@ -71,6 +75,6 @@ def _group(chosen: Ints, cache: Tensor, batch: AttentionBatch, first_key: int) -
     keys = torch.arange(width * block_size, device=device)
     past_end = (keys > positions.amax(dim=1, keepdim=True)).expand(2, -1, kv_heads, -1)
     hidden = (keys > positions) | (keys < positions.clamp(max=first_key))
-    bias = cache.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    bias = cache.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
     bias = bias.repeat_interleave(batch.tiling.group, dim=1)[:, None]
     return _Group(index, pages.flatten(), past_end.flatten().nonzero().flatten(), bias)

@@ -80,7 +80,9 @@ def _fold_keys(
         within = (_past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM)[:, None] + column
         at = (block.to(tl.int64) * (KV_HEADS * BLOCK_SIZE * DIM))[:, None] + within
         block = _blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
-        score = tl.dot(query, tl.trans(tl.load(keys + at, inside, 0.0)), input_precision="ieee")
+        score = tl.dot(
+            query, tl.load(keys + at, inside, 0.0).to(query.dtype).T, input_precision="ieee"
+        )
         if MASKED:
             seen = key[None, :] <= position[:, None]
             if FIRST_KEY > 0:
@@ -90,7 +92,7 @@ def _fold_keys(
         weight = tl.exp2(score * scale - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weight, 1)
-        value = tl.load(values + at, inside, 0.0)
+        value = tl.load(values + at, inside, 0.0).to(query.dtype)
         weighted *= shrink[:, None]
         weighted = tl.dot(weight.to(value.dtype), value, weighted, input_precision="ieee")
         peak = new_peak

@@ -13,6 +13,7 @@ from baton.kernels import (
     blocks,
     inputs,
     linear,
+    masks,
     norm,
     rope,
     sampling,
@@ -32,6 +33,7 @@ class Kernels:
     silu_gate: Callable[[Tensor], Tensor]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     paged_attention: Callable[[Tensor, Tensor, AttentionBatch, int], Tensor]
+    mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Rows, Samples], Tensor]
     accept: Callable[[Tensor, Rows, Samples], Tensor]
     gather: Callable[[Tensor, Tensor], Tensor]
@@ -49,6 +51,7 @@ def torch_kernels() -> Kernels:
         silu_gate=activation.silu_gate,
         rope_and_store=rope.rope_and_store,
         paged_attention=attention.paged_attention,
+        mask_logits=masks.mask_logits,
         sample=sampling.sample,
         accept=accept.accept,
         gather=blocks.gather,
@@ -69,6 +72,7 @@ def triton_kernels() -> Kernels:
         blocks_triton,
         inputs_triton,
         linear_triton,
+        masks_triton,
         norm_triton,
         rope_triton,
         sampling_triton,
@@ -83,6 +87,7 @@ def triton_kernels() -> Kernels:
         silu_gate=activation_triton.silu_gate,
         rope_and_store=rope_triton.rope_and_store,
         paged_attention=attention_triton.paged_attention,
+        mask_logits=masks_triton.mask_logits,
         sample=sampling_triton.sample,
         accept=accept_triton.accept,
         gather=blocks_triton.gather,

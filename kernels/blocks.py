@@ -10,7 +10,7 @@ from torch import Tensor
 
 def _places(cache: Tensor, slots: Tensor) -> tuple[slice | Tensor, ...]:
     heads, block_size = cache.shape[3:5]
-    head = torch.arange(heads, device=cache.device)[:, None]
+    head, slots = torch.arange(heads, device=cache.device)[:, None], slots.to(cache.device)
     return slice(None), slice(None), slots // block_size, head, slots % block_size
 
 
@@ -19,9 +19,12 @@ def gather(cache: Tensor, slots: Tensor) -> Tensor:
 
 
 def scatter(cache: Tensor, slots: Tensor, dense: Tensor) -> None:
-    cache[_places(cache, slots)] = dense
+    cache[_places(cache, slots)] = dense.to(cache.device)
 
 
 def copy_slots(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
-    """Block sizes may differ. Within one cache, no slot may be both read and written."""
+    """Block sizes may differ. Within one cache, no slot may be both read and written.
+
+    Beside a cache on a GPU, the other may be in pinned host memory. Slots are then on the GPU.
+    """
     scatter(target, target_slots, gather(source, source_slots))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+
 
 def rope_and_store(
     qkv: Tensor, rotations: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
@@ -11,7 +13,7 @@ def rope_and_store(
 
     qkv: `[tokens, (heads + 2 * kv_heads) * head_dim]`, which may be overwritten
     rotations: `[context, head_dim]` in float32, cosines then sines
-    cache: `[2, blocks, kv_heads, block_size, head_dim]`
+    cache: `[2, blocks, kv_heads, block_size, head_dim]`; in float8_e4m3fn, values saturate
     returns: `[tokens, heads, head_dim]`
     """
     _, _, kv_heads, block_size, head_dim = cache.shape
@@ -20,5 +22,7 @@ def rope_and_store(
     low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
     heads[:, :-kv_heads] = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
     keys_values = torch.unflatten(heads[:, -2 * kv_heads :], 1, (2, kv_heads))
+    if cache.dtype == torch.float8_e4m3fn:
+        keys_values = keys_values.clamp(-FP8_MAX, FP8_MAX).to(cache.dtype)
     cache[:, slots // block_size, :, slots % block_size] = keys_values
     return heads[:, : -2 * kv_heads]

@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import rope
 from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
 _HEADS_A_PROGRAM = 16
+FP8_MAX = tl.constexpr(rope.FP8_MAX)
 
 
 @triton.jit(do_not_specialize=["positions", "slots"])
@@ -47,6 +49,8 @@ def _rope_and_store(
     kv_head = head - HEADS - tl.where(is_value, KV_HEADS, 0)
     vector = (slot // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE
     target = cache + is_value.to(tl.int64) * plane_stride + vector * 2 * HALF + column
+    if cache.dtype.element_ty == tl.float8e4nv:
+        low, high = tl.clamp(low, -FP8_MAX, FP8_MAX), tl.clamp(high, -FP8_MAX, FP8_MAX)
     tl.store(target, low, inside & ~is_query)
     tl.store(target + HALF, high, inside & ~is_query)
 

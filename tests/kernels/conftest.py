@@ -28,6 +28,13 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture
+def fp8():
+    if DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("float8 needs Ada or later")
+    return torch.float8_e4m3fn
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

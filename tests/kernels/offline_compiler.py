@@ -50,10 +50,10 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def attend(kernels, rows, shapes, dim=128, dtype=torch.bfloat16):
+def attend(kernels, rows, shapes, dim=128, dtype=torch.bfloat16, stored=None):
     batch = make_batch(shapes, Tiling.fit(32, 8, 132), rows.block_table)
     queries = empty(len(batch.positions), 48, dim, dtype=dtype)[:, :32]
-    kernels.paged_attention(queries, empty(2, 64, 8, 16, dim, dtype=dtype), batch, 0)
+    kernels.paged_attention(queries, empty(2, 64, 8, 16, dim, dtype=stored or dtype), batch, 0)
 
 
 def step(kernels, tokens, skew=0):
@@ -71,8 +71,20 @@ def step(kernels, tokens, skew=0):
     kernels.linear(kernels.gated_linear(x, empty(28672, 4096)), empty(4096, 14336), None)
     kernels.silu_gate(empty(tokens, 28672))
     kernels.sample(kernels.linear(x, empty(128256, 4096), None), rows, samples)
+    kernels.mask_logits(empty(tokens, 128256), empty(8, 4008, dtype=torch.int32), vector)
     kernels.accept(vector, rows, samples)
     kernels.scatter(cache, vector, kernels.gather(cache, vector))
+    kernels.copy_slots(cache, vector, cache, vector)
+
+
+def use_float8(kernels):
+    cache, vector = (
+        empty(32, 2, 64, 8, 16, 128, dtype=torch.float8_e4m3fn),
+        empty(4, dtype=torch.int32),
+    )
+    rotations = empty(64, 128, dtype=torch.float32)
+    kernels.rope_and_store(empty(4, 6144), rotations, vector, vector, cache[0])
+    attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], stored=cache.dtype)
     kernels.copy_slots(cache, vector, cache, vector)
 
 
@@ -82,6 +94,8 @@ def main(architecture):
         step(kernels, tokens)
     for dim, dtype in [(256, torch.bfloat16), (128, torch.float32)]:
         attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
+    if architecture >= 89:
+        use_float8(kernels)
     warmed = set(variants)
     for tokens in (1, 5, 17, 33, 80, 129, 300, 1025):
         step(kernels, tokens, skew=1)

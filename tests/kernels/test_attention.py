@@ -8,7 +8,9 @@ from baton.kernels.attention_plan import Spans, Tiling, plan_work
 from tests.kernels.support import DEVICE, assert_close, ints, make_batch, randn
 
 
-def check(kernels, dtype, shapes, heads=(8, 2, 64), block_size=16, first_key=0, **padding):
+def check(
+    kernels, dtype, shapes, heads=(8, 2, 64), block_size=16, first_key=0, stored=None, **padding
+):
     """`shapes` holds each row's (new tokens, context). Whatever no row has written is NaN."""
     heads, kv_heads, dim = heads
     width = max(context for _, context in shapes) // block_size + 1
@@ -23,6 +25,7 @@ def check(kernels, dtype, shapes, heads=(8, 2, 64), block_size=16, first_key=0, 
     for row, (count, context) in enumerate(shapes):
         at = torch.arange(context, device=DEVICE)
         written = randn(context, 2, kv_heads, dim, dtype=dtype)
+        written = written.to(stored or dtype).to(dtype)
         cache[:, table[row, at // block_size], :, at % block_size] = written
         keys, values = written.double().repeat_interleave(heads // kv_heads, dim=2).unbind(1)
         asked = queries[batch.spans.starts[row] :][:count].double()
@@ -32,6 +35,7 @@ def check(kernels, dtype, shapes, heads=(8, 2, 64), block_size=16, first_key=0, 
         weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
         exact.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
     exact = torch.cat(exact)
+    cache = cache.to(stored or dtype)
     assert_close(kernels.paged_attention(queries, cache, batch, first_key)[: len(exact)], exact)
     return batch
 
@@ -40,6 +44,11 @@ def test_a_mix_of_decoding_verifying_and_prompt_chunks(kernels, dtype):
     shapes = [(1, 1), (5, 300), (70, 70), (1, 129), (17, 290), (16, 16), (1, 64)]
     batch = check(kernels, dtype, shapes)
     assert min(len(batch.tall), len(batch.merges)) > 0
+
+
+@pytest.mark.parametrize("heads", [(4, 1, 128), (3, 3, 80)])
+def test_a_float8_cache(kernels, dtype, fp8, heads):
+    check(kernels, dtype, [(3, 200), (40, 150), (1, 7)], heads, stored=fp8)
 
 
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 80), (4, 1, 128), (7, 1, 8), (2, 1, 256)])

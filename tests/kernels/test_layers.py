@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
+from baton.kernels import rope
 from tests.kernels.support import DEVICE, assert_close, ints, randn
 
 
@@ -46,3 +47,25 @@ def test_rope_and_store(kernels, dtype, heads, kv_heads, dim):
     rotated = kernels.rope_and_store(qkv.flatten(1), rotations, positions, slots, cache)
     assert_close(rotated, queries)
     assert_close(cache, exact)
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_float8_cache_takes_the_nearest_value_and_saturates(kernels, dtype, fp8, rounds):
+    if rounds and DEVICE.type == "cpu" and kernels.rope_and_store is not rope.rope_and_store:
+        pytest.skip("the interpreter drops the carry when it rounds to float8")
+    qkv = (randn(16, 8, 64) * 4 ** torch.arange(-8, 8, device=DEVICE)[:, None, None] / 4).to(dtype)
+    if not rounds:
+        qkv = torch.where(qkv.abs() > 448, qkv, qkv.to(fp8).to(dtype))
+    exact = qkv.double()
+    cache = torch.zeros(2, 1, 2, 16, 64, device=DEVICE).to(fp8)
+    unturned = (torch.arange(64, device=DEVICE) < 32).float()[None]
+    queries = kernels.rope_and_store(
+        qkv.flatten(1), unturned, ints([0] * 16), ints(range(16)), cache
+    )
+    assert torch.equal(queries.double(), exact[:, :4])
+
+    stored = cache[:, 0].double().flatten(0, 1).transpose(0, 1)
+    grid = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(fp8).double().nan_to_num()
+    least_error = (exact[:, 4:, :, None] - grid).abs().amin(dim=-1)
+    assert exact[:, 4:].abs().max() > 1000
+    assert torch.equal((stored - exact[:, 4:]).abs(), least_error)
