@@ -8,8 +8,9 @@ TORCH = $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
 BIN = .venv/bin
 INSTALLED = .venv/installed
+RDMA = .venv/installed-rdma
 
-.PHONY: install up test test-all chaos test-compose lint
+.PHONY: install up test test-all chaos test-rdma test-compose lint
 
 install: $(INSTALLED)
 
@@ -19,12 +20,16 @@ up: install
 test: install
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-all: install
+test-all: $(RDMA)
 	$(BIN)/pytest $(ARGS)
 
 SEED = 0
 chaos: install
 	SEED=$(SEED) $(BIN)/pytest -s tests/router/test_faults.py::test_long_chaos $(ARGS)
+
+test-rdma: $(RDMA)
+	$(BIN)/python tests/kv_transfer/rdma_guest.py $(BIN)/pytest -sv --timeout 900 \
+		-p no:cacheprovider -p no:hypothesispytest tests/kv_transfer/rdma_check.py $(ARGS)
 
 # With ENGINE= it uses this host's Docker engine and the usual base images.
 ENGINE = tests/launch/private_docker.sh
@@ -41,4 +46,8 @@ $(BIN)/pip:
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	sh deploy/install.sh $(TORCH) $(BIN)/python --editable ".[dev]"
+	touch $@
+
+$(RDMA): $(INSTALLED)
+	sh deploy/install.sh $(TORCH) $(BIN)/python --editable ".[dev,rdma]"
 	touch $@

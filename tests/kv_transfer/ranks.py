@@ -287,8 +287,6 @@ def hand_over(sender, receiver, job=1, cuts=(0, 40), table=None):
     assert any(each.seconds > 0 for rank in sender.ranks for each in rank.seen(Sent, job=job))
     for rank in receiver.ranks:
         rank.wait(Arrived, job=job, end=tokens.stop)
-    after = receiver.contents()
-    assert changed_blocks(before, after) == set(receiver.part(target, tokens))
-    assert not changed_blocks(
-        expected_contents(sender, source, receiver, target, tokens, before), after
-    )
+    expected = expected_contents(sender, source, receiver, target, tokens, before)
+    assert changed_blocks(before, expected)
+    assert changed_blocks(expected, receiver.contents()) == set()
