@@ -1,5 +1,6 @@
 """The engine's settings. Each field is a flag, and its annotation holds the help text."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -12,6 +13,9 @@ MAX_DRAFT_TOKENS = 15
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     device: Annotated[str, "auto, cpu, cuda or cuda:N. auto takes a GPU if there is one."] = "auto"
+    gpus: Annotated[
+        str | None, "The card of each rank, such as 2,3. Default: from that of --device on."
+    ] = None
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
         "Of weights and KV. auto is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
@@ -55,7 +59,19 @@ class EngineConfig:
         int | None, "Most decode steps for one scheduling pass. Default: adapts."
     ] = None
 
+    @property
+    def cards(self) -> list[int]:
+        """Those of --gpus, by rank."""
+        return [int(card) for card in self.gpus.split(",")] if self.gpus else []
+
     def __post_init__(self) -> None:
+        if self.gpus is not None:
+            if not re.fullmatch(r" *[0-9]{1,4}( *, *[0-9]{1,4})* *", self.gpus):
+                raise SetupError(f"--gpus takes card numbers such as 2,3, not {self.gpus!r}")
+            if len(self.cards) != self.tensor_parallel_size:
+                raise SetupError("--gpus must name one card for each of --tensor-parallel-size")
+            if self.device not in ("auto", "cuda"):
+                raise SetupError(f"--gpus and --device {self.device} exclude each other")
         counts = ("max_model_len", "num_blocks", "max_num_seqs", "max_num_batched_tokens")
         for name in (*counts, "threads", "draft_tokens", "decode_steps", "tensor_parallel_size"):
             if (value := getattr(self, name)) is not None and value < 1:

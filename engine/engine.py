@@ -1,10 +1,14 @@
 """The step loop: the host schedules and enqueues one step while the device runs the one before."""
 
+import time
 from collections import deque
 from typing import Protocol
 
 from baton.engine.block_pool import BlockPool
 from baton.engine.config import EngineConfig
+from baton.engine.guidance.guides import needs_guide
+from baton.engine.guidance.processors import installed, needs_processing
+from baton.engine.guidance.steering import failed_sequences, steer
 from baton.engine.roster import Roster
 from baton.engine.scheduler import Scheduler, Step
 from baton.engine.sequence import Sequence
@@ -14,11 +18,16 @@ from baton.engine.speculation.proposer import Proposer
 from baton.engine.startup import LoadedModel
 from baton.kernels.rows import STOP_IDS_WIDTH
 from baton.proto.control import Generate, Load, Output
-from baton.proto.hashing import chain_root
-from baton.proto.steps import Moves, StepPlan, StepResult
+from baton.proto.hashing import chain_hashes, chain_root
+from baton.proto.steps import Moves, Steering, StepPlan, StepResult
+
+# A step of priority is worth this much waiting, so that no request waits for ever.
+SECONDS_A_PRIORITY = 5.0
 
 
 class Pending(Protocol):
+    def drafts(self) -> list[int]: ...
+
     def ready(self) -> bool: ...
 
     def result(self) -> StepResult: ...
@@ -28,6 +37,8 @@ class Executor(Protocol):
     """The ranks. Everything reaches them in the order of the calls."""
 
     def launch(self, plan: StepPlan) -> Pending: ...
+
+    def steer(self, steering: Steering) -> None: ...
 
     def move(self, moves: Moves) -> None: ...
 
@@ -47,13 +58,22 @@ class Engine:
             proposer = NgramProposer(config.draft_tokens)
         self.scheduler = Scheduler(self.roster, model.budget, Speculator(proposer, model.costs))
         self._in_flight: deque[tuple[Step, Pending]] = deque()
+        self._unsteered = False  # whether the last step in flight still waits to be steered
+        self.failures: dict[
+            int, str
+        ] = {}  # by job, for the caller to take; these have no more output
 
     def sequence_for(self, request: Generate) -> Sequence:
-        """Raises ValueError if this model cannot serve the request."""
+        """Raises ValueError if this model cannot serve it. The caller adds the guide it needs."""
         params, spec, context = request.params, self.model.spec, self.model.context
         tokens = [*request.prompt, *request.output]
         stop_ids = tuple({*params.stop_token_ids, *(() if params.ignore_eos else spec.eos_ids)})
-        if (largest := max(*tokens, *stop_ids, *params.logit_bias, 0)) >= spec.vocab_size:
+        named = (
+            *params.logit_bias,
+            *(params.allowed_token_ids or ()),
+            *(max(ban.tokens) for ban in params.bans),
+        )
+        if (largest := max(*tokens, *stop_ids, *named, 0)) >= spec.vocab_size:
             raise ValueError(f"token id {largest} is outside the vocabulary of {spec.vocab_size}")
         if len(stop_ids) > STOP_IDS_WIDTH:
             raise ValueError(f"there are more than {STOP_IDS_WIDTH} stop tokens")
@@ -61,6 +81,9 @@ class Engine:
             raise ValueError("the output is already max_tokens long")
         if len(set(request.choices)) < len(request.choices):
             raise ValueError("a choice is named twice")
+        for processor in params.processors:
+            if processor.name not in installed():
+                raise ValueError(f"no logits processor {processor.name!r} is installed")
         seq = Sequence(
             job=request.job,
             choice=request.choices[0],
@@ -69,26 +92,48 @@ class Engine:
             tokens=tokens,
             prompt_length=len(request.prompt),
             stop_ids=stop_ids,
-            hash_root=chain_root(self.model.fingerprint),
+            hash_root=chain_root(self.model.fingerprint, params.cache_salt),
+            steered=needs_guide(params) or needs_processing(params),
+            turn=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
             hands_over=request.destination is not None,
         )
         if seq.limit > context:
             raise ValueError(f"the maximum context length is {context} tokens, not {seq.limit}")
         return seq
 
+    def find_kv(self, tokens: list[int], salt: str) -> tuple[list[int], int]:
+        """The blocks that hold the longest prefix of `tokens` that is here, and its length."""
+        root, size = chain_root(self.model.fingerprint, salt), self.pool.block_size
+        blocks = self.pool.find(chain_hashes(root, tokens), len(tokens) // size)
+        best = blocks, len(blocks) * size
+        for seq in self.roster:  # these have the tokens of a last, partial block too
+            count = min(seq.settled, len(tokens))
+            if count > best[1] and seq.hash_root == root and seq.tokens[:count] == tokens[:count]:
+                best = seq.blocks, count
+        return best
+
     def advance(self) -> list[Output] | None:
         """Launches one step, or reads one. None: there is nothing to do until something changes."""
         flying = self._in_flight
+        if self._unsteered and len(flying) == 1:  # its forward pass is running meanwhile
+            step, pending = flying[0]
+            self._executor.steer(steer(step, pending.drafts()))
+            self._unsteered = False
         # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
         may_launch = not flying or (len(flying) == 1 and not flying[0][1].ready())
-        if may_launch and (step := self.scheduler.schedule()):
+        if may_launch and (new := self.scheduler.schedule()):
             self.move_blocks()
-            flying.append((step, self._executor.launch(step.plan)))
+            flying.append((new, self._executor.launch(new.plan)))
+            self._unsteered = any(span.steered for span in new.spans)
             return []
         if not flying:
             return None
         step, pending = flying.popleft()
-        return self.scheduler.commit(step, pending.result())
+        result = pending.result()
+        for seq, why in failed_sequences(step, result).items() if result.failures else ():
+            self.failures[seq.job] = why
+            self.roster.finish(seq)
+        return self.scheduler.commit(step, result)
 
     def move_blocks(self) -> None:
         """Call this before the ranks are told anything else about blocks."""

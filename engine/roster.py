@@ -10,9 +10,12 @@ Those whose prompt another worker computes queue apart, so that they never keep 
 computed here: two workers that wait for each other would otherwise both stand still.
 """
 
+import math
+from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
+from operator import attrgetter
 
 from baton.engine.block_pool import BlockPool
 from baton.engine.sequence import Sequence
@@ -22,17 +25,21 @@ RESERVED_SHARE = 0.5
 # A newcomer must leave this many blocks for each sequence that may still need them.
 GROWTH_BLOCKS = 4
 
+_turn = attrgetter("turn")
+
 
 class Roster:
     def __init__(self, pool: BlockPool, rows: int) -> None:
         self.pool, self._rows = pool, rows
+        # The two queues are in the order of turns.
         self.to_receive: deque[Sequence] = deque()
         self.receiving: dict[Sequence, None] = {}
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, None] = {}  # oldest first
+        self.running: dict[Sequence, None] = {}
         self.preemptions = 0
         self.changed = False  # set whenever a sequence comes or goes
         self._free_rows = list(reversed(range(rows)))
+        self._stuck: Sequence | None = None  # the first that last found no row or no blocks
 
     def __iter__(self) -> Iterator[Sequence]:
         return chain(self.to_receive, self.receiving, self.waiting, self.running)
@@ -42,7 +49,7 @@ class Roster:
         return len(self.to_receive) + len(self.receiving) + len(self.waiting)
 
     def add(self, seq: Sequence) -> None:
-        self._queue_of(seq).append(seq)
+        insort(self._queue_of(seq), seq, key=_turn)
         self.changed = True
 
     def finish(self, seq: Sequence) -> None:
@@ -60,12 +67,12 @@ class Roster:
 
     def fork(self, seq: Sequence, next_tokens: dict[int, int]) -> None:
         """Queues a sequence for each choice, sharing the KV that `seq` has so far."""
-        for choice, token in reversed(next_tokens.items()):
+        for choice, token in next_tokens.items():
             fork = seq.fork(choice, token)
+            fork.stages, seq.stages = seq.stages, {}
             fork.blocks = seq.blocks[: self.pool.blocks_for(seq.computed)]
             self.pool.hold(fork.blocks)
-            self.waiting.appendleft(fork)
-        self.changed = True
+            self.add(fork)
 
     def stop_receiving(
         self, seq: Sequence, arrived: int, next_tokens: dict[int, int] | None
@@ -74,6 +81,7 @@ class Roster:
         if next_tokens is None:  # the last token must be fed here, to draw from its logits
             arrived = 0 if seq.scores_prompt else min(arrived, len(seq.tokens) - 1)
         seq.computed = arrived
+        seq.end_stage("transfer")
         self.publish(seq, arrived)
         if next_tokens is not None:
             self.fork(seq, next_tokens)
@@ -82,10 +90,10 @@ class Roster:
         self._keep_blocks(seq, self.pool.blocks_for(arrived))
         seq.source = None
         del self.receiving[seq]
-        self.waiting.appendleft(seq)
-        self.changed = True
+        self.add(seq)
 
     def publish(self, seq: Sequence, valid_tokens: int) -> None:
+        seq.settled = valid_tokens
         while seq.published_blocks < valid_tokens // self.pool.block_size:
             index = seq.published_blocks
             self.pool.publish(seq.blocks[index], seq.update_hashes(), index)
@@ -101,10 +109,22 @@ class Roster:
         if self._revoke():
             return False
         if not self._reclaim():
-            seq, _ = self.running.popitem()
-            self._preempt(seq)
-            self.waiting.appendleft(seq)
+            self.preempt(max(reversed(self.running), key=_turn))
         return True
+
+    def in_the_way(self) -> Sequence | None:
+        """A running sequence that should give way to a more urgent one, which could not start."""
+        outranked = self._outranked_by(self._stuck) if self._stuck and not self._stuck.done else []
+        return max(outranked, key=_turn, default=None)
+
+    def preempt(self, seq: Sequence) -> None:
+        """It will be computed again from its tokens. It has no step in flight."""
+        if seq in self.running:
+            del self.running[seq]
+            self.add(seq)
+        self.preemptions += 1
+        self._strip(seq)
+        self._stuck, seq.computed, seq.settled, seq.prompt_logprobs = None, 0, 0, []
 
     def admit(self, tokens: int) -> tuple[list[Sequence], list[tuple[int, int]]]:
         """Starts sequences in order, while memory lasts and fewer than `tokens` are owed to them.
@@ -113,15 +133,24 @@ class Roster:
         """
         admitted: list[Sequence] = []
         copies: list[tuple[int, int]] = []
-        while self.waiting and self._free_rows:
+        self._stuck = None
+        if self.waiting:
+            self._reserve(before=self.waiting[0].turn)
+        while self.waiting:
             seq = self.waiting[0]
+            if not self._free_rows:
+                self._stuck = self._stuck or seq
+                break
             if self._over_share(seq) if seq.source else tokens <= 0 and not _only_decodes(seq):
                 break
             if not self._take_blocks(seq, copies):
                 # With nothing running, no blocks would ever come free unless they are taken back.
                 if len(self._free_rows) == self._rows and not self._revoke() and self._reclaim():
                     continue
+                self._stuck = self._stuck or seq
                 return admitted, copies
+            if not seq.started:
+                seq.end_stage("queue")
             if seq.source:
                 self.receiving[self.waiting.popleft()] = None
                 seq.source.begin()
@@ -131,17 +160,28 @@ class Roster:
             seq.prefill_end = 0 if _only_decodes(seq) else len(seq.tokens)
             tokens -= len(seq.tokens) - seq.computed
             admitted.append(seq)
-        self._reserve()
+        self._reserve(before=math.inf)
         return admitted, copies
 
-    def _reserve(self) -> None:
-        while self.to_receive and len(self.receiving) + len(self.waiting) < len(self._free_rows):
-            seq = self.to_receive[0]
-            if self._over_share(seq) or not self._take_blocks(seq, []):
+    def _reserve(self, before: float) -> None:
+        while self.to_receive and (seq := self.to_receive[0]).turn < before:
+            # Its first token goes out at once, so there must be a row for it to go on in.
+            ahead = len(self.receiving) + bisect_right(self.waiting, seq.turn, key=_turn)
+            if ahead >= len(self._free_rows) + len(self._outranked_by(seq)) or self._over_share(
+                seq
+            ):
                 return
+            if not self._take_blocks(seq, []):
+                self._stuck = self._stuck or seq
+                return
+            seq.end_stage("blocks")
             self.receiving[self.to_receive.popleft()] = None
             assert seq.source is not None
             seq.source.begin()
+
+    def _outranked_by(self, seq: Sequence) -> list[Sequence]:
+        priority = seq.params.priority
+        return [s for s in self.running if s.params.priority > priority and s.turn > seq.turn]
 
     def _queue_of(self, seq: Sequence) -> deque[Sequence]:
         return self.to_receive if _computed_elsewhere(seq) else self.waiting
@@ -174,7 +214,7 @@ class Roster:
             pool.hold(hits)
             hits += pool.restore(seq.hashes, len(hits), reusable)
             seq.blocks, seq.published_blocks = hits, len(hits)
-            seq.computed = len(hits) * pool.block_size
+            seq.computed = seq.settled = len(hits) * pool.block_size
             if seq.cached_tokens is None:
                 seq.cached_tokens = seq.computed
         if borrows:
@@ -204,14 +244,8 @@ class Roster:
         """Takes the blocks of one waiting sequence. False if none has any."""
         seq = next((seq for seq in reversed(self.waiting) if seq.blocks), None)
         if seq is not None:
-            self._preempt(seq)
+            self.preempt(seq)
         return seq is not None
-
-    def _preempt(self, seq: Sequence) -> None:
-        self.preemptions += 1
-        self.changed = True
-        self._strip(seq)
-        seq.computed, seq.prompt_logprobs = 0, []
 
     def _strip(self, seq: Sequence) -> None:
         self._keep_blocks(seq, 0)

@@ -1,74 +1,21 @@
-"""Runs steps on one device. Nothing here waits for the device but `PendingStep.result`."""
-
-import time
+"""Runs steps on one device. Nothing here waits for the device; `PendingStep` does."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.engine.batch import Batch, Batcher
+from baton.engine.guidance.processors import process
 from baton.engine.host_cache import HostCache
 from baton.engine.logprobs import Scores
+from baton.engine.pending import PendingStep
 from baton.engine.rank import Rank
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.cache import slots_of, upload
 from baton.models.decoder import Decoder
-from baton.proto.steps import Moves, Span, StepPlan, StepResult
+from baton.proto.steps import Moves, Span, Steering, StepPlan
 
 _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabulary
-
-
-class Stopwatch:
-    """Times the work that is enqueued between its creation and `stop`."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._cuda = device.type == "cuda"
-        self._start = self._end = self._mark()
-
-    def stop(self) -> None:
-        self._end = self._mark()
-
-    def ended(self) -> bool:
-        return isinstance(self._end, float) or self._end.query()
-
-    def seconds(self) -> float:
-        """Waits for the end."""
-        if isinstance(self._start, float) or isinstance(self._end, float):
-            return self._end - self._start  # type: ignore[operator]
-        self._end.synchronize()
-        return self._start.elapsed_time(self._end) / 1000
-
-    def _mark(self) -> float | torch.Event:
-        if not self._cuda:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
-        event.record()
-        return event
-
-
-class PendingStep:
-    def __init__(self, device: torch.device) -> None:
-        self.watch = Stopwatch(device)
-        self._drawn: Tensor | None = None  # tokens, then counts
-        self.scores: tuple[Scores, dict[int, int]] | None = None  # with top counts by sample
-        self.prompt_scores: list[tuple[int, Scores, int]] = []  # span, a slice of it, top count
-
-    def take(self, drawn: Tensor) -> None:
-        self._drawn = drawn.to("cpu", non_blocking=True)
-
-    def ready(self) -> bool:
-        return self.watch.ended()
-
-    def result(self) -> StepResult:
-        seconds = self.watch.seconds()
-        tokens, counts = ([], []) if self._drawn is None else self._drawn.tolist()
-        result = StepResult(tokens, counts, seconds)
-        if self.scores is not None:
-            scores, tops = self.scores
-            result.logprobs = dict(zip(tops, scores.read(list(tops.values())), strict=True))
-        for span, scores, top in self.prompt_scores:
-            result.prompt_logprobs.setdefault(span, []).extend(scores.read([top] * len(scores)))
-        return result
 
 
 class Runner:
@@ -84,7 +31,8 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:
-        pending = PendingStep(self.rank.device)
+        """If a span is steered, the step stops short of sampling, and `steer` must come next."""
+        pending = self._pending = PendingStep(self.rank.device)
         if plan.spans:
             self.rank.table.apply(plan)
             self._copy_blocks(plan.copies)
@@ -92,18 +40,53 @@ class Runner:
         spans, batch = self._spans, self._batch
 
         self.drafter.propose(spans)
+        if any(span.steered and span.drafts for span in spans):
+            rows, samples = self.rank.table.rows, batch.samples
+            pending.take_drafts(
+                rows.tokens[samples.rows, rows.length[samples.rows] + samples.offsets]
+            )
         if any(span.scored for span in spans):
-            hidden = self._score_prompts(spans, batch, pending)
+            self._hidden = self._score_prompts(spans, batch, pending)
         else:
-            hidden = self._forward_stage(batch)
+            self._hidden = self._forward_stage(batch)
         self.drafter.follow(spans)
 
+        if any(span.steered for span in spans):
+            return pending
         if any(span.logprobs is not None and span.choices for span in spans):
-            pending.take(self._sample_and_score(spans, batch, hidden, pending))
-        elif len(hidden):
-            pending.take(self._sample_stage(batch, hidden))
-        pending.watch.stop()
+            self.steer(Steering())
+        else:
+            pending.take(self._sample_stage(batch, self._hidden) if len(self._hidden) else None)
         return pending
+
+    @torch.inference_mode()
+    def steer(self, steering: Steering) -> None:
+        """Samples for the last step, outside any graph, so that logits can be read and changed."""
+        pending, device = self._pending, self.rank.device
+        logits = self._model.unembed(self._hidden)
+        asked = (span.logprobs for span in self._spans for _ in range(span.samples))
+        tops = {sample: top for sample, top in enumerate(asked) if top is not None}
+        scored = upload(np.array(list(tops), np.int64), device) if tops else None
+        raw = None if scored is None else logits[scored]
+
+        if steering.masked:
+            masks = np.frombuffer(steering.masks, np.int32).reshape(len(steering.masked), -1)
+            mask_rows = np.full(len(logits), -1, np.int32)
+            mask_rows[steering.masked] = range(len(masks))
+            self.rank.kernels.mask_logits(
+                logits, upload(masks.copy(), device), upload(mask_rows, device)
+            )
+        pending.failures |= steering.failures
+        for task in steering.processing:
+            try:
+                logits[task.sample] = process(logits[task.sample].float(), task)
+            except Exception as error:  # the operator's code, with a client's arguments
+                pending.failures[task.sample] = f"a logits processor failed: {error!r}"
+
+        drawn = self._draw(self._batch, logits)
+        if raw is not None:
+            pending.scores = Scores(raw, drawn[0, scored]), tops
+        pending.take(drawn)
 
     def _forward(self, batch: Batch) -> Tensor:
         """The final state for each sample."""
@@ -126,17 +109,6 @@ class Runner:
         kernels, rows = self.rank.kernels, self.rank.table.rows
         tokens = kernels.sample(logits, rows, batch.samples)
         return torch.stack((tokens, kernels.accept(tokens, rows, batch.samples)))
-
-    def _sample_and_score(
-        self, spans: list[Span], batch: Batch, hidden: Tensor, pending: PendingStep
-    ) -> Tensor:
-        logits = self._model.unembed(hidden)
-        drawn = self._draw(batch, logits)
-        asked = (span.logprobs for span in spans for _ in range(span.samples))
-        tops = {sample: top for sample, top in enumerate(asked) if top is not None}
-        chosen = upload(np.array(list(tops)), self.rank.device)
-        pending.scores = Scores(logits[chosen], drawn[0, chosen]), tops
-        return drawn
 
     def _score_prompts(self, spans: list[Span], batch: Batch, pending: PendingStep) -> Tensor:
         states = self._states(batch, None)

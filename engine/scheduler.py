@@ -115,7 +115,7 @@ class Scheduler:
 
     def _plan_run(self) -> list[Step]:
         """The next steps, the first one last."""
-        if not self._grow():
+        if not self._make_way() or not self._grow():
             return []
         running, budget = self.roster.running, self._budget
         owed = sum(seq.prompt_left or seq.draws_left > 0 for seq in running)
@@ -145,6 +145,12 @@ class Scheduler:
                 plan.drafts.append(Patch(span.row, len(seq.tokens), offers[seq].tokens))
         plans = [*(StepPlan() for _ in range(steps - 1)), plan]
         return [Step(each, spans, seqs, offers) for each in plans]
+
+    def _make_way(self) -> bool:
+        """Preempts for a more urgent sequence that cannot start. False: commit a step first."""
+        if (victim := self.roster.in_the_way()) and not self._in_flight:
+            self.roster.preempt(victim)
+        return not (victim and self._in_flight)
 
     def _grow(self) -> bool:
         """Finds a slot for every running sequence's next token. False: that has to wait."""
@@ -176,7 +182,7 @@ class Scheduler:
             tokens, samples = tokens - count, samples - len(choices)
             assert seq.row is not None
             span = spans[seq] = Span(seq.row, -left, count, start + count, choices, is_prompt=True)
-            span.logprobs = seq.params.logprobs
+            span.logprobs, span.steered = seq.params.logprobs, seq.steered and bool(choices)
             if seq.scores_prompt:
                 span.scored = seq.tokens[start + 1 : min(start + count + 1, seq.prompt_length)]
                 span.scored_top = seq.params.prompt_logprobs or 0
@@ -187,7 +193,7 @@ class Scheduler:
         drafts = offer.drafts if offer else 0
         context = seq.computed + seq.fed + 1 + drafts
         span = Span(seq.row, -1, 1 + drafts, context, (seq.choice,), False, drafts)
-        span.logprobs = seq.params.logprobs
+        span.logprobs, span.steered = seq.params.logprobs, seq.steered
         if drafts:  # enough for the later steps of a run too
             span.draft_lag = max(seq.draft_lag, self.speculator.proposer.lag_after(0, drafts))
         return span

@@ -1,9 +1,11 @@
 """One choice of one request, as the scheduler knows it."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from baton.proto.control import FinishReason, Output
+from baton.engine.guidance.guide import Guide
+from baton.proto.control import FinishReason, Output, Stage
 from baton.proto.hashing import HASH_TOKENS, chain_hashes
 from baton.proto.sampling import Logprob, SamplingParams
 
@@ -34,11 +36,16 @@ class Sequence:
     forks: tuple[int, ...] = ()
     source: Source | None = None
     hands_over: bool = False  # it ends here after one token, and goes on elsewhere
+    steered: bool = False
+    guide: Guide | None = None
+    # Sequences start in the order of their turns: the time of arrival, shifted by the priority.
+    turn: float = 0
 
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     published_blocks: int = 0
     computed: int = 0  # tokens whose KV is known to be in `blocks`
+    settled: int = 0  # those of them that a draft model has read too
     done: bool = False
 
     # While it runs. The host is ahead of the results, so it has only bounds on the device's state.
@@ -55,6 +62,10 @@ class Sequence:
     started: bool = False
     cached_tokens: int | None = None
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+
+    # For the next output.
+    stages: dict[Stage, float] = field(default_factory=dict)
+    stage_start: float = field(default_factory=time.monotonic)
 
     @property
     def limit(self) -> int:
@@ -76,6 +87,11 @@ class Sequence:
     def scores_prompt(self) -> bool:
         return self.params.prompt_logprobs is not None and not self.started
 
+    def end_stage(self, stage: Stage) -> None:
+        now = time.monotonic()
+        self.stages[stage] = self.stages.get(stage, 0) + now - self.stage_start
+        self.stage_start = now
+
     def update_hashes(self) -> list[bytes]:
         parent = self.hashes[-1] if self.hashes else self.hash_root
         self.hashes += chain_hashes(parent, self.tokens[len(self.hashes) * HASH_TOKENS :])
@@ -94,6 +110,9 @@ class Sequence:
             output.cached_tokens = self.cached_tokens
             output.prompt_logprobs = self.prompt_logprobs if self.scores_prompt else None
             self.started = True
+            self.end_stage("compute")
+        if self.stages:
+            output.stages, self.stages = self.stages, {}
         return output
 
     def fork(self, choice: int, token: int) -> "Sequence":
@@ -106,8 +125,12 @@ class Sequence:
             prompt_length=self.prompt_length,
             stop_ids=self.stop_ids,
             hash_root=self.hash_root,
+            steered=self.steered,
+            guide=self.guide and self.guide.copy(),
+            turn=self.turn,
             hashes=self.hashes.copy(),
             published_blocks=self.published_blocks,
             computed=self.computed,
+            settled=self.computed,
             started=True,
         )

@@ -9,11 +9,14 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.graphs import bucket_sizes
+from baton.engine.guidance.guide import mask_of
+from baton.engine.guidance.processors import installed
 from baton.engine.host_cache import HostCache
 from baton.engine.memory import fitting_context, host_blocks, pool_blocks
+from baton.engine.pending import Stopwatch
 from baton.engine.rank import Rank
 from baton.engine.row_table import RowTable
-from baton.engine.runner import Runner, Stopwatch
+from baton.engine.runner import Runner
 from baton.engine.scheduler import Budget
 from baton.engine.speculation.costs import Curve, StepCosts
 from baton.engine.speculation.drafter import Drafter
@@ -29,7 +32,7 @@ from baton.models.weights import RandomWeights, StoredWeights
 from baton.proto.errors import SetupError
 from baton.proto.hashing import tagged_digest
 from baton.proto.sampling import MAX_CHOICES, SamplingParams
-from baton.proto.steps import NewRow, Patch, Span, StepPlan
+from baton.proto.steps import NewRow, Patch, Span, Steering, StepPlan
 
 # The prompt work that a step takes on while others wait for their next token.
 _SECONDS_BESIDE_DECODES = 0.028
@@ -70,6 +73,7 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
     context = config.max_model_len or spec.context
     if context > spec.context:
         raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
+    installed()  # a broken logits processor is refused before anything is loaded
     device = choose_device(config.device, shard.rank)
     gpu = device.type == "cuda"
     if config.threads:
@@ -94,7 +98,7 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
         context = fitting_context(config, context, rank.cache.blocks * config.block_size)
         if gpu and not config.enforce_eager and shard.can_be_recorded:
             rank.graphs.buckets = bucket_sizes(min(samples, tokens))
-        _rehearse(runner)
+        _rehearse(runner, spec.vocab_size)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
 
@@ -155,7 +159,7 @@ def _allocate_pool(
     runner.host_cache = HostCache(rank, host_blocks(rank, config))
 
 
-def _rehearse(runner: Runner) -> None:
+def _rehearse(runner: Runner, vocab_size: int) -> None:
     """Compiles every kernel and records every graph. The largest go first, to share memory."""
     rank, idle = runner.rank, runner.rank.table.idle_row
     for size in reversed(rank.graphs.buckets):
@@ -164,18 +168,24 @@ def _rehearse(runner: Runner) -> None:
         runner.drafter.rehearse(size)
     everything = StepPlan(
         spans=[
-            Span(idle, 0, 1, 4096, (0,), logprobs=0),
+            Span(idle, 0, 1, 4096, (0,), logprobs=0, steered=True),
             Span(idle, 0, 32, 32, (0,), is_prompt=True, scored=[0]),
         ],
         rows=[NewRow(idle, [], 0, 0, (), SamplingParams(max_tokens=1, temperature=0))],
         drafts=[Patch(idle, 0, [0])],
         copies=[(0, 0)],
     )
-    runner.launch(everything).result()
+    pending = runner.launch(everything)
+    runner.steer(Steering([0], mask_of(None, vocab_size).tobytes()))
+    pending.result()
     if rank.device.type == "cuda":
         # Eager steps have products of other shapes, whose kernels are loaded on first use.
         for count in (1, 8, 17, 48, 100, 200, 400, 800, 1600):
-            runner.launch(StepPlan([Span(idle, 0, count, 4096, (0,), is_prompt=True)])).result()
+            runner.launch(
+                StepPlan(
+                    [Span(idle, 0, count, 4096, (0,) * min(count, MAX_CHOICES), is_prompt=True)]
+                )
+            ).result()
 
 
 def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:

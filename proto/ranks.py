@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from baton.proto.kv import Destination, Endpoint
-from baton.proto.steps import Moves, StepPlan
+from baton.proto.steps import Moves, Steering, StepPlan
 
 
 class Expect(Struct, frozen=True, tag=True):
@@ -64,5 +64,5 @@ class Dropped(Struct, frozen=True, tag=True):
 
 
 TransferCommand = Expect | Forget | Send
-Command = StepPlan | Moves | TransferCommand
+Command = StepPlan | Steering | Moves | TransferCommand
 Event = Arrived | Released | Sent | Dropped

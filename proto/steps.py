@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from baton.proto.sampling import Logprob, SamplingParams
+from baton.proto.sampling import Logprob, Processor, SamplingParams
 
 
 class NewRow(Struct, array_like=True):
@@ -36,6 +36,7 @@ class Span(Struct, array_like=True, gc=False):
     is_prompt: bool = False
     drafts: int = 0  # how many of the tokens are drafts, each of which is sampled after too
     draft_lag: int = 1  # the row's last tokens that a proposer must read before it drafts
+    steered: bool = False  # the host must see all earlier tokens before these are sampled
     logprobs: int | None = None
     scored: list[int] = field(default_factory=list)  # next prompt tokens, for their logprobs
     scored_top: int = 0
@@ -53,6 +54,24 @@ class StepPlan(Struct, tag=True):
     copies: list[tuple[int, int]] = []  # from block, to block
 
 
+class Processing(Struct, array_like=True):
+    sample: int
+    prompt: list[int]
+    output: list[int]
+    processors: tuple[Processor, ...]
+    typical_p: float
+    temperature: float
+
+
+class Steering(Struct, tag=True):
+    """Follows the plan of a step that has steered spans, and lets it sample."""
+
+    masked: list[int] = []  # samples
+    masks: bytes = b""  # one for each of those
+    processing: list[Processing] = []
+    failures: dict[int, str] = {}  # samples that cannot be drawn, and why
+
+
 class Moves(Struct, tag=True):
     """Copies of blocks between the device and host memory, in order."""
 
@@ -67,3 +86,4 @@ class StepResult(Struct):
     seconds: float  # on the device
     logprobs: dict[int, Logprob] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}  # by span
+    failures: dict[int, str] = {}

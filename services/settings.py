@@ -23,10 +23,14 @@ class ClusterSettings:
     """What every service of one cluster is told alike."""
 
     revision: Annotated[str | None, "Branch, tag or commit of MODEL on the hub."] = None
+    tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
     redis_url: Annotated[str, "Where workers and gateways find each other."] = (
         "redis://127.0.0.1:6379"
     )
     peer_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = 3.0
+    drain_timeout: Annotated[float, "Seconds that requests get to move or end after SIGTERM."] = (
+        30.0
+    )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], "How much to log."] = "info"
     cluster_secret: Annotated[
         str | None, "What services must know to talk to each other. Best given as a variable."
@@ -113,7 +117,6 @@ class GatewaySettings:
         Literal["auto", "think", "off"],
         "think gives text in think tags its own field. auto does if the chat template has them.",
     ] = "auto"
-    tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
     api_key: Annotated[str | None, "The key that clients must send."] = None
     admin_key: Annotated[
         str | None, "The bearer token for /admin routes. Without it they work on loopback only."
@@ -123,6 +126,9 @@ class GatewaySettings:
         "A prompt with fewer uncached tokens is prefilled where it decodes. 0 means never."
         " Default: when that is predicted to be clearly quicker.",
     ] = None
+    max_queue_seconds: Annotated[
+        float, "A request that would wait longer for its first token gets a 429. 0 means no limit."
+    ] = 30.0
     routing: Annotated[
         Routing, "ttft goes by predicted time to first token. The others ignore what is cached."
     ] = "ttft"

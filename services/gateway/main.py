@@ -83,13 +83,14 @@ async def _serve(
 
 def _load(model: str, cluster: ClusterSettings, settings: GatewaySettings) -> Pipeline:
     source = checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
-    if settings.tokenizer not in (None, model):
-        source = fetch_checkpoint(settings.tokenizer, weights=False)
+    if cluster.tokenizer not in (None, model):
+        source = fetch_checkpoint(cluster.tokenizer, weights=False)
     tokenizer, defaults = Tokenizer(source.folder), load_generation_config(checkpoint.folder)
     router = Router(
         cluster,
         config_digest=checkpoint.config_digest,
         routing=settings.routing,
+        max_queue_seconds=settings.max_queue_seconds,
         local_prefill_below=settings.local_prefill_below,
         initial_workers=settings.initial_workers,
     )

@@ -15,9 +15,10 @@ import redis
 from baton.engine.config import EngineConfig
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
+from baton.proto.secret import new_secret
 from baton.services.flags import ENV_PREFIX, as_environment, variable
 from baton.services.launcher import host, local_redis
-from baton.services.launcher.plan import WorkerPlan, share_cards, share_cores
+from baton.services.launcher.plan import WorkerPlan, deal_cards, share_cards, share_cores
 from baton.services.launcher.processes import free_port, python_module
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.launcher.supervisor import Child, Supervisor
@@ -41,10 +42,16 @@ def run_cluster(
     gateway = replace(gateway, port=_check_address(gateway), initial_workers=len(workers))
     if launch.redis_url:
         _check_redis(launch.redis_url)
-    checkpoint, workers = _prepare(model, cluster.revision, gateway.tokenizer, workers)
+    elif cluster.cluster_secret is None and cluster.cluster_secret_file is None:
+        cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
+    cluster.check_listening(gateway.host)
+    checkpoint, workers = _prepare(model, cluster.revision, cluster.tokenizer, workers)
     url = _url(gateway)
 
-    with tempfile.TemporaryDirectory(prefix="baton-") as scratch, Supervisor() as supervisor:
+    with (
+        tempfile.TemporaryDirectory(prefix="baton-") as scratch,
+        Supervisor(cluster.drain_timeout) as supervisor,
+    ):
         redis_url = launch.redis_url or _start_redis(supervisor, cluster)
         cluster = replace(cluster, redis_url=redis_url, revision=checkpoint.commit)
         backs = _worker_children(model, cluster, workers)
@@ -77,6 +84,7 @@ def _worker_children(
         command = [*python_module("baton"), worker.role, model]
         env = _env(cluster, worker.settings, worker.engine)
         children.append(Child(f"{worker.role}-{number}", command, env))
+        _log.info("%s: %s", children[-1].name, worker.placement)
     return children
 
 
@@ -110,12 +118,16 @@ def _prepare(
     model: str, revision: str | None, tokenizer: str | None, workers: Sequence[WorkerPlan]
 ) -> tuple[Checkpoint, list[WorkerPlan]]:
     """Download all that the services will read, weights last, and give each worker its share."""
+    engines = [worker.engine for worker in workers]
+    cards = host.card_bytes() if any(engine.device != "cpu" for engine in engines) else []
+    workers = deal_cards(share_cores(workers, host.usable_cores()), len(cards))
+    dealt = [card for worker in workers for card in set(worker.engine.cards)]
+
     _log.info("fetching %s", model)
     checkpoint = fetch_checkpoint(model, revision, weights=False)
-    engines = [worker.engine for worker in workers]
-    cards = host.card_bytes() if sum(engine.device != "cpu" for engine in engines) > 1 else []
     # Reading the config takes a second. It refuses an unsupported model before its download.
-    parameters = _parameter_count(checkpoint) if cards or checkpoint.commit else 0
+    wanted = checkpoint.commit or len(set(dealt)) < len(dealt)
+    parameters = _parameter_count(checkpoint) if wanted else 0
     if tokenizer:
         fetch_checkpoint(tokenizer, weights=False)
     real = any(engine.load_format != "dummy" for engine in engines)
@@ -123,7 +135,7 @@ def _prepare(
     drafts = {name: fetch_checkpoint(name, weights=real) for name in names if name}
 
     weights = [_weight_bytes(engine, parameters, drafts) for engine in engines]
-    workers = share_cards(share_cores(workers, host.usable_cores()), weights, cards)
+    workers = share_cards(workers, weights, cards)
     return fetch_checkpoint(model, checkpoint.commit, weights=real), workers
 
 

@@ -11,14 +11,27 @@ from dataclasses import dataclass, field
 
 import zmq
 import zmq.asyncio
+from msgspec.structs import replace
 
 from baton.proto.codec import BadFrameError, Decoder, encode
-from baton.proto.control import Cancel, Generate, Lend, Ping, Report, Status, ToWorker
+from baton.proto.control import (
+    Cancel,
+    Drain,
+    Generate,
+    Lend,
+    Ping,
+    Report,
+    SetRole,
+    Status,
+    ToWorker,
+)
 from baton.proto.secret import GuardedSocket
 from baton.services.link import QUEUED_MESSAGES
 
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
+
+ToEngine = Generate | Lend | Cancel | Drain | SetRole
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToWorker] = Decoder(ToWorker)
@@ -45,7 +58,7 @@ class ControlServer:
     def __init__(
         self,
         socket: zmq.Socket[bytes],
-        submit: Callable[[Generate | Lend | Cancel], None],
+        submit: Callable[[ToEngine], None],
         status: Callable[[], Status],
     ) -> None:
         self._malformed = self._refused = 0
@@ -100,14 +113,14 @@ class ControlServer:
             self._disown(client, client.jobs.difference(message.jobs))
             status = self._status()
             unknown = [job for job in message.jobs if job not in client.jobs]
-            self._send(name, Status(status.worker, status.state, status.load, unknown))
+            self._send(name, replace(status, unknown_jobs=unknown))
         elif isinstance(message, Generate | Lend):
             if message.job in self._owners:
                 raise BadFrameError("its job is running already")
             self._owners[message.job] = name
             client.jobs.add(message.job)
             self._submit(message)
-        elif message.job in client.jobs:
+        elif not isinstance(message, Cancel) or message.job in client.jobs:
             self._submit(message)
 
     async def _expire(self) -> None:

@@ -1,5 +1,6 @@
 """Starts a worker. Every role runs the same engine; a role only says what the router sends."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -13,11 +14,12 @@ from typing import NoReturn
 from baton.engine.config import EngineConfig
 from baton.models.hub import fetch_checkpoint
 from baton.proto.codec import PROTOCOL_VERSION
-from baton.proto.control import Role
+from baton.proto.control import Drain, Role
 from baton.proto.directory import WorkerInfo
 from baton.services.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import advertised_host, listen
 from baton.services.worker.control import control_socket
+from baton.services.worker.health import Health
 
 # The other threads wait this long for the interpreter while the engine's computes in Python.
 _THREAD_SWITCH_SECONDS = 0.0005
@@ -36,9 +38,13 @@ def run_worker(
     )
     address = listen(socket, settings.host, settings.port, host)
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=engine.load_format != "dummy")
+    tokenizer = checkpoint
+    if cluster.tokenizer not in (None, model):
+        tokenizer = fetch_checkpoint(str(cluster.tokenizer), weights=False)
 
     # These import torch, which is slow, so the quick checks come first.
     from baton.engine.engine import Engine
+    from baton.engine.guidance.guides import Guides
     from baton.services.worker.network import Network
     from baton.services.worker.rank import RankSetup
     from baton.services.worker.ranks import Ranks
@@ -62,9 +68,11 @@ def run_worker(
             block_size=engine.block_size,
         )
         network = Network(socket, info, cluster)
+        health = Health(info.id, role, ranks.model.budget.tokens, cluster.drain_timeout)
         worker = Worker(
-            info.id,
+            health,
             Engine(ranks.model, engine, ranks),
+            Guides(tokenizer.folder, ranks.model.spec),
             ranks,
             network,
             inbox,
@@ -74,12 +82,17 @@ def run_worker(
         sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # or each full collection would walk all of torch, and hold up a step
-        network.start(inbox.put, worker.status)
+        network.start(inbox.put, health.status)
         _log.info("worker %s is ready at %s", info.id, address)
-        try:
+
+        def drain(*_: object) -> None:
+            signal.signal(signal.SIGTERM, _stop)
+            inbox.put(Drain())
+
+        with contextlib.suppress(SystemExit):
+            signal.signal(signal.SIGTERM, drain)
             worker.run()
-        except SystemExit:
-            network.stop()
+        network.stop()
     os._exit(0)  # the threads that move KV may be inside torch, which an orderly exit would abort
 
 

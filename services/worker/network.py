@@ -6,16 +6,16 @@ import os
 import threading
 from collections.abc import Callable
 
-import msgspec
 import uvloop
+from msgspec.structs import replace
 
-from baton.proto.control import Cancel, Ended, Generate, Lend, Report, Status
+from baton.proto.control import Ended, Generate, Lend, Report, Status
 from baton.proto.directory import Tier, WorkerInfo
 from baton.proto.secret import GuardedSocket
 from baton.services.directory import Publisher
 from baton.services.link import Listener, WorkerLink
 from baton.services.settings import ClusterSettings
-from baton.services.worker.control import ControlServer
+from baton.services.worker.control import ControlServer, ToEngine
 
 _SWEEP_SECONDS = 1.0
 _LEAVE_SECONDS = 2.0
@@ -30,14 +30,13 @@ class Network:
         self._socket, self._info, self._cluster = socket, info, cluster
         self._links: dict[str, WorkerLink] = {}
         self._loop = uvloop.new_event_loop()
-        self._stopping = asyncio.Event()
+        self._started, self._stopping = threading.Event(), asyncio.Event()
 
-    def start(
-        self, submit: Callable[[Generate | Lend | Cancel], None], status: Callable[[], Status]
-    ) -> None:
+    def start(self, submit: Callable[[ToEngine], None], status: Callable[[], Status]) -> None:
         self._submit, self._status = submit, status
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
+        self._started.wait(_LEAVE_SECONDS)
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
@@ -66,6 +65,7 @@ class Network:
     async def _serve(self) -> None:
         self._control = ControlServer(self._socket, self._submit, self._full_status)
         self._publisher = Publisher(self._cluster.redis_url, self._info)
+        self._started.set()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in (self._control.serve(), self._sweep())]
             async with self._publisher:
@@ -77,9 +77,7 @@ class Network:
         status = self._status()
         dropped = status.load.dropped_frames + self._control.dropped_frames
         state = "stopping" if self._stopping.is_set() else status.state
-        return Status(
-            status.worker, state, msgspec.structs.replace(status.load, dropped_frames=dropped)
-        )
+        return replace(status, state=state, load=replace(status.load, dropped_frames=dropped))
 
     def _fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
         try:

@@ -147,6 +147,9 @@ class HandOver(Pull):
         output.job = self._job.id
         self._first_outputs.append(output)
         if self._has_tokens:  # all or none, so that the choices can still be drawn together here
+            seq, first = self._seq, self._first_outputs[0]
+            first.stages, seq.stages = seq.stages | (first.stages or {}), {}
+            seq.stage_start = time.monotonic()
             self._worker.emit(self._first_outputs)
             if self._job.open and self._is_complete():
                 self.give_up()
@@ -166,13 +169,12 @@ class HandOver(Pull):
 
 
 class Borrow(Pull):
-    """The source sends what it has cached of the prompt."""
+    """The source sends what it has of the tokens: a cached prefix, or a request that is moving."""
 
     computes = False
 
     def __init__(self, worker: "Worker", seq: Sequence, source: str) -> None:
-        size = worker.engine.pool.block_size
-        super().__init__(worker, seq, source, (len(seq.tokens) - 1) // size * size)
+        super().__init__(worker, seq, source, len(seq.tokens) - 1)
         self._promised = self._end
 
     def note_reply(self, reply: Output | Ended) -> None:
@@ -185,7 +187,7 @@ class Borrow(Pull):
             self.give_up()
 
     def _request(self, here: Destination) -> Lend:
-        return Lend(self._attempt, self._seq.tokens[: self._end], here)
+        return Lend(self._attempt, self._seq.tokens[: self._end], here, self._seq.params.cache_salt)
 
     def _is_complete(self) -> bool:
         return self._arrived >= self._promised

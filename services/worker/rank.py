@@ -28,7 +28,7 @@ from baton.models.parallel import Shard
 from baton.proto.codec import Decoder, encode
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Command, Event, Expect
-from baton.proto.steps import Moves, StepPlan
+from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.logs import set_up_logging
 from baton.services.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import listen
@@ -76,6 +76,8 @@ class LocalRank:
         runner = self.model.runner
         if isinstance(command, StepPlan):
             runner.launch(command)
+        elif isinstance(command, Steering):
+            runner.steer(command)
         elif isinstance(command, Moves):
             runner.move(command)
         else:
@@ -109,7 +111,8 @@ def _join_ranks(setup: RankSetup, shard: Shard) -> EngineConfig:
 
 
 def _follow(pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first rank decides when to stop
+    for number in (signal.SIGINT, signal.SIGTERM):  # the first rank decides when to stop
+        signal.signal(number, signal.SIG_IGN)
     setup = msgspec.msgpack.decode(pipe.recv_bytes(), type=RankSetup)
     set_up_logging("warning" if setup.cluster.log_level == "info" else setup.cluster.log_level)
     commands: SimpleQueue[Command] = SimpleQueue()

@@ -14,11 +14,11 @@ from typing import Self
 
 import msgspec
 
-from baton.engine.runner import PendingStep
+from baton.engine.pending import PendingStep
 from baton.proto.codec import Decoder, encode
 from baton.proto.kv import Endpoint
 from baton.proto.ranks import Command, Event, TransferCommand
-from baton.proto.steps import Moves, StepPlan
+from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.launcher.processes import python_module
 from baton.services.worker.rank import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
 
@@ -82,10 +82,13 @@ class Ranks:
         self._broadcast(plan)
         return self.model.runner.launch(plan)
 
+    def steer(self, steering: Steering) -> None:
+        self.tell(steering)
+
     def move(self, moves: Moves) -> None:
         self.tell(moves)
 
-    def tell(self, command: Moves | TransferCommand) -> None:
+    def tell(self, command: Steering | Moves | TransferCommand) -> None:
         self._broadcast(command)
         self._own.obey(command)
 

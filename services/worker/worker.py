@@ -1,25 +1,47 @@
 """The engine's thread: it takes jobs and news from one queue, and advances the engine."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from baton.engine.engine import Engine
+from baton.engine.guidance.guide import Guide
+from baton.engine.guidance.guides import Guides, needs_guide
 from baton.engine.rate import Rate
-from baton.proto.control import Cancel, Ended, ErrorKind, Generate, Lend, Output, Report, Status
-from baton.proto.hashing import chain_hashes, chain_root
+from baton.engine.sequence import Sequence
+from baton.proto.control import (
+    Cancel,
+    Drain,
+    Ended,
+    ErrorKind,
+    Generate,
+    Lend,
+    Output,
+    Report,
+    SetRole,
+)
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
+from baton.services.worker.control import ToEngine
+from baton.services.worker.health import Health
 from baton.services.worker.network import Network
 from baton.services.worker.pull import Borrow, HandOver, Pull, Quarantine
 from baton.services.worker.push import Push
 from baton.services.worker.ranks import Ranks
 
-STALL_SECONDS = 30.0
 _TICK_SECONDS = 0.02  # between two looks at deadlines and load, while there is work
 _IDLE_SECONDS = 0.25
+_COMPILING_THREADS = 2
 
-# From clients, from the sources of hand-overs, and from the ranks.
-News = Generate | Lend | Cancel | Output | Ended | Event
+
+@dataclass(frozen=True)
+class Compiled:
+    seq: Sequence
+    guide: Future[Guide]
+
+
+# From clients, from the sources of transfers, from the ranks, and from the compiling threads.
+News = ToEngine | Output | Ended | Event | Compiled
 
 
 @dataclass
@@ -34,8 +56,9 @@ class Job:
 class Worker:
     def __init__(
         self,
-        name: str,
+        health: Health,
         engine: Engine,
+        guides: Guides,
         ranks: Ranks,
         network: Network,
         inbox: SimpleQueue[News],
@@ -51,19 +74,17 @@ class Worker:
         self.pulls: dict[int, Pull] = {}
         self.quarantines: dict[int, Quarantine] = {}
         self.transfer_rate = Rate()
-        self._name, self._max_waiting = name, max_waiting
+        self._health, self._guides, self._max_waiting = health, guides, max_waiting
+        self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
+        self._compiling = 0
         self._jobs: dict[int, Job] = {}
         self._report = Report()
         self._bytes_received = self._dropped_frames = 0
         self._tick()
 
-    def status(self) -> Status:
-        """From any thread."""
-        stalled = time.monotonic() - self._ticked > STALL_SECONDS
-        return Status(self._name, "stalled" if stalled else "ready", self._load)
-
     def run(self) -> None:
-        while True:
+        """Until it has drained."""
+        while not self._health.drained:
             while not self.inbox.empty():
                 self._take(self.inbox.get())
             self._flush()
@@ -72,8 +93,12 @@ class Worker:
                 if seq.hands_over and (push := self._jobs[seq.job].push):
                     push.send(seq.blocks, seq.computed + seq.fed)
             self.emit(outputs or [])
+            while self.engine.failures:
+                failed, why = self.engine.failures.popitem()
+                if job := self._jobs.get(failed):
+                    self.end(job, "invalid", why)
             self._flush()
-            if outputs is None or time.monotonic() - self._ticked > _TICK_SECONDS:
+            if outputs is None or time.monotonic() - self._health.updated > _TICK_SECONDS:
                 self._tick()
             if outputs is None:
                 self._wait()
@@ -129,9 +154,15 @@ class Worker:
                 self._note_sent(self._jobs[news.job], news)
             case Dropped():
                 self._dropped_frames += 1
+            case Compiled():
+                self._note_compiled(news)
+            case Drain():
+                self._health.drain()
+            case SetRole():
+                self._health.set_role(news.role)
 
     def _accept(self, request: Generate) -> None:
-        if self.engine.roster.queued >= self._max_waiting:
+        if self.engine.roster.queued + self._compiling >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices))
@@ -143,15 +174,29 @@ class Worker:
         elif request.prefix_from and not seq.scores_prompt:
             seq.source = job.pull = Borrow(self, seq, request.prefix_from)
         self._jobs[job.id] = job
-        self.engine.roster.add(seq)
+        if needs_guide(request.params):
+            self._compiling += 1
+            future = self._compiler.submit(self._guides.make, request.params, seq.stop_ids)
+            future.add_done_callback(lambda guide: self.inbox.put(Compiled(seq, guide)))
+        else:
+            self.engine.roster.add(seq)
+
+    def _note_compiled(self, compiled: Compiled) -> None:
+        self._compiling -= 1
+        if (job := self._jobs.get(compiled.seq.job)) is None:
+            return
+        if error := compiled.guide.exception():
+            self.end(job, "invalid", str(error))
+        else:
+            compiled.seq.guide = compiled.guide.result()
+            self.engine.roster.add(compiled.seq)
 
     def _lend(self, request: Lend) -> None:
-        pool, push = self.engine.pool, Push(self, request.job, request.destination)
-        hashes = chain_hashes(chain_root(self.fingerprint), request.tokens)
-        blocks = pool.find(hashes, len(request.tokens) // pool.block_size)
-        ending = Ended(request.job, sent_tokens=len(blocks) * pool.block_size)
+        push = Push(self, request.job, request.destination)
+        blocks, count = self.engine.find_kv(request.tokens, request.cache_salt)
+        ending = Ended(request.job, sent_tokens=count)
         job = self._jobs[request.job] = Job(request.job, set(), push=push, ending=ending)
-        push.send(blocks, ending.sent_tokens)
+        push.send(blocks, count)
         self._retire(job)
 
     def _note_sent(self, job: Job, sent: Sent) -> None:
@@ -188,7 +233,7 @@ class Worker:
         load.blocks_quarantined = sum(len(each.blocks) for each in self.quarantines.values())
         load.kv_bytes_received, load.dropped_frames = self._bytes_received, self._dropped_frames
         load.transfer_rate = self.transfer_rate.value
-        self._load, self._ticked = load, time.monotonic()
+        self._health.update(load, busy=bool(self._jobs))
 
     def _wait(self) -> None:
         try:

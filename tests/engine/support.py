@@ -4,20 +4,31 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import pytest
+import torch
+
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
+from baton.engine.guidance.guides import needs_guide
 from baton.engine.startup import load_model
 from baton.models.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams
 
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+    ),
+]
+
 
 class Late:
     """A step that never looks ended, so that the host runs ahead on a CPU as it does on a GPU."""
 
     def __init__(self, pending):
-        self.result = pending.result
+        self.result, self.drafts = pending.result, pending.drafts
 
     def ready(self):
         return False
@@ -65,10 +76,13 @@ class Answer:
             self.logprobs += output.logprobs or []
 
 
-def generate(engine, *requests):
+def generate(engine, *requests, guides=None):
     answers = [Answer() for _ in requests]
     for job, fields in enumerate(requests):
-        engine.roster.add(engine.sequence_for(Generate(job=job, **fields)))
+        seq = engine.sequence_for(Generate(job=job, **fields))
+        if needs_guide(seq.params):
+            seq.guide = guides.make(seq.params, seq.stop_ids)
+        engine.roster.add(seq)
     while (outputs := engine.advance()) is not None:
         for output in outputs:
             answers[output.job].add(output)

@@ -133,3 +133,11 @@ def test_stop_tokens_wait_for_min_tokens(tiny_model, expected):
 def test_what_cannot_be_served_is_refused(tiny_model, fields, named):
     with pytest.raises(ValueError, match=named):
         make_engine(tiny_model).sequence_for(Generate(job=1, **fields))
+
+
+def test_a_salt_keeps_prefixes_apart(tiny_model):
+    engine = make_engine(tiny_model)
+    answers = [
+        generate(engine, request(PROMPTS[5], 1, cache_salt=s))[0] for s in ("a", "b", "", "a")
+    ]
+    assert [answer.outputs[0].cached_tokens for answer in answers] == [0, 0, 0, 32]

@@ -162,7 +162,10 @@ class World:
             job=job,
             choice=0,
             forks=rng.choice([(), (), (1, 2)]),
-            params=SamplingParams(max_tokens=max_tokens),
+            params=SamplingParams(
+                max_tokens=max_tokens, priority=(priority := rng.choice([0, 0, -1, 1]))
+            ),
+            turn=job + 4 * priority,
             tokens=prompt.copy(),
             prompt_length=len(prompt),
             stop_ids=(STOP,),

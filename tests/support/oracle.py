@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 
 @functools.cache
@@ -19,9 +19,9 @@ def reference_logits(model, tokens):
 @torch.inference_mode()
 def greedy_tokens(model, prompt, count):
     """The next `count` greedy tokens, going on past EOS."""
-    tokens, cache, new = [], None, prompt
-    for _ in range(count):
-        result = reference_model(str(model))(torch.tensor([new]), past_key_values=cache)
-        cache, new = result.past_key_values, [int(result.logits[0, -1].argmax())]
-        tokens += new
-    return tokens
+    config = GenerationConfig(
+        max_new_tokens=count, do_sample=False, eos_token_id=-1, pad_token_id=0
+    )
+    ids = torch.tensor([prompt])
+    output = reference_model(str(model)).generate(ids, config, attention_mask=torch.ones_like(ids))
+    return output[0, len(prompt) :].tolist()

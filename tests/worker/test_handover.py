@@ -12,6 +12,7 @@ from baton.proto.codec import encode
 from baton.proto.control import Generate
 from baton.proto.kv import Destination, Endpoint
 from tests.engine.support import random_prompt, request
+from tests.kv_transfer.ranks import needs_nixl
 from tests.support.cluster import wait_for
 from tests.support.oracle import greedy_tokens
 from tests.worker.support import (
@@ -26,7 +27,11 @@ from tests.worker.support import (
     tokens_of,
 )
 
-CONNECTORS = ["zmq"]
+CONNECTORS = [
+    "zmq",
+    pytest.param("shm", marks=pytest.mark.slow),
+    pytest.param("nixl", marks=[pytest.mark.slow, needs_nixl]),
+]
 TOKEN_BYTES = 7 * 2 * 2 * 16 * 4  # layers, planes, heads, head_dim, float32
 PEER_TIMEOUT = ("--peer-timeout", "1.5")
 # One token a step makes a prompt last long enough to be disturbed.
@@ -247,3 +252,34 @@ def test_a_cached_prefix_is_borrowed_as_far_as_it_goes(cluster):
     assert unknown == greedy_tokens(cluster.model, other, 2)
     assert grown["kv_bytes_received"] == 64 * TOKEN_BYTES
     assert grown["prefill_tokens"] == len(second) - 64 + len(other)
+
+
+def test_a_running_request_moves_with_all_its_kv(cluster):
+    prompt = fresh(21)
+
+    async def scenario():
+        async with Client(cluster.prefill) as old, Client(cluster.decode) as new:
+            old.submit(request(prompt, 480))
+            await old.until(lambda _: old.tokens)
+            so_far = old.tokens
+            new.submit(
+                request(prompt, 480, output=so_far) | {"prefix_from": address_of(cluster.prefill)}
+            )
+            await new.until(lambda _: new.tokens)
+            old.link.cancel(old.job)
+            await new.result()
+            return so_far + new.tokens
+
+    with growth(cluster, cluster.decode) as grown:
+        assert asyncio.run(scenario()) == greedy_tokens(cluster.model, prompt, 480)
+    assert grown["prefill_tokens"] == 0
+
+
+def test_a_grammar_crosses_the_hand_over_and_a_bad_one_is_refused(cluster):
+    fields = {"temperature": 1.0, "ignore_eos": False}
+    good, bad = (request([1, 2], 9, grammar=g, **fields) for g in ("start: /[ab]{5}/", "start: x"))
+    ended, tokens = run_job(cluster.decode, good, source=cluster.prefill)
+    assert (ended.error, len(tokens)) == (None, 6)
+    assert tokens == run_job(cluster.prefill, good)[1]
+    ended, tokens = run_job(cluster.decode, bad, source=cluster.prefill)
+    assert (ended.error, tokens) == ("invalid", [])

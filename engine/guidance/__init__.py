@@ -1,0 +1,1 @@
+"""What steers sampling from the host: grammars, bans and logits processors."""

@@ -1,0 +1,51 @@
+"""Makes each request's guide. Compiling a grammar may take a second, so do it off the engine."""
+
+import functools
+from pathlib import Path
+
+from llguidance import LLMatcher, LLTokenizer
+
+from baton.engine.guidance.guide import Guide, mask_of
+from baton.models.spec import ModelSpec
+from baton.proto.sampling import SamplingParams
+
+_CACHED_GRAMMARS = 64
+
+
+def needs_guide(params: SamplingParams) -> bool:
+    return params.grammar is not None or params.allowed_token_ids is not None or bool(params.bans)
+
+
+class Guides:
+    def __init__(self, tokenizer_folder: Path, spec: ModelSpec) -> None:
+        self._vocab_size = spec.vocab_size
+        self._compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
+        self._tokenizer: LLTokenizer | str
+        try:
+            text, eos = _tokenizer_json(tokenizer_folder), list(spec.eos_ids) or None
+            self._tokenizer = LLTokenizer(text, n_vocab=spec.vocab_size, eos_token=eos)
+        except Exception as error:  # such a model still serves everything else
+            self._tokenizer = f"grammars do not work with this tokenizer: {error}"
+
+    def make(self, params: SamplingParams, stop_ids: tuple[int, ...]) -> Guide:
+        """Raises ValueError if the grammar is not valid."""
+        matcher = None if params.grammar is None else self._compile(params.grammar).deep_copy()
+        allowed = mask_of(params.allowed_token_ids, self._vocab_size)
+        return Guide(allowed, params.bans, stop_ids, matcher)
+
+    def _compile_anew(self, grammar: str) -> LLMatcher:
+        if isinstance(self._tokenizer, str):
+            raise ValueError(self._tokenizer)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # the first mask is the slowest, and copies profit from it
+        if matcher.is_error():
+            raise ValueError(f"the grammar is not valid: {matcher.get_error()[:300]}")
+        return matcher
+
+
+def _tokenizer_json(folder: Path) -> str:
+    if (folder / "tokenizer.json").exists():
+        return (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
+    from transformers import AutoTokenizer
+
+    return str(AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str())

@@ -1,0 +1,76 @@
+"""The host tier, and KV in fp8."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
+from tests.support.checkpoints import save_tiny_llama
+from tests.support.oracle import greedy_tokens, reference_logits
+
+BLOCK_GB = 16 * 2 * 2 * 2 * 16 * 4 / 1e9  # tokens, layers, planes, heads, head_dim, float32
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_evicted_blocks_come_back_from_the_host_until_it_is_full(tiny_model, device):
+    engine = make_engine(tiny_model, device=device, num_blocks=3, host_cache_gb=4.5 * BLOCK_GB)
+    prompts = [random_prompt(33, seed) for seed in range(4)]
+
+    def cached(index):
+        (answer,) = generate(engine, request(prompts[index], 6))
+        assert answer.tokens == greedy_tokens(tiny_model, prompts[index], 6)
+        return answer.outputs[0].cached_tokens
+
+    assert [cached(index) for index in (0, 1, 0, 1)] == [0, 0, 32, 32]
+    assert sorted(engine.pool.take_changes().values()) == ["device"] * 2 + ["host"] * 2
+    assert [cached(index) for index in (2, 3, 0)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_preempted_request_resumes_from_the_host(tiny_model, device):
+    prompts = [random_prompt(10, seed) for seed in range(2)]
+
+    def computed(host_cache_gb):
+        engine = make_engine(tiny_model, device=device, num_blocks=14, host_cache_gb=host_cache_gb)
+        answers = generate(engine, *(request(prompt, 210) for prompt in prompts))
+        assert [a.tokens for a in answers] == [greedy_tokens(tiny_model, p, 210) for p in prompts]
+        assert engine.load().preemptions == 1
+        return engine.load().prefill_tokens - 20
+
+    assert computed(0.01) <= 16 < 100 < computed(0)
+
+
+def logprob_error(model, device, **settings):
+    prompt = random_prompt(200, 0)
+    engine = make_engine(model, device=device, num_blocks=32, max_num_batched_tokens=64, **settings)
+    scores = generate(engine, request(prompt, 1, prompt_logprobs=0))[0].outputs[0].prompt_logprobs
+    exact = reference_logits(model, prompt).log_softmax(-1)[range(199), prompt[1:]]
+    error = (torch.tensor([score.value for score in scores]) - exact).abs().mean().item()
+    return error, engine.model.runner.rank.cache.block_bytes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fp8_halves_the_memory_and_rounds_a_little(tiny_model, device):
+    _, full = logprob_error(tiny_model, device, dtype="float16")
+    error, half = logprob_error(tiny_model, device, dtype="float16", kv_cache_dtype="fp8")
+    assert half * 2 == full
+    assert 0.005 < error < 0.1
+
+
+@pytest.mark.parametrize(
+    "names", [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale",)], ids=str
+)
+def test_fp8_uses_the_checkpoints_scales(tmp_path, names):
+    """The same model as ever, but with keys and values far beyond what fp8 holds."""
+    file = save_tiny_llama(tmp_path) / "model.safetensors"
+    weights = load_file(file)
+    for name in weights:
+        if "self_attn" in name:
+            weights[name] *= 1000 if "k_proj" in name or "v_proj" in name else 1 / 1000
+    save_file(weights, file, {"format": "pt"})
+    assert logprob_error(tmp_path, "cpu", kv_cache_dtype="fp8")[0] > 0.3
+
+    for layer in range(2):
+        weights |= {f"model.layers.{layer}.self_attn.{n}": torch.tensor(13.7) for n in names}
+    save_file(weights, file, {"format": "pt"})
+    assert logprob_error(tmp_path, "cpu", kv_cache_dtype="fp8")[0] < 0.1

@@ -1,0 +1,46 @@
+"""Urgent requests go first, and the others are not starved."""
+
+import pytest
+
+from baton.engine import engine as engine_module
+from baton.proto.control import Generate
+from tests.engine.support import make_engine, random_prompt, request
+from tests.support.oracle import greedy_tokens
+
+
+def finishing_order(engine, first, *later):
+    """`later` arrive when `first` has some tokens."""
+    order, tokens = [], []
+    engine.roster.add(engine.sequence_for(Generate(job=0, **first)))
+    while (outputs := engine.advance()) is not None:
+        tokens += [token for output in outputs if output.job == 0 for token in output.tokens]
+        order += [output.job for output in outputs if output.finish]
+        if len(tokens) >= 5 and later:
+            for job, fields in enumerate(later, 1):
+                engine.roster.add(engine.sequence_for(Generate(job=job, **fields)))
+            later = ()
+    assert tokens == greedy_tokens(engine.folder, first["prompt"], first["params"].max_tokens)
+    return order
+
+
+@pytest.fixture(params=[{"max_num_seqs": 1}, {"num_blocks": 6}], ids=["no row", "no blocks"])
+def engine(request, tiny_model):
+    engine = make_engine(tiny_model, **request.param)
+    engine.folder = tiny_model
+    return engine
+
+
+def prompt_with(seed, priority):
+    return request(random_prompt(50, seed), 40, priority=priority)
+
+
+def test_an_urgent_request_preempts_and_equals_keep_their_order(engine):
+    later = [prompt_with(1, 0), prompt_with(2, 3), prompt_with(3, -2)]
+    assert finishing_order(engine, prompt_with(0, 0), *later) == [3, 0, 1, 2]
+    assert engine.load().preemptions == 1
+
+
+def test_waiting_long_enough_outweighs_priority(engine, monkeypatch):
+    monkeypatch.setattr(engine_module, "SECONDS_A_PRIORITY", 1e-6)
+    assert finishing_order(engine, prompt_with(0, 3), prompt_with(1, -2)) == [0, 1]
+    assert engine.load().preemptions == 0
