@@ -4,5 +4,6 @@ from baton.services.router.errors import ServingError
 from baton.services.router.generation import Generation
 from baton.services.router.member import WorkerView
 from baton.services.router.router import ModelLimits, Router
+from baton.services.router.trace import Trace
 
-__all__ = ["Generation", "ModelLimits", "Router", "ServingError", "WorkerView"]
+__all__ = ["Generation", "ModelLimits", "Router", "ServingError", "Trace", "WorkerView"]

@@ -26,6 +26,7 @@ class Demand:
     tokens: int  # those that need KV: the prompt, and any output so far
     new_tokens: int  # the most that a choice may still add
     choices: int = 1
+    priority: int = 0  # lower goes first
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,17 +1,18 @@
 """Gives the policy what it needs to know, and books the work that it assigns."""
 
 import random
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.proto.hashing import HASH_TOKENS, chain_hashes, chain_root
 from baton.services.directory import Directory, Match
-from baton.services.router.costs import Candidate, Demand
+from baton.services.router.costs import Demand
 from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.member import Member, Work
-from baton.services.router.policy import Policy, Route
+from baton.services.router.policy import Policy, Route, choose_refuge
 
 SHORTLIST = 6
 
@@ -29,7 +30,7 @@ class Prefix:
         return self.chains.get(member.info.fingerprint, [])
 
     def match(self, member: Member) -> Match:
-        return self.matches.get(member.info.id, _NO_MATCH)
+        return self.matches.get(member.id, _NO_MATCH)
 
 
 @dataclass(frozen=True)
@@ -45,20 +46,24 @@ class Booking:
     """One job's share of its workers' load, from routing until `release`."""
 
     def __init__(
-        self, route: Route, members: dict[str, Member], chain: list[bytes], decode: Work
+        self, route: Route, members: dict[str, Member], demand: Demand, prefix: Prefix
     ) -> None:
         self.route, self.worker = route, members[route.worker]
         self.source = members[route.source or route.worker]  # it computes the prompt
         self.lender = members[route.lender] if route.lender else None
         self.prefilling = True
-        self._chain, self._decode = chain, decode
+        self._chain = prefix.chain(self.worker)
+        new_tokens = demand.tokens - self.worker.on_device(self._chain, prefix.match(self.worker))
+        self._decode = Work(sequences=demand.choices, held_tokens=new_tokens)
         self._prefill = Work(queued_tokens=route.computed_tokens)
         self.source.add_work(self._prefill)
-        self.worker.add_work(decode)
-        self.source.coming.add(chain)
+        self.worker.add_work(self._decode)
+        self.worker.backlog.add(self, demand.priority, time.monotonic())
+        self.source.coming.add(self._chain)
 
     def prefilled(self) -> None:
         self._end_prefill()
+        self.worker.backlog.note_start(self.worker.sequences)
         for member in {self.worker, self.source}:
             member.fresh.add_briefly(self._chain)
 
@@ -77,54 +82,60 @@ class Booking:
     def _end_prefill(self) -> None:
         self.prefilling = False
         self.source.add_work(self._prefill, -1)
+        self.worker.backlog.remove(self, time.monotonic())
         self.source.coming.remove(self._chain)
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, directory: Directory, policy: Policy) -> None:
+    def __init__(
+        self, fleet: Fleet, directory: Directory, policy: Policy, max_queue_seconds: float
+    ) -> None:
         self._fleet, self._directory, self._policy = fleet, directory, policy
+        self._max_queue_seconds = max_queue_seconds
 
-    async def look_up(self, prompt: list[int]) -> Prefix:
+    async def look_up(self, prompt: list[int], salt: str) -> Prefix:
         if len(self._fleet.members) < 2 or not self._policy.uses_prefixes:
             return Prefix()
         fingerprints = {kind[0].info.fingerprint for kind in self._fleet.kinds}
-        chains = {each: chain_hashes(chain_root(each), prompt) for each in fingerprints}
+        chains = {each: chain_hashes(chain_root(each, salt), prompt) for each in fingerprints}
         return Prefix(chains, await self._directory.matches(list(chains.values())))
 
     def book(self, demand: Demand, prefix: Prefix, history: History) -> Booking:
         refusals = Counter(
             name for route in history.refused_by for name in (route.worker, route.source)
         )
+        # A request that has been let in is seen through, however long the queues are.
+        limit, now = 0 if history.lost_by else self._max_queue_seconds, time.monotonic()
 
-        def weigh(members: list[Member]) -> tuple[Route | None, dict[str, Candidate]]:
-            candidates = {
-                m.info.id: m.candidate(prefix.chain(m), prefix.match(m), refusals[m.info.id])
+        def is_full(member: Member) -> bool:
+            return limit > 0 and member.backlog.exceeds(limit, demand.priority, now)
+
+        def choose(members: list[Member]) -> Route | None:
+            candidates = [
+                m.candidate(prefix.chain(m), prefix.match(m), refusals[m.id] + is_full(m))
                 for m in members
-            }
-            return self._policy.choose(demand, list(candidates.values())), candidates
+            ]
+            return self._policy.choose(demand, candidates)
 
         kinds = self._fleet.kinds
         if self._policy.uses_prefixes:
             kinds = [_shortlist(kind, prefix) for kind in kinds]
         # A worker that lost the job may be failing and still look alive, so it is the last resort.
-        trusted = [
-            m for kind in kinds for m in kind if m.alive and m.info.id not in history.lost_by
-        ]
-        route, candidates = weigh(trusted)
-        if route is None:
-            route, candidates = weigh(self._fleet.live())
+        trusted = [m for kind in kinds for m in kind if m.alive and m.id not in history.lost_by]
+        route = choose(trusted) or choose(self._fleet.live())
         if route is None:
             length = demand.tokens + demand.new_tokens
-            which = f" with a context of {length} tokens" if candidates else ""
+            which = f" with a context of {length} tokens" if self._fleet.live() else ""
             raise ServingError("unavailable", f"no worker{which} is available")
-        if route in history.refused_by:
+        if route in history.refused_by or is_full(self._fleet.members[route.worker]):
             raise ServingError("busy", "the workers' queues are full")
-
         self._policy.note(route)
-        members = self._fleet.members
-        held_tokens = demand.tokens - candidates[route.worker].on_device
-        decode = Work(sequences=demand.choices, held_tokens=held_tokens)
-        return Booking(route, members, prefix.chain(members[route.worker]), decode)
+        return Booking(route, self._fleet.members, demand, prefix)
+
+    def book_move(self, demand: Demand, prefix: Prefix, old: Member) -> Booking | None:
+        candidates = [member.candidate([], _NO_MATCH, 0) for member in self._fleet.live()]
+        route = choose_refuge(demand, old.info, candidates)
+        return Booking(route, self._fleet.members, demand, prefix) if route else None
 
 
 def _shortlist(kind: list[Member], prefix: Prefix) -> list[Member]:

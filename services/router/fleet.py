@@ -27,14 +27,12 @@ class Fleet:
         ids = {info.id for info in listed}
         self._ignored &= ids
         for info in listed:
-            if info.id in self.members:
-                self.members[info.id].info = info
-            elif info.id not in self._ignored:
+            if info.id not in self.members and info.id not in self._ignored:
                 self._admit(info)
         for member in [each for each in self.members.values() if each.gone]:
-            if member.info.id not in ids:
-                _log.info("%s worker %s has left", member.info.role, member.info.id)
-                self.members.pop(member.info.id).link.close()
+            if member.id not in ids:
+                _log.info("%s worker %s has left", member.info.role, member.id)
+                self.members.pop(member.id).link.close()
         kinds = defaultdict(list)
         for member in self.members.values():
             info = member.info

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Self
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from baton.services.link import new_job_id
 from baton.services.router.costs import Demand
 from baton.services.router.dispatch import Booking, Dispatcher, History, Prefix
 from baton.services.router.errors import ServingError
+from baton.services.router.trace import Trace
 
 # Bounded, so that a request that crashes its worker cannot go through the whole fleet.
 # An attempt that gave a good run of tokens was probably not what killed its worker.
@@ -21,6 +23,8 @@ MAX_FRUITLESS_LOSSES = 3
 FRUITFUL_TOKENS = 32
 MAX_LOSSES = 8
 MAX_REFUSALS = 3
+MOVE_SECONDS = 5.0  # the longest that a stream pauses for a move
+MOVE_RETRY_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
 
@@ -29,10 +33,21 @@ _log = logging.getLogger(__name__)
 class _Job:
     """One attempt at some of the choices."""
 
-    choices: tuple[int, ...]
+    choices: list[int]  # less those that have moved away
     booking: Booking
     history: History
     start: int  # the output tokens that each of them had before it
+    next_move: float = 0  # the earliest time to try one
+
+
+@dataclass
+class _Move:
+    """A choice on its way from a draining worker, which goes on with it in case the move fails."""
+
+    old_job: int
+    new_job: int
+    deadline: float
+    withheld: list[Output] = field(default_factory=list)
 
 
 class Generation:
@@ -49,6 +64,7 @@ class Generation:
         # Both are set before the first outputs are yielded.
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] | None = None
+        self.trace = Trace()
         self._started = False
 
         self._dispatcher = dispatcher
@@ -57,14 +73,17 @@ class Generation:
         self._prefix = Prefix()
         self._open: dict[int, list[int]] = {choice: [] for choice in range(n)}  # tokens so far
         self._jobs: dict[int, _Job] = {}
+        self._moves: dict[int, _Move] = {}  # by choice
         self._unread: list[Output] = []
         self._error: ServingError | None = None
         self._news = asyncio.Event()
 
     async def __aenter__(self) -> Self:
+        began = time.monotonic()
         if self._params.prompt_logprobs is None:  # those are computed whatever is cached
-            self._prefix = await self._dispatcher.look_up(self._prompt)
-        self._submit(tuple(self._open), History())
+            self._prefix = await self._dispatcher.look_up(self._prompt, self._params.cache_salt)
+        self._submit(list(self._open), History())
+        self.trace.routing_seconds = time.monotonic() - began
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -89,66 +108,96 @@ class Generation:
         self._unread = [output for output in self._unread if output.choice != choice]
         if (tokens := self._open.pop(choice, None)) is None:
             return
+        self._moves.pop(choice, None)
         for job_id, job in list(self._jobs.items()):
-            if choice in job.choices and tokens:
-                job.booking.answered(self._prompt, tokens)
-            if not any(each in self._open for each in job.choices):
-                self._drop(job_id)
-            elif choice in job.choices and self._started:
-                job.booking.worker.link.cancel(job_id, choice)
+            if choice in job.choices:
+                if not job.booking.prefilling:
+                    job.booking.answered(self._prompt, tokens)
+                self._cancel_choice(job_id, choice)
         self._news.set()
 
-    def _submit(self, choices: tuple[int, ...], history: History) -> None:
-        """Start a job for choices that all have the same output so far."""
-        output = self._open[choices[0]]
-        demand = Demand(
-            tokens=len(self._prompt) + len(output),
-            new_tokens=self._params.max_tokens - len(output),
+    def _demand(self, choices: list[int]) -> Demand:
+        length = len(self._open[choices[0]])
+        return Demand(
+            tokens=len(self._prompt) + length,
+            new_tokens=self._params.max_tokens - length,
             choices=len(choices),
+            priority=self._params.priority,
         )
-        booking = self._dispatcher.book(demand, self._prefix, history)
+
+    def _submit(self, choices: list[int], history: History) -> None:
+        """Start a job for choices that all have the same output so far."""
+        booking = self._dispatcher.book(self._demand(choices), self._prefix, history)
+        if not self._started:
+            self.trace.route = booking.route
+        self._send(choices, booking, history)
+
+    def _send(self, choices: list[int], booking: Booking, history: History) -> int:
+        output = self._open[choices[0]]
         request = Generate(
             job=new_job_id(),
             prompt=self._prompt,
             params=replace(self._params, prompt_logprobs=None) if self._started else self._params,
             output=output,
-            choices=choices,
+            choices=tuple(choices),
             source=booking.source.info.address if booking.route.source else None,
             prefix_from=booking.lender.info.address if booking.lender else None,
         )
         self._jobs[request.job] = _Job(choices, booking, history, len(output))
+        self.trace.note_workers(booking.route)
         booking.worker.link.submit(request, self._receive)
+        return request.job
 
     def _receive(self, message: Output | Ended) -> None:
-        job = self._jobs[message.job]
         if isinstance(message, Ended):
             self._recover(message)
             return
-        tokens = self._open.get(message.choice)
+        job, choice = self._jobs[message.job], message.choice
+        if choice not in job.choices:
+            return
+        move = self._moves.get(choice)
+        if move and message.job == move.old_job:
+            self._withhold(move, message)
+            return
+        tokens = self._open.get(choice)
         if tokens is not None and message.position != len(tokens):
             self._recover(Ended(message.job, "lost", "some of its tokens did not arrive"))
             return
-        if job.booking.prefilling and message.choice == job.choices[0]:
+        if move:
+            self._complete_move(choice)
+        if job.booking.prefilling and choice == job.choices[0]:
             self._note_first_output(job, message)
+        if message.stages and choice == 0:
+            self.trace.add_stages(message.stages)
         if tokens is not None:
             tokens += message.tokens
             self._unread.append(message)
             if message.finish is not None:
-                job.booking.answered(self._prompt, self._open.pop(message.choice))
+                job.booking.answered(self._prompt, self._open.pop(choice))
+            # A job's first token may come from its source, ahead of the KV.
+            elif job.booking.worker.draining and message.position > job.start:
+                self._begin_move(message.job, choice)
         self._news.set()
 
     def _note_first_output(self, job: _Job, output: Output) -> None:
         job.booking.prefilled()
         # If the job has to continue elsewhere, this is the place to get the prompt's KV.
         length = len(self._prompt)
-        self._prefix.matches[job.booking.source.info.id] = Match(length, length)
+        self._prefix.matches[job.booking.source.id] = Match(length, length)
         if not self._started:
-            self._started = True
+            self._started, self.trace.route = True, job.booking.route
             self.cached_tokens = output.cached_tokens or 0
             self.prompt_logprobs = output.prompt_logprobs
 
     def _recover(self, ended: Ended) -> None:
         """A job is over. Continue those of its choices that are not."""
+        for choice, move in list(self._moves.items()):
+            if ended.job == move.new_job:
+                self._abandon_move(choice)
+                return
+            if ended.job == move.old_job:  # the new worker computes what it could not fetch
+                del self._moves[choice]
+                self._jobs[ended.job].choices.remove(choice)
         job = self._drop(ended.job)
         self._news.set()
         if not self._started:
@@ -159,15 +208,53 @@ class Generation:
         choices = [choice for choice in job.choices if choice in self._open]
         if not choices:
             return
-        fresh = tuple(choice for choice in choices if not self._open[choice])
-        groups = [(choice,) for choice in choices if self._open[choice]]
+        fresh = [choice for choice in choices if not self._open[choice]]
+        groups = [[choice] for choice in choices if self._open[choice]]
         try:
             history = _with_failure(job, ended, max(len(self._open[c]) for c in choices))
             for group in [fresh, *groups] if fresh else groups:
                 self._submit(group, history)
+            self.trace.failovers += ended.error != "busy"
         except ServingError as error:
             self._error = error
             self._close()
+
+    def _begin_move(self, job_id: int, choice: int) -> None:
+        job, now = self._jobs[job_id], time.monotonic()
+        if now < job.next_move or job.booking.prefilling:
+            return
+        demand = self._demand([choice])
+        if booking := self._dispatcher.book_move(demand, self._prefix, job.booking.worker):
+            new_job = self._send([choice], booking, job.history)
+            self._moves[choice] = _Move(job_id, new_job, now + MOVE_SECONDS)
+        else:
+            job.next_move = now + MOVE_RETRY_SECONDS
+
+    def _withhold(self, move: _Move, output: Output) -> None:
+        move.withheld.append(output)
+        if output.finish or time.monotonic() > move.deadline:
+            self._abandon_move(output.choice)
+
+    def _complete_move(self, choice: int) -> None:
+        old_job = self._moves.pop(choice).old_job
+        self._jobs[old_job].choices.remove(choice)
+        self._cancel_choice(old_job, choice)
+        self.trace.migrations += 1
+
+    def _abandon_move(self, choice: int) -> None:
+        move = self._moves.pop(choice)
+        self._drop(move.new_job)
+        self._jobs[move.old_job].next_move = time.monotonic() + MOVE_RETRY_SECONDS
+        for output in move.withheld:
+            if move.old_job in self._jobs:  # a gap among them ends it
+                self._receive(output)
+
+    def _cancel_choice(self, job_id: int, choice: int) -> None:
+        job = self._jobs[job_id]
+        if not any(each in self._open for each in job.choices):
+            self._drop(job_id)
+        elif self._started:
+            job.booking.worker.link.cancel(job_id, choice)
 
     def _drop(self, job_id: int) -> _Job:
         job = self._jobs.pop(job_id)
@@ -179,6 +266,7 @@ class Generation:
         for job_id in list(self._jobs):
             self._drop(job_id)
         self._open.clear()
+        self._moves.clear()
         self._news.set()
 
 

@@ -13,6 +13,7 @@ from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import HASH_TOKENS
 from baton.services.directory import Match
 from baton.services.link import WorkerLink
+from baton.services.router.backlog import Backlog
 from baton.services.router.costs import Candidate
 
 INDEX_LAG_SECONDS = 1.0  # the longest that a cached block is expected to take to reach the index
@@ -21,7 +22,7 @@ INDEX_LAG_SECONDS = 1.0  # the longest that a cached block is expected to take t
 @dataclass(frozen=True)
 class WorkerView:
     info: WorkerInfo
-    state: str  # ready, stalled, stopping or unreachable
+    state: str  # ready, draining, stalled, stopping or unreachable
     load: Load
 
 
@@ -61,7 +62,7 @@ class Prefixes:
 
 class Member:
     def __init__(self, info: WorkerInfo, peer_timeout: float, secret: str | None) -> None:
-        self.info = info
+        self.id, self._info = info.id, info
         self.link = WorkerLink(info.address, peer_timeout, secret)
         # A status is up to a ping old, which is too old for a burst. So it is used only for the
         # work of other gateways: what it shows beyond this gateway's own work at that moment.
@@ -69,18 +70,35 @@ class Member:
         self._others = Work()
         self._counted: Status | None = None
         self._load = Load()
+        self.backlog = Backlog()
         self.coming = Prefixes()  # that it has been sent to compute
         self.fresh = Prefixes()  # that it has just cached
+
+    @property
+    def info(self) -> WorkerInfo:
+        """With the role that the worker itself last named."""
+        if (status := self.status) and status.role and status.role != self._info.role:
+            self._info = replace(self._info, role=status.role)
+        return self._info
 
     @property
     def status(self) -> Status | None:
         """The last one, unless another incarnation now answers at this address."""
         status = self.link.status
-        return status if status is not None and status.worker == self.info.id else None
+        return status if status is not None and status.worker == self.id else None
 
     @property
     def alive(self) -> bool:
         return self.link.alive and self.status is not None
+
+    @property
+    def draining(self) -> bool:
+        return (status := self.link.status) is not None and status.state == "draining"
+
+    @property
+    def sequences(self) -> int:
+        """Those of this gateway."""
+        return self._own.sequences
 
     @property
     def gone(self) -> bool:
@@ -99,12 +117,12 @@ class Member:
     def candidate(self, chain: list[bytes], listed: Match, refusals: int) -> Candidate:
         self._count_status()
         own, others, load = self._own, self._others, self._load
-        fresh = self.fresh.tokens_of(chain)
+        on_device = self.on_device(chain, listed)
         pool_tokens = load.blocks_total * self.info.block_size
         return Candidate(
             info=self.info,
-            on_device=max(listed.on_device, fresh),
-            cached_tokens=max(listed.tokens, fresh),
+            on_device=on_device,
+            cached_tokens=max(listed.tokens, on_device),
             coming_tokens=self.coming.tokens_of(chain),
             queued_tokens=own.queued_tokens + others.queued_tokens,
             sequences=own.sequences + others.sequences,
@@ -113,6 +131,9 @@ class Member:
             transfer_rate=load.transfer_rate,
             refusals=refusals,
         )
+
+    def on_device(self, chain: list[bytes], listed: Match) -> int:
+        return max(listed.on_device, self.fresh.tokens_of(chain))
 
     def add_work(self, work: Work, sign: int = 1) -> None:
         self._count_status()

@@ -2,13 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
+from baton.proto.directory import WorkerInfo
 from baton.services.router.costs import HAND_OVER_SECONDS, Candidate, Costs, Demand, Prefill
 from baton.services.settings import Routing
 
 LOCAL_MARGIN = 2.0  # how many times quicker a prefill on a decode worker must be
 RECENT_JOBS = 16  # for each worker: over about this many jobs, stored tokens count as recent
+GROWTH_BLOCKS = 4  # of room that a moving sequence needs beyond its tokens
 _FORGOTTEN_TOKENS = 0.01
+
+# prefix: the computing worker has part of the prompt. fetch: it gets one from the lender. load:
+# neither. local: a decode worker computes the prompt. drain: the job is moving.
+Reason = Literal["prefix", "fetch", "load", "local", "drain", "least-load", "round-robin"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +23,7 @@ class Route:
     worker: str  # gets the job and streams its tokens
     source: str | None = None  # computes the prompt for it
     lender: str | None = field(default=None, compare=False)  # has a prefix worth fetching first
+    reason: Reason = field(default="load", compare=False)
     # Of the worker that computes the prompt: the tokens that it lacks, and that it cannot fetch.
     stored_tokens: int = field(default=0, compare=False)
     computed_tokens: int = field(default=0, compare=False)
@@ -51,6 +59,7 @@ class Policy:
             worker.info.id,
             None if prefill.worker is worker else prefill.worker.info.id,
             prefill.lender.info.id if prefill.lender else None,
+            self._reason(demand, prefill),
             prefill.stored,
             prefill.computed,
         )
@@ -92,6 +101,15 @@ class Policy:
         if all(each.info.role == "prefill" for each in able):
             yield from ((each.worker, each) for each in prefills.values())
 
+    def _reason(self, demand: Demand, prefill: Prefill) -> Reason:
+        if self._routing != "ttft":
+            return self._routing
+        if prefill.worker.info.role == "decode":
+            return "local"
+        if prefill.lender:
+            return "fetch"
+        return "prefix" if prefill.stored < demand.tokens else "load"
+
     def _is_short(self, demand: Demand, worker: Candidate) -> bool:
         return max(demand.tokens - worker.cached_tokens, 1) < (self._local_below or 0)
 
@@ -117,6 +135,21 @@ class Policy:
             cost += costs.hand_over(prefill.worker, worker)
         needed = demand.tokens - worker.on_device + demand.choices * worker.info.block_size
         return refusals, max(needed - worker.free_tokens, 0), cost
+
+
+def choose_refuge(demand: Demand, old: WorkerInfo, candidates: Sequence[Candidate]) -> Route | None:
+    """Where a running sequence can go with its KV. None if it fits nowhere."""
+    fitting = [
+        each
+        for each in candidates
+        if each.info.fingerprint == old.fingerprint
+        and each.info.max_model_len >= demand.tokens + demand.new_tokens
+        and each.free_tokens >= demand.tokens + GROWTH_BLOCKS * each.info.block_size
+    ]
+    if not fitting:
+        return None
+    best = min(fitting, key=lambda each: (each.info.role == "prefill", each.sequences))
+    return Route(best.info.id, None, old.id, "drain")
 
 
 def _clearly_quicker(local: Prefill, remote: Prefill) -> bool:

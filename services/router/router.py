@@ -1,9 +1,11 @@
 """The router as a gateway sees it."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+from baton.proto.control import Drain, Role, SetRole, Status
 from baton.proto.sampling import SamplingParams
 from baton.services.directory import Directory
 from baton.services.router.dispatch import Dispatcher
@@ -15,6 +17,8 @@ from baton.services.router.policy import Policy
 from baton.services.settings import ClusterSettings, Routing
 
 POLL_SECONDS = 0.5
+COMMAND_SECONDS = 5.0
+RESEND_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,12 @@ class Router:
         local_prefill_below: int | None,
         initial_workers: int,
         routing: Routing = "ttft",
+        max_queue_seconds: float = 0,
     ) -> None:
         self._directory = Directory(cluster.redis_url)
         self._fleet = Fleet(config_digest, cluster.peer_timeout, cluster.secret())
         policy = Policy(routing, local_prefill_below)
-        self._dispatcher = Dispatcher(self._fleet, self._directory, policy)
+        self._dispatcher = Dispatcher(self._fleet, self._directory, policy, max_queue_seconds)
         self._workers_needed = max(initial_workers, 1)
 
     async def __aenter__(self) -> Self:
@@ -70,6 +75,27 @@ class Router:
 
     def generate(self, prompt: list[int], params: SamplingParams, n: int) -> Generation:
         return Generation(self._dispatcher, prompt, params, n)
+
+    async def drain(self, worker_id: str) -> None:
+        """Returns when the worker has begun to drain. Raises KeyError for an unknown id."""
+        await self._command(worker_id, Drain(), lambda s: s.state in ("draining", "stopping"))
+
+    async def set_role(self, worker_id: str, role: Role) -> None:
+        """Returns when the worker has the role. Raises KeyError for an unknown id."""
+        await self._command(worker_id, SetRole(role), lambda status: status.role == role)
+
+    async def _command(
+        self, worker_id: str, message: Drain | SetRole, is_done: Callable[[Status], bool]
+    ) -> None:
+        member = self._fleet.members[worker_id]
+        for _ in range(round(COMMAND_SECONDS / RESEND_SECONDS)):
+            if member.status and is_done(member.status):
+                return
+            if member.gone or worker_id not in self._fleet.members:
+                break
+            member.link.command(message)
+            await asyncio.sleep(RESEND_SECONDS)
+        raise ServingError("unavailable", f"worker {worker_id} does not answer")
 
     async def _follow_members(self) -> None:
         while True:

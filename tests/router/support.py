@@ -8,7 +8,18 @@ import zmq
 import zmq.asyncio
 
 from baton.proto.codec import PROTOCOL_VERSION, Decoder, encode
-from baton.proto.control import Cancel, Ended, Load, Output, Ping, Report, Status, ToWorker
+from baton.proto.control import (
+    Cancel,
+    Drain,
+    Ended,
+    Load,
+    Output,
+    Ping,
+    Report,
+    SetRole,
+    Status,
+    ToWorker,
+)
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import chain_hashes, chain_root
 from baton.services.directory import Publisher
@@ -54,7 +65,7 @@ class Puppet:
         self.info = worker_info(name, role, address=self._socket.last_endpoint.decode(), **fields)
         self.publisher = Publisher(redis_url, self.info)
         self.load = Load(blocks_total=10_000)
-        self.state = "ready"
+        self.state, self.role = "ready", role
         self.mute = False
         self.refusal = None  # an error kind with which to end every new job
         self.requests, self.cancels = [], []
@@ -94,11 +105,15 @@ class Puppet:
             message = decoder.decode(frame)
             if isinstance(message, Ping):
                 unknown = [job for job in message.jobs if job not in self.clients]
-                status = Status(self.info.id, self.state, self.load, unknown)
+                status = Status(self.info.id, self.state, self.load, unknown, self.role)
                 if not self.mute:
                     await self._socket.send_multipart([client, encode(status)])
             elif isinstance(message, Cancel):
                 self.cancels.append(message)
+            elif isinstance(message, Drain):
+                self.state = "draining"
+            elif isinstance(message, SetRole):
+                self.role = message.role
             else:
                 self.requests.append(message)
                 self.clients[message.job] = client
