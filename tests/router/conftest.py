@@ -1,6 +1,9 @@
 import pytest
 
+from baton.services import link
+from baton.services.router import router as router_module
 from tests.router.fleet import PEER_TIMEOUT, replenish
+from tests.router.stage import Stage
 from tests.support.cluster import Cluster
 
 
@@ -20,3 +23,12 @@ def cluster(shared_cluster):
     replenish(shared_cluster)
     yield shared_cluster
     shared_cluster.wait_idle()
+
+
+@pytest.fixture
+async def stage(redis_url, monkeypatch):
+    monkeypatch.setattr(link, "PING_SECONDS", 0.02)
+    monkeypatch.setattr(router_module, "POLL_SECONDS", 0.02)
+    async with Stage(redis_url) as stage:
+        await stage.start()
+        yield stage

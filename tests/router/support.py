@@ -40,8 +40,8 @@ def worker_info(name, role="both", **fields):
     return WorkerInfo(id=name, role=role, **defaults | fields)
 
 
-def chain(tokens, fingerprint="weights"):
-    return chain_hashes(chain_root(fingerprint), list(tokens))
+def chain(tokens, fingerprint="weights", salt=""):
+    return chain_hashes(chain_root(fingerprint, salt), list(tokens))
 
 
 async def eventually(read, expected=True, seconds=15):
@@ -58,13 +58,13 @@ async def eventually(read, expected=True, seconds=15):
 class Puppet:
     """Speaks the control protocol on a real socket. It answers pings, and nothing else unasked."""
 
-    def __init__(self, redis_url, name, role, address="tcp://127.0.0.1:*", **fields):
+    def __init__(self, redis_url, name, role, address="tcp://127.0.0.1:*", load=None, **fields):
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
         self._socket.linger = 0
         self._socket.bind(address)
         self.info = worker_info(name, role, address=self._socket.last_endpoint.decode(), **fields)
         self.publisher = Publisher(redis_url, self.info)
-        self.load = Load(blocks_total=10_000)
+        self.load = load or Load(blocks_total=10_000)
         self.state, self.role = "ready", role
         self.mute = False
         self.refusal = None  # an error kind with which to end every new job

@@ -8,79 +8,20 @@ from redis import Redis
 
 from baton.proto.control import Cancel, Load
 from baton.proto.sampling import Logprob, SamplingParams
-from baton.services import link
 from baton.services.directory import Directory, publisher
-from baton.services.router import ModelLimits, Router, ServingError, member
-from baton.services.router import router as router_module
+from baton.services.router import ModelLimits, ServingError, member
 from baton.services.router.generation import (
     FRUITFUL_TOKENS,
     MAX_FRUITLESS_LOSSES,
     MAX_LOSSES,
     MAX_REFUSALS,
 )
-from baton.services.settings import ClusterSettings
-from tests.router.support import Puppet, chain, eventually
+from tests.router.stage import PROMPT, failure, read_all
+from tests.router.support import chain, eventually
 
 pytestmark = pytest.mark.anyio
 
-PROMPT = list(range(320))
 LOGPROBS = [Logprob(-1.0, [], [])]
-
-
-class Stage(contextlib.AsyncExitStack):
-    def __init__(self, redis_url):
-        super().__init__()
-        self.redis_url = redis_url
-
-    async def start(self, initial_workers=1):
-        cluster = ClusterSettings(redis_url=self.redis_url, peer_timeout=0.5)
-        self.router = await self.enter_async_context(
-            Router(
-                cluster,
-                config_digest="config",
-                local_prefill_below=0,
-                initial_workers=initial_workers,
-            )
-        )
-
-    async def add(self, name, role, wait=True, **fields):
-        puppet = await self.enter_async_context(Puppet(self.redis_url, name, role, **fields))
-        if wait:
-            await eventually(lambda: self.states().get(name), "ready")
-        return puppet
-
-    async def generate(self, prompt=PROMPT, n=1, max_tokens=10, **fields):
-        params = SamplingParams(max_tokens=max_tokens, **fields)
-        return await self.enter_async_context(self.router.generate(prompt, params, n))
-
-    def states(self):
-        return {view.info.id: view.state for view in self.router.workers()}
-
-
-@pytest.fixture
-async def stage(redis_url, monkeypatch):
-    monkeypatch.setattr(link, "PING_SECONDS", 0.02)
-    monkeypatch.setattr(router_module, "POLL_SECONDS", 0.02)
-    async with Stage(redis_url) as stage:
-        await stage.start()
-        yield stage
-
-
-async def read_all(generation):
-    tokens = {}
-    async with asyncio.timeout(15):
-        async for outputs in generation:
-            assert outputs
-            for output in outputs:
-                assert output.position == len(tokens.setdefault(output.choice, []))
-                tokens[output.choice] += output.tokens
-    return tokens
-
-
-async def failure(generation):
-    with pytest.raises(ServingError) as caught:
-        await read_all(generation)
-    return caught.value
 
 
 async def test_a_request_goes_to_the_decode_worker_and_names_its_source(stage):
@@ -334,3 +275,69 @@ async def test_workers_that_cannot_be_used_are_logged_once(stage, caplog):
     await asyncio.sleep(0.1)
     assert stage.states() == {"good": "ready"}
     assert caplog.text.count("another config.json") == caplog.text.count("protocol 99") == 1
+
+
+async def test_a_salt_keeps_prefixes_apart(stage):
+    await stage.add("p", "prefill")
+    decode = await stage.add("d", "decode")
+    decode.publisher.record(dict.fromkeys(chain(PROMPT, salt="a"), "device"))
+    async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
+        await eventually(lambda: directory.matches([chain(PROMPT, salt="a")]), {"d": (320, 320)})
+    for salt, lender in [("", None), ("b", None), ("a", decode.info.address)]:
+        async with stage.router.generate(PROMPT, SamplingParams(max_tokens=9, cache_salt=salt), 1):
+            assert (await decode.next_request()).prefix_from == lender
+
+
+async def test_the_trace_follows_a_request_across_workers(stage):
+    await stage.add("p", "prefill")
+    first = await stage.add("d1", "decode")
+    generation = await stage.generate()
+    second = await stage.add("d2", "decode")
+    request = await first.next_request()
+    await first.emit(request, 0, [1], stages={"queue": 1, "compute": 2})
+    await first.end(request, "lost")
+    await second.emit(await second.next_request(), 1, [2], finish="stop", stages={"compute": 4})
+    await read_all(generation)
+    trace = generation.trace
+    assert (trace.route.worker, trace.route.source, trace.route.reason) == ("d1", "p", "load")
+    assert (trace.workers, trace.stages) == (["p", "d1", "d2"], {"queue": 1, "compute": 6})
+    assert (trace.failovers, trace.migrations) == (1, 0)
+    assert trace.routing_seconds > 0
+
+
+async def test_a_new_role_counts_before_redis_lists_it(stage):
+    first, second = await stage.add("first", "prefill"), await stage.add("second", "decode")
+    await stage.router.set_role("first", "decode")
+    await stage.router.set_role("second", "prefill")
+    await asyncio.sleep(0.1)  # Redis, which has the old roles, is read again
+    assert [view.info.role for view in stage.router.workers()] == ["decode", "prefill"]
+    await stage.generate()
+    assert (await first.next_request()).source == second.info.address
+
+    with pytest.raises(KeyError):
+        await stage.router.drain("third")
+    first.mute = True
+    with pytest.raises(ServingError, match="first does not answer"):
+        await stage.router.drain("first")
+
+
+async def test_a_standing_queue_refuses_newcomers_but_no_urgent_or_begun_request(stage):
+    await stage.start(max_queue_seconds=1)
+    worker = await stage.add("w", "both")
+    await stage.generate()
+    begun = await worker.next_request()
+    await worker.emit(begun, 0, [1])
+    for _ in range(20):
+        await stage.generate()
+    await asyncio.sleep(0.3)
+    with pytest.raises(ServingError, match="queues are full"):
+        await stage.generate()
+    await stage.generate(priority=-1)
+    await worker.end(begun, "lost")
+    await eventually(lambda: (len(worker.requests), worker.requests[-1].output), (23, [1]))
+
+    other = await stage.add("other", "both")
+    other.load = Load(blocks_total=10_000, running=99)
+    await eventually(lambda: stage.router.workers()[0].load.running, 99)
+    await stage.generate()
+    await other.next_request()
