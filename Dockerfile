@@ -10,7 +10,7 @@ RUN if [ "$TORCH" = cuda ]; then \
     fi
 RUN python3 -m venv /opt/baton \
     && useradd --create-home --uid 1000 baton \
-    && install -d -o baton -g baton /cache/huggingface /cache/triton
+    && install -d -o baton -g baton /cache/huggingface /cache/triton /secret
 ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1
 
 # The dependencies get a layer of their own, which a change to the source leaves alone.
@@ -23,7 +23,9 @@ print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], se
         > requirements.txt \
     && sh deploy/install.sh "$TORCH" python --requirement requirements.txt
 COPY . /src
-RUN pip install --no-deps /src
+# Such as rdma.
+ARG EXTRAS
+RUN pip install --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}"
 
 USER 1000
 WORKDIR /home/baton

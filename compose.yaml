@@ -5,6 +5,7 @@ x-baton: &baton
   pull_policy: never # the gateway's build makes it
   init: true
   restart: unless-stopped
+  stop_grace_period: 45s # a drain takes up to 30
   depends_on:
     redis: { condition: service_healthy }
   env_file:
@@ -12,6 +13,8 @@ x-baton: &baton
   environment:
     BATON_REDIS_URL: redis://redis:6379
     BATON_THREADS: ${BATON_THREADS:-2} # no container knows how many others share its cores
+    BATON_CLUSTER_SECRET_FILE: /secret/cluster # the first service to start makes it
+    BATON_CLUSTER_SECRET:
     BATON_API_KEY:
     BATON_ADMIN_KEY:
     HF_TOKEN:
@@ -19,6 +22,7 @@ x-baton: &baton
   volumes:
     - ${MODEL_CACHE:-models}:/cache/huggingface
     - triton:/cache/triton
+    - secret:/secret
 
 x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
 
@@ -56,4 +60,5 @@ services:
 
 volumes:
   models:
+  secret:
   triton:

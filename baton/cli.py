@@ -64,7 +64,7 @@ def _root(
     options(ClusterSettings, "Cluster", omit=["redis_url"]),
     options(GatewaySettings, "Gateway", omit=["initial_workers", "reuse_port"]),
     options(WorkerSettings, "Worker", omit=ADDRESS),
-    options(EngineConfig, "Engine"),
+    options(EngineConfig, "Engine", omit=["gpus"]),
 )
 def _up(model: Model, **values: Any) -> None:
     from baton.services.launcher.main import run_cluster
@@ -97,6 +97,7 @@ def _up(model: Model, **values: Any) -> None:
 )
 def _gateway(model: Model, **values: Any) -> None:
     cluster, settings = build(ClusterSettings, values), build(GatewaySettings, values)
+    cluster.check_listening(settings.host)
     set_up_logging(cluster.log_level)
 
     from baton.services.gateway.main import run_gateway
@@ -117,6 +118,7 @@ _WORKER_OPTIONS = (
 def _worker(context: typer.Context, model: Model, **values: Any) -> None:
     cluster, settings = build(ClusterSettings, values), build(WorkerSettings, values)
     engine = build(EngineConfig, values)
+    cluster.check_listening(settings.host)
     set_up_logging(cluster.log_level)
 
     from baton.services.worker.main import run_worker

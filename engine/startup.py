@@ -54,16 +54,17 @@ class LoadedModel:
     costs: StepCosts | None  # measured only where they decide how much to draft
 
 
-def choose_device(name: str, rank: int = 0) -> torch.device:
-    """Ranks take consecutive cards, going round if there are too few."""
+def choose_device(config: EngineConfig, rank: int) -> torch.device:
+    """Without --gpus, ranks take consecutive cards, going round if there are too few."""
+    name = config.device
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     kind, _, index = name.partition(":")
     if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
         raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if (first := int(index or 0)) >= (cards := torch.cuda.device_count()):
-        raise SetupError(f"--device {name} was given, but torch sees {cards} GPUs")
-    return torch.device("cuda", (first + rank) % cards)
+    if (named := max(config.cards or [int(index or 0)])) >= (cards := torch.cuda.device_count()):
+        raise SetupError(f"cuda:{named} was asked for, but torch sees {cards} GPUs")
+    return torch.device("cuda", config.cards[rank] if config.cards else (named + rank) % cards)
 
 
 @torch.inference_mode()
@@ -74,7 +75,7 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
     if context > spec.context:
         raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
     installed()  # a broken logits processor is refused before anything is loaded
-    device = choose_device(config.device, shard.rank)
+    device = choose_device(config, shard.rank)
     gpu = device.type == "cuda"
     if config.threads:
         torch.set_num_threads(config.threads)

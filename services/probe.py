@@ -5,11 +5,14 @@ URL is a gateway's http[s]://HOST:PORT/ready, or a worker's tcp://HOST:PORT.
 
 import asyncio
 import http.client
+import os
 import ssl
 import sys
 from urllib.parse import urlsplit
 
+from baton.services.flags import build, variable
 from baton.services.link import WorkerLink
+from baton.services.settings import ClusterSettings
 
 SECONDS = 3.0
 
@@ -32,7 +35,11 @@ def gateway_is_ready(url: str) -> bool:
 
 
 async def worker_is_ready(address: str) -> bool:
-    link = WorkerLink(address, SECONDS)
+    names = ("cluster_secret", "cluster_secret_file")
+    cluster = build(
+        ClusterSettings, {name: os.environ.get(variable(name)) or None for name in names}
+    )
+    link = WorkerLink(address, SECONDS, cluster.secret())
     try:
         while link.status is None and not link.silent:  # noqa: ASYNC110 (a link has no event)
             await asyncio.sleep(0.02)

@@ -1,6 +1,6 @@
 """Divides one host's cores and cards among its workers. No I/O."""
 
-from collections import defaultdict
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,58 +23,110 @@ class WorkerPlan:
     engine: EngineConfig
     own_share: bool = False  # --gpu-memory-utilization was given for this role, so is not divided
 
+    @property
+    def ranks(self) -> int:
+        return self.engine.tensor_parallel_size
+
+    @property
+    def placement(self) -> str:
+        engine = self.engine
+        where = f"cards {engine.gpus} (memory share {engine.gpu_memory_utilization:.2f}), "
+        return f"{where if engine.gpus else ''}TP {self.ranks}, CPU threads {engine.threads}"
+
     def with_engine(self, **changes: Any) -> "WorkerPlan":
         return replace(self, engine=replace(self.engine, **changes))
 
 
 def share_cores(workers: Sequence[WorkerPlan], cores: int) -> list[WorkerPlan]:
-    """Deal out the cores that no --threads has claimed, any odd ones to the last workers."""
+    """Deal the cores that no --threads has claimed to the ranks, any odd ones to the last."""
     left = cores - sum(worker.engine.threads or 0 for worker in workers)
-    unset = sum(worker.engine.threads is None for worker in workers)
+    unset = sum(worker.ranks for worker in workers if worker.engine.threads is None)
     planned = []
     for worker in workers:
         if worker.engine.threads is None:
-            threads = max(1, left // unset)
-            left, unset = left - threads, unset - 1
+            threads = max(1, left // unset) * worker.ranks
+            left, unset = left - threads, unset - worker.ranks
             worker = worker.with_engine(threads=threads)
         planned.append(worker)
     return planned
 
 
+def deal_cards(workers: Sequence[WorkerPlan], count: int) -> list[WorkerPlan]:
+    """Give each worker on a GPU its --gpus. Cards are shared if there is one, or if told to."""
+    if not count:  # the workers take the CPU, or say that they cannot
+        return list(workers)
+    chosen = [_chosen_cards(worker, count) for worker in workers]
+    free = [card for card in range(count) if not any(card in cards for cards in chosen)]
+    open_to = [
+        index
+        for index, worker in enumerate(workers)
+        if worker.engine.device in ("auto", "cuda") and not chosen[index]
+    ]
+    needed = sum(workers[index].ranks for index in open_to)
+    if count == 1:
+        free = [0] * needed
+    if needed > len(free):
+        raise SetupError(
+            f"the workers need {needed} cards, one a rank, and {len(free)} of {count} are free: "
+            'start fewer, or say which cards they share, as in --decode-args "--gpus 1"'
+        )
+    # The widest go first, so that their ranks get aligned neighbours, which are linked best.
+    for index in sorted(open_to, key=lambda index: -workers[index].ranks):
+        chosen[index], free = free[: workers[index].ranks], free[workers[index].ranks :]
+    return [
+        worker.with_engine(
+            device="auto" if worker.engine.device == "auto" else "cuda",
+            gpus=",".join(map(str, cards)),
+        )
+        if cards
+        else worker
+        for worker, cards in zip(workers, chosen, strict=True)
+    ]
+
+
+def _chosen_cards(worker: WorkerPlan, count: int) -> list[int]:
+    named = re.fullmatch(r"cuda:([0-9]+)", worker.engine.device)
+    cards = [int(named[1])] if named else worker.engine.cards
+    if cards and max(cards) >= count:
+        raise SetupError(f"there is no cuda:{max(cards)}: the cards are 0 to {count - 1}")
+    return [(cards[0] + rank) % count for rank in range(worker.ranks)] if named else cards
+
+
 def share_cards(
     workers: Sequence[WorkerPlan], weight_bytes: Sequence[int], card_bytes: Sequence[int]
 ) -> list[WorkerPlan]:
-    """Turn the --gpu-memory-utilization of each card into a share for each worker on it."""
-    cards = {f"cuda:{card}": card for card in range(len(card_bytes))}
-    if cards:
-        cards |= {"auto": 0, "cuda": 0}
-    tenants = defaultdict(list)
-    for index, worker in enumerate(workers):
-        if worker.engine.device in cards:  # a worker itself refuses a card that is not there
-            tenants[cards[worker.engine.device]].append(index)
+    """Turn the --gpu-memory-utilization of each card into a share for each worker on it.
 
-    planned = list(workers)
-    for card, indices in tenants.items():
-        shares = {index: workers[index].engine.gpu_memory_utilization for index in indices}
-        sharing = [index for index in indices if not workers[index].own_share]
-        taken = sum(shares[index] for index in indices if index not in sharing)
-        if round(taken, 6) > 1:
-            raise SetupError(f"--gpu-memory-utilization adds up to {taken:g} on cuda:{card}")
-        if not sharing or len(indices) == 1:
-            continue
-        budget = max(0, shares[sharing[0]] - taken) * card_bytes[card]
-        weights = sum(weight_bytes[index] for index in sharing)
-        if weights >= budget:
-            raise SetupError(
-                f"the workers that share cuda:{card} need {weights / GB:.1f} GB for their weights, "
-                f"and --gpu-memory-utilization leaves them {budget / GB:.1f} GB: start one worker "
-                'with --both 1, or move a role to another card: --decode-args "--device cuda:1"'
-            )
-        working = min(WORKING_BYTES, (budget - weights) / len(sharing))  # less on a small card
-        rest = budget - weights - working * len(sharing)
-        parts = sum(KV_PARTS[workers[index].role] for index in sharing)
-        for index in sharing:
-            size = weight_bytes[index] + working + rest * KV_PARTS[workers[index].role] / parts
-            share = size / card_bytes[card]
-            planned[index] = workers[index].with_engine(gpu_memory_utilization=share)
-    return planned
+    The cards have been dealt. A worker takes the same share of all its cards, so the least counts.
+    """
+    shares = [worker.engine.gpu_memory_utilization for worker in workers]
+    for card, size in enumerate(card_bytes):
+        tenants = {i: worker for i, worker in enumerate(workers) if card in worker.engine.cards}
+        if len(tenants) > 1:
+            for index, share in _divide(card, size, tenants, weight_bytes).items():
+                shares[index] = min(shares[index], share)
+    pairs = zip(workers, shares, strict=True)
+    return [worker.with_engine(gpu_memory_utilization=share) for worker, share in pairs]
+
+
+def _divide(
+    card: int, size: int, tenants: dict[int, WorkerPlan], weight_bytes: Sequence[int]
+) -> dict[int, float]:
+    taken = sum(w.engine.gpu_memory_utilization for w in tenants.values() if w.own_share)
+    if round(taken, 6) > 1:
+        raise SetupError(f"--gpu-memory-utilization adds up to {taken:g} on cuda:{card}")
+    if not (sharing := {i: worker for i, worker in tenants.items() if not worker.own_share}):
+        return {}
+    budget = max(0, next(iter(sharing.values())).engine.gpu_memory_utilization - taken) * size
+    ranks = {i: worker.engine.cards.count(card) for i, worker in sharing.items()}
+    weights = {i: weight_bytes[i] * ranks[i] / worker.ranks for i, worker in sharing.items()}
+    if (spare := budget - sum(weights.values())) <= 0:
+        raise SetupError(
+            f"the workers on cuda:{card} need {sum(weights.values()) / GB:.1f} GB for their "
+            f"weights, and --gpu-memory-utilization leaves them {budget / GB:.1f} GB: start one "
+            "worker with --both 1, or use more cards"
+        )
+    working = min(WORKING_BYTES, spare / sum(ranks.values()))  # less on a small card
+    parts = {i: KV_PARTS[worker.role] for i, worker in sharing.items()}
+    part = (spare - working * sum(ranks.values())) / sum(parts.values())
+    return {i: (weights[i] + working * ranks[i] + part * parts[i]) / size for i in sharing}

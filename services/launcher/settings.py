@@ -12,6 +12,8 @@ class LaunchSettings:
     prefill: Annotated[int | None, "Prefill workers. Default: 1, or 0 with --both alone."] = None
     decode: Annotated[int | None, "Decode workers. Default: 1, or 0 with --both alone."] = None
     both: Annotated[int, "Workers that prefill and decode."] = 0
+    prefill_tp: Annotated[int | None, "--tensor-parallel-size of the prefill workers."] = None
+    decode_tp: Annotated[int | None, "--tensor-parallel-size of the decode workers."] = None
     gateways: Annotated[int, "Gateway processes, which share the port."] = 1
     prefill_args: Annotated[str, "Worker flags for the prefill workers alone, in one string."] = ""
     decode_args: Annotated[str, "Worker flags for the decode workers alone, in one string."] = ""
@@ -22,8 +24,9 @@ class LaunchSettings:
         for role, count in self.counts.items():
             if count < 0:
                 raise SetupError(f"--{role} must be at least 0, not {count}")
-        if self.gateways < 1:
-            raise SetupError(f"--gateways must be at least 1, not {self.gateways}")
+        for name in ("prefill_tp", "decode_tp", "gateways"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
         if not any(self.counts.values()):
             raise SetupError("--prefill, --decode and --both are all 0: a cluster needs a worker")
 
@@ -38,4 +41,11 @@ class LaunchSettings:
 
     @property
     def args(self) -> dict[Role, str]:
-        return {"prefill": self.prefill_args, "decode": self.decode_args, "both": self.both_args}
+        def size(tp: int | None) -> str:
+            return f"--tensor-parallel-size {tp} " if tp else ""
+
+        return {
+            "prefill": size(self.prefill_tp) + self.prefill_args,
+            "decode": size(self.decode_tp) + self.decode_args,
+            "both": self.both_args,
+        }

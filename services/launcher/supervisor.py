@@ -37,10 +37,12 @@ class Child:
         self._relay.start()
 
     def restart_delay(self) -> float | None:
-        """None if it was told to stop, or has used up its restarts."""
+        """None if it has used up its restarts. A clean exit, as after a drain, uses none."""
+        if self.process.returncode == 0:
+            return 0
         if time.monotonic() - self._started > STABLE_SECONDS:
             self._restarts = 0
-        if self.process.returncode == 0 or self._restarts == len(RESTART_DELAYS):
+        if self._restarts == len(RESTART_DELAYS):
             return None
         self._restarts += 1
         return RESTART_DELAYS[self._restarts - 1]
@@ -73,24 +75,30 @@ class Child:
 class Supervisor:
     """Leaving it stops every child: first by asking, then at a deadline or a second signal."""
 
+    def __init__(self, drain_seconds: float = 0) -> None:
+        self._drain_seconds = drain_seconds
+
     def __enter__(self) -> Self:
         self._group = ProcessGroup()
         self._children: list[Child] = []
-        self._signals = 0
+        self._signals: list[int] = []
+        self._serving = False
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             numbers.append(signal.SIGHUP)
-        self._handlers = {number: signal.signal(number, self._count_signal) for number in numbers}
+        self._handlers = {number: signal.signal(number, self._note_signal) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
         _log.info("stopping")
         # Workers sign off in Redis, so it must outlast them. It has nothing to save.
         services = [child.process for child in self._children if child.name != "redis"]
+        # SIGTERM lets requests finish, and ends a starting service without a traceback.
+        drain = self._serving and self._signals[:1] == [signal.SIGTERM]
         for process in services:
-            process.terminate()
-        deadline = time.monotonic() + STOP_SECONDS
-        while self._signals < 2 and time.monotonic() < deadline:
+            process.send_signal(signal.SIGINT if self._serving and not drain else signal.SIGTERM)
+        deadline = time.monotonic() + STOP_SECONDS + (self._drain_seconds if drain else 0)
+        while len(self._signals) < 2 and time.monotonic() < deadline:
             if all(process.poll() is not None for process in services):
                 break
             time.sleep(0.02)
@@ -118,6 +126,7 @@ class Supervisor:
 
     def keep_alive(self, *kinds: Sequence[Child]) -> None:
         """Restart children until told to stop, or until none is left of one of the `kinds`."""
+        self._serving = True
         due: dict[Child, float] = {}
         while not self._signals:
             for child in [child for child in self._children if child.process.poll() is not None]:
@@ -126,7 +135,7 @@ class Supervisor:
                         del due[child]
                         child.start(self._group)
                 elif (delay := child.restart_delay()) is not None:
-                    _log.error("%s; restarting it in %g s", child.describe_end(), delay)
+                    _log.warning("%s; restarting it in %g s", child.describe_end(), delay)
                     due[child] = time.monotonic() + delay
                 else:
                     self._children.remove(child)
@@ -135,5 +144,5 @@ class Supervisor:
                     _log.warning("%s; the others serve on without it", child.describe_end())
             time.sleep(0.2)
 
-    def _count_signal(self, *_: object) -> None:
-        self._signals += 1
+    def _note_signal(self, number: int, _: object) -> None:
+        self._signals.append(number)

@@ -89,7 +89,7 @@ class LocalRank:
 def _join_ranks(setup: RankSetup, shard: Shard) -> EngineConfig:
     """Starts the collectives, and returns this rank's share of the worker's cores and memory."""
     config = setup.engine
-    devices = [choose_device(config.device, rank) for rank in range(shard.size)]
+    devices = [choose_device(config, rank) for rank in range(shard.size)]
     device = devices[shard.rank]
     own_cards = device.type == "cuda" and len(set(devices)) == shard.size
     if own_cards:

@@ -3,6 +3,7 @@
 BASE_IMAGE and REDIS_IMAGE name other images to start from.
 """
 
+import json
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -16,63 +17,124 @@ from tests.support.checkpoints import SMOL_135M
 from tests.support.cluster import clean_environment, wait_for
 
 ROOT = Path(__file__).parents[2]
-KEY = "key-of-the-test"
+KEY = "the-key-of-this-test"
+
+pytestmark = pytest.mark.timeout(3600)
+
+
+class Project:
+    def __init__(self, files, **env):
+        self._command = ["docker", "compose", "--project-name", "baton-check"]
+        self._command += ["--project-directory", ".", *(f"--file={name}" for name in files)]
+        self._env = clean_environment(MODEL=SMOL_135M, BATON_API_KEY=KEY, BATON_ADMIN_KEY=KEY) | env
+
+    def __call__(self, *words):
+        command = [*self._command, *words]
+        return subprocess.check_output(command, cwd=ROOT, env=self._env, text=True).strip()
+
+    def up(self, decoders):
+        self("up", "--no-build", "--wait", "--wait-timeout", "600", f"--scale=decode={decoders}")
+        self._url = f"http://{self('port', 'gateway', '8000')}"
+        self._client = openai.OpenAI(base_url=f"{self._url}/v1", api_key=KEY, max_retries=0)
+        wait_for(lambda: len(self.workers("decode")) == decoders)
+
+    def workers(self, role):
+        rows = self._client.get(f"{self._url}/admin/workers", cast_to=object)["workers"]
+        return [row for row in rows if row["role"] == role and row["state"] == "ready"]
+
+    def chat(self, question, tokens=24):
+        stream = self._client.chat.completions.create(
+            model=SMOL_135M,
+            messages=[{"role": "user", "content": question}],
+            temperature=0,
+            max_tokens=tokens,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        return (chunk.choices[0].delta.content or "" for chunk in stream)
+
+    def expect_traffic_everywhere(self):
+        with ThreadPoolExecutor(9) as pool:
+            list(pool.map(list, pool.map(self.chat, [f"Describe {n} cats." for n in range(9)])))
+        wait_for(lambda: all(row["kv_bytes_received"] for row in self.workers("decode")))
+        assert not any(row["prefill_tokens"] for row in self.workers("decode"))
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """Builds the image too. The containers get a copy of the download, so need no network."""
+    given = [name for name in ("BASE_IMAGE", "TORCH_CPU_INDEX") if name in clean_environment()]
+    arguments = [f"--build-arg={name}" for name in given]
+    subprocess.run(["docker", "build", *arguments, "--tag", "baton-serve:cpu", ROOT], check=True)
+    repository = fetch_checkpoint(SMOL_135M, weights=True).folder.parents[1]
+    cache = tmp_path_factory.mktemp("cache")
+    shutil.copytree(repository, cache / "hub" / repository.name, symlinks=True)
+    subprocess.run(["chmod", "-R", "a+rX", cache], check=True)
+    return str(cache)
 
 
 @pytest.fixture
-def compose(tmp_path):
-    # The containers get a copy of this host's download, so they need no network.
-    repository = fetch_checkpoint(SMOL_135M, weights=True).folder.parents[1]
-    cache = tmp_path / "cache"
-    shutil.copytree(repository, cache / "hub" / repository.name, symlinks=True)
-    subprocess.run(["chmod", "-R", "a+rX", cache], check=True)
-    env = clean_environment(
-        MODEL=SMOL_135M,
-        MODEL_CACHE=str(cache),
-        HF_HUB_OFFLINE="1",
-        PUBLISH="127.0.0.1:",  # any free port
-        BATON_THREADS="1",
-        BATON_API_KEY=KEY,
-        BATON_ADMIN_KEY=KEY,
+def project(request, cache, tmp_path):
+    # Short prompts would otherwise be prefilled where they decode.
+    handover = {"services": {"gateway": {"environment": {"BATON_LOCAL_PREFILL_BELOW": "0"}}}}
+    (tmp_path / "handover.json").write_text(json.dumps(handover))
+    env = {"MODEL_CACHE": cache, "HF_HUB_OFFLINE": "1", "BATON_THREADS": "1"}
+    files = ["compose.yaml", *request.param, tmp_path / "handover.json"]
+    project = Project(files, PUBLISH="127.0.0.1:", **env)  # on any free port
+    yield project
+    print(project("logs"))
+    project("down", "--volumes")
+
+
+@pytest.mark.parametrize("project", [[]], indirect=True)
+def test_compose_serves_and_scales(project):
+    project.up(decoders=1)
+    assert project("exec", "-T", "decode", "id", "-u") == "1000"
+    published = project("ps", "--format", "{{.Service}} {{.Ports}}").splitlines()
+    assert [line.split()[0] for line in published if "->" in line] == ["gateway"]
+    assert "Paris" in "".join(project.chat("What is the capital of France?"))
+    project.up(decoders=3)
+    project.expect_traffic_everywhere()
+    assert "over zmq" in project("logs", "prefill")
+
+
+@pytest.mark.parametrize("project", [["deploy/compose.tp.yaml"]], indirect=True)
+def test_ranks_share_memory_and_a_stop_loses_nothing(project):
+    project.up(decoders=2)
+    assert [row["tp"] for row in project.workers("prefill")] == [2]
+    project.expect_traffic_everywhere()
+    assert "over shm" in project("logs", "prefill")
+
+    question = "Tell a long story."
+    expected, stream = "".join(project.chat(question, 200)), project.chat(question, 200)
+    start = next(stream)
+    (busy,) = wait_for(lambda: [row for row in project.workers("decode") if row["running"]])
+    (container,) = (
+        name
+        for name in project("ps", "--quiet", "decode").split()
+        if busy["id"].encode()
+        in subprocess.run(["docker", "logs", name], capture_output=True).stderr
+    )
+    subprocess.run(["docker", "stop", container], check=True)
+    assert start + "".join(stream) == expected
+    assert (
+        json.loads(subprocess.check_output(["docker", "inspect", container]))[0]["State"][
+            "ExitCode"
+        ]
+        == 0
     )
 
-    def compose(*words):
-        command = ["docker", "compose", "--project-name", "baton-check", *words]
-        return subprocess.check_output(command, cwd=ROOT, env=env, text=True).strip()
 
-    arguments = [f"--build-arg={name}" for name in ("BASE_IMAGE", "TORCH_CPU_INDEX") if name in env]
-    subprocess.run(["docker", "build", *arguments, "--tag", "baton-serve:cpu", ROOT], check=True)
-    yield compose
-    print(compose("logs"))
-    compose("down", "--volumes")
-
-
-@pytest.mark.timeout(3600)
-def test_compose_serves_and_scales(compose):
-    up = ["up", "--no-build", "--wait", "--wait-timeout", "600"]
-    compose(*up)
-    assert compose("exec", "-T", "decode", "id", "-u") == "1000"
-    published = compose("ps", "--format", "{{.Service}} {{.Ports}}").splitlines()
-    assert [line.split()[0] for line in published if "->" in line] == ["gateway"]
-    url = f"http://{compose('port', 'gateway', '8000')}"
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
-
-    def decode_workers():
-        rows = client.get(f"{url}/admin/workers", cast_to=object)["workers"]
-        return [row for row in rows if row["role"] == "decode" and row["state"] == "ready"]
-
-    def ask(question):
-        messages = [{"role": "user", "content": question}]
-        return client.chat.completions.create(
-            model=SMOL_135M, messages=messages, temperature=0, max_tokens=24
-        )
-
-    assert "Paris" in ask("What is the capital of France?").choices[0].message.content
-    wait_for(lambda: decode_workers()[0]["kv_bytes_received"])
-
-    compose(*up, "--scale", "decode=3")
-    wait_for(lambda: len(decode_workers()) == 3)
-    with ThreadPoolExecutor(9) as pool:
-        list(pool.map(ask, [f"Tell a long story about {count} cats." for count in range(9)]))
-    wait_for(lambda: all(row["kv_bytes_received"] for row in decode_workers()))
-    assert [row["prefill_tokens"] for row in decode_workers()] == [0, 0, 0]
+@pytest.mark.parametrize(
+    "name", ["compose.gpu.yaml", "deploy/compose.8gpu.yaml", "deploy/compose.rdma.yaml"]
+)
+def test_the_files_for_gpus_are_valid(name):
+    files = [name] if "rdma" in name else ["compose.yaml", name]
+    env = {"BATON_REDIS_URL": "redis://a", "BATON_CLUSTER_SECRET": KEY, "HOST_ADDRESS": "a"}
+    services = json.loads(Project(files, **env)("config", "--format", "json"))["services"]
+    workers = [each for name, each in services.items() if name.startswith(("prefill", "decode"))]
+    assert len(workers) >= 2
+    for worker in workers:
+        assert worker["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+        assert worker["command"][1] == SMOL_135M
+        assert worker["stop_grace_period"] == "45s"

@@ -74,6 +74,17 @@ def test_a_roles_flags_go_over_the_shared_ones(monkeypatch):
     assert (decode.settings, decode.own_share) == (WorkerSettings(max_waiting=2), True)
 
 
+def test_a_roles_tp_goes_over_the_shared_one(monkeypatch):
+    flags = ["--tensor-parallel-size", "2", "--decode-tp", "4", "--both", "1", "--decode", "1"]
+    assert [worker.ranks for worker in up(monkeypatch, *flags)[3]] == [2, 4, 2]
+
+
+@pytest.mark.parametrize("command", ["gateway", "decode"])
+def test_listening_beyond_loopback_needs_a_secret(command):
+    with pytest.raises(SetupError, match="BATON_CLUSTER_SECRET"):
+        CliRunner().invoke(cli.app, [command, "./a", "--host", "0.0.0.0"], catch_exceptions=False)
+
+
 def test_the_gateways_address_is_not_the_workers(monkeypatch):
     _, _, gateway, workers, _ = up(monkeypatch, "--host", "0.0.0.0", BATON_PORT="9000")
     assert (gateway.host, gateway.port) == ("0.0.0.0", 9000)
@@ -85,6 +96,9 @@ def test_the_gateways_address_is_not_the_workers(monkeypatch):
     [
         (["--decode", "-1"], "--decode must be at least 0"),
         (["--prefill", "0", "--decode", "0"], "needs a worker"),
+        (["--prefill-tp", "0"], "--prefill-tp must be at least 1"),
+        (["--decode-args", "--gpus 0-3"], "--gpus takes card numbers"),
+        (["--decode-tp", "2", "--decode-args", "--gpus 0"], "one card for each"),
         (["--decode-args", "--blocks 3"], "in --decode-args: .*--blocks"),
         (["--decode-args", "--port 7000"], "in --decode-args: .*--port"),
         (["--prefill-args", "--num-blocks many"], "in --prefill-args: .*--num-blocks"),

@@ -6,7 +6,7 @@ import pytest
 from baton.engine.config import EngineConfig
 from baton.proto.errors import SetupError
 from baton.services.launcher.host import card_bytes, cgroup_quotas
-from baton.services.launcher.plan import GB, WorkerPlan, share_cards, share_cores
+from baton.services.launcher.plan import GB, WorkerPlan, deal_cards, share_cards, share_cores
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.settings import WorkerSettings
 
@@ -17,6 +17,7 @@ def worker(role="decode", share=None, **engine):
 
 
 def shares(workers, weights=16, cards=(80,)):
+    workers = deal_cards(workers, len(cards))
     planned = share_cards(workers, [weights * GB] * len(workers), [size * GB for size in cards])
     return pytest.approx([plan.engine.gpu_memory_utilization for plan in planned])
 
@@ -81,6 +82,53 @@ def test_card_sizes_come_from_a_stand_in_driver(tmp_path):
     assert card_bytes(str(tmp_path / "absent.so")) == []
 
 
+def wide(tp, role="decode", **engine):
+    return worker(role, tensor_parallel_size=tp, **engine)
+
+
+def test_each_rank_gets_its_part_of_the_cores():
+    assert [plan.engine.threads for plan in share_cores([wide(1), wide(4)], 10)] == [2, 8]
+
+
+@pytest.mark.parametrize(
+    ("workers", "count", "dealt"),
+    [
+        ([wide(2), wide(2), wide(4)], 8, ["4,5", "6,7", "0,1,2,3"]),
+        ([wide(1), wide(1), worker(device="cpu")], 4, ["0", "1", None]),
+        ([wide(1), wide(2)], 1, ["0", "0,0"]),
+        ([wide(2), wide(2, device="cuda:1")], 4, ["0,3", "1,2"]),
+        ([wide(1), wide(1, gpus="1"), wide(1, gpus="1")], 2, ["0", "1", "1"]),
+        ([wide(2), wide(1)], 0, [None, None]),
+    ],
+)
+def test_cards_are_dealt(workers, count, dealt):
+    assert [plan.engine.gpus for plan in deal_cards(workers, count)] == dealt
+
+
+def test_each_rank_takes_its_card(monkeypatch):
+    from baton.engine.startup import choose_device
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    config = EngineConfig(device="cuda", tensor_parallel_size=2, gpus="3, 1")
+    assert [choose_device(config, rank).index for rank in (0, 1)] == [3, 1]
+    with pytest.raises(SetupError, match="cuda:4"):
+        choose_device(EngineConfig(device="cuda", gpus="4"), 0)
+
+
+def test_too_few_cards():
+    with pytest.raises(SetupError, match="need 6 cards, one a rank, and 4 of 4 are free"):
+        deal_cards([wide(2), wide(4)], 4)
+    with pytest.raises(SetupError, match="there is no cuda:4"):
+        deal_cards([wide(2, gpus="3,4")], 4)
+
+
+def test_ranks_on_a_shared_card():
+    # Of 72 GB, weights take 32 and three ranks 12 to work in. The other 28 go 1:4.
+    assert shares([wide(1, "prefill"), wide(2)]) == [25.6 / 80, 46.4 / 80]
+    # On card 1, half of one model and all of the other leave 40 GB for KV.
+    assert shares([wide(2, gpus="0,1"), wide(1, gpus="1")], cards=[80, 80]) == [0.4, 0.5]
+
+
 def test_a_shared_card_gives_most_of_its_kv_to_decoding():
     # Of 72 GB, each has 20 for weights and work, and the other 32 go 1:4.
     assert shares([worker("prefill"), worker()]) == [26.4 / 80, 45.6 / 80]
@@ -91,7 +139,7 @@ def test_a_small_card_is_still_shared():
 
 
 def test_only_workers_on_the_same_card_divide_it():
-    workers = [worker(device=name) for name in ("auto", "cuda:1", "cpu", "cuda:0")]
+    workers = [worker(device=name) for name in ("cuda:0", "cuda:1", "cpu", "cuda:0")]
     assert shares(workers, cards=[80, 80]) == [0.45, 0.9, 0.9, 0.45]
     assert shares(workers, cards=[]) == [0.9] * 4
 

@@ -21,23 +21,31 @@ def shell(name, script):
     return Child(name, ["/bin/sh", "-c", script], {"PATH": "/usr/bin:/bin"})
 
 
-def test_restarts_are_bounded_and_a_clean_exit_gets_none(caplog):
-    children = [shell("failing", "echo error: no memory; exit 3"), shell("drained", "exit 0")]
+def test_restarts_are_bounded(caplog):
     with Supervisor() as running:
-        for child in children:
-            running.start(child)
+        child = running.start(shell("failing", "echo error: no memory; exit 3"))
         with pytest.raises(SetupError, match="failing exited with status 3: no memory; nothing is"):
-            running.keep_alive(children)
-    assert (caplog.text.count("started failing"), caplog.text.count("started drained")) == (3, 1)
-
-
-def test_a_long_life_earns_new_restarts(monkeypatch, caplog):
-    monkeypatch.setattr(supervisor, "STABLE_SECONDS", 0)
-    with Supervisor() as running:
-        child = running.start(shell("worker", "echo >>lives; test $(wc -l <lives) -eq 4"))
-        with pytest.raises(SetupError, match="worker has stopped"):
             running.keep_alive([child])
-    assert caplog.text.count("started worker") == 4
+    assert caplog.text.count("started failing") == 3
+
+
+@pytest.mark.parametrize(("status", "stable_seconds"), [(0, 600), (1, 0)])
+def test_a_drain_or_a_long_life_uses_no_restart(monkeypatch, caplog, status, stable_seconds):
+    monkeypatch.setattr(supervisor, "RESTART_DELAYS", (0,))
+    monkeypatch.setattr(supervisor, "STABLE_SECONDS", stable_seconds)
+    script = f"echo >>lives; test $(wc -l <lives) -eq 3 && kill $PPID; exit {status}"
+    with Supervisor() as running:
+        running.keep_alive([running.start(shell("worker", script))])
+    assert caplog.text.count("started worker") == 3
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM"])
+def test_only_sigterm_waits_for_a_drain(name):
+    traps = "trap 'exit 7' INT; trap 'sleep 0.5; exit 8' TERM"
+    script = f"{traps}; kill -s {name} $PPID; while :; do sleep 0.02; done"
+    with Supervisor(drain_seconds=30) as running:
+        running.keep_alive([child := running.start(shell("worker", script))])
+    assert child.process.returncode == {"INT": 7, "TERM": 8}[name]
 
 
 def test_a_child_that_will_not_stop_is_killed(tmp_path):

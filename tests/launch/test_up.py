@@ -67,8 +67,10 @@ def test_from_the_hub_to_a_streamed_chat_to_ctrl_c(hub, tiny_files, tmp_path):
         assert (rows["prefill"]["blocks_total"], rows["decode"]["blocks_total"]) == (40, 48)
         assert "[decode-0] " in up.log()
         assert KEY not in up.log()
+        secret = children["decode-0"].environ()["BATON_CLUSTER_SECRET"]
         for child in children.values():
             assert KEY not in " ".join(child.cmdline())
+            assert secret not in " ".join(child.cmdline()) + up.log()
             assert {address.ip for address in listening(child)} == {"127.0.0.1"}
 
         text = stream_chat(url, "acme/tiny")
@@ -79,8 +81,6 @@ def test_from_the_hub_to_a_streamed_chat_to_ctrl_c(hub, tiny_files, tmp_path):
             answer = json.loads(subprocess.check_output(curl, shell=True, env=env, timeout=60))
             assert answer["usage"]["completion_tokens"] > 0
 
-        children["prefill-0"].terminate()
-        up.wait_for_log("prefill-0 has stopped; the others serve on")
         children["gateway-0"].kill()
         up.wait_for_log("gateway-0 was killed by signal 9.*restarting it")
         wait_for(lambda: gateway_is_ready(f"{url}/ready"), START_SECONDS)
@@ -139,8 +139,8 @@ def test_gateways_share_the_port_and_a_worker_comes_back(tiny_model, tmp_path, r
             assert two.wait_gone() == 1
             assert "cannot listen" in two.log()
 
-        up.child("both-0").kill()
-        up.wait_for_log(r"(?s)both-0 was killed.*started both-0.*has joined.*has joined")
+        up.child("both-0").terminate()
+        up.wait_for_log(r"(?s)both-0 has stopped.*started both-0.*has joined.*has joined")
         wait_for(lambda: all(gateway_is_ready(f"{url}/ready") for _ in range(20)))
         assert stream_chat(url, str(tiny_model)) == text
 
@@ -158,6 +158,7 @@ def test_a_cluster_that_speaks_https(tiny_model, tmp_path):
         assert "both" in subprocess.check_output([*BATON, "status", url], env=env, text=True)
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_ends_all(tiny_model, tmp_path):
     with Launcher(tmp_path, tiny_model, "--decode-args", "--device cuda:99") as up:
         assert up.wait_gone() == 1
