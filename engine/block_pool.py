@@ -67,6 +67,9 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
+    def knows_start(self, hashes: Sequence[bytes]) -> bool:
+        return (key := self._key(hashes, 0)) in self._cached or key in self._host
+
     def find(self, hashes: Sequence[bytes], most: int) -> list[int]:
         """The blocks of the longest cached prefix. They are not held yet."""
         blocks: list[int] = []

@@ -73,7 +73,7 @@ class Engine:
             *(params.allowed_token_ids or ()),
             *(max(ban.tokens) for ban in params.bans),
         )
-        if (largest := max(*tokens, *stop_ids, *named, 0)) >= spec.vocab_size:
+        if (largest := max(max(tokens), *stop_ids, *named, 0)) >= spec.vocab_size:
             raise ValueError(f"token id {largest} is outside the vocabulary of {spec.vocab_size}")
         if len(stop_ids) > STOP_IDS_WIDTH:
             raise ValueError(f"there are more than {STOP_IDS_WIDTH} stop tokens")
@@ -125,6 +125,8 @@ class Engine:
             self.move_blocks()
             flying.append((new, self._executor.launch(new.plan)))
             self._unsteered = any(span.steered for span in new.spans)
+            for seq in new.seqs if new.plan.rows else ():
+                seq.update_hashes()  # while the device is busy anyway
             return []
         if not flying:
             return None

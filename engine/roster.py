@@ -82,11 +82,11 @@ class Roster:
             arrived = 0 if seq.scores_prompt else min(arrived, len(seq.tokens) - 1)
         seq.computed = arrived
         seq.end_stage("transfer")
-        self.publish(seq, arrived)
-        if next_tokens is not None:
+        if next_tokens is not None:  # the forks publish the blocks, after their first step
             self.fork(seq, next_tokens)
             self.finish(seq)
             return
+        self.publish(seq, arrived)
         self._keep_blocks(seq, self.pool.blocks_for(arrived))
         seq.source = None
         del self.receiving[seq]
@@ -94,10 +94,11 @@ class Roster:
 
     def publish(self, seq: Sequence, valid_tokens: int) -> None:
         seq.settled = valid_tokens
-        while seq.published_blocks < valid_tokens // self.pool.block_size:
-            index = seq.published_blocks
-            self.pool.publish(seq.blocks[index], seq.update_hashes(), index)
-            seq.published_blocks += 1
+        if (end := valid_tokens // self.pool.block_size) > seq.published_blocks:
+            hashes = seq.update_hashes()
+            for index in range(seq.published_blocks, end):
+                self.pool.publish(seq.blocks[index], hashes, index)
+            seq.published_blocks = end
 
     def lacking(self, seq: Sequence, more_tokens: int) -> int:
         """The blocks it needs before `more_tokens` can be fed."""
@@ -197,11 +198,11 @@ class Roster:
 
     def _take_blocks(self, seq: Sequence, copies: list[tuple[int, int]]) -> bool:
         """Gives it blocks for all its tokens, or nothing."""
-        pool, hits = self.pool, []
-        reusable = (
-            (len(seq.tokens) - 1) // pool.block_size if seq.source or not seq.scores_prompt else 0
-        )
-        if not seq.blocks:
+        pool, hits, reusable = self.pool, [], 0
+        # A cold prompt is not hashed beyond its first block until its step has been launched.
+        may_reuse = not seq.blocks and (seq.source or not seq.scores_prompt)
+        if may_reuse and pool.knows_start(seq.update_hashes(pool.block_size)):
+            reusable = (len(seq.tokens) - 1) // pool.block_size
             hits = pool.find(seq.update_hashes(), reusable)
         tail = seq.computed // pool.block_size
         borrows = tail < len(seq.blocks) and pool.is_shared(seq.blocks[tail])

@@ -92,9 +92,9 @@ class Sequence:
         self.stages[stage] = self.stages.get(stage, 0) + now - self.stage_start
         self.stage_start = now
 
-    def update_hashes(self) -> list[bytes]:
+    def update_hashes(self, end: int | None = None) -> list[bytes]:
         parent = self.hashes[-1] if self.hashes else self.hash_root
-        self.hashes += chain_hashes(parent, self.tokens[len(self.hashes) * HASH_TOKENS :])
+        self.hashes += chain_hashes(parent, self.tokens[len(self.hashes) * HASH_TOKENS : end])
         return self.hashes
 
     def output(self, choice: int, tokens: list[int], logprobs: list[Logprob] | None) -> Output:

@@ -1,0 +1,45 @@
+"""How soon the first two tokens come after a long, cold prompt.
+
+    python -m benchmarks.handover URL [URL ...] [--tokens 8192]
+
+Give it a cluster that hands over and a `both` worker, to see what the hand-over costs. They take
+turns, so they may share a card.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import time
+
+import httpx
+
+
+def token_times(http: httpx.Client, tokens: int) -> list[float]:
+    prompt = random.choices(range(100, 250), k=tokens)
+    body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    content = json.dumps(body | {"stream": True, "return_token_ids": True})
+    times, sent = [], time.perf_counter()
+    with http.stream("POST", "/v1/completions", content=content) as reply:
+        for line in reply.raise_for_status().iter_lines():
+            for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
+                times += [time.perf_counter() - sent] * len(choice.get("token_ids") or ())
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("urls", nargs="+")
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--repeats", type=int, default=15)
+    args = parser.parse_args()
+    headers = {"Content-Type": "application/json"}
+    clients = [httpx.Client(base_url=url, headers=headers, timeout=300) for url in args.urls]
+    rounds = [[token_times(http, args.tokens) for http in clients] for _ in range(args.repeats + 1)]
+    for url, runs in zip(args.urls, zip(*rounds[1:], strict=True), strict=True):
+        first, second = (1000 * statistics.median(run[at] for run in runs) for at in (0, 1))
+        print(f"{url}: median {first:.1f} ms to the first token, {second:.1f} ms to the second")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What a KV cache in fp8 does to perplexity, on real weights.
+
+    python -m benchmarks.perplexity GSM8K.jsonl [--model MODEL]
+
+The text is the questions and answers of OpenAI's GSM8K (MIT), joined and cut into windows.
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from baton.engine.config import EngineConfig
+from baton.engine.engine import Engine
+from baton.engine.startup import load_model
+from baton.models.hub import fetch_checkpoint
+from baton.models.parallel import Shard
+from baton.proto.control import Generate
+from baton.proto.sampling import SamplingParams
+from benchmarks.speculation import read_rows
+
+
+def perplexity(model: str, config: EngineConfig, windows: list[list[int]]) -> float:
+    loaded = load_model(fetch_checkpoint(model, weights=True), config, Shard())
+    engine, scores = Engine(loaded, config, loaded.runner), []
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    for job, window in enumerate(windows):
+        engine.roster.add(engine.sequence_for(Generate(job=job, prompt=window, params=params)))
+    while (outputs := engine.advance()) is not None:
+        scores += [score.value for output in outputs for score in output.prompt_logprobs or []]
+    return math.exp(-sum(scores) / len(scores))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--length", type=int, default=1024)
+    args = parser.parse_args()
+
+    text = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in read_rows(args.gsm8k))
+    tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
+    windows = [tokens[at : at + args.length] for at in range(0, len(tokens), args.length)]
+    for kv in ("auto", "fp8"):
+        config = EngineConfig(kv_cache_dtype=kv, speculate="off", max_model_len=args.length + 1)
+        print(f"{kv}: {perplexity(args.model, config, windows[: args.windows]):.4f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
