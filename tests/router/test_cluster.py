@@ -11,9 +11,13 @@ import pytest
 
 from baton.services.directory import Directory
 from baton.services.launcher.processes import free_port
+from tests.router.chaos import continued_jobs
 from tests.router.fleet import FLAGS, PEER_TIMEOUT, living
 from tests.router.support import chain
 from tests.support.cluster import wait_for
+from tests.support.oracle import greedy_tokens
+
+TWO_BLOCKS = 32
 
 _rng = random.Random(0)
 
@@ -88,6 +92,38 @@ def test_a_burst_spreads_over_both_roles(cluster):
         assert min(work.values()) >= sum(work.values()) / 4
 
 
+def computed_tokens(cluster):
+    return sum(row["prefill_tokens"] for row in cluster.wait_idle() if row["state"] == "ready")
+
+
+def test_a_next_turn_computes_little_more_than_its_new_tokens(cluster):
+    before, history = computed_tokens(cluster), []
+    for _ in range(3):  # with no pause, so the index may not show the last answer yet
+        prompt = history + new_tokens(40)
+        answer = complete(cluster, prompt, 100)
+        history = prompt + answer.choices[0].token_ids
+    assert computed_tokens(cluster) - before <= 3 * 40 + 2 * TWO_BLOCKS
+    assert answer.usage.prompt_tokens_details.cached_tokens >= 280 - TWO_BLOCKS
+    assert history[-100:] == greedy_tokens(cluster.model, prompt, 100)
+
+
+@pytest.mark.slow
+def test_a_real_chats_second_turn_computes_only_its_new_tokens(smol_cluster):
+    def ask(content):
+        messages.append({"role": "user", "content": content})
+        return smol_cluster.openai.chat.completions.create(
+            model=smol_cluster.model, messages=messages, max_tokens=80, temperature=0
+        )
+
+    messages = []
+    first = ask("Tell me a long story about a relay race.")
+    assert first.usage.completion_tokens > 2 * TWO_BLOCKS
+    messages.append({"role": "assistant", "content": first.choices[0].message.content})
+    before = computed_tokens(smol_cluster)
+    new = ask("Who won?").usage.prompt_tokens - first.usage.total_tokens
+    assert computed_tokens(smol_cluster) - before <= new + TWO_BLOCKS
+
+
 def test_serving_goes_on_without_redis_and_the_index_comes_back(cluster):
     evicted, kept = new_tokens(325), new_tokens(325)
     complete(cluster, evicted)
@@ -153,6 +189,31 @@ def test_a_stream_outlives_its_decode_worker_with_the_same_text(cluster, fault, 
     assert texts == [choice.text for choice in expected]
     (by_survivor,) = continued.values()
     assert 0 < by_survivor < undisturbed[victim.pid]
+
+
+@pytest.mark.slow
+def test_a_drained_workers_stream_moves_with_nothing_computed_again(cluster):
+    prompt, fields = new_tokens(30), {"n": 3, "seed": 5, "temperature": 1, "presence_penalty": 1}
+    with growth(cluster, "generated_tokens", "decode") as undisturbed:
+        expected = complete(cluster, prompt, 480, **fields).choices
+    (victim,) = (s for s in living(cluster, "decode") if s.pid in undisturbed)
+
+    tokens, lost = [[] for _ in expected], continued_jobs(cluster)
+    with (
+        growth(cluster, "generated_tokens", "decode") as moved,
+        growth(cluster, "prefill_tokens", "decode") as recomputed,
+        growth(cluster, "prefill_tokens", "prefill") as prefilled,
+    ):
+        for chunk in complete(cluster, prompt, 480, stream=True, **fields):
+            for choice in chunk.choices:
+                tokens[choice.index] += choice.token_ids
+            if victim.expected:
+                victim.expected = False
+                victim.process.terminate()
+        assert victim.process.wait(30) == 0
+    assert tokens == [choice.token_ids for choice in expected]
+    assert (len(moved), recomputed, continued_jobs(cluster)) == (1, {}, lost)
+    assert sum(prefilled.values()) <= len(prompt)
 
 
 @pytest.mark.slow

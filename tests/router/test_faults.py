@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,29 @@ def kill(cluster, victim, rng):
 def terminate(cluster, victim, rng):
     assert victim.stop() == 0
     yield
+
+
+@contextlib.contextmanager
+def drain(cluster, victim, rng):
+    victim.expected = False
+    command(cluster, victim, "drain")
+    yield
+    assert victim.process.wait(60) == 0
+
+
+@contextlib.contextmanager
+def change_role(cluster, victim, rng):
+    other = "prefill" if victim.name == "decode" else "decode"
+    command(cluster, victim, "role", json={"role": rng.choice([other, other, "both"])})
+    try:
+        yield
+    finally:
+        command(cluster, victim, "role", json={"role": victim.name})
+
+
+def command(cluster, worker, name, **body):
+    (row,) = (row for row in cluster.workers() if row["pid"] == worker.pid)
+    cluster.http.post(f"/admin/workers/{row['id']}/{name}", **body).raise_for_status()
 
 
 @contextlib.contextmanager
@@ -110,7 +134,9 @@ def test_the_check_excuses_only_near_ties(cluster):
 def test_long_chaos(cluster):
     rng = random.Random(int(os.environ.get("SEED", 0)))
     of_workers = [
-        (f, role) for f in (kill, terminate, freeze, pause) for role in ("prefill", "decode")
+        (f, role)
+        for f in (kill, terminate, drain, change_role, freeze, pause)
+        for role in ("prefill", "decode")
     ]
     every = [*of_workers, (restart_redis, None), (freeze_redis, None)]
     rounds = []
@@ -119,6 +145,26 @@ def test_long_chaos(cluster):
         rounds.append([first] if second[1] == first[1] else [first, second])
     rng.shuffle(rounds)
     run_rounds(cluster, rng, rounds, chaos.CLIENTS)
+
+
+@pytest.mark.slow
+def test_a_rolling_restart_under_load_fails_nothing(cluster):
+    requests = chaos.mixed_requests(random.Random(1), chaos.CLIENTS)
+    expected, lost = chaos.answers(cluster, requests), chaos.continued_jobs(cluster)
+
+    def roll():
+        for worker in living(cluster, "prefill", "decode"):
+            assert worker.stop() == 0
+            replenish(cluster)
+
+    with ThreadPoolExecutor(1) as pool:
+        rolling = pool.submit(roll)
+        while not rolling.done():
+            actual = chaos.answers(cluster, requests)
+            chaos.count_near_ties(cluster.model, requests, expected, actual)
+        rolling.result()
+    chaos.assert_nothing_leaked(cluster)
+    assert chaos.continued_jobs(cluster) == lost
 
 
 def test_short_chaos(cluster):
