@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from inspect import Parameter
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
@@ -16,14 +17,14 @@ from baton.services.flags import build, declare, options, parse
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.logs import set_up_logging
 from baton.services.settings import ClusterSettings, GatewaySettings, WorkerSettings
-from baton.settings import ChatSettings, ClientSettings, StatusSettings
+from baton.settings import ChatSettings, ClientSettings, OfflineSettings, StatusSettings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server's address.")]
 Command = Callable[..., None]
 
-# Under `baton up` these are the gateway's. Its workers stay on loopback and take free ports.
-ADDRESS = ("host", "port")
+# Under `baton up` the workers stay on loopback and take free ports.
+ADDRESS = ("host", "port", "advertise_host", "probe_port")
 LOCAL_URL = f"http://{GatewaySettings.host}:{GatewaySettings.port}"
 
 app = typer.Typer(
@@ -134,6 +135,17 @@ def _status(url: Url = LOCAL_URL, **values: Any) -> None:
 
 
 @_command(
+    "doctor",
+    "Check this install, Redis, the secret, and KV between each pair of workers.",
+    options(ClusterSettings, "Cluster"),
+)
+def _doctor(**values: Any) -> None:
+    from baton.doctor.main import run_doctor
+
+    run_doctor(build(ClusterSettings, values))
+
+
+@_command(
     "chat",
     "Chat with any OpenAI-style server.",
     options(ClientSettings, "Server"),
@@ -165,6 +177,26 @@ def _bench(url: Url = LOCAL_URL, **values: Any) -> None:
         build(Objectives, values),
         build(ReportSettings, values),
     )
+
+
+@_command(
+    "run-batch",
+    "Answer an OpenAI batch file with no server. Run it again to go on after an interruption.",
+    options(OfflineSettings, "Model"),
+    options(EngineConfig, "Engine"),
+)
+def _run_batch(
+    model: Model,
+    input_file: Annotated[Path, typer.Option("--input-file", "-i", help="A request a line.")],
+    output_file: Annotated[Path, typer.Option("--output-file", "-o", help="An answer a line.")],
+    **values: Any,
+) -> None:
+    settings, engine = build(OfflineSettings, values), build(EngineConfig, values)
+    set_up_logging("info")
+
+    from baton.offline.batch import run_batch
+
+    run_batch(model, input_file, output_file, settings, engine)
 
 
 def main() -> None:

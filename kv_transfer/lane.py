@@ -33,6 +33,7 @@ from baton.proto.ranks import Send
 from baton.proto.secret import FAILED_HANDSHAKES, MISMATCH, secure_client, signed_name
 
 _MAX_REPLY_BYTES = 16 * 2**20
+_KEEPALIVE_SECONDS = 60  # or an idle lane to a host that has vanished would never end
 _SETTLE_SECONDS = 0.05
 
 _log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Lane:
         self._socket = context.socket(zmq.DEALER)
         self._socket.linger, self._socket.ipv6 = 0, True
         self._socket.maxmsgsize = _MAX_REPLY_BYTES
+        self._socket.tcp_keepalive, self._socket.tcp_keepalive_idle = 1, _KEEPALIVE_SECONDS
         # Whoever listens there later has another pool, so a connection that ends stays ended.
         self._socket.reconnect_ivl = -1
         secure_client(self._socket, options.curve_secret)
@@ -71,8 +73,8 @@ class Lane:
     def connected(self) -> bool:
         return not self._ends.poll(0)
 
-    def open(self, receiver: Endpoint, choices: Choices) -> None:
-        """Takes the first of `choices` that reaches the receiver."""
+    def open(self, receiver: Endpoint, choices: Choices) -> str:
+        """Takes the first of `choices` that reaches the receiver, and describes it."""
         self._socket.routing_id = signed_name(self._options.secret, receiver.address)
         self._socket.connect(receiver.address)
         self._send(Hello())
@@ -97,7 +99,7 @@ class Lane:
                 continue
             self._name, way = name, f"{name} ({self._writer.manner})"
             _log.info("KV goes to %s over %s%s", receiver.address, way, "".join(reasons))
-            return
+            return way
         raise UnavailableError("no connector reaches it" + "".join(reasons))
 
     def carry(self, load: Load) -> float | None:

@@ -35,6 +35,7 @@ class Sender:
         self._rank, self._notify = rank, notify
         self._context = zmq.Context()  # so that bulk data does not hold up the control sockets
         self._queues: dict[Endpoint, _Queue] = {}
+        self._ways: dict[Endpoint, str] = {}
         self._lock = threading.RLock()
 
     def send(self, send: Send) -> None:
@@ -42,6 +43,7 @@ class Sender:
         shares = plan_shares(send.own_ranks, send.destination.ranks)
         shares = [share for share in shares if share.sender == self._rank]
         receivers, computed = {share.receiver for share in shares}, self._pool.mark()
+        size = sum(self._pool.packed_bytes(s.group, s.heads, send.end - send.start) for s in shares)
         outcomes: list[_Outcome] = []
 
         def done(outcome: _Outcome) -> None:
@@ -50,7 +52,9 @@ class Sender:
                 if len(outcomes) > len(receivers):
                     error = next((each for each in outcomes if isinstance(each, str)), None)
                     seconds = max(each for each in outcomes if not isinstance(each, str))
-                    self._notify(Sent(send.job, self._rank, send.end, error, seconds))
+                    ways = {self._ways.get(send.destination.ranks[each], "") for each in receivers}
+                    way = ", ".join(sorted(ways - {""}))
+                    self._notify(Sent(send.job, self._rank, send.end, error, seconds, size, way))
 
         with self._lock:
             for receiver in receivers:
@@ -70,7 +74,7 @@ class Sender:
         lane, unfinished, why = None, [], "it has disconnected"
         try:
             lane = Lane(self._context, self._pool, self._options)
-            lane.open(receiver, self._choices)
+            self._ways[receiver] = lane.open(receiver, self._choices)
             while lane.connected:
                 try:
                     load, done = queue.get(timeout=_IDLE_CHECK_SECONDS)
@@ -84,6 +88,7 @@ class Sender:
             _log.warning("cannot send KV to %s: %s", receiver.address, why)
         with self._lock:
             del self._queues[receiver]
+            self._ways.pop(receiver, None)
         while not queue.empty():
             unfinished.append(queue.get()[1])
         for done in unfinished:

@@ -95,6 +95,14 @@ class Report(Struct, tag=True):
     ended: list[Ended] = []
 
 
+class KvRoute(Struct, frozen=True):
+    """How one rank's last send to a worker went."""
+
+    way: str  # the connector, or empty if none reached it
+    error: str | None
+    bytes_per_s: float
+
+
 class Load(Struct, kw_only=True):
     """A worker's gauges, then its counters."""
 
@@ -107,6 +115,7 @@ class Load(Struct, kw_only=True):
     # In tokens a second, as lately measured here. 0 until then.
     prefill_rate: float = 0
     transfer_rate: float = 0  # of the KV that this worker sends
+    kv_routes: dict[str, KvRoute] = {}  # to the latest receivers, by their first data socket
 
     prefill_tokens: int = 0
     generated_tokens: int = 0

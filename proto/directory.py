@@ -23,3 +23,5 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_model_len: int
     block_size: int
+    version: str = ""  # of Baton
+    kv_addresses: tuple[str, ...] = ()  # of each rank's data socket

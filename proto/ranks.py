@@ -57,6 +57,8 @@ class Sent(Struct, frozen=True, tag=True):
     end: int
     error: str | None = None
     seconds: float = 0  # spent moving it, without the wait for its step
+    size: int = 0  # in bytes
+    way: str = ""  # the connectors that carried it
 
 
 class Dropped(Struct, frozen=True, tag=True):

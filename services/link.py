@@ -56,7 +56,7 @@ class WorkerLink:
         self._listeners: dict[int, Listener] = {}
         self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
         self._socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
-        self._socket.linger = 0
+        self._socket.linger, self._socket.ipv6 = 0, True
         self._socket.hwm = QUEUED_MESSAGES
         secure_client(self._socket, secret)
         try:

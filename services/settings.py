@@ -1,6 +1,7 @@
 """The services' settings. Each field is a flag, and its annotation holds the help text."""
 
 import ipaddress
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ class ClusterSettings:
     redis_url: Annotated[str, "Where workers and gateways find each other."] = (
         "redis://127.0.0.1:6379"
     )
+    namespace: Annotated[str, "A name that keeps fleets apart in one Redis."] = ""
     peer_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = 3.0
     drain_timeout: Annotated[float, "Seconds that requests get to move or end after SIGTERM."] = (
         30.0
@@ -42,6 +44,10 @@ class ClusterSettings:
     encrypt_kv: Annotated[
         bool, "Encrypt KV between workers too. It needs the secret, and rules out nixl."
     ] = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w.-]{0,64}", self.namespace, re.ASCII):
+            raise SetupError("--namespace takes up to 64 letters, digits, dots, _ and -")
 
     def secret(self) -> str | None:
         """Raises SetupError if the flags about it make no sense."""
@@ -82,6 +88,13 @@ class WorkerSettings:
     port: Annotated[
         int, "The control port; KV arrives on the next ones, one a rank. 0 takes free ports."
     ] = 0
+    advertise_host: Annotated[
+        str | None,
+        "The address at which others reach this worker. Default: --host, or for 0.0.0.0 the one"
+        " from which it reaches Redis.",
+    ] = None
+    probe_port: Annotated[int | None, "A port for /health, /ready and /metrics."] = None
+    nics: Annotated[str | None, "The RDMA port of each rank, such as mlx5_0:1,mlx5_1:1."] = None
     max_waiting: Annotated[int, "Requests that may wait here before more are refused."] = 1024
     kv_connector: Annotated[
         Literal["auto", "zmq", "shm", "cuda-ipc", "nixl"],
@@ -121,6 +134,9 @@ class GatewaySettings:
     admin_key: Annotated[
         str | None, "The bearer token for /admin routes. Without it they work on loopback only."
     ] = None
+    otlp_traces_endpoint: Annotated[
+        str | None, "The URL of an OpenTelemetry collector's HTTP port, to send spans to."
+    ] = None
     local_prefill_below: Annotated[
         int | None,
         "A prompt with fewer uncached tokens is prefilled where it decodes. 0 means never."
@@ -132,4 +148,6 @@ class GatewaySettings:
     routing: Annotated[
         Routing, "ttft goes by predicted time to first token. The others ignore what is cached."
     ] = "ttft"
+    min_prefill: Annotated[int, "/ready needs this many workers that prefill, at all times."] = 0
+    min_decode: Annotated[int, "/ready needs this many workers that decode, at all times."] = 0
     initial_workers: Annotated[int, "Workers that must have joined before /ready is first 200."] = 1

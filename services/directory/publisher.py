@@ -24,8 +24,8 @@ class Publisher:
     compares the two and sends the difference.
     """
 
-    def __init__(self, redis_url: str, info: WorkerInfo) -> None:
-        self._store = Store(redis_url)
+    def __init__(self, redis_url: str, info: WorkerInfo, namespace: str = "") -> None:
+        self._store = Store(redis_url, namespace)
         self._info = info
         self._held: dict[bytes, None] = {}  # ordered, so that heads are republished before tails
         self._unsent: dict[bytes, bool] = {}

@@ -32,8 +32,8 @@ class Match(NamedTuple):
 class Directory:
     """Reads members and cached prefixes. Use it on one event loop, and poll `members`."""
 
-    def __init__(self, redis_url: str) -> None:
-        self._store = Store(redis_url)
+    def __init__(self, redis_url: str, namespace: str = "") -> None:
+        self._store = Store(redis_url, namespace)
         self._unreadable: set[bytes] = set()
         self._lookups: list[tuple[list[bytes], asyncio.Future[dict[str, Match]]]] = []
         self._sender: asyncio.Task[None] | None = None

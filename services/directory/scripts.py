@@ -23,7 +23,7 @@ ENTRY_BYTES = 1 + HASH_BYTES
 BATCH_ENTRIES = 256
 
 _PRELUDE = f"""
-local prefix, width, batch = '{KEY_PREFIX}', {ENTRY_BYTES}, {BATCH_ENTRIES}
+local width, batch = {ENTRY_BYTES}, {BATCH_ENTRIES}
 local anywhere, on_host = '{ANYWHERE.decode()}', '{ON_HOST.decode()}'
 local leases, workers, updates = prefix .. 'leases', prefix .. 'workers', prefix .. 'updates'
 local function held(id) return prefix .. 'held:' .. id end
@@ -34,6 +34,11 @@ local function now()
     return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 """
+
+
+def preamble(namespace: str) -> bytes:
+    """What must go before each script. `ClusterSettings` has checked the name."""
+    return f"local prefix = '{KEY_PREFIX}{namespace and namespace + '/'}'".encode()
 
 
 def _script(body: str) -> bytes:

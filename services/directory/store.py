@@ -4,10 +4,12 @@ import asyncio
 import logging
 from typing import Any
 
+import redis
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from baton.proto.errors import SetupError
+from baton.services.directory.scripts import preamble
 
 CALL_SECONDS = 2.0
 
@@ -18,10 +20,22 @@ class RedisAwayError(Exception):
     """Redis failed a script or did not answer in time. The script may have run all the same."""
 
 
+def check_redis(url: str) -> None:
+    """For commands that should fail at once rather than wait for Redis."""
+    try:
+        with redis.Redis.from_url(
+            url, protocol=2, socket_timeout=5, socket_connect_timeout=5
+        ) as client:
+            client.ping()
+    except (RedisError, OSError, ValueError) as error:  # the URL may hold a password
+        raise SetupError(f"cannot use the Redis at --redis-url: {error}") from error
+
+
 class Store:
     """Runs scripts under a deadline, and logs when Redis goes and when it returns."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, namespace: str) -> None:
+        self._preamble = preamble(namespace)
         self.away = False  # whether the last call failed
         try:
             # The client's own timeout is off because on Python 3.11 it can swallow a cancellation.
@@ -32,6 +46,7 @@ class Store:
     async def run(
         self, script: bytes, *args: bytes | str | int, seconds: float = CALL_SECONDS
     ) -> Any:
+        script = self._preamble + script
         try:
             async with asyncio.timeout(seconds):
                 # Not EVALSHA: a Redis that has just restarted would need two more round trips.

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import redis
-
 from baton.engine.config import EngineConfig
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
+from baton.services.directory.store import check_redis
 from baton.services.flags import ENV_PREFIX, as_environment, variable
 from baton.services.launcher import host, local_redis
 from baton.services.launcher.plan import WorkerPlan, deal_cards, share_cards, share_cores
@@ -40,8 +39,14 @@ def run_cluster(
 ) -> None:
     # The quick checks come before any download.
     gateway = replace(gateway, port=_check_address(gateway), initial_workers=len(workers))
+    for role, least in (("prefill", gateway.min_prefill), ("decode", gateway.min_decode)):
+        if (
+            sum(worker.role in (role, "both") for worker in workers) < least
+            and not launch.redis_url
+        ):
+            raise SetupError(f"--min-{role} {least} is more than the workers that would start")
     if launch.redis_url:
-        _check_redis(launch.redis_url)
+        check_redis(launch.redis_url)
     elif cluster.cluster_secret is None and cluster.cluster_secret_file is None:
         cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
     cluster.check_listening(gateway.host)
@@ -104,14 +109,6 @@ def _check_address(gateway: GatewaySettings) -> int:
     except (OSError, OverflowError) as error:
         where = f"--host {gateway.host} --port {gateway.port}"
         raise SetupError(f"cannot listen on {where}: {error}") from error
-
-
-def _check_redis(url: str) -> None:
-    try:
-        with redis.Redis.from_url(url, socket_timeout=5, socket_connect_timeout=5) as client:
-            client.ping()
-    except (redis.RedisError, ValueError) as error:  # the URL is not shown: it may hold a password
-        raise SetupError(f"cannot use the Redis at --redis-url: {error}") from error
 
 
 def _prepare(

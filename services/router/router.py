@@ -39,11 +39,14 @@ class Router:
         initial_workers: int,
         routing: Routing = "ttft",
         max_queue_seconds: float = 0,
+        min_prefill: int = 0,
+        min_decode: int = 0,
     ) -> None:
-        self._directory = Directory(cluster.redis_url)
+        self._directory = Directory(cluster.redis_url, cluster.namespace)
         self._fleet = Fleet(config_digest, cluster.peer_timeout, cluster.secret())
         policy = Policy(routing, local_prefill_below)
         self._dispatcher = Dispatcher(self._fleet, self._directory, policy, max_queue_seconds)
+        self._least = {"prefill": min_prefill, "decode": min_decode}
         self._workers_needed = max(initial_workers, 1)
 
     async def __aenter__(self) -> Self:
@@ -58,9 +61,12 @@ class Router:
 
     @property
     def ready(self) -> bool:
-        """First when the initial workers have joined, and from then on while any worker lives."""
+        """First when the initial workers have joined, and then while each role has its least."""
         self._note_initial_workers()
-        return len(self._fleet.live()) >= self._workers_needed
+        roles = [member.info.role for member in self._fleet.live()]
+        return len(roles) >= self._workers_needed and all(
+            roles.count(role) + roles.count("both") >= least for role, least in self._least.items()
+        )
 
     def limits(self) -> ModelLimits:
         """Those of the live worker with the longest context."""

@@ -11,6 +11,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import NoReturn
 
+from baton import __version__
 from baton.engine.config import EngineConfig
 from baton.models.hub import fetch_checkpoint
 from baton.proto.codec import PROTOCOL_VERSION
@@ -33,10 +34,15 @@ def run_worker(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
     host, socket = (
-        advertised_host(settings.host, cluster.redis_url),
+        settings.advertise_host or advertised_host(settings.host, cluster.redis_url),
         control_socket(cluster.secret()),
     )
     address = listen(socket, settings.host, settings.port, host)
+    probes = None
+    if settings.probe_port is not None:
+        from baton.services.worker.probes import Probes
+
+        probes = Probes(settings.host, settings.probe_port, model)
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=engine.load_format != "dummy")
     tokenizer = checkpoint
     if cluster.tokenizer not in (None, model):
@@ -66,6 +72,8 @@ def run_worker(
             vocab_size=ranks.model.spec.vocab_size,
             max_model_len=ranks.model.context,
             block_size=engine.block_size,
+            version=__version__,
+            kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
         )
         network = Network(socket, info, cluster)
         health = Health(info.id, role, ranks.model.budget.tokens, cluster.drain_timeout)
@@ -83,6 +91,8 @@ def run_worker(
         gc.collect()
         gc.freeze()  # or each full collection would walk all of torch, and hold up a step
         network.start(inbox.put, health.status)
+        if probes:
+            probes.watch(info, health.status)
         _log.info("worker %s is ready at %s", info.id, address)
 
         def drain(*_: object) -> None:

@@ -64,7 +64,7 @@ class Network:
 
     async def _serve(self) -> None:
         self._control = ControlServer(self._socket, self._submit, self._full_status)
-        self._publisher = Publisher(self._cluster.redis_url, self._info)
+        self._publisher = Publisher(self._cluster.redis_url, self._info, self._cluster.namespace)
         self._started.set()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in (self._control.serve(), self._sweep())]

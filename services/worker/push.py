@@ -4,11 +4,14 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from baton.kv_transfer.plan import plan_shares
+from baton.proto.control import KvRoute
 from baton.proto.kv import Destination
 from baton.proto.ranks import Send, Sent
 
 if TYPE_CHECKING:
     from baton.services.worker.worker import Worker
+
+_ROUTES_KEPT = 16
 
 
 class Push:
@@ -37,6 +40,12 @@ class Push:
             worker.tell_ranks(send)
 
     def note_sent(self, sent: Sent) -> None:
+        if sent.size:
+            route = KvRoute(sent.way, sent.error, sent.seconds and sent.size / sent.seconds)
+            address = self._destination.ranks[0].address
+            others = [each for each in self._worker.kv_routes.items() if each[0] != address]
+            # A new dict, because the network's thread may be reading the old one.
+            self._worker.kv_routes = dict([*others[1 - _ROUTES_KEPT :], (address, route)])
         self._answers[sent.end] += 1
         if self._answers[sent.end] == self._worker.size:
             send = self._unfinished.pop(sent.end)

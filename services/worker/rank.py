@@ -30,7 +30,7 @@ from baton.proto.errors import SetupError
 from baton.proto.ranks import Command, Event, Expect
 from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.logs import set_up_logging
-from baton.services.settings import ClusterSettings, WorkerSettings
+from baton.services.settings import ClusterSettings, WorkerSettings, split_list
 from baton.services.worker.addresses import listen
 
 # Ranks load at their own pace. A rank that dies is noticed at once, by its pipe.
@@ -53,6 +53,8 @@ class RankSetup:
 class LocalRank:
     def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
         settings, cluster = setup.settings, setup.cluster
+        if nics := split_list(settings.nics):
+            os.environ["UCX_NET_DEVICES"] = nics[setup.rank % len(nics)]
         socket = data_socket(cluster.secret() if cluster.encrypt_kv else None)
         port = settings.port and settings.port + 1 + setup.rank
         address = listen(socket, settings.host, port, setup.advertised_host)

@@ -16,6 +16,7 @@ from baton.proto.control import (
     Ended,
     ErrorKind,
     Generate,
+    KvRoute,
     Lend,
     Output,
     Report,
@@ -74,6 +75,7 @@ class Worker:
         self.pulls: dict[int, Pull] = {}
         self.quarantines: dict[int, Quarantine] = {}
         self.transfer_rate = Rate()
+        self.kv_routes: dict[str, KvRoute] = {}
         self._health, self._guides, self._max_waiting = health, guides, max_waiting
         self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
         self._compiling = 0
@@ -232,7 +234,7 @@ class Worker:
         load = self.engine.load()
         load.blocks_quarantined = sum(len(each.blocks) for each in self.quarantines.values())
         load.kv_bytes_received, load.dropped_frames = self._bytes_received, self._dropped_frames
-        load.transfer_rate = self.transfer_rate.value
+        load.transfer_rate, load.kv_routes = self.transfer_rate.value, self.kv_routes
         self._health.update(load, busy=bool(self._jobs))
 
     def _wait(self) -> None:

@@ -25,7 +25,7 @@ SECTIONS = [
         "For `baton up`. `--prefill-args` and its like take the worker and engine flags.",
         LaunchSettings,
     ),
-    ("Cluster", "For `baton up` and every service.", ClusterSettings),
+    ("Cluster", "For `baton up`, `baton doctor` and every service.", ClusterSettings),
     (
         "Gateway",
         "For `baton gateway` and `baton up`, which sets `--initial-workers` and `--reuse-port`.",
@@ -34,7 +34,7 @@ SECTIONS = [
     (
         "Worker",
         "For `baton prefill`, `decode`, `both` and `up`. Under `baton up`, `--host` and `--port` "
-        "are the gateway's.",
+        "are the gateway's, and there is no `--advertise-host` or `--probe-port`.",
         WorkerSettings,
     ),
     (

@@ -1,0 +1,1 @@
+"""`baton doctor`: finds what keeps a cluster from working, and says what to do."""

@@ -1,0 +1,15 @@
+"""What a check reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    text: str
+    remedy: str | None = None  # every failure has one, and nothing else
+
+    def __str__(self) -> str:
+        if self.remedy is None:
+            return f"ok    {self.subject}: {self.text}"
+        return f"FAIL  {self.subject}: {self.text}\n      {self.remedy}"

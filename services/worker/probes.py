@@ -1,0 +1,68 @@
+"""A worker's own HTTP port, for Kubernetes and Prometheus. It answers while the model loads."""
+
+import socket
+import threading
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from msgspec.structs import replace
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
+
+from baton.proto.control import Status
+from baton.proto.directory import WorkerInfo
+from baton.proto.errors import SetupError
+from baton.services.gateway.worker_metrics import WorkerCollector
+from baton.services.router import WorkerView
+
+
+class Probes(ThreadingHTTPServer):
+    def __init__(self, host: str, port: int, model: str) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), _Handler)
+        except (OSError, OverflowError) as error:
+            raise SetupError(f"cannot listen on {host}, --probe-port {port}: {error}") from error
+        self._worker: tuple[WorkerInfo, Callable[[], Status]] | None = None
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(WorkerCollector(model, self.views))
+        threading.Thread(target=self.serve_forever, args=[60], daemon=True).start()
+
+    def watch(self, info: WorkerInfo, status: Callable[[], Status]) -> None:
+        self._worker = info, status
+
+    def views(self) -> list[WorkerView]:
+        """This worker, once it has loaded."""
+        if self._worker is None:
+            return []
+        info, status = self._worker[0], self._worker[1]()
+        return [WorkerView(replace(info, role=status.role or info.role), status.state, status.load)]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Probes
+    timeout = 5
+
+    def do_GET(self) -> None:
+        state = next((view.state for view in self.server.views()), "loading")
+        good = {"/health": state != "stalled", "/ready": state == "ready"}
+        if (path := self.path.partition("?")[0]) == "/metrics":
+            self._answer(200, generate_latest(self.server.registry), CONTENT_TYPE_LATEST)
+        elif path in good:
+            self._answer(200 if good[path] else 503, b'{"status":"%s"}' % state.encode())
+        else:
+            self._answer(404, b"{}")
+
+    def _answer(self, code: int, body: bytes, kind: str = "application/json") -> None:
+        self.send_response(code)
+        self.send_header("Content-Type", kind)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: object, **__: object) -> None:
+        pass
