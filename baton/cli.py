@@ -11,6 +11,7 @@ import typer
 import baton
 from baton.bench.settings import LoadSettings, Objectives, PaceSettings, ReportSettings
 from baton.engine.config import EngineConfig
+from baton.plan.settings import PlanSettings
 from baton.proto.control import Role
 from baton.proto.errors import SetupError
 from baton.services.flags import build, declare, options, parse
@@ -21,6 +22,7 @@ from baton.settings import ChatSettings, ClientSettings, OfflineSettings, Status
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server's address.")]
+Trace = Annotated[Path, typer.Argument(metavar="TRACE", help="A trace in Mooncake's format.")]
 Command = Callable[..., None]
 
 # Under `baton up` the workers stay on loopback and take free ports.
@@ -197,6 +199,18 @@ def _run_batch(
     from baton.offline.batch import run_batch
 
     run_batch(model, input_file, output_file, settings, engine)
+
+
+@_command(
+    "plan",
+    "Simulate a trace on H100s, and recommend how many prefill and how many decode.",
+    options(PlanSettings, "Plan"),
+    options(Objectives, "Objectives"),
+)
+def _plan(trace: Trace, **values: Any) -> None:
+    from baton.plan.main import run_plan
+
+    run_plan(trace, build(PlanSettings, values), build(Objectives, values))
 
 
 def main() -> None:

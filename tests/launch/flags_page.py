@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from baton.bench.settings import LoadSettings, Objectives, PaceSettings, ReportSettings
 from baton.engine.config import EngineConfig
+from baton.plan.settings import PlanSettings
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.settings import ClusterSettings, GatewaySettings, WorkerSettings
 from baton.settings import ChatSettings, ClientSettings, StatusSettings
@@ -51,6 +52,7 @@ SECTIONS = [
         "For [`baton bench`](bench.md).",
         *(LoadSettings, PaceSettings, Objectives, ReportSettings),
     ),
+    ("Plan", "For [`baton plan`](plan.md), with the benchmark's objectives.", PlanSettings),
 ]
 
 

@@ -1,0 +1,1 @@
+"""`baton plan`: how to divide cards between prefill and decode, by simulation."""

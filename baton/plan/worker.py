@@ -1,0 +1,108 @@
+"""A simulated worker: the real scheduler and block pool, with a clock in place of a device."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+from baton.engine.block_pool import BlockPool
+from baton.engine.roster import Roster
+from baton.engine.scheduler import Scheduler, Step
+from baton.engine.sequence import Sequence
+from baton.engine.speculation.policy import Speculator
+from baton.engine.speculation.proposer import Proposer
+from baton.plan import card
+from baton.proto.codec import PROTOCOL_VERSION
+from baton.proto.control import Output, Role
+from baton.proto.directory import WorkerInfo
+from baton.proto.steps import StepResult
+from baton.services.router.costs import Candidate
+from baton.services.router.member import Prefixes
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+
+    def after(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+
+    def run(self) -> None:
+        while self._events:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+
+
+class Worker:
+    def __init__(self, name: str, role: Role, clock: Clock, transfer_rate: float) -> None:
+        self.info = WorkerInfo(
+            id=name,
+            role=role,
+            address="",
+            pid=0,
+            protocol=PROTOCOL_VERSION,
+            model="",
+            config_digest="",
+            fingerprint="",
+            vocab_size=1,
+            max_model_len=card.CONTEXT,
+            block_size=card.BLOCK_SIZE,
+        )
+        self.roster = Roster(BlockPool(card.BLOCKS, card.BLOCK_SIZE), card.ROWS)
+        # What a gateway would have booked here.
+        self.queued_tokens = self.sequences = 0
+        self.coming = Prefixes()
+        self._scheduler = Scheduler(self.roster, card.BUDGET, Speculator(Proposer()))
+        self._clock, self._transfer_rate = clock, transfer_rate
+        self._listeners: dict[int, Callable[[Output], None]] = {}
+        self._stepping = False
+        self._link_free = 0.0
+
+    def cached_tokens(self, chain: list[bytes]) -> int:
+        return len(self.roster.pool.find(chain, len(chain))) * card.BLOCK_SIZE
+
+    def candidate(self, chain: list[bytes]) -> Candidate:
+        cached = self.cached_tokens(chain)
+        unplaced = sum(len(seq.tokens) for seq in self.roster if not seq.blocks)
+        return Candidate(
+            info=self.info,
+            on_device=cached,
+            cached_tokens=cached,
+            coming_tokens=self.coming.tokens_of(chain),
+            queued_tokens=self.queued_tokens,
+            sequences=self.sequences,
+            free_tokens=self.roster.pool.free * card.BLOCK_SIZE - unplaced,
+            prefill_rate=card.PREFILL_RATE,
+            transfer_rate=self._transfer_rate,
+        )
+
+    def submit(self, seq: Sequence, listener: Callable[[Output], None]) -> None:
+        self._listeners[seq.job] = listener
+        self.roster.add(seq)
+        self.wake()
+
+    def send(self, tokens: int, since: float, last: int) -> float:
+        """Seconds until KV has arrived that was ready from `since` on, its `last` tokens now."""
+        now, rate = self._clock.now, self._transfer_rate
+        self._link_free = max(max(self._link_free, since) + tokens / rate, now + last / rate)
+        return self._link_free - now
+
+    def wake(self) -> None:
+        while not self._stepping:
+            preemptions = self.roster.preemptions
+            if step := self._scheduler.schedule():
+                self._stepping, seconds = True, card.step_seconds(step.spans)
+                self._clock.after(seconds, partial(self._commit, step, seconds))
+            elif self.roster.preemptions == preemptions:  # else it has just made room
+                return
+
+    def _commit(self, step: Step, seconds: float) -> None:
+        samples = len(step.spans)
+        outputs = self._scheduler.commit(step, StepResult([0] * samples, [1] * samples, seconds))
+        self.roster.pool.take_changes()
+        for output in outputs:
+            self._listeners[output.job](output)
+        self._stepping = False
+        self.wake()
