@@ -1,3 +1,17 @@
 """Baton, a disaggregated LLM server."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from baton.offline.llm import LLM
+
+__all__ = ["LLM"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    if name == "LLM":  # it imports torch, which no command should wait for
+        from baton.offline.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'baton' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Settings of the commands that call a server. Each field is a flag, annotated with its help."""
+"""Settings of the commands that serve nothing. Each field is a flag, annotated with its help."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -27,3 +27,11 @@ class ChatSettings:
 @dataclass(frozen=True, kw_only=True)
 class StatusSettings:
     admin_key: Annotated[str | None, "The gateway's --admin-key."] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineSettings:
+    revision: Annotated[str | None, "Branch, tag or commit of MODEL on the hub."] = None
+    tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
+    served_model_name: Annotated[str | None, "Other names that requests may give MODEL."] = None
+    chat_template: Annotated[str | None, "A Jinja file, or its text."] = None

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import defaultdict
 from contextlib import aclosing
 from typing import Protocol
 
@@ -10,9 +9,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.services.gateway.bodies import json_response
-from baton.services.gateway.errors import ApiError, as_api_error
+from baton.services.gateway.errors import HUNG_UP, ApiError, as_api_error
+from baton.services.gateway.journal import RUN
 from baton.services.gateway.pipeline import Run
-from baton.services.gateway.request import Delta, join_deltas
+from baton.services.gateway.request import Delta
+
+# Tokens pile up while a client is not reading. After one to two times this, it is given up.
+READER_SECONDS = 15
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -46,14 +49,17 @@ class Answer(Response):
         self._wording = wording
         self._stream = stream
         self._streaming = False
+        self._unsent: bytes | None = None  # the chunk that is waiting for the client
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[RUN] = self._run
         try:
             await self._send_until_hang_up(scope, receive, send)
         except Exception as error:
             if not self._streaming:
                 raise
             failure = as_api_error(error)
+            self._run.failed_with = failure.status
             if failure.status == 500:
                 _log.exception("a stream failed")
             await send({"type": "http.response.body", "body": self._wording.failure(failure)})
@@ -65,7 +71,13 @@ class Answer(Response):
             self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
         )
         try:
-            await asyncio.wait([hang_up, sending], return_when=asyncio.FIRST_COMPLETED)
+            while not (hang_up.done() or sending.done()):
+                unsent = self._unsent
+                await asyncio.wait(
+                    [hang_up, sending], timeout=READER_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if unsent is not None and unsent is self._unsent and not hang_up.done():
+                    raise ApiError(408, "The client did not read the stream quickly enough.")
         except asyncio.CancelledError:
             # The server does this to requests that outlast its shutdown.
             raise ApiError(503, "The gateway is shutting down.") from None
@@ -74,6 +86,8 @@ class Answer(Response):
             sending.cancel()
         if sending.done():
             sending.result()
+        else:
+            self._run.failed_with = HUNG_UP
 
     async def _send_stream(self, send: Send) -> None:
         chunk = self._wording.chunk
@@ -82,22 +96,18 @@ class Answer(Response):
                 body = b"".join(map(chunk, deltas))
                 if not self._streaming:
                     self._streaming = True
-                    await send(
-                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                    )
+                    headers = [*_STREAM_HEADERS, (b"x-request-id", self._run.id.encode())]
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
+                self._unsent = body
                 await send({"type": "http.response.body", "body": body, "more_body": True})
+                self._unsent = None
         await send({"type": "http.response.body", "body": self._wording.end()})
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        by_choice: dict[int, list[Delta]] = defaultdict(list)
-        async with aclosing(self._run.deltas()) as arrivals:
-            async for deltas in arrivals:
-                for delta in deltas:
-                    by_choice[delta.choice].append(delta)
+        choices = await self._run.choices()
 
         def render() -> Response:
-            choices = [join_deltas(by_choice[index]) for index in sorted(by_choice)]
-            return json_response(self._wording.whole(choices))
+            return json_response(self._wording.whole(choices), 200, {"x-request-id": self._run.id})
 
         # With log-probabilities this is enough work to stall other streams.
         response = await asyncio.to_thread(render)

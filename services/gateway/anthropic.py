@@ -1,11 +1,11 @@
 """Anthropic's Messages API."""
 
-import secrets
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct, field, structs
 
+from baton.services.gateway import schemas
 from baton.services.gateway.answer import Answer
 from baton.services.gateway.blocks import BlockFormat, Events
 from baton.services.gateway.bodies import (
@@ -20,18 +20,22 @@ from baton.services.gateway.chats import (
     SOME_MESSAGES,
     Function,
     TextPart,
+    ToolMode,
     ToolName,
     effort_variables,
+    offer,
     text_of,
     text_of_part,
     tool_call,
 )
-from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.errors import ApiError
+from baton.services.gateway.grammar.forms import Format, one_shape
 from baton.services.gateway.openapi import takes
 from baton.services.gateway.pipeline import Pipeline, Run
 from baton.services.gateway.replies import Block, parse_arguments
 from baton.services.gateway.request import (
     Chat,
+    Handling,
     Json,
     ModelDefaults,
     Positive,
@@ -40,7 +44,13 @@ from baton.services.gateway.request import (
     TextRequest,
 )
 
-_UNSUPPORTED: Unsupported = {"container": (), "mcp_servers": ([],), "output_format": ()}
+_UNSUPPORTED: Unsupported = {"container": (), "mcp_servers": ([],)}
+_TOOL_MODES: dict[str, ToolMode] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
+}
 _ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -80,6 +90,7 @@ class Tool(Struct):
 
 class ToolChoice(Struct, frozen=True):
     type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
     disable_parallel_tool_use: bool = False
 
 
@@ -89,7 +100,7 @@ class Thinking(Struct):
 
 class OutputConfig(Struct, frozen=True):
     effort: str | None = None
-    format: Json | None = None
+    format: Format | None = None
 
 
 class Conversation(Struct, kw_only=True):
@@ -100,6 +111,7 @@ class Conversation(Struct, kw_only=True):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None  # the older place of `output_config.format`
 
 
 class Options(Struct, kw_only=True):
@@ -111,29 +123,41 @@ class Options(Struct, kw_only=True):
 def anthropic_routes(pipeline: Pipeline) -> APIRouter:
     routes = APIRouter(tags=["Anthropic"])
 
-    def read_chat(fields: Json) -> Chat:
+    def read(fields: Json) -> Conversation:
         refuse_unsupported(fields, _UNSUPPORTED)
         body = convert(fields, Conversation)
         pipeline.check_model(body.model)
-        return _chat(body)
+        return body
 
-    @routes.post("/v1/messages", **takes((Conversation, Options, ModelDefaults), streams=True))
+    @routes.post(
+        "/v1/messages",
+        **takes(
+            (Conversation, Options, ModelDefaults, Handling), answer=schemas.Message, streams=True
+        ),
+    )
     async def messages(request: Request) -> Response:
         fields = await read_fields(request)
         options, chosen = convert(fields, Options), convert(fields, ModelDefaults)
+        body = read(fields)
+        formats = {
+            "output_config.format": body.output_config.format,
+            "output_format": body.output_format,
+        }
         run = await pipeline.prepare(
             TextRequest(
-                prompts=[read_chat(fields)],
+                prompts=[_chat(body)],
                 prompt_field="messages",
                 sampling=Sampling(stop=options.stop_sequences, **structs.asdict(chosen)),
+                handling=convert(fields, Handling),
+                shape=one_shape(*(each.shape(name) for name, each in formats.items() if each)),
                 max_tokens=options.max_tokens,
             )
         )
         return Answer(run, MessageFormat(run), stream=options.stream)
 
-    @routes.post("/v1/messages/count_tokens", **takes(Conversation))
+    @routes.post("/v1/messages/count_tokens", **takes(Conversation, answer=schemas.TokenCount))
     async def count_tokens(request: Request) -> Response:
-        _, encoding = await pipeline.tokenize("messages", read_chat(await read_fields(request)))
+        _, encoding = await pipeline.tokenize("messages", _chat(read(await read_fields(request))))
         return json_response({"input_tokens": len(encoding)})
 
     return routes
@@ -145,10 +169,6 @@ def error_body(error: ApiError) -> Json:
 
 
 def _chat(body: Conversation) -> Chat:
-    if body.tool_choice.type not in ("auto", "none"):
-        raise bad_field("tool_choice.type", 'is not supported, except as "auto" or "none"')
-    if body.output_config.format is not None:
-        raise bad_field("output_config.format", "is not supported")
     system = text_of("system", body.system)
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for number, turn in enumerate(body.messages):
@@ -157,15 +177,15 @@ def _chat(body: Conversation) -> Chat:
     if body.thinking:
         variables["enable_thinking"] = body.thinking.type != "disabled"
     tools = [Function(t.name, t.description, t.input_schema, t.strict) for t in body.tools]
-    offered = enumerate(tools if body.tool_choice.type == "auto" else [])
+    choice = body.tool_choice
+    named = choice.name if choice.type == "tool" else None
     begun = messages[-1]["role"] == "assistant"
     return Chat(
         messages=messages,
-        tools=[tool.as_tool(f"tools[{number}]") for number, tool in offered],
-        parallel_calls=not body.tool_choice.disable_parallel_tool_use,
         add_generation_prompt=not begun,
         continue_final_message=begun,
         variables=variables,
+        **offer(tools, _TOOL_MODES[choice.type], named, not choice.disable_parallel_tool_use),
     )
 
 
@@ -194,7 +214,7 @@ class MessageFormat(BlockFormat):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._head = {
-            "id": f"msg_{secrets.token_hex(16)}",
+            "id": f"msg_{run.id}",
             "type": "message",
             "role": "assistant",
             "model": run.pipeline.model,

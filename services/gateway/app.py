@@ -9,29 +9,38 @@ from baton.services.gateway import anthropic, tgi
 from baton.services.gateway.auth import admin_guard, key_guard
 from baton.services.gateway.bodies import json_response
 from baton.services.gateway.errors import ApiError, as_api_error
-from baton.services.gateway.metrics import CountRequests
+from baton.services.gateway.journal import Journal, KeepJournal
+from baton.services.gateway.lifetime import Drain
 from baton.services.gateway.openai.routes import openai_routes
 from baton.services.gateway.openai.wording import error_body
-from baton.services.gateway.openapi import ERRORS, offer_key
-from baton.services.gateway.operations import admin_routes, probe_routes
+from baton.services.gateway.openapi import errors, offer_key
+from baton.services.gateway.operations import admin_routes, page_routes, probe_routes
 from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.tokenizing import tokenizer_routes
-from baton.services.router import ServingError
+from baton.services.router import Router, ServingError
 from baton.services.settings import GatewaySettings, split_list
 
 # By a route's tag. Any other has OpenAI's.
 _ENVELOPES = {"Anthropic": anthropic.error_body, "TGI": tgi.error_body}
 
 
-def create_app(pipeline: Pipeline, settings: GatewaySettings, listen_address: str) -> FastAPI:
-    app = FastAPI(title="Baton", version=baton.__version__, redoc_url=None, responses=ERRORS)
+def create_app(
+    pipeline: Pipeline,
+    router: Router,
+    journal: Journal,
+    drain: Drain,
+    settings: GatewaySettings,
+    listen_address: str,
+) -> FastAPI:
+    app = FastAPI(title="Baton", version=baton.__version__, redoc_url=None, responses=errors())
     user = Depends(key_guard(settings.api_key, "--api-key"))
     admin = Depends(admin_guard(settings.admin_key, listen_address))
     for routes in (openai_routes, anthropic.anthropic_routes, tgi.tgi_routes, tokenizer_routes):
-        app.include_router(routes(pipeline), dependencies=[user])
-    app.include_router(admin_routes(pipeline.router), dependencies=[admin])
-    app.include_router(probe_routes(pipeline.router, pipeline.metrics))
-    app.add_middleware(CountRequests, metrics=pipeline.metrics)
+        app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])
+    app.include_router(admin_routes(router, journal), dependencies=[admin])
+    app.include_router(probe_routes(router, pipeline.metrics, drain))
+    app.include_router(page_routes())
+    app.add_middleware(KeepJournal, journal=journal)
     if origins := split_list(settings.allowed_origins):
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]

@@ -11,8 +11,7 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from baton.services.gateway.errors import ApiError, bad_field
-from baton.services.gateway.metrics import HUNG_UP
+from baton.services.gateway.errors import HUNG_UP, ApiError, bad_field
 
 MAX_BODY_BYTES = 16 * 2**20
 BODY_SECONDS = 60

@@ -1,17 +1,18 @@
 """A chat's parts in the form that templates expect, whichever protocol they came by."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.replies import parse_arguments
-from baton.services.gateway.request import Json
+from baton.services.gateway.request import NO_PARAMETERS, Json
 
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512
 
+ToolMode = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 SOME_MESSAGES = Meta(min_length=1, max_length=MAX_MESSAGES)
 FEW_TOOLS = Meta(max_length=MAX_TOOLS)
@@ -30,14 +31,27 @@ class Function(Struct):
     parameters: Json | None = None
     strict: bool | None = None
 
-    def as_tool(self, path: str) -> Json:
-        if self.strict:
-            raise bad_field(f"{path}.strict", "is not supported")
+    def as_tool(self) -> Json:
         return {
             "name": self.name,
             "description": self.description or "",
-            "parameters": self.parameters or {"type": "object", "properties": {}},
+            "parameters": self.parameters or NO_PARAMETERS,
         }
+
+
+def offer(functions: Sequence[Function], mode: ToolMode, named: str | None, parallel: bool) -> Json:
+    """The fields of a `Chat` that are about tools. `named` is the one that must be called."""
+    if named is not None and named not in (function.name for function in functions):
+        raise bad_field("tool_choice", f"{named!r} is not among `tools`")
+    if mode == "required" and not functions:
+        raise bad_field("tool_choice", "needs `tools`")
+    return {
+        "tools": [] if mode == "none" else [function.as_tool() for function in functions],
+        "strict_tools": frozenset(function.name for function in functions if function.strict),
+        "must_call": mode == "required",
+        "only_tool": named,
+        "parallel_calls": parallel and named is None,
+    }
 
 
 def text_of(path: str, content: str | Sequence[TextPart] | None) -> str:

@@ -2,6 +2,8 @@
 
 from baton.services.router import ServingError
 
+HUNG_UP = 499  # nginx's status for a client that left
+
 _STATUS_OF_KIND = {"busy": 429, "invalid": 400, "unavailable": 503}
 
 

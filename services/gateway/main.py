@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import ssl
+from typing import TYPE_CHECKING
 
 import prometheus_client
 import uvicorn
@@ -15,18 +16,23 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from baton.models.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.services.gateway.app import create_app
+from baton.services.gateway.journal import Journal
+from baton.services.gateway.lifetime import Drain, DrainingServer
 from baton.services.gateway.metrics import Metrics
-from baton.services.gateway.pipeline import Pipeline
-from baton.services.gateway.prompts import load_generation_config
-from baton.services.gateway.template import ChatTemplate
-from baton.services.gateway.tokenizer import Tokenizer
+from baton.services.gateway.peers import Peers
+from baton.services.gateway.pipeline import load_pipeline
 from baton.services.gateway.worker_metrics import WorkerCollector
 from baton.services.limits import allow_many_connections
 from baton.services.no_torch import keep_torch_out
 from baton.services.router import Router
-from baton.services.settings import ClusterSettings, GatewaySettings, split_list
+from baton.services.settings import ClusterSettings, GatewaySettings
 
-SHUTDOWN_SECONDS = 3
+if TYPE_CHECKING:
+    from baton.services.gateway.spans import Spans
+
+SHUTDOWN_SECONDS = 1  # for the streams that are left after a drain, or with none
+# A connection whose client has taken nothing for this long is dropped, with its buffers.
+STUCK_SECONDS = 120
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 95
 # With the default of 700, each report of a worker starts collections that find nothing.
@@ -45,17 +51,35 @@ def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings)
     allow_many_connections()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     with _listen(settings.host, settings.port, settings.reuse_port) as listener:
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STUCK_SECONDS * 1000)
         uvloop.run(_serve(model, cluster, settings, listener))
 
 
 async def _serve(
     model: str, cluster: ClusterSettings, settings: GatewaySettings, listener: socket.socket
 ) -> None:
-    pipeline = _load(model, cluster, settings)
     address, port = listener.getsockname()[:2]
+    checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
+    router = Router(
+        cluster,
+        config_digest=checkpoint.config_digest,
+        routing=settings.routing,
+        max_queue_seconds=settings.max_queue_seconds,
+        local_prefill_below=settings.local_prefill_below,
+        initial_workers=settings.initial_workers,
+        min_prefill=settings.min_prefill,
+        min_decode=settings.min_decode,
+    )
+    name = f"{socket.gethostname()} {address} {port}"
+    peers = Peers(cluster, checkpoint.config_digest, name)
+    pipeline = load_pipeline(checkpoint, cluster.tokenizer, settings, router)
+    _export_workers(pipeline.metrics, WorkerCollector(pipeline.model, router.workers, peers))
+    spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
+    journal, drain = Journal(pipeline.metrics, spans), Drain(cluster.drain_timeout)
     debug = cluster.log_level == "debug"
     config = uvicorn.Config(
-        create_app(pipeline, settings, address),
+        create_app(pipeline, router, journal, drain, settings, address),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -70,38 +94,35 @@ async def _serve(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
-    server = uvicorn.Server(config)
+    server = DrainingServer(config, drain, shares_port=settings.reuse_port)
     # Once stopped, uvicorn raises the signal again for the handler that it found in place.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     gc.freeze()  # a full collection over everything loaded so far would pause every stream
     gc.set_threshold(GC_ALLOCATIONS)
-    async with pipeline.router:
+    async with router, peers:
         _log.info("serving %s on %s port %d", model, address, port)
         await server.serve([listener])
+    pipeline.grammars.close()
+    if spans:
+        spans.close()
 
 
-def _load(model: str, cluster: ClusterSettings, settings: GatewaySettings) -> Pipeline:
-    source = checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
-    if cluster.tokenizer not in (None, model):
-        source = fetch_checkpoint(cluster.tokenizer, weights=False)
-    tokenizer, defaults = Tokenizer(source.folder), load_generation_config(checkpoint.folder)
-    router = Router(
-        cluster,
-        config_digest=checkpoint.config_digest,
-        routing=settings.routing,
-        max_queue_seconds=settings.max_queue_seconds,
-        local_prefill_below=settings.local_prefill_below,
-        initial_workers=settings.initial_workers,
-    )
-    template = ChatTemplate(tokenizer.pretrained, settings)
-    names = [*split_list(settings.served_model_name), model]
-    metrics = Metrics(names[0])
+def _export_workers(metrics: Metrics, collector: WorkerCollector) -> None:
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # gateways that share a port count in files there
         metrics.registry = prometheus_client.CollectorRegistry()
         MultiProcessCollector(metrics.registry)  # type: ignore[no-untyped-call]
-    metrics.registry.register(WorkerCollector(names[0], router.workers))
-    return Pipeline(names, tokenizer, template, defaults, router, metrics)
+    metrics.registry.register(collector)
+
+
+def _spans(endpoint: str | None, model: str) -> "Spans | None":
+    if endpoint is None:
+        return None
+    try:
+        from baton.services.gateway.spans import Spans
+    except ImportError as error:
+        raise SetupError("--otlp-traces-endpoint needs `pip install baton-serve[otel]`") from error
+    return Spans(endpoint, model)
 
 
 def _check_certificate(settings: GatewaySettings) -> None:

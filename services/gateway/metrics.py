@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.proto.control import FinishReason
-from baton.services.gateway.request import Delta
+from baton.proto.control import FinishReason, Stage
+from baton.services.gateway.request import Delta, Json
 
-HUNG_UP = 499  # nginx's status for a client that left before any answer
+STAGES = ("tokenize", "route", *get_args(Stage))  # on the way to the first token, in order
 
 _GAP_BUCKETS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_STAGE_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, *_WAIT_BUCKETS[:-2])
 _TOKEN_BUCKETS = tuple(4**power for power in range(10))
 
 
@@ -59,6 +59,26 @@ class Metrics:
             "A choice's mean time for a token after its first.",
             _GAP_BUCKETS,
         )
+        stages = Histogram(
+            "baton:request_stage_seconds",
+            "A request's time in each stage before its first token.",
+            ["model_name", "stage"],
+            registry=registry,
+            buckets=_STAGE_BUCKETS,
+        )
+        self._stages = {stage: stages.labels(model, stage) for stage in STAGES}
+        self._routes = counter("baton:routes", "Requests, by the reason for the route.", "reason")
+        self._failovers = counter("baton:failovers", "Jobs lost and continued.").labels(model)
+        self._migrations = counter("baton:migrations", "Choices moved with KV.").labels(model)
+
+    def count_run(self, summary: Json) -> None:
+        for stage, seconds in summary["seconds"].items():
+            if stage in self._stages:
+                self._stages[stage].observe(seconds)
+        if summary["reason"]:
+            self._routes.labels(self._model, summary["reason"]).inc()
+        self._failovers.inc(summary["failovers"])
+        self._migrations.inc(summary["migrations"])
 
     def count_http(self, route: str, status: int) -> None:
         self._http.labels(self._model, route, status).inc()
@@ -94,28 +114,3 @@ class ChoiceMeter:
             metrics.latency.observe(now - self._arrived)
             if tokens > 1:
                 metrics.token_time.observe((now - self._first) / (tokens - 1))
-
-
-class CountRequests:
-    """ASGI middleware. Routes are labelled by their pattern, so clients cannot add labels."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = None
-
-        async def send_and_note(message: Message) -> None:
-            nonlocal status
-            status = status or message["status"]
-            await send(message)
-
-        try:
-            await self._app(scope, receive, send_and_note)
-        except Exception:
-            status = 500
-            raise
-        finally:
-            route = getattr(scope.get("route"), "path", "other")
-            self._metrics.count_http(route, status or HUNG_UP)

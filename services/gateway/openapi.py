@@ -6,25 +6,45 @@ import msgspec
 from fastapi import FastAPI
 
 from baton.services.gateway.request import Json
-
-_JSON: Json = {"application/json": {"schema": {}}}
-ERRORS: dict[int | str, Json] = {"default": {"description": "An error", "content": _JSON}}
+from baton.services.gateway.schemas import Failure
 
 
-def takes(*bodies: type | tuple[type, ...], streams: bool = False) -> Json:
-    """The decorator's arguments for a route that reads one of `bodies`.
+def gives(answer: object, *, streams: bool = False) -> Json:
+    """The decorator's arguments for a route whose answer has the type `answer`."""
+    events: Json = {"text/event-stream": {}} if streams else {}
+    return {"responses": {200: {"content": ({} if answer is None else _json(answer)) | events}}}
+
+
+def takes(*bodies: type | tuple[type, ...], answer: object, streams: bool = False) -> Json:
+    """The same, for one that reads one of `bodies`.
 
     A tuple is one body, whose fields are read by several structs.
     """
-    schemas = [_schema(body if isinstance(body, tuple) else (body,)) for body in bodies]
+    schemas = [_joined(body if isinstance(body, tuple) else (body,)) for body in bodies]
     schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
     body = {"required": True, "content": {"application/json": {"schema": schema}}}
-    events: Json = {"text/event-stream": {}} if streams else {}
-    return {"openapi_extra": {"requestBody": body}, "responses": {200: {"content": _JSON | events}}}
+    return {"openapi_extra": {"requestBody": body}} | gives(answer, streams=streams)
 
 
-def _schema(structs: tuple[type, ...]) -> Json:
-    references, definitions = msgspec.json.schema_components(structs, ref_template="{name}")
+def errors() -> dict[int | str, Json]:
+    return {"default": {"description": "An error", "content": _json(Failure)}}
+
+
+def _json(kind: object) -> Json:
+    return {"application/json": {"schema": _schema(kind)}}
+
+
+def _joined(structs: tuple[type, ...]) -> Json:
+    parts = list(map(_schema, structs))
+    return {
+        "type": "object",
+        "properties": {k: v for part in parts for k, v in part["properties"].items()},
+        "required": [name for part in parts for name in part.get("required", [])],
+    }
+
+
+def _schema(kind: object) -> Any:
+    (reference,), definitions = msgspec.json.schema_components([kind], ref_template="{name}")
 
     def inline(node: Any) -> Any:
         if isinstance(node, list):
@@ -34,12 +54,7 @@ def _schema(structs: tuple[type, ...]) -> Json:
         target = definitions[node["$ref"]] if "$ref" in node else {}
         return {key: inline(value) for key, value in (target | node).items() if key != "$ref"}
 
-    parts = inline(list(references))
-    return {
-        "type": "object",
-        "properties": {k: v for part in parts for k, v in part["properties"].items()},
-        "required": [name for part in parts for name in part.get("required", [])],
-    }
+    return inline(reference)
 
 
 def offer_key(app: FastAPI) -> None:

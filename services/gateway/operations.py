@@ -1,31 +1,60 @@
 """The routes for probes, Prometheus and operators."""
 
+from collections.abc import Awaitable
+from importlib.resources import files
+
 import msgspec
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 import baton
-from baton.services.gateway.bodies import json_response
+from baton.proto.control import Role
+from baton.services.gateway import schemas
+from baton.services.gateway.bodies import convert, json_response, read_fields
 from baton.services.gateway.errors import ApiError
+from baton.services.gateway.journal import Journal
+from baton.services.gateway.lifetime import Drain
 from baton.services.gateway.metrics import Metrics
+from baton.services.gateway.openapi import gives, takes
 from baton.services.router import Router, WorkerView
 
+# By path: the file in page/, and its type.
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page/main.js": ("main.js", "text/javascript"),
+    "/page/chat.js": ("chat.js", "text/javascript"),
+    "/page/fleet.js": ("fleet.js", "text/javascript"),
+    "/page/plots.js": ("plots.js", "text/javascript"),
+    "/page/common.js": ("common.js", "text/javascript"),
+    "/page/style.css": ("style.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
 
-def probe_routes(router: Router, metrics: Metrics) -> APIRouter:
+
+class NewRole(msgspec.Struct):
+    role: Role
+
+
+def probe_routes(router: Router, metrics: Metrics, drain: Drain) -> APIRouter:
     routes = APIRouter(tags=["Operations"])
 
-    @routes.get("/health")
+    @routes.get("/health", **gives(schemas.Status))
     async def health() -> Response:
         return json_response({"status": "alive"})
 
-    @routes.get("/ready")
+    @routes.get("/ready", **gives(schemas.Status))
     async def ready() -> Response:
+        if drain.begun:
+            raise ApiError(503, "The gateway is shutting down.")
         if not router.ready:
             raise ApiError(503, "Waiting for workers.")
         return json_response({"status": "ready"})
 
-    @routes.get("/version")
+    @routes.get("/version", **gives(schemas.Version))
     async def version() -> Response:
         return json_response({"version": baton.__version__})
 
@@ -36,12 +65,49 @@ def probe_routes(router: Router, metrics: Metrics) -> APIRouter:
     return routes
 
 
-def admin_routes(router: Router) -> APIRouter:
+def page_routes() -> APIRouter:
+    """The page holds no data, so it needs no key: it asks for the keys of the routes it calls."""
+    routes = APIRouter(include_in_schema=False)
+
+    def add(path: str, name: str, kind: str) -> None:
+        @routes.get(path)
+        def read() -> Response:
+            content = files(__package__).joinpath("page", name).read_bytes()
+            return Response(content, headers=_PAGE_HEADERS, media_type=kind)
+
+    for path, (name, kind) in _PAGE.items():
+        add(path, name, kind)
+    return routes
+
+
+def admin_routes(router: Router, journal: Journal) -> APIRouter:
     routes = APIRouter(tags=["Operations"])
 
-    @routes.get("/admin/workers")
+    async def command(worker_id: str, order: Awaitable[None]) -> Response:
+        try:
+            await order
+        except KeyError:
+            raise ApiError(404, f"There is no worker {worker_id[:100]!r}.") from None
+        # One that had nothing to finish may have left already.
+        rows = [_row(worker) for worker in router.workers() if worker.info.id == worker_id]
+        return json_response({"workers": rows})
+
+    @routes.get("/admin/workers", **gives(schemas.Workers))
     async def workers() -> Response:
         return json_response({"workers": [_row(worker) for worker in router.workers()]})
+
+    @routes.post("/admin/workers/{id}/drain", **gives(schemas.Workers))
+    async def drain(id: str) -> Response:
+        return await command(id, router.drain(id))
+
+    @routes.post("/admin/workers/{id}/role", **takes(NewRole, answer=schemas.Workers))
+    async def role(id: str, request: Request) -> Response:
+        body = convert(await read_fields(request), NewRole)
+        return await command(id, router.set_role(id, body.role))
+
+    @routes.get("/admin/requests", **gives(schemas.Requests))
+    async def requests() -> Response:
+        return json_response({"requests": list(journal.recent)})
 
     return routes
 
@@ -49,4 +115,5 @@ def admin_routes(router: Router) -> APIRouter:
 def _row(worker: WorkerView) -> dict[str, object]:
     info = worker.info
     row = {"id": info.id, "role": info.role, "state": worker.state, "tp": info.tp, "pid": info.pid}
+    row |= {"version": info.version, "fingerprint": info.fingerprint}
     return row | msgspec.structs.asdict(worker.load)

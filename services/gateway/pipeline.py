@@ -1,26 +1,39 @@
 """From a `TextRequest`, through the router, to a stream of `Delta`s."""
 
 import asyncio
+import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
 from tokenizers import Encoding
 
+from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.proto.control import Output
 from baton.proto.sampling import Logprob
+from baton.services.gateway.backend import Backend, Tokens
+from baton.services.gateway.beams import BeamSearch
 from baton.services.gateway.choice import Choice
 from baton.services.gateway.detokenizer import Detokenizer
 from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.grammar.compiler import GrammarCompiler
+from baton.services.gateway.grammar.parts import grammar_parts
 from baton.services.gateway.metrics import Metrics
-from baton.services.gateway.prompts import GenerationConfig, Prompt, PromptBuilder
-from baton.services.gateway.request import Chat, Delta, TextRequest
+from baton.services.gateway.prompts import (
+    GenerationConfig,
+    Prompt,
+    PromptBuilder,
+    load_generation_config,
+)
+from baton.services.gateway.request import Chat, Delta, Json, TextRequest, join_deltas
 from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
-from baton.services.router import Router, ServingError
+from baton.services.router import ServingError, Trace
+from baton.services.settings import GatewaySettings, split_list
 
 # Prompts up to this size take about a millisecond, which is less than a busy loop's detour through
 # a thread.
@@ -36,8 +49,9 @@ class Pipeline:
     tokenizer: Tokenizer
     template: ChatTemplate
     defaults: GenerationConfig
-    router: Router
+    backend: Backend
     metrics: Metrics
+    grammars: GrammarCompiler = field(default_factory=GrammarCompiler)
 
     @property
     def model(self) -> str:
@@ -47,7 +61,7 @@ class Pipeline:
     def max_model_len(self) -> int | None:
         """Only workers know it."""
         try:
-            return self.router.limits().max_model_len
+            return self.backend.limits().max_model_len
         except ServingError:
             return None
 
@@ -60,11 +74,33 @@ class Pipeline:
     async def prepare(self, request: TextRequest) -> "Run":
         """Checks and tokenizes. No worker hears of the request before `Run.deltas` is read."""
         arrived = time.monotonic()
-        limits = self.router.limits()
+        limits = self.backend.limits()
         builder = PromptBuilder(request, self.tokenizer, self.template, self.defaults, limits)
-        small = len(msgspec.json.encode(request.prompts)) <= INLINE_BYTES
+        sampling = request.sampling
+        sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids]
+        small = len(msgspec.json.encode(sources)) <= INLINE_BYTES
         prompts = builder.build() if small else await asyncio.to_thread(builder.build)
-        return Run(self, request, prompts, arrived)
+        await self._add_grammar(request, prompts)
+        return Run(self, request, prompts, builder.stop_ids(), arrived)
+
+    async def _add_grammar(self, request: TextRequest, prompts: list[Prompt]) -> None:
+        # Only a chat has rules for its reply, and it is its request's one prompt.
+        chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
+        parts = grammar_parts(request.shape, chat, prompts[0].rules, self.tokenizer.added_ids.get)
+        if not parts:
+            return
+        name = request.shape.field if request.shape and not (chat and chat.must_call) else "tools"
+        # The first two would keep a grammar from ending.
+        clashes = {
+            "min_tokens": request.sampling.min_tokens,
+            "ignore_eos": request.sampling.ignore_eos,
+            "use_beam_search": request.beams,
+        }
+        for other in filter(clashes.get, clashes):
+            raise bad_field(other, f"does not go with the grammar of `{name}`")
+        grammar = await self.grammars.compile(name, parts)
+        for prompt in prompts:
+            prompt.params = msgspec.structs.replace(prompt.params, grammar=grammar)
 
     async def tokenize(
         self, name: str, source: str | Chat, add_special_tokens: bool | None = None
@@ -81,12 +117,31 @@ class Pipeline:
         return await asyncio.to_thread(work)
 
 
+def load_pipeline(
+    checkpoint: Checkpoint, tokenizer_name: str | None, settings: GatewaySettings, backend: Backend
+) -> Pipeline:
+    source = checkpoint
+    if tokenizer_name is not None and tokenizer_name != checkpoint.name:
+        source = fetch_checkpoint(tokenizer_name, weights=False)
+    tokenizer, defaults = Tokenizer(source.folder), load_generation_config(checkpoint.folder)
+    template = ChatTemplate(tokenizer.pretrained, settings)
+    names = [*split_list(settings.served_model_name), checkpoint.name]
+    return Pipeline(names, tokenizer, template, defaults, backend, Metrics(names[0]))
+
+
 class Run:
     """One request being answered."""
 
     def __init__(
-        self, pipeline: Pipeline, request: TextRequest, prompts: list[Prompt], arrived: float
+        self,
+        pipeline: Pipeline,
+        request: TextRequest,
+        prompts: list[Prompt],
+        stop_ids: frozenset[int],
+        arrived: float,
     ) -> None:
+        self.id = secrets.token_hex(16)
+        self.failed_with: int | None = None  # the status, if its stream was cut short
         self.pipeline = pipeline
         self.request = request
         self.prompts = prompts
@@ -95,22 +150,57 @@ class Run:
         self.completion_tokens = 0
         # For each prompt, from its second token on. Set before the prompt's first delta.
         self.prompt_logprobs: list[list[Logprob]] = [[] for _ in prompts]
+        self._stop_ids = stop_ids
         self._arrived = arrived
+        self._seconds = {"tokenize": time.monotonic() - arrived}
+        self._traces: list[Trace] = []
+
+    def summary(self) -> Json:
+        """Where it went and how long that took. Of several prompts, the route is the first's."""
+        traces, seconds = self._traces, dict(self._seconds)
+        route = traces[0].route if traces else None
+        if route:
+            seconds["route"] = traces[0].routing_seconds
+            seconds.update(traces[0].stages.items())
+        names = ("worker", "source", "lender", "reason")
+        return {
+            "id": self.id,
+            "workers": list(dict.fromkeys(name for trace in traces for name in trace.workers)),
+            **{name: getattr(route, name, None) for name in names},
+            "failovers": sum(trace.failovers for trace in traces),
+            "migrations": sum(trace.migrations for trace in traces),
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "completion_tokens": self.completion_tokens,
+            "seconds": {name: round(value, 6) for name, value in seconds.items()},
+        }
 
     def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Whatever has arrived, never empty. Closing it early cancels the rest."""
         streams = [self._prompt_deltas(number) for number in range(len(self.prompts))]
         return streams[0] if len(streams) == 1 else _merge(streams)
 
+    async def choices(self) -> list[Delta]:
+        """All of `deltas`, as one for each choice."""
+        by_choice: dict[int, list[Delta]] = defaultdict(list)
+        async with aclosing(self.deltas()) as arrivals:
+            async for deltas in arrivals:
+                for delta in deltas:
+                    by_choice[delta.choice].append(delta)
+        return [join_deltas(by_choice[index]) for index in sorted(by_choice)]
+
     async def _prompt_deltas(self, number: int) -> AsyncGenerator[list[Delta], None]:
         pipeline, prompt, n = self.pipeline, self.prompts[number], self.request.sampling.n
         choices = [self._choice(prompt, number * n + index) for index in range(n)]
         meters = [pipeline.metrics.meter(self._arrived) for _ in choices]
         scoring_only, started = self.request.max_tokens == 0, False
-        async with pipeline.router.generate(prompt.tokens, prompt.params, n) as generation:
+        generation = self._generate(prompt)
+        self._traces.append(generation.trace)
+        async with generation:
             async for outputs in generation:
                 if not started:
                     started = True
+                    self._seconds.setdefault("first_token", time.monotonic() - self._arrived)
                     self.cached_tokens += generation.cached_tokens
                     self.prompt_logprobs[number] = generation.prompt_logprobs or []
                     pipeline.metrics.count_prompt(len(prompt.tokens), generation.cached_tokens)
@@ -126,6 +216,12 @@ class Run:
                     meters[output.choice].record(delta, now)
                     deltas.append(delta)
                 yield deltas
+
+    def _generate(self, prompt: Prompt) -> Tokens:
+        backend, n = self.pipeline.backend, self.request.sampling.n
+        if beams := self.request.beams:
+            return BeamSearch(backend, prompt.tokens, prompt.params, n, beams, self._stop_ids)
+        return backend.generate(prompt.tokens, prompt.params, n)
 
     def _choice(self, prompt: Prompt, index: int) -> Choice:
         tokenizer, sampling = self.pipeline.tokenizer, self.request.sampling

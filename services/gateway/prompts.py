@@ -1,19 +1,28 @@
 """Turns a request into what workers take. Whatever a worker would refuse is refused here."""
 
+import codecs
 import secrets
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from baton.proto.errors import SetupError
-from baton.proto.sampling import SamplingParams
+from baton.proto.sampling import MAX_LOGPROBS, SamplingParams
 from baton.services.gateway.detokenizer import Detokenizer
 from baton.services.gateway.errors import ApiError, bad_field
-from baton.services.gateway.replies import THINK, ReplyRules
-from baton.services.gateway.request import Chat, ModelDefaults, Positive, PromptSource, TextRequest
+from baton.services.gateway.replies import PLAIN_CALLS, THINK, ReplyRules
+from baton.services.gateway.request import (
+    Beams,
+    Chat,
+    ModelDefaults,
+    Positive,
+    PromptSource,
+    TextRequest,
+)
+from baton.services.gateway.steering import bans_of, processors_of
 from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import ModelLimits
@@ -24,17 +33,48 @@ MAX_PROMPT_LOGPROBS = 4_000_000
 MAX_CHARACTERS_PER_TOKEN = 32
 GREEDY_BELOW = 1e-5
 
+_Config = TypeVar("_Config")
+# Beams are ranked by the model's own log-probabilities, which none of these would change.
+_NOT_WITH_BEAMS = (
+    "allowed_token_ids",
+    "bad_words",
+    "banned_tokens",
+    "frequency_penalty",
+    "logit_bias",
+    "logits_processors",
+    "min_tokens",
+    "presence_penalty",
+    "stop",
+)
+
 
 class GenerationConfig(ModelDefaults, kw_only=True):
     max_new_tokens: Positive | None = None
+    eos_token_id: int | list[int] | None = None
+
+    @property
+    def eos_ids(self) -> list[int]:
+        named = self.eos_token_id
+        return [named] if isinstance(named, int) else named or []
+
+
+class _ModelConfig(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
 
 
 def load_generation_config(folder: Path) -> GenerationConfig:
-    path = folder / "generation_config.json"
+    """Its `eos_token_id` has those of config.json too, since workers stop at both."""
+    config = _read_config(folder / "generation_config.json", GenerationConfig)
+    more = _read_config(folder / "config.json", _ModelConfig).eos_token_id
+    config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=more).eos_ids
+    return config
+
+
+def _read_config(path: Path, kind: type[_Config]) -> _Config:
     if not path.exists():
-        return GenerationConfig()
+        return kind()
     try:
-        return msgspec.json.decode(path.read_bytes(), type=GenerationConfig)
+        return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
     except (OSError, msgspec.DecodeError) as error:
         raise SetupError(f"cannot use {path}: {error}") from error
 
@@ -61,11 +101,17 @@ class PromptBuilder:
 
     def build(self) -> list[Prompt]:
         request, sampling = self.request, self.request.sampling
-        if len(request.prompts) * sampling.n > MAX_REQUEST_CHOICES:
+        width = request.beams.width if request.beams else sampling.n
+        if len(request.prompts) * width > MAX_REQUEST_CHOICES:
             raise bad_field("prompt", f"prompts times `n` may be {MAX_REQUEST_CHOICES} at most")
         self._check_ids("logit_bias", list(sampling.logit_bias))
         self._check_ids("stop_token_ids", list(sampling.stop_token_ids))
-        prompts = [self._prompt(source) for source in request.prompts]
+        self._check_ids("allowed_token_ids", sampling.allowed_token_ids or [])
+        self._check_ids("banned_tokens", [t for b in sampling.banned_tokens for t in b.token_ids])
+        if request.beams:
+            self._check_beams(request.beams)
+        params = self._params()
+        prompts = [self._prompt(source, params) for source in request.prompts]
         if request.prompt_logprobs is not None:
             scored = sum(len(prompt.tokens) for prompt in prompts) * sampling.n
             if scored * (request.prompt_logprobs + 1) > MAX_PROMPT_LOGPROBS:
@@ -73,7 +119,21 @@ class PromptBuilder:
                 raise bad_field("prompt_logprobs", problem)
         return prompts
 
-    def _prompt(self, source: PromptSource) -> Prompt:
+    def stop_ids(self) -> frozenset[int]:
+        sampling = self.request.sampling
+        eos_ids = [] if sampling.ignore_eos else self.defaults.eos_ids
+        return frozenset([*sampling.stop_token_ids, *eos_ids])
+
+    def _check_beams(self, beams: Beams) -> None:
+        sampling = self.request.sampling
+        used = [name for name in _NOT_WITH_BEAMS if getattr(sampling, name)]
+        used += ["repetition_penalty"] if sampling.repetition_penalty not in (None, 1) else []
+        if used:
+            raise bad_field(used[0], "does not go with `use_beam_search`")
+        if beams.width > (most := MAX_LOGPROBS - len(self.stop_ids())):
+            raise bad_field("use_beam_search", f"may have {max(most, 0)} beams at most")
+
+    def _prompt(self, source: PromptSource, params: SamplingParams) -> Prompt:
         name, special = self.request.prompt_field, self.request.sampling.add_special_tokens
         rules = ReplyRules()
         if special is None:  # a template writes its own
@@ -87,7 +147,7 @@ class PromptBuilder:
         tokens = self._truncate(whole)
         max_tokens = self._max_tokens(name, len(tokens))
         self._check_ids(name, whole)
-        prompt = Prompt(tokens, self._params(max_tokens), rules)
+        prompt = Prompt(tokens, msgspec.structs.replace(params, max_tokens=max_tokens), rules)
         if self.request.echo and isinstance(source, str) and self._kept() is None:
             prompt.text = source
             prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=special)
@@ -101,8 +161,9 @@ class PromptBuilder:
     def _rules(self, chat: Chat, text: str) -> ReplyRules:
         rules = ReplyRules()
         if chat.tools:
-            names = {tool["name"] for tool in chat.tools}
-            rules = ReplyRules("no", self.template.call_syntax, names, chat.parallel_calls)
+            names = {chat.only_tool or tool["name"] for tool in chat.tools}
+            syntax = self.template.call_syntax or PLAIN_CALLS
+            rules = ReplyRules("no", syntax, names, chat.parallel_calls)
         if self.template.reasons:
             return replace(rules, reasoning="begun" if text.rstrip().endswith(THINK) else "maybe")
         return rules
@@ -154,8 +215,9 @@ class PromptBuilder:
         )
         return ApiError(400, message, param=name, code="context_length_exceeded")
 
-    def _params(self, max_tokens: int) -> SamplingParams:
-        sampling = self.request.sampling
+    def _params(self) -> SamplingParams:
+        """All but `max_tokens` and the grammar."""
+        sampling, allowed = self.request.sampling, self.request.sampling.allowed_token_ids
         chosen: dict[str, Any] = {
             name: value
             for source in (self.defaults, sampling)
@@ -167,7 +229,7 @@ class PromptBuilder:
         if not 0 < chosen.get("top_k", 0) < self.limits.vocab_size:
             chosen["top_k"] = 0
         return SamplingParams(
-            max_tokens=max_tokens,
+            max_tokens=1,
             min_tokens=sampling.min_tokens,
             seed=_signed_seed(sampling.seed),
             presence_penalty=sampling.presence_penalty,
@@ -177,6 +239,12 @@ class PromptBuilder:
             ignore_eos=sampling.ignore_eos,
             logprobs=self.request.logprobs,
             prompt_logprobs=self.request.prompt_logprobs,
+            priority=self.request.handling.priority,
+            cache_salt=self.request.handling.cache_salt,
+            allowed_token_ids=None if allowed is None else tuple(set(allowed)),
+            bans=bans_of(sampling, self.tokenizer),
+            typical_p=sampling.typical_p,
+            processors=processors_of(sampling),
             **chosen,
         )
 

@@ -27,15 +27,26 @@ _CALL_HEAD = re.compile(
 class CallSyntax:
     sign: str  # in a chat template, it shows that the model writes calls this way
     opening: str
+    layout: tuple[str, str, str]  # after the opening: what is before, between and after the calls
     closing: str | None = None
     bare: bool = False  # whether a reply may begin with a call that has no opening
+    key: str = "arguments"
 
 
 CALL_SYNTAXES = {
-    "hermes": CallSyntax("<tool_call>", "<tool_call>", "</tool_call>"),
-    "mistral": CallSyntax("[TOOL_CALLS]", "[TOOL_CALLS]"),
-    "llama3_json": CallSyntax('"parameters": ', "<|python_tag|>", bare=True),
+    "hermes": CallSyntax(
+        "<tool_call>",
+        "<tool_call>",
+        ("\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"),
+        "</tool_call>",
+    ),
+    "mistral": CallSyntax("[TOOL_CALLS]", "[TOOL_CALLS]", ("[", ", ", "]")),
+    "llama3_json": CallSyntax(
+        '"parameters": ', "<|python_tag|>", ("", "; ", ""), bare=True, key="parameters"
+    ),
 }
+# For a model with no syntax of its own, when a grammar makes it call.
+PLAIN_CALLS = CALL_SYNTAXES["llama3_json"]
 
 Kind = Literal["reasoning", "text", "call"]
 

@@ -1,14 +1,16 @@
 """The one request that every protocol is translated to, and the events that answer it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from baton.proto.control import FinishReason
 from baton.proto.sampling import (
+    MAX_BANS,
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
     MAX_LOGPROBS,
+    MAX_PRIORITY,
     MAX_STOP_TOKEN_IDS,
     Logprob,
     TokenId,
@@ -24,6 +26,24 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
+Mass = Annotated[float, Meta(gt=0, le=1)]
+_Position = Annotated[int, Meta(ge=0, lt=2**31)]
+_Name = Annotated[str, Meta(min_length=1, max_length=200)]
+
+NO_PARAMETERS: Json = {"type": "object", "properties": {}}
+
+
+class BannedTokens(Struct):
+    """They may not stand at the output's positions from `start` to before `end`."""
+
+    token_ids: list[TokenId]
+    start: _Position = 0
+    end: _Position | None = None
+
+
+class ProcessorCall(Struct, forbid_unknown_fields=True):
+    qualname: _Name
+    kwargs: Json = {}
 
 
 class ModelDefaults(Struct, kw_only=True):
@@ -31,9 +51,16 @@ class ModelDefaults(Struct, kw_only=True):
 
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Mass | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+
+
+class Handling(Struct, kw_only=True):
+    """The fields that change how a request is served, and not its answer."""
+
+    priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
 
 class Sampling(ModelDefaults, kw_only=True):
@@ -53,11 +80,33 @@ class Sampling(ModelDefaults, kw_only=True):
     add_special_tokens: bool | None = None  # None adds them to text, but not to a chat
     # Keeps that many last tokens. -1 keeps as many as the context has room for.
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    typical_p: Mass = 1.0
+    allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=2**19)] | None = None
+    bad_words: Annotated[list[_Name], Meta(max_length=MAX_BANS // 2)] = []
+    banned_tokens: Annotated[list[BannedTokens], Meta(max_length=MAX_BANS)] = []
+    logits_processors: Annotated[list[_Name | ProcessorCall], Meta(max_length=16)] = []
+
+
+class Shape(Struct):
+    """What the text of an answer must be."""
+
+    field: str  # the one that asked for it
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: Any
+    whitespace: str | None = None  # a pattern for the space between JSON's tokens; "" allows none
+
+
+class Beams(Struct):
+    width: int
+    length_penalty: float
 
 
 class Chat(Struct, kw_only=True):
     messages: list[Json]  # as templates expect them, which is nearly OpenAI's form
     tools: list[Json] = []  # each has a name, a description and parameters
+    strict_tools: frozenset[str] = frozenset()  # those whose arguments must fit their schema
+    must_call: bool = False
+    only_tool: str | None = None  # the one that it may call
     parallel_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -71,6 +120,9 @@ class TextRequest(Struct, kw_only=True):
     prompts: list[PromptSource]
     prompt_field: str = "prompt"  # what errors call them
     sampling: Sampling
+    handling: Handling = field(default_factory=Handling)
+    shape: Shape | None = None
+    beams: Beams | None = None
     # 0 only scores the prompts. None takes `default_max_tokens`, as far as the context has room.
     max_tokens: int | None = None
     default_max_tokens: int | None = None

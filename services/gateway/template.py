@@ -78,11 +78,13 @@ class ChatTemplate:
         if reserved := self._reserved & chat.variables.keys():
             raise bad_field("chat_template_kwargs", f"must not set `{min(reserved)}`")
         ignored = "the chat template would leave {} out; give one that does not as --chat-template"
-        if chat.tools and "tools" not in source:
+        # A grammar can make any model call, but only the template can offer it a choice.
+        offers = bool(chat.tools) and not chat.must_call
+        if offers and "tools" not in source:
             raise bad_field("tools", ignored.format("them"))
         if "tool_calls" not in source and any("tool_calls" in m for m in chat.messages):
             raise bad_field("messages", ignored.format("their tool calls"))
-        if chat.tools and self.call_syntax is None:
+        if offers and self.call_syntax is None:
             raise bad_field("tools", "start the gateway with this model's --tool-call-parser")
 
 

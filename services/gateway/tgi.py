@@ -7,6 +7,7 @@ from msgspec import Struct, field, structs
 
 import baton
 from baton.proto.sampling import Logprob
+from baton.services.gateway import schemas
 from baton.services.gateway.answer import Answer
 from baton.services.gateway.bodies import (
     Unsupported,
@@ -17,13 +18,15 @@ from baton.services.gateway.bodies import (
     refuse_unsupported,
 )
 from baton.services.gateway.errors import ApiError
-from baton.services.gateway.openapi import takes
+from baton.services.gateway.grammar.forms import Format
+from baton.services.gateway.openapi import gives, takes
 from baton.services.gateway.pipeline import Pipeline, Run
 from baton.services.gateway.prompts import MAX_REQUEST_CHOICES
 from baton.services.gateway.request import (
     MAX_STOPS,
     Delta,
     Json,
+    Mass,
     ModelDefaults,
     Penalty,
     Positive,
@@ -36,12 +39,17 @@ from baton.services.gateway.request import (
 _UNSUPPORTED: Unsupported = {
     "adapter_id": (),
     "best_of": (1,),
-    "grammar": (),
-    "typical_p": (1,),
     "watermark": (False,),
 }
 # TGI does not read generation_config.json.
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "typical_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 _ERROR_TYPES = {429: "overloaded", 500: "generation", 503: "incomplete_generation"}
 
 
@@ -56,6 +64,8 @@ class Parameters(ModelDefaults, kw_only=True):
     details: bool | None = None
     decoder_input_details: bool | None = None
     top_n_tokens: TopCount | None = None
+    typical_p: Mass | None = None
+    grammar: Format | None = None
 
 
 class GenerateBody(Struct):
@@ -81,21 +91,21 @@ def tgi_routes(pipeline: Pipeline) -> APIRouter:
         run = await pipeline.prepare(_request(body, stream))
         return Answer(run, GenerateFormat(run, body, in_list=at_root), stream=stream)
 
-    @routes.post("/generate", **takes(GenerateBody))
+    @routes.post("/generate", **takes(GenerateBody, answer=schemas.Generated))
     async def generate(request: Request) -> Response:
         return await answer(request, False)
 
-    @routes.post("/generate_stream", **takes(GenerateBody, streams=True))
+    @routes.post("/generate_stream", **takes(GenerateBody, answer=None, streams=True))
     async def generate_stream(request: Request) -> Response:
         return await answer(request, True)
 
-    @routes.post("/", **takes(RootBody, streams=True))
+    @routes.post("/", **takes(RootBody, answer=list[schemas.Generated], streams=True))
     async def generate_or_stream(request: Request) -> Response:
         return await answer(request, None)
 
-    @routes.get("/info")
+    @routes.get("/info", **gives(schemas.Info))
     async def info() -> Response:
-        length = pipeline.router.limits().max_model_len
+        length = pipeline.backend.limits().max_model_len
         return json_response(
             {
                 "model_id": pipeline.model,
@@ -140,6 +150,7 @@ def _request(body: GenerateBody, stream: bool) -> TextRequest:
         prompts=[body.inputs],
         prompt_field="inputs",
         sampling=sampling,
+        shape=asked.grammar.shape("parameters.grammar") if asked.grammar else None,
         max_tokens=asked.max_new_tokens,
         logprobs=(asked.top_n_tokens or 0) if scored else None,
         prompt_logprobs=0 if asked.decoder_input_details and not stream else None,

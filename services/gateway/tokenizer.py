@@ -28,6 +28,7 @@ class Tokenizer:
         # A tokenizer.json may have been saved with either of these on.
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.added_ids = {entry.content: token for token, entry in added.items()}
         self._token_texts: dict[int, str] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

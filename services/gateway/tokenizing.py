@@ -8,10 +8,11 @@ from msgspec import Meta, Struct
 from tokenizers import Encoding
 
 from baton.proto.sampling import TokenId
+from baton.services.gateway import schemas
 from baton.services.gateway.bodies import convert, json_response, read_fields
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.openai.chat import ChatFields, read_chat
-from baton.services.gateway.openapi import takes
+from baton.services.gateway.openapi import gives, takes
 from baton.services.gateway.pipeline import MAX_TOKENIZED_CHARACTERS, Pipeline
 from baton.services.gateway.request import Json
 
@@ -49,7 +50,15 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
             return await pipeline.tokenize("inputs", convert(fields, TgiText).inputs, special)
         return await pipeline.tokenize("prompt", convert(fields, Text).prompt, special)
 
-    @routes.post("/tokenize", **takes((Text, Options), (ChatFields, Options), TgiText))
+    @routes.post(
+        "/tokenize",
+        **takes(
+            (Text, Options),
+            (ChatFields, Options),
+            TgiText,
+            answer=schemas.Tokenized | list[schemas.Span],
+        ),
+    )
     async def tokenize(request: Request) -> Response:
         fields = await read_fields(request)
         text, encoding = await encode(fields)
@@ -64,13 +73,13 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
             }
         )
 
-    @routes.post("/chat_tokenize", **takes((ChatFields, Options)))
+    @routes.post("/chat_tokenize", **takes((ChatFields, Options), answer=schemas.TokenizedChat))
     async def chat_tokenize(request: Request) -> Response:
         text, encoding = await encode({"messages": []} | await read_fields(request))
         spans = await asyncio.to_thread(_spans, text, encoding)
         return json_response({"tokenize_response": spans, "templated_text": text})
 
-    @routes.post("/detokenize", **takes(Tokens))
+    @routes.post("/detokenize", **takes(Tokens, answer=schemas.Detokenized))
     async def detokenize(request: Request) -> Response:
         body = convert(await read_fields(request), Tokens)
         pipeline.check_model(body.model)
@@ -80,7 +89,7 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
         (text,) = await asyncio.to_thread(tokenizer.backend.decode_batch, [body.tokens], False)
         return json_response({"prompt": text})
 
-    @routes.get("/tokenizer_info")
+    @routes.get("/tokenizer_info", **gives(schemas.TokenizerInfo))
     async def tokenizer_info() -> Response:
         kind = {"tokenizer_class": type(tokenizer.pretrained).__name__}
         template = {"chat_template": pipeline.template.source or None}

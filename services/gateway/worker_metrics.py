@@ -1,4 +1,8 @@
-"""Prometheus metrics of the workers, read from their latest status at each scrape."""
+"""Prometheus metrics of the workers, read from their latest status at each scrape.
+
+Every gateway sees the same workers. So that sums over gateways are right, each gives its share of
+the fleet's totals, and only one gives the series of single workers.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -6,8 +10,10 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from baton.services.gateway.peers import Peers
 from baton.services.router import WorkerView
 
+_SERVING = ("ready", "draining")
 _LABELS = ["model_name", "worker", "role"]
 # By field of `Load`.
 _GAUGES = {
@@ -34,19 +40,23 @@ _COUNTERS_BY_POSITION = {
 
 
 class WorkerCollector(Collector):
-    def __init__(self, model: str, workers: Callable[[], list[WorkerView]]) -> None:
+    def __init__(
+        self, model: str, workers: Callable[[], list[WorkerView]], peers: Peers | None = None
+    ) -> None:
+        self._peers = peers
         self._model = model
         self._workers = workers
 
     def collect(self) -> Iterator[Metric]:
         workers = self._workers()
-        yield from self._of_the_fleet([worker for worker in workers if worker.state == "ready"])
-        yield from self._of_each(workers)
+        yield from self._of_the_fleet([worker for worker in workers if worker.state in _SERVING])
+        yield from self._of_each(workers if self._peers is None or self._peers.is_first else [])
 
     def _of_the_fleet(self, workers: list[WorkerView]) -> Iterator[Metric]:
         """One series each: a Kubernetes inference gateway reads one value for an endpoint."""
-        running = sum(worker.load.running for worker in workers)
-        waiting = sum(worker.load.waiting for worker in workers)
+        gateways = self._peers.count if self._peers else 1
+        running = sum(worker.load.running for worker in workers) / gateways
+        waiting = sum(worker.load.waiting for worker in workers) / gateways
         # In tokens, since block sizes may differ.
         held = sum(worker.load.blocks_held * worker.info.block_size for worker in workers)
         pool = sum(worker.load.blocks_total * worker.info.block_size for worker in workers)

@@ -74,8 +74,8 @@ def test_options_reach_the_template_and_the_worker(agent, ask):
     ("fields", "named"),
     [
         ({"max_tokens": 0}, "max_tokens"),
-        ({"tools": TOOLS, "tool_choice": {"type": "any"}}, "tool_choice"),
-        ({"output_config": {"format": {"type": "json_schema", "schema": CITY}}}, "format"),
+        ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
+        ({"output_config": {"format": {"type": "json_schema", "schema": {"type": 7}}}}, "format"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
     ],
 )

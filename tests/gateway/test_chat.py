@@ -102,9 +102,17 @@ def test_template_options(agent, fields, ending):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"tool_choice": {"type": "function", "function": {"name": "weather"}}}, "tool_choice"),
-        ({"tools": [{"function": WEATHER | {"strict": True}}]}, "tools[0].function.strict"),
+        ({"tools": [], "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+        (
+            {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]},
+            "tools",
+        ),
+        ({"tool_choice": "required", "min_tokens": 1}, "min_tokens"),
+        ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
+        ({"guided_regex": "a", "use_beam_search": True}, "use_beam_search"),
+        ({"n": 20, "use_beam_search": True}, "use_beam_search"),
+        ({"stop": "a", "use_beam_search": True}, "stop"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),

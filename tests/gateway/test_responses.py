@@ -73,7 +73,7 @@ def test_events_have_the_clients_types_and_add_up(agent):
         ({"input": ""}, "input"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"text": {"format": {"type": "json_object"}}}, "text.format"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
     ],
 )

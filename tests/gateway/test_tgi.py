@@ -54,7 +54,7 @@ def test_it_is_greedy_unless_told_otherwise(scripted, client):
 
 def test_errors(scripted, client):
     with pytest.raises(ValidationError, match=r"parameters\.grammar"):
-        client.text_generation("Hi", grammar={"type": "regex", "value": "a+"})
+        client.text_generation("Hi", grammar={"type": "regex", "value": "a("})
     with pytest.raises(ValidationError, match=r"parameters\.top_p"):
         client.text_generation("Hi", top_p=2)
     scripted.say("a", end=False)

@@ -9,7 +9,7 @@ from baton.engine.config import EngineConfig
 from baton.plan.settings import PlanSettings
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.settings import ClusterSettings, GatewaySettings, WorkerSettings
-from baton.settings import ChatSettings, ClientSettings, StatusSettings
+from baton.settings import ChatSettings, ClientSettings, OfflineSettings, StatusSettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "flags.md"
 INTRODUCTION = """\
@@ -44,6 +44,7 @@ SECTIONS = [
         "[divides cores and cards](running.md#cores-and-cards) among its workers.",
         EngineConfig,
     ),
+    ("Batch", "For [`baton run-batch`](offline.md), with the engine's flags.", OfflineSettings),
     ("Status", "For `baton status`.", StatusSettings),
     ("Server", "For `baton chat` and `baton bench`.", ClientSettings),
     ("Chat", "For `baton chat`.", ChatSettings),

@@ -12,13 +12,16 @@ from baton.services.gateway.chats import (
     SOME_MESSAGES,
     Function,
     TextPart,
+    ToolMode,
+    ToolName,
     effort_variables,
+    offer,
     text_of,
     tool_call,
 )
 from baton.services.gateway.detokenizer import REPLACEMENT
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.openai.fields import UNSUPPORTED, SharedFields
+from baton.services.gateway.openai.fields import UNSUPPORTED, SharedFields, shared_options
 from baton.services.gateway.openai.wording import OpenAIFormat
 from baton.services.gateway.pipeline import Run
 from baton.services.gateway.replies import Reply
@@ -31,7 +34,6 @@ _UNSUPPORTED: Unsupported = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"],),
-    "tool_choice": ("none", "auto"),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
@@ -64,12 +66,21 @@ class Tool(Struct):
     type: Literal["function"] = "function"
 
 
+class Named(Struct):
+    name: ToolName
+
+
+class NamedTool(Struct):
+    function: Named
+    type: Literal["function"] = "function"
+
+
 class ChatFields(Struct, kw_only=True):
     """The fields that decide the prompt."""
 
     messages: Annotated[list[Message], SOME_MESSAGES]
     tools: Annotated[list[Tool], FEW_TOOLS] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: ToolMode | NamedTool = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -91,15 +102,15 @@ def read_chat(fields: Json) -> Chat:
     body = convert(fields, ChatFields)
     if body.continue_final_message and body.add_generation_prompt:
         raise bad_field("continue_final_message", "does not go with `add_generation_prompt`")
-    offered = enumerate(body.tools if body.tool_choice == "auto" else [])
+    choice, functions = body.tool_choice, [tool.function for tool in body.tools]
+    mode, named = (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
     return Chat(
         messages=[_message(f"messages[{i}]", each) for i, each in enumerate(body.messages)],
-        tools=[tool.function.as_tool(f"tools[{i}].function") for i, tool in offered],
-        parallel_calls=body.parallel_tool_calls,
         add_generation_prompt=body.add_generation_prompt is not False
         and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
         variables=effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
+        **offer(functions, mode, named, body.parallel_tool_calls),
     )
 
 
@@ -111,10 +122,10 @@ def parse_chat(fields: Json) -> tuple[ChatBody, TextRequest]:
     return body, TextRequest(
         prompts=[chat],
         prompt_field="messages",
-        sampling=body,
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
+        **shared_options(fields, body),
     )
 
 

@@ -7,7 +7,7 @@ from msgspec import Meta
 from baton.proto.sampling import Logprob
 from baton.services.gateway.bodies import Unsupported, convert, refuse_unsupported
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.openai.fields import UNSUPPORTED, SharedFields
+from baton.services.gateway.openai.fields import UNSUPPORTED, SharedFields, shared_options
 from baton.services.gateway.openai.wording import OpenAIFormat
 from baton.services.gateway.request import Delta, Json, PromptSource, TextRequest, TopCount
 
@@ -30,12 +30,12 @@ def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
     top_counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
     return body, TextRequest(
         prompts=_prompts(body),
-        sampling=body,
         max_tokens=body.max_tokens,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         logprobs=body.logprobs,
         prompt_logprobs=max((count for count in top_counts if count is not None), default=None),
         echo=body.echo,
+        **shared_options(fields, body),
     )
 
 

@@ -1,38 +1,29 @@
 """The request fields that completions and chats share."""
 
-from msgspec import Struct
+from typing import Annotated
 
-from baton.services.gateway.bodies import Unsupported
+from msgspec import Meta, Struct
+
+from baton.services.gateway.bodies import Unsupported, convert
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.request import Sampling, TopCount
+from baton.services.gateway.grammar.forms import ShapeFields
+from baton.services.gateway.request import Beams, Handling, Json, Sampling, TopCount
 
 # From OpenAI, vLLM and other servers.
 UNSUPPORTED: Unsupported = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "cache_salt": (),
+    "early_stopping": (False,),
     "ebnf": (),
     "grammar": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "json_schema": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
     "prompt_embeds": (),
     "regex": (),
-    "response_format": ({"type": "text"},),
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
     "structural_tag": (),
-    "structured_outputs": (),
     "suffix": ("",),
     "thinking_token_budget": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
 }
 
 
@@ -47,9 +38,25 @@ class SharedFields(Sampling, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: TopCount | None = None
     return_token_ids: bool = False
+    return_trace: bool = False
     echo: bool = False
     best_of: int = 1
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
 
     def __post_init__(self) -> None:
-        if self.best_of not in (1, self.n):
-            raise bad_field("best_of", "is not supported, except as 1 or `n`")
+        if not self.use_beam_search and self.best_of not in (1, self.n):
+            raise bad_field("best_of", "must be 1 or `n`, except with `use_beam_search`")
+        if not self.use_beam_search and self.length_penalty != 1:
+            raise bad_field("length_penalty", "needs `use_beam_search`")
+
+
+def shared_options(fields: Json, body: SharedFields) -> Json:
+    """The fields of a `TextRequest` that come from a completion and a chat alike."""
+    beams = Beams(max(body.n, body.best_of), body.length_penalty)
+    return {
+        "sampling": body,
+        "handling": convert(fields, Handling),
+        "shape": convert(fields, ShapeFields).shape(),
+        "beams": beams if body.use_beam_search else None,
+    }

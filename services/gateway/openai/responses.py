@@ -1,7 +1,6 @@
 """/v1/responses, with nothing stored between requests."""
 
 import itertools
-import secrets
 import time
 from bisect import bisect_left
 from typing import Annotated, Literal
@@ -15,16 +14,20 @@ from baton.services.gateway.chats import (
     SOME_MESSAGES,
     Function,
     TextPart,
+    ToolMode,
+    ToolName,
     effort_variables,
+    offer,
     text_of,
     tool_call,
 )
 from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.grammar.forms import Format, ShapeFields, one_shape
 from baton.services.gateway.openai.fields import UNSUPPORTED
 from baton.services.gateway.openai.wording import error_body
 from baton.services.gateway.pipeline import Run
 from baton.services.gateway.replies import Block
-from baton.services.gateway.request import Chat, Json, Positive, Sampling, TextRequest
+from baton.services.gateway.request import Chat, Handling, Json, Positive, Sampling, TextRequest
 
 _UNSUPPORTED: Unsupported = {
     **UNSUPPORTED,
@@ -35,11 +38,10 @@ _UNSUPPORTED: Unsupported = {
     "n": (1,),
     "previous_response_id": (),
     "prompt": (),
-    "tool_choice": ("none", "auto"),
     "top_logprobs": (0,),
     "truncation": ("disabled",),
+    "use_beam_search": (False,),
 }
-_UNSUPPORTED_TEXT: Unsupported = {"format": ({"type": "text"},), "verbosity": ("medium",)}
 # For each kind of block, the type of its events and the field of the last that holds its text.
 _EVENTS = {
     "reasoning": ("response.reasoning_text", "text"),
@@ -62,6 +64,16 @@ class FunctionTool(Function, kw_only=True):
     type: Literal["function"]
 
 
+class NamedTool(Struct):
+    type: Literal["function"]
+    name: ToolName
+
+
+class Text(Struct, frozen=True):
+    format: Format | None = None
+    verbosity: Literal["medium"] | None = None
+
+
 class Reasoning(Struct, frozen=True):
     effort: str | None = None
 
@@ -72,10 +84,10 @@ class ResponsesBody(Sampling, kw_only=True):
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     tools: Annotated[list[FunctionTool], FEW_TOOLS] = field(default_factory=list)
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: ToolMode | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
-    text: Json = field(default_factory=dict)
+    text: Text = Text()
     metadata: dict[str, str] = field(default_factory=dict)
     stream: bool = False
 
@@ -83,20 +95,25 @@ class ResponsesBody(Sampling, kw_only=True):
 def parse_responses(fields: Json) -> tuple[ResponsesBody, TextRequest]:
     refuse_unsupported(fields, _UNSUPPORTED)
     body = convert(fields, ResponsesBody)
-    refuse_unsupported(body.text, _UNSUPPORTED_TEXT, "text.")
     if not body.input:
         raise bad_field("input", "must not be empty")
     items = [Item(content=body.input)] if isinstance(body.input, str) else body.input
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    offered = enumerate(body.tools if body.tool_choice == "auto" else [])
+    choice = body.tool_choice
+    mode, named = (choice, None) if isinstance(choice, str) else ("required", choice.name)
     chat = Chat(
         messages=[*system, *_messages(items)],
-        tools=[tool.as_tool(f"tools[{number}]") for number, tool in offered],
-        parallel_calls=body.parallel_tool_calls,
         variables=effort_variables(body.reasoning.effort),
+        **offer(body.tools, mode, named, body.parallel_tool_calls),
     )
+    shape = body.text.format.shape("text.format") if body.text.format else None
     return body, TextRequest(
-        prompts=[chat], prompt_field="input", sampling=body, max_tokens=body.max_output_tokens
+        prompts=[chat],
+        prompt_field="input",
+        sampling=body,
+        handling=convert(fields, Handling),
+        shape=one_shape(shape, convert(fields, ShapeFields).shape()),
+        max_tokens=body.max_output_tokens,
     )
 
 
@@ -127,7 +144,7 @@ def _messages(items: list[Item]) -> list[Json]:
 class ResponsesFormat(BlockFormat):
     def __init__(self, run: Run, body: ResponsesBody) -> None:
         super().__init__(run)
-        self._token = secrets.token_hex(16)
+        self._token = run.id
         self._sequence = itertools.count()
         params = run.prompts[0].params
         repeated = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls")

@@ -1,6 +1,5 @@
 """The parts of an answer that completions and chats share."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 
@@ -34,7 +33,7 @@ class OpenAIFormat(ABC):
         self._body = body
         self._token_text = run.pipeline.tokenizer.token_text
         self._head = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
+            "id": f"{self.ID_PREFIX}-{run.id}",
             "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
             "created": int(time.time()),
             "model": run.pipeline.model,
@@ -44,7 +43,7 @@ class OpenAIFormat(ABC):
     def _add_choice(self, answer: Json, delta: Delta) -> None: ...
 
     def whole(self, choices: list[Delta]) -> Json:
-        answer = {**self._head, "choices": [], "usage": self._usage()}
+        answer = {**self._head, "choices": [], "usage": self._usage(), **self._trace()}
         for delta in choices:
             self._add_choice(answer, delta)
         return answer
@@ -60,12 +59,15 @@ class OpenAIFormat(ABC):
         return event(answer)
 
     def end(self) -> bytes:
-        if not self._body.stream_options.include_usage:
+        if not (self._body.stream_options.include_usage or self._body.return_trace):
             return _DONE
-        return event({**self._head, "choices": [], "usage": self._usage()}) + _DONE
+        return event(self.whole([])) + _DONE
 
     def failure(self, error: ApiError) -> bytes:
         return event(error_body(error)) + _DONE
+
+    def _trace(self) -> Json:
+        return {"trace": self._run.summary()} if self._body.return_trace else {}
 
     def _usage(self) -> Json:
         run = self._run

@@ -1,0 +1,138 @@
+"""An engine that takes its steps on the event loop, in the place of the router."""
+
+import asyncio
+import itertools
+import time
+from pathlib import Path
+from typing import Self
+
+from baton.engine.config import EngineConfig
+from baton.engine.engine import Engine
+from baton.engine.guidance.guides import Guides, needs_guide
+from baton.engine.startup import load_model
+from baton.models.hub import Checkpoint
+from baton.models.parallel import Shard
+from baton.proto.control import Generate, Output
+from baton.proto.errors import SetupError
+from baton.proto.sampling import Logprob, SamplingParams
+from baton.services.router import ModelLimits, ServingError, Trace
+
+# Nobody watches these tokens arrive, and text is made more quickly from many at once.
+READ_SECONDS = 0.05
+
+
+class EngineBackend:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Path, config: EngineConfig) -> None:
+        if config.tensor_parallel_size > 1:
+            raise SetupError("--tensor-parallel-size needs a server: use `baton up`")
+        model = load_model(checkpoint, config, Shard())
+        self.engine = Engine(model, config, model.runner)
+        self.guides = Guides(tokenizer, model.spec)
+        self.jobs: dict[int, Job] = {}
+        self._ids = itertools.count()
+        self._stepping: asyncio.Task[None] | None = None
+
+    def limits(self) -> ModelLimits:
+        return ModelLimits(self.engine.model.context, self.engine.model.spec.vocab_size)
+
+    def generate(self, prompt: list[int], params: SamplingParams, n: int) -> "Job":
+        choices = tuple(range(n))
+        return Job(
+            self, Generate(job=next(self._ids), prompt=prompt, params=params, choices=choices)
+        )
+
+    def keep_stepping(self) -> None:
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step())
+
+    async def _step(self) -> None:
+        engine = self.engine
+        try:
+            while (outputs := engine.advance()) is not None:
+                now = time.monotonic()
+                for output in outputs:
+                    if job := self.jobs.get(output.job):
+                        job.receive(output, now)
+                while engine.failures:
+                    failed, why = engine.failures.popitem()
+                    if job := self.jobs.get(failed):
+                        job.fail(ServingError("invalid", why))
+                engine.pool.take_changes()  # they are for an index, and would pile up
+                await asyncio.sleep(0)
+        except Exception as error:
+            for job in self.jobs.values():
+                job.fail(error)
+
+
+class Job:
+    """One prompt's choices, read as the router's are."""
+
+    def __init__(self, backend: EngineBackend, request: Generate) -> None:
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[Logprob] | None = None
+        self.trace = Trace()
+        self._backend, self._request = backend, request
+        self._open = set(request.choices)
+        self._unread: list[Output] = []
+        self._error: Exception | None = None
+        self._news, self._next_read = asyncio.Event(), 0.0
+
+    async def __aenter__(self) -> Self:
+        backend = self._backend
+        try:
+            seq = backend.engine.sequence_for(self._request)
+            if needs_guide(seq.params):
+                seq.guide = await asyncio.to_thread(backend.guides.make, seq.params, seq.stop_ids)
+        except ValueError as error:
+            raise ServingError("invalid", str(error)) from error
+        backend.jobs[seq.job] = self
+        backend.engine.roster.add(seq)
+        backend.keep_stepping()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        del self._backend.jobs[self._request.job]
+        if self._open:
+            self._open.clear()
+            self._end_closed_choices()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Output]:
+        while not self._unread:
+            if self._error:
+                raise self._error
+            if not self._open:
+                raise StopAsyncIteration
+            self._news.clear()
+            await self._news.wait()
+        outputs, self._unread = self._unread, []
+        return outputs
+
+    def stop(self, choice: int) -> None:
+        self._open.discard(choice)
+        self._end_closed_choices()
+
+    def receive(self, output: Output, now: float) -> None:
+        if output.choice not in self._open:
+            return
+        if output.choice == output.position == 0:
+            self.cached_tokens = output.cached_tokens or 0
+            self.prompt_logprobs = output.prompt_logprobs
+        self._unread.append(output)
+        if output.finish:
+            self._open.remove(output.choice)
+        if output.finish or now > self._next_read:
+            self._next_read = now + READ_SECONDS
+            self._news.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._news.set()
+
+    def _end_closed_choices(self) -> None:
+        roster = self._backend.engine.roster
+        for seq in [seq for seq in roster if seq.job == self._request.job]:
+            if self._open.isdisjoint((seq.choice, *seq.forks)):
+                roster.finish(seq)

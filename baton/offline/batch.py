@@ -1,0 +1,193 @@
+"""`baton run-batch`: OpenAI's batch files. The output file is also the record of progress."""
+
+import asyncio
+import codecs
+import fcntl
+import hashlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, BinaryIO, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton.engine.config import EngineConfig
+from baton.proto.errors import SetupError
+from baton.services.gateway.bodies import MAX_BODY_BYTES
+from baton.services.gateway.errors import ApiError, as_api_error
+from baton.services.gateway.request import Json
+from baton.services.router import ServingError
+from baton.settings import OfflineSettings
+
+# An answer's id is this and a digest of its request. The digit is the version of that rule.
+_ID_PREFIX = "batch_req_1"
+
+_log = logging.getLogger(__name__)
+
+
+class _Request(Struct):
+    custom_id: Annotated[str, Meta(min_length=1, max_length=1024)]
+    url: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses"]
+    body: Json
+    method: Literal["POST"] = "POST"
+
+
+class _Named(Struct):
+    custom_id: str
+
+
+class _Row(Struct):
+    id: str
+    custom_id: str | None
+    response: Json | None
+    error: Json | None
+
+
+@dataclass
+class _Line:
+    number: int
+    id: str = ""
+    custom_id: str | None = None
+    request: _Request | None = None
+    problem: str = ""  # why there is no request
+
+
+def run_batch(
+    model: str, source: Path, target: Path, settings: OfflineSettings, config: EngineConfig
+) -> None:
+    """Exits with 1 if a line failed."""
+    try:
+        if not source.is_file():
+            raise SetupError(f"there is no file {source}")
+        if target.exists() and (target.samefile(source) or not target.is_file()):
+            raise SetupError("--output-file must be a plain file, other than the input")
+        ids = [line.id for line in _lines(source, model)]
+        with _locked(target):
+            done = _keep_answers(target, set(ids))
+        _log.info("%d requests, of which %d are answered already", len(ids), len(done))
+        failed, total = 0, len(ids) - len(done)
+        if total:
+            lines = (line for line in _lines(source, model) if line.id not in done)
+            with _locked(target) as output:
+                failed = asyncio.run(_answer(model, settings, config, lines, total, output))
+    except OSError as error:
+        raise SetupError(f"cannot use {error.filename or target}: {error.strerror}") from error
+    except KeyboardInterrupt:
+        sys.exit("interrupted; the same command goes on from here")
+    if failed:
+        sys.exit(f"{failed} of {len(ids)} requests failed; the same command tries those again")
+
+
+def _lines(source: Path, model: str) -> Iterator[_Line]:
+    seen: dict[str, int] = {}
+    with source.open("rb") as raw:
+        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="surrogateescape")
+        try:
+            for number, content in enumerate(text, 1):
+                if content := content.removeprefix("\ufeff").strip():
+                    yield _read(_Line(number), content, model, seen)
+        except UnicodeError as error:
+            raise SetupError(f"{source} is not valid UTF-16: {error}") from error
+
+
+def _read(line: _Line, content: str, model: str, seen: dict[str, int]) -> _Line:
+    try:
+        if len(data := content.encode(errors="surrogateescape")) > MAX_BODY_BYTES:
+            raise ValueError(f"a line may have {MAX_BODY_BYTES} bytes at most")
+        line.custom_id = msgspec.json.decode(data, type=_Named).custom_id
+        request = msgspec.json.decode(data, type=_Request)
+        if (first := seen.setdefault(request.custom_id, line.number)) != line.number:
+            raise ValueError(f"line {first} has the same custom_id")
+        digest = hashlib.sha256(msgspec.json.encode([model, request])).hexdigest()
+        line.id, line.request = _ID_PREFIX + digest[:24], request
+    except (ValueError, RecursionError) as error:
+        line.id, line.problem = f"{_ID_PREFIX}_line_{line.number}", str(error)
+    return line
+
+
+def _locked(target: Path) -> BinaryIO:
+    output = target.open("ab")
+    try:
+        fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        output.close()
+        raise SetupError(f"another run-batch is writing {target}") from None
+    return output
+
+
+def _keep_answers(target: Path, ids: set[str]) -> set[str]:
+    """Takes failures and a torn last line out of the output. Returns the ids of what is left."""
+    done, head = set(), f'{{"id":"{_ID_PREFIX}'.encode()
+    scratch = target.resolve().with_name(f".{target.name}.{os.getpid()}")
+    try:
+        with target.open("rb") as old, scratch.open("wb") as new:
+            for number, content in enumerate(old, 1):
+                data = content.removeprefix(codecs.BOM_UTF8).strip()
+                try:
+                    row = msgspec.json.decode(data, type=_Row)
+                except ValueError:
+                    torn = not content.endswith(b"\n") and head.startswith(data[: len(head)])
+                    if torn or not data:
+                        continue
+                    raise _foreign(target, number) from None
+                if row.id in ids and row.error is None:
+                    done.add(row.id)
+                    new.write(data + b"\n")
+                elif row.error is None or not row.id.startswith(_ID_PREFIX):
+                    raise _foreign(target, number)
+            new.flush()
+            os.fsync(new.fileno())
+        scratch.chmod(target.stat().st_mode)
+        scratch.replace(target.resolve())
+    finally:
+        scratch.unlink(missing_ok=True)
+    return done
+
+
+def _foreign(target: Path, number: int) -> SetupError:
+    return SetupError(
+        f"line {number} of {target} is no answer of this model to a request of the input: "
+        "name another --output-file, or delete that line"
+    )
+
+
+async def _answer(
+    model: str,
+    settings: OfflineSettings,
+    config: EngineConfig,
+    lines: Iterator[_Line],
+    total: int,
+    output: BinaryIO,
+) -> int:
+    from baton.offline.local import Local  # which imports torch, so the files are checked first
+
+    local, failed = Local(model, settings, config), 0
+
+    async def answer(line: _Line) -> None:
+        nonlocal failed
+        row = _Row(line.id, line.custom_id, None, None)
+        try:
+            if line.request is None:
+                raise ApiError(400, line.problem)
+            run, wording = await local.prepare(line.request.url, line.request.body)
+            body = wording.whole(await run.choices())
+            row.response = {"status_code": 200, "request_id": run.id, "body": body}
+        except (ApiError, ServingError, RecursionError) as error:
+            failure, failed = as_api_error(error), failed + 1
+            code = failure.code or "invalid_request"
+            row.error = {"code": code, "message": failure.message, "line": line.number}
+            _log.error("line %d: %r", line.number, failure.message)
+        output.write(msgspec.json.encode(row) + b"\n")
+        output.flush()
+
+    try:
+        await local.each(lines, answer, total)
+    finally:
+        local.pipeline.grammars.close()
+    return failed

@@ -1,0 +1,67 @@
+"""Answers OpenAI requests in this process."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from baton.engine.config import EngineConfig
+from baton.models.hub import fetch_checkpoint
+from baton.offline.backend import EngineBackend
+from baton.services.gateway.answer import Format
+from baton.services.gateway.openai.routes import begin
+from baton.services.gateway.pipeline import Run, load_pipeline
+from baton.services.gateway.request import Json
+from baton.services.settings import GatewaySettings
+from baton.settings import OfflineSettings
+
+PREPARING = 16  # requests that are tokenized, or have their grammar compiled, at once
+
+_Item = TypeVar("_Item")
+
+
+class Local:
+    """Make it and use it on one event loop, whose thread then runs the model."""
+
+    def __init__(self, model: str, settings: OfflineSettings, config: EngineConfig) -> None:
+        real = config.load_format != "dummy"
+        source = checkpoint = fetch_checkpoint(model, settings.revision, weights=real)
+        if settings.tokenizer is not None and settings.tokenizer != model:
+            source = fetch_checkpoint(settings.tokenizer, weights=False)
+        self.backend = EngineBackend(checkpoint, source.folder, config)
+        text = GatewaySettings(
+            served_model_name=settings.served_model_name, chat_template=settings.chat_template
+        )
+        self.pipeline = load_pipeline(checkpoint, settings.tokenizer, text, self.backend)
+        self._preparing = asyncio.Semaphore(PREPARING)
+
+    async def prepare(self, url: str, fields: Json) -> tuple[Run, Format]:
+        fields = {name: value for name, value in fields.items() if value is not None}
+        async with self._preparing:
+            run, wording, _ = await begin(self.pipeline, url, fields | {"stream": False})
+        return run, wording
+
+    async def each(
+        self, items: Iterable[_Item], work: Callable[[_Item], Awaitable[None]], total: int | None
+    ) -> None:
+        """Keeps the engine full, with a progress bar if there is a `total` and a terminal."""
+        console, left = Console(stderr=True), iter(items)
+        hidden = total is None or not (console.is_terminal or console.is_jupyter)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+
+        async def lane() -> None:
+            for item in left:
+                await work(item)
+                progress.advance(bar)
+
+        with Progress(*columns, console=console, disable=hidden) as progress:
+            bar = progress.add_task("Generating", total=total)
+            lanes = [asyncio.create_task(lane()) for _ in range(2 * self.backend.engine.model.rows)]
+            try:
+                await asyncio.gather(*lanes)
+            finally:
+                for task in lanes:
+                    task.cancel()
+                await asyncio.wait(lanes)

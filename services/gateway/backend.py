@@ -1,0 +1,31 @@
+"""What makes tokens for the pipeline: the router, or an engine in this process."""
+
+from typing import Protocol, Self
+
+from baton.proto.control import Output
+from baton.proto.sampling import Logprob, SamplingParams
+from baton.services.router import ModelLimits, Trace
+
+
+class Tokens(Protocol):
+    """One prompt's choices. `router.Generation` says what each member does."""
+
+    cached_tokens: int
+    prompt_logprobs: list[Logprob] | None
+    trace: Trace
+
+    async def __aenter__(self) -> Self: ...
+
+    async def __aexit__(self, *_: object) -> None: ...
+
+    def __aiter__(self) -> Self: ...
+
+    async def __anext__(self) -> list[Output]: ...
+
+    def stop(self, choice: int) -> None: ...
+
+
+class Backend(Protocol):
+    def limits(self) -> ModelLimits: ...
+
+    def generate(self, prompt: list[int], params: SamplingParams, n: int) -> Tokens: ...

@@ -1,0 +1,68 @@
+// A chat that shows where each answer was computed, and how long each stage took.
+
+import { byId, call, duration, element } from "./common.js";
+
+const STAGES = ["tokenize", "route", "blocks", "queue", "compute", "transfer"];
+
+const turns = byId("turns");
+let messages = [];
+let answering = null; // an AbortController
+
+document.querySelector("form").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (answering) return answering.abort();
+  const content = byId("message").value.trim();
+  if (!content) return;
+  byId("message").value = "";
+  byId("send").textContent = "Stop";
+  answering = new AbortController();
+  await answer({ role: "user", content }, answering.signal);
+  answering = null;
+  byId("send").textContent = "Send";
+});
+
+byId("clear").addEventListener("click", () => {
+  answering?.abort();
+  messages = [];
+  turns.replaceChildren();
+});
+
+async function answer(question, signal) {
+  const chat = messages; // Clear may replace it meanwhile
+  const [reasoning, text] = ["reasoning", "answer"].map((kind) => element("p", { class: kind }));
+  turns.append(element("p", { class: "user" }, question.content), reasoning, text);
+  try {
+    const body = JSON.stringify({ messages: [...chat, question], stream: true, return_trace: true });
+    const response = await call("v1/chat/completions", "api-key", { method: "POST", body, signal });
+    for await (const chunk of events(response)) {
+      if (chunk.error) throw new Error(chunk.error.message);
+      reasoning.append(chunk.choices[0]?.delta.reasoning ?? "");
+      text.append(chunk.choices[0]?.delta.content ?? "");
+      if (chunk.trace) turns.append(...describe(chunk.trace).map((line) => element("small", {}, line)));
+      turns.scrollTop = turns.scrollHeight;
+    }
+  } catch (error) {
+    if (!signal.aborted) turns.append(element("p", { class: "error" }, error.message));
+    turns.scrollTop = turns.scrollHeight;
+  }
+  if (text.textContent) chat.push(question, { role: "assistant", content: text.textContent });
+}
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
+    const parts = (rest + piece.value).split("\n\n");
+    rest = parts.pop();
+    yield* parts.filter((part) => part !== "data: [DONE]").map((part) => JSON.parse(part.slice(6)));
+  }
+}
+
+function describe({ workers, reason, failovers, seconds, ...counts }) {
+  const stages = STAGES.filter((stage) => stage in seconds);
+  return [
+    `${workers.join(" → ")} (${reason})${failovers ? `, failovers: ${failovers}` : ""}`,
+    `${counts.prompt_tokens} tokens in (${counts.cached_tokens} cached), ${counts.completion_tokens} out`,
+    `First token after ${duration(seconds.first_token)}: ` +
+      stages.map((stage) => `${stage} ${duration(seconds[stage])}`).join(", "),
+  ];
+}
