@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from baton.engine.host_index import HostIndex, Key
 from baton.proto.directory import Tier
@@ -85,20 +85,24 @@ class BlockPool:
         # They are taken out first, or the evictions that make room for them might push them out.
         places = [self._host.take(key) for key in keys]
         blocks = self.allocate(len(places))
-        for index, (place, block) in enumerate(zip(places, blocks, strict=True), first):
+        for place, block in zip(places, blocks, strict=True):
             self._moves.append((False, place, block))
             self._host.vacate(place)
-            self.publish(block, hashes, index)
+        self.publish(blocks, hashes, first)
         return blocks
 
-    def publish(self, block: int, hashes: Sequence[bytes], index: int) -> None:
-        """Offer a full block, number `index` of the sequence with `hashes`, for reuse."""
-        key = self._key(hashes, index)
-        if self._caching and key not in self._cached:
-            self._cached[key], self._keys[block] = block, key
-            self._changes |= dict.fromkeys(key, "device")
-            if key in self._host:
-                self._host.vacate(self._host.take(key))
+    def publish(self, blocks: Sequence[int], hashes: Sequence[bytes], first: int) -> None:
+        """Offer full blocks, from number `first` on of the sequence with `hashes`, for reuse."""
+        if not self._caching:
+            return
+        # In bulk, because a long prompt's first token waits for this.
+        width = self.block_size // HASH_TOKENS
+        keys = zip(*[iter(hashes[first * width :])] * width, strict=False)
+        new = {b: key for b, key in zip(blocks, keys, strict=False) if key not in self._cached}
+        self._keys.update(new)
+        self._cached.update(zip(new.values(), new, strict=True))
+        self._changes.update(dict.fromkeys(chain.from_iterable(new.values()), "device"))
+        self._host.discard(new.values())
 
     def take_moves(self) -> Moves | None:
         """What must be copied before the blocks allocated since the last call are used."""

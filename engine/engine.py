@@ -155,6 +155,8 @@ class Engine:
             prefill_rate=scheduler.prefill_rate.value,
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
+            device_hit_tokens=roster.device_hit_tokens,
+            host_hit_tokens=roster.host_hit_tokens,
             preemptions=roster.preemptions,
             draft_tokens=sum(speculator.drafted_by_position),
             accepted_tokens=sum(speculator.accepted_by_position),

@@ -1,6 +1,7 @@
 """Which evicted blocks have a copy in host memory, and where. No tensors."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 Key = tuple[bytes, ...]
 
@@ -27,6 +28,10 @@ class HostIndex:
     def take(self, key: Key) -> int:
         """Its place, which nothing else gets until `vacate`."""
         return self._places.pop(key)
+
+    def discard(self, keys: Iterable[Key]) -> None:
+        for key in filter(self._places.__contains__, keys):
+            self.vacate(self.take(key))
 
     def vacate(self, place: int) -> None:
         self._empty.append(place)

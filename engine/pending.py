@@ -23,7 +23,7 @@ class Stopwatch:
         return isinstance(self._end, float) or self._end.query()
 
     def seconds(self) -> float:
-        """Waits for the end."""
+        """Waits for the end. It spins, because waking from a sleep would delay every token."""
         if isinstance(self._start, float) or isinstance(self._end, float):
             return self._end - self._start  # type: ignore[operator]
         self._end.synchronize()
@@ -32,7 +32,7 @@ class Stopwatch:
     def _mark(self) -> float | torch.Event:
         if not self._cuda:
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         event.record()
         return event
 

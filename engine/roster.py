@@ -36,7 +36,7 @@ class Roster:
         self.receiving: dict[Sequence, None] = {}
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
-        self.preemptions = 0
+        self.preemptions = self.device_hit_tokens = self.host_hit_tokens = 0
         self.changed = False  # set whenever a sequence comes or goes
         self._free_rows = list(reversed(range(rows)))
         self._stuck: Sequence | None = None  # the first that last found no row or no blocks
@@ -94,10 +94,8 @@ class Roster:
 
     def publish(self, seq: Sequence, valid_tokens: int) -> None:
         seq.settled = valid_tokens
-        if (end := valid_tokens // self.pool.block_size) > seq.published_blocks:
-            hashes = seq.update_hashes()
-            for index in range(seq.published_blocks, end):
-                self.pool.publish(seq.blocks[index], hashes, index)
+        if (end := valid_tokens // self.pool.block_size) > (first := seq.published_blocks):
+            self.pool.publish(seq.blocks[first:end], seq.update_hashes(), first)
             seq.published_blocks = end
 
     def lacking(self, seq: Sequence, more_tokens: int) -> int:
@@ -213,7 +211,11 @@ class Roster:
 
         if not seq.blocks:
             pool.hold(hits)
-            hits += pool.restore(seq.hashes, len(hits), reusable)
+            restored = pool.restore(seq.hashes, len(hits), reusable)
+            if seq.cached_tokens is None and not _computed_elsewhere(seq):
+                self.device_hit_tokens += len(hits) * pool.block_size
+                self.host_hit_tokens += len(restored) * pool.block_size
+            hits += restored
             seq.blocks, seq.published_blocks = hits, len(hits)
             seq.computed = seq.settled = len(hits) * pool.block_size
             if seq.cached_tokens is None:

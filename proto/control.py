@@ -118,6 +118,10 @@ class Load(Struct, kw_only=True):
     kv_routes: dict[str, KvRoute] = {}  # to the latest receivers, by their first data socket
 
     prefill_tokens: int = 0
+    # Prompt tokens that were to be computed here, and were found instead.
+    device_hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    borrowed_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
     kv_bytes_received: int = 0

@@ -7,8 +7,6 @@ from hashlib import sha256
 HASH_TOKENS = 16
 HASH_BYTES = 16
 
-_pack_tokens = struct.Struct(f"<{HASH_TOKENS}i").pack
-
 
 def tagged_digest(**fields: str) -> bytes:
     """A digest of named strings. Lengths are included, so no two inputs run together."""
@@ -26,9 +24,8 @@ def chain_root(fingerprint: str, salt: str = "") -> bytes:
 
 def chain_hashes(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
     """One hash for each full run of `HASH_TOKENS` tokens, covering `parent` and all before it."""
-    hashes = []
-    for end in range(HASH_TOKENS, len(tokens) + 1, HASH_TOKENS):
-        parent = sha256(parent + _pack_tokens(*tokens[end - HASH_TOKENS : end])).digest()
-        parent = parent[:HASH_BYTES]
-        hashes.append(parent)
-    return hashes
+    data, size = struct.pack(f"<{len(tokens)}i", *tokens), 4 * HASH_TOKENS
+    return [
+        parent := sha256(parent + data[end - size : end]).digest()[:HASH_BYTES]
+        for end in range(size, len(data) + 1, size)
+    ]

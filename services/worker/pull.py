@@ -54,6 +54,8 @@ class Pull(ABC):
         worker.pulls[self._attempt] = self
         blocks = seq.blocks[seq.computed // worker.engine.pool.block_size :]
         worker.tell_ranks(Expect(self._attempt, seq.computed, self._end, blocks))
+        self._arrived_by_rank[0] = seq.computed  # this process's own rank need not confirm it
+        self._fetch_if_expected()
 
     def give_up(self) -> None:
         self.close()
@@ -72,15 +74,12 @@ class Pull(ABC):
         worker.network.cancel_fetch(self._source, self._attempt)
 
     def note_arrival(self, arrived: Arrived) -> None:
-        worker, is_new = self._worker, arrived.rank not in self._arrived_by_rank
+        is_new = arrived.rank not in self._arrived_by_rank
         self._arrived_by_rank[arrived.rank] = arrived.end
         if self._is_complete():
             self.give_up()
-        elif is_new and len(self._arrived_by_rank) == worker.size:  # every rank now expects it
-            here = Destination(
-                worker.ranks.endpoints, self._arrived, worker.fingerprint, worker.layout
-            )
-            worker.network.fetch(self._source, self._request(here), worker.inbox.put)
+        elif is_new:
+            self._fetch_if_expected()
         elif self._deadline is not None:
             self._await_rest()
 
@@ -104,6 +103,13 @@ class Pull(ABC):
     def _arrived(self) -> int:
         ready = len(self._arrived_by_rank) == self._worker.size
         return min(self._arrived_by_rank.values()) if ready else self._seq.computed
+
+    def _fetch_if_expected(self) -> None:
+        worker = self._worker
+        if len(self._arrived_by_rank) == worker.size and not self._is_complete():
+            ranks = worker.ranks.endpoints
+            here = Destination(ranks, self._arrived, worker.fingerprint, worker.layout)
+            worker.network.fetch(self._source, self._request(here), worker.inbox.put)
 
     def _await_rest(self) -> None:
         self._deadline = time.monotonic() + self._worker.peer_timeout
@@ -193,5 +199,6 @@ class Borrow(Pull):
         return self._arrived >= self._promised
 
     def _resume(self) -> None:
+        self._worker.borrowed_tokens += self._arrived - self._seq.computed
         self._seq.cached_tokens = self._arrived
         self._worker.engine.roster.stop_receiving(self._seq, self._arrived, None)

@@ -74,7 +74,7 @@ class Worker:
         # Both by the id of the attempt.
         self.pulls: dict[int, Pull] = {}
         self.quarantines: dict[int, Quarantine] = {}
-        self.transfer_rate = Rate()
+        self.transfer_rate, self.borrowed_tokens = Rate(), 0
         self.kv_routes: dict[str, KvRoute] = {}
         self._health, self._guides, self._max_waiting = health, guides, max_waiting
         self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
@@ -164,7 +164,8 @@ class Worker:
                 self._health.set_role(news.role)
 
     def _accept(self, request: Generate) -> None:
-        if self.engine.roster.queued + self._compiling >= self._max_waiting:
+        # A stream that has begun is never refused: it is only going on from another worker.
+        if not request.output and self.engine.roster.queued + self._compiling >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices))
@@ -235,6 +236,7 @@ class Worker:
         load.blocks_quarantined = sum(len(each.blocks) for each in self.quarantines.values())
         load.kv_bytes_received, load.dropped_frames = self._bytes_received, self._dropped_frames
         load.transfer_rate, load.kv_routes = self.transfer_rate.value, self.kv_routes
+        load.borrowed_tokens = self.borrowed_tokens
         self._health.update(load, busy=bool(self._jobs))
 
     def _wait(self) -> None:
