@@ -46,7 +46,7 @@ class Router:
         self._fleet = Fleet(config_digest, cluster.peer_timeout, cluster.secret())
         policy = Policy(routing, local_prefill_below)
         self._dispatcher = Dispatcher(self._fleet, self._directory, policy, max_queue_seconds)
-        self._least = {"prefill": min_prefill, "decode": min_decode}
+        self._least: dict[Role, int] = {"prefill": min_prefill, "decode": min_decode}
         self._workers_needed = max(initial_workers, 1)
 
     async def __aenter__(self) -> Self:
