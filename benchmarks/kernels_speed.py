@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.attention_plan import AttentionBatch, Tiling
+from baton.kernels.attention_plan import AttentionBatch, Scoring, Tiling
 from baton.kernels.backend import triton_kernels
 from tests.kernels.support import make_batch, make_rows, make_samples
 
@@ -100,7 +100,7 @@ class Bench:
 
     def products(self) -> Iterator[Result]:
         def cublas(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
-            return self.kernels.silu_gate(F.linear(x, weight)) if gated else F.linear(x, weight)
+            return self.kernels.activate(F.linear(x, weight)) if gated else F.linear(x, weight)
 
         def ours(x: Tensor, weight: Tensor, gated: bool) -> Tensor:
             return (
@@ -135,7 +135,7 @@ class Bench:
             queries = randn(rows * new, HEADS, DIM)
             attend, library = self.kernels.paged_attention, None
             micros = time_calls(
-                [partial(attend, queries, cache, batch, 0) for cache in caches[:16]]
+                [partial(attend, queries, cache, batch, Scoring()) for cache in caches[:16]]
             )
             if new == context:
                 dense = [randn(rows, heads, new, DIM) for heads in (HEADS, KV_HEADS, KV_HEADS)]
@@ -145,7 +145,9 @@ class Bench:
             name = f"attention, {rows} x {new} new of {context}"
             yield Result(name, micros, self.attention_limit(shapes), library)
             small = [cache.to(torch.float8_e4m3fn) for cache in caches]
-            micros = time_calls([partial(attend, queries, cache, batch, 0) for cache in small])
+            micros = time_calls(
+                [partial(attend, queries, cache, batch, Scoring()) for cache in small]
+            )
             yield Result(f"{name}, float8 KV", micros, self.attention_limit(shapes, KV_BYTES // 2))
 
     def sampling(self) -> Iterator[Result]:
@@ -188,13 +190,15 @@ class Bench:
         kernels, residual, positions = self.kernels, None, batch.positions
         for index, layer in enumerate(self.layers):
             cache = caches[index % len(caches)]
-            x, residual = kernels.add_rms_norm(x, residual, self.gain, 1e-5)
+            x, residual = kernels.add_norm(x, residual, self.gain, None, 1e-5)
             x = kernels.linear(x, layer["qkv"], None)
             x = kernels.rope_and_store(x, self.rotations, positions, positions, cache)
-            x = kernels.linear(kernels.paged_attention(x, cache, batch, 0), layer["out"], None)
-            x, residual = kernels.add_rms_norm(x, residual, self.gain, 1e-5)
+            x = kernels.linear(
+                kernels.paged_attention(x, cache, batch, Scoring()), layer["out"], None
+            )
+            x, residual = kernels.add_norm(x, residual, self.gain, None, 1e-5)
             x = kernels.linear(kernels.gated_linear(x, layer["gate_up"]), layer["down"], None)
-        x, _ = kernels.add_rms_norm(x, residual, self.gain, 1e-5)
+        x, _ = kernels.add_norm(x, residual, self.gain, None, 1e-5)
         return kernels.linear(x[-last:], self.head, None)
 
     def step(self, rows: int, new: int, context: int) -> Result:

@@ -1,10 +1,22 @@
-"""The gated activation of the MLP."""
+"""The activation of the MLP."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
-def silu_gate(x: Tensor) -> Tensor:
-    """`[tokens, 2 * inner]`, the gate first, to `[tokens, inner]`."""
+
+def activate(x: Tensor, function: str = "silu", gated: bool = True) -> Tensor:
+    """To `[tokens, inner]`. If gated, `x` is twice as wide: the gate, then what it multiplies."""
+    if not gated:
+        return FUNCTIONS[function](x)
     gate, up = x.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    return FUNCTIONS[function](gate) * up

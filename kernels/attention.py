@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.attention_plan import AttentionBatch, Ints
+from baton.kernels.attention_plan import AttentionBatch, Ints, Scoring
 from baton.kernels.rows import MAX_RUN
 
 
@@ -17,25 +17,26 @@ class _Group(NamedTuple):
     tokens: Tensor  # [spans, queries]; a shorter span repeats its last token
     pages: Tensor  # [2 * spans * kv_heads * blocks], into the cache's (plane, block, head)
     unwritten: Tensor  # which of the gathered vectors lie past their span's end
-    bias: Tensor  # [spans, 1, queries * heads a KV head, keys]
+    bias: Tensor  # [spans, 1 or kv_heads, queries * heads a KV head, keys]
 
 
 def paged_attention(
-    queries: Tensor, cache: Tensor, batch: AttentionBatch, first_key: int = 0
+    queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring
 ) -> Tensor:
-    """Each token attends to its row's positions from `first_key` (or its own, if less) to its own.
+    """Each token attends to its row's keys. Blocks that lie behind a window are not read.
 
     queries: `[tokens, heads, head_dim]`
     cache: `[2, blocks, kv_heads, block_size, head_dim]`, in the queries' type or float8_e4m3fn
     returns: `[tokens, heads * head_dim]`
     """
     _, _, kv_heads, _, head_dim = cache.shape
-    if batch.derived is None:
-        batch.derived = [
-            _group(spans, cache, batch, first_key, queries.dtype) for spans in _alike(batch)
+    scale = scoring.scale or head_dim**-0.5
+    if (reach := (scoring.window, scoring.first_key)) not in batch.derived:
+        batch.derived[reach] = [
+            _group(spans, cache, batch, scoring, queries.dtype) for spans in _alike(batch)
         ]
     out = queries.new_zeros(len(queries), kv_heads, batch.tiling.group, head_dim)
-    for group in batch.derived:
+    for group in batch.derived[reach]:
         spans, count = group.tokens.shape
         paged = cache.flatten(0, 2).index_select(0, group.pages).to(queries.dtype)
         # Another sequence may have left a NaN there, which a weight of zero would not cancel.
@@ -44,7 +45,11 @@ def paged_attention(
         asked = (
             queries[group.tokens].view(spans, count, *out.shape[1:]).transpose(1, 2).flatten(2, 3)
         )
-        result = F.scaled_dot_product_attention(asked, keys, values, group.bias)
+        if scoring.cap:
+            scores = (asked.float() @ keys.float().mT * (scale / scoring.cap)).tanh() * scoring.cap
+            result = (scores + group.bias).softmax(dim=-1).to(values.dtype) @ values
+        else:
+            result = F.scaled_dot_product_attention(asked, keys, values, group.bias, scale=scale)
         out[group.tokens] = torch.unflatten(result, 2, (count, -1)).transpose(1, 2)
     return out.flatten(1)
 
@@ -58,7 +63,7 @@ def _alike(batch: AttentionBatch) -> list[Ints]:
 
 
 def _group(
-    chosen: Ints, cache: Tensor, batch: AttentionBatch, first_key: int, dtype: torch.dtype
+    chosen: Ints, cache: Tensor, batch: AttentionBatch, scoring: Scoring, dtype: torch.dtype
 ) -> _Group:
     _, blocks, kv_heads, block_size, _ = cache.shape
     spans, device = batch.spans, cache.device
@@ -67,14 +72,23 @@ def _group(
     index = torch.as_tensor(tokens, device=device)
     positions = batch.positions[index][..., None]
 
-    width = int(positions.max()) // block_size + 1
-    table = batch.block_table[torch.as_tensor(spans.rows[chosen], device=device), :width]
+    window = scoring.window or 2**30
+    first = (positions[:, 0] - window + 1).clamp(min=0) // block_size
+    last = positions[:, -1] // block_size
+    entries = first + torch.arange(int((last - first).max()) + 1, device=device)
+    rows = torch.as_tensor(spans.rows[chosen, None], device=device)
+    table = batch.block_table[rows, entries.minimum(last)]
     pages = table[:, None] * kv_heads + torch.arange(kv_heads, device=device)[:, None]
     pages = torch.stack((pages, pages + blocks * kv_heads))
 
-    keys = torch.arange(width * block_size, device=device)
-    past_end = (keys > positions.amax(dim=1, keepdim=True)).expand(2, -1, kv_heads, -1)
-    hidden = (keys > positions) | (keys < positions.clamp(max=first_key))
+    keys = first[:, None] * block_size + torch.arange(table.shape[1] * block_size, device=device)
+    past_end = (keys > positions[:, -1:]).expand(2, -1, kv_heads, -1)
+    earliest = positions.clamp(max=scoring.first_key).maximum(positions - window + 1)
+    hidden = (keys > positions) | (keys < earliest)
     bias = cache.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
-    bias = bias.repeat_interleave(batch.tiling.group, dim=1)[:, None]
-    return _Group(index, pages.flatten(), past_end.flatten().nonzero().flatten(), bias)
+    bias = bias[:, None, :, None].expand(-1, -1, -1, batch.tiling.group, -1)
+    if scoring.slopes is not None:
+        distances = (positions - keys)[:, None, :, None]
+        bias = (bias - scoring.slopes.view(kv_heads, 1, -1, 1) * distances).to(dtype)
+    unwritten = past_end.flatten().nonzero().flatten()
+    return _Group(index, pages.flatten(), unwritten, bias.flatten(2, 3))

@@ -71,7 +71,17 @@ class AttentionBatch:
     tall: Tensor
     merges: Tensor
     # What an implementation derives from the above, kept so that only the first layer pays.
-    derived: Any = field(default=None, repr=False)
+    derived: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+
+class Scoring(NamedTuple):
+    """Which keys a query sees, up to its own, and how they are scored. The default is Llama's."""
+
+    scale: float | None = None  # of the product; None is 1 / sqrt(head_dim)
+    cap: float = 0  # a score becomes cap * tanh(score / cap)
+    slopes: Tensor | None = None  # [heads] in float32, alike in every layer: the loss a position
+    window: int = 0  # only this many keys are seen, the query's own among them
+    first_key: int = 0  # earlier keys are seen only by their own query
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:

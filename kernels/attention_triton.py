@@ -9,13 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import attention_plan
-from baton.kernels.attention_plan import AttentionBatch
+from baton.kernels.attention_plan import AttentionBatch, Scoring
 from baton.kernels.overlap_triton import await_previous, is_hopper, overlap, start_next
 
 WORK_WIDTH = tl.constexpr(attention_plan.WORK_WIDTH)
 MERGE_WIDTH = tl.constexpr(attention_plan.MERGE_WIDTH)
 # Finite, so that a row that has met no key yet subtracts it from -inf without making a NaN.
 NO_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 # A large batch's merges are mostly padding, which should not cost a program each.
 _MERGE_LANES = 64
 _MERGE_SPLITS = 16  # in one turn of the loop
@@ -60,14 +61,20 @@ def _fold_keys(
     keys: tl.tensor,
     values: tl.tensor,
     scale: tl.tensor,
+    slope: tl.tensor,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     FIRST_KEY: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Online softmax, in base 2, over positions `start` to `end`."""
+    """Online softmax, in base 2, over positions `start` to `end`.
+
+    `CAP` and `slope` are in units of the bare product, before `scale`.
+    """
     weighted, total, peak = state
     column = tl.arange(0, query.shape[1])[None, :]
     # Blocks are looked up a turn early, so that the loads of keys do not wait for the table.
@@ -83,10 +90,16 @@ def _fold_keys(
         score = tl.dot(
             query, tl.load(keys + at, inside, 0.0).to(query.dtype).T, input_precision="ieee"
         )
+        if CAP > 0:
+            score = tl.sigmoid(score * (2 / CAP)) * (2 * CAP) - CAP
+        if slope is not None:
+            score += slope[:, None] * (key[None, :] - position[:, None])
         if MASKED:
             seen = key[None, :] <= position[:, None]
             if FIRST_KEY > 0:
                 seen &= key[None, :] >= tl.minimum(position, FIRST_KEY)[:, None]
+            if WINDOW > 0:
+                seen &= key[None, :] > position[:, None] - WINDOW
             score = tl.where(seen, score, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
         weight = tl.exp2(score * scale - new_peak[:, None])
@@ -113,12 +126,15 @@ def _attend(
     partials: tl.tensor,
     log_totals: tl.tensor,
     scale: tl.tensor,
+    slopes: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     FIRST_KEY: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     HEIGHT: tl.constexpr,
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -142,28 +158,32 @@ def _attend(
     position = tl.load(positions + token, live, 0)
 
     context = tl.load(positions + first + count - 1) + 1
-    share = tl.cdiv(context, splits * KEYS) * KEYS
-    start = split * share
+    behind = 0
+    if WINDOW > 0:
+        behind = tl.maximum(tl.load(positions + first) + 1 - WINDOW, 0) // KEYS * KEYS
+    share = tl.cdiv(context - behind, splits * KEYS) * KEYS
+    start = behind + split * share
     end = tl.minimum(start + share, context)
     table = block_table + row.to(tl.int64) * table_stride
     keys = cache + kv_head * (BLOCK_SIZE * DIM)
     values = keys + plane_stride
+    slope = None if slopes is None else tl.load(slopes + head) * LOG2_E / scale
 
     await_previous(OVERLAP)
     query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
     zeros = tl.zeros([HEIGHT], tl.float32)
     state = tl.zeros([HEIGHT, DIM_TILE], tl.float32), zeros, zeros + NO_SCORE
-    if partials is None and FIRST_KEY == 0:
+    if partials is None and FIRST_KEY + WINDOW == 0:
         # Every line of a tall tile sees the keys before its first token, so they need no mask.
         diagonal = tl.load(positions + first) // KEYS * KEYS
         state = _fold_keys(
-            state, query, position, start, diagonal, table, keys, values, scale,
-            KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, KEYS, False,
+            state, query, position, start, diagonal, table, keys, values, scale, slope,
+            KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, False,
         )  # fmt: skip
         start = diagonal
     weighted, total, peak = _fold_keys(
-        state, query, position, start, end, table, keys, values, scale,
-        KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, KEYS, True,
+        state, query, position, start, end, table, keys, values, scale, slope,
+        KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, True,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # a split may hold no key that this line sees
@@ -225,11 +245,12 @@ def _merge(
 
 
 def paged_attention(
-    queries: Tensor, cache: Tensor, batch: AttentionBatch, first_key: int = 0
+    queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, _, kv_heads, block_size, _ = cache.shape
     tiling, dim_tile = batch.tiling, max(triton.next_power_of_2(dim), 16)
+    scale = scoring.scale or dim**-0.5
     # The rows of padding tokens stay unwritten. No product mixes rows, so they harm nothing.
     out = queries.new_empty(tokens, heads * dim)
 
@@ -238,8 +259,9 @@ def paged_attention(
         _attend[(len(work) * kv_heads,)](
             *(queries, queries.stride(0), cache, cache.stride(0)),
             *(batch.block_table, batch.block_table.stride(0), batch.positions, work),
-            *(out, partials, totals, math.log2(math.e) / math.sqrt(dim)),
-            *(kv_heads, tiling.group, block_size, dim, dim_tile, first_key, height, launch.keys),
+            *(out, partials, totals, LOG2_E.value * scale, scoring.slopes),
+            *(kv_heads, tiling.group, block_size, dim, dim_tile),
+            *(scoring.first_key, scoring.window, scoring.cap / scale, height, launch.keys),
             num_warps=launch.warps,
             num_stages=launch.stages,
             **overlap(queries),

@@ -18,7 +18,8 @@ from baton.kernels import (
     rope,
     sampling,
 )
-from baton.kernels.attention_plan import AttentionBatch
+from baton.kernels.attention_plan import AttentionBatch, Scoring
+from baton.kernels.rope import HeadNorm
 from baton.kernels.rows import Rows, Samples
 from baton.proto.errors import SetupError
 
@@ -29,10 +30,10 @@ class Kernels:
     pack_weight: Callable[[Tensor], Tensor]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor], Tensor]
-    add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
-    silu_gate: Callable[[Tensor], Tensor]
-    rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-    paged_attention: Callable[[Tensor, Tensor, AttentionBatch, int], Tensor]
+    add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
+    activate: Callable[[Tensor, str, bool], Tensor]
+    rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], Tensor]
+    paged_attention: Callable[[Tensor, Tensor, AttentionBatch, Scoring], Tensor]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Rows, Samples], Tensor]
     accept: Callable[[Tensor, Rows, Samples], Tensor]
@@ -47,8 +48,8 @@ def torch_kernels() -> Kernels:
         pack_weight=linear.pack_weight,
         linear=linear.linear,
         gated_linear=linear.gated_linear,
-        add_rms_norm=norm.add_rms_norm,
-        silu_gate=activation.silu_gate,
+        add_norm=norm.add_norm,
+        activate=activation.activate,
         rope_and_store=rope.rope_and_store,
         paged_attention=attention.paged_attention,
         mask_logits=masks.mask_logits,
@@ -83,8 +84,8 @@ def triton_kernels() -> Kernels:
         pack_weight=Tensor.contiguous,
         linear=linear_triton.linear,
         gated_linear=linear_triton.gated_linear,
-        add_rms_norm=norm_triton.add_rms_norm,
-        silu_gate=activation_triton.silu_gate,
+        add_norm=norm_triton.add_norm,
+        activate=activation_triton.activate,
         rope_and_store=rope_triton.rope_and_store,
         paged_attention=attention_triton.paged_attention,
         mask_logits=masks_triton.mask_logits,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.activation import silu_gate
+from baton.kernels.activation import activate
 
 # oneDNN's blocked layout makes up to five rows cost what one does, and doubles the speed of large
 # products on AMD processors. It has been measured only on x86-64.
@@ -34,4 +34,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`silu(gate) * up`, where `weight` is the gate's rows and then the up projection's, packed."""
-    return silu_gate(linear(x, weight, None))
+    return activate(linear(x, weight, None))

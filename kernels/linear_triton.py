@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.activation_triton import silu_gate
+from baton.kernels.activation_triton import activate
 from baton.kernels.linear_few_triton import Tile, multiply_few
 from baton.kernels.linear_many_triton import gate_many
 from baton.kernels.overlap_triton import is_hopper, processors
@@ -33,7 +33,7 @@ def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
         return multiply_few(x, weight, None, True, tile)
     if len(x) >= _MANY_ROWS and _is_tuned(x, weight):
         return gate_many(x, weight, processors(x.device))
-    return silu_gate(F.linear(x, weight))
+    return activate(F.linear(x, weight))
 
 
 def _is_tuned(x: Tensor, weight: Tensor) -> bool:

@@ -9,10 +9,11 @@ from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
 
 @triton.jit
-def _add_rms_norm(
+def _add_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     normed: tl.tensor,
     total: tl.tensor,
     eps: tl.tensor,
@@ -32,19 +33,24 @@ def _add_rms_norm(
         value = added.to(value.dtype)
         tl.store(total + at, value, inside)
     wide = value.to(tl.float32)
+    if bias is not None:
+        wide = tl.where(inside, wide - tl.sum(wide) / HIDDEN, 0.0)
     scaled = wide * tl.rsqrt(tl.sum(wide * wide) / HIDDEN + eps)
-    tl.store(normed + at, scaled * gain.to(tl.float32), inside)
+    scaled *= gain.to(tl.float32)
+    if bias is not None:
+        scaled += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    tl.store(normed + at, scaled, inside)
 
 
-def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
     tokens, hidden = x.shape
     normed = torch.empty_like(x)
     total = x if residual is None else torch.empty_like(x)
     tile = triton.next_power_of_2(hidden)
     warps = min(max(tile // 512, 1), 16)
-    _add_rms_norm[(tokens,)](
-        x, residual, weight, normed, total, eps, hidden, tile, num_warps=warps, **overlap(x)
+    _add_norm[(tokens,)](
+        x, residual, weight, bias, normed, total, eps, hidden, tile, num_warps=warps, **overlap(x)
     )
     return normed, total

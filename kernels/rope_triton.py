@@ -19,6 +19,8 @@ def _rope_and_store(
     slots: tl.tensor,
     cache: tl.tensor,
     plane_stride: tl.tensor,
+    gains: tl.tensor,
+    EPS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -42,6 +44,12 @@ def _rope_and_store(
     await_previous(OVERLAP)
     low = tl.load(source, inside).to(tl.float32)
     high = tl.load(source + HALF, inside).to(tl.float32)
+    if gains is not None:
+        squares = tl.sum(tl.where(inside, low * low + high * high, 0.0), 1)[:, None]
+        shrink = tl.rsqrt(squares / (2 * HALF) + EPS)
+        gain = gains + tl.where(is_query, 0, 2 * HALF) + column
+        low *= tl.where(is_value, 1.0, shrink * tl.load(gain, inside, 0.0))
+        high *= tl.where(is_value, 1.0, shrink * tl.load(gain + HALF, inside, 0.0))
     low, high = low * cos - high * sin, high * cos + low * sin
 
     tl.store(source, low, inside & is_query)
@@ -56,13 +64,18 @@ def _rope_and_store(
 
 
 def rope_and_store(
-    qkv: Tensor, rotations: Tensor, positions: Tensor, slots: Tensor, cache: Tensor
+    qkv: Tensor,
+    rotations: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    norm: rope.HeadNorm | None = None,
 ) -> Tensor:
     _, _, kv_heads, block_size, head_dim = cache.shape
     heads = qkv.view(len(qkv), -1, head_dim)
     query_heads, half = heads.shape[1] - 2 * kv_heads, head_dim // 2
     _rope_and_store[(len(qkv), triton.cdiv(heads.shape[1], _HEADS_A_PROGRAM))](
-        *(qkv, rotations, positions, slots, cache, cache.stride(0)),
+        *(qkv, rotations, positions, slots, cache, cache.stride(0), *(norm or (None, 0))),
         *(query_heads, kv_heads, block_size, half, triton.next_power_of_2(half), _HEADS_A_PROGRAM),
         **overlap(qkv),
     )

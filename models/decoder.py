@@ -2,62 +2,82 @@
 
 import logging
 import time
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
+import torch.nn.functional as F
 from torch import Tensor
 
-from baton.models.layers import (
-    Attention,
-    Embedding,
-    Loader,
-    Mlp,
-    Norm,
-    Tokens,
-    Unembedding,
-    rotation_table,
-)
+from baton.models.attention import Attention
+from baton.models.layers import Embedding, Loader, Mlp, Norm, Tokens, Unembedding
+from baton.models.positions import rotation_tables
 from baton.models.spec import ModelSpec
+from baton.proto.errors import SetupError
 
 _PROGRESS_SECONDS = 5
 
 _log = logging.getLogger(__name__)
 
 
-class Layer(NamedTuple):
-    attention: Attention
-    mlp_norm: Norm
-    mlp: Mlp
+class Layer:
+    """All of a layer but the norm before its attention."""
 
-    @classmethod
-    def load(cls, load: Loader, spec: ModelSpec, rotations: Tensor, inputs: int) -> "Layer":
-        attention = Attention(load / "self_attn", spec, rotations, inputs)
-        return cls(
-            attention, Norm(load / "post_attention_layernorm", spec), Mlp(load / "mlp", spec)
-        )
+    def __init__(
+        self, load: Loader, spec: ModelSpec, rotations: Tensor, inputs: int, index: int = 0
+    ) -> None:
+        names, window = spec.names, spec.windows[index] if spec.windows else 0
+        self.attention = Attention(load / names.attention, spec, rotations, inputs, window)
+        self._mlp_norm, self._parallel = Norm(load / names.mlp_norm, spec), spec.parallel
+        self._mlp = Mlp(load / names.mlp, spec)
+        self._after_attention = _adjustment(load, spec, names.attention_output_norm)
+        self._after_mlp = _adjustment(load, spec, names.mlp_output_norm)
 
     def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """All that follows attention. The layer's output is the sum of the two results."""
-        x, residual = self.mlp_norm(self.attention.project(attended), residual)
-        return self.mlp(x), residual
+        x = self._after_attention(self.attention.project(attended))
+        if self._parallel:
+            return x + self._mlp(self._mlp_norm(residual)[0]), residual
+        x, residual = self._mlp_norm(x, residual)
+        return self._after_mlp(self._mlp(x)), residual
+
+
+def _adjustment(load: Loader, spec: ModelSpec, norm_name: str) -> Callable[[Tensor], Tensor]:
+    """What becomes of the output of attention or the MLP before it joins the residual."""
+    if norm_name:
+        norm = Norm(load / norm_name, spec)
+        return lambda x: norm(x)[0]
+    return lambda x: _scaled(x, spec.residual_scale)
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
 
 
 class Decoder:
     def __init__(self, load: Loader, spec: ModelSpec, context: int) -> None:
         self.spec = spec
-        vocab, hidden, body = spec.vocab_size, spec.hidden_size, load / "model"
-        self.embed = Embedding(body / "embed_tokens", vocab, hidden)
-        table = self.embed if spec.tied_embeddings else Embedding(load / "lm_head", vocab, hidden)
-        self.unembed = Unembedding(load, table, vocab)
-        self._final_norm = Norm(body / "norm", spec)
+        vocab, hidden, names = spec.vocab_size, spec.hidden_size, spec.names
+        body = load.find(names.body, f"{names.embedding}.weight")
+        self.embed = table = Embedding(body / names.embedding, vocab, hidden)
+        if not spec.tied_embeddings:
+            table = Embedding(load.find(names.head, "weight"), vocab, hidden)
+        self._unembed = Unembedding(load, table, vocab)
+        self._first_norm = Norm(body / names.embedding_norm, spec) if names.embedding_norm else None
+        self._final_norm = Norm(body / names.final_norm, spec)
 
-        rotations = rotation_table(spec, context, load.weights.device)
+        self._positions = None
+        if spec.positions == "learned":
+            if context > spec.context:
+                raise SetupError(f"it has {spec.context} positions, and the context is {context}")
+            rows = range(spec.first_position, spec.first_position + spec.context)
+            self._positions = (body / names.positions).read("weight", (rows.stop, hidden), rows)
+
         self._layers: list[tuple[Norm, Layer]] = []
         reported = time.monotonic()
-        for index in range(spec.layers):
-            part = body / f"layers.{index}"
-            norm = Norm(part / "input_layernorm", spec)
-            self._layers.append((norm, Layer.load(part, spec, rotations, hidden)))
+        for index, rotations in enumerate(rotation_tables(spec, context, load.weights.device)):
+            part = replace(body / f"{names.layers}.{index}", transposed=spec.transposed)
+            norm = Norm(part / names.attention_norm, spec)
+            self._layers.append((norm, Layer(part, spec, rotations, hidden, index)))
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 _log.info("loaded %d of %d layers", index + 1, spec.layers)
                 reported = time.monotonic()
@@ -69,7 +89,7 @@ class Decoder:
 
         cache: `[layers, 2, blocks, kv_heads, block_size, head_dim]`
         """
-        x, residual, tapped = self.embed(tokens.ids), None, {}
+        x, residual, tapped = self._inputs(tokens), None, {}
         for index, ((norm, layer), planes) in enumerate(zip(self._layers, cache, strict=True)):
             x, residual = norm(x, residual)
             if index in taps:
@@ -83,3 +103,15 @@ class Decoder:
                 x, residual = x.index_select(0, kept), residual.index_select(0, kept)
             x, residual = layer.finish(x, residual)
         return self._final_norm(x, residual)[0], [tapped[tap] for tap in taps]
+
+    def unembed(self, states: Tensor) -> Tensor:
+        logits = _scaled(self._unembed(states), self.spec.logit_scale)
+        if cap := self.spec.logit_cap:
+            return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
+        return logits
+
+    def _inputs(self, tokens: Tokens) -> Tensor:
+        x = _scaled(self.embed(tokens.ids), self.spec.embedding_scale)
+        if self._positions is not None:
+            x += F.embedding(tokens.positions, self._positions)
+        return self._first_norm(x)[0] if self._first_norm else x

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from baton.models.decoder import Decoder, Layer
-from baton.models.layers import ColumnLinear, Embedding, Loader, Norm, Tokens, rotation_table
+from baton.models.layers import ColumnLinear, Embedding, Loader, Norm, Tokens
+from baton.models.positions import rotation_table
 from baton.models.spec import ModelSpec
 
 
@@ -43,7 +44,7 @@ class Eagle1(Eagle):
         hidden, rotations = spec.hidden_size, rotation_table(spec, context, load.weights.device)
         self._mix = ColumnLinear.whole(load, "fc", 2 * hidden, hidden, bias=load.has("fc.bias"))
         parts = [load / f"layers.{index}" for index in range(spec.layers)]
-        self._layers = [Layer.load(part, spec, rotations, hidden) for part in parts]
+        self._layers = [Layer(part, spec, rotations, hidden) for part in parts]
         self._norms = [None, *(Norm(part / "input_layernorm", spec) for part in parts[1:])]
 
     def condense(self, final: Tensor, tapped: list[Tensor]) -> Tensor:
@@ -70,7 +71,7 @@ class Eagle3(Eagle):
         self._token_norm = Norm(part / "input_layernorm", spec)
         self._state_norm = Norm(part / "hidden_norm", spec)
         rotations = rotation_table(spec, context, load.weights.device)
-        self._layer = Layer.load(part, spec, rotations, 2 * hidden)
+        self._layer = Layer(part, spec, rotations, 2 * hidden)
         self._final_norm = Norm(load / "norm", spec)
         # It scores the `known` commonest tokens. `d2t` holds how far each one's real id lies ahead.
         self._unembed = ColumnLinear.whole(load, "lm_head", hidden, known)

@@ -1,20 +1,18 @@
 """The parts of a decoder. Each says, as it loads a parameter, which slice of it this rank holds."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from baton.kernels.attention_plan import AttentionBatch
 from baton.kernels.backend import Kernels
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
 from baton.models.weights import Weights
-from baton.proto.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -26,17 +24,30 @@ class Loader:
     shard: Shard
     fp8_kv: bool = False
     prefix: str = ""
+    transposed: bool = False  # whether matrices are stored as [inputs, outputs]
 
     def __truediv__(self, name: str) -> "Loader":
-        return replace(self, prefix=f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.") if name else self
 
     def has(self, name: str) -> bool:
         return self.weights.has(self.prefix + name)
 
+    def find(self, modules: Sequence[str], holding: str) -> "Loader":
+        """The first of the modules that holds that parameter, or else the first."""
+        return self / next((name for name in modules if (self / name).has(holding)), modules[0])
+
     def read(
         self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0
     ) -> Tensor:
+        if self.transposed and len(shape) == 2:
+            return self.weights.read(self.prefix + name, shape[::-1], part, 1 - dim).T.contiguous()
         return self.weights.read(self.prefix + name, shape, part, dim)
+
+    def rows(self, name: str, shape: tuple[int, ...], rows: Sequence[int]) -> Tensor:
+        """Any rows, in any order."""
+        span = range(min(rows), max(rows) + 1)
+        tensor = self.read(name, shape, span)
+        return tensor if list(rows) == list(span) else tensor[torch.tensor(rows) - span.start]
 
 
 class Tokens(NamedTuple):
@@ -53,7 +64,7 @@ class Outputs(NamedTuple):
 
     name: str
     total: int
-    part: range
+    part: Sequence[int]
     scale: float = 1
 
 
@@ -63,7 +74,7 @@ class ColumnLinear:
     def __init__(self, load: Loader, inputs: int, *outputs: Outputs, bias: bool = False) -> None:
         def stacked(kind: str, *shape: int) -> Tensor:
             parts = [
-                load.read(f"{o.name}.{kind}", (o.total, *shape), o.part).mul_(o.scale)
+                load.rows(f"{o.name}.{kind}", (o.total, *shape), o.part).mul_(o.scale)
                 for o in outputs
             ]
             return torch.cat(parts)
@@ -129,84 +140,34 @@ class Unembedding:
 
 class Norm:
     def __init__(self, load: Loader, spec: ModelSpec) -> None:
-        self._weight, self._eps = load.read("weight", (spec.hidden_size,)), spec.norm_eps
-        self._add_rms_norm = load.kernels.add_rms_norm
+        self._weight, self._eps = norm_gain(load, spec, spec.hidden_size), spec.norm_eps
+        self._bias = load.read("bias", (spec.hidden_size,)) if spec.norm == "layer" else None
+        self._add_norm = load.kernels.add_norm
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The normalised sum, and the sum."""
-        return self._add_rms_norm(x, residual, self._weight, self._eps)
+        return self._add_norm(x, residual, self._weight, self._bias, self._eps)
 
 
-class Attention:
-    """In three stages, so that a last layer can stop early or drop the tokens nobody samples."""
-
-    def __init__(self, load: Loader, spec: ModelSpec, rotations: Tensor, inputs: int) -> None:
-        dim, bias = spec.head_dim, spec.attention_bias
-        own = load.shard.heads(spec.heads, spec.kv_heads)
-        query, kv = (range(heads.start * dim, heads.stop * dim) for heads in own)
-        # The cache holds keys and values divided by their scales, and their readers make up for it.
-        k_scale, v_scale = (_kv_scale(load, plane) for plane in "kv")
-        self._qkv = ColumnLinear(
-            load,
-            inputs,
-            Outputs("q_proj", spec.heads * dim, query, k_scale),
-            Outputs("k_proj", spec.kv_heads * dim, kv, 1 / k_scale),
-            Outputs("v_proj", spec.kv_heads * dim, kv, 1 / v_scale),
-            bias=bias,
-        )
-        self.project = RowLinear(
-            load / "o_proj", spec.heads * dim, query, spec.hidden_size, bias, v_scale
-        )
-        self._kernels, self._rotations = load.kernels, rotations
-
-    def store(self, x: Tensor, tokens: Tokens, cache: Tensor) -> Tensor:
-        """Writes the tokens' keys and values, and returns their queries."""
-        qkv, rotations = self._qkv(x), self._rotations
-        return self._kernels.rope_and_store(qkv, rotations, tokens.positions, tokens.slots, cache)
-
-    def attend(self, queries: Tensor, tokens: Tokens, cache: Tensor, first_key: int = 0) -> Tensor:
-        return self._kernels.paged_attention(queries, cache, tokens.attention, first_key)
+def norm_gain(load: Loader, spec: ModelSpec, size: int) -> Tensor:
+    weight = load.read("weight", (size,))
+    # In 16 bits, adding one would round away most of a small weight.
+    return weight.float() + 1 if spec.norm == "rms_plus_one" else weight
 
 
 class Mlp:
     def __init__(self, load: Loader, spec: ModelSpec) -> None:
-        hidden, inner, bias = spec.hidden_size, spec.inner_size, spec.mlp_bias
+        hidden, inner, bias, names = spec.hidden_size, spec.inner_size, spec.mlp_bias, spec.names
         part = load.shard.part(inner)
-        gate, up = Outputs("gate_proj", inner, part), Outputs("up_proj", inner, part)
-        self._gate_up = ColumnLinear(load, hidden, gate, up, bias=bias)
-        self._down = RowLinear(load / "down_proj", inner, part, hidden, bias)
-        self._kernels = load.kernels
+        outputs = [Outputs(name, inner, part) for name in (names.gate, names.up) if name]
+        if names.gate == names.up:
+            halves = (part, range(inner + part.start, inner + part.stop))
+            outputs = [Outputs(names.up, 2 * inner, half) for half in halves]
+        self._up = ColumnLinear(load, hidden, *outputs, bias=bias)
+        self._down = RowLinear(load / names.down, inner, part, hidden, bias)
+        self._kernels, self._activation = load.kernels, (spec.activation, bool(names.gate))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._gate_up.bias is None:
-            return self._down(self._kernels.gated_linear(x, self._gate_up.weight))
-        return self._down(self._kernels.silu_gate(self._gate_up(x)))
-
-
-def _kv_scale(load: Loader, plane: str) -> float:
-    """The checkpoint's, raised to a power of two: that folds into weights with no rounding, and
-    costs a floating-point format no precision."""
-    names = (
-        f"{plane}_scale",
-        f"{plane}_proj.{plane}_scale",
-        f"{plane}_proj.output_scale",
-        "kv_scale",
-    )
-    name = next(filter(load.has, names), None) if load.fp8_kv else None
-    if name is None:
-        return 1
-    if not 0 < (scale := load.weights.largest(load.prefix + name)) < math.inf:
-        raise SetupError(f"{load.prefix}{name} is {scale}, which is no scale")
-    return 2.0 ** math.ceil(math.log2(scale))
-
-
-def rotation_table(spec: ModelSpec, context: int, device: torch.device) -> Tensor:
-    """`[context, head_dim]` in float32: cosines, then sines."""
-    rope = spec.config.rope_parameters
-    if (kind := rope.get("rope_type", "default")) == "default":
-        exponents = torch.arange(0, spec.head_dim, 2).float() / spec.head_dim
-        frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](spec.config)
-    angles = torch.outer(torch.arange(context).float(), frequencies).to(device)
-    return torch.cat((angles.cos(), angles.sin()), dim=-1) * scale
+        if self._up.bias is None and self._activation == ("silu", True):
+            return self._down(self._kernels.gated_linear(x, self._up.weight))
+        return self._down(self._kernels.activate(self._up(x), *self._activation))

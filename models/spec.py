@@ -1,40 +1,63 @@
 """What a checkpoint's config says about its decoder. Whatever Baton cannot run is refused here."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
+from baton.models.families import FAMILIES, Traits
 from baton.proto.errors import SetupError
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+# Their makers' checkpoints still point to code that has since become part of transformers.
+_ADOPTED_CODE = {"phi3": "Phi3ForCausalLM", "falcon": "FalconForCausalLM"}
+_ALIBI_CONTEXT = 2048  # BLOOM's training length, which its config need not state
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSpec:
+class ModelSpec(Traits):
     config: Any  # transformers' own, which knows the old and new spellings of RoPE scaling
     vocab_size: int
     hidden_size: int
-    inner_size: int
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    norm_eps: float
-    context: int
+    context: int  # the most that may be asked for
     tied_embeddings: bool
-    attention_bias: bool
-    mlp_bias: bool
     eos_ids: tuple[int, ...]
     dtype: str
 
     @property
     def parameter_count(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        mlp = (3 if self.names.gate else 2) * self.inner_size
         embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.layers * (attention + 3 * self.inner_size) + embeddings)
+        return self.hidden_size * (self.layers * (attention + mlp) + embeddings)
+
+    @property
+    def ropes(self) -> dict[str | None, dict[str, Any]]:
+        """RoPE's parameters: under None if all layers share them, else by type of layer."""
+        return _ropes(self.config, self)
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's first values rotate."""
+        shares = (rope.get("partial_rotary_factor", 1) for rope in self.ropes.values())
+        return int(self.head_dim * next(shares, 0))
+
+    @property
+    def default_context(self) -> int:
+        """LongRoPE turns every position differently in a longer context, so that is asked for."""
+        long = (rope for rope in self.ropes.values() if rope["rope_type"] == "longrope")
+        return min([self.context, *(int(r["original_max_position_embeddings"]) for r in long)])
+
+    def has_long_rope(self, context: int) -> bool:
+        kinds = [rope["rope_type"] for rope in self.ropes.values()]
+        return "longrope" in kinds and context > self.default_context
 
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
@@ -51,47 +74,86 @@ def load_spec(folder: Path) -> ModelSpec:
     raw = read_config(folder)
     _refuse_unsupported(raw)
     try:
-        config = AutoConfig.for_model(**raw)
-    except Exception as error:  # its validation raises many types
+        whole = AutoConfig.for_model(**raw)
+        spec = _describe(folder, whole, whole.get_text_config())
+        _refuse_inconsistent(spec)
+    except SetupError:
+        raise
+    except Exception as error:  # transformers' validation raises many types
         raise SetupError(f"{folder / 'config.json'} is not valid: {error}") from error
-    if (rope := config.rope_parameters.get("rope_type", "default")) not in _ROPE_TYPES:
-        raise SetupError(f"RoPE scaling {rope!r} is not supported, only {', '.join(_ROPE_TYPES)}")
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise SetupError("num_attention_heads is not a multiple of num_key_value_heads")
+    return spec
+
+
+def _describe(folder: Path, whole: Any, config: Any) -> ModelSpec:
+    """`config` is the part of `whole` that describes the decoder."""
+    traits, heads = FAMILIES[whole.model_type](config), config.num_attention_heads
     return ModelSpec(
+        **vars(traits),
         config=config,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        inner_size=config.intermediate_size,
         layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        norm_eps=config.rms_norm_eps,
-        context=config.max_position_embeddings,
-        tied_embeddings=config.tie_word_embeddings,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        eos_ids=_eos_ids(folder, config),
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
+        heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", heads),
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        context=_context(config, traits),
+        tied_embeddings=whole.tie_word_embeddings,
+        eos_ids=_eos_ids(folder, whole, config),
+        dtype=str(whole.dtype or "float32").removeprefix("torch."),
     )
 
 
+def _ropes(config: Any, traits: Traits) -> dict[str | None, dict[str, Any]]:
+    if traits.positions != "rotary":
+        return {}
+    rope = config.rope_parameters
+    return {None: rope} if "rope_type" in rope else {k: rope[k] for k in config.layer_types}
+
+
+def _context(config: Any, traits: Traits) -> int:
+    if traits.positions == "alibi":
+        return getattr(config, "seq_length", None) or _ALIBI_CONTEXT
+    # YaRN is switched on by adding it to a config, whose stated length then stays the old one.
+    yarns = (rope for rope in _ropes(config, traits).values() if rope["rope_type"] == "yarn")
+    stretched = ((r["factor"] or 1) * r["original_max_position_embeddings"] for r in yarns)
+    return int(max([config.max_position_embeddings, *stretched]))
+
+
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if (family := raw.get("model_type")) != "llama":
-        raise SetupError(f"the model type {family!r} is not supported: Baton runs 'llama' models")
+    family, code = str(raw.get("model_type")), raw.get("auto_map")
+    for kind, name in code.items() if isinstance(code, dict) else ():
+        is_own = str(name).rpartition(".")[2] != _ADOPTED_CODE.get(family)
+        if kind == "AutoModelForCausalLM" and is_own:
+            raise SetupError(f"the model needs remote code ({name}), which Baton never runs")
+    if family not in FAMILIES:
+        raise SetupError(f"the model type {family!r} is not supported, only {', '.join(FAMILIES)}")
+    task = r"\w+For(?!CausalLM|ConditionalGeneration)[A-Z]\w+"
+    if other := re.search(task, str(raw.get("architectures"))):
+        raise SetupError(f"the architecture {other[0]} is not supported: it generates no text")
     quantization = raw.get("quantization_config") or {}
     only_kv_scales = quantization.get("kv_cache_scheme") and not quantization.get("config_groups")
     if quantization and not only_kv_scales:
         raise SetupError(f"quantisation ({quantization.get('quant_method')}) is not supported")
-    if (activation := raw.get("hidden_act", "silu")) != "silu":
-        raise SetupError(f"the activation {activation!r} is not supported")
-    if (factor := raw.get("partial_rotary_factor") or 1) != 1:
-        raise SetupError(f"partial_rotary_factor {factor} is not supported")
 
 
-def _eos_ids(folder: Path, config: Any) -> tuple[int, ...]:
-    named = [config.eos_token_id]
+def _refuse_inconsistent(spec: ModelSpec) -> None:
+    for name, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
+        if getattr(spec.config, name, None) not in (None, causal):
+            raise SetupError(f"{name} {not causal} is not supported: attention is causal")
+    if spec.heads % spec.kv_heads:
+        raise SetupError("num_attention_heads is not a multiple of num_key_value_heads")
+    if spec.head_dim % 2 or spec.rotary_dim % 2 or spec.rotary_dim > spec.head_dim:
+        raise SetupError(f"heads of {spec.head_dim}, {spec.rotary_dim} rotary, are not supported")
+    for rope in spec.ropes.values():
+        if (kind := rope["rope_type"]) not in _ROPE_TYPES:
+            known = ", ".join(_ROPE_TYPES)
+            raise SetupError(f"RoPE scaling {kind!r} is not supported, only {known}")
+        if (share := rope.get("partial_rotary_factor", 1)) != 1 and not spec.partial_rotary:
+            raise SetupError(f"partial_rotary_factor {share} is not supported in this family")
+
+
+def _eos_ids(folder: Path, whole: Any, config: Any) -> tuple[int, ...]:
+    named = [getattr(whole, "eos_token_id", None), config.eos_token_id]
     if (folder / "generation_config.json").exists():
         named.append(read_config(folder, "generation_config.json").get("eos_token_id"))
     ids = {each for entry in named for each in (entry if isinstance(entry, list) else [entry])}

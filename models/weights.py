@@ -1,6 +1,7 @@
 """Where parameters come from. Each is read when asked for, and only the part that is asked for."""
 
 import hashlib
+import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -104,7 +105,8 @@ def _open_tensors(folder: Path) -> dict[str, tuple[tuple[int, ...], Any]]:
     elif (folder / "model.safetensors").exists():
         names = {"model.safetensors"}
     elif (pickled := folder / "pytorch_model.bin").exists():  # as most EAGLE heads are published
-        loaded = torch.load(pickled, map_location="cpu", weights_only=True, mmap=True)
+        mappable = zipfile.is_zipfile(pickled)  # torch's older format is not
+        loaded = torch.load(pickled, map_location="cpu", weights_only=True, mmap=mappable)
         return {name: (tuple(tensor.shape), tensor) for name, tensor in loaded.items()}
     else:
         raise SetupError(f"{folder} has no model.safetensors; --load-format dummy needs none")

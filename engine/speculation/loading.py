@@ -43,6 +43,8 @@ def load_drafter(
     if kind == "draft":
         _require_same_tokens(*folders)
         return ModelDrafter(rank, Decoder(load, spec, context), most)
+    if raw["model_type"] != "llama":
+        raise SetupError(f"an EAGLE head must be of the type 'llama', not {raw['model_type']!r}")
     _require("hidden size", spec.hidden_size, target.spec.hidden_size)
     if "draft_vocab_size" not in raw:
         return EagleDrafter(rank, Eagle1(load, spec, target, context), most)

@@ -11,8 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.kernels.attention_plan import Tiling
+from baton.kernels.attention_plan import Scoring, Tiling
 from baton.kernels.backend import triton_kernels
+from baton.kernels.rope import HeadNorm
 from tests.kernels.support import make_batch, make_rows, make_samples
 
 META = torch.device("meta")
@@ -50,10 +51,12 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def attend(kernels, rows, shapes, dim=128, dtype=torch.bfloat16, stored=None):
+def attend(kernels, rows, shapes, dim=128, dtype=torch.bfloat16, stored=None, **scoring):
     batch = make_batch(shapes, Tiling.fit(32, 8, 132), rows.block_table)
     queries = empty(len(batch.positions), 48, dim, dtype=dtype)[:, :32]
-    kernels.paged_attention(queries, empty(2, 64, 8, 16, dim, dtype=stored or dtype), batch, 0)
+    kernels.paged_attention(
+        queries, empty(2, 64, 8, 16, dim, dtype=stored or dtype), batch, Scoring(**scoring)
+    )
 
 
 def step(kernels, tokens, skew=0):
@@ -62,14 +65,14 @@ def step(kernels, tokens, skew=0):
     samples = make_samples([0], device=META)._make([vector] * 4)
     x, cache = empty(tokens, 4096), empty(32, 2, 64, 8, 16, 128)
     kernels.prepare_inputs(rows, vector, vector, 16)
-    kernels.add_rms_norm(x, None, empty(4096), 1e-5)
-    kernels.add_rms_norm(x, x, empty(4096), 1e-5)
+    kernels.add_norm(x, None, empty(4096), None, 1e-5)
+    kernels.add_norm(x, x, empty(4096), None, 1e-5)
     qkv = kernels.linear(x, empty(6144, 4096), None)
     kernels.rope_and_store(qkv, empty(64, 128, dtype=torch.float32), vector, vector, cache[0])
     attend(kernels, rows, [(tokens, 2048), (1, 9000), (20, 20)])
     kernels.linear(x, empty(4096, 4096), None)
     kernels.linear(kernels.gated_linear(x, empty(28672, 4096)), empty(4096, 14336), None)
-    kernels.silu_gate(empty(tokens, 28672))
+    kernels.activate(empty(tokens, 28672))
     kernels.sample(kernels.linear(x, empty(128256, 4096), None), rows, samples)
     kernels.mask_logits(empty(tokens, 128256), empty(8, 4008, dtype=torch.int32), vector)
     kernels.accept(vector, rows, samples)
@@ -88,12 +91,29 @@ def use_float8(kernels):
     kernels.copy_slots(cache, vector, cache, vector)
 
 
+def use_other_families(kernels):
+    rows, shapes = make_rows(4, device=META), [(1, 99), (20, 20)]
+    attend(kernels, rows, shapes, window=4096)
+    attend(kernels, rows, shapes, 256, window=4096, cap=50, scale=0.07)
+    attend(kernels, rows, shapes, slopes=empty(32, dtype=torch.float32))
+    x, vector, wide = (
+        empty(4, 6144),
+        empty(4, dtype=torch.int32),
+        empty(2, 128, dtype=torch.float32),
+    )
+    kernels.rope_and_store(x, wide, vector, vector, empty(2, 64, 8, 16, 128), HeadNorm(wide, 1e-6))
+    kernels.add_norm(x, x, empty(6144), empty(6144), 1e-5)
+    for function in ("gelu", "gelu_tanh", "relu"):
+        kernels.activate(x, function, function == "gelu_tanh")
+
+
 def main(architecture):
     variants, kernels = compile_instead_of_launching(architecture), triton_kernels()
     for tokens in (16, 32, 64, 128, 256, 2048):
         step(kernels, tokens)
     for dim, dtype in [(256, torch.bfloat16), (128, torch.float32)]:
         attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
+    use_other_families(kernels)
     if architecture >= 89:
         use_float8(kernels)
     warmed = set(variants)

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from baton.kernels.attention_plan import Spans, Tiling, plan_work
+from baton.kernels.attention_plan import Scoring, Spans, Tiling, plan_work
 from tests.kernels.support import DEVICE, assert_close, ints, make_batch, randn
+
+LLAMA = Scoring()
 
 
 def check(
-    kernels, dtype, shapes, heads=(8, 2, 64), block_size=16, first_key=0, stored=None, **padding
+    kernels, dtype, shapes, heads=(8, 2, 64), block_size=16, scoring=LLAMA, stored=None, **padding
 ):
     """`shapes` holds each row's (new tokens, context). Whatever no row has written is NaN."""
     heads, kv_heads, dim = heads
@@ -30,13 +32,22 @@ def check(
         keys, values = written.double().repeat_interleave(heads // kv_heads, dim=2).unbind(1)
         asked = queries[batch.spans.starts[row] :][:count].double()
         position = at[-count:, None]
-        seen = (at <= position) & ((at >= first_key) | (at == position))
-        scores = torch.einsum("qhd,khd->hqk", asked, keys) / dim**0.5
+        seen = (at <= position) & ((at >= scoring.first_key) | (at == position))
+        scores = torch.einsum("qhd,khd->hqk", asked, keys) * (scoring.scale or dim**-0.5)
+        if scoring.cap:
+            scores = scoring.cap * (scores / scoring.cap).tanh()
+        if scoring.slopes is not None:
+            scores -= scoring.slopes[:, None, None] * (position - at)
+        if scoring.window:
+            seen &= position - at < scoring.window
+            # Keys are read 64 at a time, and none from before the turn where the window begins.
+            behind = max(context - count + 1 - scoring.window, 0) // 64 * 64
+            cache[:, table[row, : behind // block_size]] = torch.nan
         weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
         exact.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
     exact = torch.cat(exact)
     cache = cache.to(stored or dtype)
-    assert_close(kernels.paged_attention(queries, cache, batch, first_key)[: len(exact)], exact)
+    assert_close(kernels.paged_attention(queries, cache, batch, scoring)[: len(exact)], exact)
     return batch
 
 
@@ -63,7 +74,23 @@ def test_block_sizes(kernels, dtype, block_size):
 
 @pytest.mark.parametrize("first_key", [1, 150])
 def test_keys_before_the_first_are_hidden(kernels, dtype, first_key):
-    check(kernels, dtype, [(2, 200), (20, 20), (1, 1)], first_key=first_key)
+    check(kernels, dtype, [(2, 200), (20, 20), (1, 1)], scoring=Scoring(first_key=first_key))
+
+
+@pytest.mark.parametrize("window", [1, 37, 200])
+def test_keys_behind_a_window_are_neither_seen_nor_read(kernels, dtype, window):
+    shapes = [(1, 400), (5, 259), (40, 300), (30, 30), (1, 37), (1, 38)]
+    check(kernels, dtype, shapes, (4, 2, 32), scoring=Scoring(window=window))
+
+
+def test_capped_scores_with_a_scale_of_their_own(kernels, dtype):
+    check(kernels, dtype, [(2, 200), (40, 150)], (4, 2, 32), scoring=Scoring(scale=0.4, cap=3))
+
+
+@pytest.mark.parametrize("kv_heads", [2, 6])
+def test_alibi(kernels, dtype, kv_heads):
+    slopes = 0.5 ** torch.arange(1.0, 7, device=DEVICE)
+    check(kernels, dtype, [(2, 200), (40, 150)], (6, kv_heads, 32), scoring=Scoring(slopes=slopes))
 
 
 @pytest.mark.parametrize("planned", [[900, 900], [1, 130]])

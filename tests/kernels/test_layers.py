@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from baton.kernels import rope
@@ -14,7 +15,7 @@ def test_add_rms_norm(kernels, dtype, hidden, has_residual):
     x, weight = randn(3, hidden, dtype=dtype) * 20, randn(hidden, dtype=dtype)
     x[1] *= 1e-4  # so that epsilon matters
     residual = x.flip(1) if has_residual else None
-    normed, total = kernels.add_rms_norm(x, residual, weight, 1e-5)
+    normed, total = kernels.add_norm(x, residual, weight, None, 1e-5)
 
     reference = LlamaRMSNorm(hidden, eps=1e-5)
     reference.weight.data = weight.double()
@@ -22,21 +23,47 @@ def test_add_rms_norm(kernels, dtype, hidden, has_residual):
     assert_close(normed, reference(total.double()))
 
 
-@pytest.mark.parametrize("inner", [40, 2500])
-def test_silu_gate(kernels, dtype, inner):
+def test_an_rms_norm_with_a_float32_weight(kernels, dtype):
+    x, weight = randn(3, 96, dtype=dtype), randn(96)
+    normed, _ = kernels.add_norm(x, None, weight, None, 1e-5)
+    assert normed.dtype == dtype
+    assert_close(normed, torch.rms_norm(x.double(), [96], weight.double(), 1e-5))
+
+
+@pytest.mark.parametrize("hidden", [64, 576])
+def test_add_layer_norm(kernels, dtype, hidden):
+    x, residual = randn(2, 3, hidden, dtype=dtype) + 2
+    weight, bias = randn(2, hidden, dtype=dtype)
+    normed, total = kernels.add_norm(x, residual, weight, bias, 0.1)
+    assert torch.equal(total, x + residual)
+    exact = torch.layer_norm(total.double(), [hidden], weight.double(), bias.double(), 0.1)
+    assert_close(normed, exact)
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize(("inner", "gated"), [(40, True), (2500, True), (2500, False)])
+def test_activate(kernels, dtype, function, inner, gated):
     gate, up = randn(3, inner, dtype=dtype) * 4, randn(3, inner, dtype=dtype)
-    exact = gate.double() * gate.double().sigmoid() * up.double()
-    assert_close(kernels.silu_gate(torch.cat((gate, up), dim=1)), exact)
+    exact = ACT2FN[function.replace("gelu_tanh", "gelu_new")](gate.double())
+    x = torch.cat((gate, up), dim=1) if gated else gate
+    assert_close(kernels.activate(x, function, gated), exact * up.double() if gated else exact)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (9, 3, 64), (2, 2, 80)])
-def test_rope_and_store(kernels, dtype, heads, kv_heads, dim):
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_and_store(kernels, dtype, heads, kv_heads, dim, normed):
     positions, slots = ints([0, 7, 99, 3]), ints([21, 47, 16, 32])
     angles = torch.arange(100, device=DEVICE)[:, None] * randn(dim // 2)
     qkv = randn(4, heads + 2 * kv_heads, dim, dtype=dtype)
     cache = randn(2, 3, kv_heads, 16, dim, dtype=dtype)
 
     queries, keys, values = qkv.double().split([heads, kv_heads, kv_heads], dim=1)
+    norm = rope.HeadNorm(randn(2, dim), 0.1) if normed else None
+    if normed:
+        queries, keys = (
+            x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * gain
+            for x, gain in zip((queries, keys), norm.gains, strict=True)
+        )
     turned = angles[positions].repeat(1, 2).double()
     queries, keys = apply_rotary_pos_emb(queries, keys, turned.cos(), turned.sin())
     exact = cache.double()
@@ -44,7 +71,7 @@ def test_rope_and_store(kernels, dtype, heads, kv_heads, dim):
         exact[:, slot // 16, :, slot % 16] = torch.stack((keys[token], values[token]))
 
     rotations = torch.cat((angles.cos(), angles.sin()), dim=1)
-    rotated = kernels.rope_and_store(qkv.flatten(1), rotations, positions, slots, cache)
+    rotated = kernels.rope_and_store(qkv.flatten(1), rotations, positions, slots, cache, norm)
     assert_close(rotated, queries)
     assert_close(cache, exact)
 

@@ -9,6 +9,7 @@ from baton.models.parallel import Shard
 from baton.models.spec import load_spec
 from baton.proto.errors import SetupError
 from tests.engine.support import generate, make_engine, random_prompt, request
+from tests.models.support import edit_json
 from tests.support.checkpoints import EOS, save_tiny_llama
 from tests.support.oracle import greedy_tokens, reference_logits
 
@@ -31,10 +32,6 @@ VARIANTS = {
         }
     },
 }
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_matches_transformers(model):

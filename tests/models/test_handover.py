@@ -1,0 +1,42 @@
+"""Each family through separate processes, from one degree of tensor parallelism to another."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from baton.models.hub import fetch_checkpoint
+from tests.engine.support import random_prompt
+from tests.models.support import CONFIGS, assert_logprobs_match
+from tests.support.oracle import greedy_tokens
+from tests.worker.support import complete, growth, pair
+
+pytestmark = pytest.mark.slow
+GPT_2 = "openai-community/gpt2"
+TP = "--tensor-parallel-size"
+
+
+def handed_over(model, prompts, degrees, speculate):
+    """The first choice for each prompt, none of whose KV the decode worker computed."""
+    flags = ("--speculate", speculate, "--dtype", "float32")
+    with pair(model, (TP, degrees[0]), (TP, degrees[1]), flags) as cluster:
+        with growth(cluster, cluster.decode) as grown:
+            answers = [complete(cluster, prompt, 20, logprobs=0) for prompt in prompts]
+        assert grown["prefill_tokens"] == 0 < grown["kv_bytes_received"]
+    return [answer["choices"][0] for answer in answers]
+
+
+@pytest.mark.parametrize("case", [case for case in CONFIGS if " " not in case] + ["falcon 40B"])
+def test_random_weights_from_one_rank_to_two(saved, case):
+    prompts = [random_prompt(70, 0), random_prompt(9, 1)]
+    for prompt, choice in zip(
+        prompts, handed_over(saved(case), prompts, (1, 2), "off"), strict=True
+    ):
+        values = choice["logprobs"]["token_logprobs"]
+        assert_logprobs_match(saved(case), prompt, choice["token_ids"], values)
+
+
+def test_real_gpt_2_from_two_ranks_to_three():
+    tokenizer = AutoTokenizer.from_pretrained(fetch_checkpoint(GPT_2, weights=True).folder)
+    texts = ["The capital of France is", "A relay team passes a baton from runner to runner. " * 3]
+    for text, choice in zip(texts, handed_over(GPT_2, texts, (2, 3), "ngram"), strict=True):
+        expected = greedy_tokens(GPT_2, tokenizer.encode(text), 20)
+        assert (choice["token_ids"], choice["text"]) == (expected, tokenizer.decode(expected))
