@@ -112,7 +112,7 @@ class Engine:
                 best = seq.blocks, count
         return best
 
-    def advance(self) -> list[Output] | None:
+    def advance(self, launch: bool = True) -> list[Output] | None:
         """Launches one step, or reads one. None: there is nothing to do until something changes."""
         flying = self._in_flight
         if self._unsteered and len(flying) == 1:  # its forward pass is running meanwhile
@@ -121,7 +121,7 @@ class Engine:
             self._unsteered = False
         # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
         may_launch = not flying or (len(flying) == 1 and not flying[0][1].ready())
-        if may_launch and (new := self.scheduler.schedule()):
+        if launch and may_launch and (new := self.scheduler.schedule()):
             self.move_blocks()
             flying.append((new, self._executor.launch(new.plan)))
             self._unsteered = any(span.steered for span in new.spans)

@@ -34,6 +34,11 @@ class Rank:
         return count
 
     @property
+    def card(self) -> str | None:
+        cuda = self.device.type == "cuda"
+        return str(torch.cuda.get_device_properties(self.device).uuid) if cuda else None
+
+    @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 

@@ -35,7 +35,7 @@ from baton.proto.sampling import MAX_CHOICES, SamplingParams
 from baton.proto.steps import NewRow, Patch, Span, Steering, StepPlan
 
 # The prompt work that a step takes on while others wait for their next token.
-_SECONDS_BESIDE_DECODES = 0.028
+SECONDS_BESIDE_DECODES = 0.028
 _LEAST_TOKENS_BESIDE_DECODES = 256
 _ATTENTION_EFFICIENCY = 0.7  # against that of the dense products
 _CPU_TIMED_SIZES = [1, 2, 4, 6, 8, 12, 16, 24, 32, 64]
@@ -71,7 +71,7 @@ def choose_device(config: EngineConfig, rank: int) -> torch.device:
 def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> LoadedModel:
     """Every rank of a worker must call this. The calling thread must also run the steps."""
     started, spec = time.monotonic(), load_spec(checkpoint.folder)
-    context = config.max_model_len or spec.context
+    context = config.max_model_len or spec.default_context
     if context > spec.context:
         raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
     installed()  # a broken logits processor is refused before anything is loaded
@@ -116,7 +116,10 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
 
 
 def _dtype(config: EngineConfig, spec: ModelSpec, gpu: bool) -> torch.dtype:
-    fitting = ("float16" if spec.dtype == "float16" else "bfloat16") if gpu else "float32"
+    if config.dtype == "float16" and not spec.fits_float16:
+        raise SetupError(f"{spec.config.model_type} overflows in --dtype float16: use bfloat16")
+    half = "float16" if spec.dtype == "float16" and spec.fits_float16 else "bfloat16"
+    fitting = half if gpu else "float32"
     dtype: torch.dtype = getattr(torch, fitting if config.dtype == "auto" else config.dtype)
     return dtype
 
@@ -126,6 +129,9 @@ def _load_runner(
 ) -> tuple[Runner, str]:
     real = config.load_format != "dummy"
     identity = {"dtype": rank.dtype_name, "kv_dtype": config.kv_cache_dtype}
+
+    if spec.has_long_rope(context):
+        identity["rope"] = "long"
 
     def loader(role: str, source: Checkpoint) -> Loader:
         where = (rank.device, rank.dtype)
@@ -204,7 +210,7 @@ def _tokens_beside_decodes(runner: Runner, tokens: int) -> int:
         return _LEAST_TOKENS_BESIDE_DECODES
     plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
     rate = tokens / _seconds(runner.rank, lambda: runner.launch(plan))
-    return max(round(rate * _SECONDS_BESIDE_DECODES / 128) * 128, _LEAST_TOKENS_BESIDE_DECODES)
+    return max(round(rate * SECONDS_BESIDE_DECODES / 128) * 128, _LEAST_TOKENS_BESIDE_DECODES)
 
 
 def _attention_parity(spec: ModelSpec) -> int:

@@ -13,6 +13,7 @@ from baton.proto.kv import Destination
 from baton.proto.sampling import MAX_CHOICES, Logprob, SamplingParams, TokenId
 
 Role = Literal["prefill", "decode", "both"]
+State = Literal["ready", "draining", "stalled", "stopping"]
 FinishReason = Literal["stop", "length"]
 # busy: a queue is full. invalid: no worker like this one could serve it. lost: try elsewhere.
 ErrorKind = Literal["busy", "invalid", "lost"]
@@ -136,10 +137,11 @@ class Status(Struct, frozen=True, tag=True):
     """The answer to a `Ping`."""
 
     worker: str
-    state: Literal["ready", "draining", "stalled", "stopping"]
+    state: State
     load: Load
     unknown_jobs: list[int] = []  # named in the ping, but not held here
     role: Role | None = None  # newer than what Redis lists
+    card: str | None = None  # the UUID of its first GPU
 
 
 ToWorker = Generate | Lend | Cancel | Ping | Drain | SetRole

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from baton.proto.control import Load, Role, Status
+from baton.proto.control import Load, Role, State, Status
 
 LEAST_STALL_SECONDS = 30.0
 STALL_STEPS = 10
@@ -16,8 +16,10 @@ _log = logging.getLogger(__name__)
 class Health:
     """The engine's thread writes it, and the network's reads `status`."""
 
-    def __init__(self, name: str, role: Role, step_tokens: int, drain_timeout: float) -> None:
-        self._name, self._role = name, role
+    def __init__(
+        self, name: str, role: Role, card: str | None, step_tokens: int, drain_timeout: float
+    ) -> None:
+        self._name, self._role, self._card = name, role, card
         self._step_tokens, self._drain_timeout = step_tokens, drain_timeout
         self._drain_deadline: float | None = None
         self._load = Load()
@@ -25,10 +27,10 @@ class Health:
 
     def status(self) -> Status:
         longest_step = self._step_tokens / rate if (rate := self._load.prefill_rate) else 0
+        state: State = "ready" if self._drain_deadline is None else "draining"
         if time.monotonic() - self.updated > max(STALL_STEPS * longest_step, LEAST_STALL_SECONDS):
-            return Status(self._name, "stalled", self._load, role=self._role)
-        state = "ready" if self._drain_deadline is None else "draining"
-        return Status(self._name, state, self._load, role=self._role)  # type: ignore[arg-type]
+            state = "stalled"
+        return Status(self._name, state, self._load, role=self._role, card=self._card)
 
     def update(self, load: Load, busy: bool) -> None:
         self._load, self.updated = load, time.monotonic()

@@ -76,7 +76,13 @@ def run_worker(
             kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
         )
         network = Network(socket, info, cluster)
-        health = Health(info.id, role, ranks.model.budget.tokens, cluster.drain_timeout)
+        health = Health(
+            info.id,
+            role,
+            ranks.model.runner.rank.card,
+            ranks.model.budget.tokens,
+            cluster.drain_timeout,
+        )
         worker = Worker(
             health,
             Engine(ranks.model, engine, ranks),

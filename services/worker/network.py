@@ -55,6 +55,10 @@ class Network:
     def cancel_fetch(self, address: str, job: int) -> None:
         self._loop.call_soon_threadsafe(self._cancel_fetch, address, job)
 
+    def shares_card_with(self, address: str) -> bool:
+        status = link.status if (link := self._links.get(address)) else None
+        return status is not None and status.card is not None and status.card == self._status().card
+
     def _run(self) -> None:
         try:
             self._loop.run_until_complete(self._serve())

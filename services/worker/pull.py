@@ -44,7 +44,7 @@ class Pull(ABC):
     computes: bool
 
     def __init__(self, worker: "Worker", seq: Sequence, source: str, end: int) -> None:
-        self._worker, self._seq, self._source, self._end = worker, seq, source, end
+        self._worker, self._seq, self.source, self._end = worker, seq, source, end
         self._attempt = new_job_id()
         self._arrived_by_rank: dict[int, int] = {}
         self._deadline: float | None = None  # once the source has said that it sent everything
@@ -71,7 +71,7 @@ class Pull(ABC):
             pool.hold(blocks)
             worker.quarantines[self._attempt] = Quarantine(pool, set(blocks), worker.size)
         worker.tell_ranks(Forget(self._attempt))
-        worker.network.cancel_fetch(self._source, self._attempt)
+        worker.network.cancel_fetch(self.source, self._attempt)
 
     def note_arrival(self, arrived: Arrived) -> None:
         is_new = arrived.rank not in self._arrived_by_rank
@@ -109,13 +109,13 @@ class Pull(ABC):
         if len(self._arrived_by_rank) == worker.size and not self._is_complete():
             ranks = worker.ranks.endpoints
             here = Destination(ranks, self._arrived, worker.fingerprint, worker.layout)
-            worker.network.fetch(self._source, self._request(here), worker.inbox.put)
+            worker.network.fetch(self.source, self._request(here), worker.inbox.put)
 
     def _await_rest(self) -> None:
         self._deadline = time.monotonic() + self._worker.peer_timeout
 
     def _fail(self, why: str) -> None:
-        _log.warning("computing a prompt here, because KV from %s failed: %s", self._source, why)
+        _log.warning("computing a prompt here, because KV from %s failed: %s", self.source, why)
         self.give_up()
 
 

@@ -26,6 +26,7 @@ from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferC
 from baton.services.worker.control import ToEngine
 from baton.services.worker.health import Health
 from baton.services.worker.network import Network
+from baton.services.worker.pacing import Pacer
 from baton.services.worker.pull import Borrow, HandOver, Pull, Quarantine
 from baton.services.worker.push import Push
 from baton.services.worker.ranks import Ranks
@@ -78,7 +79,7 @@ class Worker:
         self.kv_routes: dict[str, KvRoute] = {}
         self._health, self._guides, self._max_waiting = health, guides, max_waiting
         self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
-        self._compiling = 0
+        self._compiling, self._pacer = 0, Pacer()
         self._jobs: dict[int, Job] = {}
         self._report = Report()
         self._bytes_received = self._dropped_frames = 0
@@ -90,7 +91,8 @@ class Worker:
             while not self.inbox.empty():
                 self._take(self.inbox.get())
             self._flush()
-            outputs = self.engine.advance()
+            pause = self._pacer.pause
+            outputs = self.engine.advance(launch=not pause)
             for seq in self.engine.roster.running:
                 if seq.hands_over and (push := self._jobs[seq.job].push):
                     push.send(seq.blocks, seq.computed + seq.fed)
@@ -103,7 +105,9 @@ class Worker:
             if outputs is None or time.monotonic() - self._health.updated > _TICK_SECONDS:
                 self._tick()
             if outputs is None:
-                self._wait()
+                self._wait(pause or _IDLE_SECONDS)
+            elif outputs and self.pulls:
+                self._pace()
 
     def tell_ranks(self, command: TransferCommand) -> None:
         self.engine.move_blocks()
@@ -239,8 +243,16 @@ class Worker:
         load.borrowed_tokens = self.borrowed_tokens
         self._health.update(load, busy=bool(self._jobs))
 
-    def _wait(self) -> None:
+    def _pace(self) -> None:
+        sources = {pull.source for pull in self.pulls.values() if pull.computes}
+        if any(map(self.network.shares_card_with, sources)):
+            roster = self.engine.roster
+            self._pacer.note_step(
+                len(roster.running), len(roster.receiving) + len(roster.to_receive)
+            )
+
+    def _wait(self, seconds: float) -> None:
         try:
-            self._take(self.inbox.get(timeout=_IDLE_SECONDS))
+            self._take(self.inbox.get(timeout=seconds))
         except Empty:
             return

@@ -1,0 +1,26 @@
+"""Leaves a shared card to the prefill worker while many requests wait for their prompts.
+
+A card gives each busy process half of its time, however few requests that process serves.
+"""
+
+import time
+
+from baton.engine.startup import SECONDS_BESIDE_DECODES
+
+_LEAST_WAITING = 4
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._resume_at = 0.0
+
+    def note_step(self, decoding: int, waiting: int) -> None:
+        """`waiting` counts the requests whose prompts another process computes on this card."""
+        if waiting >= max(_LEAST_WAITING, decoding / 2):
+            # The prompts get what they would in a worker that does both.
+            self._resume_at = time.monotonic() + SECONDS_BESIDE_DECODES
+
+    @property
+    def pause(self) -> float:
+        """Seconds until the next step may start."""
+        return max(self._resume_at - time.monotonic(), 0)

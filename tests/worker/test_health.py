@@ -1,0 +1,49 @@
+"""A worker's own judgement of stalls, drains and pauses, on a made-up clock."""
+
+import time
+
+import pytest
+
+from baton.proto.control import Load
+from baton.services.worker.health import Health
+from baton.services.worker.pacing import Pacer
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    return lambda seconds: now.__setitem__(0, now[0] + seconds)
+
+
+@pytest.mark.parametrize(("rate", "limit"), [(0, 30), (10_000, 30), (100, 50)])
+def test_an_engine_has_stalled_after_ten_of_its_longest_steps_or_30_s(wait, rate, limit):
+    health = Health("w", "both", None, step_tokens=500, drain_timeout=5)
+    health.update(Load(prefill_rate=rate), busy=True)
+    wait(limit - 1)
+    assert health.status().state == "ready"
+    wait(2)
+    assert health.status().state == "stalled"
+
+
+@pytest.mark.parametrize(("busy_for", "ends_after"), [(0, 2), (2, 4), (60, 6)])
+def test_a_drain_ends_when_it_is_quiet_or_the_time_is_over(wait, busy_for, ends_after):
+    health, seconds = Health("w", "both", None, step_tokens=500, drain_timeout=5), 0
+    health.drain()
+    while not health.drained:
+        assert health.status().state == "draining"
+        wait(1)
+        seconds += 1
+        health.update(Load(), busy=seconds <= busy_for)
+    assert seconds == ends_after
+
+
+def test_decoding_pauses_only_for_a_backlog_of_prompts(wait):
+    pacer = Pacer()
+    for decoding, waiting in ((1, 3), (40, 10)):
+        pacer.note_step(decoding, waiting)
+        assert pacer.pause == 0
+    pacer.note_step(10, 40)
+    assert pacer.pause > 0
+    wait(0.05)
+    assert pacer.pause == 0
