@@ -104,6 +104,15 @@ class BlockPool:
         self._changes.update(dict.fromkeys(chain.from_iterable(new.values()), "device"))
         self._host.discard(new.values())
 
+    def forget_unheld(self) -> None:
+        """Empties the prefix cache, but for the blocks that are in use."""
+        keys = [self._keys.pop(block) for block in self._evictable]
+        for key in keys:
+            del self._cached[key]
+        self._empty += self._evictable
+        self._evictable.clear()
+        self._changes |= dict.fromkeys(chain.from_iterable(keys + self._host.clear()))
+
     def take_moves(self) -> Moves | None:
         """What must be copied before the blocks allocated since the last call are used."""
         moves, self._moves = self._moves, []

@@ -33,5 +33,10 @@ class HostIndex:
         for key in filter(self._places.__contains__, keys):
             self.vacate(self.take(key))
 
+    def clear(self) -> list[Key]:
+        """Returns the keys that were here."""
+        self.discard(keys := list(self._places))
+        return keys
+
     def vacate(self, place: int) -> None:
         self._empty.append(place)

@@ -47,6 +47,16 @@ class Lend(Struct, frozen=True, tag=True):
     cache_salt: str = ""
 
 
+Chore = Literal["reset-prefix-cache", "start-profile", "stop-profile"]
+
+
+class Operate(Struct, frozen=True, tag=True):
+    """An operator's job. It has no outputs, and its `Ended` holds any path or complaint."""
+
+    job: int
+    chore: Chore
+
+
 class Cancel(Struct, frozen=True, tag=True):
     job: int
     choice: int | None = None  # None cancels the whole job
@@ -144,5 +154,5 @@ class Status(Struct, frozen=True, tag=True):
     card: str | None = None  # the UUID of its first GPU
 
 
-ToWorker = Generate | Lend | Cancel | Ping | Drain | SetRole
+ToWorker = Generate | Lend | Operate | Cancel | Ping | Drain | SetRole
 FromWorker = Report | Status

@@ -17,6 +17,7 @@ from baton.proto.control import (
     FromWorker,
     Generate,
     Lend,
+    Operate,
     Output,
     Ping,
     Report,
@@ -78,7 +79,7 @@ class WorkerLink:
     def open_jobs(self) -> int:
         return len(self._listeners)
 
-    def submit(self, request: Generate | Lend, listener: Listener) -> None:
+    def submit(self, request: Generate | Lend | Operate, listener: Listener) -> None:
         self._listeners[request.job] = listener
         self._send(request)
 

@@ -94,6 +94,9 @@ class WorkerSettings:
         " from which it reaches Redis.",
     ] = None
     probe_port: Annotated[int | None, "A port for /health, /ready and /metrics."] = None
+    profile_dir: Annotated[str | None, "A folder for traces. It allows the profiler's routes."] = (
+        None
+    )
     nics: Annotated[str | None, "The RDMA port of each rank, such as mlx5_0:1,mlx5_1:1."] = None
     max_waiting: Annotated[int, "Requests that may wait here before more are refused."] = 1024
     kv_connector: Annotated[

@@ -1,5 +1,6 @@
 """The routes for probes, Prometheus and operators."""
 
+import asyncio
 from collections.abc import Awaitable
 from importlib.resources import files
 
@@ -9,7 +10,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 import baton
-from baton.proto.control import Role
+from baton.proto.control import Chore, Role
 from baton.services.gateway import schemas
 from baton.services.gateway.bodies import convert, json_response, read_fields
 from baton.services.gateway.errors import ApiError
@@ -87,7 +88,7 @@ def admin_routes(router: Router, journal: Journal) -> APIRouter:
         try:
             await order
         except KeyError:
-            raise ApiError(404, f"There is no worker {worker_id[:100]!r}.") from None
+            raise _no_worker(worker_id) from None
         # One that had nothing to finish may have left already.
         rows = [_row(worker) for worker in router.workers() if worker.info.id == worker_id]
         return json_response({"workers": rows})
@@ -105,11 +106,35 @@ def admin_routes(router: Router, journal: Journal) -> APIRouter:
         body = convert(await read_fields(request), NewRole)
         return await command(id, router.set_role(id, body.role))
 
+    async def profile(worker_id: str, chore: Chore) -> Response:
+        try:
+            return json_response({"trace": await router.operate(worker_id, chore)})
+        except KeyError:
+            raise _no_worker(worker_id) from None
+
+    @routes.post("/admin/workers/{id}/start-profile", **gives(schemas.Profile))
+    async def start_profile(id: str) -> Response:
+        return await profile(id, "start-profile")
+
+    @routes.post("/admin/workers/{id}/stop-profile", **gives(schemas.Profile))
+    async def stop_profile(id: str) -> Response:
+        return await profile(id, "stop-profile")
+
+    @routes.post("/admin/reset-prefix-cache", **gives(schemas.Workers))
+    async def reset_prefix_cache() -> Response:
+        ready = [worker for worker in router.workers() if worker.state == "ready"]
+        await asyncio.gather(*(router.operate(w.info.id, "reset-prefix-cache") for w in ready))
+        return json_response({"workers": [_row(worker) for worker in ready]})
+
     @routes.get("/admin/requests", **gives(schemas.Requests))
     async def requests() -> Response:
         return json_response({"requests": list(journal.recent)})
 
     return routes
+
+
+def _no_worker(worker_id: str) -> ApiError:
+    return ApiError(404, f"There is no worker {worker_id[:100]!r}.")
 
 
 def _row(worker: WorkerView) -> dict[str, object]:

@@ -250,6 +250,10 @@ class TokenizedChat(Struct):
     templated_text: str
 
 
+class Profile(Struct):
+    trace: str  # a path on the worker's host
+
+
 class Detokenized(Struct):
     prompt: str
 

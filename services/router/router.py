@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from baton.proto.control import Drain, Role, SetRole, Status
+from baton.proto.control import Chore, Drain, Ended, Operate, Output, Role, SetRole, Status
 from baton.proto.sampling import SamplingParams
 from baton.services.directory import Directory
+from baton.services.link import new_job_id
 from baton.services.router.dispatch import Dispatcher
 from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
@@ -89,6 +90,22 @@ class Router:
     async def set_role(self, worker_id: str, role: Role) -> None:
         """Returns when the worker has the role. Raises KeyError for an unknown id."""
         await self._command(worker_id, SetRole(role), lambda status: status.role == role)
+
+    async def operate(self, worker_id: str, chore: Chore) -> str:
+        """Returns the worker's message when it is done. Raises KeyError for an unknown id."""
+        link, job = self._fleet.members[worker_id].link, new_job_id()
+        replies: asyncio.Queue[Output | Ended] = asyncio.Queue()
+        link.submit(Operate(job, chore), replies.put_nowait)
+        try:
+            ended = await replies.get()  # the link ends the job if the worker dies or stalls
+        finally:
+            link.cancel(job)
+        assert isinstance(ended, Ended)
+        if ended.error:
+            raise ServingError(
+                "invalid" if ended.error == "invalid" else "unavailable", ended.message
+            )
+        return ended.message
 
     async def _command(
         self, worker_id: str, message: Drain | SetRole, is_done: Callable[[Status], bool]

@@ -19,6 +19,7 @@ from baton.proto.control import (
     Drain,
     Generate,
     Lend,
+    Operate,
     Ping,
     Report,
     SetRole,
@@ -31,7 +32,7 @@ from baton.services.link import QUEUED_MESSAGES
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
 
-ToEngine = Generate | Lend | Cancel | Drain | SetRole
+ToEngine = Generate | Lend | Operate | Cancel | Drain | SetRole
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToWorker] = Decoder(ToWorker)
@@ -114,7 +115,7 @@ class ControlServer:
             status = self._status()
             unknown = [job for job in message.jobs if job not in client.jobs]
             self._send(name, replace(status, unknown_jobs=unknown))
-        elif isinstance(message, Generate | Lend):
+        elif isinstance(message, Generate | Lend | Operate):
             if message.job in self._owners:
                 raise BadFrameError("its job is running already")
             self._owners[message.job] = name

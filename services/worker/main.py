@@ -52,6 +52,7 @@ def run_worker(
     from baton.engine.engine import Engine
     from baton.engine.guidance.guides import Guides
     from baton.services.worker.network import Network
+    from baton.services.worker.profiler import Profiler
     from baton.services.worker.rank import RankSetup
     from baton.services.worker.ranks import Ranks
     from baton.services.worker.worker import News, Worker
@@ -90,6 +91,7 @@ def run_worker(
             ranks,
             network,
             inbox,
+            profiler=Profiler(settings.profile_dir, info.id),
             max_waiting=settings.max_waiting,
             peer_timeout=cluster.peer_timeout,
         )

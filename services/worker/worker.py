@@ -18,6 +18,7 @@ from baton.proto.control import (
     Generate,
     KvRoute,
     Lend,
+    Operate,
     Output,
     Report,
     SetRole,
@@ -27,6 +28,7 @@ from baton.services.worker.control import ToEngine
 from baton.services.worker.health import Health
 from baton.services.worker.network import Network
 from baton.services.worker.pacing import Pacer
+from baton.services.worker.profiler import Profiler
 from baton.services.worker.pull import Borrow, HandOver, Pull, Quarantine
 from baton.services.worker.push import Push
 from baton.services.worker.ranks import Ranks
@@ -65,6 +67,7 @@ class Worker:
         network: Network,
         inbox: SimpleQueue[News],
         *,
+        profiler: Profiler,
         max_waiting: int,
         peer_timeout: float,
     ) -> None:
@@ -80,6 +83,7 @@ class Worker:
         self._health, self._guides, self._max_waiting = health, guides, max_waiting
         self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
         self._compiling, self._pacer = 0, Pacer()
+        self._profiler = profiler
         self._jobs: dict[int, Job] = {}
         self._report = Report()
         self._bytes_received = self._dropped_frames = 0
@@ -141,6 +145,8 @@ class Worker:
                     self._accept(news) if isinstance(news, Generate) else self._lend(news)
                 except ValueError as error:
                     self._report.ended.append(Ended(news.job, "invalid", str(error)))
+            case Operate():
+                self._report.ended.append(self._operate(news))
             case Cancel() if job := self._jobs.get(news.job):
                 job.open -= job.open if news.choice is None else {news.choice}
                 if not job.open:
@@ -166,6 +172,20 @@ class Worker:
                 self._health.drain()
             case SetRole():
                 self._health.set_role(news.role)
+
+    def _operate(self, request: Operate) -> Ended:
+        if request.chore == "reset-prefix-cache":
+            self.engine.pool.forget_unheld()
+            return Ended(request.job)
+        try:
+            path = (
+                self._profiler.start()
+                if request.chore == "start-profile"
+                else self._profiler.stop()
+            )
+        except ValueError as error:
+            return Ended(request.job, "invalid", str(error))
+        return Ended(request.job, message=path)
 
     def _accept(self, request: Generate) -> None:
         # A stream that has begun is never refused: it is only going on from another worker.
@@ -231,6 +251,7 @@ class Worker:
             self._report = Report()
 
     def _tick(self) -> None:
+        self._profiler.check_deadline()
         for pull in list(self.pulls.values()):
             if self.inbox.empty():  # what it waits for may have come during a long step
                 pull.check_deadline()

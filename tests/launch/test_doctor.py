@@ -1,10 +1,12 @@
-"""`baton doctor`, probes and namespaces. Trials spoil counters, so this has its own cluster."""
+"""An operator's tools. They disturb counters and caches, so they get a cluster of their own."""
 
+import json
 import random
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -20,12 +22,28 @@ SHARED = ["--namespace", "blue", "--cluster-secret", "the-secret-of-this-test"]
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny_model):
+def fleet(tiny_model, tmp_path_factory):
     with Cluster(tiny_model, [*SHARED, "--min-decode", 1]) as cluster:
         port = free_port()
         cluster.probes = f"http://127.0.0.1:{port}"
-        cluster.add_worker("prefill", *SHARED, "--advertise-host", "localhost")
-        cluster.decoder = cluster.add_worker("decode", *SHARED, "--probe-port", port)
+        cluster.add_worker(
+            "prefill",
+            *SHARED,
+            "--advertise-host",
+            "localhost",
+            "--host-cache-gb",
+            0.001,
+            "--num-blocks",
+            40,
+        )
+        cluster.decoder = cluster.add_worker(
+            "decode",
+            *SHARED,
+            "--probe-port",
+            port,
+            "--profile-dir",
+            tmp_path_factory.mktemp("traces"),
+        )
         cluster.while_loading = wait_for(lambda: probe(cluster), 60)
         cluster.wait_ready()
         yield cluster
@@ -79,6 +97,40 @@ def test_mistakes_are_named(fleet):
         failures = doctor(fleet, *flags)[1]
         assert failures
         assert all(expected in failure for failure in failures)
+
+
+def complete(cluster, prompt):
+    body = {"model": cluster.model, "prompt": prompt, "max_tokens": 1, "temperature": 0}
+    answer = cluster.http.post("/v1/completions", json=body).raise_for_status().json()
+    return answer["choices"][0]["text"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_a_reset_empties_both_tiers_of_the_prefix_cache(fleet):
+    prompts = ["a" * 480, "b" * 480]  # the second pushes most of the first into host memory
+    cold = [complete(fleet, prompt) for prompt in prompts]
+    assert [complete(fleet, prompt) for prompt in prompts] == [(text, 480) for text, _ in cold]
+    assert len(fleet.http.post("/admin/reset-prefix-cache").json()["workers"]) == 2
+    assert [complete(fleet, prompt) for prompt in prompts] == [(text, 0) for text, _ in cold]
+    fleet.wait_idle()
+
+
+def test_the_profiler(fleet):
+    ids = {row["role"]: row["id"] for row in fleet.workers()} | {"nobody": "nobody"}
+
+    def ask(role, verb):
+        return fleet.http.post(f"/admin/workers/{ids[role]}/{verb}-profile")
+
+    assert ask("nobody", "start").status_code == 404
+    assert "--profile-dir" in ask("prefill", "start").text
+    assert [ask("decode", verb).status_code for verb in ("stop", "start", "start")] == [
+        400,
+        200,
+        400,
+    ]
+    body = {"model": fleet.model, "prompt": "Hi", "max_tokens": 4, "ignore_eos": True}
+    fleet.http.post("/v1/completions", json=body).raise_for_status()
+    trace = json.loads(Path(ask("decode", "stop").json()["trace"]).read_text())
+    assert any(event.get("name", "").startswith("aten::") for event in trace["traceEvents"])
 
 
 def test_probes_from_loading_to_a_drain(fleet):
