@@ -5,6 +5,9 @@
 A connector moves one prompt's KV, at Llama-3-8B's shape in bfloat16, between shuffled blocks, from
 the first `Send` to the last `Sent`. Its raw link moves as many bytes between two flat buffers.
 The two take turns, and each figure is the median of the rounds.
+
+A worker gives its `Send` while the step still runs. So `cuda-ipc` has a second figure, which is
+what a request waits for: from the end of a stand-in step, a kernel that only waits, to `Sent`.
 """
 
 import argparse
@@ -33,7 +36,9 @@ from baton.proto.kv import Destination, Endpoint, GroupLayout
 from baton.proto.ranks import Event, Expect, Forget, Send, Sent
 
 LAYOUT = GroupLayout("target", layers=32, planes=2, heads=8, head_dim=128, dtype="bfloat16")
-BLOCK_SIZE, CHUNK_TOKENS, SECONDS = 16, 2048, 60
+BLOCK_SIZE, SECONDS = 16, 60
+CHUNK_TOKENS = 8192  # a GPU worker's step
+STEP_CYCLES = 50_000_000  # about 30 ms
 WAYS = ["zmq", "zmq-encrypted", "shm", "cuda-ipc", "nixl"]
 SECRET = "of this benchmark, on loopback"
 
@@ -111,33 +116,47 @@ class Bench:
         self.pipe.send(message)
         return self.pipe.recv()
 
-    def compare(self, way: str, rounds: int) -> str:
+    def compare(self, way: str, rounds: int) -> None:
         own = self.own
         own.open_port(way)
         there = Destination((self.remote("open_port", way),), 0, "", (LAYOUT,))
         own.kv.random_()
         own.settle()
         link, raw = self.raw_link(own.options.connector)
-        times = []
-        for _ in range(1 + rounds):  # the first connects, and touches the pages
-            link_seconds = _seconds(raw)
-            self.job += 1
-            self.remote("expect", self.job)
-            times.append((link_seconds, _seconds(lambda: self.hand_over(there))))
+        timers = {"raw": lambda: _seconds(raw), "from Send": lambda: self.hand_over(there, False)}
+        if way == "cuda-ipc":
+            timers["from the step's end"] = lambda: self.hand_over(there, True)
+        # The first round connects, and touches the pages.
+        times = [[timer() for timer in timers.values()] for _ in range(1 + rounds)][1:]
         assert self.remote("sums") == own.sums(), "the KV arrived changed"
-        plain, ours = (len(own.flat) / statistics.median(each[1:]) for each in zip(*times))  # noqa: B905
-        return f"{ours / 1e9:8.2f} GB/s {ours / plain:5.0%} of {link} ({plain / 1e9:.2f} GB/s)"
+        plain, *ours = map(statistics.median, zip(*times, strict=True))
+        gb = len(own.flat) / 1e9
+        for label, seconds in zip(list(timers)[1:], ours, strict=True):
+            print(
+                f"{way:14}{label:20}{1000 * seconds:8.2f} ms {gb / seconds:8.2f} GB/s "
+                f"{plain / seconds:5.0%} of {link} ({gb / plain:.2f} GB/s)",
+                flush=True,
+            )
 
-    def hand_over(self, there: Destination) -> None:
+    def hand_over(self, there: Destination, behind_step: bool) -> float:
         own, starts = self.own, range(0, self.own.tokens, CHUNK_TOKENS)
+        self.job += 1
+        self.remote("expect", self.job)
+        if behind_step:
+            torch.cuda._sleep(STEP_CYCLES)
+        started = time.perf_counter()
         for start in starts:
             end = min(start + CHUNK_TOKENS, own.tokens)
             blocks = own.blocks[start // BLOCK_SIZE : end // BLOCK_SIZE]
             own.port.tell(Send(self.job, start, end, blocks, there, (own.port.endpoint,)))
+        if behind_step:
+            torch.cuda.current_stream().synchronize()  # the step's stream, not the copy's
+            started = time.perf_counter()
         for _ in starts:
             sent = own.events.get(timeout=SECONDS)
             assert isinstance(sent, Sent)
             assert sent.error is None, sent.error
+        return time.perf_counter() - started
 
     def raw_link(self, connector: str) -> tuple[str, Callable[[], object]]:
         own, size = self.own, len(self.own.flat)
@@ -176,7 +195,7 @@ def main() -> None:
     parser.add_argument("ways", nargs="*", metavar="CONNECTOR", help=", ".join(WAYS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.ways) - set(WAYS):
         parser.error(f"there is no connector {unknown.pop()}")
@@ -186,7 +205,7 @@ def main() -> None:
     print(f"{arguments.tokens} tokens, {len(bench.own.flat) / 2**20:.0f} MiB, {arguments.device}")
     for way in arguments.ways or [way for way in WAYS if way != "zmq-encrypted"]:
         try:
-            print(f"{way:14}{bench.compare(way, arguments.rounds)}", flush=True)
+            bench.compare(way, arguments.rounds)
         except SetupError as error:
             print(f"{way:14}not run: {error}", flush=True)
     bench.pipe.send(None)

@@ -53,6 +53,8 @@ class Writer(ABC):
 
     # Whether it writes into the receiver's pool itself. Then no timeout can stop a write.
     one_sided: ClassVar[bool]
+    # Whether `write` only enqueues a copy on this thread's stream, which `Pool.finish` waits for.
+    enqueues = False
     manner: str  # for the log
     piece_bytes: int  # the size of piece that suits it
 

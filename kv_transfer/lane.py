@@ -3,7 +3,7 @@
 import logging
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -112,20 +112,22 @@ class Lane:
             return None
         if max(blocks, default=0) > self._peer.blocks:
             raise ValueError("it granted a block outside its pool")
-        if load.computed is not None:
+        started, parts = time.monotonic(), self._cut(load, blocks, writer.piece_bytes)
+        if writer.enqueues:  # behind the step, so that the copy starts the moment that ends
+            assert load.computed is not None
+            torch.cuda.current_stream().wait_event(load.computed)
+            for piece, _ in parts:
+                writer.write(piece)
+        if load.computed is not None and not load.computed.query():
             load.computed.synchronize()
-        started, in_flight, wanted = time.monotonic(), 0, True
-        for piece, chunk in self._cut(load, blocks, writer.piece_bytes):
-            if in_flight == PIECES_IN_FLIGHT:
-                in_flight, wanted = in_flight - 1, self._await(Stored).wanted
-            if not wanted:
-                break
-            payload = writer.write(piece)
-            self._send(chunk, payload)
-            in_flight += payload is not None
-        self._send(Done())
-        answers = [self._await(Stored).wanted for _ in range(in_flight)]
-        return time.monotonic() - started if wanted and all(answers) else None
+            started = time.monotonic()
+        if writer.enqueues:
+            self._pool.finish()
+            for _, chunk in parts:
+                self._send(chunk)
+        elif not self._stream(writer, parts):
+            return None
+        return time.monotonic() - started
 
     def close(self) -> None:
         """The receiver takes the end of the connection to mean that nothing more can land."""
@@ -137,18 +139,35 @@ class Lane:
         self._ends.close(0)
         self._socket.close()
 
-    def _cut(self, load: Load, blocks: list[int], size: int) -> Iterator[tuple[Piece, Chunk]]:
-        tokens = range(load.send.start, load.send.end)
+    def _cut(self, load: Load, blocks: list[int], size: int) -> list[tuple[Piece, Chunk]]:
+        tokens, parts = range(load.send.start, load.send.end), []
         source = slots_of(load.send.blocks, self._pool.cache.block_size, tokens)
         target = slots_of(blocks, self._peer.block_size, tokens)
-        for _, _, group, heads in load.shares:
+        for share in load.shares:
+            _, _, group, heads = share
             count = max(size // self._pool.packed_bytes(group, heads, 1), 1)
             for at in range(0, len(tokens), count):
                 part = slice(at, at + count)
-                yield (
-                    Piece(group, heads, source[part], target[part]),
-                    Chunk(group, (heads.start, heads.stop), tokens[part].start, tokens[part].stop),
-                )
+                start, end = tokens[part].start, tokens[part].stop
+                last = share is load.shares[-1] and end == tokens.stop
+                chunk = Chunk(group, (heads.start, heads.stop), start, end, last)
+                parts.append((Piece(group, heads, source[part], target[part]), chunk))
+        return parts
+
+    def _stream(self, writer: Writer, parts: list[tuple[Piece, Chunk]]) -> bool:
+        """Writes one piece after another, for as long as they are wanted."""
+        in_flight, wanted = 0, True
+        for piece, chunk in parts:
+            if in_flight == PIECES_IN_FLIGHT:
+                in_flight, wanted = in_flight - 1, self._await(Stored).wanted
+            if not wanted:
+                self._send(Done())
+                break
+            payload = writer.write(piece)
+            self._send(chunk, payload)
+            in_flight += payload is not None
+        answers = [self._await(Stored).wanted for _ in range(in_flight)]
+        return wanted and all(answers)
 
     def _send(self, message: ToReceiver, payload: memoryview | bytes | None = None) -> None:
         frames = [encode(message)] if payload is None else [encode(message), payload]

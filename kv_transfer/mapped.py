@@ -10,12 +10,13 @@ from baton.kv_transfer.pool import Pool
 
 class MappedWriter(Writer):
     one_sided, manner = True, "written in place"
-    piece_bytes = 2**30  # nothing is staged, so there is no reason to cut
+    piece_bytes = 2**62  # nothing is staged, so there is no reason to cut
 
     def __init__(
         self, pool: Pool, peer: Peer, targets: list[Tensor], unmap: Callable[[], None] | None = None
     ) -> None:
         self._pool, self._peer, self._targets, self._unmap = pool, peer, targets, unmap
+        self.enqueues = pool.on_gpu
 
     def write(self, piece: Piece) -> None:
         first = piece.heads.start - self._peer.groups[piece.group].heads.start
@@ -24,6 +25,7 @@ class MappedWriter(Writer):
         self._pool.copy(source, piece.source_slots, target, piece.target_slots)
 
     def close(self) -> None:
+        self._pool.finish()
         self._targets = []
         if self._unmap is not None:
             self._unmap()

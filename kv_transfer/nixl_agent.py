@@ -28,9 +28,14 @@ _LONGEST_NAP_SECONDS = 0.002
 
 def rdma_ports() -> list[str]:
     """Those that are up, as `mlx5_0:1`."""
-    states = Path("/sys/class/infiniband").glob("*/ports/*/state")
-    up = [state.parent for state in states if "ACTIVE" in state.read_text()]
-    return sorted(f"{port.parents[1].name}:{port.name}" for port in up)
+    ports = []
+    # A container sees the host's ports in /sys even when it has no device to open.
+    if Path("/dev/infiniband").is_dir():
+        for port in sorted(Path("/sys/class/infiniband").glob("*/ports/*")):
+            with contextlib.suppress(OSError):
+                if "ACTIVE" in (port / "state").read_text():
+                    ports.append(f"{port.parents[1].name}:{port.name}")
+    return ports
 
 
 class Agent:

@@ -1,5 +1,6 @@
 """One-sided writes into another rank's pool, by NIXL."""
 
+import contextlib
 import ipaddress
 import logging
 import os
@@ -123,8 +124,10 @@ class NixlConnector(Connector):
 
 def choose_transport(options: Options) -> tuple[Transport, str]:
     """The kind of transport, and UCX's names of the devices."""
-    host = socket.getaddrinfo(urlsplit(options.address).hostname, None)[0][4][0]
-    loopback = ipaddress.ip_address(host).is_loopback
+    host, loopback = urlsplit(options.address).hostname, False
+    with contextlib.suppress(OSError):  # a name may be known to other hosts only
+        host = str(socket.getaddrinfo(host, None)[0][4][0])
+        loopback = ipaddress.ip_address(host).is_loopback
     named = os.environ.get("UCX_NET_DEVICES", "all")
     ports = [port for port in rdma_ports() if named == "all" or port in named.split(",")]
     wanted = options.connector == "nixl" or options.require_rdma

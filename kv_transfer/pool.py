@@ -28,10 +28,7 @@ def runs(source: Slots, source_block: int, target: Slots, target_block: int) -> 
 
 @dataclass(frozen=True)
 class Pool:
-    """Each copy has ended when its method returns.
-
-    Packed KV is the bytes of `[layers, planes, heads, tokens, head_dim]`, in host memory.
-    """
+    """Packed KV is the bytes of `[layers, planes, heads, tokens, head_dim]`, in host memory."""
 
     cache: Cache
     kernels: Kernels
@@ -65,7 +62,7 @@ class Pool:
         if self.on_gpu:
             dense = self.kernels.gather(source, upload(slots, source.device))
             packed.copy_(dense.view(-1).view(torch.uint8), non_blocking=True)
-            self._finish()
+            self.finish()
         else:
             self.copy(source, slots, *_as_one_block(packed, source, len(slots)))
 
@@ -75,18 +72,17 @@ class Pool:
         if self.on_gpu:
             dense = block[:, :, 0].view(target.dtype)
             self.kernels.scatter(target, upload(slots, target.device), dense)
-            self._finish()
+            self.finish()
         else:
             self.copy(block, every_slot, target, slots)
 
     def copy(
         self, source: Tensor, source_slots: Slots, target: Tensor, target_slots: Slots
     ) -> None:
-        """Between two paged tensors that this pool's device can reach."""
+        """Between two paged tensors that this pool's device can reach. A GPU only enqueues it."""
         if self.on_gpu:
             ours, theirs = (upload(each, source.device) for each in (source_slots, target_slots))
             self.kernels.copy_slots(source, ours, target, theirs)
-            self._finish()
             return
         # Several times faster than indexing by token, and it leaves torch's threads to the step.
         read, written = source.view(torch.uint8).numpy(), target.view(torch.uint8).numpy()
@@ -94,9 +90,10 @@ class Pool:
         for block, at, to_block, to, count in cuts.tolist():
             written[:, :, to_block, :, to : to + count] = read[:, :, block, :, at : at + count]
 
-    def _finish(self) -> None:
-        if event := self.mark():
-            event.synchronize()
+    def finish(self) -> None:
+        """Waits for this thread's copies. It spins: waking up can take longer than they do."""
+        if self.on_gpu:
+            torch.cuda.current_stream().synchronize()
 
 
 def _as_one_block(packed: Tensor, like: Tensor, tokens: int) -> tuple[Tensor, Slots]:

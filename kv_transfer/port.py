@@ -99,3 +99,4 @@ def _warm_up(pool: Pool) -> None:
             pool.pack(index, group.heads, slots, packed)
             pool.unpack(index, group.heads, slots, packed)
             pool.copy(pool.cache.tensors[index], slots, pool.cache.tensors[index], slots)
+    pool.finish()

@@ -116,6 +116,8 @@ class Receiver:
                     wanted = self._store(sender, message, [frame.buffer for frame in payload])
                     if payload:
                         self._reply(sender, encode(Stored(wanted)))
+                    if message.last:
+                        self._end_lease(sender)
                 case Done():
                     self._end_lease(sender)
         except ValueError as error:

@@ -94,8 +94,11 @@ class ShmConnector(Connector):
         except OSError as error:
             why = "the receiver is on another host, in another container, or another user's"
             raise UnavailableError(why) from error
+        staged = self.pool.on_gpu or not theirs.pool
+        if staged and self.options.connector == "auto":
+            raise UnavailableError("it cannot write in place, and staging is no faster than zmq")
         try:
-            if self.pool.on_gpu or not theirs.pool:
+            if staged:
                 return _ShmWriter(self.pool)
             targets = []
             for index, handle in enumerate(theirs.pool):

@@ -2,7 +2,8 @@
 block size and in tensor-parallel degree.
 
 On a rank's data socket a sender says `Hello` once. For each range it then sends `Ask`, and after
-a `Grant` any number of `Chunk`s, then `Done`. Each chunk with a payload is answered by `Stored`.
+a `Grant` any number of `Chunk`s. `Done`, or a chunk marked as the last, ends the grant. Each chunk
+with a payload is answered by `Stored`.
 """
 
 from typing import Annotated
@@ -80,6 +81,7 @@ class Chunk(Struct, frozen=True, tag=True):
     heads: HeadRange
     start: _Count
     end: _Count
+    last: bool = False  # stands for a `Done` after it
 
 
 class Stored(Struct, frozen=True, tag=True):

@@ -1,11 +1,17 @@
 import pytest
+import torch
 
-from tests.kv_transfer.ranks import Setup, Sides, needs_gpu, needs_nixl
+from tests.kv_transfer.ranks import Setup, Sides, needs_nixl
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SECRET = "known to every rank of these tests"
 WAYS = [
     pytest.param(Setup(connector="zmq", secret=SECRET), id="zmq"),
-    pytest.param(Setup(connector="zmq", secret=SECRET, encrypt=True), id="zmq-encrypted"),
+    pytest.param(
+        Setup(connector="zmq", secret=SECRET, encrypt=True),
+        id="zmq-encrypted",
+        marks=pytest.mark.slow,
+    ),
     pytest.param(Setup(connector="shm"), id="shm"),
     pytest.param(Setup(connector="shm", private_pool=True), id="shm-staged"),
     pytest.param(Setup(connector="nixl"), id="nixl", marks=[needs_nixl, pytest.mark.slow]),

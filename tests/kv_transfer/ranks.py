@@ -9,7 +9,6 @@ import threading
 import time
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -19,6 +18,7 @@ import torch
 from baton.kernels.backend import kernels_for
 from baton.kernels.cache import Cache, Group
 from baton.kv_transfer.connector import Options
+from baton.kv_transfer.lane import Lane
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.parallel import Shard
@@ -30,11 +30,10 @@ BLOCKS = 24
 QUERY_HEADS = 24
 KV = GroupLayout("target", 3, 2, 2, 8, "float32")
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_nixl = pytest.mark.skipif(not importlib.util.find_spec("nixl"), reason="needs the rdma extra")
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload([__name__])
+_processes.set_forkserver_preload([__name__])  # so importing this must not touch CUDA
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +96,12 @@ class _Host(logging.Handler):
     def contents(self):
         return [tensor.view(torch.uint8).cpu().numpy().copy() for tensor in self._cache.tensors]
 
+    def launch_slow_step(self):
+        """It changes the whole pool, about a second from now."""
+        torch.cuda._sleep(2 * 10**9)
+        for tensor in self._cache.tensors:
+            tensor.view(torch.uint8).bitwise_not_()
+
     def pause_after_next_grant(self):
         """The sender waits there until `go_on`, with its other threads alive."""
         self._gate = threading.Event()
@@ -106,17 +111,18 @@ class _Host(logging.Handler):
         self._gate.set()
 
     def stop_after_next_grant(self):
-        """The process freezes where it would wait for its step, just before it writes."""
+        """The process freezes with a grant in hand, just before it writes."""
         self._after_next_grant(lambda: signal.raise_signal(signal.SIGSTOP))
 
     def _after_next_grant(self, wait):
-        mark = Pool.mark
+        cut = Lane._cut
 
-        def step(_):
-            Pool.mark = mark
-            return SimpleNamespace(synchronize=wait)
+        def delayed(*arguments):
+            Lane._cut = cut
+            wait()
+            return cut(*arguments)
 
-        Pool.mark = step
+        Lane._cut = delayed
 
 
 def _serve(setup, shard, seed, pipe):
@@ -274,13 +280,15 @@ def changed_blocks(before, after):
     return changed - {0}
 
 
-def hand_over(sender, receiver, job=1, cuts=(0, 40), table=None):
+def hand_over(sender, receiver, job=1, cuts=(0, 40), table=None, behind_step=False):
     """Moves tokens in the chunks between `cuts`. Nothing else in any pool may change."""
     rng, tokens = np.random.default_rng(job), range(cuts[0], cuts[-1])
     source = (rng.permutation(sender.setup.blocks) + 1).tolist()
     target = table or (rng.permutation(receiver.setup.blocks) + 1).tolist()
     before = receiver.contents()
     receiver.expect(job, target, tokens)
+    if behind_step:
+        sender.first.call("launch_slow_step")
     for chunk in map(range, cuts, cuts[1:]):
         sender.send(job, source, chunk, receiver)
     assert [error for end in cuts[1:] for error in sender.errors(job, end)] == []

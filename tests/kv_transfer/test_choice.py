@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from baton.kv_transfer import nixl_connector, shm_connector
+from baton.kv_transfer.connector import Options, UnavailableError
 from baton.kv_transfer.nixl_agent import rdma_ports
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Arrived, Forget, Released
@@ -75,6 +76,13 @@ def test_auto_falls_back_and_says_why(sides, own, other, reason):
     assert reason in choice(sender)
 
 
+def test_auto_does_not_stage_through_shared_memory(sides):
+    sender = sides.start()
+    hand_over(sender, sides.start(private_pool=True))
+    assert choice(sender).startswith("zmq (TCP); ")
+    assert "not shm: it cannot write in place" in choice(sender)
+
+
 def test_one_sender_chooses_for_each_receiver(sides):
     sender = sides.start()
     hand_over(sender, sides.start(), 1)
@@ -113,6 +121,31 @@ def test_a_named_connector_does_not_fall_back(sides):
 def test_what_cannot_work_is_refused_at_the_start(sides, changes, complaint):
     with pytest.raises(SetupError, match=complaint):
         sides.start(**changes)
+
+
+@pytest.mark.parametrize(
+    ("host", "fields", "devices", "outcome"),
+    [
+        ("192.0.2.7", {}, "all", "RDMA on a:1,b:1"),
+        ("192.0.2.7", {}, "b:1,eth0", "RDMA on b:1"),
+        ("192.0.2.7", {}, "eth0", "no RDMA port is up among UCX_NET_DEVICES=eth0"),
+        ("127.0.0.1", {}, "all", "this worker listens on loopback only"),
+        ("127.0.0.1", {"connector": "nixl"}, "all", "RDMA on a:1,b:1"),
+        ("127.0.0.1", {"connector": "nixl"}, "lo", "TCP on lo"),
+        ("127.0.0.1", {"connector": "nixl", "require_rdma": True}, "lo", "no RDMA port is up"),
+    ],
+)
+def test_the_transport_on_a_simulated_host_with_two_ports(
+    monkeypatch, host, fields, devices, outcome
+):
+    monkeypatch.setattr(nixl_connector, "rdma_ports", lambda: ["a:1", "b:1"])
+    monkeypatch.setenv("UCX_NET_DEVICES", devices)
+    options = Options(address=f"tcp://{host}:1", **fields)
+    try:
+        said = " on ".join(nixl_connector.choose_transport(options))
+    except UnavailableError as error:
+        said = str(error)
+    assert said.startswith(outcome)
 
 
 def test_shared_memory_is_in_no_folder_and_is_let_go_when_its_owner_is_killed(sides):

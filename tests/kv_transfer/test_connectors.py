@@ -48,6 +48,14 @@ def test_more_than_the_staging_buffers_hold(sides):
     hand_over(sides.start(**large), sides.start(**large), cuts=(0, 219))
 
 
+def test_a_send_waits_for_its_step(sides, setup):
+    if setup.device == "cpu":
+        pytest.skip("a CPU's step has ended when it is launched")
+    sender, receiver = sides.start(), sides.start()
+    for job in (1, 2):  # the first also connects and loads kernels, which may outlast the step
+        hand_over(sender, receiver, job, behind_step=True)
+
+
 def test_a_transfer_that_is_not_expected_is_refused(sides):
     sender, receiver = sides.start(), sides.start()
     receiver.expect(X, TABLE, range(16, 48))
