@@ -38,6 +38,9 @@ class EngineConfig:
     tensor_parallel_size: Annotated[
         int, "Processes that share the model, each on the next card, up to its attention heads."
     ] = 1
+    enable_expert_parallel: Annotated[
+        bool, "Give each rank whole experts of a mixture, and not a slice of every one."
+    ] = False
     enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prefixes seen before."] = True
     host_cache_gb: Annotated[float, "Host memory for the blocks that the pool evicts."] = 0

@@ -133,11 +133,13 @@ def _load_runner(
     if spec.has_long_rope(context):
         identity["rope"] = "long"
 
+    whole_experts = config.enable_expert_parallel
+
     def loader(role: str, source: Checkpoint) -> Loader:
         where = (rank.device, rank.dtype)
         weights = StoredWeights(source.folder, *where) if real else RandomWeights(*where)
         identity[role] = f"{source.config_digest} {source.commit} {weights.digest()}"
-        return Loader(weights, rank.kernels, rank.shard, rank.fp8_kv)
+        return Loader(weights, rank.kernels, rank.shard, rank.fp8_kv, whole_experts)
 
     model, drafter = Decoder(loader("target", checkpoint), spec, context), Drafter()
     if config.draft_model and config.speculate != "off":
@@ -216,7 +218,7 @@ def _tokens_beside_decodes(runner: Runner, tokens: int) -> int:
 def _attention_parity(spec: ModelSpec) -> int:
     """The position at which a token's attention takes as long as its products."""
     flops_a_key = 4 * spec.layers * spec.heads * spec.head_dim
-    return int(2 * spec.parameter_count * _ATTENTION_EFFICIENCY / flops_a_key)
+    return int(2 * spec.active_parameter_count * _ATTENTION_EFFICIENCY / flops_a_key)
 
 
 def _measure_costs(runner: Runner, most: int) -> StepCosts:

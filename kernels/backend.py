@@ -11,6 +11,7 @@ from baton.kernels import (
     activation,
     attention,
     blocks,
+    experts,
     inputs,
     linear,
     masks,
@@ -19,6 +20,7 @@ from baton.kernels import (
     sampling,
 )
 from baton.kernels.attention_plan import AttentionBatch, Scoring
+from baton.kernels.experts import Experts
 from baton.kernels.rope import HeadNorm
 from baton.kernels.rows import Rows, Samples
 from baton.proto.errors import SetupError
@@ -32,6 +34,7 @@ class Kernels:
     gated_linear: Callable[[Tensor, Tensor], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
     activate: Callable[[Tensor, str, bool], Tensor]
+    mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], Tensor]
     paged_attention: Callable[[Tensor, Tensor, AttentionBatch, Scoring], Tensor]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
@@ -50,6 +53,7 @@ def torch_kernels() -> Kernels:
         gated_linear=linear.gated_linear,
         add_norm=norm.add_norm,
         activate=activation.activate,
+        mix_experts=experts.mix_experts,
         rope_and_store=rope.rope_and_store,
         paged_attention=attention.paged_attention,
         mask_logits=masks.mask_logits,
@@ -71,6 +75,7 @@ def triton_kernels() -> Kernels:
         activation_triton,
         attention_triton,
         blocks_triton,
+        experts_triton,
         inputs_triton,
         linear_triton,
         masks_triton,
@@ -86,6 +91,7 @@ def triton_kernels() -> Kernels:
         gated_linear=linear_triton.gated_linear,
         add_norm=norm_triton.add_norm,
         activate=activation_triton.activate,
+        mix_experts=experts_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
         paged_attention=attention_triton.paged_attention,
         mask_logits=masks_triton.mask_logits,

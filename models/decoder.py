@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.models.attention import Attention
 from baton.models.layers import Embedding, Loader, Mlp, Norm, Tokens, Unembedding
+from baton.models.mixture import MixtureMlp
 from baton.models.positions import rotation_tables
 from baton.models.spec import ModelSpec
 from baton.proto.errors import SetupError
@@ -28,7 +29,11 @@ class Layer:
         names, window = spec.names, spec.windows[index] if spec.windows else 0
         self.attention = Attention(load / names.attention, spec, rotations, inputs, window)
         self._mlp_norm, self._parallel = Norm(load / names.mlp_norm, spec), spec.parallel
-        self._mlp = Mlp(load / names.mlp, spec)
+        self._mlp: Callable[[Tensor], Tensor] = (
+            MixtureMlp(load / names.mlp, spec, spec.mixture)
+            if spec.mixture and index in spec.mixture.layers
+            else Mlp(load / names.mlp, spec)
+        )
         self._after_attention = _adjustment(load, spec, names.attention_output_norm)
         self._after_mlp = _adjustment(load, spec, names.mlp_output_norm)
 

@@ -1,6 +1,6 @@
 """How each family differs from Llama, as a function of its config. Nothing here needs torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -41,6 +41,17 @@ class Names:
     down: str = "down_proj"
 
 
+@dataclass(frozen=True)
+class Mixture:
+    """Of experts, in place of the MLP."""
+
+    layers: frozenset[int]
+    experts: int
+    chosen: int  # for each token
+    inner_size: int
+    normalized: bool  # whether the shares of the chosen add up to one
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     inner_size: int
@@ -51,6 +62,7 @@ class Traits:
     grouped_qkv: bool = False  # `names.qkv` goes KV head by KV head: its queries, key and value
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     parallel: bool = False  # the MLP reads the layer's input, as attention does
+    mixture: Mixture | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -122,6 +134,27 @@ def _qwen2(config: Any) -> Traits:
 def _qwen3(config: Any) -> Traits:
     biases = _biases(config.attention_bias)
     return _gated(config, windows=_windows(config), head_norm=True, **biases)
+
+
+def _mixture(config: Any, layers: Iterable[int], inner_size: int, normalized: bool) -> Mixture:
+    _require(config, hidden_act="silu")
+    experts, chosen = config.num_experts, config.num_experts_per_tok
+    if not 0 < chosen <= experts:
+        raise SetupError(f"num_experts_per_tok is {chosen}, and there are {experts} experts")
+    return Mixture(frozenset(layers), experts, chosen, inner_size, normalized)
+
+
+def _mixtral(config: Any) -> Traits:
+    names = Names(mlp="block_sparse_moe", gate="w1", up="w3", down="w2")
+    mixture = _mixture(config, range(config.num_hidden_layers), config.intermediate_size, True)
+    return replace(_mistral(config), names=names, mixture=mixture)
+
+
+def _qwen3_moe(config: Any) -> Traits:
+    step = config.decoder_sparse_step
+    layers = set(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers)
+    mixture = _mixture(config, layers, config.moe_intermediate_size, config.norm_topk_prob)
+    return replace(_qwen3(config), mixture=mixture)
 
 
 def _phi3(config: Any) -> Traits:
@@ -301,8 +334,10 @@ def _bloom(config: Any) -> Traits:
 FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "llama": _llama,
     "mistral": _mistral,
+    "mixtral": _mixtral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
     "phi3": _phi3,
     "granite": _granite,
     "gemma2": _gemma2,

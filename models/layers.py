@@ -23,6 +23,7 @@ class Loader:
     kernels: Kernels
     shard: Shard
     fp8_kv: bool = False
+    whole_experts: bool = False
     prefix: str = ""
     transposed: bool = False  # whether matrices are stored as [inputs, outputs]
 

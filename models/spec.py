@@ -33,10 +33,20 @@ class ModelSpec(Traits):
 
     @property
     def parameter_count(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        mlp = (3 if self.names.gate else 2) * self.inner_size
+        return self._parameters(self.mixture.experts if self.mixture else 0)
+
+    @property
+    def active_parameter_count(self) -> int:
+        """Those that one token meets."""
+        return self._parameters(self.mixture.chosen if self.mixture else 0)
+
+    def _parameters(self, experts: int) -> int:
+        inner = self.layers * self.inner_size
+        if mixture := self.mixture:
+            inner += len(mixture.layers) * (experts * mixture.inner_size - self.inner_size)
+        attention = self.layers * 2 * (self.heads + self.kv_heads) * self.head_dim
         embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.layers * (attention + mlp) + embeddings)
+        return self.hidden_size * (attention + (3 if self.names.gate else 2) * inner + embeddings)
 
     @property
     def ropes(self) -> dict[str | None, dict[str, Any]]:

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from baton.kernels.attention_plan import Scoring, Tiling
 from baton.kernels.backend import triton_kernels
+from baton.kernels.experts import Experts
 from baton.kernels.rope import HeadNorm
 from tests.kernels.support import make_batch, make_rows, make_samples
 
@@ -107,10 +108,19 @@ def use_other_families(kernels):
         kernels.activate(x, function, function == "gelu_tanh")
 
 
+def mix(kernels, tokens, dtype=torch.bfloat16):
+    """At the shape of Qwen3-30B-A3B."""
+    weights = (empty(128, *shape, dtype=dtype) for shape in ((1536, 2048), (2048, 768)))
+    x, logits = empty(tokens, 2048, dtype=dtype), empty(tokens, 128, dtype=dtype)
+    kernels.mix_experts(x, logits, Experts(*weights, 0, 8, True))
+
+
 def main(architecture):
     variants, kernels = compile_instead_of_launching(architecture), triton_kernels()
     for tokens in (16, 32, 64, 128, 256, 2048):
         step(kernels, tokens)
+        mix(kernels, tokens)
+    mix(kernels, 16, torch.float32)
     for dim, dtype in [(256, torch.bfloat16), (128, torch.float32)]:
         attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
     use_other_families(kernels)
@@ -119,6 +129,7 @@ def main(architecture):
     warmed = set(variants)
     for tokens in (1, 5, 17, 33, 80, 129, 300, 1025):
         step(kernels, tokens, skew=1)
+        mix(kernels, tokens)
     for key, kernel in variants.items():
         facts = {"name": kernel.name, "shared": kernel.metadata.shared, "late": key not in warmed}
         print(json.dumps(facts))

@@ -67,6 +67,10 @@ def test_head_shapes(kernels, dtype, heads):
     check(kernels, dtype, [(3, 140), (45, 180)], heads)
 
 
+def test_more_query_heads_than_a_short_tile_holds(kernels):
+    check(kernels, torch.float32, [(2, 140), (17, 20)], (71, 1, 16))
+
+
 @pytest.mark.parametrize("block_size", [4, 24, 256])
 def test_block_sizes(kernels, dtype, block_size):
     check(kernels, dtype, [(1, 270), (20, 150)], block_size=block_size)

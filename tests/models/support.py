@@ -36,6 +36,13 @@ CONFIGS = {
     "mistral": GATED | WINDOW | {"head_dim": 32},
     "qwen2": GATED | SECOND_LAYER_SLIDES | {"rope_parameters": {"rope_theta": 300.0}},
     "qwen3": GATED | SECOND_LAYER_SLIDES | {"head_dim": 32, "tie_word_embeddings": True},
+    "mixtral": GATED | WINDOW | {"num_local_experts": 4},
+    "qwen3_moe": GATED
+    | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "head_dim": 32}
+    | {"mlp_only_layers": [0]},
+    "qwen3_moe normalised": GATED
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    | {"norm_topk_prob": True, "decoder_sparse_step": 2},
     "phi3": GATED
     | WINDOW
     | {"original_max_position_embeddings": 128, "rope_parameters": LONG_ROPE},

@@ -64,6 +64,7 @@ def test_drafting_for_itself_changes_no_token(saved, case):
 # As their makers publish them: without the keys that transformers now writes, and with these.
 OLD_SPELLINGS = {
     "qwen2": {"rope_theta": 300.0, "rope_scaling": None},
+    "qwen3_moe": {"rope_theta": 1e4, "num_experts": 7},
     "phi3": {
         "rope_theta": 500.0,
         "partial_rotary_factor": 0.75,
@@ -85,7 +86,13 @@ OLD_SPELLINGS = {
 
 @pytest.mark.parametrize("case", OLD_SPELLINGS)
 def test_an_old_spelling_is_the_same_model(saved, copy_of, case):
-    new = ["rope_parameters", "layer_types", "dtype", "_sliding_window_pattern"]
+    new = [
+        "rope_parameters",
+        "layer_types",
+        "dtype",
+        "_sliding_window_pattern",
+        "num_local_experts",
+    ]
     new += ["hidden_size", "n_head"] if case == "bloom" else []
     model = copy_of(case)
     edit_json(model / "config.json", new, torch_dtype="float32", **OLD_SPELLINGS[case])
@@ -166,6 +173,8 @@ OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}}
         ("mistral", {"hidden_size": "wide"}, "config.json is not valid"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("mixtral", {"num_experts_per_tok": 5}, "there are 4 experts"),
+        ("mixtral", {"hidden_act": "gelu"}, "hidden_act gelu"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "quick_gelu"}, "quick_gelu"),
         ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),

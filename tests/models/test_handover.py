@@ -14,9 +14,9 @@ GPT_2 = "openai-community/gpt2"
 TP = "--tensor-parallel-size"
 
 
-def handed_over(model, prompts, degrees, speculate):
+def handed_over(model, prompts, degrees, speculate, *flags):
     """The first choice for each prompt, none of whose KV the decode worker computed."""
-    flags = ("--speculate", speculate, "--dtype", "float32")
+    flags += ("--speculate", speculate, "--dtype", "float32")
     with pair(model, (TP, degrees[0]), (TP, degrees[1]), flags) as cluster:
         with growth(cluster, cluster.decode) as grown:
             answers = [complete(cluster, prompt, 20, logprobs=0) for prompt in prompts]
@@ -32,6 +32,12 @@ def test_random_weights_from_one_rank_to_two(saved, case):
     ):
         values = choice["logprobs"]["token_logprobs"]
         assert_logprobs_match(saved(case), prompt, choice["token_ids"], values)
+
+
+def test_whole_experts_on_each_rank(saved):
+    model, prompt = saved("qwen3_moe"), random_prompt(70, 0)
+    (choice,) = handed_over(model, [prompt], (1, 2), "off", "--enable-expert-parallel")
+    assert_logprobs_match(model, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
 
 
 def test_real_gpt_2_from_two_ranks_to_three():

@@ -1,0 +1,37 @@
+"""A mixture of experts: a token goes through the few gated MLPs that the router ranks first."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.activation import activate
+
+
+class Experts(NamedTuple):
+    """Those that one rank holds, whole or in part."""
+
+    gate_up: Tensor  # [held, 2 * inner, hidden], each one's gate first
+    down: Tensor  # [held, hidden, inner]
+    first: int  # the number of the first one held
+    chosen: int  # for each token, among all experts
+    normalized: bool  # whether the shares of the chosen add up to one, or those of all
+
+
+def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+    """The outputs of the chosen experts that are held, each times its share, added up.
+
+    x: `[tokens, hidden]`; a row of padding may hold anything, and affects no other
+    logits: `[tokens, all experts]`
+    """
+    shares, chosen = logits.float().softmax(dim=-1).topk(experts.chosen)
+    if experts.normalized:
+        shares /= shares.sum(dim=-1, keepdim=True)
+    chosen -= experts.first
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in set(chosen.flatten().tolist()) & set(range(len(experts.down))):
+        tokens, places = torch.where(chosen == expert)
+        inner = activate(F.linear(x[tokens], experts.gate_up[expert]))
+        out[tokens] += F.linear(inner, experts.down[expert]) * shares[tokens, places, None]
+    return out.to(x.dtype)
