@@ -13,7 +13,7 @@ def print_table(rows: Sequence[Mapping[str, str]]) -> None:
     """The first row's keys are the headings. No cell is ever cut short to fit."""
     if not rows:
         return
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for index, heading in enumerate(rows[0]):
         table.add_column(heading, justify="right" if index else "left")
     for row in rows:

@@ -148,6 +148,30 @@ def test_probes_from_loading_to_a_drain(fleet):
 
 
 @pytest.mark.slow
+def test_a_fleet_with_two_fingerprints_serves_and_moves_no_kv(tiny_model):
+    with Cluster(tiny_model, [*SHARED, "--local-prefill-below", 0]) as cluster:
+        cluster.add_worker("prefill", *SHARED, "--kv-cache-dtype", "fp8")
+        cluster.add_worker("decode", *SHARED)
+        cluster.wait_ready()
+        for letter in "abcabc":
+            body = {
+                "model": cluster.model,
+                "prompt": letter * 200,
+                "max_tokens": 5,
+                "ignore_eos": True,
+            }
+            assert (
+                cluster.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"]
+                == 5
+            )
+        report, failures = doctor(cluster)
+        assert (report.count("no KV moves between them"), failures) == (2, [])
+        rows = cluster.wait_idle()
+        assert len({row["fingerprint"] for row in rows}) == 2
+        assert [row["kv_bytes_received"] for row in rows] == [0, 0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["4", "6"])
 def test_two_hosts_as_the_docs_say(tiny_model, tmp_path, version):
     tools = all(map(shutil.which, ["unshare", "nsenter", "ip", "openssl", "redis-server"]))
