@@ -118,7 +118,7 @@ class Lane:
             torch.cuda.current_stream().wait_event(load.computed)
             for piece, _ in parts:
                 writer.write(piece)
-        if load.computed is not None and not load.computed.query():
+        if load.computed is not None and not load.computed.query():  # type: ignore[no-untyped-call]
             load.computed.synchronize()
             started = time.monotonic()
         if writer.enqueues:

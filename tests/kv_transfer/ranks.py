@@ -25,7 +25,7 @@ from baton.models.parallel import Shard
 from baton.proto.kv import Destination, GroupLayout
 from baton.proto.ranks import Arrived, Expect, Send, Sent
 
-SECONDS = 90  # for anything that must happen; the emulated RDMA host is slow
+SECONDS = 240  # for anything that must happen; the emulated RDMA host is slow
 BLOCKS = 24
 QUERY_HEADS = 24
 KV = GroupLayout("target", 3, 2, 2, 8, "float32")

@@ -88,8 +88,8 @@ def test_fuzzed_frames_neither_stop_a_receiver_nor_leave_their_blocks(sides, con
     staged = {"file": shm["pool"][0], "offset": 0}
     for job in range(100, 160):
         receiver.expect(job, TABLE, TOKENS)
-        for _ in range(20):
-            connector, start = rng.choice(["zmq", "shm"]), rng.choice([16, 16, 32, 48])
+        for start in [16] * 7 + [32] * 7 + [48] * 7:
+            connector = rng.choice(["zmq", "zmq", "shm"])
             payload = rng.randbytes(16 * TOKEN_BYTES + rng.choice([0, 0, 0, -1, 4]))
             if connector == "shm":
                 payload = with_an_odd_field(rng, staged)
