@@ -1,5 +1,6 @@
 """Gives the policy what it needs to know, and books the work that it assigns."""
 
+import asyncio
 import random
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from baton.services.router.member import Member, Work
 from baton.services.router.policy import Policy, Route, choose_refuge
 
 SHORTLIST = 6
+AFTER_FIRST_TOKEN_SECONDS = 0.002
 
 _NO_MATCH = Match()
 
@@ -59,17 +61,19 @@ class Booking:
         self.source.add_work(self._prefill)
         self.worker.add_work(self._decode)
         self.worker.backlog.add(self, demand.priority, time.monotonic())
+
+    def sent(self) -> None:
+        """This takes time in proportion to the prompt, so it waits until the job has left."""
         self.source.coming.add(self._chain)
 
     def prefilled(self) -> None:
         self._end_prefill()
         self.worker.backlog.note_start(self.worker.sequences)
-        for member in {self.worker, self.source}:
-            member.fresh.add_briefly(self._chain)
+        asyncio.get_running_loop().call_later(AFTER_FIRST_TOKEN_SECONDS, self._note_cached)
 
     def answered(self, prompt: list[int], output: Sequence[int]) -> None:
         """A chat's next turn may come before the index shows this answer."""
-        if chain := self._chain:
+        if (chain := self._chain) and len(output) > 1:
             # The last token was never fed, so it has no KV.
             rest = [*prompt[len(chain) * HASH_TOKENS :], *output[:-1]]
             self.worker.fresh.add_briefly(chain + chain_hashes(chain[-1], rest))
@@ -78,12 +82,17 @@ class Booking:
         self.worker.add_work(self._decode, -1)
         if self.prefilling:
             self._end_prefill()
+            self.source.coming.remove(self._chain)
 
     def _end_prefill(self) -> None:
         self.prefilling = False
         self.source.add_work(self._prefill, -1)
         self.worker.backlog.remove(self, time.monotonic())
+
+    def _note_cached(self) -> None:
         self.source.coming.remove(self._chain)
+        for member in {self.worker, self.source}:
+            member.fresh.add_briefly(self._chain)
 
 
 class Dispatcher:

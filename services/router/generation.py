@@ -146,6 +146,7 @@ class Generation:
         self._jobs[request.job] = _Job(choices, booking, history, len(output))
         self.trace.note_workers(booking.route)
         booking.worker.link.submit(request, self._receive)
+        booking.sent()
         return request.job
 
     def _receive(self, message: Output | Ended) -> None:

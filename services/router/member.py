@@ -65,8 +65,8 @@ class Member:
         self.id, self._info = info.id, info
         self.link = WorkerLink(info.address, peer_timeout, secret)
         # A status is up to a ping old, which is too old for a burst. So it is used only for the
-        # work of other gateways: what it shows beyond this gateway's own work at that moment.
-        self._own = Work()
+        # work of other gateways: what it shows beyond this gateway's most since the one before.
+        self._own = self._peak = Work()
         self._others = Work()
         self._counted: Status | None = None
         self._load = Load()
@@ -138,6 +138,7 @@ class Member:
     def add_work(self, work: Work, sign: int = 1) -> None:
         self._count_status()
         self._own = Work(*(own + sign * more for own, more in zip(self._own, work, strict=True)))
+        self._peak = Work(*map(max, self._peak, self._own))
 
     def _count_status(self) -> None:
         # This runs before each change to `_own`, so `_own` is as it was when the status came.
@@ -148,4 +149,5 @@ class Member:
         load = self._load = status.load
         held_tokens = load.blocks_held * self.info.block_size
         total = Work(load.queued_tokens, load.running + load.waiting, held_tokens)
-        self._others = Work(*(max(a - b, 0) for a, b in zip(total, self._own, strict=True)))
+        self._others = Work(*(max(a - b, 0) for a, b in zip(total, self._peak, strict=True)))
+        self._peak = self._own

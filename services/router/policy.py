@@ -9,6 +9,7 @@ from baton.services.router.costs import HAND_OVER_SECONDS, Candidate, Costs, Dem
 from baton.services.settings import Routing
 
 LOCAL_MARGIN = 2.0  # how many times quicker a prefill on a decode worker must be
+LOCAL_MOST_TOKENS = 512
 RECENT_JOBS = 16  # for each worker: over about this many jobs, stored tokens count as recent
 GROWTH_BLOCKS = 4  # of room that a moving sequence needs beyond its tokens
 _FORGOTTEN_TOKENS = 0.01
@@ -153,6 +154,8 @@ def choose_refuge(demand: Demand, old: WorkerInfo, candidates: Sequence[Candidat
 
 
 def _clearly_quicker(local: Prefill, remote: Prefill) -> bool:
+    if local.computed > LOCAL_MOST_TOKENS:
+        return False
     # Every sequence that decodes there waits for a local prefill too.
     delay = local.seconds * (1 + local.worker.sequences)
     return LOCAL_MARGIN * delay < remote.seconds + HAND_OVER_SECONDS

@@ -13,6 +13,9 @@ from tests.support.oracle import reference_logits
 
 NEAR_TIE = 1e-4
 CLIENTS = 25
+# No answer is long enough to end it. The byte tokenizer numbers these characters from "!" on.
+GRAMMAR = {"regex": "([a-m][0-9]){200}"}
+ALLOWED = [[ord(c) - ord("!") for c in each] for each in ("abcdefghijklm", "0123456789")]
 
 
 def mixed_requests(rng, count):
@@ -28,9 +31,12 @@ def mixed_requests(rng, count):
             "n": rng.choice([1, 1, 1, 3]),
             "frequency_penalty": rng.choice([0, 0, 0.5]),
             "logprobs": rng.choice([None, None, 1]),
+            "structured_outputs": rng.choice([None, None, None, None, GRAMMAR]),
+            "priority": rng.choice([0, 0, 0, -1]),
             "stream": rng.random() < 0.8,
         }
-        requests.append(request | {"ignore_eos": True, "return_token_ids": True})
+        request["ignore_eos"] = not request["structured_outputs"]
+        requests.append(request | {"return_token_ids": True})
     return requests
 
 
@@ -82,6 +88,9 @@ def next_scores(model, request, choice, output):
     tokens = request["prompt"] + output
     times = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=VOCAB_SIZE)
     scores = reference_logits(model, tokens)[-1] - request["frequency_penalty"] * times
+    if request["structured_outputs"]:
+        allowed = torch.tensor(ALLOWED[len(output) % 2])
+        scores[~torch.isin(torch.arange(VOCAB_SIZE), allowed)] = -torch.inf
     if not request["temperature"]:
         return scores
     key = torch.tensor([[request["seed"]], [0], [choice], [len(tokens)]], dtype=torch.int32)

@@ -115,9 +115,10 @@ def run_rounds(cluster, rng, rounds, size):
 
 def test_the_check_excuses_only_near_ties(cluster):
     rng = random.Random(0)
-    for temperature in (0, 1):
+    for temperature, grammar in [(0, None), (1, None), (1, chaos.GRAMMAR)]:
         (request,) = chaos.mixed_requests(rng, 1)
         request |= {"temperature": temperature, "n": 2, "max_tokens": 30, "frequency_penalty": 0.5}
+        request |= {"structured_outputs": grammar, "ignore_eos": not grammar}
         (answer,) = chaos.answers(cluster, [request])
         tokens, text = answer[1]
         best = [

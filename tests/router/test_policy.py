@@ -99,9 +99,10 @@ def test_a_new_worker_is_not_flooded():
     [
         (20, 0, 0, True),  # quicker than the messages of a hand-over
         (20, 0, 8, False),
-        (1000, 0, 0, False),
+        (500, 0, 0, False),
         (100, 8000, 8, True),
-        (1000, 8000, 8, False),
+        (500, 8000, 8, False),
+        (1000, 8000, 0, False),
     ],
 )
 def test_by_default_a_decode_worker_prefills_only_when_clearly_quicker(

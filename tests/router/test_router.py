@@ -6,9 +6,9 @@ import contextlib
 import pytest
 from redis import Redis
 
-from baton.proto.control import Cancel, Load
+from baton.proto.control import Cancel, Load, Status
 from baton.proto.sampling import Logprob, SamplingParams
-from baton.services.directory import Directory, publisher
+from baton.services.directory import Directory, Match, publisher
 from baton.services.router import ModelLimits, ServingError, member
 from baton.services.router.generation import (
     FRUITFUL_TOKENS,
@@ -200,6 +200,20 @@ async def test_the_load_of_other_gateways_counts(stage):
     await eventually(lambda: len(idle.requests), 3)
 
 
+async def test_a_late_status_does_not_pass_own_work_off_as_anothers(stage):
+    worker = await stage.add("w", "both")
+    worker.mute = True
+    await asyncio.sleep(0.05)
+    generation = await stage.generate()
+    await worker.emit(await worker.next_request(), 0, [1], finish="stop")
+    await read_all(generation)
+    known = stage.router._fleet.members["w"]
+    late = Load(blocks_total=10_000, queued_tokens=len(PROMPT))
+    for others in (0, len(PROMPT)):  # the second status cannot be about the job
+        known.link.status = Status("w", "ready", late)
+        assert known.candidate([], Match(), 0).queued_tokens == others
+
+
 async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(stage, monkeypatch):
     monkeypatch.setattr(member, "INDEX_LAG_SECONDS", 0)
     first, second = await stage.add("first", "prefill"), await stage.add("second", "prefill")
@@ -210,6 +224,7 @@ async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(s
         await first.end(request)
         await read_all(generation)
 
+    await asyncio.sleep(0.02)
     second.publisher.record(dict.fromkeys(chain(PROMPT[:160]), "device"))
     async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
         await eventually(lambda: directory.matches([chain(PROMPT)]), {"second": (160, 160)})
