@@ -26,6 +26,8 @@ class Worker(Load, kw_only=True):
     state: str
     tp: int
     pid: int
+    version: str
+    fingerprint: str
 
 
 class Workers(Struct):

@@ -33,6 +33,7 @@ _COUNTERS = {
     "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens drafted."),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted."),
 }
+_TIERS = {"device": "device_hit_tokens", "host": "host_hit_tokens", "peer": "borrowed_tokens"}
 _COUNTERS_BY_POSITION = {
     "drafted_by_position": ("baton:spec_decode_num_draft_tokens_per_pos", "Tokens drafted."),
     "accepted_by_position": ("vllm:spec_decode_num_accepted_tokens_per_pos", "Tokens accepted."),
@@ -77,10 +78,15 @@ class WorkerCollector(Collector):
         rows = [([self._model, worker.info.id, worker.info.role], worker) for worker in workers]
         ready = GaugeMetricFamily("baton:worker_ready", "1 if it takes requests.", labels=_LABELS)
         drafts = CounterMetricFamily("vllm:spec_decode_num_drafts", "Drafts made.", labels=_LABELS)
+        hits = CounterMetricFamily(
+            "baton:worker_cache_hit_tokens", "Prompt tokens found.", labels=[*_LABELS, "tier"]
+        )
         for labels, worker in rows:
+            for tier, field in _TIERS.items():
+                hits.add_metric([*labels, tier], getattr(worker.load, field))
             ready.add_metric(labels, int(worker.state == "ready"))
             drafts.add_metric(labels, sum(worker.load.drafted_by_position[:1]))
-        yield from (ready, drafts)
+        yield from (ready, drafts, hits)
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for field, (name, meaning) in table.items():
                 family = kind(name, meaning, labels=_LABELS)

@@ -8,7 +8,7 @@ import zmq.asyncio
 
 from baton.models.hub import fetch_checkpoint
 from baton.proto.codec import Decoder, encode
-from baton.proto.control import Cancel, Ended, Load, Output, Ping, Report, Status, ToWorker
+from baton.proto.control import Cancel, Ended, Load, Output, Ping, Report, SetRole, Status, ToWorker
 from baton.proto.sampling import Logprob
 from baton.services.directory import Publisher
 from tests.router.support import worker_info
@@ -24,6 +24,7 @@ class ScriptedWorker:
 
     def __init__(self, cluster, eos, **info):
         self.load = Load(blocks_total=100_000)
+        self.role = "both"
         self._cluster, self._eos, self._info = cluster, eos, info
         self._jobs = {}  # job -> (client, request, position by open choice)
         self.reset()
@@ -67,8 +68,10 @@ class ScriptedWorker:
             match message := decoder.decode(frame):
                 case Ping(jobs):
                     unknown = [job for job in jobs if job not in self._jobs]
-                    status = Status("scripted", "ready", self.load, unknown)
+                    status = Status("scripted", "ready", self.load, unknown, self.role)
                     await self._socket.send_multipart([client, encode(status)])
+                case SetRole(role):
+                    self.role = role
                 case Cancel(job, None):
                     self._jobs.pop(job, None)
                 case Cancel(job, choice):

@@ -75,7 +75,9 @@ def test_bad_requests_are_named(llm):
 
 
 @pytest.mark.parametrize("stopping", [False, True])
-@pytest.mark.parametrize(("width", "n", "penalty"), [(2, 2, 1.0), (5, 3, 0.0), (4, 4, 2.0)])
+@pytest.mark.parametrize(
+    ("width", "n", "penalty"), [(2, 2, 1.0), (5, 3, 0.0), (4, 4, 2.0), (4, 4, 0.8)]
+)
 def test_beam_search_equals_transformers(llm, theirs, stopping, width, n, penalty):
     # If likely tokens stop them, beams end at different lengths and the search stops early.
     likely = theirs(PROMPT, max_new_tokens=12, num_beams=4, num_return_sequences=4)
@@ -87,7 +89,8 @@ def test_beam_search_equals_transformers(llm, theirs, stopping, width, n, penalt
         PROMPT, use_beam_search=True, max_tokens=12, return_token_ids=True, **fields
     )
     assert tokens(result.choices) == expected
-    assert not stops or any(len(each) < 12 for each in expected)
+    # From a penalty of 1 on, this model's longest beams win anyway.
+    assert not stops or penalty >= 1 or any(len(each) < 12 for each in expected)
 
 
 def test_beam_search_over_workers(tiny, theirs):

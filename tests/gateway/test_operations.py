@@ -6,21 +6,34 @@ from pathlib import Path
 
 import openai
 import pytest
+from jsonschema import Draft202012Validator
 from starlette.requests import Request
 
 import baton
 from baton.proto.control import Load
 from baton.services.gateway.auth import admin_guard
 from baton.services.gateway.errors import ApiError
-from tests.gateway.support import ADMIN_KEY, API_KEY, COMPLETIONS, metric, refusal
+from tests.gateway.support import (
+    ADMIN_KEY,
+    AGENT_TURN,
+    API_KEY,
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    WEATHER,
+    metric,
+    refusal,
+)
 from tests.support.cluster import Cluster, wait_for
 
 MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
+OPERATING = MANUAL.with_name("operating.md")
 LOAD = Load(
     running=3,
     waiting=2,
     blocks_total=200,
     blocks_held=50,
+    host_hit_tokens=32,
     draft_tokens=17,
     accepted_tokens=9,
     drafted_by_position=[10, 7],
@@ -83,6 +96,7 @@ def test_worker_metrics(loaded):
     assert metric(loaded, "vllm:num_requests_waiting") == 2
     assert metric(loaded, "vllm:kv_cache_usage_perc") == 0.25
     assert metric(loaded, "vllm:cache_config_info", block_size="16", num_gpu_blocks="200") == 1
+    assert metric(loaded, "baton:worker_cache_hit_tokens_total", tier="host") == 32
     assert metric(loaded, "vllm:spec_decode_num_drafts_total") == 10
     assert metric(loaded, "vllm:spec_decode_num_draft_tokens_total") == 17
     assert metric(loaded, "vllm:spec_decode_num_accepted_tokens_total") == 9
@@ -121,10 +135,12 @@ def test_request_metrics(scripted):
 def test_the_manual_lists_exactly_the_routes_and_has_every_field(scripted):
     paths, manual = scripted.http.get("/openapi.json").json()["paths"], MANUAL.read_text()
     served = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
-    pages = {"GET /docs", "GET /openapi.json"}
+    pages = {"GET /", "GET /docs", "GET /openapi.json"}
     assert set(re.findall(r"`((?:GET|POST) /\S*)`", manual)) == served | pages
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     for post in filter(None, (methods.get("post") for methods in paths.values())):
+        if "requestBody" not in post:
+            continue
         schema = post["requestBody"]["content"]["application/json"]["schema"]
         for body in schema.get("anyOf", [schema]):
             assert not body["properties"].keys() - named
@@ -144,4 +160,33 @@ def test_every_route_but_the_probes_needs_a_key(scripted):
 
 def test_the_manual_lists_exactly_the_metrics(scripted):
     served = re.findall(r"# TYPE (\w+:\w+)", scripted.http.get("/metrics").text)
-    assert set(re.findall(r"`((?:vllm|baton):\w+)`", MANUAL.read_text())) == set(served)
+    assert set(re.findall(r"`((?:vllm|baton):\w+)`", OPERATING.read_text())) == set(served)
+
+
+def test_answers_fit_the_schemas_of_the_openapi_page(agent, scripted):
+    agent.say(AGENT_TURN)
+    scored = {"logprobs": True, "return_token_ids": True, "return_trace": True}
+    chat = {"messages": HELLO, "max_tokens": 999}
+    text = {"inputs": "Hi", "parameters": {"details": True, "top_n_tokens": 1}}
+    bodies = {
+        COMPLETIONS: scored | {"prompt": "Hi", "logprobs": 1},
+        CHAT: chat | scored | {"tools": [{"function": WEATHER}]},
+        "/v1/responses": {"input": "Hi", "tools": [WEATHER | {"type": "function"}]},
+        "/v1/messages": chat | {"tools": [{"name": "weather", "input_schema": {}}]},
+        "/v1/messages/count_tokens": chat,
+        "/generate": text,
+        "/": text,
+        "/tokenize": chat,
+        "/chat_tokenize": chat,
+        "/detokenize": {"tokens": [1]},
+    }
+    for path, methods in agent.http.get("/openapi.json").json()["paths"].items():
+        for method, route in methods.items():
+            if "{" in path or path in ("/metrics", "/generate_stream", "/admin/reset-prefix-cache"):
+                continue
+            if path.startswith("/admin"):
+                response = scripted.http.get(path, headers={"Authorization": f"Bearer {ADMIN_KEY}"})
+            else:
+                response = agent.http.request(method, path, json=bodies.get(path))
+            content = route["responses"]["200"]["content"]
+            Draft202012Validator(content["application/json"]["schema"]).validate(response.json())

@@ -1,6 +1,7 @@
 """Tools that are too heavy to be dependencies. Each runs if its command is on PATH."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -63,6 +64,33 @@ def test_lm_eval_scores_as_with_transformers(smol_cluster, tmp_path):
 
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
+    checks += ",response_schema_conformance"
     flags = ["--checks", checks, "--max-examples", 50, "--seed", 1, "--request-timeout", 120]
+    flags += ["--exclude-path-regex", "^/admin/workers/"]  # it would find real ids, and drain them
     run("schemathesis", "run", f"{tiny.url}/openapi.json", *flags, folder=tmp_path)
     assert "Traceback" not in tiny.gateway.log()
+
+
+LANGCHAIN = """
+import sys
+from typing import Literal
+from langchain_openai import ChatOpenAI
+from pydantic import BaseModel, Field
+
+class Person(BaseModel):
+    name: str = Field(max_length=20)
+    age: int = Field(ge=0, le=120)
+    home: Literal["Paris", "Oslo"]
+
+model = ChatOpenAI(model=sys.argv[2], base_url=sys.argv[1], api_key="unused", temperature=0)
+for method in ("json_schema", "function_calling"):
+    person = model.with_structured_output(Person, method=method).invoke("Ann, 31, lives in Oslo.")
+    assert isinstance(person, Person)
+    print(method, person)
+"""
+
+
+def test_langchain_gets_structured_output(smol_cluster, tmp_path):
+    if not (python := os.environ.get("LANGCHAIN_PYTHON")):
+        pytest.skip("needs LANGCHAIN_PYTHON, a Python that has langchain-openai")
+    run(python, "-c", LANGCHAIN, f"{smol_cluster.url}/v1", SMOL_135M, folder=tmp_path)
