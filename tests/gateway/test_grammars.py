@@ -174,10 +174,17 @@ def test_the_other_limits_on_tokens_reach_the_worker(scripted):
 CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(12_000)) + 'a12000: "x"'
 
 
-def test_a_grammar_that_crashes_its_compiler_is_refused():
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        pytest.param(CHAIN, "too deep", id="crash"),
+        pytest.param("\n" * 120_000 + "x", "more than 5 s", id="time", marks=pytest.mark.slow),
+    ],
+)
+def test_a_grammar_that_ends_its_compiler_is_refused(source, cause):
     async def run():
-        with pytest.raises(ApiError, match="too deep") as refusal:
-            await compiler.compile("guided_grammar", [Part("answer", "grammar", CHAIN)])
+        with pytest.raises(ApiError, match=cause) as refusal:
+            await compiler.compile("guided_grammar", [Part("answer", "grammar", source)])
         assert refusal.value.status == 400
         good = [Part("answer", "regex", "a")]
         assert await compiler.compile("", good) is await compiler.compile("", good)

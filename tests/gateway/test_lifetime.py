@@ -5,6 +5,7 @@ import shutil
 import socket
 import time
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -76,3 +77,19 @@ def test_a_client_that_does_not_read_is_given_up(tiny_model):
             assert piece
             tail = tail[-500:] + piece
         assert b"did not read the stream" in tail
+
+
+@pytest.mark.slow
+def test_a_draining_gateway_leaves_a_shared_port_to_the_other(tiny_model):
+    with scripted_cluster(tiny_model, "--reuse-port") as cluster:
+        cluster.say("a", end=False)
+        stream = cluster.openai.completions.create(model="", prompt="Hi", stream=True)
+        other = cluster.start("other", cluster.gateway.process.args)
+        wait_for(lambda: "has joined" in other.log(), 120)
+        cluster.gateway.process.terminate()
+        wait_for(lambda: "draining" in cluster.gateway.log())
+        wait_for(lambda: httpx.get(f"{cluster.url}/ready", trust_env=False).is_success)
+        assert all(httpx.get(f"{cluster.url}/ready", trust_env=False).is_success for _ in range(12))
+        cluster.say("abc")
+        assert "".join(chunk.choices[0].text for chunk in stream) == "abc"
+        assert cluster.gateway.process.wait(10) == 0

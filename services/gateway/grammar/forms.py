@@ -34,7 +34,7 @@ class Format(Struct):
         value: Any = self.value
         if self.type == "json_schema" and isinstance(value, dict) and "schema" in value:
             value = value["schema"]  # TGI wraps it as OpenAI does
-        given = (self.json_schema and self.json_schema.schema, self.schema, value)
+        given = (self.json_schema.schema if self.json_schema else None, self.schema, value)
         schema = next((each for each in given if each is not None), None)
         if schema is None and self.type != "json_object":
             raise bad_field(field, f"has no schema, which the type {self.type!r} needs")

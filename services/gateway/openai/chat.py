@@ -103,7 +103,8 @@ def read_chat(fields: Json) -> Chat:
     if body.continue_final_message and body.add_generation_prompt:
         raise bad_field("continue_final_message", "does not go with `add_generation_prompt`")
     choice, functions = body.tool_choice, [tool.function for tool in body.tools]
-    mode, named = (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
+    named = None if isinstance(choice, str) else choice.function.name
+    mode: ToolMode = choice if isinstance(choice, str) else "required"
     return Chat(
         messages=[_message(f"messages[{i}]", each) for i, each in enumerate(body.messages)],
         add_generation_prompt=body.add_generation_prompt is not False

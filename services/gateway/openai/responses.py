@@ -100,7 +100,8 @@ def parse_responses(fields: Json) -> tuple[ResponsesBody, TextRequest]:
     items = [Item(content=body.input)] if isinstance(body.input, str) else body.input
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
     choice = body.tool_choice
-    mode, named = (choice, None) if isinstance(choice, str) else ("required", choice.name)
+    named = None if isinstance(choice, str) else choice.name
+    mode: ToolMode = choice if isinstance(choice, str) else "required"
     chat = Chat(
         messages=[*system, *_messages(items)],
         variables=effort_variables(body.reasoning.effort),
