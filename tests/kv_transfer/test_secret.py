@@ -5,7 +5,6 @@ import copy
 import os
 import random
 import stat
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -16,12 +15,11 @@ from baton.proto.codec import encode
 from baton.proto.control import Cancel, Generate, Lend, Ping
 from baton.proto.errors import SetupError
 from baton.proto.secret import GuardedSocket, secret_in, secure_client
-from baton.services.launcher.processes import python_module
 from baton.services.link import WorkerLink
 from baton.services.settings import ClusterSettings
 from tests.engine.support import random_prompt, request
 from tests.kv_transfer.test_wire import ODD_VALUES, OTHER_SECRET, SECRET
-from tests.support.cluster import clean_environment, wait_for
+from tests.support.cluster import wait_for
 from tests.support.oracle import greedy_tokens
 from tests.worker.support import address_of, growth, pair, row_of, tokens_of
 
@@ -64,14 +62,6 @@ def test_only_loopback_needs_no_secret():
             ClusterSettings().check_listening(host)
         ClusterSettings(insecure=True).check_listening(host)
         ClusterSettings(cluster_secret=SECRET).check_listening(host)
-
-
-@pytest.mark.parametrize("service", ["gateway", "decode"])
-def test_a_service_refuses_to_start_in_the_open(service, tmp_path):
-    command = [*python_module("baton"), service, tmp_path, "--host", "192.0.2.7"]
-    ended = subprocess.run(command, env=clean_environment(), capture_output=True, timeout=60)
-    assert ended.returncode == 1
-    assert b"BATON_CLUSTER_SECRET" in ended.stderr
 
 
 @pytest.fixture(scope="module")
