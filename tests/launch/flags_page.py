@@ -16,7 +16,8 @@ INTRODUCTION = """\
 <!-- Written by `python -m tests.launch.flags_page`. Edit the settings dataclasses instead. -->
 # Flags
 
-Every flag is also an environment variable: `--max-model-len 4096` is `BATON_MAX_MODEL_LEN=4096`, \
+Every flag in these tables is also an environment variable: \
+`--max-model-len 4096` is `BATON_MAX_MODEL_LEN=4096`, \
 and `--no-enable-prefix-caching` is `BATON_ENABLE_PREFIX_CACHING=false`. The flag wins. Give keys \
 as variables: other users of a host can read a command line.
 """
@@ -44,7 +45,12 @@ SECTIONS = [
         "[divides cores and cards](running.md#cores-and-cards) among its workers.",
         EngineConfig,
     ),
-    ("Batch", "For [`baton run-batch`](offline.md), with the engine's flags.", OfflineSettings),
+    (
+        "Batch",
+        "For [`baton run-batch`](offline.md), with the engine's flags. "
+        "It reads `--input-file` (`-i`) and writes `--output-file` (`-o`).",
+        OfflineSettings,
+    ),
     ("Status", "For `baton status`.", StatusSettings),
     ("Server", "For `baton chat` and `baton bench`.", ClientSettings),
     ("Chat", "For `baton chat`.", ChatSettings),

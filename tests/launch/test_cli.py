@@ -14,6 +14,8 @@ from baton.services.flags import as_environment
 from baton.services.settings import ClusterSettings, WorkerSettings
 from tests.launch import flags_page
 
+BATCH_FILES = ["--input-file", "-i", "--output-file", "-o"]  # these have no variable
+
 
 def arguments_of(monkeypatch, entry_point, words, env):
     """What the command line hands to a service."""
@@ -35,7 +37,9 @@ def test_the_flags_page_is_current():
     assert page == flags_page.render(), "run python -m tests.launch.flags_page"
     commands = typer.main.get_command(cli.app).commands.values()
     flags = {name for command in commands for p in command.params for name in p.opts}
-    assert flags - {"model", "url"} == set(re.findall(r"^\| `(--[a-z-]+)", page, re.MULTILINE))
+    rows = set(re.findall(r"^\| `(--[a-z-]+)", page, re.MULTILINE))
+    assert {flag for flag in flags if flag.startswith("-")} == rows | set(BATCH_FILES)
+    assert all(f"`{flag}`" in page for flag in BATCH_FILES)
 
 
 def test_version_loads_nothing_heavy():
