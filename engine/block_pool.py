@@ -13,8 +13,9 @@ from baton.proto.steps import Moves
 class BlockPool:
     """Blocks are numbered from 1, because the kernels keep block 0 for padding.
 
-    A block's key is the chain hashes of its tokens. Only full blocks have keys, and a block with a
-    key is never written again.
+    A block's key is the chain hashes of its tokens. Only full blocks have keys, and the target's KV
+    in a block with a key is never written again. A proposer may write its own part anew, with the
+    same values up to rounding.
     """
 
     def __init__(

@@ -140,6 +140,8 @@ class Roster:
             if not self._free_rows:
                 self._stuck = self._stuck or seq
                 break
+            if self._stuck and self.running and not (seq.blocks or seq.hands_over):
+                break  # the blocks that come free are for an earlier one, which is to receive
             if self._over_share(seq) if seq.source else tokens <= 0 and not _only_decodes(seq):
                 break
             if not self._take_blocks(seq, copies):

@@ -67,7 +67,7 @@ class RowTable:
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         seed_low, seed_high = np.array([params.seed], "<i8").view("<i4")
         fields: dict[str, object] = {
-            "length": len(new.tokens),
+            "length": new.length,
             "limit": new.limit,
             "prompt_length": new.prompt_length,
             "min_length": new.prompt_length + min(params.min_tokens, new.limit),
@@ -80,9 +80,9 @@ class RowTable:
             "bias_ids": list(params.logit_bias),
             "bias_values": list(params.logit_bias.values()),
             "stop_ids": new.stop_ids + (-1,) * (STOP_IDS_WIDTH - len(new.stop_ids)),
-            "tokens": new.tokens,
         }
-        return [self._write(new.row, name, value) for name, value in fields.items()]
+        tokens = self._write(new.row, "tokens", new.tokens, new.length - len(new.tokens))
+        return [tokens, *(self._write(new.row, name, value) for name, value in fields.items())]
 
     def _write(self, row: int, name: str, value: object, start: int = 0) -> Ints:
         """`[2, values]`: indices into the flattened table, and the bits to put there."""

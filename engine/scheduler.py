@@ -5,6 +5,7 @@ A step is scheduled before the one ahead of it has been read. Steps are committe
 
 from dataclasses import dataclass, field
 
+from baton.engine.config import MAX_DRAFT_TOKENS
 from baton.engine.rate import Rate
 from baton.engine.roster import Roster
 from baton.engine.sequence import Sequence
@@ -224,4 +225,10 @@ class Scheduler:
 
 def _new_row(seq: Sequence) -> NewRow:
     assert seq.row is not None
-    return NewRow(seq.row, seq.tokens, seq.prompt_length, seq.limit, seq.stop_ids, seq.params)
+    params, tokens = seq.params, seq.tokens
+    # Of the tokens that have KV, only penalties read any but the few that a proposer reads again.
+    penalized = (
+        params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    )
+    read = tokens[0 if penalized else max(seq.computed - MAX_DRAFT_TOKENS - 1, 0) :]
+    return NewRow(seq.row, len(tokens), read, seq.prompt_length, seq.limit, seq.stop_ids, params)

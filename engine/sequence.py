@@ -56,7 +56,9 @@ class Sequence:
     draws: int = 0  # such steps that add at least one token
     draft_lag: int = 1
     draft_record: tuple[float, float] = (0, 0)  # drafts accepted lately, and those expected to be
-    draft_index: Any = None  # the proposer's own notes
+    # The proposer's own: for this choice, and for all that have this prompt.
+    draft_notes: Any = None
+    shared_notes: dict[str, Any] = field(default_factory=dict)
 
     # For the first output.
     started: bool = False
@@ -128,6 +130,7 @@ class Sequence:
             steered=self.steered,
             guide=self.guide and self.guide.copy(),
             turn=self.turn,
+            shared_notes=self.shared_notes,
             hashes=self.hashes.copy(),
             published_blocks=self.published_blocks,
             computed=self.computed,

@@ -180,7 +180,7 @@ def _rehearse(runner: Runner, vocab_size: int) -> None:
             Span(idle, 0, 1, 4096, (0,), logprobs=0, steered=True),
             Span(idle, 0, 32, 32, (0,), is_prompt=True, scored=[0]),
         ],
-        rows=[NewRow(idle, [], 0, 0, (), SamplingParams(max_tokens=1, temperature=0))],
+        rows=[NewRow(idle, 0, [], 0, 0, (), SamplingParams(max_tokens=1, temperature=0))],
         drafts=[Patch(idle, 0, [0])],
         copies=[(0, 0)],
     )

@@ -9,7 +9,8 @@ class NewRow(Struct, array_like=True):
     """A sequence takes over a row of the state on the device."""
 
     row: int
-    tokens: list[int]
+    length: int
+    tokens: list[int]  # the last ones, as many as the device will read
     prompt_length: int
     limit: int
     stop_ids: tuple[int, ...]

@@ -6,14 +6,17 @@ from pathlib import Path
 from llguidance import LLMatcher, LLTokenizer
 
 from baton.engine.guidance.guide import Guide, mask_of
+from baton.engine.guidance.processors import needs_processing
 from baton.models.spec import ModelSpec
-from baton.proto.sampling import SamplingParams
+from baton.proto.sampling import Ban, SamplingParams
 
 _CACHED_GRAMMARS = 64
 
 
 def needs_guide(params: SamplingParams) -> bool:
-    return params.grammar is not None or params.allowed_token_ids is not None or bool(params.bans)
+    # A processor must see what `min_tokens` bans, or it might keep nothing else.
+    banning = params.bans or (params.min_tokens and needs_processing(params))
+    return params.grammar is not None or params.allowed_token_ids is not None or bool(banning)
 
 
 class Guides:
@@ -31,15 +34,21 @@ class Guides:
         """Raises ValueError if the grammar is not valid."""
         matcher = None if params.grammar is None else self._compile(params.grammar).deep_copy()
         allowed = mask_of(params.allowed_token_ids, self._vocab_size)
-        return Guide(allowed, params.bans, stop_ids, matcher)
+        early = [Ban((stop,), 0, params.min_tokens) for stop in stop_ids if params.min_tokens]
+        return Guide(allowed, (*params.bans, *early), stop_ids, matcher)
 
     def _compile_anew(self, grammar: str) -> LLMatcher:
         if isinstance(self._tokenizer, str):
             raise ValueError(self._tokenizer)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # the first mask is the slowest, and copies profit from it
+        allowed = matcher.compute_logit_bias()  # the first mask is the slowest, and copies profit
         if matcher.is_error():
             raise ValueError(f"the grammar is not valid: {matcher.get_error()[:300]}")
+        # What cannot be rolled back does not depend on the tokens alone, so it could neither check
+        # drafts nor continue on another worker.
+        first = len(allowed) - len(allowed.lstrip(b"\0"))
+        if (trial := matcher.deep_copy()).consume_token(first) and not trial.rollback(1):
+            raise ValueError("a grammar with stop= or max_tokens= is not supported")
         return matcher
 
 

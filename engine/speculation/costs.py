@@ -21,7 +21,11 @@ class Curve:
         times = np.minimum.accumulate([seconds[size] for size in reversed(sizes)])[::-1]
         far = 2**20
         self._sizes = np.array([0, *sizes, far])
-        self._times = np.array([0, *times, times[-1] * far / sizes[-1]])
+        self._times = np.array([0.0, *times, times[-1] * far / sizes[-1]])
+
+    def cap(self, size: int, seconds: float) -> None:
+        """A step of this size was this quick, so any slower measurement up to it was disturbed."""
+        np.minimum(self._times, seconds, out=self._times, where=self._sizes <= size)
 
     def __call__(self, sizes: ArrayLike) -> Floats:
         return np.asarray(np.interp(np.asarray(sizes), self._sizes, self._times))
@@ -39,5 +43,6 @@ class StepCosts:
 
     def correct(self, spans: list[Span], seconds: float) -> None:
         drafts = [span.drafts for span in spans if span.drafts]
-        predicted = self.predict(len(spans) + sum(drafts), len(drafts), max(drafts, default=0))
+        self.forward.cap(tokens := len(spans) + sum(drafts), seconds)
+        predicted = self.predict(tokens, len(drafts), max(drafts, default=0))
         self.rest = max(self.rest + _CORRECTION_RATE * (seconds - float(predicted)), 0)

@@ -1,5 +1,8 @@
 """Drafts with a smaller model that has the same tokenizer."""
 
+import math
+
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton.engine.batch import Batch
@@ -9,17 +12,26 @@ from baton.models.decoder import Decoder
 
 
 class ModelDrafter(StepwiseDrafter):
-    def __init__(self, rank: Rank, model: Decoder, most_drafts: int | None) -> None:
+    def __init__(
+        self, rank: Rank, model: Decoder, vocab_size: int, most_drafts: int | None
+    ) -> None:
         super().__init__(rank, model.spec, most_drafts, kinds=1)
         self.groups = (rank.kv_group("draft", model.spec),)
-        self._model = model
+        self._model, self._missing_ids = model, vocab_size - model.spec.vocab_size
 
     def lag_after(self, lag: int, drafts: int) -> int:
         # If all were accepted, it has read neither its last draft nor the token after that.
         return 2 if drafts else lag + 1
 
     def states(self, batch: Batch, depth: int) -> Tensor:
-        return self._model(self._batcher.tokens(batch), self._rank.cache["draft"], batch.keep)[0]
+        tokens = self._batcher.tokens(batch)
+        if self._missing_ids > 0:
+            tokens.ids.clamp_(max=self._model.spec.vocab_size - 1)
+        return self._model(tokens, self._rank.cache["draft"], batch.keep)[0]
 
     def logits(self, states: Tensor, depth: int) -> Tensor:
-        return self._model.unembed(states)
+        logits = self._model.unembed(states)
+        # A negative padding cuts off.
+        return (
+            F.pad(logits, (0, self._missing_ids), value=-math.inf) if self._missing_ids else logits
+        )

@@ -32,7 +32,9 @@ def load_drafter(
     kind = _kind(raw, load, config)
     if config.speculate not in ("auto", kind):
         raise SetupError(f"--speculate {config.speculate} was given, but it is {_NAMES[kind]}")
-    _require("vocabulary", raw.get("vocab_size"), target.spec.vocab_size)
+    # Models of one family pad the same tokens to different sizes.
+    if not (kind == "draft" and _have_same_tokens(*folders)):
+        _require("vocabulary", raw.get("vocab_size"), target.spec.vocab_size)
     if kind == "mlp":
         _require("hidden size", raw.get("emb_dim"), target.spec.hidden_size)
         if not isinstance(raw.get("n_predict"), int) or raw["n_predict"] < 1:
@@ -41,8 +43,7 @@ def load_drafter(
 
     spec = load_spec(folders[1])
     if kind == "draft":
-        _require_same_tokens(*folders)
-        return ModelDrafter(rank, Decoder(load, spec, context), most)
+        return ModelDrafter(rank, Decoder(load, spec, context), target.spec.vocab_size, most)
     if raw["model_type"] != "llama":
         raise SetupError(f"an EAGLE head must be of the type 'llama', not {raw['model_type']!r}")
     _require("hidden size", spec.hidden_size, target.spec.hidden_size)
@@ -66,9 +67,12 @@ def _require(what: str, own: object, wanted: int) -> None:
         raise SetupError(f"its {what} is {own}, and the model's is {wanted}")
 
 
-def _require_same_tokens(target: Path, draft: Path) -> None:
+def _have_same_tokens(target: Path, draft: Path) -> bool:
+    """False if that cannot be told. Raises SetupError if they differ."""
     files = [folder / "tokenizer.json" for folder in (target, draft)]
-    if all(file.exists() for file in files):
-        ours, theirs = (json.loads(file.read_bytes())["model"]["vocab"] for file in files)
-        if ours != theirs:
-            raise SetupError("its tokenizer gives tokens other ids than the model's does")
+    if not all(file.exists() for file in files):
+        return False
+    ours, theirs = (json.loads(file.read_bytes())["model"]["vocab"] for file in files)
+    if ours != theirs:
+        raise SetupError("its tokenizer gives tokens other ids than the model's does")
+    return True

@@ -1,9 +1,10 @@
 """Drafts by finding where a sequence's last tokens occurred before, and copying what followed."""
 
+from collections import ChainMap
 from itertools import cycle, islice
 
 from baton.engine.sequence import Sequence
-from baton.engine.speculation.proposer import Offer, Proposer
+from baton.engine.speculation.proposer import CATCH_UP_TOKENS, Offer, Proposer
 
 # The suffix lengths that are indexed, longest first. A single token predicts too little.
 SIZES = (12, 5, 3, 2)
@@ -11,43 +12,46 @@ LONGEST_MEASURED = 16
 
 
 class SuffixIndex:
-    """A call costs in proportion to the tokens added since the last, whatever came before."""
+    """Where each n-gram last ended. Extending it costs in proportion to the new tokens alone."""
 
-    def __init__(self) -> None:
-        self._ends: dict[int, int] = {}  # by an n-gram's hash: where it last ended
-        self._next_end = 0
+    def __init__(self, start: int = 0) -> None:
+        self.ends: dict[int, int] = {}  # by the n-gram's hash
+        self.stop = start  # the first end that is not indexed yet
 
-    def match(self, tokens: list[int]) -> tuple[int, int]:
-        """Where the longest indexed suffix last ended, and its full length. (0, 0) if none did."""
-        self._index(tokens)
+    def extend(self, tokens: list[int], stop: int) -> None:
         for size in SIZES:
-            end, length = self._ends.get(hash(tuple(tokens[-size:])), 0), 0
-            while (
-                length < min(end, LONGEST_MEASURED) and tokens[end - 1 - length] == tokens[~length]
-            ):
-                length += 1
-            if length >= size:
-                return end, length
-        return 0, 0
+            if ends := range(max(self.stop, size), stop):
+                columns = [tokens[ends.start - back : stop - back] for back in range(size, 0, -1)]
+                self.ends.update(zip(map(hash, zip(*columns, strict=True)), ends, strict=True))
+        self.stop = stop
 
-    def _index(self, tokens: list[int]) -> None:
-        """Every n-gram but those at the very end, after which nothing follows yet."""
-        for size in SIZES:
-            ends = range(max(self._next_end, size), len(tokens))
-            if ends:
-                columns = [tokens[ends.start - back : -back] for back in range(size, 0, -1)]
-                self._ends.update(zip(map(hash, zip(*columns, strict=True)), ends, strict=True))
-        self._next_end = len(tokens)
+
+def match(tokens: list[int], *indexes: SuffixIndex) -> tuple[int, int]:
+    """Where the longest indexed suffix last ended, and its full length. (0, 0) if none did."""
+    ends = ChainMap(*(index.ends for index in indexes))
+    for size in SIZES:
+        end, length = ends.get(hash(tuple(tokens[-size:])), 0), 0
+        while length < min(end, LONGEST_MEASURED) and tokens[end - 1 - length] == tokens[~length]:
+            length += 1
+        if length >= size:
+            return end, length
+    return 0, 0
 
 
 class NgramProposer(Proposer):
     def __init__(self, most_drafts: int | None) -> None:
         self.most_drafts = most_drafts or 7
 
+    def unread(self, seq: Sequence) -> int:
+        output, prompt = _indexes(seq)
+        return seq.prompt_length - prompt.stop + len(seq.tokens) - output.stop
+
     def offer(self, seq: Sequence, count: int, steps: int) -> Offer | None:
-        if seq.draft_index is None:
-            seq.draft_index = SuffixIndex()
-        end, length = seq.draft_index.match(seq.tokens)
+        output, prompt = _indexes(seq)
+        # An n-gram at the very end is left out, because nothing follows it yet.
+        for index, stop in ((prompt, seq.prompt_length), (output, len(seq.tokens))):
+            index.extend(seq.tokens, min(stop, index.stop + CATCH_UP_TOKENS))
+        end, length = match(seq.tokens, output, prompt)
         if not length:
             return None
         # The device is ahead by an unknown number of tokens, so the guess covers all it might be.
@@ -55,3 +59,12 @@ class NgramProposer(Proposer):
         wanted = min(ahead + steps * (count + 1), seq.limit - len(seq.tokens))
         # A match that runs into the end of the sequence is a repeating pattern.
         return Offer(count, length, list(islice(cycle(seq.tokens[end : end + wanted]), wanted)))
+
+
+def _indexes(seq: Sequence) -> tuple[SuffixIndex, SuffixIndex]:
+    """That of its output, and that of the prompt, which all choices share."""
+    if seq.draft_notes is None:
+        prompt = seq.shared_notes.setdefault("ngrams", SuffixIndex())
+        seq.draft_notes = SuffixIndex(seq.prompt_length), prompt
+    indexes: tuple[SuffixIndex, SuffixIndex] = seq.draft_notes
+    return indexes

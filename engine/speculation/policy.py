@@ -4,7 +4,7 @@ import numpy as np
 
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.costs import Floats, StepCosts
-from baton.engine.speculation.proposer import Offer, Proposer
+from baton.engine.speculation.proposer import CATCH_UP_TOKENS, Offer, Proposer
 from baton.proto.steps import Span
 
 LEVELS = 17  # of evidence; more counts as the highest
@@ -14,7 +14,7 @@ OWN_PRIOR_DRAFTS = 2
 # Records fade at every decision, so that what was given up is tried again.
 SHARED_FADE, OWN_FADE = 0.998, 0.95
 LEAST_GAIN = 1.03  # a predicted gain below this is within the error of the prediction
-CATCH_UP_TOKENS = 2048  # that a draft model reads in one step after a pause
+FEW_UNREAD_TOKENS = 32  # as many as a run of steps leaves
 
 
 class Speculator:
@@ -69,12 +69,12 @@ class Speculator:
         offers, behind = {}, 0
         for seq in decodes:
             count = min(self.proposer.most_drafts, seq.draws_left - 1)
-            lagging = seq.draft_lag > self.proposer.most_drafts + 1
+            lagging = (unread := self.proposer.unread(seq)) > FEW_UNREAD_TOKENS
             if count < 1 or (lagging and behind >= CATCH_UP_TOKENS):
                 continue
+            behind += unread * lagging
             if offer := self.proposer.offer(seq, count, steps):
                 offers[seq] = offer
-                behind += seq.draft_lag * lagging
         return offers
 
     def _chances(self, offers: dict[Sequence, Offer]) -> Floats:

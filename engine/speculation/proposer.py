@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from baton.engine.sequence import Sequence
 
+# About the most tokens that a proposer reads for one step, when it has fallen behind.
+CATCH_UP_TOKENS = 2048
+
 
 class Offer(NamedTuple):
     drafts: int  # for each step
@@ -17,6 +20,10 @@ class Proposer:
     """This base proposes nothing."""
 
     most_drafts = 0
+
+    def unread(self, seq: Sequence) -> int:
+        """The tokens that it must read before it can draft well."""
+        return seq.draft_lag
 
     def offer(self, seq: Sequence, count: int, steps: int) -> Offer | None:
         """Up to `count` drafts for each of the next `steps` steps."""

@@ -71,7 +71,8 @@ class Pull(ABC):
             pool.hold(blocks)
             worker.quarantines[self._attempt] = Quarantine(pool, set(blocks), worker.size)
         worker.tell_ranks(Forget(self._attempt))
-        worker.network.cancel_fetch(self.source, self._attempt)
+        if not self._is_complete():
+            worker.network.cancel_fetch(self.source, self._attempt)
 
     def note_arrival(self, arrived: Arrived) -> None:
         is_new = arrived.rank not in self._arrived_by_rank

@@ -85,7 +85,7 @@ class Worker:
         self._compiling, self._pacer = 0, Pacer()
         self._profiler = profiler
         self._jobs: dict[int, Job] = {}
-        self._report = Report()
+        self._report, self._unblocked = Report(), time.monotonic()
         self._bytes_received = self._dropped_frames = 0
         self._tick()
 
@@ -255,6 +255,7 @@ class Worker:
         for pull in list(self.pulls.values()):
             if self.inbox.empty():  # what it waits for may have come during a long step
                 pull.check_deadline()
+        self._pass_on_if_blocked()
         if changes := self.engine.pool.take_changes():
             self.network.publish(changes)
         load = self.engine.load()
@@ -263,6 +264,16 @@ class Worker:
         load.transfer_rate, load.kv_routes = self.transfer_rate.value, self.kv_routes
         load.borrowed_tokens = self.borrowed_tokens
         self._health.update(load, busy=bool(self._jobs))
+
+    def _pass_on_if_blocked(self) -> None:
+        """A quarantine has no deadline, so a request that only lacks its blocks goes elsewhere."""
+        roster = self.engine.roster
+        first = next(iter(roster), None)
+        if first is None or not self.quarantines or roster.running or roster.receiving:
+            self._unblocked = time.monotonic()
+        elif time.monotonic() - self._unblocked > self.peer_timeout:
+            self.end(self._jobs[first.job], "lost", "too many of its blocks are in quarantine")
+            self._unblocked = time.monotonic()
 
     def _pace(self) -> None:
         sources = {pull.source for pull in self.pulls.values() if pull.computes}

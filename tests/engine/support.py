@@ -102,8 +102,10 @@ def record_drafts(engine):
 
     def recording(spans):
         propose(spans)
-        for span in spans:
+        known = {seq.row: seq.tokens for seq in engine.roster.running}
+        for span in (span for span in spans if span.row in known):
             length, tokens = int(rows.length[span.row]), rows.tokens[span.row].tolist()
+            tokens[: len(known[span.row])] = known[span.row]  # the device has only the last ones
             if span.drafts and length + span.drafts < rows.limit[span.row]:
                 seen.append((tokens[:length], tokens[length : length + span.drafts]))
 

@@ -4,9 +4,11 @@ import random
 
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.costs import Curve, StepCosts
-from baton.engine.speculation.ngram import SIZES, NgramProposer, SuffixIndex
+from baton.engine.speculation.ngram import SIZES, NgramProposer, SuffixIndex, match
 from baton.engine.speculation.policy import Speculator
+from baton.engine.speculation.proposer import CATCH_UP_TOKENS
 from baton.proto.sampling import SamplingParams
+from baton.proto.steps import Span
 
 FREE_UP_TO_8 = {1: 1.0, 8: 1.0, 64: 8.0}
 
@@ -61,7 +63,8 @@ def test_the_index_finds_the_latest_place_of_the_longest_indexed_suffix():
         ends = (
             [e for e in range(n, len(tokens)) if tokens[e - n : e] == tokens[-n:]] for n in SIZES
         )
-        assert index.match(tokens)[0] == max(next(filter(None, ends), [0]))
+        index.extend(tokens, len(tokens))
+        assert match(tokens, index)[0] == max(next(filter(None, ends), [0]))
 
 
 def test_the_index_reads_no_more_for_a_longer_context():
@@ -75,10 +78,30 @@ def test_the_index_reads_no_more_for_a_longer_context():
 
     def cost(length):
         tokens, index = Counted([1, 2, 3, 4] * length), SuffixIndex()
-        index.match(tokens)
+        index.extend(tokens, len(tokens))
         tokens.append(1)
         tokens.read = 0
-        index.match(tokens)
+        index.extend(tokens, len(tokens))
+        match(tokens, index)
         return tokens.read
 
     assert cost(10) == cost(10_000)
+
+
+def test_a_long_prompt_is_indexed_over_several_steps_and_once_for_all_choices():
+    first, policy = repeating(), Speculator(NgramProposer(7))
+    first.tokens *= 300
+    first.prompt_length = first.computed = len(first.tokens)
+    choices = [first.fork(choice, 1) for choice in range(8)]
+    unread = []
+    for _ in range(5):
+        offers = policy.choose(choices, 1000, 8, 1)
+        unread.append(policy.proposer.unread(choices[-1]))
+    assert unread[0] == 8101 - CATCH_UP_TOKENS
+    assert (unread[-1], len(offers)) == (0, 8)
+
+
+def test_a_quick_step_corrects_a_disturbed_measurement():
+    costs = StepCosts(Curve({1: 3.0, 8: 3.0, 64: 8.0}), Curve({1: 0.0}))
+    costs.correct([Span(0, -1, 1, 1, (0,))], 1.0)
+    assert costs.predict([1, 8], 0, 0).tolist() == [1.0, 3.0]

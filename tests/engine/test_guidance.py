@@ -103,6 +103,23 @@ def test_a_bad_grammar_is_refused(guides):
         guides.make(SamplingParams(max_tokens=1, grammar="start: nowhere"), ())
 
 
+def test_a_grammar_that_does_not_follow_from_its_tokens_is_refused(guides):
+    grammar = 'start: x "!"\nx[max_tokens=12]: /(ab)*/'
+    with pytest.raises(ValueError, match="max_tokens= is not supported"):
+        guides.make(SamplingParams(max_tokens=1, grammar=grammar), ())
+
+
+def test_min_tokens_never_leaves_the_sampler_with_nothing(deep_model, guides):
+    engine, first = make_engine(deep_model), greedy_tokens(deep_model, [3], 1)[0]
+    stops = {"stop_token_ids": (first,), "min_tokens": 1}
+    sure = request([3], 1, temperature=0.001, typical_p=0.5, **stops)
+    nothing, other = generate(
+        engine, request([3], 4, allowed_token_ids=(first,), **stops), sure, guides=guides
+    )
+    assert (nothing.tokens, list(engine.failures)) == ([], [0])
+    assert other.tokens == [reference_logits(deep_model, [3])[-1].topk(2).indices[1].item()]
+
+
 def test_typical_p_keeps_what_transformers_keeps():
     for seed, mass in enumerate((0.1, 0.5, 0.95)):
         logits = 3 * torch.randn(500, generator=torch.Generator().manual_seed(seed))

@@ -44,3 +44,40 @@ def test_waiting_long_enough_outweighs_priority(engine, monkeypatch):
     monkeypatch.setattr(engine_module, "SECONDS_A_PRIORITY", 1e-6)
     assert finishing_order(engine, prompt_with(0, 3), prompt_with(1, -2)) == [0, 1]
     assert engine.load().preemptions == 0
+
+
+class Elsewhere:
+    computes, begun = True, False
+
+    def begin(self):
+        self.begun = True
+
+
+def add(engine, job, length, max_tokens, source=None, priority=0):
+    fields = request(random_prompt(length, job), max_tokens, priority=priority)
+    seq = engine.sequence_for(Generate(job=job, **fields))
+    seq.source = source
+    engine.roster.add(seq)
+
+
+def test_a_large_hand_over_is_not_starved_by_later_prompts(tiny_model):
+    engine, source = make_engine(tiny_model, num_blocks=32), Elsewhere()
+    for turn in range(200):
+        if turn % 20 == 0:
+            add(engine, turn, 40, 40)
+        if turn == 61:
+            add(engine, 1000, 400, 4, source)
+        engine.advance()
+    assert source.begun
+
+
+def test_an_urgent_hand_over_preempts_as_many_as_it_needs_once(tiny_model):
+    engine, source = make_engine(tiny_model, num_blocks=32), Elsewhere()
+    for job in range(3):
+        add(engine, job, 90, 60)
+    for turn in range(30):
+        if turn == 6:
+            add(engine, 9, 330, 4, source, priority=-20)
+        engine.advance()
+    assert source.begun
+    assert engine.load().preemptions == 2

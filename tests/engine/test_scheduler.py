@@ -163,7 +163,9 @@ class World:
             choice=0,
             forks=rng.choice([(), (), (1, 2)]),
             params=SamplingParams(
-                max_tokens=max_tokens, priority=(priority := rng.choice([0, 0, -1, 1]))
+                presence_penalty=1,  # so that the device gets all tokens, to check the KV by
+                max_tokens=max_tokens,
+                priority=(priority := rng.choice([0, 0, -1, 1])),
             ),
             turn=job + 4 * priority,
             tokens=prompt.copy(),
@@ -186,8 +188,6 @@ class World:
         if len(self.queued) + len(self.ran) < 2 and (step := self.scheduler.schedule()):
             assert sum(span.count for span in step.spans) <= self.budget.tokens
             assert sum(span.samples for span in step.spans) <= self.budget.samples
-            for new in step.plan.rows:  # a real runner uploads these at once
-                new.tokens = new.tokens.copy()
             self.move()
             self.queued.append(step)
 

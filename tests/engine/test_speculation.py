@@ -6,7 +6,9 @@ from itertools import count
 
 import pytest
 
+from baton.engine.speculation.costs import Curve
 from baton.engine.speculation.policy import Speculator
+from baton.proto.control import Generate
 from baton.proto.errors import SetupError
 from tests.engine.support import generate, make_engine, random_prompt, record_drafts, request
 from tests.support.checkpoints import save_tiny_llama
@@ -52,6 +54,7 @@ def test_the_text_is_the_same(deep_model, drafts, plain, name, settings):
         values = [[each.value for each in a.logprobs] for a in (answer, wanted)]
         assert values[0] == pytest.approx(values[1], abs=1e-4)
     load = engine.load()
+    assert (load.preemptions > 0) == ("num_blocks" in settings)
     if name not in ("off", "auto"):
         assert 0 < load.accepted_tokens < load.draft_tokens
         assert load.accepted_by_position == sorted(load.accepted_by_position, reverse=True)
@@ -126,9 +129,49 @@ def test_a_draft_that_does_not_fit_is_refused_with_the_reason(
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     (other_ids / "tokenizer.json").write_text(json.dumps(tokenizer))
 
-    assert "vocabulary is 300" in refusal(save_tiny_llama(tmp_path / "big", vocab_size=300))
+    (save_tiny_llama(tmp_path / "big", vocab_size=300) / "tokenizer.json").unlink()
+    assert "vocabulary is 300" in refusal(tmp_path / "big")
     assert "tokenizer" in refusal(other_ids)
     assert "hidden size is 64, and the model's is 128" in refusal(drafts["eagle"][1].folder, wide)
     assert "hidden size is 64" in refusal(drafts["mlp"][1].folder, wide)
     assert "at least 3 layers" in refusal(drafts["eagle-3"][1].folder, tiny_model)
     assert "it is an MLP speculator" in refusal(drafts["mlp"][1].folder, speculate="eagle")
+
+
+@pytest.mark.parametrize("padded", ["target", "draft"])
+def test_vocabularies_may_be_padded_differently(tiny_model, tmp_path, padded):
+    wide = save_tiny_llama(tmp_path, vocab_size=320)
+    target, draft = (wide, tiny_model) if padded == "target" else (tiny_model, wide)
+    engine = make_engine(target, speculate="draft", draft_model=str(draft))
+    prompt = [5, 319 if padded == "target" else 6]
+    assert generate(engine, request(prompt))[0].tokens == greedy_tokens(target, prompt, 24)
+    assert engine.load().draft_tokens > 0
+
+
+def test_auto_with_a_draft_model_changes_no_token(deep_model, drafts, plain):
+    engine = make_engine(deep_model, speculate="auto", draft_model=str(drafts["draft"][1].folder))
+    costs = engine.model.costs  # this draft is as large as its target, so it would never pay
+    costs.draft_pass = Curve({1: float(costs.forward(1)) / 100})
+    assert [a.choices for a in generate(engine, *REQUESTS)] == [a.choices for a in plain]
+    assert engine.load().accepted_tokens > 0
+
+
+def test_a_run_ends_when_a_request_arrives(deep_model):
+    engine, steps = make_engine(deep_model, decode_steps=50), []
+    engine.roster.add(engine.sequence_for(Generate(job=0, **request([1], 100))))
+    while (outputs := engine.advance()) is not None:
+        steps += [{output.job for output in outputs}] if outputs else []
+        if outputs and len(steps) == 5:
+            engine.roster.add(engine.sequence_for(Generate(job=1, **request([2], 1))))
+    assert steps.index({0, 1}) == 6  # after the step that was in flight
+
+
+@pytest.mark.parametrize("name", ["draft", "eagle", "mlp"])
+def test_a_cancel_in_mid_flight_leaves_the_next_request_alone(deep_model, drafts, plain, name):
+    engine = engine_with(name, deep_model, drafts, decode_steps=3, num_blocks=8, max_num_seqs=1)
+    for advances in range(1, 6):
+        engine.roster.add(seq := engine.sequence_for(Generate(job=0, **REQUESTS[2])))
+        for _ in range(advances):
+            engine.advance()
+        engine.roster.finish(seq)
+        assert generate(engine, REQUESTS[2])[0].tokens == plain[2].tokens

@@ -20,7 +20,7 @@ def reference_logits(model, tokens):
 def greedy_tokens(model, prompt, count):
     """The next `count` greedy tokens, going on past EOS."""
     config = GenerationConfig(
-        max_new_tokens=count, do_sample=False, eos_token_id=-1, pad_token_id=0
+        max_new_tokens=count, do_sample=False, eos_token_id=2**30, pad_token_id=0
     )
     ids = torch.tensor([prompt])
     output = reference_model(str(model)).generate(ids, config, attention_mask=torch.ones_like(ids))
