@@ -167,7 +167,7 @@ def test_echo_scores_every_token_cached_or_not(tiny, tokenizer, max_tokens):
     text = f"{max_tokens} is how many tokens follow this long prompt"
     body = GREEDY | {"prompt": text, "echo": True, "logprobs": 1, "max_tokens": max_tokens}
     ids = tokenizer.encode(text)
-    ids += greedy_tokens(tiny.model, ids, max_tokens)
+    ids += greedy_tokens(tiny.model, ids, max_tokens) if max_tokens else []
     rows = reference_logits(tiny.model, ids).log_softmax(-1)
     expected = rows[range(len(ids) - 1), ids[1:]].tolist()
     for _ in range(2):
