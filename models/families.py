@@ -59,6 +59,7 @@ class Traits:
     norm_eps: float
     names: Names = field(default_factory=Names)
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
+    stored_kv_heads: int | None = None  # if the config calls them other than num_key_value_heads
     grouped_qkv: bool = False  # `names.qkv` goes KV head by KV head: its queries, key and value
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     parallel: bool = False  # the MLP reads the layer's input, as attention does
@@ -304,11 +305,13 @@ def _falcon(config: Any) -> Traits:
         _require(config, parallel_attn=True)
         if config.num_ln_in_parallel_attn != 1:
             names = replace(names, attention_norm="ln_attn", mlp_norm="ln_mlp")
+    is_multi_query = config.multi_query and not config.new_decoder_architecture
     return Traits(
         inner_size=config.ffn_hidden_size,
         activation=_activation(config.activation),
         norm_eps=config.layer_norm_epsilon,
         names=names,
+        stored_kv_heads=1 if is_multi_query else config.num_kv_heads,
         grouped_qkv=True,
         norm="layer",
         parallel=config.parallel_attn,

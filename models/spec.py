@@ -84,6 +84,8 @@ def load_spec(folder: Path) -> ModelSpec:
     raw = read_config(folder)
     _refuse_unsupported(raw)
     try:
+        if (raw.get("rope_scaling") or {}).get("type") == "su":  # transformers 5.17 trips on it
+            raw["rope_scaling"]["type"] = "longrope"
         whole = AutoConfig.for_model(**raw)
         spec = _describe(folder, whole, whole.get_text_config())
         _refuse_inconsistent(spec)
@@ -104,7 +106,7 @@ def _describe(folder: Path, whole: Any, config: Any) -> ModelSpec:
         hidden_size=config.hidden_size,
         layers=config.num_hidden_layers,
         heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", heads),
+        kv_heads=traits.stored_kv_heads or getattr(config, "num_key_value_heads", heads),
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
         context=_context(config, traits),
         tied_embeddings=whole.tie_word_embeddings,

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.engine.support import generate, random_prompt, request
 from tests.support.checkpoints import BOS, CONTEXT, EOS, VOCAB_SIZE, save_byte_tokenizer
-from tests.support.oracle import reference_logits
+from tests.support.oracle import reference_logits, reference_model
 
 COMMON = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 0}
 COMMON |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -91,6 +91,8 @@ def edit_json(path, without=(), **changes):
 
 def assert_logprobs_match(model, prompt, tokens, values, tolerance=2e-4):
     """The tokens after the prompt are transformers' greedy ones, and the last values are its."""
+    # Some releases of transformers default to an attention that leaves Gemma 2's scores uncapped.
+    reference_model(str(model)).set_attn_implementation("eager")
     ids = prompt + tokens
     expected = reference_logits(model, ids).log_softmax(-1)[:-1]
     assert tokens == expected[-len(tokens) :].argmax(-1).tolist()
