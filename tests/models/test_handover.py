@@ -10,7 +10,6 @@ from tests.support.oracle import greedy_tokens
 from tests.worker.support import complete, growth, pair
 
 pytestmark = pytest.mark.slow
-GPT_2 = "openai-community/gpt2"
 TP = "--tensor-parallel-size"
 
 
@@ -40,9 +39,10 @@ def test_whole_experts_on_each_rank(saved):
     assert_logprobs_match(model, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
 
 
-def test_real_gpt_2_from_two_ranks_to_three():
-    tokenizer = AutoTokenizer.from_pretrained(fetch_checkpoint(GPT_2, weights=True).folder)
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
+def test_real_weights_from_two_ranks_to_three(model):
+    tokenizer = AutoTokenizer.from_pretrained(fetch_checkpoint(model, weights=True).folder)
     texts = ["The capital of France is", "A relay team passes a baton from runner to runner. " * 3]
-    for text, choice in zip(texts, handed_over(GPT_2, texts, (2, 3), "ngram"), strict=True):
-        expected = greedy_tokens(GPT_2, tokenizer.encode(text), 20)
+    for text, choice in zip(texts, handed_over(model, texts, (2, 3), "ngram"), strict=True):
+        expected = greedy_tokens(model, tokenizer.encode(text), 20)
         assert (choice["token_ids"], choice["text"]) == (expected, tokenizer.decode(expected))
