@@ -76,7 +76,14 @@ def test_bad_requests_are_named(llm):
 
 @pytest.mark.parametrize("stopping", [False, True])
 @pytest.mark.parametrize(
-    ("width", "n", "penalty"), [(2, 2, 1.0), (5, 3, 0.0), (4, 4, 2.0), (4, 4, 0.8)]
+    ("width", "n", "penalty"),
+    [
+        (5, 3, 0.0),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [(2, 2, 1.0), (4, 4, 2.0), (4, 4, 0.8)]
+        ),
+    ],
 )
 def test_beam_search_equals_transformers(llm, theirs, stopping, width, n, penalty):
     # If likely tokens stop them, beams end at different lengths and the search stops early.
