@@ -98,7 +98,7 @@ def run_worker(
         sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # or each full collection would walk all of torch, and hold up a step
-        network.start(inbox.put, health.status)
+        network.start(worker.submit, health.status)
         if probes:
             probes.watch(info, health.status)
         _log.info("worker %s is ready at %s", info.id, address)

@@ -85,9 +85,16 @@ class Worker:
         self._compiling, self._pacer = 0, Pacer()
         self._profiler = profiler
         self._jobs: dict[int, Job] = {}
+        self._arrivals: dict[int, float] = {}
         self._report, self._unblocked = Report(), time.monotonic()
         self._bytes_received = self._dropped_frames = 0
         self._tick()
+
+    def submit(self, message: ToEngine) -> None:
+        """From the network's thread."""
+        if isinstance(message, Generate):  # its wait for the running step counts as queueing
+            self._arrivals[message.job] = time.monotonic()
+        self.inbox.put(message)
 
     def run(self) -> None:
         """Until it has drained."""
@@ -141,8 +148,9 @@ class Worker:
     def _take(self, news: News) -> None:
         match news:
             case Generate() | Lend():
+                arrived = self._arrivals.pop(news.job, time.monotonic())
                 try:
-                    self._accept(news) if isinstance(news, Generate) else self._lend(news)
+                    self._accept(news, arrived) if isinstance(news, Generate) else self._lend(news)
                 except ValueError as error:
                     self._report.ended.append(Ended(news.job, "invalid", str(error)))
             case Operate():
@@ -187,13 +195,14 @@ class Worker:
             return Ended(request.job, "invalid", str(error))
         return Ended(request.job, message=path)
 
-    def _accept(self, request: Generate) -> None:
+    def _accept(self, request: Generate, arrived: float) -> None:
         # A stream that has begun is never refused: it is only going on from another worker.
         if not request.output and self.engine.roster.queued + self._compiling >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices))
         seq = self.engine.sequence_for(request)
+        seq.stage_start = arrived
         if request.destination:
             job.push = Push(self, job.id, request.destination)
         if request.source and not request.destination:
