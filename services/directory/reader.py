@@ -64,7 +64,7 @@ class Directory:
         return infos
 
     async def matches(self, chains: Sequence[Sequence[bytes]]) -> dict[str, Match]:
-        """For each worker id, what it holds of one of these hash chains.
+        """For each worker id, what it holds of one of these hash chains, longest first.
 
         After a failure the answer is empty and immediate, until `members` reaches Redis again.
         """
@@ -97,6 +97,6 @@ def _by_worker(replies: list[bytes]) -> dict[str, Match]:
     matches: dict[str, Match] = {}
     for reply in replies:
         # A worker with a hole in the chain may be named twice. The shorter match counts.
-        for length, on_device, workers in reversed(_matches_decoder.decode(reply)):
+        for length, on_device, workers in _matches_decoder.decode(reply):
             matches |= dict.fromkeys(workers, Match(length * HASH_TOKENS, on_device * HASH_TOKENS))
     return matches

@@ -21,9 +21,11 @@ ANYWHERE, ON_HOST = b"a", b"h"
 ENTRY_BYTES = 1 + HASH_BYTES
 # Entries that one script may write. Redis answers nobody else meanwhile.
 BATCH_ENTRIES = 256
+# A lookup tells this many of the longest matches apart. Shorter ones may be rounded down.
+EXACT_LENGTHS = 16
 
 _PRELUDE = f"""
-local width, batch = {ENTRY_BYTES}, {BATCH_ENTRIES}
+local width, batch, exact = {ENTRY_BYTES}, {BATCH_ENTRIES}, {EXACT_LENGTHS}
 local anywhere, on_host = '{ANYWHERE.decode()}', '{ON_HOST.decode()}'
 local leases, workers, updates = prefix .. 'leases', prefix .. 'workers', prefix .. 'updates'
 local function held(id) return prefix .. 'held:' .. id end
@@ -103,13 +105,13 @@ if #entries < batch then redis.call('ZREM', leases, id) end
 return 1
 """)
 
-# For each chain of hashes, a JSON list of [length, how much of it is on the device, [workers]].
-# Workers evict tails first, so holders only shrink along a chain, and a stretch with as many at
-# its end as at its start needs no look inside. Likewise, the part in host memory is a tail.
+# For each chain of hashes, a JSON list of [length, how much of it is on the device, [workers]],
+# longest first. Workers evict tails first, so holders only shrink along a chain, and a stretch
+# with as many at its end as at its start needs no look inside. The part in host memory is a tail.
 LOOKUP = _script("""
 local answers, size = {}, width - 1
 for index, chain in ipairs(ARGV) do
-    local length, ends = #chain / size, {}
+    local length, ends, lengths = #chain / size, {}, 0
     -- One past the end is the empty hash, which nobody holds.
     local function key(n, mark) return holders((mark or anywhere) .. nth(chain, n, size)) end
     local function on_device(id, high)
@@ -121,8 +123,9 @@ for index, chain in ipairs(ARGV) do
         end
         return low
     end
-    local function note_end(n)
-        local ids = redis.call('SDIFF', key(n), key(n + 1))
+    local function note_end(n, beyond)
+        lengths = lengths + 1
+        local ids = redis.call('SDIFF', key(n), key(beyond))
         local any_hosted = redis.call('EXISTS', key(n, on_host)) == 1
         if not any_hosted then ends[#ends + 1] = {n, n, ids} return end
         for _, id in ipairs(ids) do
@@ -132,11 +135,11 @@ for index, chain in ipairs(ARGV) do
     end
     local function bisect(low, at_low, high, at_high)
         if at_low <= at_high then return end
-        if high == low + 1 then return note_end(low) end
+        if high == low + 1 or lengths >= exact then return note_end(low, high) end
         local middle = math.floor((low + high) / 2)
         local at_middle = redis.call('SCARD', key(middle))
-        bisect(low, at_low, middle, at_middle)
         bisect(middle, at_middle, high, at_high)
+        bisect(low, at_low, middle, at_middle)
     end
     bisect(1, redis.call('SCARD', key(1)), length + 1, 0)
     answers[index] = #ends > 0 and cjson.encode(ends) or '[]'

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from baton.proto.hashing import HASH_TOKENS, chain_hashes, chain_root
 from baton.services.directory import Directory, Match
@@ -26,7 +27,7 @@ class Prefix:
     """What is known about where one prompt is cached."""
 
     chains: dict[str, list[bytes]] = field(default_factory=dict)  # by fingerprint
-    matches: dict[str, Match] = field(default_factory=dict)  # by worker id
+    matches: dict[str, Match] = field(default_factory=dict)  # by worker id, longest first
 
     def chain(self, member: Member) -> list[bytes]:
         return self.chains.get(member.info.fingerprint, [])
@@ -105,7 +106,7 @@ class Dispatcher:
     async def look_up(self, prompt: list[int], salt: str) -> Prefix:
         if len(self._fleet.members) < 2 or not self._policy.uses_prefixes:
             return Prefix()
-        fingerprints = {kind[0].info.fingerprint for kind in self._fleet.kinds}
+        fingerprints = {next(iter(kind.values())).info.fingerprint for kind in self._fleet.kinds}
         chains = {each: chain_hashes(chain_root(each, salt), prompt) for each in fingerprints}
         return Prefix(chains, await self._directory.matches(list(chains.values())))
 
@@ -126,9 +127,10 @@ class Dispatcher:
             ]
             return self._policy.choose(demand, candidates)
 
-        kinds = self._fleet.kinds
-        if self._policy.uses_prefixes:
-            kinds = [_shortlist(kind, prefix) for kind in kinds]
+        kinds = [
+            _shortlist(kind, prefix) if self._policy.uses_prefixes else kind.values()
+            for kind in self._fleet.kinds
+        ]
         # A worker that lost the job may be failing and still look alive, so it is the last resort.
         trusted = [m for kind in kinds for m in kind if m.alive and m.id not in history.lost_by]
         route = choose(trusted) or choose(self._fleet.live())
@@ -147,13 +149,14 @@ class Dispatcher:
         return Booking(route, self._fleet.members, demand, prefix) if route else None
 
 
-def _shortlist(kind: list[Member], prefix: Prefix) -> list[Member]:
+def _shortlist(kind: dict[str, Member], prefix: Prefix) -> list[Member]:
     """Of many like workers: those with most of the prefix, and a few others for their load."""
-    if len(kind) <= 3 * SHORTLIST:
-        return kind
-    holders = sorted(kind, key=prefix.match)[-SHORTLIST:]
-    chain, least = prefix.chain(kind[0]), prefix.match(holders[0]).tokens // HASH_TOKENS
-    if least < len(chain):
-        digest = chain[least]
-        holders += [m for m in kind if digest in m.coming or digest in m.fresh][:SHORTLIST]
-    return holders + random.sample(kind, SHORTLIST)
+    members = list(kind.values())
+    if len(members) <= 3 * SHORTLIST:
+        return members
+    holders = [kind[name] for name in islice(filter(kind.__contains__, prefix.matches), SHORTLIST)]
+    least = prefix.match(holders[-1]).tokens if len(holders) == SHORTLIST else 0
+    for digest in prefix.chain(members[0])[least // HASH_TOKENS :][:1]:
+        unlisted = [m for m in members if digest in m.coming.counts or digest in m.fresh.counts]
+        holders += unlisted[:SHORTLIST]
+    return holders + random.sample(members, SHORTLIST)

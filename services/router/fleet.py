@@ -15,7 +15,7 @@ class Fleet:
 
     def __init__(self, config_digest: str, peer_timeout: float, secret: str | None) -> None:
         self.members: dict[str, Member] = {}
-        self.kinds: list[list[Member]] = []  # the members, grouped with those that can replace them
+        self.kinds: list[dict[str, Member]] = []  # grouped with those that can replace them
         self._config_digest = config_digest
         self._peer_timeout, self._secret = peer_timeout, secret
         self._ignored: set[str] = set()
@@ -33,10 +33,10 @@ class Fleet:
             if member.id not in ids:
                 _log.info("%s worker %s has left", member.info.role, member.id)
                 self.members.pop(member.id).link.close()
-        kinds = defaultdict(list)
+        kinds: dict[object, dict[str, Member]] = defaultdict(dict)
         for member in self.members.values():
             info = member.info
-            kinds[info.role, info.fingerprint, info.max_model_len].append(member)
+            kinds[info.role, info.fingerprint, info.max_model_len][member.id] = member
         self.kinds = list(kinds.values())
 
     def close(self) -> None:

@@ -36,10 +36,10 @@ class Prefixes:
     """Chains of hashes that the index cannot show yet."""
 
     def __init__(self) -> None:
-        self._counts: Counter[bytes] = Counter()
+        self.counts: Counter[bytes] = Counter()
 
     def add(self, chain: list[bytes]) -> None:
-        self._counts.update(chain)
+        self.counts.update(chain)
 
     def add_briefly(self, chain: list[bytes]) -> None:
         if chain:
@@ -48,16 +48,13 @@ class Prefixes:
 
     def remove(self, chain: list[bytes]) -> None:
         for digest in chain:
-            if (count := self._counts.pop(digest)) > 1:
-                self._counts[digest] = count - 1
-
-    def __contains__(self, digest: bytes) -> bool:
-        return digest in self._counts
+            if (count := self.counts.pop(digest)) > 1:
+                self.counts[digest] = count - 1
 
     def tokens_of(self, chain: list[bytes]) -> int:
-        if not chain or chain[0] not in self._counts:
+        if not chain or chain[0] not in self.counts:
             return 0
-        return HASH_TOKENS * bisect_left(chain, True, key=lambda each: each not in self._counts)
+        return HASH_TOKENS * bisect_left(chain, True, key=lambda each: each not in self.counts)
 
 
 class Member:

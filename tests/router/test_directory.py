@@ -106,6 +106,19 @@ async def test_a_burst_of_lookups_finds_each_workers_longest_match(redis_url):
         assert await lookups == expected
 
 
+async def test_the_longest_matches_come_first_and_the_rest_are_never_overstated(redis_url):
+    held = {f"w{n}": 32 * n for n in range(40, 0, -1)}
+    async with contextlib.AsyncExitStack() as stack:
+        for name, tokens in held.items():
+            worker = Publisher(redis_url, worker_info(name))
+            worker.record(dict.fromkeys(PROMPT[: tokens // 16], "device"))
+            await stack.enter_async_context(worker)
+        found = await holders(await stack.enter_async_context(reading(redis_url)), PROMPT)
+    exact = scripts.EXACT_LENGTHS
+    assert list(found.items())[:exact] == list(held.items())[:exact]
+    assert all(0 < found[name] <= tokens for name, tokens in held.items())
+
+
 async def test_a_worker_starts_without_redis_and_republishes_when_it_comes_back_empty():
     port = free_port()
     url = f"redis://127.0.0.1:{port}"
