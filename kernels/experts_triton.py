@@ -50,12 +50,13 @@ def _route(
     await_previous(OVERLAP)
     logit = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, -float("inf"))
     share = tl.exp(logit.to(tl.float32) - tl.max(logit.to(tl.float32)))
-    # Even a row of NaNs must choose different experts, or an expert's list could overflow.
-    left = tl.where(expert < EXPERTS, tl.where(share >= 0, share, 0.0), -1.0)
+    # Even a row of NaNs must choose different experts, or an expert's list could overflow. So the
+    # shares are ranked by their bits, which keeps their order and leaves nothing unordered.
+    left = tl.where(expert < EXPERTS, share.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     place = tl.full([TILE], -1, tl.int32)
     for choice in range(CHOSEN):
         is_best = expert == tl.argmax(left, 0)
-        place, left = tl.where(is_best, choice, place), tl.where(is_best, -1.0, left)
+        place, left = tl.where(is_best, choice, place), tl.where(is_best, -1, left)
     total = tl.sum(tl.where(place >= 0, share, 0.0) if NORMALIZED else share)
     tl.store(choices + token * CHOSEN + place, expert, place >= 0)
     tl.store(shares + token * CHOSEN + place, share / total, place >= 0)

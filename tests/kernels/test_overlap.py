@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.kernels.attention_plan import Tiling
+from baton.kernels.attention_plan import Scoring, Tiling
 from tests.kernels.support import DEVICE, ints, make_batch, randn
 
 
@@ -23,11 +23,12 @@ def test_layers_in_a_graph_equal_layers_run_in_turn(triton_twins, rows, new):
     def forward(x, run):
         residual = None
         for _ in range(4):
-            x, residual = run(kernels.add_rms_norm, x, residual, gain, 1e-5)
+            x, residual = run(kernels.add_norm, x, residual, gain, None, 1e-5)
             x = run(kernels.linear, x, qkv, None)
             x = run(kernels.rope_and_store, x, rotations, batch.positions, slots, cache)
-            x = run(kernels.linear, run(kernels.paged_attention, x, cache, batch, 0), out, None)
-            x, residual = run(kernels.add_rms_norm, x, residual, gain, 1e-5)
+            x = run(kernels.paged_attention, x, cache, batch, Scoring())
+            x = run(kernels.linear, x, out, None)
+            x, residual = run(kernels.add_norm, x, residual, gain, None, 1e-5)
             x = run(kernels.linear, run(kernels.gated_linear, x, gate_up), down, None)
         return x
 
