@@ -16,7 +16,8 @@ Role = Literal["prefill", "decode", "both"]
 State = Literal["ready", "draining", "stalled", "stopping"]
 FinishReason = Literal["stop", "length"]
 # busy: a queue is full. invalid: no worker like this one could serve it. lost: try elsewhere.
-ErrorKind = Literal["busy", "invalid", "lost"]
+# recalled: as a `Recall` asked.
+ErrorKind = Literal["busy", "invalid", "lost", "recalled"]
 # Waiting for blocks to receive into, waiting to be computed, being computed, waiting for KV.
 Stage = Literal["blocks", "queue", "compute", "transfer"]
 ChoiceIndex = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
@@ -36,6 +37,7 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     destination: Destination | None = None
     # The control address of a worker to ask for a cached prefix, before computing the rest.
     prefix_from: str | None = None
+    admitted: bool = False  # its request has been let in already, so a full queue takes it too
 
 
 class Lend(Struct, frozen=True, tag=True):
@@ -62,6 +64,12 @@ class Cancel(Struct, frozen=True, tag=True):
     choice: int | None = None  # None cancels the whole job
 
 
+class Recall(Struct, frozen=True, tag=True):
+    """End a job whose source has not been asked for anything yet. Any other goes on."""
+
+    job: int
+
+
 class Ping(Struct, frozen=True, tag=True):
     """Renews the lease on `jobs`. The client's other jobs are cancelled."""
 
@@ -71,9 +79,12 @@ class Ping(Struct, frozen=True, tag=True):
 class Drain(Struct, frozen=True, tag=True):
     """Say "draining" from now on, and exit when no job is left or the time for that is over."""
 
+    worker: str  # any other ignores it, such as a successor on the same port
+
 
 class SetRole(Struct, frozen=True, tag=True):
     role: Role
+    worker: str
 
 
 class Output(Struct, array_like=True, omit_defaults=True):
@@ -152,7 +163,9 @@ class Status(Struct, frozen=True, tag=True):
     unknown_jobs: list[int] = []  # named in the ping, but not held here
     role: Role | None = None  # newer than what Redis lists
     card: str | None = None  # the UUID of its first GPU
+    rows: int | None = None  # how many sequences it can run at once
+    queue: int = 0  # sequences that wait for a row, for blocks or for their turn
 
 
-ToWorker = Generate | Lend | Operate | Cancel | Ping | Drain | SetRole
+ToWorker = Generate | Lend | Operate | Cancel | Recall | Ping | Drain | SetRole
 FromWorker = Report | Status

@@ -20,6 +20,7 @@ from baton.proto.control import (
     Operate,
     Output,
     Ping,
+    Recall,
     Report,
     SetRole,
     Status,
@@ -90,8 +91,8 @@ class WorkerLink:
                 del self._listeners[job]
             self._send(Cancel(job, choice))
 
-    def command(self, message: Drain | SetRole) -> None:
-        """It may be lost. The status shows when it has taken effect."""
+    def command(self, message: Drain | SetRole | Recall) -> None:
+        """It may be lost, so repeat it until it has taken effect."""
         self._send(message)
 
     def close(self) -> None:

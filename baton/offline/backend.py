@@ -15,7 +15,7 @@ from baton.models.parallel import Shard
 from baton.proto.control import Generate, Output
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Logprob, SamplingParams
-from baton.services.router import ModelLimits, ServingError, Trace
+from baton.services.router import Admission, ModelLimits, ServingError, Trace
 
 # Nobody watches these tokens arrive, and text is made more quickly from many at once.
 READ_SECONDS = 0.05
@@ -35,7 +35,9 @@ class EngineBackend:
     def limits(self) -> ModelLimits:
         return ModelLimits(self.engine.model.context, self.engine.model.spec.vocab_size)
 
-    def generate(self, prompt: list[int], params: SamplingParams, n: int) -> "Job":
+    def generate(
+        self, prompt: list[int], params: SamplingParams, n: int, admission: Admission
+    ) -> "Job":
         choices = tuple(range(n))
         return Job(
             self, Generate(job=next(self._ids), prompt=prompt, params=params, choices=choices)

@@ -4,7 +4,7 @@ from typing import Protocol, Self
 
 from baton.proto.control import Output
 from baton.proto.sampling import Logprob, SamplingParams
-from baton.services.router import ModelLimits, Trace
+from baton.services.router import Admission, ModelLimits, Trace
 
 
 class Tokens(Protocol):
@@ -28,4 +28,6 @@ class Tokens(Protocol):
 class Backend(Protocol):
     def limits(self) -> ModelLimits: ...
 
-    def generate(self, prompt: list[int], params: SamplingParams, n: int) -> Tokens: ...
+    def generate(
+        self, prompt: list[int], params: SamplingParams, n: int, admission: Admission
+    ) -> Tokens: ...

@@ -9,6 +9,7 @@ from baton.proto.control import Output
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.gateway.backend import Backend, Tokens
 from baton.services.gateway.request import Beams
+from baton.services.router import Admission
 
 
 class _Beam(NamedTuple):
@@ -28,10 +29,11 @@ class BeamSearch:
         n: int,
         beams: Beams,
         stop_ids: frozenset[int],
+        admission: Admission,
     ) -> None:
         self._backend, self._prompt, self._params = backend, prompt, params
         self._n, self._beams, self._stop_ids = n, beams, stop_ids
-        self._done = False
+        self._admission, self._done = admission, False
         # Whichever of a beam's tokens end it, `width` others are then left to go on with.
         candidates = max(beams.width + len(stop_ids), params.logprobs or 0)
         self._step = SamplingParams(
@@ -43,7 +45,7 @@ class BeamSearch:
         )
         # The first step computes the prompt, so it stands for the search.
         first = replace(self._step, prompt_logprobs=params.prompt_logprobs)
-        self._first = backend.generate(prompt, first, 1)
+        self._first = backend.generate(prompt, first, 1, admission)
         self.trace = self._first.trace
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] | None = None
@@ -107,7 +109,10 @@ class BeamSearch:
         return finished
 
     async def _extend(self, beams: list[_Beam]) -> list[Logprob]:
-        steps = (self._backend.generate(self._prompt + b.tokens, self._step, 1) for b in beams)
+        steps = (
+            self._backend.generate(self._prompt + b.tokens, self._step, 1, self._admission)
+            for b in beams
+        )
         tasks = [asyncio.create_task(_top(step)) for step in steps]
         try:
             return await asyncio.gather(*tasks)

@@ -32,7 +32,7 @@ from baton.services.gateway.prompts import (
 from baton.services.gateway.request import Chat, Delta, Json, TextRequest, join_deltas
 from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
-from baton.services.router import ServingError, Trace
+from baton.services.router import Admission, ServingError, Trace
 from baton.services.settings import GatewaySettings, split_list
 
 # Prompts up to this size take about a millisecond, which is less than a busy loop's detour through
@@ -154,6 +154,7 @@ class Run:
         self._arrived = arrived
         self._seconds = {"tokenize": time.monotonic() - arrived}
         self._traces: list[Trace] = []
+        self._admission = Admission()
 
     def summary(self) -> Json:
         """Where it went and how long that took. Of several prompts, the route is the first's."""
@@ -220,8 +221,10 @@ class Run:
     def _generate(self, prompt: Prompt) -> Tokens:
         backend, n = self.pipeline.backend, self.request.sampling.n
         if beams := self.request.beams:
-            return BeamSearch(backend, prompt.tokens, prompt.params, n, beams, self._stop_ids)
-        return backend.generate(prompt.tokens, prompt.params, n)
+            return BeamSearch(
+                backend, prompt.tokens, prompt.params, n, beams, self._stop_ids, self._admission
+            )
+        return backend.generate(prompt.tokens, prompt.params, n, self._admission)
 
     def _choice(self, prompt: Prompt, index: int) -> Choice:
         tokenizer, sampling = self.pipeline.tokenizer, self.request.sampling

@@ -196,7 +196,10 @@ class PromptBuilder:
         request, room = self.request, self.limits.max_model_len - prompt_tokens
         asked = request.max_tokens
         if asked is None:
-            asked = min(room, request.default_max_tokens or self.defaults.max_new_tokens or room)
+            # More than the smallest context has room for would rule out the workers that have it.
+            least = prompt_tokens + max(request.sampling.min_tokens, 1)
+            rest = self.limits.smallest_context(least) - prompt_tokens
+            asked = min(rest, request.default_max_tokens or self.defaults.max_new_tokens or rest)
         # A worker makes at least one token. When none was asked for, it is dropped.
         needed = max(asked, 1)
         if needed > room:

@@ -187,6 +187,9 @@ class GenerateFormat:
             for each, logprob in zip(events, delta.logprobs, strict=True):
                 each["top_tokens"] = self._top(logprob)
         if delta.finish:
+            if not events:  # a failover has ended it, and every event must have a token
+                nothing = {"id": 0, "text": "", "logprob": 0.0, "special": True}
+                events.append({"index": delta.position, "token": nothing, "details": None})
             events[-1]["generated_text"] = "".join(self._texts)
             if self._asked.details:
                 length = {"input_length": self._run.prompt_tokens}

@@ -2,8 +2,17 @@
 
 from baton.services.router.errors import ServingError
 from baton.services.router.generation import Generation
+from baton.services.router.history import Admission
 from baton.services.router.member import WorkerView
 from baton.services.router.router import ModelLimits, Router
 from baton.services.router.trace import Trace
 
-__all__ = ["Generation", "ModelLimits", "Router", "ServingError", "Trace", "WorkerView"]
+__all__ = [
+    "Admission",
+    "Generation",
+    "ModelLimits",
+    "Router",
+    "ServingError",
+    "Trace",
+    "WorkerView",
+]

@@ -41,6 +41,7 @@ class Candidate:
     queued_tokens: int = 0
     sequences: int = 0
     free_tokens: int = 0  # room in the KV pool, counting blocks that are merely cached
+    has_free_row: bool = True  # and no queue for it
     prefill_rate: float = 0  # tokens a second; 0 if not known
     transfer_rate: float = 0  # of the KV that it sends
     refusals: int = 0  # of this job, by routes that this worker was part of

@@ -8,23 +8,22 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from baton.proto.control import Ended, Generate, Output
+from baton.proto.control import Ended, Generate, Output, Recall
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.directory import Match
 from baton.services.link import new_job_id
 from baton.services.router.costs import Demand
-from baton.services.router.dispatch import Booking, Dispatcher, History, Prefix
+from baton.services.router.dispatch import Booking, Dispatcher, Prefix
 from baton.services.router.errors import ServingError
+from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, Attempts, History
+from baton.services.router.member import Member
 from baton.services.router.trace import Trace
 
-# Bounded, so that a request that crashes its worker cannot go through the whole fleet.
-# An attempt that gave a good run of tokens was probably not what killed its worker.
-MAX_FRUITLESS_LOSSES = 3
-FRUITFUL_TOKENS = 32
-MAX_LOSSES = 8
+MAX_LOSSES = 8  # of one choice; it bounds the attempts at workers that lose jobs and live
 MAX_REFUSALS = 3
 MOVE_SECONDS = 5.0  # the longest that a stream pauses for a move
 MOVE_RETRY_SECONDS = 1.0
+WATCH_SECONDS = 0.1  # between two looks at the source of a job that has no token yet
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ class _Job:
 
     choices: list[int]  # less those that have moved away
     booking: Booking
-    history: History
+    attempts: Attempts
     start: int  # the output tokens that each of them had before it
     next_move: float = 0  # the earliest time to try one
 
@@ -59,7 +58,12 @@ class Generation:
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, prompt: list[int], params: SamplingParams, n: int
+        self,
+        dispatcher: Dispatcher,
+        prompt: list[int],
+        params: SamplingParams,
+        n: int,
+        admission: Admission,
     ) -> None:
         # Both are set before the first outputs are yielded.
         self.cached_tokens = 0
@@ -70,7 +74,7 @@ class Generation:
         self._dispatcher = dispatcher
         self._prompt = prompt
         self._params = params
-        self._prefix = Prefix()
+        self._prefix, self._history, self._admission = Prefix(), History(), admission
         self._open: dict[int, list[int]] = {choice: [] for choice in range(n)}  # tokens so far
         self._jobs: dict[int, _Job] = {}
         self._moves: dict[int, _Move] = {}  # by choice
@@ -82,7 +86,9 @@ class Generation:
         began = time.monotonic()
         if self._params.prompt_logprobs is None:  # those are computed whatever is cached
             self._prefix = await self._dispatcher.look_up(self._prompt, self._params.cache_salt)
-        self._submit(list(self._open), History())
+        self._history.admitted = self._admission.granted
+        self._submit(list(self._open), Attempts())
+        self._admission.granted = True
         self.trace.routing_seconds = time.monotonic() - began
         return self
 
@@ -125,29 +131,50 @@ class Generation:
             priority=self._params.priority,
         )
 
-    def _submit(self, choices: list[int], history: History) -> None:
+    def _submit(self, choices: list[int], attempts: Attempts) -> None:
         """Start a job for choices that all have the same output so far."""
-        booking = self._dispatcher.book(self._demand(choices), self._prefix, history)
+        history = self._history
+        at_risk = history.suspects.union(*(job.booking.at_risk for job in self._jobs.values()))
+        booking = self._dispatcher.book(
+            self._demand(choices), self._prefix, history, attempts.refused_by, at_risk
+        )
+        if history.suspects:
+            history.replacement = booking.worker.id
         if not self._started:
             self.trace.route = booking.route
-        self._send(choices, booking, history)
+        self._send(choices, booking, attempts)
 
-    def _send(self, choices: list[int], booking: Booking, history: History) -> int:
+    def _send(self, choices: list[int], booking: Booking, attempts: Attempts) -> int:
         output = self._open[choices[0]]
+        params = replace(self._params, max_tokens=len(output) + booking.new_tokens)
         request = Generate(
             job=new_job_id(),
             prompt=self._prompt,
-            params=replace(self._params, prompt_logprobs=None) if self._started else self._params,
+            params=replace(params, prompt_logprobs=None) if self._started else params,
+            admitted=self._history.admitted,
             output=output,
             choices=tuple(choices),
             source=booking.source.info.address if booking.route.source else None,
             prefix_from=booking.lender.info.address if booking.lender else None,
         )
-        self._jobs[request.job] = _Job(choices, booking, history, len(output))
+        self._jobs[request.job] = _Job(choices, booking, attempts, len(output))
         self.trace.note_workers(booking.route)
         booking.worker.link.submit(request, self._receive)
         booking.sent()
+        if booking.route.source:
+            asyncio.get_running_loop().call_later(WATCH_SECONDS, self._watch_source, request.job)
         return request.job
+
+    def _watch_source(self, job_id: int) -> None:
+        """Left alone, each queued job would wait for a lost source, and then do without one."""
+        if (job := self._jobs.get(job_id)) is None or not job.booking.prefilling:
+            return
+        if (source := job.booking.source).failed:
+            self._recover(Ended(job_id, "lost", "it is gone as the source"), culprit=source)
+            return
+        if source.draining:
+            job.booking.worker.link.command(Recall(job_id))
+        asyncio.get_running_loop().call_later(WATCH_SECONDS, self._watch_source, job_id)
 
     def _receive(self, message: Output | Ended) -> None:
         if isinstance(message, Ended):
@@ -187,10 +214,11 @@ class Generation:
         self._prefix.matches[job.booking.source.id] = Match(length, length)
         if not self._started:
             self._started, self.trace.route = True, job.booking.route
+            self._history.fingerprint = job.booking.worker.info.fingerprint
             self.cached_tokens = output.cached_tokens or 0
             self.prompt_logprobs = output.prompt_logprobs
 
-    def _recover(self, ended: Ended) -> None:
+    def _recover(self, ended: Ended, culprit: Member | None = None) -> None:
         """A job is over. Continue those of its choices that are not."""
         for choice, move in list(self._moves.items()):
             if ended.job == move.new_job:
@@ -199,6 +227,7 @@ class Generation:
             if ended.job == move.old_job:  # the new worker computes what it could not fetch
                 del self._moves[choice]
                 self._jobs[ended.job].choices.remove(choice)
+        at_risk = self._jobs[ended.job].booking.at_risk
         job = self._drop(ended.job)
         self._news.set()
         if not self._started:
@@ -212,13 +241,47 @@ class Generation:
         fresh = [choice for choice in choices if not self._open[choice]]
         groups = [[choice] for choice in choices if self._open[choice]]
         try:
-            history = _with_failure(job, ended, max(len(self._open[c]) for c in choices))
+            attempts = self._note_failure(job, ended, culprit or job.booking.worker, at_risk)
             for group in [fresh, *groups] if fresh else groups:
-                self._submit(group, history)
-            self.trace.failovers += ended.error != "busy"
+                if not self._end_if_outgrown(ended.job, group[0]):
+                    self._submit(group, attempts)
+            self.trace.failovers += ended.error not in ("busy", "recalled")
         except ServingError as error:
             self._error = error
             self._close()
+
+    def _note_failure(
+        self, job: _Job, ended: Ended, culprit: Member, at_risk: set[str]
+    ) -> Attempts:
+        """What the next job has behind it. Raises if there is to be none."""
+        history, attempts = self._history, job.attempts
+        if ended.error == "invalid":
+            raise ServingError("invalid", ended.message)
+        if ended.error == "busy":
+            if len(attempts.refused_by) + 1 == MAX_REFUSALS:
+                raise ServingError("busy", "the workers' queues are full")
+            return Attempts(attempts.losses, (*attempts.refused_by, job.booking.route))
+        history.admitted = True
+        if ended.error == "recalled":
+            return Attempts(attempts.losses)
+        _log.warning("worker %s lost a job: %s", culprit.id, ended.message or "it ended early")
+        history.lost_by.add(culprit.id)
+        history.suspects |= at_risk
+        if culprit is not job.booking.worker:  # which may have begun on the prompt by itself
+            history.replacement = job.booking.worker.id
+        if len(history.lost_by) >= MAX_WORKERS_AT_RISK or attempts.losses + 1 == MAX_LOSSES:
+            times = max(len(history.lost_by), attempts.losses + 1)
+            raise ServingError("unavailable", f"workers failed {times} times on this request")
+        return Attempts(attempts.losses + 1)
+
+    def _end_if_outgrown(self, job_id: int, choice: int) -> bool:
+        """A choice that fills the longest context left has reached its length."""
+        position, contexts = len(self._open[choice]), self._dispatcher.contexts()
+        if not position or not contexts or len(self._prompt) + position < contexts[-1]:
+            return False
+        del self._open[choice]
+        self._unread.append(Output(job_id, choice, position, [], "length"))
+        return True
 
     def _begin_move(self, job_id: int, choice: int) -> None:
         job, now = self._jobs[job_id], time.monotonic()
@@ -226,7 +289,7 @@ class Generation:
             return
         demand = self._demand([choice])
         if booking := self._dispatcher.book_move(demand, self._prefix, job.booking.worker):
-            new_job = self._send([choice], booking, job.history)
+            new_job = self._send([choice], booking, job.attempts)
             self._moves[choice] = _Move(job_id, new_job, now + MOVE_SECONDS)
         else:
             job.next_move = now + MOVE_RETRY_SECONDS
@@ -269,20 +332,3 @@ class Generation:
         self._open.clear()
         self._moves.clear()
         self._news.set()
-
-
-def _with_failure(job: _Job, ended: Ended, reached: int) -> History:
-    """The history for the next attempt. Raises if there is to be none."""
-    history, route = job.history, job.booking.route
-    if ended.error == "invalid":
-        raise ServingError("invalid", ended.message)
-    if ended.error == "busy":
-        if len(history.refused_by) + 1 == MAX_REFUSALS:
-            raise ServingError("busy", "the workers' queues are full")
-        return History(history.lost_by, (*history.refused_by, route), history.fruitless)
-    _log.warning("worker %s lost a job: %s", route.worker, ended.message or "it ended early")
-    lost_by = (*history.lost_by, route.worker)
-    fruitless = 0 if reached - job.start >= FRUITFUL_TOKENS else history.fruitless + 1
-    if fruitless == MAX_FRUITLESS_LOSSES or len(lost_by) == MAX_LOSSES:
-        raise ServingError("unavailable", f"workers failed {len(lost_by)} times on this request")
-    return History(lost_by, (), fruitless)

@@ -1,6 +1,7 @@
 """One worker as a gateway knows it: its last status, and what has been sent there since."""
 
 import asyncio
+import math
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
@@ -101,6 +102,11 @@ class Member:
     def gone(self) -> bool:
         return self.link.silent or self.status is not self.link.status
 
+    @property
+    def failed(self) -> bool:
+        """It will finish no job that it holds."""
+        return self.gone or not (self.alive or self.draining)
+
     def view(self) -> WorkerView:
         status = self.status
         if status is not None and not self.link.silent:
@@ -116,13 +122,16 @@ class Member:
         own, others, load = self._own, self._others, self._load
         on_device = self.on_device(chain, listed)
         pool_tokens = load.blocks_total * self.info.block_size
+        sequences, status = own.sequences + others.sequences, self._counted
+        full = status is not None and (status.queue > 0 or sequences >= (status.rows or math.inf))
         return Candidate(
             info=self.info,
             on_device=on_device,
             cached_tokens=max(listed.tokens, on_device),
             coming_tokens=self.coming.tokens_of(chain),
             queued_tokens=own.queued_tokens + others.queued_tokens,
-            sequences=own.sequences + others.sequences,
+            sequences=sequences,
+            has_free_row=not full,
             free_tokens=pool_tokens - own.held_tokens - others.held_tokens,
             prefill_rate=load.prefill_rate,
             transfer_rate=load.transfer_rate,

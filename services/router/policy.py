@@ -41,9 +41,9 @@ class Policy:
 
     def choose(self, demand: Demand, candidates: Sequence[Candidate]) -> Route | None:
         """The cheapest route, or None if no context is long enough."""
-        length = demand.tokens + demand.new_tokens
-        able = [each for each in candidates if length <= each.info.max_model_len]
-        if not able:
+        # A source draws one token. Only the worker that streams needs room for them all.
+        able = [each for each in candidates if demand.tokens < each.info.max_model_len]
+        if not any(_holds_all(each, demand) for each in able):
             return None
         # Ties go to the worker that has waited longest for a job.
         turns = {name: turn for turn, name in enumerate(self._recent)}
@@ -79,7 +79,8 @@ class Policy:
     ) -> Iterator[tuple[Candidate, Prefill]]:
         """The pairs of a decoding worker and a prefill that are worth comparing."""
         prefills = {c.info.id: costs.prefill(c) for c in able if c.info.role != "decode"}
-        decoders = [each for each in able if each.info.role == "decode"]
+        streamers = [each for each in able if _holds_all(each, demand)]
+        decoders = [each for each in streamers if each.info.role == "decode"]
         sources: dict[str, Prefill] = {}  # the best for each fingerprint
         for each in sorted(prefills.values(), key=self._source_rank):
             sources.setdefault(each.worker.info.fingerprint, each)
@@ -93,14 +94,14 @@ class Policy:
             if worker.info.fingerprint not in sources:
                 yield worker, costs.prefill(worker)
 
-        for worker in [each for each in able if each.info.role == "both"]:
+        for worker in [each for each in streamers if each.info.role == "both"]:
             yield worker, prefills[worker.info.id]
             source = sources[worker.info.fingerprint]
             helped = not decoders and source.worker.info.role == "prefill"
             if helped and not self._is_short(demand, worker):
                 yield worker, source
-        if all(each.info.role == "prefill" for each in able):
-            yield from ((each.worker, each) for each in prefills.values())
+        if all(each.info.role == "prefill" for each in streamers):
+            yield from ((each, prefills[each.info.id]) for each in streamers)
 
     def _reason(self, demand: Demand, prefill: Prefill) -> Reason:
         if self._routing != "ttft":
@@ -144,13 +145,18 @@ def choose_refuge(demand: Demand, old: WorkerInfo, candidates: Sequence[Candidat
         each
         for each in candidates
         if each.info.fingerprint == old.fingerprint
-        and each.info.max_model_len >= demand.tokens + demand.new_tokens
+        and each.has_free_row
+        and _holds_all(each, demand)
         and each.free_tokens >= demand.tokens + GROWTH_BLOCKS * each.info.block_size
     ]
     if not fitting:
         return None
     best = min(fitting, key=lambda each: (each.info.role == "prefill", each.sequences))
     return Route(best.info.id, None, old.id, "drain")
+
+
+def _holds_all(worker: Candidate, demand: Demand) -> bool:
+    return demand.tokens + demand.new_tokens <= worker.info.max_model_len
 
 
 def _clearly_quicker(local: Prefill, remote: Prefill) -> bool:

@@ -13,6 +13,7 @@ from baton.services.router.dispatch import Dispatcher
 from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.generation import Generation
+from baton.services.router.history import Admission
 from baton.services.router.member import WorkerView
 from baton.services.router.policy import Policy
 from baton.services.settings import ClusterSettings, Routing
@@ -26,6 +27,12 @@ RESEND_SECONDS = 0.1
 class ModelLimits:
     max_model_len: int
     vocab_size: int
+    shorter_contexts: tuple[int, ...] = ()  # of other live workers
+
+    def smallest_context(self, tokens: int) -> int:
+        """Of those that hold so many tokens; failing that, the longest."""
+        holding = [context for context in self.shorter_contexts if context >= tokens]
+        return min(holding, default=self.max_model_len)
 
 
 class Router:
@@ -75,21 +82,26 @@ class Router:
         if not infos:
             raise ServingError("unavailable", "no worker is available")
         longest = max(infos, key=lambda info: info.max_model_len)
-        return ModelLimits(longest.max_model_len, longest.vocab_size)
+        shorter = {info.max_model_len for info in infos} - {longest.max_model_len}
+        return ModelLimits(longest.max_model_len, longest.vocab_size, tuple(sorted(shorter)))
 
     def workers(self) -> list[WorkerView]:
         return [member.view() for _, member in sorted(self._fleet.members.items())]
 
-    def generate(self, prompt: list[int], params: SamplingParams, n: int) -> Generation:
-        return Generation(self._dispatcher, prompt, params, n)
+    def generate(
+        self, prompt: list[int], params: SamplingParams, n: int, admission: Admission | None = None
+    ) -> Generation:
+        return Generation(self._dispatcher, prompt, params, n, admission or Admission())
 
     async def drain(self, worker_id: str) -> None:
         """Returns when the worker has begun to drain. Raises KeyError for an unknown id."""
-        await self._command(worker_id, Drain(), lambda s: s.state in ("draining", "stopping"))
+        await self._command(
+            worker_id, Drain(worker_id), lambda s: s.state in ("draining", "stopping")
+        )
 
     async def set_role(self, worker_id: str, role: Role) -> None:
         """Returns when the worker has the role. Raises KeyError for an unknown id."""
-        await self._command(worker_id, SetRole(role), lambda status: status.role == role)
+        await self._command(worker_id, SetRole(role, worker_id), lambda status: status.role == role)
 
     async def operate(self, worker_id: str, chore: Chore) -> str:
         """Returns the worker's message when it is done. Raises KeyError for an unknown id."""

@@ -21,6 +21,7 @@ from baton.proto.control import (
     Lend,
     Operate,
     Ping,
+    Recall,
     Report,
     SetRole,
     Status,
@@ -32,7 +33,7 @@ from baton.services.link import QUEUED_MESSAGES
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
 
-ToEngine = Generate | Lend | Operate | Cancel | Drain | SetRole
+ToEngine = Generate | Lend | Operate | Cancel | Recall | Drain | SetRole
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToWorker] = Decoder(ToWorker)
@@ -121,7 +122,10 @@ class ControlServer:
             self._owners[message.job] = name
             client.jobs.add(message.job)
             self._submit(message)
-        elif not isinstance(message, Cancel) or message.job in client.jobs:
+        elif isinstance(message, Drain | SetRole):
+            if message.worker == self._status().worker:
+                self._submit(message)
+        elif message.job in client.jobs:
             self._submit(message)
 
     async def _expire(self) -> None:

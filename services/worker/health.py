@@ -17,12 +17,18 @@ class Health:
     """The engine's thread writes it, and the network's reads `status`."""
 
     def __init__(
-        self, name: str, role: Role, card: str | None, step_tokens: int, drain_timeout: float
+        self,
+        name: str,
+        role: Role,
+        card: str | None,
+        step_tokens: int,
+        drain_timeout: float,
+        rows: int | None = None,
     ) -> None:
         self._name, self._role, self._card = name, role, card
         self._step_tokens, self._drain_timeout = step_tokens, drain_timeout
         self._drain_deadline: float | None = None
-        self._load = Load()
+        self._load, self._rows, self._queue = Load(), rows, 0
         self.updated = self._last_busy = time.monotonic()
 
     def status(self) -> Status:
@@ -30,10 +36,18 @@ class Health:
         state: State = "ready" if self._drain_deadline is None else "draining"
         if time.monotonic() - self.updated > max(STALL_STEPS * longest_step, LEAST_STALL_SECONDS):
             state = "stalled"
-        return Status(self._name, state, self._load, role=self._role, card=self._card)
+        return Status(
+            self._name,
+            state,
+            self._load,
+            role=self._role,
+            card=self._card,
+            rows=self._rows,
+            queue=self._queue,
+        )
 
-    def update(self, load: Load, busy: bool) -> None:
-        self._load, self.updated = load, time.monotonic()
+    def update(self, load: Load, busy: bool, queue: int = 0) -> None:
+        self._load, self._queue, self.updated = load, queue, time.monotonic()
         if busy:
             self._last_busy = self.updated
 

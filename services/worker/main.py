@@ -19,7 +19,8 @@ from baton.proto.control import Drain, Role
 from baton.proto.directory import WorkerInfo
 from baton.services.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import advertised_host, listen
-from baton.services.worker.control import control_socket
+from baton.services.worker.control import ToEngine, control_socket
+from baton.services.worker.deadline import DrainDeadline
 from baton.services.worker.health import Health
 
 # The other threads wait this long for the interpreter while the engine's computes in Python.
@@ -83,6 +84,7 @@ def run_worker(
             ranks.model.runner.rank.card,
             ranks.model.budget.tokens,
             cluster.drain_timeout,
+            ranks.model.rows,
         )
         worker = Worker(
             health,
@@ -98,14 +100,21 @@ def run_worker(
         sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # or each full collection would walk all of torch, and hold up a step
-        network.start(worker.submit, health.status)
+        deadline = DrainDeadline(cluster.drain_timeout)
+
+        def submit(message: ToEngine) -> None:
+            if isinstance(message, Drain):
+                deadline.start()
+            worker.submit(message)
+
+        network.start(submit, health.status)
         if probes:
             probes.watch(info, health.status)
         _log.info("worker %s is ready at %s", info.id, address)
 
         def drain(*_: object) -> None:
             signal.signal(signal.SIGTERM, _stop)
-            inbox.put(Drain())
+            inbox.put(Drain(info.id))
 
         with contextlib.suppress(SystemExit):
             signal.signal(signal.SIGTERM, drain)

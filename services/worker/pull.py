@@ -45,13 +45,13 @@ class Pull(ABC):
 
     def __init__(self, worker: "Worker", seq: Sequence, source: str, end: int) -> None:
         self._worker, self._seq, self.source, self._end = worker, seq, source, end
-        self._attempt = new_job_id()
+        self._attempt, self.begun = new_job_id(), False
         self._arrived_by_rank: dict[int, int] = {}
         self._deadline: float | None = None  # once the source has said that it sent everything
 
     def begin(self) -> None:
         seq, worker = self._seq, self._worker
-        worker.pulls[self._attempt] = self
+        worker.pulls[self._attempt], self.begun = self, True
         blocks = seq.blocks[seq.computed // worker.engine.pool.block_size :]
         worker.tell_ranks(Expect(self._attempt, seq.computed, self._end, blocks))
         self._arrived_by_rank[0] = seq.computed  # this process's own rank need not confirm it
@@ -137,7 +137,7 @@ class HandOver(Pull):
         elif reply.error == "busy":
             self._worker.end(self._job, "busy", reply.message)
         elif reply.error or not self._has_tokens:
-            self._fail(reply.message or "it ended without a token")
+            self._fail(_reason(reply) or "it ended without a token")
         else:
             self._await_rest()
 
@@ -186,7 +186,7 @@ class Borrow(Pull):
 
     def note_reply(self, reply: Output | Ended) -> None:
         if isinstance(reply, Output) or reply.error:
-            self._fail(reply.message if isinstance(reply, Ended) else "it sent a token")
+            self._fail(_reason(reply) if isinstance(reply, Ended) else "it sent a token")
             return
         self._promised = min(reply.sent_tokens, self._end)
         self._await_rest()
@@ -203,3 +203,8 @@ class Borrow(Pull):
         self._worker.borrowed_tokens += self._arrived - self._seq.computed
         self._seq.cached_tokens = self._arrived
         self._worker.engine.roster.stop_receiving(self._seq, self._arrived, None)
+
+
+def _reason(ended: Ended) -> str:
+    """For the log. What is wrong with a request may quote it, as a grammar's error does."""
+    return "invalid" if ended.error == "invalid" else ended.message

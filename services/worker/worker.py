@@ -5,6 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
+from msgspec.structs import replace
+
 from baton.engine.engine import Engine
 from baton.engine.guidance.guide import Guide
 from baton.engine.guidance.guides import Guides, needs_guide
@@ -20,6 +22,7 @@ from baton.proto.control import (
     Lend,
     Operate,
     Output,
+    Recall,
     Report,
     SetRole,
 )
@@ -55,6 +58,7 @@ class Job:
     pull: Pull | None = None
     push: Push | None = None
     ending: Ended | None = None  # said when its KV is no longer being sent
+    goes_on: bool = False  # at its destination, beyond the end of this worker's context
 
 
 class Worker:
@@ -131,6 +135,8 @@ class Worker:
             if output.choice not in job.open:  # cancelled before it had a sequence of its own
                 self._stop_closed_choices(job)
                 continue
+            if job.goes_on and output.finish == "length":
+                output.finish = None
             self._report.outputs.append(output)
             if output.finish or job.push:
                 job.open.remove(output.choice)
@@ -160,6 +166,8 @@ class Worker:
                 if not job.open:
                     self.end(job, "lost" if news.choice is None else None, "it was cancelled")
                 self._stop_closed_choices(job)
+            case Recall() if (job := self._jobs.get(news.job)) and job.pull and not job.pull.begun:
+                self.end(job, "recalled")
             case Output() | Ended() if pull := self.pulls.get(news.job):
                 pull.note_reply(news)
             case Arrived():
@@ -197,10 +205,15 @@ class Worker:
 
     def _accept(self, request: Generate, arrived: float) -> None:
         # A stream that has begun is never refused: it is only going on from another worker.
-        if not request.output and self.engine.roster.queued + self._compiling >= self._max_waiting:
+        refusable = not (request.admitted or request.output)
+        if refusable and self.engine.roster.queued + self._compiling >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices))
+        room = self.engine.model.context - len(request.prompt)
+        if request.destination and len(request.output) < room < request.params.max_tokens:
+            job.goes_on = True  # only one token is drawn here
+            request = replace(request, params=replace(request.params, max_tokens=room))
         seq = self.engine.sequence_for(request)
         seq.stage_start = arrived
         if request.destination:
@@ -272,7 +285,8 @@ class Worker:
         load.kv_bytes_received, load.dropped_frames = self._bytes_received, self._dropped_frames
         load.transfer_rate, load.kv_routes = self.transfer_rate.value, self.kv_routes
         load.borrowed_tokens = self.borrowed_tokens
-        self._health.update(load, busy=bool(self._jobs))
+        queue = load.waiting - len(self.engine.roster.receiving)
+        self._health.update(load, busy=bool(self._jobs), queue=queue)
 
     def _pass_on_if_blocked(self) -> None:
         """A quarantine has no deadline, so a request that only lacks its blocks goes elsewhere."""

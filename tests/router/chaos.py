@@ -107,3 +107,9 @@ def assert_nothing_leaked(cluster):
 
 def continued_jobs(cluster):
     return cluster.gateway.log().count("lost a job")
+
+
+def migrations(cluster):
+    lines = cluster.http.get("/metrics").text.splitlines()
+    (line,) = (each for each in lines if each.startswith("baton:migrations_total"))
+    return round(float(line.split()[-1]))

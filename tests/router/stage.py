@@ -36,9 +36,9 @@ class Stage(contextlib.AsyncExitStack):
             await eventually(lambda: self.states().get(name), "ready")
         return puppet
 
-    async def generate(self, prompt=PROMPT, n=1, max_tokens=10, **fields):
+    async def generate(self, prompt=PROMPT, n=1, max_tokens=10, admission=None, **fields):
         params = SamplingParams(max_tokens=max_tokens, **fields)
-        return await self.enter_async_context(self.router.generate(prompt, params, n))
+        return await self.enter_async_context(self.router.generate(prompt, params, n, admission))
 
     def states(self):
         return {view.info.id: view.state for view in self.router.workers()}

@@ -15,6 +15,7 @@ from baton.proto.control import (
     Load,
     Output,
     Ping,
+    Recall,
     Report,
     SetRole,
     Status,
@@ -58,7 +59,9 @@ async def eventually(read, expected=True, seconds=15):
 class Puppet:
     """Speaks the control protocol on a real socket. It answers pings, and nothing else unasked."""
 
-    def __init__(self, redis_url, name, role, address="tcp://127.0.0.1:*", load=None, **fields):
+    def __init__(
+        self, redis_url, name, role, address="tcp://127.0.0.1:*", load=None, capacity=None, **fields
+    ):
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
         self._socket.linger = 0
         self._socket.bind(address)
@@ -68,7 +71,8 @@ class Puppet:
         self.state, self.role = "ready", role
         self.mute = False
         self.refusal = None  # an error kind with which to end every new job
-        self.requests, self.cancels = [], []
+        self.requests, self.cancels, self.recalls = [], [], []
+        self._capacity = capacity or {}  # fields of its status
         self.clients = {}  # of the jobs that it holds
         self._taken = 0
 
@@ -105,11 +109,15 @@ class Puppet:
             message = decoder.decode(frame)
             if isinstance(message, Ping):
                 unknown = [job for job in message.jobs if job not in self.clients]
-                status = Status(self.info.id, self.state, self.load, unknown, self.role)
+                status = Status(
+                    self.info.id, self.state, self.load, unknown, self.role, **self._capacity
+                )
                 if not self.mute:
                     await self._socket.send_multipart([client, encode(status)])
             elif isinstance(message, Cancel):
                 self.cancels.append(message)
+            elif isinstance(message, Recall):
+                self.recalls.append(message.job)
             elif isinstance(message, Drain):
                 self.state = "draining"
             elif isinstance(message, SetRole):

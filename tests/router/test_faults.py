@@ -99,18 +99,20 @@ def run_rounds(cluster, rng, rounds, size):
     """A round is a list of (fault, the role of its victim), all of which strike at once."""
     requests = chaos.mixed_requests(rng, size * len(rounds))
     expected, before = chaos.answers(cluster, requests), chaos.continued_jobs(cluster)
-    actual = []
+    actual, moved_before = [], chaos.migrations(cluster)
     for number, faults in enumerate(rounds):
         replenish(cluster)
         victims = {role: rng.choice(living(cluster, role)) for role in ("prefill", "decode")}
         strike = together([fault(cluster, victims.get(role), rng) for fault, role in faults])
         actual += chaos.answers(cluster, requests[number * size : (number + 1) * size], strike)
         print(*(f"{fault.__name__} {role or ''}".strip() for fault, role in faults), sep=" + ")
+        chaos.assert_nothing_leaked(cluster)  # now, as a later round may replace the worker
     ties = chaos.count_near_ties(cluster.model, requests, expected, actual)
-    chaos.assert_nothing_leaked(cluster)
     continued = chaos.continued_jobs(cluster) - before
-    print(f"{len(actual)} requests, {continued} jobs continued elsewhere, {ties} near-ties")
+    moved = chaos.migrations(cluster) - moved_before
+    print(f"{len(actual)} requests, {continued} failovers, {moved} moves, {ties} near-ties")
     assert continued
+    assert moved
 
 
 def test_the_check_excuses_only_near_ties(cluster):
@@ -169,7 +171,11 @@ def test_a_rolling_restart_under_load_fails_nothing(cluster):
 
 
 def test_short_chaos(cluster):
-    rounds = [[(freeze, "decode"), (restart_redis, None)], [(kill, "prefill"), (kill, "decode")]]
+    rounds = [
+        [(freeze, "decode"), (restart_redis, None)],
+        [(drain, "decode"), (change_role, "prefill")],
+        [(kill, "prefill"), (kill, "decode")],
+    ]
     run_rounds(cluster, random.Random(0), rounds, 12)
     wait_for(lambda: sum(row["state"] == "ready" for row in cluster.workers()) == 2)
 

@@ -81,7 +81,14 @@ async def test_stopping_a_moving_choice_cancels_it_at_both_ends(stage):
 
 
 @pytest.mark.parametrize(
-    "unfit", [{"fingerprint": "other"}, {"max_model_len": 329}, {"load": Load(blocks_total=21)}]
+    "unfit",
+    [
+        {"fingerprint": "other"},
+        {"max_model_len": 329},
+        {"load": Load(blocks_total=21)},
+        {"load": Load(blocks_total=999, running=4), "capacity": {"rows": 4}},
+        {"capacity": {"rows": 4, "queue": 1}},
+    ],
 )
 async def test_what_fits_nowhere_finishes_in_place(stage, unfit):
     generation, old, request, new = await draining(stage, **unfit)

@@ -169,7 +169,8 @@ def test_only_workers_with_equal_fingerprints_are_paired():
 def test_a_worker_whose_context_is_too_short_is_left_out():
     assert route(worker("p"), worker("d", max_model_len=1100)) == Route("d", "p")
     assert route(worker("p"), worker("d", max_model_len=1099)) == Route("p")
-    assert route(worker("p", max_model_len=1099), worker("d")) == Route("d")
+    assert route(worker("p", max_model_len=1001), worker("d")) == Route("d", "p")
+    assert route(worker("p", max_model_len=1000), worker("d")) == Route("d")
     assert route(worker("d", max_model_len=1099)) is None
 
 
@@ -184,7 +185,7 @@ fleets = st.lists(
         {
             "role": st.sampled_from("pdb"),
             "fingerprint": st.sampled_from("xy"),
-            "max_model_len": st.sampled_from([1050, 2000]),
+            "max_model_len": st.sampled_from([1000, 1050, 2000]),
             "cached_tokens": st.integers(0, 1000),
             "prefill_rate": st.sampled_from([0, 100, 1e5]),
             "transfer_rate": st.sampled_from([0, 100, 1e7]),
@@ -211,7 +212,8 @@ def test_any_fleet_that_can_serve_a_job_gets_a_route_that_works(fleet, new_token
     assert (chosen is not None) == bool(able)
     if chosen is not None:
         computing = chosen.source or chosen.worker
-        assert {chosen.worker, computing} <= able
+        assert chosen.worker in able
+        assert infos[computing].max_model_len > 1000
         assert chosen.source != chosen.worker
         assert chosen.lender != computing
         involved = chosen.worker, computing, chosen.lender or computing

@@ -9,13 +9,9 @@ from redis import Redis
 from baton.proto.control import Cancel, Load, Status
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.directory import Directory, Match, publisher
-from baton.services.router import ModelLimits, ServingError, member
-from baton.services.router.generation import (
-    FRUITFUL_TOKENS,
-    MAX_FRUITLESS_LOSSES,
-    MAX_LOSSES,
-    MAX_REFUSALS,
-)
+from baton.services.router import Admission, ModelLimits, ServingError, member
+from baton.services.router.generation import MAX_LOSSES, MAX_REFUSALS
+from baton.services.router.history import MAX_WORKERS_AT_RISK
 from tests.router.stage import PROMPT, failure, read_all
 from tests.router.support import chain, eventually
 
@@ -130,7 +126,7 @@ async def test_a_busy_worker_is_passed_over_and_asked_only_once(stage):
     ("refusal", "kind", "attempts"),
     [
         ("busy", "busy", MAX_REFUSALS),
-        ("lost", "unavailable", MAX_FRUITLESS_LOSSES),
+        ("lost", "unavailable", MAX_WORKERS_AT_RISK),
         ("invalid", "invalid", 1),
     ],
 )
@@ -144,12 +140,12 @@ async def test_attempts_are_bounded(stage, refusal, kind, attempts):
     )
 
 
-async def test_a_request_that_advances_survives_more_losses_but_not_any_number(stage):
+async def test_a_worker_that_loses_a_job_and_lives_is_not_tried_for_ever(stage):
     worker = await stage.add("w", "both")
     generation = await stage.generate(max_tokens=1000)
     for _ in range(MAX_LOSSES):
         request = await worker.next_request()
-        await worker.emit(request, len(request.output), [1] * FRUITFUL_TOKENS)
+        await worker.emit(request, len(request.output), [1])
         await worker.end(request, "lost")
     assert (await failure(generation)).kind == "unavailable"
     assert len(worker.requests) == MAX_LOSSES
@@ -257,7 +253,7 @@ async def test_readiness_waits_for_the_initial_workers_only_once(stage):
     await stage.add("short", "prefill", max_model_len=100)
     assert not stage.router.ready
     long = await stage.add("long", "decode", max_model_len=200)
-    assert (stage.router.ready, stage.router.limits()) == (True, ModelLimits(200, 1000))
+    assert (stage.router.ready, stage.router.limits()) == (True, ModelLimits(200, 1000, (100,)))
     long.state = "stopping"
     await eventually(stage.states, {"short": "ready", "long": "stopping"})
     assert (stage.router.ready, stage.router.limits()) == (True, ModelLimits(100, 1000))
@@ -339,7 +335,7 @@ async def test_a_new_role_counts_before_redis_lists_it(stage):
 async def test_a_standing_queue_refuses_newcomers_but_no_urgent_or_begun_request(stage):
     await stage.start(max_queue_seconds=1)
     worker = await stage.add("w", "both")
-    await stage.generate()
+    await stage.generate(admission=(admission := Admission()))
     begun = await worker.next_request()
     await worker.emit(begun, 0, [1])
     for _ in range(20):
@@ -350,6 +346,8 @@ async def test_a_standing_queue_refuses_newcomers_but_no_urgent_or_begun_request
     await stage.generate(priority=-1)
     await worker.end(begun, "lost")
     await eventually(lambda: (len(worker.requests), worker.requests[-1].output), (23, [1]))
+    await stage.generate(admission=admission)
+    await eventually(lambda: [r.admitted for r in worker.requests], [False] * 22 + [True] * 2)
 
     other = await stage.add("other", "both")
     other.load = Load(blocks_total=10_000, running=99)

@@ -1,0 +1,36 @@
+"""Ends a draining worker whose engine is stuck, and so cannot keep --drain-timeout itself."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+
+GRACE_SECONDS = 3.0  # for an engine that works to end its step and leave Redis
+
+_log = logging.getLogger(__name__)
+
+
+class DrainDeadline:
+    """Make it in the main thread. Its time runs from SIGTERM, or from `start`."""
+
+    def __init__(self, drain_timeout: float) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        self._started = False
+        # A signal's handler waits for the main thread, but its number is written here at once.
+        signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        threading.Thread(target=self._enforce, args=[drain_timeout], daemon=True).start()
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._writer.send(bytes([signal.SIGTERM]))
+
+    def _enforce(self, drain_timeout: float) -> None:
+        while signal.SIGTERM not in self._reader.recv(64):
+            pass
+        time.sleep(drain_timeout + GRACE_SECONDS)
+        _log.error("the engine has not stopped within --drain-timeout, so this worker ends")
+        os._exit(1)

@@ -1,0 +1,96 @@
+"""Where lost jobs go, and how many workers one request can cost, with scripted workers."""
+
+import asyncio
+
+import pytest
+
+from baton.proto.control import Cancel, Load
+from tests.router.stage import PROMPT, failure, read_all
+from tests.router.support import eventually
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_all_choices_of_a_lost_job_go_to_one_replacement_each_time(stage):
+    first = await stage.add("first", "both")
+    generation = await stage.generate(n=6)
+    others = [await stage.add(f"w{n}", "both") for n in range(5)]
+    request = await first.next_request()
+    for choice in range(6):
+        await first.emit(request, 0, [choice], choice)
+    first.mute = True
+    for expected in ([0, 0, 0, 0, 6], [0, 0, 0, 6, 6]):
+        await eventually(lambda: sorted(len(worker.requests) for worker in others), expected)
+        for worker in others:
+            worker.mute = bool(worker.requests)
+    assert (await failure(generation)).kind == "unavailable"
+    assert list(stage.states().values()).count("ready") == 3
+
+
+@pytest.mark.parametrize("first_to_die", ["source", "worker"])
+async def test_a_prompt_that_kills_whoever_gets_it_leaves_one_of_four(stage, first_to_die):
+    roles = {"p1": "prefill", "p2": "prefill", "d1": "decode", "d2": "decode"}
+    fleet = [await stage.add(name, role) for name, role in roles.items()]
+    by_address = {worker.info.address: worker for worker in fleet}
+
+    async def poison(worker):
+        while True:
+            source = by_address.get((await worker.next_request()).source, worker)
+            for victim in (source, worker) if first_to_die == "source" else (worker, source):
+                victim.mute = True
+                await asyncio.sleep(0.25)
+
+    tasks = [asyncio.create_task(poison(worker)) for worker in fleet]
+    assert (await failure(await stage.generate())).kind == "unavailable"
+    for task in tasks:
+        task.cancel()
+    assert sum(worker.mute for worker in fleet) == 3
+
+
+@pytest.mark.parametrize("fault", ["mute", "stalled", "draining"])
+async def test_a_queued_job_gets_another_source(stage, fault):
+    old, decode = await stage.add("old", "prefill"), await stage.add("d", "decode")
+    generation = await stage.generate()
+    new = await stage.add("new", "prefill")
+    request = await decode.next_request()
+    if fault == "mute":
+        old.mute = True
+    else:
+        old.state = fault
+    if fault == "draining":  # only the worker knows whether it has begun to fetch
+        await eventually(lambda: request.job in decode.recalls)
+        assert decode.cancels == []
+        await decode.end(request, "recalled")
+    retry = await decode.next_request()
+    assert retry.source == new.info.address
+    assert decode.cancels == ([] if fault == "draining" else [Cancel(request.job)])
+    await decode.emit(retry, 0, [1], finish="stop")
+    assert await read_all(generation) == {0: [1]}
+    assert generation.trace.failovers == (fault != "draining")
+
+
+async def test_a_stream_keeps_its_weights_while_any_worker_has_them(stage):
+    first = await stage.add("first", "both")
+    await stage.generate()
+    other = await stage.add("other", "both", fingerprint="other")
+    same = await stage.add("same", "both", load=Load(blocks_total=10_000, running=99))
+    request = await first.next_request()
+    await first.emit(request, 0, [1])
+    await first.end(request, "lost")
+    await same.end(await same.next_request(), "lost")
+    assert (await other.next_request()).output == [1]
+
+
+async def test_with_no_context_long_enough_left_the_answers_end_early(stage):
+    long = await stage.add("long", "both")
+    short = await stage.add("short", "both", max_model_len=len(PROMPT) + 3)
+    generation = await stage.generate(n=2)
+    request = await long.next_request()
+    await long.emit(request, 0, [1])
+    await long.emit(request, 0, [1, 2, 3], choice=1)
+    long.mute = True
+    retry = await short.next_request()
+    assert (retry.choices, retry.params.max_tokens) == ((0,), 3)
+    await short.emit(retry, 1, [2, 3], finish="length")
+    ends = [(o.choice, o.position, o.finish) async for each in generation for o in each if o.finish]
+    assert ends == [(1, 3, "length"), (0, 1, "length")]
