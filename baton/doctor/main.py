@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import sys
 from collections.abc import AsyncIterator
 
@@ -36,7 +37,7 @@ async def _examine(cluster: ClusterSettings) -> AsyncIterator[Finding]:
     for finding in check_host():
         yield finding
     try:
-        secret = cluster.secret()
+        secret = _existing_secret(cluster)
     except SetupError as error:
         yield Finding("secret", str(error), "Give this command the secret that the services have.")
         return
@@ -72,6 +73,14 @@ async def _examine(cluster: ClusterSettings) -> AsyncIterator[Finding]:
                 ready.append(Reached(info, link))
         for sender, receiver in itertools.permutations(ready, 2):
             yield await check_pair(sender, receiver)
+
+
+def _existing_secret(cluster: ClusterSettings) -> str | None:
+    """A service would make a missing file."""
+    path = cluster.cluster_secret_file
+    if cluster.cluster_secret is None and path is not None and not os.path.exists(path):
+        raise SetupError(f"there is no --cluster-secret-file {path}")
+    return cluster.secret()
 
 
 async def _listed_workers(cluster: ClusterSettings) -> list[WorkerInfo]:

@@ -23,6 +23,13 @@ class Reached(NamedTuple):
     link: WorkerLink
 
 
+class _Trial(NamedTuple):
+    scores: list[float]
+    # A source's first token is passed on while the transfer lasts. One that comes after the end of
+    # that stage was drawn by the receiver, which had given up.
+    gave_up: bool
+
+
 class _JobError(Exception):
     pass
 
@@ -33,34 +40,45 @@ async def check_pair(sender: Reached, receiver: Reached) -> Finding:
         return Finding(subject, "their weights or KV types differ, so no KV moves between them")
     length = min(PROMPT_TOKENS, sender.info.max_model_len // 2, receiver.info.max_model_len // 2)
     prompt = random.choices(range(receiver.info.vocab_size), k=length)
+    received = _bytes_received(receiver.link)
     try:
-        moved = await _scores(receiver.link, prompt, source=sender.info.address)
-        computed = await _scores(receiver.link, prompt, source=None)
+        moved = await _run(receiver.link, prompt, source=sender.info.address)
+        computed = await _run(receiver.link, prompt, source=None)
     except _JobError as error:
         return Finding(subject, f"the trial failed: {error}", "Try again, and read both logs.")
-    earlier = sender.link.status
-    await wait_for(lambda: sender.link.status is not earlier, JOB_SECONDS)
+    await asyncio.gather(_next_status(sender.link), _next_status(receiver.link))
 
+    # The route may be left from an earlier transfer, so it does not show that this one happened.
     routes = sender.link.status.load.kv_routes if sender.link.status else {}
     route = next((routes[each] for each in receiver.info.kv_addresses if each in routes), None)
-    if route is None:
-        remedy = f"Let {receiver.info.id} reach {sender.info.address}."
-        return Finding(subject, "the receiver's request for KV did not arrive", remedy)
-    if route.error:
+    if route is not None and route.error:
         remedy = (
             f"Let {sender.info.id} reach {', '.join(receiver.info.kv_addresses)}, "
             "and give both the same --kv-connector and --encrypt-kv."
         )
         return Finding(subject, route.error, remedy)
+    if route is None or moved.gave_up or _bytes_received(receiver.link) == received:
+        remedy = f"Let {receiver.info.id} reach {sender.info.address}. Its log has the cause."
+        return Finding(subject, "no KV arrived, and the receiver computed the prompt", remedy)
     text = f"{route.way}, {route.bytes_per_s / 1e6:,.0f} MB/s"
-    difference = max(abs(one - other) for one, other in zip(moved, computed, strict=True))
+    pairs = zip(moved.scores, computed.scores, strict=True)
+    difference = max(abs(one - other) for one, other in pairs)
     if not difference <= TOLERANCE:
         remedy = "The KV is damaged on its way. Start both with --kv-connector zmq, and report it."
         return Finding(subject, f"{text}, but log-probabilities are {difference:.2f} off", remedy)
     return Finding(subject, f"{text}, log-probabilities within {difference:.4f}")
 
 
-async def _scores(link: WorkerLink, prompt: list[int], source: str | None) -> list[float]:
+def _bytes_received(link: WorkerLink) -> int:
+    return link.status.load.kv_bytes_received if link.status else 0
+
+
+async def _next_status(link: WorkerLink) -> None:
+    earlier = link.status
+    await wait_for(lambda: link.status is not earlier, JOB_SECONDS)
+
+
+async def _run(link: WorkerLink, prompt: list[int], source: str | None) -> _Trial:
     """The log-probabilities of a forced continuation. A new salt keeps every cache out of it."""
     params = SamplingParams(
         max_tokens=8,
@@ -71,15 +89,16 @@ async def _scores(link: WorkerLink, prompt: list[int], source: str | None) -> li
         cache_salt=secrets.token_hex(),
     )
     messages: asyncio.Queue[Output | Ended] = asyncio.Queue()
-    job, scores = new_job_id(), list[float]()
+    job, outputs = new_job_id(), list[Output]()
     link.submit(Generate(job=job, prompt=prompt, params=params, source=source), messages.put_nowait)
     try:
         async with asyncio.timeout(JOB_SECONDS):
             while isinstance(message := await messages.get(), Output):
-                scores += [logprob.value for logprob in message.logprobs or ()]
+                outputs.append(message)
     except TimeoutError:
         link.cancel(job)
         raise _JobError(f"no answer in {JOB_SECONDS} s") from None
     if message.error:
         raise _JobError(message.message)
-    return scores
+    scores = [logprob.value for output in outputs for logprob in output.logprobs or ()]
+    return _Trial(scores, gave_up="transfer" in (outputs[0].stages or {}))

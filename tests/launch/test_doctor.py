@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -85,6 +86,24 @@ def test_the_kv_of_another_prompt_would_be_noticed(fleet, monkeypatch):
     monkeypatch.setattr(transfer, "Generate", swapped)
     monkeypatch.setattr(transfer, "random", random.Random(0))
     assert [" off" in failure for failure in doctor(fleet)[1]] == [True, True]
+
+
+def test_a_failed_trial_is_not_hidden_by_an_earlier_transfer(fleet, monkeypatch):
+    def astray(**fields):
+        return real(**fields | ({"source": nowhere.pop()} if nowhere else {}))
+
+    real, nowhere = transfer.Generate, [f"tcp://127.0.0.1:{free_port()}"]
+    assert doctor(fleet)[1] == []
+    monkeypatch.setattr(transfer, "Generate", astray)
+    # As other traffic would make it.
+    monkeypatch.setattr(transfer, "_bytes_received", lambda _: time.monotonic_ns())
+    assert ["no KV arrived" in failure for failure in doctor(fleet)[1]] == [True]
+
+
+def test_a_missing_secret_file_is_not_made(tmp_path):
+    result = baton("doctor", "--cluster-secret-file", tmp_path / "typo")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert "there is no --cluster-secret-file" in result.stdout
 
 
 def test_mistakes_are_named(fleet):
