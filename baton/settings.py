@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from baton.proto.errors import SetupError
+from baton.services.settings import ReasoningParser, ToolCallParser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +36,5 @@ class OfflineSettings:
     tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
     served_model_name: Annotated[str | None, "Other names that requests may give MODEL."] = None
     chat_template: Annotated[str | None, "A Jinja file, or its text."] = None
+    tool_call_parser: Annotated[ToolCallParser, "How the model writes tool calls."] = "auto"
+    reasoning_parser: Annotated[ReasoningParser, "How it marks its reasoning."] = "auto"

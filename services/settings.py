@@ -11,6 +11,8 @@ from baton.proto.errors import SetupError
 from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in
 
 Routing = Literal["ttft", "least-load", "round-robin"]
+ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral"]
+ReasoningParser = Literal["auto", "think", "off"]
 
 
 def split_list(flag: str | None) -> list[str]:
@@ -126,11 +128,11 @@ class GatewaySettings:
         None
     )
     tool_call_parser: Annotated[
-        Literal["auto", "hermes", "llama3_json", "mistral"],
+        ToolCallParser,
         "How the model writes tool calls. auto tells from the chat template.",
     ] = "auto"
     reasoning_parser: Annotated[
-        Literal["auto", "think", "off"],
+        ReasoningParser,
         "think gives text in think tags its own field. auto does if the chat template has them.",
     ] = "auto"
     api_key: Annotated[str | None, "The key that clients must send."] = None

@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.engine.config import EngineConfig
+from baton.offline.origin import origin_digest
 from baton.proto.errors import SetupError
 from baton.services.gateway.bodies import MAX_BODY_BYTES
 from baton.services.gateway.errors import ApiError, as_api_error
@@ -24,7 +25,7 @@ from baton.services.gateway.request import Json
 from baton.services.router import ServingError
 from baton.settings import OfflineSettings
 
-# An answer's id is this and a digest of its request. The digit is the version of that rule.
+# An answer's id is this and a digest of its origin and request. The digit is that rule's version.
 _ID_PREFIX = "batch_req_1"
 
 _log = logging.getLogger(__name__)
@@ -66,13 +67,14 @@ def run_batch(
             raise SetupError(f"there is no file {source}")
         if target.exists() and (target.samefile(source) or not target.is_file()):
             raise SetupError("--output-file must be a plain file, other than the input")
-        ids = [line.id for line in _lines(source, model)]
+        origin = origin_digest(model, settings, config)
+        ids = [line.id for line in _lines(source, origin)]
         with _locked(target):
             done = _keep_answers(target, set(ids))
         _log.info("%d requests, of which %d are answered already", len(ids), len(done))
         failed, total = 0, len(ids) - len(done)
         if total:
-            lines = (line for line in _lines(source, model) if line.id not in done)
+            lines = (line for line in _lines(source, origin) if line.id not in done)
             with _locked(target) as output:
                 failed = asyncio.run(_answer(model, settings, config, lines, total, output))
     except OSError as error:
@@ -83,7 +85,7 @@ def run_batch(
         sys.exit(f"{failed} of {len(ids)} requests failed; the same command tries those again")
 
 
-def _lines(source: Path, model: str) -> Iterator[_Line]:
+def _lines(source: Path, origin: str) -> Iterator[_Line]:
     seen: dict[str, int] = {}
     with source.open("rb") as raw:
         wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -91,12 +93,12 @@ def _lines(source: Path, model: str) -> Iterator[_Line]:
         try:
             for number, content in enumerate(text, 1):
                 if content := content.removeprefix("\ufeff").strip():
-                    yield _read(_Line(number), content, model, seen)
+                    yield _read(_Line(number), content, origin, seen)
         except UnicodeError as error:
             raise SetupError(f"{source} is not valid UTF-16: {error}") from error
 
 
-def _read(line: _Line, content: str, model: str, seen: dict[str, int]) -> _Line:
+def _read(line: _Line, content: str, origin: str, seen: dict[str, int]) -> _Line:
     try:
         if len(data := content.encode(errors="surrogateescape")) > MAX_BODY_BYTES:
             raise ValueError(f"a line may have {MAX_BODY_BYTES} bytes at most")
@@ -104,7 +106,7 @@ def _read(line: _Line, content: str, model: str, seen: dict[str, int]) -> _Line:
         request = msgspec.json.decode(data, type=_Request)
         if (first := seen.setdefault(request.custom_id, line.number)) != line.number:
             raise ValueError(f"line {first} has the same custom_id")
-        digest = hashlib.sha256(msgspec.json.encode([model, request])).hexdigest()
+        digest = hashlib.sha256(msgspec.json.encode([origin, request])).hexdigest()
         line.id, line.request = _ID_PREFIX + digest[:24], request
     except (ValueError, RecursionError) as error:
         line.id, line.problem = f"{_ID_PREFIX}_line_{line.number}", str(error)
@@ -152,8 +154,8 @@ def _keep_answers(target: Path, ids: set[str]) -> set[str]:
 
 def _foreign(target: Path, number: int) -> SetupError:
     return SetupError(
-        f"line {number} of {target} is no answer of this model to a request of the input: "
-        "name another --output-file, or delete that line"
+        f"line {number} of {target} is no answer to a request of the input with these weights "
+        "and settings: name another --output-file, or delete that line"
     )
 
 

@@ -32,7 +32,10 @@ class Local:
             source = fetch_checkpoint(settings.tokenizer, weights=False)
         self.backend = EngineBackend(checkpoint, source.folder, config)
         text = GatewaySettings(
-            served_model_name=settings.served_model_name, chat_template=settings.chat_template
+            served_model_name=settings.served_model_name,
+            chat_template=settings.chat_template,
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
         )
         self.pipeline = load_pipeline(checkpoint, settings.tokenizer, text, self.backend)
         self._preparing = asyncio.Semaphore(PREPARING)

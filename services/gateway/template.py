@@ -23,7 +23,7 @@ class ChatTemplate:
     def __init__(self, owner: "PreTrainedTokenizerBase", settings: GatewaySettings) -> None:
         self._owner = owner
         if settings.chat_template is not None:
-            owner.chat_template = _read(settings.chat_template)
+            owner.chat_template = read_template(settings.chat_template)
         named = owner.chat_template
         named = named if isinstance(named, dict) else {"default": named}
         self.source: str = named.get("default") or ""
@@ -85,10 +85,12 @@ class ChatTemplate:
         if "tool_calls" not in source and any("tool_calls" in m for m in chat.messages):
             raise bad_field("messages", ignored.format("their tool calls"))
         if offers and self.call_syntax is None:
-            raise bad_field("tools", "start the gateway with this model's --tool-call-parser")
+            raise bad_field(
+                "tools", "need Baton to be started with this model's --tool-call-parser"
+            )
 
 
-def _read(flag: str) -> str:
+def read_template(flag: str) -> str:
     if "{" in flag and not os.path.isfile(flag):
         return flag
     try:

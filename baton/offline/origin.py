@@ -1,0 +1,38 @@
+"""What, beside a request, decides its answer."""
+
+import hashlib
+
+import msgspec
+
+from baton.engine.config import EngineConfig
+from baton.models.hub import fetch_checkpoint
+from baton.services.gateway.template import read_template
+from baton.settings import OfflineSettings
+
+_MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.*", "chat_template.*")
+
+
+def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -> str:
+    """Settings of size and speed are left out, so that a run can go on with others."""
+    weights = _identity(model, settings.revision)
+    own_tokenizer = settings.tokenizer is None or settings.tokenizer == model
+    facts = [
+        weights,
+        weights if own_tokenizer else _identity(str(settings.tokenizer), None),
+        settings.chat_template and read_template(settings.chat_template),
+        settings.tool_call_parser,
+        settings.reasoning_parser,
+        config.load_format,
+        config.dtype,
+        config.kv_cache_dtype,
+    ]
+    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+
+
+def _identity(name: str, revision: str | None) -> object:
+    checkpoint = fetch_checkpoint(name, revision, weights=False)
+    if checkpoint.commit is not None:
+        return name, checkpoint.commit
+    # Training overwrites a folder's files, and they are too large to read for this.
+    files = {path: path.stat() for each in _MODEL_FILES for path in checkpoint.folder.glob(each)}
+    return sorted((bytes(path), stat.st_size, stat.st_mtime_ns) for path, stat in files.items())
