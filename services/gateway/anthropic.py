@@ -43,6 +43,7 @@ from baton.services.gateway.request import (
     Stops,
     TextRequest,
 )
+from baton.services.gateway.unread import refuse_unread
 
 _UNSUPPORTED: Unsupported = {"container": (), "mcp_servers": ([],)}
 _TOOL_MODES: dict[str, ToolMode] = {
@@ -112,12 +113,16 @@ class Conversation(Struct, kw_only=True):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the older place of `output_config.format`
+    chat_template_kwargs: Json = {}
 
 
 class Options(Struct, kw_only=True):
     max_tokens: Positive
     stop_sequences: Stops = []
     stream: bool = False
+
+
+_FIELDS = (Conversation, Options, ModelDefaults, Handling)
 
 
 def anthropic_routes(pipeline: Pipeline) -> APIRouter:
@@ -129,14 +134,10 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
         pipeline.check_model(body.model)
         return body
 
-    @routes.post(
-        "/v1/messages",
-        **takes(
-            (Conversation, Options, ModelDefaults, Handling), answer=schemas.Message, streams=True
-        ),
-    )
+    @routes.post("/v1/messages", **takes(_FIELDS, answer=schemas.Message, streams=True))
     async def messages(request: Request) -> Response:
         fields = await read_fields(request)
+        refuse_unread(fields, _FIELDS)
         options, chosen = convert(fields, Options), convert(fields, ModelDefaults)
         body = read(fields)
         formats = {
@@ -184,7 +185,7 @@ def _chat(body: Conversation) -> Chat:
         messages=messages,
         add_generation_prompt=not begun,
         continue_final_message=begun,
-        variables=variables,
+        variables=variables | body.chat_template_kwargs,
         **offer(tools, _TOOL_MODES[choice.type], named, not choice.disable_parallel_tool_use),
     )
 
@@ -212,7 +213,8 @@ def _messages(path: str, turn: Turn) -> list[Json]:
 
 class MessageFormat(BlockFormat):
     def __init__(self, run: Run) -> None:
-        super().__init__(run)
+        # `input` must be an object, so a whole answer could not hold a call that is cut short.
+        super().__init__(run, hold_calls=True)
         self._head = {
             "id": f"msg_{run.id}",
             "type": "message",
@@ -268,7 +270,7 @@ class MessageFormat(BlockFormat):
 def _content(block: Block, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
-    # `input` must be an object, so arguments that were cut short can only be text.
-    if block.kind == "call" and (arguments := parse_arguments(text or "{}")) is not None:
+    if block.kind == "call":
+        arguments = parse_arguments(text or "{}")
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     return {"type": "text", "text": text}

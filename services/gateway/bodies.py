@@ -2,12 +2,14 @@
 
 import asyncio
 import codecs
+import functools
 import json
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
@@ -23,6 +25,7 @@ Unsupported = Mapping[str, tuple[object, ...]]
 _Body = TypeVar("_Body")
 _NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 _FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.*)`$")
+_MENDABLE = re.compile(r", got `(?:null|float)`")
 _MISSING_FIELD = re.compile(r"Object missing required field `(.*)`$")
 
 
@@ -68,13 +71,42 @@ def refuse_unsupported(fields: dict[str, Any], unsupported: Unsupported, prefix:
 def convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
     """Checks `fields` against a struct. Fields that it does not have are ignored."""
     try:
-        return msgspec.convert(fields, kind, str_keys=True)
+        return _convert(fields, kind)
     except msgspec.ValidationError as error:
         if path := _FIELD_PATH.search(str(error)):
             raise bad_field(path[1].removesuffix("[...]"), str(error)[: path.start()]) from error
         if missing := _MISSING_FIELD.match(str(error)):
             raise bad_field(missing[1], "is required") from error
         raise ApiError(400, str(error)) from error
+
+
+def _convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        if not _MENDABLE.search(str(error)):
+            raise
+    return msgspec.convert(_mended(fields, _type_info(kind)), kind, str_keys=True)
+
+
+@functools.cache
+def _type_info(kind: Any) -> inspect.Type:
+    return inspect.type_info(kind)
+
+
+def _mended(value: Any, kind: inspect.Type) -> Any:
+    """Without the null fields of structs, and with 2 for 2.0. Free JSON stays, as a schema must."""
+    for option in kind.types if isinstance(kind, inspect.UnionType) else (kind,):
+        if isinstance(option, inspect.StructType) and isinstance(value, dict):
+            given = {name: each for name, each in value.items() if each is not None}
+            known = (field for field in option.fields if field.name in given)
+            return given | {field.name: _mended(given[field.name], field.type) for field in known}
+        if isinstance(option, inspect.ListType) and isinstance(value, list):
+            item = option.item_type
+            return [_mended(each, item) if isinstance(each, dict) else each for each in value]
+        if isinstance(option, inspect.IntType) and isinstance(value, float) and value.is_integer():
+            return int(value)
+    return value
 
 
 def json_response(

@@ -59,6 +59,15 @@ class Metrics:
             "A choice's mean time for a token after its first.",
             _GAP_BUCKETS,
         )
+        self._queue_time = histogram(
+            "vllm:request_queue_time_seconds", "Waiting for blocks and a turn.", _WAIT_BUCKETS
+        )
+        self._prefill_time = histogram(
+            "vllm:request_prefill_time_seconds", "Computing the prompt.", _WAIT_BUCKETS
+        )
+        self.decode_time = histogram(
+            "vllm:request_decode_time_seconds", "A choice's first token to its last.", _WAIT_BUCKETS
+        )
         stages = Histogram(
             "baton:request_stage_seconds",
             "A request's time in each stage before its first token.",
@@ -75,6 +84,9 @@ class Metrics:
         for stage, seconds in summary["seconds"].items():
             if stage in self._stages:
                 self._stages[stage].observe(seconds)
+        if "compute" in (spent := summary["seconds"]):
+            self._queue_time.observe(spent.get("blocks", 0) + spent.get("queue", 0))
+            self._prefill_time.observe(spent["compute"])
         if summary["reason"]:
             self._routes.labels(self._model, summary["reason"]).inc()
         self._failovers.inc(summary["failovers"])
@@ -112,5 +124,6 @@ class ChoiceMeter:
             metrics.finished[delta.finish].inc()
             metrics.output_length.observe(tokens)
             metrics.latency.observe(now - self._arrived)
+            metrics.decode_time.observe(now - self._first)
             if tokens > 1:
                 metrics.token_time.observe((now - self._first) / (tokens - 1))

@@ -87,11 +87,12 @@ class ReplyRules:
 class Reply:
     """One choice. Its blocks do not depend on how the text is cut into pieces."""
 
-    def __init__(self, rules: ReplyRules) -> None:
+    def __init__(self, rules: ReplyRules, *, hold_calls: bool = False) -> None:
+        """With `hold_calls`, even long calls are held back until they have parsed."""
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
         self.reasoning_characters = 0  # as written, with the markers
-        self._rules = rules
+        self._rules, self._hold_calls = rules, hold_calls
         self._scanner = Scanner()
         self._news: list[tuple[Block, str]] = []
         self._steps = self._parse()
@@ -144,7 +145,7 @@ class Reply:
         if not (yield from scanner.accept("{")):
             return False
         start = scanner.at = scanner.at - 1
-        limit: int | None = start + HELD_CHARACTERS
+        limit = None if self._hold_calls else start + HELD_CHARACTERS
         while not end.reached and (yield from scanner.characters_left()):
             if scanner.at == limit:
                 limit, head = None, _CALL_HEAD.match(scanner.held, start, scanner.at)

@@ -76,6 +76,15 @@ def test_each_way_to_give_a_schema(scripted, path, fields):
             ['{"a":1}'],
             ["{ }"],
         ),
+        (
+            {
+                "response_format": {"type": "json_object"},
+                "structured_outputs": {"disable_any_whitespace": True},
+            },
+            ['{"a":1}'],
+            ["{ }"],
+        ),
+        ({"guided_json": {"const": None}, "max_tokens": 9.0}, ["null"], ["1"]),
         ({"guided_json": True, "guided_whitespace_pattern": " {1,3}"}, ["[   ]"], ["[    ]"]),
         ({"guided_regex": "a/b+"}, ["a/bb"], ["a/"]),
         ({"guided_choice": ['say "é"', "😀"]}, ['say "é"', "😀"], ["say"]),

@@ -3,6 +3,8 @@
 import asyncio
 import codecs
 import json
+import os
+import shutil
 
 import pytest
 import torch
@@ -144,3 +146,48 @@ def test_a_batch_file_with_bad_lines_is_mended_and_resumed(tiny_model, tmp_path,
         with pytest.raises(SetupError, match="line 1 of"):
             run()
         assert target.read_bytes() == content
+
+
+def test_a_batch_is_not_resumed_with_other_weights_or_settings(tiny_model, tmp_path, monkeypatch):
+    def run(*flags):
+        return command("run-batch", "model", "-i", source, "-o", target, *FLAGS, *flags).exit_code
+
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(line("a"), "utf-8")
+    for folder in ("one", "two"):
+        shutil.copytree(tiny_model, tmp_path / folder / "model")
+    monkeypatch.chdir(tmp_path / "one")
+    assert run() == 0
+    answers = target.read_bytes()
+    assert run("--max-num-seqs", 2) == 0
+
+    def refused(*flags):
+        with pytest.raises(SetupError, match="these weights and settings"):
+            run(*flags)
+
+    refused("--load-format", "dummy")
+    refused("--chat-template", "{{ messages }}")
+    refused("--tokenizer", tiny_model)
+    refused("--tool-call-parser", "hermes")
+    monkeypatch.chdir(tmp_path / "two")
+    refused()
+    monkeypatch.chdir(tmp_path / "one")
+    os.utime("model/model.safetensors", (0, 0))
+    refused()
+    assert target.read_bytes() == answers
+
+
+def test_a_grammar_may_spell_an_added_token(llm):
+    for text, shape in [
+        ("<s>a</s>", {"guided_choice": ["<s>a</s>"]}),
+        ("a<s>", {"guided_regex": "a<s>"}),
+        ('"<s>"', {"guided_json": {"const": "<s>"}}),
+    ]:
+        assert llm.generate("Hi", **shape)[0].text == text
+
+
+def test_the_parsers_can_be_chosen(tiny_model):
+    parsers = {"tool_call_parser": "mistral", "reasoning_parser": "think"}
+    with baton.LLM(tiny_model, **SETTINGS, **parsers) as llm:
+        template = llm._local.pipeline.template
+        assert (template.call_syntax.opening, template.reasons) == ("[TOOL_CALLS]", True)

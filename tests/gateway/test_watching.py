@@ -146,3 +146,14 @@ def test_spans_join_the_callers_trace(tiny_model):
     assert attributes["gen_ai.usage.output_tokens"].int_value == 16
     assert not refused.parent_span_id
     assert "private" not in str(spans)
+
+
+def test_the_phases_have_the_names_that_vllm_gives_them(tiny):
+    def totals(kind):
+        phases = ("queue", "prefill", "decode")
+        return [metric(tiny, f"vllm:request_{phase}_time_seconds_{kind}") for phase in phases]
+
+    counts, sums = totals("count"), totals("sum")
+    post(tiny, prompt="Hi", max_tokens=64, ignore_eos=True)
+    wait_for(lambda: totals("count") == [count + 1 for count in counts])
+    assert all(after > before for before, after in zip(sums, totals("sum"), strict=True))

@@ -52,11 +52,13 @@ class StructuredOutputs(Struct):
     disable_additional_properties: bool | None = None
     structural_tag: None = None
 
-    def shape(self, field: str) -> Shape:
+    def shape(self, field: str, other: Shape | None) -> Shape:
+        """It may hold only options, for a shape that another field asks for."""
         if self.disable_additional_properties:
             problem = "is not supported; put `additionalProperties: false` in the schema"
             raise bad_field(f"{field}.disable_additional_properties", problem)
         shape = one_shape(
+            other,
             *_shapes(f"{field}.", self.json, self.regex, self.choice, self.grammar),
             json_shape(f"{field}.json_object", {"type": "object"}) if self.json_object else None,
         )
@@ -81,11 +83,10 @@ class ShapeFields(Struct, kw_only=True):
         guided = (self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
         shape = one_shape(
             self.response_format.shape("response_format") if self.response_format else None,
-            self.structured_outputs.shape("structured_outputs")
-            if self.structured_outputs
-            else None,
             *_shapes("guided_", *guided),
         )
+        if self.structured_outputs:
+            shape = self.structured_outputs.shape("structured_outputs", shape)
         if shape and self.guided_whitespace_pattern is not None:
             shape.whitespace = self.guided_whitespace_pattern
         return shape

@@ -11,6 +11,9 @@ from baton.services.gateway.request import NO_PARAMETERS, Chat, Json, Shape
 # Between two tokens of JSON: enough to indent, and too little for a small model to get lost in.
 WHITESPACE = r"[ ]|\n[ \t]{0,20}"
 _ANY = "/(?s:.*)/"
+# llguidance would tokenize the text that a grammar forces. Where that spells an added token, it
+# would allow only that token, and then refuse it.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 class Part(NamedTuple):
@@ -28,9 +31,6 @@ def grammar_parts(
     if not (shape or forced or (chat and calls and chat.strict_tools)):
         return []
     parts = [_shape_part(shape)] if shape and not forced else []
-    if not calls and rules.reasoning == "no":
-        return parts
-
     lark = _Lark(token_id)
     replies = ["@answer"] if parts else []
     if chat and calls and rules.syntax:
@@ -44,7 +44,7 @@ def grammar_parts(
         if rules.reasoning == "maybe":
             thought = f"({lark.word(THINK)} {thought})?"
         reply = f"{thought} {reply}"
-    return [Part("reply", "lark", "\n".join([f"start: {reply}", *lark.rules])), *parts]
+    return [Part("reply", "lark", "\n".join([_OPTIONS, f"start: {reply}", *lark.rules])), *parts]
 
 
 def _shape_part(shape: Shape) -> Part:

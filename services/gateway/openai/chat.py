@@ -21,7 +21,7 @@ from baton.services.gateway.chats import (
 )
 from baton.services.gateway.detokenizer import REPLACEMENT
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.openai.fields import UNSUPPORTED, SharedFields, shared_options
+from baton.services.gateway.openai.fields import SharedFields, shared_options
 from baton.services.gateway.openai.wording import OpenAIFormat
 from baton.services.gateway.pipeline import Run
 from baton.services.gateway.replies import Reply
@@ -116,7 +116,6 @@ def read_chat(fields: Json) -> Chat:
 
 
 def parse_chat(fields: Json) -> tuple[ChatBody, TextRequest]:
-    refuse_unsupported(fields, UNSUPPORTED)
     chat, body = read_chat(fields), convert(fields, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise bad_field("top_logprobs", "needs `logprobs: true`")

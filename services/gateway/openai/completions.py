@@ -5,32 +5,38 @@ from typing import Annotated, cast
 from msgspec import Meta
 
 from baton.proto.sampling import Logprob
-from baton.services.gateway.bodies import Unsupported, convert, refuse_unsupported
+from baton.services.gateway.bodies import convert
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.openai.fields import UNSUPPORTED, SharedFields, shared_options
+from baton.services.gateway.openai.fields import SharedFields, shared_options
 from baton.services.gateway.openai.wording import OpenAIFormat
-from baton.services.gateway.request import Delta, Json, PromptSource, TextRequest, TopCount
+from baton.services.gateway.request import (
+    Delta,
+    Json,
+    Positive,
+    PromptSource,
+    TextRequest,
+    TopCount,
+)
 
 DEFAULT_MAX_TOKENS = 16
-
-_UNSUPPORTED: Unsupported = {**UNSUPPORTED, "tools": ([],)}
 
 
 class CompletionBody(SharedFields, kw_only=True):
     prompt: str | list[str | int | list[int]]
+    max_completion_tokens: Positive | None = None
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: TopCount | None = None
 
 
 def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
-    refuse_unsupported(fields, _UNSUPPORTED)
     body = convert(fields, CompletionBody)
-    if body.max_tokens == 0 and not body.echo:
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    if max_tokens == 0 and not body.echo:
         raise bad_field("max_tokens", "may be 0 only with `echo`")
     top_counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
     return body, TextRequest(
         prompts=_prompts(body),
-        max_tokens=body.max_tokens,
+        max_tokens=max_tokens,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         logprobs=body.logprobs,
         prompt_logprobs=max((count for count in top_counts if count is not None), default=None),

@@ -4,27 +4,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from baton.services.gateway.bodies import Unsupported, convert
+from baton.services.gateway.bodies import convert
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.grammar.forms import ShapeFields
 from baton.services.gateway.request import Beams, Handling, Json, Sampling, TopCount
-
-# From OpenAI, vLLM and other servers.
-UNSUPPORTED: Unsupported = {
-    "early_stopping": (False,),
-    "ebnf": (),
-    "grammar": (),
-    "json_schema": (),
-    "no_repeat_ngram_size": (0,),
-    "num_beams": (1,),
-    "prompt_embeds": (),
-    "regex": (),
-    "return_tokens_as_token_ids": (False,),
-    "spaces_between_special_tokens": (True,),
-    "structural_tag": (),
-    "suffix": ("",),
-    "thinking_token_budget": (),
-}
 
 
 class StreamOptions(Struct, frozen=True):

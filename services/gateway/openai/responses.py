@@ -23,14 +23,12 @@ from baton.services.gateway.chats import (
 )
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.grammar.forms import Format, ShapeFields, one_shape
-from baton.services.gateway.openai.fields import UNSUPPORTED
 from baton.services.gateway.openai.wording import error_body
 from baton.services.gateway.pipeline import Run
 from baton.services.gateway.replies import Block
 from baton.services.gateway.request import Chat, Handling, Json, Positive, Sampling, TextRequest
 
 _UNSUPPORTED: Unsupported = {
-    **UNSUPPORTED,
     "background": (False,),
     "context_management": ([],),
     "conversation": (),
@@ -38,9 +36,7 @@ _UNSUPPORTED: Unsupported = {
     "n": (1,),
     "previous_response_id": (),
     "prompt": (),
-    "top_logprobs": (0,),
     "truncation": ("disabled",),
-    "use_beam_search": (False,),
 }
 # For each kind of block, the type of its events and the field of the last that holds its text.
 _EVENTS = {
@@ -87,6 +83,7 @@ class ResponsesBody(Sampling, kw_only=True):
     tool_choice: ToolMode | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: Json = field(default_factory=dict)
     text: Text = Text()
     metadata: dict[str, str] = field(default_factory=dict)
     stream: bool = False
@@ -104,7 +101,7 @@ def parse_responses(fields: Json) -> tuple[ResponsesBody, TextRequest]:
     mode: ToolMode = choice if isinstance(choice, str) else "required"
     chat = Chat(
         messages=[*system, *_messages(items)],
-        variables=effort_variables(body.reasoning.effort),
+        variables=effort_variables(body.reasoning.effort) | body.chat_template_kwargs,
         **offer(body.tools, mode, named, body.parallel_tool_calls),
     )
     shape = body.text.format.shape("text.format") if body.text.format else None

@@ -21,6 +21,7 @@ from baton.services.gateway.openai.responses import ResponsesBody, ResponsesForm
 from baton.services.gateway.openapi import gives, takes
 from baton.services.gateway.pipeline import Pipeline, Run
 from baton.services.gateway.request import Handling, Json, TextRequest
+from baton.services.gateway.unread import refuse_unread
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 FIELDS: dict[str, tuple[type[Struct], ...]] = {
@@ -38,6 +39,7 @@ _PROTOCOLS: dict[str, tuple[Callable[[Json], tuple[Any, TextRequest]], Callable[
 async def begin(pipeline: Pipeline, path: str, fields: Json) -> tuple[Run, Format, bool]:
     """A checked request, how to word its answer, and whether to stream that."""
     parse, wording = _PROTOCOLS[path]
+    refuse_unread(fields, FIELDS[path])
     body, request = parse(fields)
     pipeline.check_model(body.model)
     run = await pipeline.prepare(request)
