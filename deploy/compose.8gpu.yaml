@@ -1,5 +1,5 @@
 # docker compose -f compose.yaml -f deploy/compose.8gpu.yaml up --build
-# Two prefill workers at TP 2 and a decode worker at TP 4.
+# Two prefill workers at TP 2 and a decode worker at TP 4. See docs/deploying.md for other degrees.
 
 x-worker: &worker
   image: baton-serve:cuda
@@ -13,6 +13,10 @@ x-worker: &worker
         devices:
           - { driver: nvidia, count: all, capabilities: [gpu] }
   ulimits: { memlock: -1 }
+
+x-engine: &engine
+  BATON_DEVICE: cuda
+  BATON_MAX_MODEL_LEN:
 
 services:
   gateway:
@@ -35,13 +39,22 @@ services:
 
   decode:
     <<: *worker
-    environment: { BATON_DEVICE: cuda, BATON_TENSOR_PARALLEL_SIZE: 4, BATON_GPUS: "0,1,2,3" }
+    environment:
+      <<: *engine
+      BATON_TENSOR_PARALLEL_SIZE: ${DECODE_TP:-4}
+      BATON_GPUS: ${DECODE_GPUS:-0,1,2,3}
 
   prefill:
     <<: *worker
-    environment: { BATON_DEVICE: cuda, BATON_TENSOR_PARALLEL_SIZE: 2, BATON_GPUS: "4,5" }
+    environment:
+      <<: *engine
+      BATON_TENSOR_PARALLEL_SIZE: ${PREFILL_TP:-2}
+      BATON_GPUS: ${PREFILL_GPUS:-4,5}
 
   prefill-b:
     <<: *worker
     extends: { file: compose.yaml, service: prefill }
-    environment: { BATON_DEVICE: cuda, BATON_TENSOR_PARALLEL_SIZE: 2, BATON_GPUS: "6,7" }
+    environment:
+      <<: *engine
+      BATON_TENSOR_PARALLEL_SIZE: ${PREFILL_TP:-2}
+      BATON_GPUS: ${PREFILL_B_GPUS:-6,7}

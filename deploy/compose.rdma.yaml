@@ -19,6 +19,8 @@ x-environment: &environment
   BATON_REDIS_URL: ${BATON_REDIS_URL:?name the Redis that all hosts share}
   BATON_CLUSTER_SECRET: ${BATON_CLUSTER_SECRET:?give all hosts the same secret}
   BATON_HOST: ${HOST_ADDRESS:?name the address at which the other hosts reach this one}
+  BATON_NAMESPACE:
+  BATON_MAX_MODEL_LEN:
   HF_TOKEN:
 
 x-worker: &worker
@@ -51,18 +53,30 @@ services:
 
   decode:
     <<: *worker
-    command: [decode, *model, --require-rdma, --tensor-parallel-size, "4", --gpus, "0,1,2,3"]
-    environment: { <<: *environment, BATON_PORT: 7000 }
+    command: [decode, *model, --require-rdma]
+    environment:
+      <<: *environment
+      BATON_PORT: 7000
+      BATON_TENSOR_PARALLEL_SIZE: ${DECODE_TP:-4}
+      BATON_GPUS: ${DECODE_GPUS:-0,1,2,3}
 
   prefill:
     <<: *worker
-    command: [prefill, *model, --require-rdma, --tensor-parallel-size, "2", --gpus, "4,5"]
-    environment: { <<: *environment, BATON_PORT: 7010 }
+    command: [prefill, *model, --require-rdma]
+    environment:
+      <<: *environment
+      BATON_PORT: 7010
+      BATON_TENSOR_PARALLEL_SIZE: ${PREFILL_TP:-2}
+      BATON_GPUS: ${PREFILL_GPUS:-4,5}
 
   prefill-b:
     <<: *worker
-    command: [prefill, *model, --require-rdma, --tensor-parallel-size, "2", --gpus, "6,7"]
-    environment: { <<: *environment, BATON_PORT: 7020 }
+    command: [prefill, *model, --require-rdma]
+    environment:
+      <<: *environment
+      BATON_PORT: 7020
+      BATON_TENSOR_PARALLEL_SIZE: ${PREFILL_TP:-2}
+      BATON_GPUS: ${PREFILL_B_GPUS:-6,7}
 
 volumes:
   models:

@@ -42,6 +42,11 @@ class Project:
         rows = self._client.get(f"{self._url}/admin/workers", cast_to=object)["workers"]
         return [row for row in rows if row["role"] == role and row["state"] == "ready"]
 
+    def moves(self):
+        """How often the latest requests have changed their worker."""
+        rows = self._client.get(f"{self._url}/admin/requests", cast_to=object)["requests"]
+        return sum(row["migrations"] + row["failovers"] for row in rows)
+
     def chat(self, question, tokens=24):
         stream = self._client.chat.completions.create(
             model=SMOL_135M,
@@ -100,29 +105,35 @@ def test_compose_serves_and_scales(project):
 
 @pytest.mark.parametrize("project", [["deploy/compose.tp.yaml"]], indirect=True)
 def test_ranks_share_memory_and_a_stop_loses_nothing(project):
-    project.up(decoders=2)
+    project.up(decoders=1)
     assert [row["tp"] for row in project.workers("prefill")] == [2]
+    assert "Paris" in "".join(project.chat("What is the capital of France?"))
+    project.up(decoders=2)
     project.expect_traffic_everywhere()
     assert "over shm" in project("logs", "prefill")
 
     question = "Tell a long story."
-    expected, stream = "".join(project.chat(question, 200)), project.chat(question, 200)
+    logs = {
+        name: subprocess.run(["docker", "logs", name], capture_output=True, text=True).stderr
+        for name in project("ps", "--quiet", "decode").split()
+    }
+    expected = "".join(project.chat(question, 200))
+    moves, stream = project.moves(), project.chat(question, 200)
     start = next(stream)
     (busy,) = wait_for(lambda: [row for row in project.workers("decode") if row["running"]])
-    (container,) = (
-        name
-        for name in project("ps", "--quiet", "decode").split()
-        if busy["id"].encode()
-        in subprocess.run(["docker", "logs", name], capture_output=True).stderr
-    )
+    (container,) = (name for name, log in logs.items() if busy["id"] in log)
     subprocess.run(["docker", "stop", container], check=True)
     assert start + "".join(stream) == expected
-    assert (
-        json.loads(subprocess.check_output(["docker", "inspect", container]))[0]["State"][
-            "ExitCode"
-        ]
-        == 0
-    )
+    wait_for(lambda: project.moves() > moves, 10, lambda: "the stream ended before the stop")
+    (stopped,) = json.loads(subprocess.check_output(["docker", "inspect", container]))
+    assert stopped["State"]["ExitCode"] == 0
+
+    # One step of the upgrade in docs/deploying.md, which must leave the other workers running.
+    old, others = project.workers("prefill"), project.workers("decode")
+    project("up", "--no-build", "--wait", "--no-deps", "--force-recreate", "prefill")
+    (new,) = wait_for(lambda: project.workers("prefill"))
+    assert new["id"] != old[0]["id"]
+    assert [row["id"] for row in project.workers("decode")] == [row["id"] for row in others]
 
 
 @pytest.mark.parametrize(
@@ -131,6 +142,7 @@ def test_ranks_share_memory_and_a_stop_loses_nothing(project):
 def test_the_files_for_gpus_are_valid(name):
     files = [name] if "rdma" in name else ["compose.yaml", name]
     env = {"BATON_REDIS_URL": "redis://a", "BATON_CLUSTER_SECRET": KEY, "HOST_ADDRESS": "a"}
+    env |= {"PREFILL_TP": "4", "PREFILL_GPUS": "4,5,6,7", "BATON_MAX_MODEL_LEN": "8192"}
     services = json.loads(Project(files, **env)("config", "--format", "json"))["services"]
     workers = [each for name, each in services.items() if name.startswith(("prefill", "decode"))]
     assert len(workers) >= 2
@@ -138,3 +150,8 @@ def test_the_files_for_gpus_are_valid(name):
         assert worker["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
         assert worker["command"][1] == SMOL_135M
         assert worker["stop_grace_period"] == "45s"
+    if name.startswith("deploy/"):
+        for role, cards in (("decode", "0,1,2,3"), ("prefill", "4,5,6,7")):
+            given = services[role]["environment"]
+            assert (given["BATON_TENSOR_PARALLEL_SIZE"], given["BATON_GPUS"]) == ("4", cards)
+            assert given["BATON_MAX_MODEL_LEN"] == "8192"

@@ -74,6 +74,7 @@ def main(model, folder, version):
         )
         assert answer.raise_for_status().json()["usage"]["completion_tokens"] == 4
 
+        subprocess.run(shell(f"baton status {url}", b), env=env, check=True)
         report = doctor()
         assert "FAIL" not in report
         assert report.count(": zmq (TCP), ") == 2
