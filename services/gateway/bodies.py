@@ -5,7 +5,7 @@ import codecs
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,6 +25,7 @@ Unsupported = Mapping[str, tuple[object, ...]]
 _Body = TypeVar("_Body")
 _NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 _FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.*)`$")
+_type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 _MENDABLE = re.compile(r", got `(?:null|float)`")
 _MISSING_FIELD = re.compile(r"Object missing required field `(.*)`$")
 
@@ -87,11 +88,6 @@ def _convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
         if not _MENDABLE.search(str(error)):
             raise
     return msgspec.convert(_mended(fields, _type_info(kind)), kind, str_keys=True)
-
-
-@functools.cache
-def _type_info(kind: Any) -> inspect.Type:
-    return inspect.type_info(kind)
 
 
 def _mended(value: Any, kind: inspect.Type) -> Any:
