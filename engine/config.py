@@ -23,6 +23,9 @@ class EngineConfig:
     load_format: Annotated[
         Literal["auto", "dummy"], "dummy makes random weights, for measuring speed."
     ] = "auto"
+    quantization: Annotated[
+        Literal["fp8"] | None, "Quantise the weights as they load. Default: as they are stored."
+    ] = None
     max_model_len: Annotated[
         int | None, "Most tokens of a prompt and its output. Default: the model's own limit."
     ] = None
@@ -38,6 +41,9 @@ class EngineConfig:
     tensor_parallel_size: Annotated[
         int, "Processes that share the model, each on the next card, up to its attention heads."
     ] = 1
+    pipeline_parallel_size: Annotated[
+        int, "Stages that share the layers, each with --tensor-parallel-size processes."
+    ] = 1
     enable_expert_parallel: Annotated[
         bool, "Give each rank whole experts of a mixture, and not a slice of every one."
     ] = False
@@ -47,6 +53,9 @@ class EngineConfig:
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8"], "auto is --dtype. fp8 takes one byte a number, and rounds more."
     ] = "auto"
+    enable_lora: Annotated[bool, "Serve LoRA adapters."] = False
+    max_loras: Annotated[int, "Most adapters in one batch."] = 8
+    max_lora_rank: Annotated[int, "The largest rank of an adapter."] = 16
     threads: Annotated[int | None, "CPU threads for the model. Default: one a core."] = None
     speculate: Annotated[
         Literal["off", "auto", "ngram", "draft", "eagle", "mlp"],
@@ -63,6 +72,10 @@ class EngineConfig:
     ] = None
 
     @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def cards(self) -> list[int]:
         """Those of --gpus, by rank."""
         return [int(card) for card in self.gpus.split(",")] if self.gpus else []
@@ -71,12 +84,13 @@ class EngineConfig:
         if self.gpus is not None:
             if not re.fullmatch(r" *[0-9]{1,4}( *, *[0-9]{1,4})* *", self.gpus):
                 raise SetupError(f"--gpus takes card numbers such as 2,3, not {self.gpus!r}")
-            if len(self.cards) != self.tensor_parallel_size:
+            if len(self.cards) != self.ranks:
                 raise SetupError("--gpus must name one card for each of --tensor-parallel-size")
             if self.device not in ("auto", "cuda"):
                 raise SetupError(f"--gpus and --device {self.device} exclude each other")
         counts = ("max_model_len", "num_blocks", "max_num_seqs", "max_num_batched_tokens")
-        for name in (*counts, "threads", "draft_tokens", "decode_steps", "tensor_parallel_size"):
+        sizes = ("tensor_parallel_size", "pipeline_parallel_size", "max_loras", "max_lora_rank")
+        for name in (*counts, *sizes, "threads", "draft_tokens", "decode_steps"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
         if self.block_size not in [HASH_TOKENS << shift for shift in range(5)]:

@@ -92,7 +92,7 @@ class Engine:
             tokens=tokens,
             prompt_length=len(request.prompt),
             stop_ids=stop_ids,
-            hash_root=chain_root(self.model.fingerprint, params.cache_salt),
+            hash_root=chain_root(self.model.fingerprint, params.scope),
             steered=needs_guide(params) or needs_processing(params),
             turn=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
             hands_over=request.destination is not None,
@@ -101,9 +101,9 @@ class Engine:
             raise ValueError(f"the maximum context length is {context} tokens, not {seq.limit}")
         return seq
 
-    def find_kv(self, tokens: list[int], salt: str) -> tuple[list[int], int]:
+    def find_kv(self, tokens: list[int], scope: str) -> tuple[list[int], int]:
         """The blocks that hold the longest prefix of `tokens` that is here, and its length."""
-        root, size = chain_root(self.model.fingerprint, salt), self.pool.block_size
+        root, size = chain_root(self.model.fingerprint, scope), self.pool.block_size
         blocks = self.pool.find(chain_hashes(root, tokens), len(tokens) // size)
         best = blocks, len(blocks) * size
         for seq in self.roster:  # these have the tokens of a last, partial block too

@@ -2,15 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.models.attention import Attention
-from baton.models.layers import Embedding, Loader, Mlp, Norm, Tokens, Unembedding
-from baton.models.mixture import MixtureMlp
+from baton.models.layer import Layer, scaled
+from baton.models.layers import Embedding, Loader, Norm, Tokens, Unembedding
 from baton.models.positions import rotation_tables
 from baton.models.spec import ModelSpec
 from baton.proto.errors import SetupError
@@ -18,44 +17,6 @@ from baton.proto.errors import SetupError
 _PROGRESS_SECONDS = 5
 
 _log = logging.getLogger(__name__)
-
-
-class Layer:
-    """All of a layer but the norm before its attention."""
-
-    def __init__(
-        self, load: Loader, spec: ModelSpec, rotations: Tensor, inputs: int, index: int = 0
-    ) -> None:
-        names, window = spec.names, spec.windows[index] if spec.windows else 0
-        self.attention = Attention(load / names.attention, spec, rotations, inputs, window)
-        self._mlp_norm, self._parallel = Norm(load / names.mlp_norm, spec), spec.parallel
-        self._mlp: Callable[[Tensor], Tensor] = (
-            MixtureMlp(load / names.mlp, spec, spec.mixture)
-            if spec.mixture and index in spec.mixture.layers
-            else Mlp(load / names.mlp, spec)
-        )
-        self._after_attention = _adjustment(load, spec, names.attention_output_norm)
-        self._after_mlp = _adjustment(load, spec, names.mlp_output_norm)
-
-    def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """All that follows attention. The layer's output is the sum of the two results."""
-        x = self._after_attention(self.attention.project(attended))
-        if self._parallel:
-            return x + self._mlp(self._mlp_norm(residual)[0]), residual
-        x, residual = self._mlp_norm(x, residual)
-        return self._after_mlp(self._mlp(x)), residual
-
-
-def _adjustment(load: Loader, spec: ModelSpec, norm_name: str) -> Callable[[Tensor], Tensor]:
-    """What becomes of the output of attention or the MLP before it joins the residual."""
-    if norm_name:
-        norm = Norm(load / norm_name, spec)
-        return lambda x: norm(x)[0]
-    return lambda x: _scaled(x, spec.residual_scale)
-
-
-def _scaled(x: Tensor, scale: float) -> Tensor:
-    return x if scale == 1 else x * scale
 
 
 class Decoder:
@@ -110,13 +71,13 @@ class Decoder:
         return self._final_norm(x, residual)[0], [tapped[tap] for tap in taps]
 
     def unembed(self, states: Tensor) -> Tensor:
-        logits = _scaled(self._unembed(states), self.spec.logit_scale)
+        logits = scaled(self._unembed(states), self.spec.logit_scale)
         if cap := self.spec.logit_cap:
             return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
         return logits
 
     def _inputs(self, tokens: Tokens) -> Tensor:
-        x = _scaled(self.embed(tokens.ids), self.spec.embedding_scale)
+        x = scaled(self.embed(tokens.ids), self.spec.embedding_scale)
         if self._positions is not None:
             x += F.embedding(tokens.positions, self._positions)
         return self._first_norm(x)[0] if self._first_norm else x

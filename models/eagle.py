@@ -10,7 +10,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from baton.models.decoder import Decoder, Layer
+from baton.models.decoder import Decoder
+from baton.models.layer import Layer
 from baton.models.layers import ColumnLinear, Embedding, Loader, Norm, Tokens
 from baton.models.positions import rotation_table
 from baton.models.spec import ModelSpec

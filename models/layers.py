@@ -58,6 +58,7 @@ class Tokens(NamedTuple):
     positions: Tensor
     slots: Tensor
     attention: AttentionBatch
+    adapters: Tensor | None = None  # the slot of each token's adapter, 0 for none
 
 
 class Outputs(NamedTuple):
@@ -80,9 +81,9 @@ class ColumnLinear:
             ]
             return torch.cat(parts)
 
-        self.weight = load.kernels.pack_weight(stacked("weight", inputs))
+        self._weight = load.kernels.pack_weight(stacked("weight", inputs))
         self.bias = stacked("bias") if bias else None
-        self._linear = load.kernels.linear
+        self._kernels = load.kernels
 
     @classmethod
     def whole(
@@ -92,7 +93,11 @@ class ColumnLinear:
         return cls(load, inputs, Outputs(name, outputs, range(outputs)), bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(x, self.weight, self.bias)
+        return self._kernels.linear(x, self._weight, self.bias)
+
+    def gated(self, x: Tensor) -> Tensor:
+        """`silu(first half) * second half` of the outputs, where there is no bias."""
+        return self._kernels.gated_linear(x, self._weight)
 
 
 class RowLinear:
@@ -107,7 +112,11 @@ class RowLinear:
         self._linear, self._shard = load.kernels.linear, load.shard
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._shard.sum(self._linear(x, self._weight, self._bias))
+        return self._shard.sum(self.partial(x))
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's term of the sum."""
+        return self._linear(x, self._weight, self._bias)
 
 
 class Embedding:
@@ -154,21 +163,3 @@ def norm_gain(load: Loader, spec: ModelSpec, size: int) -> Tensor:
     weight = load.read("weight", (size,))
     # In 16 bits, adding one would round away most of a small weight.
     return weight.float() + 1 if spec.norm == "rms_plus_one" else weight
-
-
-class Mlp:
-    def __init__(self, load: Loader, spec: ModelSpec) -> None:
-        hidden, inner, bias, names = spec.hidden_size, spec.inner_size, spec.mlp_bias, spec.names
-        part = load.shard.part(inner)
-        outputs = [Outputs(name, inner, part) for name in (names.gate, names.up) if name]
-        if names.gate == names.up:
-            halves = (part, range(inner + part.start, inner + part.stop))
-            outputs = [Outputs(names.up, 2 * inner, half) for half in halves]
-        self._up = ColumnLinear(load, hidden, *outputs, bias=bias)
-        self._down = RowLinear(load / names.down, inner, part, hidden, bias)
-        self._kernels, self._activation = load.kernels, (spec.activation, bool(names.gate))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._up.bias is None and self._activation == ("silu", True):
-            return self._down(self._kernels.gated_linear(x, self._up.weight))
-        return self._down(self._kernels.activate(self._up(x), *self._activation))

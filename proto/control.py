@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from baton.proto.kv import Destination
-from baton.proto.sampling import MAX_CHOICES, Logprob, SamplingParams, TokenId
+from baton.proto.sampling import MAX_CHOICES, Adapter, Logprob, SamplingParams, TokenId
 
 Role = Literal["prefill", "decode", "both"]
 State = Literal["ready", "draining", "stalled", "stopping"]
@@ -46,10 +46,12 @@ class Lend(Struct, frozen=True, tag=True):
     job: int
     tokens: list[TokenId]
     destination: Destination
-    cache_salt: str = ""
+    scope: str = ""  # as `SamplingParams` has it
 
 
-Chore = Literal["reset-prefix-cache", "start-profile", "stop-profile"]
+Chore = Literal[
+    "reset-prefix-cache", "start-profile", "stop-profile", "load-adapter", "unload-adapter"
+]
 
 
 class Operate(Struct, frozen=True, tag=True):
@@ -57,6 +59,7 @@ class Operate(Struct, frozen=True, tag=True):
 
     job: int
     chore: Chore
+    adapter: Adapter | None = None
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -101,6 +104,7 @@ class Output(Struct, array_like=True, omit_defaults=True):
     prompt_logprobs: list[Logprob] | None = None  # for prompt[1:]
     # Seconds spent in the stages that have ended since this choice's last output. They add up.
     stages: dict[Stage, float] | None = None
+    embedding: bytes | None = None  # little-endian float32, not normalised
 
 
 class Ended(Struct, frozen=True, array_like=True):
@@ -165,6 +169,7 @@ class Status(Struct, frozen=True, tag=True):
     card: str | None = None  # the UUID of its first GPU
     rows: int | None = None  # how many sequences it can run at once
     queue: int = 0  # sequences that wait for a row, for blocks or for their turn
+    adapters: list[str] | None = None  # the digests of those it holds; None without --enable-lora
 
 
 ToWorker = Generate | Lend | Operate | Cancel | Recall | Ping | Drain | SetRole

@@ -17,9 +17,9 @@ def tagged_digest(**fields: str) -> bytes:
     return digest.digest()[:HASH_BYTES]
 
 
-def chain_root(fingerprint: str, salt: str = "") -> bytes:
+def chain_root(fingerprint: str, scope: str = "") -> bytes:
     """Where the chain starts. It covers everything but the tokens that decides the KV."""
-    return tagged_digest(fingerprint=fingerprint, salt=salt)
+    return tagged_digest(fingerprint=fingerprint, scope=scope)
 
 
 def chain_hashes(parent: bytes, tokens: Sequence[int]) -> list[bytes]:

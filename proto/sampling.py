@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from baton.proto.hashing import tagged_digest
+
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_TOKEN_IDS = 64
@@ -30,6 +32,14 @@ class Processor(Struct, frozen=True, array_like=True):
 
     name: Annotated[str, Meta(max_length=200)]
     arguments: Annotated[str, Meta(max_length=2**16)] = "{}"
+
+
+class Adapter(Struct, frozen=True, array_like=True):
+    """A LoRA adapter. A request names all that a worker needs to find it."""
+
+    source: Annotated[str, Meta(max_length=4096)]  # a hub id or a folder
+    commit: Annotated[str, Meta(max_length=200)] | None  # None for a folder
+    digest: Annotated[str, Meta(min_length=1, max_length=200)]  # of its config and weights
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -60,6 +70,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    adapter: Adapter | None = None
+    # The first output has the final state of the prompt's last token.
+    embed: bool = False
 
     # These need the host to see each token before the next is drawn.
     grammar: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None  # llguidance's
@@ -67,6 +80,14 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bans: Annotated[tuple[Ban, ...], Meta(max_length=MAX_BANS)] = ()
     typical_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     processors: Annotated[tuple[Processor, ...], Meta(max_length=16)] = ()
+
+    @property
+    def scope(self) -> str:
+        """All of these that decides the KV, or who may share it. Empty for most requests."""
+        if not (self.cache_salt or self.adapter):
+            return ""
+        adapter = self.adapter.digest if self.adapter else ""
+        return tagged_digest(salt=self.cache_salt, adapter=adapter).hex()
 
 
 class Logprob(Struct, frozen=True, array_like=True):

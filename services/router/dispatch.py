@@ -100,11 +100,11 @@ class Dispatcher:
         self._fleet, self._directory, self._policy = fleet, directory, policy
         self._max_queue_seconds = max_queue_seconds
 
-    async def look_up(self, prompt: list[int], salt: str) -> Prefix:
+    async def look_up(self, prompt: list[int], scope: str) -> Prefix:
         if len(self._fleet.members) < 2 or not self._policy.uses_prefixes:
             return Prefix()
         fingerprints = {next(iter(kind.values())).info.fingerprint for kind in self._fleet.kinds}
-        chains = {each: chain_hashes(chain_root(each, salt), prompt) for each in fingerprints}
+        chains = {each: chain_hashes(chain_root(each, scope), prompt) for each in fingerprints}
         return Prefix(chains, await self._directory.matches(list(chains.values())))
 
     def contexts(self) -> list[int]:

@@ -85,7 +85,7 @@ class Generation:
     async def __aenter__(self) -> Self:
         began = time.monotonic()
         if self._params.prompt_logprobs is None:  # those are computed whatever is cached
-            self._prefix = await self._dispatcher.look_up(self._prompt, self._params.cache_salt)
+            self._prefix = await self._dispatcher.look_up(self._prompt, self._params.scope)
         self._history.admitted = self._admission.granted
         self._submit(list(self._open), Attempts())
         self._admission.granted = True

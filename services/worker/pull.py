@@ -194,7 +194,7 @@ class Borrow(Pull):
             self.give_up()
 
     def _request(self, here: Destination) -> Lend:
-        return Lend(self._attempt, self._seq.tokens[: self._end], here, self._seq.params.cache_salt)
+        return Lend(self._attempt, self._seq.tokens[: self._end], here, self._seq.params.scope)
 
     def _is_complete(self) -> bool:
         return self._arrived >= self._promised

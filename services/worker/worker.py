@@ -242,7 +242,7 @@ class Worker:
 
     def _lend(self, request: Lend) -> None:
         push = Push(self, request.job, request.destination)
-        blocks, count = self.engine.find_kv(request.tokens, request.cache_salt)
+        blocks, count = self.engine.find_kv(request.tokens, request.scope)
         ending = Ended(request.job, sent_tokens=count)
         job = self._jobs[request.job] = Job(request.job, set(), push=push, ending=ending)
         push.send(blocks, count)

@@ -23,6 +23,7 @@ from baton.proto.control import (
 )
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import chain_hashes, chain_root
+from baton.proto.sampling import SamplingParams
 from baton.services.directory import Publisher
 
 
@@ -42,7 +43,9 @@ def worker_info(name, role="both", **fields):
 
 
 def chain(tokens, fingerprint="weights", salt=""):
-    return chain_hashes(chain_root(fingerprint, salt), list(tokens))
+    return chain_hashes(
+        chain_root(fingerprint, SamplingParams(max_tokens=1, cache_salt=salt).scope), list(tokens)
+    )
 
 
 async def eventually(read, expected=True, seconds=15):
