@@ -86,6 +86,11 @@ class Member:
         return status if status is not None and status.worker == self.id else None
 
     @property
+    def adapters(self) -> list[str] | None:
+        """The digests of those that it holds. None if it cannot serve any."""
+        return status.adapters if (status := self.status) else None
+
+    @property
     def alive(self) -> bool:
         return self.link.alive and self.status is not None
 

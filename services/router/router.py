@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from baton.proto.control import Chore, Drain, Ended, Operate, Output, Role, SetRole, Status
-from baton.proto.sampling import SamplingParams
+from baton.proto.sampling import Adapter, SamplingParams
 from baton.services.directory import Directory
 from baton.services.link import new_job_id
 from baton.services.router.dispatch import Dispatcher
-from baton.services.router.errors import ServingError
+from baton.services.router.errors import NO_ADAPTERS, ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.generation import Generation
 from baton.services.router.history import Admission
@@ -103,11 +103,11 @@ class Router:
         """Returns when the worker has the role. Raises KeyError for an unknown id."""
         await self._command(worker_id, SetRole(role, worker_id), lambda status: status.role == role)
 
-    async def operate(self, worker_id: str, chore: Chore) -> str:
+    async def operate(self, worker_id: str, chore: Chore, adapter: Adapter | None = None) -> str:
         """Returns the worker's message when it is done. Raises KeyError for an unknown id."""
         link, job = self._fleet.members[worker_id].link, new_job_id()
         replies: asyncio.Queue[Output | Ended] = asyncio.Queue()
-        link.submit(Operate(job, chore), replies.put_nowait)
+        link.submit(Operate(job, chore, adapter), replies.put_nowait)
         try:
             ended = await replies.get()  # the link ends the job if the worker dies or stalls
         finally:
@@ -118,6 +118,20 @@ class Router:
                 "invalid" if ended.error == "invalid" else "unavailable", ended.message
             )
         return ended.message
+
+    async def operate_all(self, chore: Chore, adapter: Adapter | None = None) -> list[WorkerView]:
+        """At every live worker that can do it. Waits for them all, then raises any failure."""
+        live = self._fleet.live()
+        able = [member for member in live if adapter is None or member.adapters is not None]
+        if not live:
+            raise ServingError("unavailable", "no worker is available")
+        if not able:
+            raise ServingError("invalid", NO_ADAPTERS)
+        chores = (self.operate(member.id, chore, adapter) for member in able)
+        for result in await asyncio.gather(*chores, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+        return [member.view() for member in able]
 
     async def _command(
         self, worker_id: str, message: Drain | SetRole, is_done: Callable[[Status], bool]
