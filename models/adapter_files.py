@@ -1,0 +1,156 @@
+"""The two files of a PEFT adapter: finding them, and what its config means. Nothing needs torch."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from huggingface_hub import errors, hf_hub_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from baton.models.hub import _explain
+from baton.proto.errors import SetupError
+from baton.proto.sampling import Adapter
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# These say how it was trained, or matter only with an option that is refused.
+_IGNORED = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
+    *("lora_dropout", "fan_in_fan_out", "runtime_config", "eva_config", "velora_config"),
+    *("megatron_core", "qalora_group_size", "ensure_weight_tying", "layers_pattern"),
+    "merge_weights",
+}
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
+    "bias": (None, "none"),
+    # The other ways to begin also change the model's own weights.
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
+}
+
+_Rank = Annotated[int, msgspec.Meta(ge=1)]
+_Modules = str | list[str] | None  # a regular expression, or the ends of names
+
+
+class AdapterConfig(msgspec.Struct, frozen=True):
+    """Its methods take a module's whole name, such as `model.layers.0.mlp.up_proj`."""
+
+    r: _Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_modules: _Modules = None
+    exclude_modules: _Modules = None
+    layers_to_transform: int | list[int] | None = None
+
+    def rank(self, module: str) -> int:
+        return int(_by_pattern(self.rank_pattern, module, self.r))
+
+    def scale(self, module: str) -> float:
+        alpha, rank = _by_pattern(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def targets(self, module: str, layer: int) -> bool:
+        layers, targets = self.layers_to_transform, self.target_modules
+        if _names(self.exclude_modules, module):
+            return False
+        if isinstance(targets, list) and module not in targets and layers not in (None, []):
+            return _names(targets, module) and layer in (
+                layers if isinstance(layers, list) else [layers]
+            )
+        return targets in (None, "all-linear") or _names(targets, module)
+
+
+def _by_pattern(patterns: dict[str, Any], module: str, default: float) -> float:
+    fitting = (value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module))
+    return float(next(fitting, default))
+
+
+def _names(modules: _Modules, module: str) -> bool:
+    if isinstance(modules, str):
+        return bool(re.fullmatch(modules, module))
+    return any(f".{module}".endswith(f".{end}") for end in modules or ())
+
+
+def resolve_adapter(source: str, revision: str | None = None) -> Adapter:
+    """Names a hub id or a folder as it is now, so that every worker reads the same bytes."""
+    return _read(source, revision)[0]
+
+
+def read_adapter(adapter: Adapter) -> tuple[AdapterConfig, bytes]:
+    """Its config, and the very bytes of weights that its digest covers."""
+    found, config, weights = _read(adapter.source, adapter.commit)
+    if found.digest != adapter.digest:
+        raise SetupError(
+            f"the adapter {adapter.source} has changed since it was loaded: "
+            f"its digest is {found.digest}, not {adapter.digest}"
+        )
+    return config, weights
+
+
+def _read(source: str, revision: str | None) -> tuple[Adapter, AdapterConfig, bytes]:
+    commit = None
+    if os.path.isdir(path := os.path.expanduser(source)):
+        source = os.path.realpath(path)
+    elif source.startswith(("/", ".", "~")):
+        raise SetupError(f"there is no folder {source}")
+    try:
+        file = _find(source, revision, _CONFIG)
+        if not os.path.isabs(source):
+            commit = file.parent.name  # a snapshot's folder is named after its commit
+        text = file.read_bytes()
+        config = _parse(source, text)
+        weights = _find(source, commit, *_WEIGHTS).read_bytes()
+    except OSError as error:
+        raise SetupError(f"cannot read the adapter {source}: {error}") from error
+    digest = hashlib.sha256(hashlib.sha256(text).digest())
+    digest.update(weights)
+    return Adapter(source, commit, digest.hexdigest()[:32]), config, weights
+
+
+def _find(source: str, revision: str | None, *names: str) -> Path:
+    """The first of the files that the adapter has."""
+    unreached = None
+    for name in names:
+        if os.path.isabs(source):
+            if (file := Path(source, name)).is_file():
+                return file
+            continue
+        try:
+            with disable_progress_bars():
+                return Path(hf_hub_download(source, name, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except errors.LocalEntryNotFoundError as error:  # the next may be in the cache
+            unreached = error
+        except (OSError, errors.HFValidationError) as error:
+            raise SetupError(_explain(error, source, revision)) from error
+    if unreached:
+        raise SetupError(_explain(unreached, source, revision)) from unreached
+    raise SetupError(f"{source} is not a PEFT adapter: it has no {names[0]}")
+
+
+def _parse(source: str, text: bytes) -> AdapterConfig:
+    try:
+        raw = msgspec.convert(json.loads(text), dict[str, Any])
+        config = msgspec.convert({k: v for k, v in raw.items() if v is not None}, AdapterConfig)
+        for patterns in (config.target_modules, config.exclude_modules):
+            _names(patterns, "")
+        for pattern in (*config.rank_pattern, *config.alpha_pattern):
+            re.compile(f"({pattern})")
+    except (ValueError, msgspec.ValidationError, re.error) as error:
+        raise SetupError(f"{_CONFIG} of {source} is not valid: {error}") from error
+    # Every variant of LoRA is off unless its option is set, so one that is yet to come is refused.
+    known = {*_IGNORED, *_ALLOWED, *AdapterConfig.__struct_fields__}
+    refused = [name for name, allowed in _ALLOWED.items() if raw.get(name) not in allowed]
+    refused += [name for name, value in raw.items() if value and name not in known]
+    if refused:
+        setting = f"{refused[0]} {json.dumps(raw.get(refused[0]))}"
+        raise SetupError(f"the adapter {source} has {setting}, which is not supported")
+    return config
