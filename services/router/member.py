@@ -25,6 +25,7 @@ class WorkerView:
     info: WorkerInfo
     state: str  # ready, draining, stalled, stopping or unreachable
     load: Load
+    adapters: list[str] | None = None  # as in its status
 
 
 class Work(NamedTuple):
@@ -115,7 +116,7 @@ class Member:
     def view(self) -> WorkerView:
         status = self.status
         if status is not None and not self.link.silent:
-            return WorkerView(self.info, status.state, status.load)
+            return WorkerView(self.info, status.state, status.load, status.adapters)
         # Old counters are still true. Old gauges are not.
         load = replace(
             status.load if status else Load(), running=0, waiting=0, queued_tokens=0, blocks_held=0
