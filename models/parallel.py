@@ -1,8 +1,9 @@
-"""One rank's part of a model under tensor parallelism."""
+"""One rank's part of a model: the layers of its pipeline stage, and its slice of each."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,8 +22,40 @@ def deal(items: range, hands: int, hand: int) -> range:
 
 @dataclass(frozen=True)
 class Shard:
-    rank: int = 0
+    rank: int = 0  # among the `size` ranks of its stage
     size: int = 1
+    stage: int = 0
+    stages: int = 1
+    team: dist.ProcessGroup | None = None  # the ranks of its stage, if there are other stages
+
+    @classmethod
+    def of_process(cls, process: int, size: int, stages: int) -> "Shard":
+        """The last stage comes first, so that the process that schedules sees what is sampled."""
+        return cls(process % size, size, stages - 1 - process // size, stages)
+
+    @property
+    def process(self) -> int:
+        """Its number among all ranks of the worker."""
+        return self.process_at(self.stage)
+
+    def process_at(self, stage: int) -> int:
+        """The rank that has the same slice of another stage's layers."""
+        return (self.stages - 1 - stage) * self.size + self.rank
+
+    @property
+    def embeds(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def samples(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def layers(self, count: int) -> range:
+        """Any odd ones go to earlier stages, because the last also projects and samples."""
+        if self.stages > count:
+            raise SetupError(f"--pipeline-parallel-size can be at most {count} for this model")
+        theirs = deal(range(count), self.stages, self.stages - 1 - self.stage)
+        return range(count - theirs.stop, count - theirs.start)
 
     def part(self, count: int) -> range:
         return deal(range(count), self.size, self.rank)
@@ -41,10 +74,18 @@ class Shard:
         return Heads(query, range(head, head + 1))
 
     def sum(self, partial: Tensor) -> Tensor:
-        """Adds up the ranks' tensors, in place. Every rank gets the very same bits."""
+        """Adds up the tensors of a stage's ranks, in place. Each gets the very same bits."""
         if self.size > 1:
-            dist.all_reduce(partial)
+            dist.all_reduce(partial, group=self.team)
         return partial
+
+    def gather(self, own: int, device: torch.device) -> list[int]:
+        """The number that each rank of each stage gave."""
+        values = torch.zeros(self.size * self.stages, dtype=torch.int64, device=device)
+        values[self.process] = own
+        if len(values) > 1:
+            dist.all_reduce(values)
+        return values.tolist()
 
     @property
     def can_be_recorded(self) -> bool:
