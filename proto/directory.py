@@ -16,6 +16,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     address: str  # of the control socket
     pid: int
     tp: int = 1
+    pp: int = 1
     protocol: int
     model: str
     config_digest: str  # a gateway uses only the workers that have its own config.json

@@ -37,7 +37,7 @@ async def check_worker(info: WorkerInfo, link: WorkerLink, seconds: float) -> Fi
         return Finding(info.id, f"{link.status.worker} answers at {info.address}", f"{_ADVERTISE}.")
     if link.status.state == "stalled":
         return Finding(info.id, "its engine has stalled", "Read its log, and restart it.")
-    about = f"TP {info.tp}, Baton {info.version}, fingerprint {info.fingerprint[:12]}"
+    about = f"TP {info.tp}, PP {info.pp}, Baton {info.version}, fingerprint {info.fingerprint[:12]}"
     return Finding(info.id, f"{link.status.state} at {info.address}, {about}")
 
 
