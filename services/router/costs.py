@@ -16,6 +16,7 @@ MIN_FETCH_TOKENS = 2 * HASH_TOKENS
 # These are in tokens of prefill, which makes them hold for any model and device.
 HOST_COST = 0.15  # of bringing one token back from host memory
 SEQUENCE_COST = 256.0  # of decoding beside one more sequence
+ADAPTER_COST = 2048.0  # of loading an adapter, and so evicting another
 STORE_COST = 8.0  # of storing one token, and so evicting one that a later job may want
 HOT_STORE_COST = 0.5  # the same if a queued job shares the token, so that a copy will be used
 RECENT_COST = 0.2  # of each token stored lately, or a shared prefix would fill one cache only
@@ -27,6 +28,7 @@ class Demand:
     new_tokens: int  # the most that a choice may still add
     choices: int = 1
     priority: int = 0  # lower goes first
+    adapter: str | None = None  # its digest
 
 
 @dataclass(slots=True, kw_only=True)
@@ -45,6 +47,7 @@ class Candidate:
     prefill_rate: float = 0  # tokens a second; 0 if not known
     transfer_rate: float = 0  # of the KV that it sends
     refusals: int = 0  # of this job, by routes that this worker was part of
+    lacks_adapter: bool = False
 
 
 class Prefill(NamedTuple):
@@ -92,13 +95,15 @@ class Costs:
         hot = max(self._hot_tokens - own, 0)
         wear = HOT_STORE_COST * hot + STORE_COST * (stored - hot)
         wear += RECENT_COST * self._recent.get(worker.info.id, 0)
+        wear += ADAPTER_COST * worker.lacks_adapter
         cost = seconds + wear / self._prefill_rate
         return Prefill(worker, lender, stored, computed, seconds, cost)
 
     def hand_over(self, source: Candidate, worker: Candidate) -> float:
         """The time to bring the worker what it lacks."""
         missing = self._tokens - worker.cached_tokens
-        seconds = HAND_OVER_SECONDS + HOST_COST * _on_host(worker) / self._prefill_rate
+        loading = HOST_COST * _on_host(worker) + ADAPTER_COST * worker.lacks_adapter
+        seconds = HAND_OVER_SECONDS + loading / self._prefill_rate
         return seconds + missing / (source.transfer_rate or self._transfer_rate)
 
     def decode(self, worker: Candidate) -> float:

@@ -12,11 +12,13 @@ from baton.proto.control import Ended, Generate, Output, Recall
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.directory import Match
 from baton.services.link import new_job_id
+from baton.services.router.booking import Booking
 from baton.services.router.costs import Demand
-from baton.services.router.dispatch import Booking, Dispatcher, Prefix
+from baton.services.router.dispatch import Dispatcher
 from baton.services.router.errors import ServingError
 from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, Attempts, History
 from baton.services.router.member import Member
+from baton.services.router.prefixes import Prefix
 from baton.services.router.trace import Trace
 
 MAX_LOSSES = 8  # of one choice; it bounds the attempts at workers that lose jobs and live
@@ -69,12 +71,12 @@ class Generation:
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] | None = None
         self.trace = Trace()
-        self._started = False
+        self._started, self._sent_at = False, 0.0
 
         self._dispatcher = dispatcher
         self._prompt = prompt
         self._params = params
-        self._prefix, self._history, self._admission = Prefix(), History(), admission
+        self._prefix, self._history, self._admission = Prefix(), History(admission), admission
         self._open: dict[int, list[int]] = {choice: [] for choice in range(n)}  # tokens so far
         self._jobs: dict[int, _Job] = {}
         self._moves: dict[int, _Move] = {}  # by choice
@@ -89,7 +91,7 @@ class Generation:
         self._history.admitted = self._admission.granted
         self._submit(list(self._open), Attempts())
         self._admission.granted = True
-        self.trace.routing_seconds = time.monotonic() - began
+        self.trace.routing_seconds = self._sent_at - began
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -118,28 +120,26 @@ class Generation:
         for job_id, job in list(self._jobs.items()):
             if choice in job.choices:
                 if not job.booking.prefilling:
-                    job.booking.answered(self._prompt, tokens)
+                    self._dispatcher.note_answer(job.booking, tokens)
                 self._cancel_choice(job_id, choice)
         self._news.set()
 
     def _demand(self, choices: list[int]) -> Demand:
-        length = len(self._open[choices[0]])
+        length, params = len(self._open[choices[0]]), self._params
         return Demand(
             tokens=len(self._prompt) + length,
-            new_tokens=self._params.max_tokens - length,
+            new_tokens=1 if params.embed else params.max_tokens - length,
             choices=len(choices),
-            priority=self._params.priority,
+            priority=params.priority,
+            adapter=params.adapter.digest if params.adapter else None,
         )
 
     def _submit(self, choices: list[int], attempts: Attempts) -> None:
         """Start a job for choices that all have the same output so far."""
-        history = self._history
-        at_risk = history.suspects.union(*(job.booking.at_risk for job in self._jobs.values()))
-        booking = self._dispatcher.book(
-            self._demand(choices), self._prefix, history, attempts.refused_by, at_risk
-        )
-        if history.suspects:
-            history.replacement = booking.worker.id
+        demand = self._demand(choices)
+        booking = self._dispatcher.book(demand, self._prefix, self._history, attempts.refused_by)
+        if self._admission.suspects:
+            self._admission.replacement = booking.worker.id
         if not self._started:
             self.trace.route = booking.route
         self._send(choices, booking, attempts)
@@ -160,6 +160,7 @@ class Generation:
         self._jobs[request.job] = _Job(choices, booking, attempts, len(output))
         self.trace.note_workers(booking.route)
         booking.worker.link.submit(request, self._receive)
+        self._sent_at = time.monotonic()
         booking.sent()
         if booking.route.source:
             asyncio.get_running_loop().call_later(WATCH_SECONDS, self._watch_source, request.job)
@@ -201,7 +202,7 @@ class Generation:
             tokens += message.tokens
             self._unread.append(message)
             if message.finish is not None:
-                job.booking.answered(self._prompt, self._open.pop(choice))
+                self._dispatcher.note_answer(job.booking, self._open.pop(choice))
             # A job's first token may come from its source, ahead of the KV.
             elif job.booking.worker.draining and message.position > job.start:
                 self._begin_move(message.job, choice)
@@ -254,29 +255,30 @@ class Generation:
         self, job: _Job, ended: Ended, culprit: Member, at_risk: set[str]
     ) -> Attempts:
         """What the next job has behind it. Raises if there is to be none."""
-        history, attempts = self._history, job.attempts
+        request, attempts = self._admission, job.attempts
         if ended.error == "invalid":
             raise ServingError("invalid", ended.message)
         if ended.error == "busy":
             if len(attempts.refused_by) + 1 == MAX_REFUSALS:
                 raise ServingError("busy", "the workers' queues are full")
             return Attempts(attempts.losses, (*attempts.refused_by, job.booking.route))
-        history.admitted = True
+        self._history.admitted = True
         if ended.error == "recalled":
             return Attempts(attempts.losses)
         _log.warning("worker %s lost a job: %s", culprit.id, ended.message or "it ended early")
-        history.lost_by.add(culprit.id)
-        history.suspects |= at_risk
+        request.lost_by.add(culprit.id)
+        request.suspects |= at_risk
         if culprit is not job.booking.worker:  # which may have begun on the prompt by itself
-            history.replacement = job.booking.worker.id
-        if len(history.lost_by) >= MAX_WORKERS_AT_RISK or attempts.losses + 1 == MAX_LOSSES:
-            times = max(len(history.lost_by), attempts.losses + 1)
+            request.replacement = job.booking.worker.id
+        if len(request.lost_by) >= MAX_WORKERS_AT_RISK or attempts.losses + 1 == MAX_LOSSES:
+            times = max(len(request.lost_by), attempts.losses + 1)
             raise ServingError("unavailable", f"workers failed {times} times on this request")
         return Attempts(attempts.losses + 1)
 
     def _end_if_outgrown(self, job_id: int, choice: int) -> bool:
         """A choice that fills the longest context left has reached its length."""
-        position, contexts = len(self._open[choice]), self._dispatcher.contexts()
+        position = len(self._open[choice])
+        contexts = self._dispatcher.contexts(self._demand([choice]))
         if not position or not contexts or len(self._prompt) + position < contexts[-1]:
             return False
         del self._open[choice]
@@ -287,8 +289,8 @@ class Generation:
         job, now = self._jobs[job_id], time.monotonic()
         if now < job.next_move or job.booking.prefilling:
             return
-        demand = self._demand([choice])
-        if booking := self._dispatcher.book_move(demand, self._prefix, job.booking.worker):
+        demand, old = self._demand([choice]), job.booking.worker
+        if booking := self._dispatcher.book_move(demand, self._prefix, self._admission, old):
             new_job = self._send([choice], booking, job.attempts)
             self._moves[choice] = _Move(job_id, new_job, now + MOVE_SECONDS)
         else:

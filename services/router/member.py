@@ -15,7 +15,7 @@ from baton.proto.hashing import HASH_TOKENS
 from baton.services.directory import Match
 from baton.services.link import WorkerLink
 from baton.services.router.backlog import Backlog
-from baton.services.router.costs import Candidate
+from baton.services.router.costs import Candidate, Demand
 
 INDEX_LAG_SECONDS = 1.0  # the longest that a cached block is expected to take to reach the index
 
@@ -123,7 +123,12 @@ class Member:
         )
         return WorkerView(self.info, "unreachable", load)
 
-    def candidate(self, chain: list[bytes], listed: Match, refusals: int) -> Candidate:
+    def serves(self, demand: Demand) -> bool:
+        return demand.adapter is None or self.adapters is not None
+
+    def candidate(
+        self, chain: list[bytes], listed: Match, refusals: int, demand: Demand
+    ) -> Candidate:
         self._count_status()
         own, others, load = self._own, self._others, self._load
         on_device = self.on_device(chain, listed)
@@ -142,6 +147,7 @@ class Member:
             prefill_rate=load.prefill_rate,
             transfer_rate=load.transfer_rate,
             refusals=refusals,
+            lacks_adapter=bool(demand.adapter and demand.adapter not in (self.adapters or ())),
         )
 
     def on_device(self, chain: list[bytes], listed: Match) -> int:

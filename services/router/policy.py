@@ -151,7 +151,7 @@ def choose_refuge(demand: Demand, old: WorkerInfo, candidates: Sequence[Candidat
     ]
     if not fitting:
         return None
-    best = min(fitting, key=lambda each: (each.info.role == "prefill", each.sequences))
+    best = min(fitting, key=lambda c: (c.info.role == "prefill", c.lacks_adapter, c.sequences))
     return Route(best.info.id, None, old.id, "drain")
 
 

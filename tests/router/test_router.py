@@ -10,6 +10,7 @@ from baton.proto.control import Cancel, Load, Status
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.directory import Directory, Match, publisher
 from baton.services.router import Admission, ModelLimits, ServingError, member
+from baton.services.router.costs import Demand
 from baton.services.router.generation import MAX_LOSSES, MAX_REFUSALS
 from baton.services.router.history import MAX_WORKERS_AT_RISK
 from tests.router.stage import PROMPT, failure, read_all
@@ -207,7 +208,7 @@ async def test_a_late_status_does_not_pass_own_work_off_as_anothers(stage):
     late = Load(blocks_total=10_000, queued_tokens=len(PROMPT))
     for others in (0, len(PROMPT)):  # the second status cannot be about the job
         known.link.status = Status("w", "ready", late)
-        assert known.candidate([], Match(), 0).queued_tokens == others
+        assert known.candidate([], Match(), 0, Demand(tokens=1, new_tokens=1)).queued_tokens == others
 
 
 async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(stage, monkeypatch):
