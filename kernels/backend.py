@@ -14,6 +14,7 @@ from baton.kernels import (
     experts,
     inputs,
     linear,
+    lora,
     masks,
     norm,
     rope,
@@ -21,6 +22,7 @@ from baton.kernels import (
 )
 from baton.kernels.attention_plan import AttentionBatch, Scoring
 from baton.kernels.experts import Experts
+from baton.kernels.lora import Stack
 from baton.kernels.rope import HeadNorm
 from baton.kernels.rows import Rows, Samples
 from baton.proto.errors import SetupError
@@ -32,6 +34,7 @@ class Kernels:
     pack_weight: Callable[[Tensor], Tensor]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor], Tensor]
+    add_adapters: Callable[[Tensor, Tensor, Stack, Tensor, bool], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
     activate: Callable[[Tensor, str, bool], Tensor]
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
@@ -51,6 +54,7 @@ def torch_kernels() -> Kernels:
         pack_weight=linear.pack_weight,
         linear=linear.linear,
         gated_linear=linear.gated_linear,
+        add_adapters=lora.add_adapters,
         add_norm=norm.add_norm,
         activate=activation.activate,
         mix_experts=experts.mix_experts,
@@ -78,6 +82,7 @@ def triton_kernels() -> Kernels:
         experts_triton,
         inputs_triton,
         linear_triton,
+        lora_triton,
         masks_triton,
         norm_triton,
         rope_triton,
@@ -89,6 +94,7 @@ def triton_kernels() -> Kernels:
         pack_weight=Tensor.contiguous,
         linear=linear_triton.linear,
         gated_linear=linear_triton.gated_linear,
+        add_adapters=lora_triton.add_adapters,
         add_norm=norm_triton.add_norm,
         activate=activation_triton.activate,
         mix_experts=experts_triton.mix_experts,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.kernels.attention_plan import AttentionBatch
 from baton.kernels.backend import Kernels
+from baton.models.lora import AdapterStore
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
 from baton.models.weights import Weights
@@ -26,6 +27,7 @@ class Loader:
     whole_experts: bool = False
     prefix: str = ""
     transposed: bool = False  # whether matrices are stored as [inputs, outputs]
+    adapters: AdapterStore | None = None
 
     def __truediv__(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.") if name else self
@@ -58,7 +60,7 @@ class Tokens(NamedTuple):
     positions: Tensor
     slots: Tensor
     attention: AttentionBatch
-    adapters: Tensor | None = None  # the slot of each token's adapter, 0 for none
+    adapters: Tensor | None = None  # as `plan_tiles` makes them; None if no token has one
 
 
 class Outputs(NamedTuple):

@@ -7,6 +7,7 @@ import json
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -14,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from baton.kernels.attention_plan import Scoring, Tiling
 from baton.kernels.backend import triton_kernels
 from baton.kernels.experts import Experts
+from baton.kernels.lora import Stack, plan_tiles
 from baton.kernels.rope import HeadNorm
 from tests.kernels.support import make_batch, make_rows, make_samples
 
@@ -115,12 +117,24 @@ def mix(kernels, tokens, dtype=torch.bfloat16):
     kernels.mix_experts(x, logits, Experts(*weights, 0, 8, True))
 
 
+def adapt(kernels, tokens, rank=16, dtype=torch.bfloat16):
+    tiles = empty(*plan_tiles(np.arange(tokens) % 9).shape, dtype=torch.int32)
+    for inputs, *widths in (4096, 4096, 1024, 1024), (4096, 14336, 14336), (14336, 4096):
+        shapes = (8, len(widths) * rank, inputs), (8, sum(widths), rank)
+        stack = Stack(*(empty(*shape, dtype=dtype) for shape in shapes), tuple(widths))
+        x, y = (empty(tokens, size, dtype=dtype) for size in (inputs, sum(widths)))
+        kernels.add_adapters(y, x, stack, tiles, len(widths) == 2)
+
+
 def main(architecture):
     variants, kernels = compile_instead_of_launching(architecture), triton_kernels()
     for tokens in (16, 32, 64, 128, 256, 2048):
         step(kernels, tokens)
         mix(kernels, tokens)
     mix(kernels, 16, torch.float32)
+    for tokens in (16, 2048):
+        adapt(kernels, tokens)
+        adapt(kernels, tokens, 128, torch.float32)
     for dim, dtype in [(256, torch.bfloat16), (128, torch.float32)]:
         attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
     use_other_families(kernels)
@@ -129,6 +143,7 @@ def main(architecture):
     warmed = set(variants)
     for tokens in (1, 5, 17, 33, 80, 129, 300, 1025):
         step(kernels, tokens, skew=1)
+        adapt(kernels, tokens)
         mix(kernels, tokens)
     for key, kernel in variants.items():
         facts = {"name": kernel.name, "shared": kernel.metadata.shared, "late": key not in warmed}
