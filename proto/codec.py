@@ -4,15 +4,19 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-# Readers skip fields they do not know, so adding an optional field needs no new version.
+# Of all that passes between two workers. It is part of their fingerprint, so workers that differ
+# in it are never paired, and a gateway serves with both.
 PROTOCOL_VERSION = 1
+# Of all that passes between a gateway and a worker. Those messages only ever gain optional fields,
+# which older readers skip, so this stays as it is.
+FRAME_VERSION = 1
 
-_PREFIX = bytes([PROTOCOL_VERSION])
+_PREFIX = bytes([FRAME_VERSION])
 _Message = TypeVar("_Message")
 
 
 class BadFrameError(ValueError):
-    """The frame is malformed, or is of another protocol version."""
+    """The frame is malformed, or is of another version."""
 
 
 def encode(message: msgspec.Struct) -> bytes:
@@ -27,7 +31,7 @@ class Decoder(Generic[_Message]):
 
     def decode(self, frame: bytes) -> _Message:
         if frame[:1] != _PREFIX:
-            raise BadFrameError(f"not a frame of protocol version {PROTOCOL_VERSION}")
+            raise BadFrameError(f"not a frame of version {FRAME_VERSION}")
         try:
             return self._decoder.decode(memoryview(frame)[1:])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -17,7 +17,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     pid: int
     tp: int = 1
     pp: int = 1
-    protocol: int
+    protocol: int  # covered by the fingerprint
     model: str
     config_digest: str  # a gateway uses only the workers that have its own config.json
     fingerprint: str  # workers with the same one can exchange KV, and hash blocks alike

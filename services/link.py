@@ -5,9 +5,9 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Callable
+from typing import cast
 
 import zmq
-import zmq.asyncio
 
 from baton.proto.codec import BadFrameError, Decoder, encode
 from baton.proto.control import (
@@ -33,6 +33,9 @@ QUEUED_MESSAGES = 100_000
 
 Listener = Callable[[Output | Ended], None]
 
+# As plain numbers, because arithmetic on enums is slow.
+_NOW, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
+
 _log = logging.getLogger(__name__)
 _decoder: Decoder[FromWorker] = Decoder(FromWorker)
 
@@ -52,11 +55,13 @@ class WorkerLink:
     def __init__(self, address: str, timeout: float, secret: str | None = None) -> None:
         self.address = address
         self.status: Status | None = None
+        self.on_status: Callable[[Status], None] = lambda _: None
         self._timeout = timeout
         # Counted in pings, not by the clock: a pause of this process must not condemn the worker.
         self._unanswered = 0
         self._listeners: dict[int, Listener] = {}
-        self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
+        # Not zmq.asyncio's, whose futures cost more than all else that a message needs.
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
         self._socket.linger, self._socket.ipv6 = 0, True
         self._socket.hwm = QUEUED_MESSAGES
@@ -66,7 +71,9 @@ class WorkerLink:
         except zmq.ZMQError as error:
             self._socket.close()
             raise ValueError(f"{address!r} is not a worker's address: {error}") from error
-        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._ping())]
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.FD, self._read)
+        self._ping()
 
     @property
     def silent(self) -> bool:
@@ -96,39 +103,50 @@ class WorkerLink:
         self._send(message)
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        if self._socket.closed:
+            return
+        self._timer.cancel()
+        self._loop.remove_reader(self._socket.FD)
         self._lose(list(self._listeners), "is no longer in use")
         self._socket.close()
 
     def _send(self, message: ToWorker) -> None:
         # A message that does not fit is dropped; the next ping that arrives brings that to light.
         with contextlib.suppress(zmq.Again):
-            asyncio.ensure_future(self._socket.send(encode(message), zmq.NOBLOCK)).result()
+            self._socket.send(encode(message), _NOW)
+        if self._has_mail():  # sending may have used up the descriptor's signal
+            self._loop.call_soon(self._read)
 
-    async def _ping(self) -> None:
-        while True:
-            self._send(Ping(list(self._listeners)))
-            await asyncio.sleep(PING_SECONDS)
-            self._unanswered += 1
-            if self.silent:
-                self._lose(list(self._listeners), f"was silent for {self._timeout:g} s")
+    def _has_mail(self) -> bool:
+        return bool(cast(int, self._socket.get(_EVENTS)) & _READABLE)
 
-    async def _read(self) -> None:
-        while True:
+    def _ping(self) -> None:
+        self._send(Ping(list(self._listeners)))
+        self._timer = self._loop.call_later(PING_SECONDS, self._count_ping)
+
+    def _count_ping(self) -> None:
+        self._unanswered += 1
+        if self.silent:
+            self._lose(list(self._listeners), f"was silent for {self._timeout:g} s")
+        self._ping()
+
+    def _read(self) -> None:
+        """The descriptor signals only once, so this takes all that has come."""
+        while not self._socket.closed and self._has_mail():
             try:
-                message = _decoder.decode(await self._socket.recv())
+                message = _decoder.decode(self._socket.recv(_NOW))
             except BadFrameError as error:
                 _log.warning("dropped a frame from %s: %s", self.address, error)
                 continue
             self._unanswered = 0
             if isinstance(message, Report):
                 self._deliver(message)
-            else:
-                self.status = message
-                self._lose(message.unknown_jobs, "does not hold the job")
-                if message.state not in ("ready", "draining"):
-                    self._lose(list(self._listeners), f"is {message.state}")
+                continue
+            self.status = message
+            self.on_status(message)
+            self._lose(message.unknown_jobs, "does not hold the job")
+            if message.state not in ("ready", "draining"):
+                self._lose(list(self._listeners), f"is {message.state}")
 
     def _deliver(self, report: Report) -> None:
         for output in report.outputs:
@@ -139,5 +157,6 @@ class WorkerLink:
                 listener(ended)
 
     def _lose(self, jobs: list[int], why: str) -> None:
-        message = f"the worker at {self.address} {why}"
-        self._deliver(Report(ended=[Ended(job, "lost", message) for job in jobs]))
+        if jobs:
+            message = f"the worker at {self.address} {why}"
+            self._deliver(Report(ended=[Ended(job, "lost", message) for job in jobs]))

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from baton.doctor.findings import Finding
-from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.directory import WorkerInfo
 from baton.services.link import WorkerLink
 
@@ -24,9 +23,6 @@ async def check_worker(info: WorkerInfo, link: WorkerLink, seconds: float) -> Fi
     if closed:
         remedy = f"Let every service reach port {ports}. --port makes a worker's ports fixed."
         return Finding(info.id, f"port {ports} of {info.address} is blocked", remedy)
-    if info.protocol != PROTOCOL_VERSION:
-        text = f"it speaks protocol {info.protocol}, not {PROTOCOL_VERSION}"
-        return Finding(info.id, text, f"Upgrade it, or use it with Baton {info.version}.")
 
     await wait_for(lambda: link.status is not None, seconds)
     if link.status is None:

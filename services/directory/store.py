@@ -1,11 +1,12 @@
 """A connection to a Redis that may be away."""
 
 import asyncio
+import contextlib
 import logging
 from typing import Any
 
 import redis
-from redis.asyncio import Redis
+from redis.asyncio.connection import AbstractConnection, ConnectionPool
 from redis.exceptions import RedisError
 
 from baton.proto.errors import SetupError
@@ -37,20 +38,22 @@ class Store:
     def __init__(self, url: str, namespace: str) -> None:
         self._preamble = preamble(namespace)
         self.away = False  # whether the last call failed
+        # Kept here, because the client's pool takes longer over a call than Redis does.
+        self._idle: list[AbstractConnection] = []
         try:
             # The client's own timeout is off because on Python 3.11 it can swallow a cancellation.
-            self._redis = Redis.from_url(url, protocol=2, socket_timeout=None)
+            self._maker = ConnectionPool.from_url(url, protocol=2, socket_timeout=None)
         except ValueError as error:
             raise SetupError(f"--redis-url is not valid: {error}") from error
 
     async def run(
         self, script: bytes, *args: bytes | str | int, seconds: float = CALL_SECONDS
     ) -> Any:
-        script = self._preamble + script
+        """The script must do no harm if it runs twice."""
         try:
             async with asyncio.timeout(seconds):
                 # Not EVALSHA: a Redis that has just restarted would need two more round trips.
-                result = await self._redis.execute_command("EVAL", script, 0, *args)  # type: ignore[no-untyped-call]
+                result = await self._call("EVAL", self._preamble + script, 0, *args)
         except (RedisError, OSError) as error:
             reason = str(error) or f"no answer in {seconds:g} s"
             if not self.away:
@@ -63,4 +66,21 @@ class Store:
         return result
 
     async def aclose(self) -> None:
-        await self._redis.aclose()
+        while self._idle:
+            await self._idle.pop().disconnect()
+
+    async def _call(self, *words: bytes | str | int) -> Any:
+        connection = self._idle.pop() if self._idle else self._maker.make_connection()
+        try:
+            if connection.is_connected:
+                with contextlib.suppress(redis.ConnectionError):  # Redis may have closed it since
+                    return await _exchange(connection, words)
+            return await _exchange(connection, words)
+        finally:
+            self._idle.append(connection)
+
+
+async def _exchange(connection: AbstractConnection, words: tuple[bytes | str | int, ...]) -> Any:
+    """It connects if need be. A failure or a cancellation disconnects, so no reply is left over."""
+    await connection.send_command(*words)
+    return await connection.read_response()

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 
-from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.directory import WorkerInfo
 from baton.services.router.member import Member
 
@@ -56,7 +55,5 @@ class Fleet:
             _log.info("%s worker %s has joined at %s", info.role, info.id, info.address)
 
     def _check(self, info: WorkerInfo) -> None:
-        if info.protocol != PROTOCOL_VERSION:
-            raise ValueError(f"it speaks protocol {info.protocol}, not {PROTOCOL_VERSION}")
         if info.config_digest != self._config_digest:
             raise ValueError(f"its model, {info.model!r}, has another config.json than this one")

@@ -61,30 +61,16 @@ class Prefixes:
 
 class Member:
     def __init__(self, info: WorkerInfo, peer_timeout: float, secret: str | None) -> None:
-        self.id, self._info = info.id, info
+        self.id, self.info = info.id, info  # with the role that the worker itself last named
+        self.status: Status | None = None  # None too if another incarnation has taken its address
         self.link = WorkerLink(info.address, peer_timeout, secret)
+        self.link.on_status = self.note_status
         # A status is up to a ping old, which is too old for a burst. So it is used only for the
         # work of other gateways: what it shows beyond this gateway's most since the one before.
-        self._own = self._peak = Work()
-        self._others = Work()
-        self._counted: Status | None = None
-        self._load = Load()
+        self._own = self._peak = self._others = Work()
         self.backlog = Backlog()
         self.coming = Prefixes()  # that it has been sent to compute
         self.fresh = Prefixes()  # that it has just cached
-
-    @property
-    def info(self) -> WorkerInfo:
-        """With the role that the worker itself last named."""
-        if (status := self.status) and status.role and status.role != self._info.role:
-            self._info = replace(self._info, role=status.role)
-        return self._info
-
-    @property
-    def status(self) -> Status | None:
-        """The last one, unless another incarnation now answers at this address."""
-        status = self.link.status
-        return status if status is not None and status.worker == self.id else None
 
     @property
     def adapters(self) -> list[str] | None:
@@ -129,12 +115,12 @@ class Member:
     def candidate(
         self, chain: list[bytes], listed: Match, refusals: int, demand: Demand
     ) -> Candidate:
-        self._count_status()
-        own, others, load = self._own, self._others, self._load
+        own, others, status = self._own, self._others, self.status
+        assert status is not None
         on_device = self.on_device(chain, listed)
-        pool_tokens = load.blocks_total * self.info.block_size
-        sequences, status = own.sequences + others.sequences, self._counted
-        full = status is not None and (status.queue > 0 or sequences >= (status.rows or math.inf))
+        pool_tokens = status.load.blocks_total * self.info.block_size
+        sequences = own.sequences + others.sequences
+        full = status.queue > 0 or sequences >= (status.rows or math.inf)
         return Candidate(
             info=self.info,
             on_device=on_device,
@@ -144,8 +130,8 @@ class Member:
             sequences=sequences,
             has_free_row=not full,
             free_tokens=pool_tokens - own.held_tokens - others.held_tokens,
-            prefill_rate=load.prefill_rate,
-            transfer_rate=load.transfer_rate,
+            prefill_rate=status.load.prefill_rate,
+            transfer_rate=status.load.transfer_rate,
             refusals=refusals,
             lacks_adapter=bool(demand.adapter and demand.adapter not in (self.adapters or ())),
         )
@@ -154,17 +140,16 @@ class Member:
         return max(listed.on_device, self.fresh.tokens_of(chain))
 
     def add_work(self, work: Work, sign: int = 1) -> None:
-        self._count_status()
         self._own = Work(*(own + sign * more for own, more in zip(self._own, work, strict=True)))
         self._peak = Work(*map(max, self._peak, self._own))
 
-    def _count_status(self) -> None:
-        # This runs before each change to `_own`, so `_own` is as it was when the status came.
-        status = self.link.status
-        if status is None or status is self._counted:
+    def note_status(self, status: Status) -> None:
+        if status.worker != self.id:
+            self.status = None
             return
-        self._counted = status
-        load = self._load = status.load
+        self.status, load = status, status.load
+        if status.role and status.role != self.info.role:
+            self.info = replace(self.info, role=status.role)
         held_tokens = load.blocks_held * self.info.block_size
         total = Work(load.queued_tokens, load.running + load.waiting, held_tokens)
         self._others = Work(*(max(a - b, 0) for a, b in zip(total, self._peak, strict=True)))

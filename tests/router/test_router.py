@@ -207,7 +207,7 @@ async def test_a_late_status_does_not_pass_own_work_off_as_anothers(stage):
     known = stage.router._fleet.members["w"]
     late = Load(blocks_total=10_000, queued_tokens=len(PROMPT))
     for others in (0, len(PROMPT)):  # the second status cannot be about the job
-        known.link.status = Status("w", "ready", late)
+        known.note_status(Status("w", "ready", late))
         assert known.candidate([], Match(), 0, Demand(tokens=1, new_tokens=1)).queued_tokens == others
 
 
@@ -282,11 +282,10 @@ async def test_a_new_worker_at_an_old_address_is_not_taken_for_the_old_one(stage
 
 async def test_workers_that_cannot_be_used_are_logged_once(stage, caplog):
     await stage.add("other-model", "both", wait=False, config_digest="other")
-    await stage.add("other-protocol", "both", wait=False, protocol=99)
     await stage.add("good", "both")
     await asyncio.sleep(0.1)
     assert stage.states() == {"good": "ready"}
-    assert caplog.text.count("another config.json") == caplog.text.count("protocol 99") == 1
+    assert caplog.text.count("another config.json") == 1
 
 
 async def test_a_salt_keeps_prefixes_apart(stage):
