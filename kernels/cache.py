@@ -23,6 +23,11 @@ MEMORY_FILE_PREFIX = "baton-"
 class Group(NamedTuple):
     layout: GroupLayout
     heads: range  # those that this rank holds
+    stage: range | None = None  # the layers that it holds, if not all
+
+    @property
+    def layers(self) -> range:
+        return range(self.layout.layers) if self.stage is None else self.stage
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,13 +38,13 @@ class Group(NamedTuple):
     def head_bytes(self) -> int:
         """For one token."""
         layout = self.layout
-        return layout.layers * layout.planes * layout.head_dim * self.dtype.itemsize
+        return len(self.layers) * layout.planes * layout.head_dim * self.dtype.itemsize
 
     def shape(self, blocks: int, block_size: int) -> tuple[int, ...]:
         """Of a pool of `blocks` usable blocks, after the one that takes the padding."""
         layout = self.layout
         return (
-            layout.layers,
+            len(self.layers),
             layout.planes,
             blocks + 1,
             len(self.heads),
