@@ -2,9 +2,8 @@ import pytest
 
 from baton.services import link
 from baton.services.router import router as router_module
-from tests.router.fleet import PEER_TIMEOUT, replenish
+from tests.router.fleet import Fleet, replenish
 from tests.router.stage import Stage
-from tests.support.cluster import Cluster
 
 
 @pytest.fixture
@@ -13,8 +12,8 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="package")
-def shared_cluster(tiny_model):
-    with Cluster(tiny_model, gateway_flags=PEER_TIMEOUT) as cluster:
+def shared_cluster(tiny_model, tmp_path_factory):
+    with Fleet(tiny_model, tmp_path_factory.mktemp("fleet")) as cluster:
         yield cluster
 
 

@@ -1,8 +1,27 @@
 """The cluster of real workers that the router's tests share."""
 
+import os
+from pathlib import Path
+
+from tests.router import processors
+from tests.support.cluster import Cluster
+
 PEER_TIMEOUT = ("--peer-timeout", "1.5")
 # A few prompts fill a prefill worker, and a burst makes a decode worker preempt.
 FLAGS = {"prefill": ("--num-blocks", "64"), "decode": ("--num-blocks", "256")}
+
+
+class Fleet(Cluster):
+    """Its workers have `processors` installed."""
+
+    def __init__(self, model, folder):
+        super().__init__(model, gateway_flags=PEER_TIMEOUT)
+        self.folder = folder
+        processors.install(folder)
+
+    def start(self, name, command, env=None):
+        path = os.pathsep.join([str(self.folder), str(Path(__file__).parents[2])])
+        return super().start(name, command, env and env | {"PYTHONPATH": path})
 
 
 def living(cluster, *roles):

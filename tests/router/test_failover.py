@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from baton.proto.control import Cancel, Load
+from baton.services.router import Admission
 from tests.router.stage import PROMPT, failure, read_all
 from tests.router.support import eventually
 
@@ -27,8 +28,12 @@ async def test_all_choices_of_a_lost_job_go_to_one_replacement_each_time(stage):
     assert list(stage.states().values()).count("ready") == 3
 
 
-@pytest.mark.parametrize("first_to_die", ["source", "worker"])
-async def test_a_prompt_that_kills_whoever_gets_it_leaves_one_of_four(stage, first_to_die):
+@pytest.mark.parametrize(
+    ("first_to_die", "prompts"), [("source", 1), ("worker", 1), ("source", 8), ("worker", 8)]
+)
+async def test_a_request_that_kills_whoever_gets_it_leaves_one_of_four(
+    stage, first_to_die, prompts
+):
     roles = {"p1": "prefill", "p2": "prefill", "d1": "decode", "d2": "decode"}
     fleet = [await stage.add(name, role) for name, role in roles.items()]
     by_address = {worker.info.address: worker for worker in fleet}
@@ -41,10 +46,41 @@ async def test_a_prompt_that_kills_whoever_gets_it_leaves_one_of_four(stage, fir
                 await asyncio.sleep(0.25)
 
     tasks = [asyncio.create_task(poison(worker)) for worker in fleet]
-    assert (await failure(await stage.generate())).kind == "unavailable"
+    admission = Admission()
+    for generation in [await stage.generate([n] * 99, admission=admission) for n in range(prompts)]:
+        assert (await failure(generation)).kind == "unavailable"
     for task in tasks:
         task.cancel()
-    assert sum(worker.mute for worker in fleet) == 3
+    (survivor,) = (worker for worker in fleet if not worker.mute)
+    assert survivor.requests == []
+    assert survivor.info.address not in {r.source for worker in fleet for r in worker.requests}
+
+
+async def test_a_batch_keeps_to_three_of_many_workers_and_outlives_one(stage):
+    roles = ["prefill", "decode"] * 20
+    fleet = [await stage.add(f"w{n}", role, wait=False) for n, role in enumerate(roles)]
+    await eventually(lambda: list(stage.states().values()), ["ready"] * 40)
+    admission = Admission()
+    batch = [await stage.generate([n] * 99, admission=admission) for n in range(10)]
+    await eventually(lambda: sorted(len(worker.requests) for worker in fleet)[-3:], [0, 5, 5])
+    lost, kept = (worker for worker in fleet if worker.requests)
+    lost.state = "stalled"
+    for _ in batch:
+        await kept.emit(await kept.next_request(), 0, [1], finish="stop")
+    assert [await read_all(generation) for generation in batch] == [{0: [1]}] * 10
+    (source,) = {request.source for request in lost.requests + kept.requests}
+    assert source is not None
+
+
+async def test_a_batch_goes_beyond_three_workers_for_a_longer_context(stage):
+    admission, short = Admission(), []
+    for n in range(3):
+        short.append(await stage.add(f"w{n}", "both", max_model_len=100))
+        await stage.generate([n] * 50, admission=admission)
+    await eventually(lambda: [len(worker.requests) for worker in short], [1, 1, 1])
+    long = await stage.add("long", "both")
+    await stage.generate(admission=admission)
+    await long.next_request()
 
 
 @pytest.mark.parametrize("fault", ["mute", "stalled", "draining"])

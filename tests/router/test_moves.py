@@ -1,6 +1,7 @@
 """Requests leaving a draining worker, with each race played out by scripted workers."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -42,6 +43,17 @@ async def test_each_choice_moves_and_the_old_worker_is_let_go_only_then(stage):
     assert await read_all(generation) == {0: [1, 2, 3, 4], 1: [1, 2, 3, 4]}
     assert old.cancels == [Cancel(request.job, 0), Cancel(request.job)]
     assert (generation.trace.migrations, generation.trace.failovers) == (2, 0)
+
+
+async def test_moving_choices_keep_to_three_workers(stage):
+    old = await stage.add("old", "both")
+    await stage.generate(n=6)
+    others = [await stage.add(f"w{n}", "both") for n in range(5)]
+    request = await old.next_request()
+    await stage.router.drain("old")
+    for position, choice in itertools.product(range(2), range(6)):
+        await old.emit(request, position, [1], choice)
+    await eventually(lambda: sorted(len(worker.requests) for worker in others), [0, 0, 2, 2, 2])
 
 
 @pytest.mark.parametrize("how", ["outrun", "refused", "late"])

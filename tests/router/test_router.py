@@ -208,7 +208,9 @@ async def test_a_late_status_does_not_pass_own_work_off_as_anothers(stage):
     late = Load(blocks_total=10_000, queued_tokens=len(PROMPT))
     for others in (0, len(PROMPT)):  # the second status cannot be about the job
         known.note_status(Status("w", "ready", late))
-        assert known.candidate([], Match(), 0, Demand(tokens=1, new_tokens=1)).queued_tokens == others
+        assert (
+            known.candidate([], Match(), 0, Demand(tokens=1, new_tokens=1)).queued_tokens == others
+        )
 
 
 async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(stage, monkeypatch):
