@@ -1,6 +1,6 @@
 """The two sets of kernels. The PyTorch twin of each one states what it does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,12 +17,15 @@ from baton.kernels import (
     lora,
     masks,
     norm,
+    packed,
     rope,
     sampling,
 )
 from baton.kernels.attention_plan import AttentionBatch, Scoring
 from baton.kernels.experts import Experts
 from baton.kernels.lora import Stack
+from baton.kernels.packed import Weight
+from baton.kernels.quantized import Matrix
 from baton.kernels.rope import HeadNorm
 from baton.kernels.rows import Rows, Samples
 from baton.proto.errors import SetupError
@@ -31,9 +34,10 @@ from baton.proto.errors import SetupError
 @dataclass(frozen=True)
 class Kernels:
     prepare_inputs: Callable[[Rows, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
-    pack_weight: Callable[[Tensor], Tensor]
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    gated_linear: Callable[[Tensor, Tensor], Tensor]
+    pack_weight: Callable[[Matrix], Weight]
+    pack_experts: Callable[[Sequence[Matrix]], Weight]
+    linear: Callable[[Tensor, Weight, Tensor | None], Tensor]
+    gated_linear: Callable[[Tensor, Weight], Tensor]
     add_adapters: Callable[[Tensor, Tensor, Stack, Tensor, bool], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
     activate: Callable[[Tensor, str, bool], Tensor]
@@ -52,6 +56,7 @@ def torch_kernels() -> Kernels:
     return Kernels(
         prepare_inputs=inputs.prepare_inputs,
         pack_weight=linear.pack_weight,
+        pack_experts=experts.pack_experts,
         linear=linear.linear,
         gated_linear=linear.gated_linear,
         add_adapters=lora.add_adapters,
@@ -91,7 +96,8 @@ def triton_kernels() -> Kernels:
 
     return Kernels(
         prepare_inputs=inputs_triton.prepare_inputs,
-        pack_weight=Tensor.contiguous,
+        pack_weight=packed.pack_weight,
+        pack_experts=packed.pack_experts,
         linear=linear_triton.linear,
         gated_linear=linear_triton.gated_linear,
         add_adapters=lora_triton.add_adapters,

@@ -1,5 +1,6 @@
 """A mixture of experts: a token goes through the few gated MLPs that the router ranks first."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,16 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.activation import activate
+from baton.kernels.packed import Weight
+from baton.kernels.quantized import Matrix, dense
 
 
 class Experts(NamedTuple):
     """Those that one rank holds, whole or in part."""
 
-    gate_up: Tensor  # [held, 2 * inner, hidden], each one's gate first
-    down: Tensor  # [held, hidden, inner]
+    gate_up: Weight  # [held, 2 * inner, hidden], each one's gate first
+    down: Weight  # [held, hidden, inner]
     first: int  # the number of the first one held
     chosen: int  # for each token, among all experts
     normalized: bool  # whether the shares of the chosen add up to one, or those of all
+
+
+def pack_experts(matrices: Sequence[Matrix]) -> Tensor:
+    """One matrix of each expert, to whatever `mix_experts` wants."""
+    return torch.stack([dense(matrix) for matrix in matrices])
 
 
 def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
@@ -25,6 +33,8 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     x: `[tokens, hidden]`; a row of padding may hold anything, and affects no other
     logits: `[tokens, all experts]`
     """
+    assert isinstance(experts.gate_up, Tensor)
+    assert isinstance(experts.down, Tensor)
     shares, chosen = logits.float().softmax(dim=-1).topk(experts.chosen)
     if experts.normalized:
         shares /= shares.sum(dim=-1, keepdim=True)

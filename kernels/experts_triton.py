@@ -13,7 +13,9 @@ from torch import Tensor
 
 from baton.kernels.activation_triton import gate_halves
 from baton.kernels.experts import Experts
-from baton.kernels.overlap_triton import await_previous, overlap, start_next
+from baton.kernels.overlap_triton import await_previous, is_hopper, overlap, start_next
+from baton.kernels.packed import Packed
+from baton.kernels.unpack_triton import BLOCK, multiply_tiles
 
 # Programs go down this many tiles before they move across, so that L2 holds what they share.
 BAND = tl.constexpr(8)
@@ -32,6 +34,14 @@ def _tile(pairs_an_expert: float) -> Tile:
     if pairs_an_expert <= 12:
         return Tile(16, 64, 256, 4, 4)
     return Tile(64, 128, 128, 4, 4) if pairs_an_expert <= 96 else Tile(128, 256, 128, 3, 8)
+
+
+def _packed_tile(pairs_an_expert: float, hopper: bool) -> Tile:
+    if pairs_an_expert <= 12:
+        return Tile(16, 64, 256, 4, 4)
+    if not hopper:  # others lack the shared memory for more
+        return Tile(32, 64, 256, 3, 4)
+    return Tile(64 if pairs_an_expert <= 96 else 128, 128, 256, 3, 8)
 
 
 @triton.jit
@@ -88,6 +98,7 @@ def _list_pairs(
 def _multiply_pairs(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
     lists: tl.tensor,
@@ -95,15 +106,17 @@ def _multiply_pairs(
     tokens: tl.tensor,
     HELD: tl.constexpr,
     HELD_TILE: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    PAIRS_A_ROW: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     PAIRS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    SLAB: tl.constexpr,
+    KIND: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`[pairs, WIDTH]` from rows of `DEPTH`: of pairs, times `shares`; or else of tokens, gated."""
+    """`[pairs, WIDTH]` from rows of `DEPTH`: times `shares`, or else gated."""
     halves: tl.constexpr = 2 if shares is None else 1
     columns: tl.constexpr = OUTPUTS // halves
     across: tl.constexpr = (WIDTH + columns - 1) // columns
@@ -124,13 +137,21 @@ def _multiply_pairs(
 
     line, column = tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)[None, :]
     row = tl.minimum(first_output + line % columns, WIDTH - 1) + line // columns * WIDTH
-    weight += (expert.to(tl.int64) * (halves * WIDTH) + row)[:, None] * DEPTH + column
-    x += (pair // CHOSEN if shares is None else pair)[:, None] * DEPTH + column
-    total = tl.zeros([PAIRS, OUTPUTS], tl.float32)
-    for base in range(0, DEPTH, INPUTS):
-        inside = column < (DEPTH - base if DEPTH % INPUTS else INPUTS)
-        values = tl.load(x + base, live[:, None] & inside, 0.0)
-        total = tl.dot(values, tl.load(weight + base, inside, 0.0).T, total, input_precision="ieee")
+    height, first_row = halves * WIDTH, expert.to(tl.int64) * (halves * WIDTH)
+    x += pair // PAIRS_A_ROW * DEPTH
+    if scales is None:
+        weight += (first_row + row)[:, None] * DEPTH + column
+        x = x[:, None] + column
+        total = tl.zeros([PAIRS, OUTPUTS], tl.float32)
+        for base in range(0, DEPTH, INPUTS):
+            inside = column < (DEPTH - base if DEPTH % INPUTS else INPUTS)
+            values = tl.load(x + base, live[:, None] & inside, 0.0)
+            weights = tl.load(weight + base, inside, 0.0)
+            total = tl.dot(values, weights.T, total, input_precision="ieee")
+    else:
+        weight += first_row * (DEPTH // (8 if KIND == "int4" else 4))
+        scales += first_row * (DEPTH // SLAB)
+        total = multiply_tiles(x, live, weight, scales, row, height, 0, DEPTH // BLOCK, SLAB, KIND)
     result = gate_halves(total) if shares is None else total * tl.load(shares + pair)[:, None]
     output = first_output + tl.arange(0, columns)[None, :]
     tl.store(out + pair[:, None] * WIDTH + output, result, live[:, None] & (output < WIDTH))
@@ -144,21 +165,35 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     shares, middle = x.new_empty(pairs, dtype=torch.float32), x.new_empty(pairs, inner)
     # The pairs of another rank's experts stay unwritten.
     out = x.new_zeros(pairs, hidden) if held < every else x.new_empty(pairs, hidden)
-    form = (every, triton.next_power_of_2(every), chosen, experts.normalized)
-    _route[(tokens,)](logits, choices, shares, *form, num_warps=1, **options)
+    routing = (every, triton.next_power_of_2(every), chosen, experts.normalized)
+    _route[(tokens,)](logits, choices, shares, *routing, num_warps=1, **options)
     _list_pairs[(held,)](choices, lists, counts, pairs, tokens, experts.first, **options)
 
-    tile = _tile(pairs / every)
-    bands = triton.cdiv(min(pairs, pairs // tile.pairs + held), BAND.value)
     steps = ((x, experts.gate_up, None, middle), (middle, experts.down, shares, out))
     for source, weight, factors, target in steps:
+        stored: tuple[Tensor, Tensor | None]
+        if isinstance(weight, Tensor):
+            tile, stored, form = _tile(pairs / every), (weight, None), (0, "")
+        else:
+            tile = _packed_tile(pairs / every, is_hopper(x.device))
+            stored, form = (weight.words, weight.scales), (weight.slab, weight.kind)
+            source = _in_order(source, weight, choices, experts.first)
+        bands = triton.cdiv(min(pairs, pairs // tile.pairs + held), BAND.value)
         programs = bands * BAND.value * triton.cdiv(weight.shape[1], tile.outputs)
         _multiply_pairs[(programs,)](
-            *(source, weight, factors, target, lists, counts, tokens),
-            *(held, triton.next_power_of_2(held), chosen, target.shape[1], source.shape[1]),
-            *(tile.pairs, tile.outputs, tile.input_bytes // x.element_size()),
+            *(source, *stored, factors, target, lists, counts, tokens, held),
+            *(triton.next_power_of_2(held), pairs // len(source), target.shape[1], source.shape[1]),
+            *(tile.pairs, tile.outputs, tile.input_bytes // x.element_size(), *form),
             num_warps=tile.warps,
             num_stages=tile.stages,
             **options,
         )
     return out.view(tokens, chosen, hidden).sum(dim=1)
+
+
+def _in_order(x: Tensor, weight: Packed, choices: Tensor, first: int) -> Tensor:
+    """If the experts' columns are reordered, a row for each pair, as its expert wants it."""
+    if weight.order is None:
+        return x
+    orders = weight.order[(choices - first).clamp(0, len(weight.order) - 1)]
+    return x.gather(1, orders.view(len(x), -1).long()).view_as(orders)

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.activation import activate
+from baton.kernels.packed import Weight
+from baton.kernels.quantized import Matrix, dense
 
 # oneDNN's blocked layout makes up to five rows cost what one does, and doubles the speed of large
 # products on AMD processors. It has been measured only on x86-64.
@@ -16,14 +18,17 @@ _TYPICAL_ROWS = 16
 _FEW_ROWS = 6
 
 
-def pack_weight(weight: Tensor) -> Tensor:
-    """`[outputs, inputs]` to whatever `linear` wants."""
+def pack_weight(matrix: Matrix) -> Tensor:
+    """`[outputs, inputs]` to whatever `linear` wants. A quantised matrix is expanded here, once:
+    PyTorch would take many times as long over that, in every product, as over the product."""
+    weight = dense(matrix)
     if _CAN_PACK and weight.dtype == torch.float32 and weight.device.type == "cpu":
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     return weight
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    assert isinstance(weight, Tensor)
     if weight.is_mkldnn:
         out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return out
@@ -32,6 +37,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+def gated_linear(x: Tensor, weight: Weight) -> Tensor:
     """`silu(gate) * up`, where `weight` is the gate's rows and then the up projection's, packed."""
     return activate(linear(x, weight, None))

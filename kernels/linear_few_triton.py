@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _weight_rows(
+def weight_rows(
     line: tl.tensor, outputs: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr
 ) -> tl.tensor:
     """This program's rows of the weight. If gated, its gates and then their up projections."""
@@ -55,7 +55,7 @@ def _multiply_few(
         piece = tl.arange(0, 128)
         pieces: tl.constexpr = 128 * AHEAD_ONE_IN // OUTPUTS
         size = ahead // pieces
-        start = _weight_rows(piece // pieces, outputs, OUTPUTS, GATED) * inputs
+        start = weight_rows(piece // pieces, outputs, OUTPUTS, GATED) * inputs
         tl.inline_asm_elementwise(
             "cp.async.bulk.prefetch.L2.global [$1], $2;",
             "=r,l,r",
@@ -69,7 +69,7 @@ def _multiply_few(
     x_line, line = tl.arange(0, PARTS * ROWS)[:, None], tl.arange(0, PARTS * OUTPUTS)[:, None]
     column = tl.arange(0, INPUTS)[None, :]
     x += x_line % ROWS * inputs + x_line // ROWS * INPUTS + column
-    weight += _weight_rows(line % OUTPUTS, outputs, OUTPUTS, GATED) * inputs
+    weight += weight_rows(line % OUTPUTS, outputs, OUTPUTS, GATED) * inputs
     weight += line // OUTPUTS * INPUTS + column
     await_previous(OVERLAP)
 
@@ -87,7 +87,7 @@ def _multiply_few(
         total = tl.where(x_line // ROWS == line.T // OUTPUTS, total, 0.0)
         total = tl.sum(tl.sum(total.reshape(PARTS, ROWS, PARTS, OUTPUTS), 0), 1)
     if bias is not None:
-        bias += _weight_rows(tl.arange(0, OUTPUTS)[None, :], outputs, OUTPUTS, GATED)
+        bias += weight_rows(tl.arange(0, OUTPUTS)[None, :], outputs, OUTPUTS, GATED)
         total += tl.load(bias)
     if GATED:
         total = gate_halves(total)

@@ -6,7 +6,10 @@ from torch import Tensor
 from baton.kernels.activation_triton import activate
 from baton.kernels.linear_few_triton import Tile, multiply_few
 from baton.kernels.linear_many_triton import gate_many
+from baton.kernels.linear_packed_triton import choose_tile, in_order, multiply_packed
 from baton.kernels.overlap_triton import is_hopper, processors
+from baton.kernels.packed import Packed, Weight
+from baton.kernels.unpack_triton import expand
 
 # By the least outputs that they suit, widest first. Fewer outputs leave processors without a tile.
 TILES = {
@@ -20,20 +23,36 @@ TILES = {
     3072: [Tile(16, 32, 128, 7, parts=2), Tile(32, 32, 128, 6, parts=2), Tile(64, 32, 256, 4)],
 }
 _MANY_ROWS = 1024
+# With more, it pays to write a quantised matrix out in 16 bits for one product.
+_MOST_FUSED_ROWS = 512
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Packed):
+        return _quantized(x, weight, bias, False)
     if tile := _tile(x, weight):
         return multiply_few(x, weight, bias, False, tile)
     return F.linear(x, weight, bias)
 
 
-def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
+def gated_linear(x: Tensor, weight: Weight) -> Tensor:
+    if isinstance(weight, Packed):
+        return _quantized(x, weight, None, True)
     if tile := _tile(x, weight):
         return multiply_few(x, weight, None, True, tile)
     if len(x) >= _MANY_ROWS and _is_tuned(x, weight):
         return gate_many(x, weight, processors(x.device))
     return activate(F.linear(x, weight))
+
+
+def _quantized(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> Tensor:
+    x = in_order(x, weight)
+    if len(x) > _MOST_FUSED_ROWS:
+        expanded = expand(weight, x.dtype)
+        return gated_linear(x, expanded) if gated else linear(x, expanded, bias)
+    most_rows = 128 if is_hopper(x.device) else 32  # as shared memory allows
+    tile = choose_tile(len(x), weight, 1 if x.is_cpu else processors(x.device), most_rows)
+    return multiply_packed(x, weight, bias, gated, tile)
 
 
 def _is_tuned(x: Tensor, weight: Tensor) -> bool:

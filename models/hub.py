@@ -11,9 +11,13 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.proto.errors import SetupError
 
-_INDEX = "model.safetensors.index.json"
-_WEIGHTS = "model.safetensors"
-_TORCH_WEIGHTS = "pytorch_model.bin"  # how most EAGLE heads are published
+# The first of these that a checkpoint has is its weights, or lists their shards.
+WEIGHT_FILES = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
 # Named one by one: repositories also hold ONNX exports and second copies of their weights.
 _SMALL_FILES = [
     "config.json",
@@ -54,7 +58,7 @@ def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) 
         raise SetupError(f"there is no folder {model}")
     try:
         with disable_progress_bars():
-            names = [*_SMALL_FILES, _INDEX] if weights else _SMALL_FILES
+            names = [*_SMALL_FILES, WEIGHT_FILES[0]] if weights else _SMALL_FILES
             folder = Path(snapshot_download(model, revision=revision, allow_patterns=names))
         # A snapshot's folder is named after its commit. Going on from that, a branch that moves
         # during the download cannot mix two revisions.
@@ -65,15 +69,29 @@ def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) 
     return Checkpoint(model, folder, folder.name)
 
 
+def shard_names(file: Path) -> list[str]:
+    """The files that hold the tensors, given one of `WEIGHT_FILES`."""
+    if file.suffix != ".json":
+        return [file.name]
+    try:
+        return sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SetupError(f"cannot read the weight_map of {file}: {error}") from error
+
+
 def _download_weights(model: str, folder: Path) -> None:
-    if (folder / _INDEX).exists():
-        for shard in sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())):
-            hf_hub_download(model, shard, revision=folder.name)
-    elif not (folder / _TORCH_WEIGHTS).exists():
+    cached = [name for name in WEIGHT_FILES if (folder / name).exists()]
+    candidates = cached[:1] or WEIGHT_FILES[1:]  # the first came with the small files, if at all
+    for name in candidates:
         try:
-            hf_hub_download(model, _WEIGHTS, revision=folder.name)
+            file = Path(hf_hub_download(model, name, revision=folder.name))
         except errors.RemoteEntryNotFoundError:
-            hf_hub_download(model, _TORCH_WEIGHTS, revision=folder.name)
+            if name == candidates[-1]:
+                raise
+        else:
+            break
+    for shard in shard_names(file):
+        hf_hub_download(model, shard, revision=folder.name)
 
 
 def _explain(error: Exception, model: str, revision: str | None) -> str:
@@ -93,7 +111,9 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
         case errors.RevisionNotFoundError():
             return f"{model} has no revision {revision!r}"
         case errors.RemoteEntryNotFoundError():
-            return f"{model} lacks weights: it needs {_WEIGHTS}, or the shards that {_INDEX} names"
+            return (
+                f"{model} lacks weights: it needs model.safetensors or pytorch_model.bin, or shards"
+            )
         case errors.LocalEntryNotFoundError():
             wanted = f"{model} at revision {revision}" if revision else model
             missing = f"{wanted} is not a folder and is not complete in {constants.HF_HUB_CACHE}"

@@ -1,7 +1,7 @@
 """The parts of a decoder. Each says, as it loads a parameter, which slice of it this rank holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -10,8 +10,12 @@ from torch import Tensor
 
 from baton.kernels.attention_plan import AttentionBatch
 from baton.kernels.backend import Kernels
+from baton.kernels.quantized import Matrix, are_alike, dense, stack
 from baton.models.lora import AdapterStore
 from baton.models.parallel import Shard
+from baton.models.quantization.config import Quantization
+from baton.models.quantization.layouts import read_quantized
+from baton.models.quantization.rounding import round_to
 from baton.models.spec import ModelSpec
 from baton.models.weights import Weights
 
@@ -28,6 +32,7 @@ class Loader:
     prefix: str = ""
     transposed: bool = False  # whether matrices are stored as [inputs, outputs]
     adapters: AdapterStore | None = None
+    quantization: Quantization = field(default_factory=Quantization)
 
     def __truediv__(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.") if name else self
@@ -51,6 +56,25 @@ class Loader:
         span = range(min(rows), max(rows) + 1)
         tensor = self.read(name, shape, span)
         return tensor if list(rows) == list(span) else tensor[torch.tensor(rows) - span.start]
+
+    def matrix(
+        self, outputs: int, inputs: int, rows: Sequence[int], columns: range | None = None
+    ) -> Matrix:
+        """Of this module's weight: any rows, or else all rows and some columns."""
+        shape, scheme = (outputs, inputs), self.quantization.at_load
+        cut = slice(columns.start, columns.stop) if columns else slice(None)
+        if stored := read_quantized(self.weights, self.quantization, self.prefix, *shape):
+            return stored.part(torch.tensor(rows), cut)
+        if scheme:
+            return round_to(scheme, self.rows("weight", shape, rows)).part(slice(None), cut)
+        return (
+            self.read("weight", shape, columns, 1) if columns else self.rows("weight", shape, rows)
+        )
+
+    @property
+    def unrounded(self) -> "Loader":
+        """For what is not to be quantised as it loads."""
+        return replace(self, quantization=replace(self.quantization, at_load=None))
 
 
 class Tokens(NamedTuple):
@@ -76,30 +100,33 @@ class ColumnLinear:
     """Several projections of one input, stacked. A rank computes its own outputs."""
 
     def __init__(self, load: Loader, inputs: int, *outputs: Outputs, bias: bool = False) -> None:
-        def stacked(kind: str, *shape: int) -> Tensor:
-            parts = [
-                load.rows(f"{o.name}.{kind}", (o.total, *shape), o.part).mul_(o.scale)
-                for o in outputs
-            ]
-            return torch.cat(parts)
-
-        self._weight = load.kernels.pack_weight(stacked("weight", inputs))
-        self.bias = stacked("bias") if bias else None
+        matrices = [(load / o.name).matrix(o.total, inputs, o.part) * o.scale for o in outputs]
+        # Projections that a checkpoint quantises in different ways stay separate products.
+        if all(are_alike(matrices[0], other) for other in matrices[1:]):
+            matrices = [stack(matrices)]
+        self._weights = [load.kernels.pack_weight(matrix) for matrix in matrices]
+        biases = (load.rows(f"{o.name}.bias", (o.total,), o.part) * o.scale for o in outputs)
+        self.bias = torch.cat(list(biases)) if bias else None
         self._kernels = load.kernels
 
     @classmethod
     def whole(
         cls, load: Loader, name: str, inputs: int, outputs: int, bias: bool = False
     ) -> "ColumnLinear":
-        """Every rank computes all outputs."""
-        return cls(load, inputs, Outputs(name, outputs, range(outputs)), bias=bias)
+        """Every rank computes all outputs. Routers and heads are such, and are not rounded."""
+        return cls(load.unrounded, inputs, Outputs(name, outputs, range(outputs)), bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._weight, self.bias)
+        if len(self._weights) == 1:
+            return self._kernels.linear(x, self._weights[0], self.bias)
+        y = torch.cat([self._kernels.linear(x, weight, None) for weight in self._weights], dim=1)
+        return y if self.bias is None else y.add_(self.bias)
 
     def gated(self, x: Tensor) -> Tensor:
         """`silu(first half) * second half` of the outputs, where there is no bias."""
-        return self._kernels.gated_linear(x, self._weight)
+        if len(self._weights) == 1:
+            return self._kernels.gated_linear(x, self._weights[0])
+        return self._kernels.activate(self(x), "silu", True)
 
 
 class RowLinear:
@@ -108,7 +135,7 @@ class RowLinear:
     def __init__(
         self, load: Loader, inputs: int, part: range, outputs: int, bias: bool, scale: float = 1
     ) -> None:
-        weight = load.read("weight", (outputs, inputs), part, dim=1).mul_(scale)
+        weight = load.matrix(outputs, inputs, range(outputs), part) * scale
         self._weight = load.kernels.pack_weight(weight)
         self._bias = load.read("bias", (outputs,)) if bias and load.shard.rank == 0 else None
         self._linear, self._shard = load.kernels.linear, load.shard
@@ -126,7 +153,7 @@ class Embedding:
 
     def __init__(self, load: Loader, vocab_size: int, hidden_size: int) -> None:
         self._shard, self._part = load.shard, load.shard.part(vocab_size)
-        self.weight = load.read("weight", (vocab_size, hidden_size), self._part)
+        self.weight = dense(load.unrounded.matrix(vocab_size, hidden_size, self._part))
 
     def __call__(self, ids: Tensor) -> Tensor:
         if self._shard.size == 1:

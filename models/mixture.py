@@ -1,9 +1,10 @@
 """A mixture of experts in place of a layer's MLP."""
 
-import torch
 from torch import Tensor
 
 from baton.kernels.experts import Experts
+from baton.kernels.packed import Weight
+from baton.kernels.quantized import Matrix, are_alike, stack
 from baton.models.families import Mixture
 from baton.models.layers import ColumnLinear, Loader
 from baton.models.spec import ModelSpec
@@ -21,18 +22,27 @@ class MixtureMlp:
                 raise SetupError(f"{load.shard.size} ranks are too many for {len(held)} experts")
             held, part = load.shard.part(mixture.experts), range(inner)
 
-        device, dtype = load.weights.device, load.weights.dtype
-        gate_up = torch.empty(len(held), 2, len(part), hidden, device=device, dtype=dtype)
-        down = gate_up.new_empty(len(held), hidden, len(part))
-        for place, number in enumerate(held):
-            expert = load / f"experts.{number}"
-            for half, name in enumerate((names.gate, names.up)):
-                gate_up[place, half] = expert.read(f"{name}.weight", (inner, hidden), part)
-            down[place] = expert.read(f"{names.down}.weight", (hidden, inner), part, dim=1)
-        routing = (held.start, mixture.chosen, mixture.normalized)
-        self._experts = Experts(gate_up.flatten(1, 2), down, *routing)
+        gates_and_ups, downs = [], []
+        for expert in (load / f"experts.{number}" for number in held):
+            gate, up = (
+                (expert / name).matrix(inner, hidden, part) for name in (names.gate, names.up)
+            )
+            if not are_alike(gate, up):
+                raise SetupError(
+                    f"{expert.prefix}{names.gate} and {names.up} are quantised differently"
+                )
+            gates_and_ups.append(stack((gate, up)))
+            downs.append((expert / names.down).matrix(hidden, inner, range(hidden), part))
+        weights = _packed(load, gates_and_ups), _packed(load, downs)
+        self._experts = Experts(*weights, held.start, mixture.chosen, mixture.normalized)
         self._router = ColumnLinear.whole(load, "gate", hidden, mixture.experts)
         self._mix, self._shard = load.kernels.mix_experts, load.shard
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._shard.sum(self._mix(x, self._router(x), self._experts))
+
+
+def _packed(load: Loader, matrices: list[Matrix]) -> Weight:
+    if len({None if isinstance(each, Tensor) else each.codes.dtype for each in matrices}) > 1:
+        raise SetupError(f"{load.prefix}experts are not all quantised to the same type")
+    return load.kernels.pack_experts(matrices)

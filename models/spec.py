@@ -9,6 +9,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from baton.models.families import FAMILIES, Traits
+from baton.models.quantization.config import Quantization, read_quantization
 from baton.proto.errors import SetupError
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
@@ -30,6 +31,7 @@ class ModelSpec(Traits):
     tied_embeddings: bool
     eos_ids: tuple[int, ...]
     dtype: str
+    quantization: Quantization
 
     @property
     def parameter_count(self) -> int:
@@ -39,6 +41,17 @@ class ModelSpec(Traits):
     def active_parameter_count(self) -> int:
         """Those that one token meets."""
         return self._parameters(self.mixture.chosen if self.mixture else 0)
+
+    def weight_bytes(self, dtype: str = "auto", at_load: str | None = None) -> int:
+        """About what a GPU holds, under --dtype and --quantization."""
+        if dtype == "float32":
+            return 4 * self.parameter_count
+        stored = [scheme.bits for scheme in self.quantization.schemes]
+        if not (stored or at_load):
+            return 2 * self.parameter_count
+        tables = self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
+        bits = max(stored or [8]) + 0.25  # with a scale and a zero point for 128 weights
+        return 2 * tables + int((self.parameter_count - tables) * bits / 8)
 
     def _parameters(self, experts: int) -> int:
         inner = self.layers * self.inner_size
@@ -83,11 +96,12 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
 def load_spec(folder: Path) -> ModelSpec:
     raw = read_config(folder)
     _refuse_unsupported(raw)
+    quantization = read_quantization(raw)
     try:
         if (raw.get("rope_scaling") or {}).get("type") == "su":  # transformers 5.17 trips on it
             raw["rope_scaling"]["type"] = "longrope"
         whole = AutoConfig.for_model(**raw)
-        spec = _describe(folder, whole, whole.get_text_config())
+        spec = _describe(folder, whole, whole.get_text_config(), quantization)
         _refuse_inconsistent(spec)
     except SetupError:
         raise
@@ -96,7 +110,7 @@ def load_spec(folder: Path) -> ModelSpec:
     return spec
 
 
-def _describe(folder: Path, whole: Any, config: Any) -> ModelSpec:
+def _describe(folder: Path, whole: Any, config: Any, quantization: Quantization) -> ModelSpec:
     """`config` is the part of `whole` that describes the decoder."""
     traits, heads = FAMILIES[whole.model_type](config), config.num_attention_heads
     return ModelSpec(
@@ -112,6 +126,7 @@ def _describe(folder: Path, whole: Any, config: Any) -> ModelSpec:
         tied_embeddings=whole.tie_word_embeddings,
         eos_ids=_eos_ids(folder, whole, config),
         dtype=str(whole.dtype or "float32").removeprefix("torch."),
+        quantization=quantization,
     )
 
 
@@ -142,10 +157,6 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
     task = r"\w+For(?!CausalLM|ConditionalGeneration)[A-Z]\w+"
     if other := re.search(task, str(raw.get("architectures"))):
         raise SetupError(f"the architecture {other[0]} is not supported: it generates no text")
-    quantization = raw.get("quantization_config") or {}
-    only_kv_scales = quantization.get("kv_cache_scheme") and not quantization.get("config_groups")
-    if quantization and not only_kv_scales:
-        raise SetupError(f"quantisation ({quantization.get('quant_method')}) is not supported")
 
 
 def _refuse_inconsistent(spec: ModelSpec) -> None:

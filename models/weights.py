@@ -1,6 +1,7 @@
 """Where parameters come from. Each is read when asked for, and only the part that is asked for."""
 
 import hashlib
+import pickle
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -11,10 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from baton.models.spec import read_config
+from baton.models.hub import WEIGHT_FILES, shard_names
 from baton.proto.errors import SetupError
-
-_INDEX = "model.safetensors.index.json"
 
 
 class Weights(ABC):
@@ -29,14 +28,23 @@ class Weights(ABC):
             slice(None) if part is None else slice(part.start, part.stop),
         )
         tensor = self._open(name, shape)[index]
+        if tensor.dtype.itemsize == 1:
+            raise SetupError(f"{name} is {tensor.dtype}, and there are no scales for it")
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
         # A copy, so that nothing stays mapped to a file that may be replaced.
         copy: Tensor = tensor.to(self.device, dtype, copy=True).contiguous()
         return copy
 
-    def largest(self, name: str) -> float:
-        """Of a stored tensor of any shape."""
+    def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """A whole tensor in its own type, and of any shape if none is given."""
         raise KeyError(name)
+
+    def largest(self, name: str) -> float:
+        return float(self.stored(name).max())
+
+    def lacks(self, module: str) -> bool:
+        """Whether nothing of a module is stored. Random weights lack nothing."""
+        return False
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -73,14 +81,18 @@ class StoredWeights(Weights):
         self._folder = folder
         try:
             self._tensors = _open_tensors(folder)
-        except (OSError, SafetensorError, RuntimeError) as error:
+        except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise SetupError(f"cannot read the weights in {folder}: {error}") from error
 
     def has(self, name: str) -> bool:
         return name in self._tensors
 
-    def largest(self, name: str) -> float:
-        return float(self._tensors[name][1][...].max())
+    def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        tensor: Tensor = self._open(name, shape)[...].to(self.device, copy=True)
+        return tensor
+
+    def lacks(self, module: str) -> bool:
+        return not any(name.startswith(f"{module}.") for name in self._tensors)
 
     def digest(self) -> str:
         """Of the first and last row of every tensor: reading all would double the load time."""
@@ -90,26 +102,27 @@ class StoredWeights(Weights):
                 digest.update(name.encode() + tensor[rows].float().numpy().tobytes())
         return digest.hexdigest()
 
-    def _open(self, name: str, shape: tuple[int, ...]) -> Any:
+    def _open(self, name: str, shape: tuple[int, ...] | None) -> Any:
         if name not in self._tensors:
             raise SetupError(f"the weights in {self._folder} lack {name}")
         stored, tensor = self._tensors[name]
-        if stored != shape:
+        if shape is not None and stored != shape:
             raise SetupError(f"{name} in {self._folder} is {list(stored)}, not {list(shape)}")
         return tensor
 
 
 def _open_tensors(folder: Path) -> dict[str, tuple[tuple[int, ...], Any]]:
-    if (folder / _INDEX).exists():
-        names = set(read_config(folder, _INDEX).get("weight_map", {}).values())
-    elif (folder / "model.safetensors").exists():
-        names = {"model.safetensors"}
-    elif (pickled := folder / "pytorch_model.bin").exists():  # as most EAGLE heads are published
-        mappable = zipfile.is_zipfile(pickled)  # torch's older format is not
-        loaded = torch.load(pickled, map_location="cpu", weights_only=True, mmap=mappable)
-        return {name: (tuple(tensor.shape), tensor) for name, tensor in loaded.items()}
-    else:
+    found = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if found is None:
         raise SetupError(f"{folder} has no model.safetensors; --load-format dummy needs none")
-    files: list[Any] = [safe_open(folder / name, "pt") for name in sorted(names)]
-    slices = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
-    return {name: (tuple(each.get_shape()), each) for name, each in slices.items()}
+    tensors: dict[str, tuple[tuple[int, ...], Any]] = {}
+    for path in (folder / name for name in shard_names(folder / found)):
+        if "safetensors" in found:
+            file: Any = safe_open(path, "pt")
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            tensors |= {name: (tuple(each.get_shape()), each) for name, each in slices.items()}
+        else:
+            mappable = zipfile.is_zipfile(path)  # torch's older format is not
+            loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            tensors |= {name: (tuple(each.shape), each) for name, each in loaded.items()}
+    return tensors

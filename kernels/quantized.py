@@ -1,0 +1,54 @@
+"""A quantised matrix, in the one form that every checkpoint's layout is read into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`weight[o, i] = (codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]`"""
+
+    codes: Tensor  # [outputs, inputs]: uint8 that holds four bits, int8, or float8_e4m3fn
+    scales: Tensor  # [outputs, groups] float32
+    zeros: Tensor  # [outputs, groups] float32: values that a code can have, and 0 with float8
+    groups: Tensor  # [inputs] int64, in any order
+    dtype: torch.dtype  # of what it multiplies
+
+    def __mul__(self, factor: float) -> "Quantized":
+        return replace(self, scales=self.scales * factor)
+
+    def part(self, rows: Tensor | slice, columns: slice) -> "Quantized":
+        codes = self.codes.view(torch.uint8)[rows, columns].view(self.codes.dtype)
+        groups = self.groups[columns]
+        return Quantized(codes, self.scales[rows], self.zeros[rows], groups, self.dtype)
+
+
+Matrix = Tensor | Quantized
+
+
+def dense(matrix: Matrix) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return matrix
+    weight = matrix.codes.float().sub_(matrix.zeros[:, matrix.groups])
+    return weight.mul_(matrix.scales[:, matrix.groups]).to(matrix.dtype).contiguous()
+
+
+def are_alike(first: Matrix, second: Matrix) -> bool:
+    """Whether their rows can be stacked."""
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor)
+    forms = {(each.codes.dtype, each.scales.shape[1]) for each in (first, second)}
+    return len(forms) == 1 and torch.equal(first.groups, second.groups)
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """The rows of matrices that are alike."""
+    quantized = [each for each in matrices if isinstance(each, Quantized)]
+    if not quantized:
+        return torch.cat([dense(each) for each in matrices])
+    names = ("codes", "scales", "zeros")
+    codes, scales, zeros = (torch.cat([getattr(each, n) for each in quantized]) for n in names)
+    return replace(quantized[0], codes=codes, scales=scales, zeros=zeros)

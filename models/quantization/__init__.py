@@ -1,0 +1,1 @@
+"""Quantised checkpoints: what their configs say, and how their matrices are stored."""
