@@ -5,6 +5,7 @@ splits up in a fixed order. With short tiles both kernels cost little but latenc
 their factors while the kernel ahead of them still runs.
 """
 
+from math import ceil  # triton.cdiv takes microseconds, and short prompts wait for the host
 from typing import NamedTuple
 
 import torch
@@ -156,17 +157,17 @@ def add_adapters(y: Tensor, x: Tensor, stack: Stack, tiles: Tensor, gated: bool)
     options = {**overlap(x), "num_stages": 1} if height == SHORT else {"OVERLAP": False}
 
     input_tile = tuning.input_bytes // x.element_size()
-    share = triton.cdiv(inputs, tuning.splits * input_tile) * input_tile
-    splits, rank_tile = triton.cdiv(inputs, share), min(triton.next_power_of_2(ranks), tuning.ranks)
+    share = ceil(inputs / (tuning.splits * input_tile)) * input_tile
+    splits, rank_tile = ceil(inputs / share), min(1 << (ranks - 1).bit_length(), tuning.ranks)
     low = x.new_empty(len(tiles), splits, height, ranks, dtype=torch.float32)
-    _shrink[(splits * triton.cdiv(ranks, rank_tile), len(tiles))](
+    _shrink[(splits * ceil(ranks / rank_tile), len(tiles))](
         *(x, x.stride(0), stack.a, tiles, low),
         *(inputs, ranks, splits, share, height, input_tile, rank_tile),
         **options,
     )
 
     out = y.new_empty(len(y), stack.widths[0]) if gated else None
-    across = sum(triton.cdiv(width, tuning.outputs) for width in stack.widths[: 1 if gated else 3])
+    across = sum(ceil(width / tuning.outputs) for width in stack.widths[: 1 if gated else 3])
     _expand[(across, len(tiles))](
         *(low, stack.b, tiles, y, y.stride(0), out, *(*stack.widths, 0, 0)[:3]),
         *(rank, ranks, splits, height, tuning.outputs, min(rank, tuning.ranks)),

@@ -72,7 +72,7 @@ def _checked(
     (layer, name), rank = layer_module(spec, module), config.rank(module)
     if layer >= spec.layers:
         raise SetupError(f"it adapts {module}, and the model has {spec.layers} layers")
-    if layer < 0 or name not in (shapes := _projections(spec, layer)):
+    if layer < 0 or name not in (shapes := projections(spec, layer)):
         raise SetupError(f"{module} is not a projection of this model's attention or dense MLP")
     if rank > most_rank:
         raise SetupError(f"{module} has rank {rank}, above --max-lora-rank {most_rank}")
@@ -95,7 +95,7 @@ def _checked(
     return Factors(layer, name, rank, *stored)
 
 
-def _projections(spec: ModelSpec, layer: int) -> dict[str, tuple[int, int]]:
+def projections(spec: ModelSpec, layer: int) -> dict[str, tuple[int, int]]:
     """Those of a layer that an adapter may change, with their outputs and inputs."""
     names, hidden, inner = spec.names, spec.hidden_size, spec.inner_size
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from baton.kernels.attention_plan import Scoring
 from baton.kernels.rope import HeadNorm
-from baton.models.layers import ColumnLinear, Loader, Outputs, RowLinear, Tokens, norm_gain
+from baton.models.layers import Loader, Outputs, Tokens, norm_gain
+from baton.models.lora_linear import AdaptedColumns, AdaptedRows
 from baton.models.parallel import Heads
 from baton.models.positions import alibi_slopes, paired_order
 from baton.models.spec import ModelSpec
@@ -31,10 +32,12 @@ class Attention:
             )
             self._norm = HeadNorm(torch.stack((query * k_scale, key / k_scale)), spec.norm_eps)
             scales[:2] = 1, 1
-        self._qkv = ColumnLinear(load, inputs, *_qkv_rows(spec, own, scales), bias=spec.qkv_bias)
+        self._qkv = AdaptedColumns(load, inputs, *_qkv_rows(spec, own, scales), bias=spec.qkv_bias)
         part = range(own.query.start * dim, own.query.stop * dim)
         output, hidden = load / spec.names.output, spec.hidden_size
-        self.project = RowLinear(output, spec.heads * dim, part, hidden, spec.output_bias, v_scale)
+        self.project = AdaptedRows(
+            output, spec.heads * dim, part, hidden, spec.output_bias, v_scale
+        )
 
         slopes = None
         if spec.positions == "alibi":
@@ -46,8 +49,9 @@ class Attention:
 
     def store(self, x: Tensor, tokens: Tokens, cache: Tensor) -> Tensor:
         """Writes the tokens' keys and values, and returns their queries."""
+        qkv = self._qkv(x, tokens.adapters)
         return self._kernels.rope_and_store(
-            self._qkv(x), self._rotations, tokens.positions, tokens.slots, cache, self._norm
+            qkv, self._rotations, tokens.positions, tokens.slots, cache, self._norm
         )
 
     def attend(self, queries: Tensor, tokens: Tokens, cache: Tensor, first_key: int = 0) -> Tensor:

@@ -20,21 +20,24 @@ class Layer:
         names, window = spec.names, spec.windows[index] if spec.windows else 0
         self.attention = Attention(load / names.attention, spec, rotations, inputs, window)
         self._mlp_norm, self._parallel = Norm(load / names.mlp_norm, spec), spec.parallel
-        self._mlp: Callable[[Tensor], Tensor] = (
-            MixtureMlp(load / names.mlp, spec, spec.mixture)
-            if spec.mixture and index in spec.mixture.layers
-            else Mlp(load / names.mlp, spec)
-        )
+        self._mlp: Callable[[Tensor, Tensor | None], Tensor]
+        if spec.mixture and index in spec.mixture.layers:
+            experts = MixtureMlp(load / names.mlp, spec, spec.mixture)
+            self._mlp = lambda x, adapters: experts(x)  # no adapter may change them
+        else:
+            self._mlp = Mlp(load / names.mlp, spec)
         self._after_attention = _adjustment(load, spec, names.attention_output_norm)
         self._after_mlp = _adjustment(load, spec, names.mlp_output_norm)
 
-    def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def finish(
+        self, attended: Tensor, residual: Tensor, adapters: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """All that follows attention. The layer's output is the sum of the two results."""
-        x = self._after_attention(self.attention.project(attended))
+        x = self._after_attention(self.attention.project(attended, adapters))
         if self._parallel:
-            return x + self._mlp(self._mlp_norm(residual)[0]), residual
+            return x + self._mlp(self._mlp_norm(residual)[0], adapters), residual
         x, residual = self._mlp_norm(x, residual)
-        return self._after_mlp(self._mlp(x)), residual
+        return self._after_mlp(self._mlp(x, adapters)), residual
 
 
 def _adjustment(load: Loader, spec: ModelSpec, norm_name: str) -> Callable[[Tensor], Tensor]:

@@ -1,15 +1,16 @@
 """The slots that hold adapters on a device. A rank keeps the slices that match its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from baton.kernels.lora import Stack
-from baton.models.adapter_weights import layer_module
+from baton.models.adapter_weights import layer_module, read_factors
 from baton.models.spec import ModelSpec
-from baton.proto.adapters import Install
+from baton.proto.adapters import Factors, Install
+from baton.proto.sampling import Adapter
 
 _LEAST_RANK = 16  # of a product in Triton
 
@@ -35,6 +36,7 @@ class AdapterStore:
         self, spec: ModelSpec, slots: int, most_rank: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.slots, self._spec, self._device, self._dtype = slots, spec, device, dtype
+        self._most_rank = most_rank
         self._rank = max(1 << (most_rank - 1).bit_length(), _LEAST_RANK)
         self._stacks: list[Stack] = []
         self._places: dict[tuple[int, str], list[_Place]] = {}
@@ -55,11 +57,18 @@ class AdapterStore:
         self._stacks.append(Stack(a, b, widths))
         return self._stacks[-1]
 
-    def install(self, install: Install) -> None:
-        """It takes effect after the steps that have been launched."""
-        slot = install.slot - 1
+    def read(self, adapter: Adapter) -> list[Factors]:
+        """From any thread. Raises SetupError if the adapter does not fit."""
+        return read_factors(adapter, self._spec, self._most_rank, self._dtype)
+
+    def install(self, installs: Iterable[Install]) -> None:
+        """They take effect after the steps that have been launched."""
+        for install in installs:
+            self._fill(install.slot - 1, install.factors)
+
+    def _fill(self, slot: int, adapter: list[Factors]) -> None:
         torch._foreach_zero_([each[slot] for stack in self._stacks for each in (stack.a, stack.b)])
-        for factors in install.factors:
+        for factors in adapter:
             rank = factors.rank
             a = torch.frombuffer(factors.a, dtype=self._dtype).view(rank, -1)
             b = torch.frombuffer(factors.b, dtype=self._dtype).view(-1, rank)

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from baton.models.layers import ColumnLinear, Loader, Outputs, RowLinear
+from baton.models.layers import Loader, Outputs
+from baton.models.lora_linear import AdaptedColumns, AdaptedRows
 from baton.models.spec import ModelSpec
 
 
@@ -14,14 +15,13 @@ class Mlp:
         if names.gate == names.up:
             halves = (part, range(inner + part.start, inner + part.stop))
             outputs = [Outputs(names.up, 2 * inner, half) for half in halves]
-        self._up = ColumnLinear(load, hidden, *outputs, bias=bias)
-        self._down = RowLinear(load / names.down, inner, part, hidden, bias)
-        self._activate, self._activation = (
-            load.kernels.activate,
-            (spec.activation, bool(names.gate)),
-        )
+        self._up = AdaptedColumns(load, hidden, *outputs, bias=bias)
+        self._down = AdaptedRows(load / names.down, inner, part, hidden, bias)
+        self._activate = load.kernels.activate
+        self._activation = (spec.activation, bool(names.gate))
+        self._is_fused = not bias and self._activation == ("silu", True)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._up.bias is None and self._activation == ("silu", True):
-            return self._down(self._up.gated(x))
-        return self._down(self._activate(self._up(x), *self._activation))
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if self._is_fused:
+            return self._down(self._up.gated(x, adapters), adapters)
+        return self._down(self._activate(self._up(x, adapters), *self._activation), adapters)
