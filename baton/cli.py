@@ -70,11 +70,16 @@ def _root(
     options(EngineConfig, "Engine", omit=["gpus"]),
 )
 def _up(model: Model, **values: Any) -> None:
+    from baton.services.gateway.adapters.names import named_adapters
     from baton.services.launcher.main import run_cluster
     from baton.services.launcher.plan import WorkerPlan
 
     launch = build(LaunchSettings, values)
     cluster = build(ClusterSettings, values, omit=["redis_url"])
+    gateway = build(GatewaySettings, values)
+    # A bad one is found before the model is loaded.
+    if named_adapters(gateway.lora_modules, gateway.model_names(model)):
+        values["enable_lora"] = True
     shared = [
         *options(build(WorkerSettings, values, ADDRESS), "Worker", omit=ADDRESS, from_env=False),
         *options(build(EngineConfig, values), "Engine", from_env=False),
@@ -89,7 +94,7 @@ def _up(model: Model, **values: Any) -> None:
         own_share = "--gpu-memory-utilization" in launch.args[role]
         workers += [WorkerPlan(role, settings, engine, own_share)] * count
     set_up_logging(cluster.log_level)
-    run_cluster(model, cluster, build(GatewaySettings, values), workers, launch)
+    run_cluster(model, cluster, gateway, workers, launch)
 
 
 @_command(

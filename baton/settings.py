@@ -35,6 +35,9 @@ class OfflineSettings:
     revision: Annotated[str | None, "Branch, tag or commit of MODEL on the hub."] = None
     tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
     served_model_name: Annotated[str | None, "Other names that requests may give MODEL."] = None
+    lora_modules: Annotated[
+        str | None, "LoRA adapters that requests may name, as NAME=SOURCE[@REVISION] with commas."
+    ] = None
     chat_template: Annotated[str | None, "A Jinja file, or its text."] = None
     tool_call_parser: Annotated[ToolCallParser, "How the model writes tool calls."] = "auto"
     reasoning_parser: Annotated[ReasoningParser, "How it marks its reasoning."] = "auto"

@@ -124,6 +124,9 @@ class GatewaySettings:
     served_model_name: Annotated[
         str | None, "Names for MODEL in the API, with commas between. Answers give the first."
     ] = None
+    lora_modules: Annotated[
+        str | None, "LoRA adapters to serve, as NAME=SOURCE[@REVISION] with commas between."
+    ] = None
     chat_template: Annotated[str | None, "A Jinja file, or its text. Default: the tokenizer's."] = (
         None
     )
@@ -156,3 +159,6 @@ class GatewaySettings:
     min_prefill: Annotated[int, "/ready needs this many workers that prefill, at all times."] = 0
     min_decode: Annotated[int, "/ready needs this many workers that decode, at all times."] = 0
     initial_workers: Annotated[int, "Workers that must have joined before /ready is first 200."] = 1
+
+    def model_names(self, model: str) -> list[str]:
+        return [*split_list(self.served_model_name), model]

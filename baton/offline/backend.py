@@ -23,8 +23,10 @@ READ_SECONDS = 0.05
 
 class EngineBackend:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Path, config: EngineConfig) -> None:
-        if config.tensor_parallel_size > 1:
-            raise SetupError("--tensor-parallel-size needs a server: use `baton up`")
+        if config.ranks > 1:
+            raise SetupError(
+                "--tensor-parallel-size and --pipeline-parallel-size need a server: use `baton up`"
+            )
         model = load_model(checkpoint, config, Shard())
         self.engine = Engine(model, config, model.runner)
         self.guides = Guides(tokenizer, model.spec)

@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 class _Request(Struct):
     custom_id: Annotated[str, Meta(min_length=1, max_length=1024)]
-    url: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses"]
+    url: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"]
     body: Json
     method: Literal["POST"] = "POST"
 

@@ -1,6 +1,7 @@
 """Answers OpenAI requests in this process."""
 
 import asyncio
+import dataclasses
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from baton.engine.config import EngineConfig
 from baton.models.hub import fetch_checkpoint
 from baton.offline.backend import EngineBackend
+from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.answer import Format
 from baton.services.gateway.openai.routes import begin
 from baton.services.gateway.pipeline import Run, load_pipeline
@@ -30,14 +32,16 @@ class Local:
         source = checkpoint = fetch_checkpoint(model, settings.revision, weights=real)
         if settings.tokenizer is not None and settings.tokenizer != model:
             source = fetch_checkpoint(settings.tokenizer, weights=False)
-        self.backend = EngineBackend(checkpoint, source.folder, config)
         text = GatewaySettings(
             served_model_name=settings.served_model_name,
             chat_template=settings.chat_template,
             tool_call_parser=settings.tool_call_parser,
             reasoning_parser=settings.reasoning_parser,
         )
-        self.pipeline = load_pipeline(checkpoint, settings.tokenizer, text, self.backend)
+        adapters = named_adapters(settings.lora_modules, text.model_names(model))
+        config = dataclasses.replace(config, enable_lora=bool(adapters))
+        self.backend = EngineBackend(checkpoint, source.folder, config)
+        self.pipeline = load_pipeline(checkpoint, settings.tokenizer, text, self.backend, adapters)
         self._preparing = asyncio.Semaphore(PREPARING)
 
     async def prepare(self, url: str, fields: Json) -> tuple[Run, Format]:

@@ -6,6 +6,7 @@ import msgspec
 
 from baton.engine.config import EngineConfig
 from baton.models.hub import fetch_checkpoint
+from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.template import read_template
 from baton.settings import OfflineSettings
 
@@ -16,6 +17,7 @@ def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -
     """Settings of size and speed are left out, so that a run can go on with others."""
     weights = _identity(model, settings.revision)
     own_tokenizer = settings.tokenizer is None or settings.tokenizer == model
+    adapters = named_adapters(settings.lora_modules)
     facts = [
         weights,
         weights if own_tokenizer else _identity(str(settings.tokenizer), None),
@@ -24,7 +26,9 @@ def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -
         settings.reasoning_parser,
         config.load_format,
         config.dtype,
+        config.quantization,
         config.kv_cache_dtype,
+        *sorted((name, each.digest) for name, each in adapters.items()),
     ]
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from contextlib import aclosing
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -32,6 +32,9 @@ class Format(Protocol):
     def whole(self, choices: list[Delta]) -> object:
         """The JSON body when not streaming, from one delta for each choice."""
 
+
+@runtime_checkable
+class StreamFormat(Format, Protocol):
     def chunk(self, delta: Delta) -> bytes: ...
 
     def end(self) -> bytes: ...
@@ -47,7 +50,7 @@ class Answer(Response):
         super().__init__()
         self._run = run
         self._wording = wording
-        self._stream = stream
+        self._stream = wording if stream and isinstance(wording, StreamFormat) else None
         self._streaming = False
         self._unsent: bytes | None = None  # the chunk that is waiting for the client
 
@@ -56,19 +59,21 @@ class Answer(Response):
         try:
             await self._send_until_hang_up(scope, receive, send)
         except Exception as error:
-            if not self._streaming:
+            if not (self._stream and self._streaming):
                 raise
             failure = as_api_error(error)
             self._run.failed_with = failure.status
             if failure.status == 500:
                 _log.exception("a stream failed")
-            await send({"type": "http.response.body", "body": self._wording.failure(failure)})
+            await send({"type": "http.response.body", "body": self._stream.failure(failure)})
 
     async def _send_until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message still to come is the disconnection.
         hang_up = asyncio.ensure_future(receive())
         sending = asyncio.create_task(
-            self._send_stream(send) if self._stream else self._send_whole(scope, receive, send)
+            self._send_stream(self._stream, send)
+            if self._stream
+            else self._send_whole(scope, receive, send)
         )
         try:
             while not (hang_up.done() or sending.done()):
@@ -89,11 +94,10 @@ class Answer(Response):
         else:
             self._run.failed_with = HUNG_UP
 
-    async def _send_stream(self, send: Send) -> None:
-        chunk = self._wording.chunk
+    async def _send_stream(self, wording: StreamFormat, send: Send) -> None:
         async with aclosing(self._run.deltas()) as arrivals:
             async for deltas in arrivals:
-                body = b"".join(map(chunk, deltas))
+                body = b"".join(map(wording.chunk, deltas))
                 if not self._streaming:
                     self._streaming = True
                     headers = [*_STREAM_HEADERS, (b"x-request-id", self._run.id.encode())]
@@ -101,7 +105,7 @@ class Answer(Response):
                 self._unsent = body
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 self._unsent = None
-        await send({"type": "http.response.body", "body": self._wording.end()})
+        await send({"type": "http.response.body", "body": wording.end()})
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         choices = await self._run.choices()

@@ -1,11 +1,13 @@
 """Anthropic's Messages API."""
 
+import contextlib
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct, field, structs
+from pydantic_core import from_json
 
-from baton.services.gateway import schemas
+from baton.services.gateway import events, schemas
 from baton.services.gateway.answer import Answer
 from baton.services.gateway.blocks import BlockFormat, Events
 from baton.services.gateway.bodies import (
@@ -131,10 +133,10 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
     def read(fields: Json) -> Conversation:
         refuse_unsupported(fields, _UNSUPPORTED)
         body = convert(fields, Conversation)
-        pipeline.check_model(body.model)
+        pipeline.adapter_for(body.model)
         return body
 
-    @routes.post("/v1/messages", **takes(_FIELDS, answer=schemas.Message, streams=True))
+    @routes.post("/v1/messages", **takes(_FIELDS, answer=schemas.Message, events=events.MESSAGE))
     async def messages(request: Request) -> Response:
         fields = await read_fields(request)
         refuse_unread(fields, _FIELDS)
@@ -146,6 +148,7 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
         }
         run = await pipeline.prepare(
             TextRequest(
+                model=body.model,
                 prompts=[_chat(body)],
                 prompt_field="messages",
                 sampling=Sampling(stop=options.stop_sequences, **structs.asdict(chosen)),
@@ -154,7 +157,7 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
                 max_tokens=options.max_tokens,
             )
         )
-        return Answer(run, MessageFormat(run), stream=options.stream)
+        return Answer(run, MessageFormat(run, options.stream), stream=options.stream)
 
     @routes.post("/v1/messages/count_tokens", **takes(Conversation, answer=schemas.TokenCount))
     async def count_tokens(request: Request) -> Response:
@@ -212,14 +215,13 @@ def _messages(path: str, turn: Turn) -> list[Json]:
 
 
 class MessageFormat(BlockFormat):
-    def __init__(self, run: Run) -> None:
-        # `input` must be an object, so a whole answer could not hold a call that is cut short.
-        super().__init__(run, hold_calls=True)
+    def __init__(self, run: Run, streamed: bool) -> None:
+        super().__init__(run, streamed)
         self._head = {
             "id": f"msg_{run.id}",
             "type": "message",
             "role": "assistant",
-            "model": run.pipeline.model,
+            "model": run.model,
         }
 
     def failure(self, error: ApiError) -> bytes:
@@ -271,6 +273,9 @@ def _content(block: Block, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     if block.kind == "call":
-        arguments = parse_arguments(text or "{}")
+        arguments: Json = {}
+        # Of a forced call that is cut short, this keeps what Anthropic's client does of a stream.
+        with contextlib.suppress(ValueError):
+            arguments = parse_arguments(text) or from_json(text, allow_partial=True)
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     return {"type": "text", "text": text}

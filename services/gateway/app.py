@@ -6,6 +6,8 @@ from starlette.middleware.cors import CORSMiddleware
 
 import baton
 from baton.services.gateway import anthropic, tgi
+from baton.services.gateway.adapters.registry import Registry
+from baton.services.gateway.adapters.routes import adapter_routes
 from baton.services.gateway.auth import admin_guard, key_guard
 from baton.services.gateway.bodies import json_response
 from baton.services.gateway.errors import ApiError, as_api_error
@@ -27,6 +29,7 @@ _ENVELOPES = {"Anthropic": anthropic.error_body, "TGI": tgi.error_body}
 def create_app(
     pipeline: Pipeline,
     router: Router,
+    registry: Registry,
     journal: Journal,
     drain: Drain,
     settings: GatewaySettings,
@@ -38,7 +41,8 @@ def create_app(
     for routes in (openai_routes, anthropic.anthropic_routes, tgi.tgi_routes, tokenizer_routes):
         app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])
     app.include_router(admin_routes(router, journal), dependencies=[admin])
-    app.include_router(probe_routes(router, pipeline.metrics, drain))
+    app.include_router(adapter_routes(registry, pipeline.names), dependencies=[admin])
+    app.include_router(probe_routes(router, registry, pipeline.metrics, drain))
     app.include_router(page_routes())
     app.add_middleware(KeepJournal, journal=journal)
     if origins := split_list(settings.allowed_origins):

@@ -42,6 +42,7 @@ class BeamSearch:
             logprobs=candidates,
             priority=params.priority,
             cache_salt=params.cache_salt,
+            adapter=params.adapter,
         )
         # The first step computes the prompt, so it stands for the search.
         first = replace(self._step, prompt_logprobs=params.prompt_logprobs)

@@ -1,5 +1,6 @@
 """The gateway process."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -15,6 +16,9 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from baton.models.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
+from baton.services.gateway.adapters.names import named_adapters
+from baton.services.gateway.adapters.registry import Registry
+from baton.services.gateway.adapters.table import SharedTable
 from baton.services.gateway.app import create_app
 from baton.services.gateway.journal import Journal
 from baton.services.gateway.lifetime import Drain, DrainingServer
@@ -73,13 +77,15 @@ async def _serve(
     )
     name = f"{socket.gethostname()} {address} {port}"
     peers = Peers(cluster, checkpoint.config_digest, name)
-    pipeline = load_pipeline(checkpoint, cluster.tokenizer, settings, router)
+    flagged = named_adapters(settings.lora_modules, settings.model_names(model))
+    registry = Registry(SharedTable(cluster, checkpoint.config_digest), router, flagged)
+    pipeline = load_pipeline(checkpoint, cluster.tokenizer, settings, router, registry)
     _export_workers(pipeline.metrics, WorkerCollector(pipeline.model, router.workers, peers))
     spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
     journal, drain = Journal(pipeline.metrics, spans), Drain(cluster.drain_timeout)
     debug = cluster.log_level == "debug"
     config = uvicorn.Config(
-        create_app(pipeline, router, journal, drain, settings, address),
+        create_app(pipeline, router, registry, journal, drain, settings, address),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -100,12 +106,30 @@ async def _serve(
         signal.signal(number, server.handle_exit)
     gc.freeze()  # a full collection over everything loaded so far would pause every stream
     gc.set_threshold(GC_ALLOCATIONS)
-    async with router, peers:
+    async with router, peers, registry:
         _log.info("serving %s on %s port %d", model, address, port)
-        await server.serve([listener])
+        await _serve_unless_refused(server, listener, registry)
     pipeline.grammars.close()
     if spans:
         spans.close()
+
+
+async def _serve_unless_refused(
+    server: uvicorn.Server, listener: socket.socket, registry: Registry
+) -> None:
+    """Only workers can tell whether --lora-modules fit the model, and probes cannot wait."""
+
+    async def try_adapters() -> None:
+        try:
+            await registry.try_flagged()
+        except Exception:
+            server.should_exit = True
+            raise
+
+    trial = asyncio.create_task(try_adapters())
+    await server.serve([listener])
+    if not trial.cancel():
+        trial.result()
 
 
 def _export_workers(metrics: Metrics, collector: WorkerCollector) -> None:

@@ -5,17 +5,18 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
+from baton.services.gateway.events import Kinds
 from baton.services.gateway.request import Json
 from baton.services.gateway.schemas import Failure
 
 
-def gives(answer: object, *, streams: bool = False) -> Json:
-    """The decorator's arguments for a route whose answer has the type `answer`."""
-    events: Json = {"text/event-stream": {}} if streams else {}
-    return {"responses": {200: {"content": ({} if answer is None else _json(answer)) | events}}}
+def gives(answer: object, *, events: Kinds = ()) -> Json:
+    """The decorator's arguments for a route whose answer has the type `answer`, or streams."""
+    content = ({} if answer is None else _json(answer)) | (_stream(events) if events else {})
+    return {"responses": {200: {"content": content}}}
 
 
-def takes(*bodies: type | tuple[type, ...], answer: object, streams: bool = False) -> Json:
+def takes(*bodies: type | tuple[type, ...], answer: object, events: Kinds = ()) -> Json:
     """The same, for one that reads one of `bodies`.
 
     A tuple is one body, whose fields are read by several structs.
@@ -23,7 +24,7 @@ def takes(*bodies: type | tuple[type, ...], answer: object, streams: bool = Fals
     schemas = [_joined(body if isinstance(body, tuple) else (body,)) for body in bodies]
     schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
     body = {"required": True, "content": {"application/json": {"schema": schema}}}
-    return {"openapi_extra": {"requestBody": body}} | gives(answer, streams=streams)
+    return {"openapi_extra": {"requestBody": body}} | gives(answer, events=events)
 
 
 def errors() -> dict[int | str, Json]:
@@ -32,6 +33,20 @@ def errors() -> dict[int | str, Json]:
 
 def _json(kind: object) -> Json:
     return {"application/json": {"schema": _schema(kind)}}
+
+
+def _stream(kinds: Kinds) -> Json:
+    """The schema is that of one event."""
+    structs = [_schema(kind) for kind in (*kinds, Failure) if not isinstance(kind, str)]
+    text = {"type": "string"}
+    data: Json = text | {
+        "contentMediaType": "application/json",
+        "contentSchema": {"anyOf": structs},
+    }
+    if words := [kind for kind in kinds if isinstance(kind, str)]:
+        data = {"anyOf": [data, text | {"enum": words}]}
+    event = {"type": "object", "properties": {"event": text, "data": data}, "required": ["data"]}
+    return {"text/event-stream": {"schema": event}}
 
 
 def _joined(structs: tuple[type, ...]) -> Json:

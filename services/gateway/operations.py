@@ -1,6 +1,5 @@
 """The routes for probes, Prometheus and operators."""
 
-import asyncio
 from collections.abc import Awaitable
 from importlib.resources import files
 
@@ -12,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 import baton
 from baton.proto.control import Chore, Role
 from baton.services.gateway import schemas
+from baton.services.gateway.adapters.registry import Registry
 from baton.services.gateway.bodies import convert, json_response, read_fields
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.journal import Journal
@@ -40,7 +40,7 @@ class NewRole(msgspec.Struct):
     role: Role
 
 
-def probe_routes(router: Router, metrics: Metrics, drain: Drain) -> APIRouter:
+def probe_routes(router: Router, registry: Registry, metrics: Metrics, drain: Drain) -> APIRouter:
     routes = APIRouter(tags=["Operations"])
 
     @routes.get("/health", **gives(schemas.Status))
@@ -51,7 +51,7 @@ def probe_routes(router: Router, metrics: Metrics, drain: Drain) -> APIRouter:
     async def ready() -> Response:
         if drain.begun:
             raise ApiError(503, "The gateway is shutting down.")
-        if not router.ready:
+        if not (router.ready and registry.ready):
             raise ApiError(503, "Waiting for workers.")
         return json_response({"status": "ready"})
 
@@ -122,8 +122,7 @@ def admin_routes(router: Router, journal: Journal) -> APIRouter:
 
     @routes.post("/admin/reset-prefix-cache", **gives(schemas.Workers))
     async def reset_prefix_cache() -> Response:
-        ready = [worker for worker in router.workers() if worker.state == "ready"]
-        await asyncio.gather(*(router.operate(w.info.id, "reset-prefix-cache") for w in ready))
+        ready = await router.operate_all("reset-prefix-cache")
         return json_response({"workers": [_row(worker) for worker in ready]})
 
     @routes.get("/admin/requests", **gives(schemas.Requests))
@@ -139,6 +138,6 @@ def _no_worker(worker_id: str) -> ApiError:
 
 def _row(worker: WorkerView) -> dict[str, object]:
     info = worker.info
-    row = {"id": info.id, "role": info.role, "state": worker.state, "tp": info.tp, "pid": info.pid}
-    row |= {"version": info.version, "fingerprint": info.fingerprint}
+    row = {"id": info.id, "role": info.role, "state": worker.state, "pid": info.pid}
+    row |= {"tp": info.tp, "pp": info.pp, "version": info.version, "fingerprint": info.fingerprint}
     return row | msgspec.structs.asdict(worker.load)

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -14,7 +14,8 @@ from tokenizers import Encoding
 
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.proto.control import Output
-from baton.proto.sampling import Logprob
+from baton.proto.sampling import Adapter, Logprob
+from baton.services.gateway.adapters.names import UNNAMED
 from baton.services.gateway.backend import Backend, Tokens
 from baton.services.gateway.beams import BeamSearch
 from baton.services.gateway.choice import Choice
@@ -33,7 +34,7 @@ from baton.services.gateway.request import Chat, Delta, Json, TextRequest, join_
 from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import Admission, ServingError, Trace
-from baton.services.settings import GatewaySettings, split_list
+from baton.services.settings import GatewaySettings
 
 # Prompts up to this size take about a millisecond, which is less than a busy loop's detour through
 # a thread.
@@ -46,6 +47,7 @@ _Item = TypeVar("_Item")
 @dataclass(frozen=True)
 class Pipeline:
     names: list[str]  # of the model; answers give the first
+    adapters: Mapping[str, Adapter]
     tokenizer: Tokenizer
     template: ChatTemplate
     defaults: GenerationConfig
@@ -65,17 +67,23 @@ class Pipeline:
         except ServingError:
             return None
 
-    def check_model(self, name: str) -> None:
-        # huggingface_hub's InferenceClient sends "dummy" when it has only a URL.
-        if name not in (*self.names, "", "dummy"):
+    def adapter_for(self, name: str, param: str = "model") -> Adapter | None:
+        """None for the model itself. A name of neither gets a 404."""
+        if name in self.names or name in UNNAMED:
+            return None
+        if (adapter := self.adapters.get(name)) is None:
             message = f"The model {name[:200]!r} does not exist. This is {self.model!r}."
-            raise ApiError(404, message, param="model", code="model_not_found")
+            raise ApiError(404, message, param=param, code="model_not_found")
+        return adapter
 
     async def prepare(self, request: TextRequest) -> "Run":
         """Checks and tokenizes. No worker hears of the request before `Run.deltas` is read."""
         arrived = time.monotonic()
+        adapter = self.adapter_for(request.model, request.model_field)
         limits = self.backend.limits()
-        builder = PromptBuilder(request, self.tokenizer, self.template, self.defaults, limits)
+        builder = PromptBuilder(
+            request, adapter, self.tokenizer, self.template, self.defaults, limits
+        )
         sampling = request.sampling
         sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids]
         small = len(msgspec.json.encode(sources)) <= INLINE_BYTES
@@ -118,15 +126,19 @@ class Pipeline:
 
 
 def load_pipeline(
-    checkpoint: Checkpoint, tokenizer_name: str | None, settings: GatewaySettings, backend: Backend
+    checkpoint: Checkpoint,
+    tokenizer_name: str | None,
+    settings: GatewaySettings,
+    backend: Backend,
+    adapters: Mapping[str, Adapter],
 ) -> Pipeline:
     source = checkpoint
     if tokenizer_name is not None and tokenizer_name != checkpoint.name:
         source = fetch_checkpoint(tokenizer_name, weights=False)
     tokenizer, defaults = Tokenizer(source.folder), load_generation_config(checkpoint.folder)
     template = ChatTemplate(tokenizer.pretrained, settings)
-    names = [*split_list(settings.served_model_name), checkpoint.name]
-    return Pipeline(names, tokenizer, template, defaults, backend, Metrics(names[0]))
+    names = settings.model_names(checkpoint.name)
+    return Pipeline(names, adapters, tokenizer, template, defaults, backend, Metrics(names[0]))
 
 
 class Run:
@@ -145,11 +157,13 @@ class Run:
         self.pipeline = pipeline
         self.request = request
         self.prompts = prompts
+        self.model = request.model if prompts[0].params.adapter else pipeline.model
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.cached_tokens = 0
         self.completion_tokens = 0
         # For each prompt, from its second token on. Set before the prompt's first delta.
         self.prompt_logprobs: list[list[Logprob]] = [[] for _ in prompts]
+        self.embeddings = [b""] * len(prompts)  # likewise, and as `Output` has them
         self._stop_ids = stop_ids
         self._arrived = arrived
         self._seconds = {"tokenize": time.monotonic() - arrived}
@@ -204,6 +218,7 @@ class Run:
                     self._seconds.setdefault("first_token", time.monotonic() - self._arrived)
                     self.cached_tokens += generation.cached_tokens
                     self.prompt_logprobs[number] = generation.prompt_logprobs or []
+                    self.embeddings[number] = outputs[0].embedding or b""
                     pipeline.metrics.count_prompt(len(prompt.tokens), generation.cached_tokens)
                 deltas, now = [], time.monotonic()
                 for output in outputs if len(outputs) == 1 else _one_a_choice(outputs):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from baton.proto.errors import SetupError
-from baton.proto.sampling import MAX_LOGPROBS, SamplingParams
+from baton.proto.sampling import MAX_LOGPROBS, Adapter, SamplingParams
 from baton.services.gateway.detokenizer import Detokenizer
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.replies import PLAIN_CALLS, THINK, ReplyRules
@@ -28,6 +28,7 @@ from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import ModelLimits
 
 MAX_REQUEST_CHOICES = 1024
+MAX_EMBEDDED_INPUTS = 2048  # as at OpenAI
 MAX_PROMPT_LOGPROBS = 4_000_000
 # Text with more characters than this for each token of the context is refused untokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -51,6 +52,9 @@ _NOT_WITH_BEAMS = (
 class GenerationConfig(ModelDefaults, kw_only=True):
     max_new_tokens: Positive | None = None
     eos_token_id: int | list[int] | None = None
+    # Whether the start of an embedding is one too, and at which lengths. The names are vLLM's.
+    is_matryoshka: bool | None = None
+    matryoshka_dimensions: list[int] | None = None
 
     @property
     def eos_ids(self) -> list[int]:
@@ -60,13 +64,17 @@ class GenerationConfig(ModelDefaults, kw_only=True):
 
 class _ModelConfig(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
+    is_matryoshka: bool | None = None
+    matryoshka_dimensions: list[int] | None = None
 
 
 def load_generation_config(folder: Path) -> GenerationConfig:
     """Its `eos_token_id` has those of config.json too, since workers stop at both."""
     config = _read_config(folder / "generation_config.json", GenerationConfig)
-    more = _read_config(folder / "config.json", _ModelConfig).eos_token_id
-    config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=more).eos_ids
+    model = _read_config(folder / "config.json", _ModelConfig)
+    config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=model.eos_token_id).eos_ids
+    config.is_matryoshka = model.is_matryoshka
+    config.matryoshka_dimensions = model.matryoshka_dimensions
     return config
 
 
@@ -94,6 +102,7 @@ class PromptBuilder:
     """Slow for long prompts, so it may be run in a thread."""
 
     request: TextRequest
+    adapter: Adapter | None
     tokenizer: Tokenizer
     template: ChatTemplate
     defaults: GenerationConfig
@@ -102,7 +111,9 @@ class PromptBuilder:
     def build(self) -> list[Prompt]:
         request, sampling = self.request, self.request.sampling
         width = request.beams.width if request.beams else sampling.n
-        if len(request.prompts) * width > MAX_REQUEST_CHOICES:
+        if request.embed and len(request.prompts) > MAX_EMBEDDED_INPUTS:
+            raise bad_field("input", f"may have {MAX_EMBEDDED_INPUTS} items at most")
+        if not request.embed and len(request.prompts) * width > MAX_REQUEST_CHOICES:
             raise bad_field("prompt", f"prompts times `n` may be {MAX_REQUEST_CHOICES} at most")
         self._check_ids("logit_bias", list(sampling.logit_bias))
         self._check_ids("stop_token_ids", list(sampling.stop_token_ids))
@@ -163,7 +174,7 @@ class PromptBuilder:
         if chat.tools:
             names = {chat.only_tool or tool["name"] for tool in chat.tools}
             syntax = self.template.call_syntax or PLAIN_CALLS
-            rules = ReplyRules("no", syntax, names, chat.parallel_calls)
+            rules = ReplyRules("no", syntax, names, chat.parallel_calls, chat.must_call)
         if self.template.reasons:
             return replace(rules, reasoning="begun" if text.rstrip().endswith(THINK) else "maybe")
         return rules
@@ -181,7 +192,7 @@ class PromptBuilder:
         request, kept = self.request, self.request.sampling.truncate_prompt_tokens
         if kept == 0:
             raise bad_field("truncate_prompt_tokens", "must be -1, or at least 1")
-        if kept == -1:
+        if kept == -1 or (request.embed and kept == self.limits.max_model_len):
             output = request.max_tokens or request.default_max_tokens or 1
             return max(self.limits.max_model_len - output, 1)
         return kept
@@ -203,8 +214,9 @@ class PromptBuilder:
         # A worker makes at least one token. When none was asked for, it is dropped.
         needed = max(asked, 1)
         if needed > room:
+            what = "an embedding" if request.embed else "`max_tokens`"
             raise self._too_long(
-                name, f"has {prompt_tokens} tokens, and `max_tokens` needs {needed} more"
+                name, f"has {prompt_tokens} tokens, and {what} needs {needed} more"
             )
         if request.sampling.min_tokens > asked:
             raise bad_field("min_tokens", f"must not exceed `max_tokens`, which is {asked}")
@@ -244,6 +256,8 @@ class PromptBuilder:
             prompt_logprobs=self.request.prompt_logprobs,
             priority=self.request.handling.priority,
             cache_salt=self.request.handling.cache_salt,
+            adapter=self.adapter,
+            embed=self.request.embed,
             allowed_token_ids=None if allowed is None else tuple(set(allowed)),
             bans=bans_of(sampling, self.tokenizer),
             typical_p=sampling.typical_p,

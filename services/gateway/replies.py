@@ -10,16 +10,14 @@ from typing import Any, Literal
 
 import msgspec
 
+from baton.services.gateway.json_prefix import JsonPrefix
 from baton.services.gateway.scanner import ObjectEnd, Scanner, Steps
 
 THINK, THINK_END = "<think>", "</think>"
-# A call is held back until it has parsed, so that one which does not can come back as text. One
-# that is longer than this is streamed instead, and its arguments are then sent as they are.
-HELD_CHARACTERS = 256
 
 _ARGS = "[ARGS]"
 _CALL_HEAD = re.compile(
-    r'\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+    r'\{\s*"name"\s*:\s*"([^"]{1,256})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
 
 
@@ -58,6 +56,7 @@ class Block:
     text: str = ""  # of a call, its arguments
     name: str = ""
     call_id: str = ""
+    whole: bool = False  # of a call: it has ended, and has parsed
 
 
 class _Call(msgspec.Struct):
@@ -74,6 +73,7 @@ class ReplyRules:
     syntax: CallSyntax | None = None
     tools: Collection[str] = ()
     parallel_calls: bool = True
+    forced: bool = False  # whether a grammar makes the reply a call
 
     @property
     def markers(self) -> list[str]:
@@ -87,20 +87,19 @@ class ReplyRules:
 class Reply:
     """One choice. Its blocks do not depend on how the text is cut into pieces."""
 
-    def __init__(self, rules: ReplyRules, *, hold_calls: bool = False) -> None:
-        """With `hold_calls`, even long calls are held back until they have parsed."""
+    def __init__(self, rules: ReplyRules, *, streamed: bool = False) -> None:
+        """If `streamed`, a call leaves as it is written, and cannot be taken back if it then fails.
+
+        It is left without its last brace, and all that was written follows as text.
+        """
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
+        self.called = False  # whether there is a call that a client can run
         self.reasoning_characters = 0  # as written, with the markers
-        self._rules, self._hold_calls = rules, hold_calls
+        self._rules, self._early = rules, streamed or rules.forced
         self._scanner = Scanner()
         self._news: list[tuple[Block, str]] = []
         self._steps = self._parse()
-
-    @property
-    def called(self) -> bool:
-        """Whether there is a call that a client can run."""
-        return any(parse_arguments(call.text) is not None for call in self.calls)
 
     def push(self, piece: str, *, last: bool) -> list[tuple[Block, str]]:
         """The blocks that have grown, each with its new text."""
@@ -141,37 +140,39 @@ class Reply:
         """Either `{"name": …, "arguments": {…}}` or `name[ARGS]{…}`."""
         scanner, end = self._scanner, ObjectEnd()
         named = yield from scanner.accept(*(name + _ARGS for name in self._rules.tools))
-        name = named.removesuffix(_ARGS)
         if not (yield from scanner.accept("{")):
             return False
         start = scanner.at = scanner.at - 1
-        limit = None if self._hold_calls else start + HELD_CHARACTERS
-        while not end.reached and (yield from scanner.characters_left()):
-            if scanner.at == limit:
-                limit, head = None, _CALL_HEAD.match(scanner.held, start, scanner.at)
-                if name:
-                    return (yield from self._stream_call(name, start))
-                if head and head[1] in self._rules.tools:
-                    yield from self._stream_call(head[1], head.end())
-                    yield from scanner.accept("}")
-                    return True
-            end.read(scanner, limit)
-        arguments = scanner.held[start : scanner.at]
-        if not name:
-            name, arguments = _split_call(arguments)
-        if name not in self._rules.tools or parse_arguments(arguments) is None:
-            return False
-        self._grow(self._open_call(name), arguments)
-        return True
-
-    def _stream_call(self, name: str, start: int) -> Steps[bool]:
-        scanner, end, call = self._scanner, ObjectEnd(), self._open_call(name)
-        scanner.at = start
-        scanner.take()
+        name, call = named.removesuffix(_ARGS), None
+        sound = JsonPrefix(start) if named else None
         while not end.reached and (yield from scanner.characters_left()):
             end.read(scanner)
-            self._grow(call, scanner.take())
+            if sound is None and (head := _CALL_HEAD.match(scanner.held, start)):
+                name, sound = head[1], JsonPrefix(head.end())
+            if self._early and sound and name in self._rules.tools:
+                call = self._send_early(call, name, sound)
+        arguments = scanner.held[start : scanner.at]
+        if not named:
+            name, arguments = _split_call(arguments)
+        if name not in self._rules.tools or parse_arguments(arguments) is None:
+            # A forced call that is cut short stays one, as at OpenAI: text was not asked for.
+            return self._rules.forced and call is not None and not end.reached
+        # A key that comes twice can change the call.
+        if not (call and call.name == name and arguments.startswith(call.text)):
+            call = self._open_call(name)
+        if call:
+            self._grow(call, arguments[len(call.text) :])
+            self.called = call.whole = True
         return True
+
+    def _send_early(self, call: Block | None, name: str, sound: JsonPrefix) -> Block | None:
+        """Most calls that fail do so at once, so none is opened before its first value."""
+        sound.read(held := self._scanner.held)
+        if call is None and sound.has_value:
+            call = self._open_call(name)
+        if call and (text := held[sound.start + len(call.text) : sound.end]):
+            self._grow(call, text)
+        return call
 
     def _drop_read(self) -> Steps[None]:
         """And the space after it."""
@@ -179,7 +180,7 @@ class Reply:
         self._scanner.take()
 
     def _open_call(self, name: str) -> Block | None:
-        if self.calls and not self._rules.parallel_calls:
+        if self.called and not self._rules.parallel_calls:
             return None
         # Mistral's templates accept only ids of nine letters and digits.
         call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
@@ -193,12 +194,11 @@ class Reply:
                 self.blocks.append(Block(kind, len(self.blocks)))
             self._grow(self.blocks[-1], text)
 
-    def _grow(self, block: Block | None, text: str) -> None:
-        if block is not None:
-            block.text += text
-            if self._news and self._news[-1][0] is block:
-                text = self._news.pop()[1] + text
-            self._news.append((block, text))
+    def _grow(self, block: Block, text: str) -> None:
+        block.text += text
+        if self._news and self._news[-1][0] is block:
+            text = self._news.pop()[1] + text
+        self._news.append((block, text))
 
 
 def parse_arguments(text: str) -> dict[str, Any] | None:

@@ -117,6 +117,8 @@ PromptSource = str | list[int] | Chat
 
 
 class TextRequest(Struct, kw_only=True):
+    model: str = ""  # a name of the model, or of an adapter
+    model_field: str = "model"  # what errors call that
     prompts: list[PromptSource]
     prompt_field: str = "prompt"  # what errors call them
     sampling: Sampling
@@ -129,6 +131,7 @@ class TextRequest(Struct, kw_only=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     echo: bool = False
+    embed: bool = False
 
 
 class Delta(Struct):

@@ -77,9 +77,9 @@ class ObjectEnd:
         self._depth = 0
         self._in_string = self._escaped = False
 
-    def read(self, scanner: Scanner, limit: int | None = None) -> None:
-        """Reads what has come, up to the closing brace or to position `limit`."""
-        for character in scanner.held[scanner.at : limit]:
+    def read(self, scanner: Scanner) -> None:
+        """Reads what has come, up to the closing brace."""
+        for character in scanner.held[scanner.at :]:
             scanner.at += 1
             if self._escaped:
                 self._escaped = False

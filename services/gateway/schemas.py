@@ -25,6 +25,7 @@ class Worker(Load, kw_only=True):
     role: Role
     state: str
     tp: int
+    pp: int
     pid: int
     version: str
     fingerprint: str
@@ -67,6 +68,7 @@ class Model(Struct):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: str | None  # of an adapter, the model
     max_model_len: int | None
 
 
@@ -156,12 +158,29 @@ class ChatChoice(Struct):
 class ChatCompletion(Answer, kw_only=True):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: list[dict[str, RankedToken] | None] | UnsetType = UNSET
+
+
+class Embedding(Struct):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(Struct):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    data: list[Embedding]
+    usage: dict[str, int | dict[str, int]]
 
 
 class OutputItem(Struct):
     id: str
     type: Literal["message", "reasoning", "function_call"]
-    status: Literal["completed", "incomplete"]
+    status: Literal["in_progress", "completed", "incomplete"]
     content: list[Json] | UnsetType = UNSET
     call_id: str | UnsetType = UNSET
     name: str | UnsetType = UNSET

@@ -7,7 +7,7 @@ from msgspec import Struct, field, structs
 
 import baton
 from baton.proto.sampling import Logprob
-from baton.services.gateway import schemas
+from baton.services.gateway import events, schemas
 from baton.services.gateway.answer import Answer
 from baton.services.gateway.bodies import (
     Unsupported,
@@ -37,7 +37,6 @@ from baton.services.gateway.request import (
 )
 
 _UNSUPPORTED: Unsupported = {
-    "adapter_id": (),
     "best_of": (1,),
     "watermark": (False,),
 }
@@ -54,6 +53,7 @@ _ERROR_TYPES = {429: "overloaded", 500: "generation", 503: "incomplete_generatio
 
 
 class Parameters(ModelDefaults, kw_only=True):
+    adapter_id: str | None = None
     do_sample: bool | None = None
     seed: int | None = None
     frequency_penalty: Penalty | None = None
@@ -95,11 +95,11 @@ def tgi_routes(pipeline: Pipeline) -> APIRouter:
     async def generate(request: Request) -> Response:
         return await answer(request, False)
 
-    @routes.post("/generate_stream", **takes(GenerateBody, answer=None, streams=True))
+    @routes.post("/generate_stream", **takes(GenerateBody, answer=None, events=events.TGI))
     async def generate_stream(request: Request) -> Response:
         return await answer(request, True)
 
-    @routes.post("/", **takes(RootBody, answer=list[schemas.Generated], streams=True))
+    @routes.post("/", **takes(RootBody, answer=list[schemas.Generated], events=events.TGI))
     async def generate_or_stream(request: Request) -> Response:
         return await answer(request, None)
 
@@ -147,6 +147,8 @@ def _request(body: GenerateBody, stream: bool) -> TextRequest:
     )
     scored = stream or asked.details or asked.decoder_input_details
     return TextRequest(
+        model=asked.adapter_id or "",
+        model_field="parameters.adapter_id",
         prompts=[body.inputs],
         prompt_field="inputs",
         sampling=sampling,
@@ -179,22 +181,22 @@ class GenerateFormat:
 
     def chunk(self, delta: Delta) -> bytes:
         self._texts.append(delta.text)
-        events: list[Json] = [
+        each_token: list[Json] = [
             {"index": index, "token": token, "generated_text": None, "details": None}
             for index, token in enumerate(self._tokens(delta), delta.position + 1)
         ]
         if self._asked.top_n_tokens:
-            for each, logprob in zip(events, delta.logprobs, strict=True):
+            for each, logprob in zip(each_token, delta.logprobs, strict=True):
                 each["top_tokens"] = self._top(logprob)
         if delta.finish:
-            if not events:  # a failover has ended it, and every event must have a token
+            if not each_token:  # a failover has ended it, and every event must have a token
                 nothing = {"id": 0, "text": "", "logprob": 0.0, "special": True}
-                events.append({"index": delta.position, "token": nothing, "details": None})
-            events[-1]["generated_text"] = "".join(self._texts)
+                each_token.append({"index": delta.position, "token": nothing, "details": None})
+            each_token[-1]["generated_text"] = "".join(self._texts)
             if self._asked.details:
                 length = {"input_length": self._run.prompt_tokens}
-                events[-1]["details"] = self._details(delta) | length
-        return b"".join(map(event, events))
+                each_token[-1]["details"] = self._details(delta) | length
+        return b"".join(map(event, each_token))
 
     def end(self) -> bytes:
         return b""

@@ -42,7 +42,7 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
 
     async def encode(fields: Json) -> tuple[str, Encoding]:
         options = convert(fields, Options)
-        pipeline.check_model(options.model)
+        pipeline.adapter_for(options.model)
         special = options.add_special_tokens
         if "messages" in fields:
             return await pipeline.tokenize("messages", read_chat(fields), special)
@@ -82,7 +82,7 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
     @routes.post("/detokenize", **takes(Tokens, answer=schemas.Detokenized))
     async def detokenize(request: Request) -> Response:
         body = convert(await read_fields(request), Tokens)
-        pipeline.check_model(body.model)
+        pipeline.adapter_for(body.model)
         if body.tokens and tokenizer.backend.id_to_token(largest := max(body.tokens)) is None:
             raise bad_field("tokens", f"the tokenizer has no token {largest}")
         # Only the batch methods release the GIL.

@@ -1,6 +1,7 @@
 """A stand-in for a worker, for text that no small model can be made to write and for load."""
 
 import asyncio
+import struct
 from collections import defaultdict
 
 import zmq
@@ -8,7 +9,18 @@ import zmq.asyncio
 
 from baton.models.hub import fetch_checkpoint
 from baton.proto.codec import Decoder, encode
-from baton.proto.control import Cancel, Ended, Load, Output, Ping, Report, SetRole, Status, ToWorker
+from baton.proto.control import (
+    Cancel,
+    Ended,
+    Load,
+    Operate,
+    Output,
+    Ping,
+    Report,
+    SetRole,
+    Status,
+    ToWorker,
+)
 from baton.proto.sampling import Logprob
 from baton.services.directory import Publisher
 from tests.router.support import worker_info
@@ -34,7 +46,9 @@ class ScriptedWorker:
         self.burst = 1  # tokens of a choice in one step
         self.step_seconds = 0.0
         self.refusal = None  # an error kind with which to end every job
-        self.requests = []
+        self.state = [3.0, 0.0, -4.0]  # of which embeddings are made
+        self.complaint = ""  # about any adapter that it is asked to load
+        self.requests, self.chores = [], []
 
     @property
     def open_jobs(self):
@@ -68,8 +82,12 @@ class ScriptedWorker:
             match message := decoder.decode(frame):
                 case Ping(jobs):
                     unknown = [job for job in jobs if job not in self._jobs]
-                    status = Status("scripted", "ready", self.load, unknown, self.role)
+                    status = Status("scripted", "ready", self.load, unknown, self.role, adapters=[])
                     await self._socket.send_multipart([client, encode(status)])
+                case Operate(job, chore, adapter):
+                    self.chores.append((chore, adapter))
+                    ended = Ended(job, "invalid" if self.complaint else None, self.complaint)
+                    await self._socket.send_multipart([client, encode(Report(ended=[ended]))])
                 case SetRole(role):
                     self.role = role
                 case Cancel(job, None):
@@ -106,6 +124,8 @@ class ScriptedWorker:
                 finish = "stop" if tokens[-1] == self._eos else "length" if end == limit else None
                 scores = None if request.params.logprobs is None else [CERTAIN] * len(tokens)
                 report.outputs.append(Output(request.job, choice, position, tokens, finish, scores))
+                if request.params.embed:
+                    report.outputs[-1].embedding = struct.pack(f"<{len(self.state)}f", *self.state)
                 if finish:
                     del positions[choice]
         if self.refusal or not positions:

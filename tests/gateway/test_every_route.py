@@ -1,9 +1,11 @@
 """What must hold in each protocol alike."""
 
+import json
+
+import anthropic
 import pytest
 
-from baton.services.gateway.replies import HELD_CHARACTERS
-from tests.gateway.support import CHAT, COMPLETIONS, HELLO, events, post, refusal
+from tests.gateway.support import API_KEY, CHAT, COMPLETIONS, HELLO, events, post, refusal
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 BODIES = {
@@ -13,31 +15,73 @@ BODIES = {
     MESSAGES: {"messages": HELLO, "max_tokens": 500},
 }
 TOOL = {"type": "function", "name": "f", "input_schema": {}, "function": {"name": "f"}}
-HEAD, LONG = '<tool_call>{"name": "f", "arguments": ', '{"a": "' + "x" * HELD_CHARACTERS
+HEAD, LONG = '<tool_call>{"name": "f", "arguments": ', '{"a": "' + "x" * 300
 
 
-@pytest.mark.parametrize("arguments", [LONG, LONG + '", oops}'], ids=["cut short", "invalid"])
-def test_a_long_call_that_does_not_parse_is_the_same_streamed_and_whole(agent, arguments):
-    def ask(path):
-        body = BODIES[path] | {"tools": [TOOL]}
-        return post(agent, path, **body), events(agent, path, **body)
+def ask(agent, path, **fields):
+    """The text and each call's arguments: of a whole answer, and as the pieces of a stream."""
+    body = BODIES[path] | {"tools": [TOOL]} | fields
+    whole, stream = post(agent, path, **body), events(agent, path, **body)
+    if path == CHAT:
+        message = whole["choices"][0]["message"]
+        calls = [call["function"]["arguments"] for call in message.get("tool_calls", [])]
+        deltas = [chunk["choices"][0]["delta"] for chunk in stream[:-1]]
+        pieces = [call["function"]["arguments"] for d in deltas for call in d.get("tool_calls", [])]
+        return message["content"] or "", calls, [d.get("content") or "" for d in deltas], pieces
+    if path == RESPONSES:
+        text = "".join(part["text"] for item in whole["output"] for part in item.get("content", []))
+        calls = [item["arguments"] for item in whole["output"] if "arguments" in item]
+        kinds = ("response.output_text.delta", "response.function_call_arguments.delta")
+        return text, calls, *([e["delta"] for e in stream if e["type"] == kind] for kind in kinds)
+    text = "".join(block.get("text", "") for block in whole["content"])
+    calls = [json.dumps(block["input"]) for block in whole["content"] if "input" in block]
+    deltas = [each["delta"] for each in stream if "delta" in each]
+    return text, calls, *([d[key] for d in deltas if key in d] for key in ("text", "partial_json"))
 
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_short_arguments_are_streamed(agent, path):
+    arguments = '{"a": "from Bergen to Oslo, and back"}'
+    agent.say(f"{HEAD}{arguments}}}</tool_call>")
+    agent.worker.step_seconds = 0.003
+    text, calls, texts, pieces = ask(agent, path)
+    assert (text, calls) == ("".join(texts), ["".join(pieces)]) == ("", [arguments])
+    assert len(pieces) > 1
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+@pytest.mark.parametrize(
+    ("arguments", "sent"),
+    [(LONG, LONG), (LONG + '", oops}}', LONG + '",'), ("{'a': 1}}", "")],
+    ids=["cut short", "invalid", "invalid at once"],
+)
+def test_a_call_that_does_not_parse_comes_back_as_text(agent, path, arguments, sent):
     agent.say(HEAD + arguments)
-    whole, stream = ask(MESSAGES)
-    assert whole["content"] == [{"type": "text", "text": HEAD + arguments}]
-    assert [e["content_block"]["type"] for e in stream if "content_block" in e] == ["text"]
-    assert "".join(e.get("delta", {}).get("text", "") for e in stream) == HEAD + arguments
+    agent.worker.burst = 16
+    text, calls, texts, pieces = ask(agent, path)
+    assert text == "".join(texts) == HEAD + arguments
+    assert (calls, "".join(pieces)) == ([], sent)
 
-    whole, (*stream, _) = ask(CHAT)
-    (choice,), pieces = whole["choices"], [chunk["choices"][0] for chunk in stream]
-    calls = [call for piece in pieces for call in piece["delta"].get("tool_calls", [])]
-    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == arguments
-    assert "".join(call["function"]["arguments"] for call in calls) == arguments
-    assert choice["finish_reason"] == pieces[-1]["finish_reason"] == "stop"
 
-    whole, stream = ask(RESPONSES)
-    assert [item["arguments"] for item in whole["output"]] == [arguments]
-    assert "".join(each.get("delta", "") for each in stream) == arguments
+@pytest.mark.parametrize(
+    ("choice", "limit", "kinds", "reason"),
+    [("auto", 500, ["tool_use", "text"], "end_turn"), ("any", 50, ["tool_use"], "max_tokens")],
+)
+def test_anthropics_client_reads_a_call_that_fails(agent, choice, limit, kinds, reason):
+    agent.say(HEAD + '{"a": 1, "b": "' + "x" * 30 + '", "c": one}}')
+    tools = {"tools": [{"name": "f", "input_schema": {}}], "tool_choice": {"type": choice}}
+    body = {"model": "agent", "messages": HELLO, "max_tokens": limit} | tools
+    with anthropic.Anthropic(base_url=agent.url, api_key=API_KEY, max_retries=0) as client:
+        whole = client.messages.create(**body)
+        with client.messages.stream(**body) as stream:
+            streamed = stream.get_final_message()
+    assert [block.type for block in streamed.content] == kinds
+    assert whole.stop_reason == streamed.stop_reason == reason
+    (block,) = whole.content
+    if choice == "any":
+        assert block.input == streamed.content[0].input == {"a": 1}
+    else:
+        assert block.text == streamed.content[1].text
 
 
 @pytest.mark.parametrize(

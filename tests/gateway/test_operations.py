@@ -21,6 +21,7 @@ from tests.gateway.support import (
     COMPLETIONS,
     HELLO,
     WEATHER,
+    events,
     metric,
     refusal,
 )
@@ -165,16 +166,19 @@ def test_the_manual_lists_exactly_the_metrics(scripted):
 
 def test_answers_fit_the_schemas_of_the_openapi_page(agent, scripted):
     agent.say(AGENT_TURN)
+    agent.worker.burst = 16
     scored = {"logprobs": True, "return_token_ids": True, "return_trace": True}
     chat = {"messages": HELLO, "max_tokens": 999}
     text = {"inputs": "Hi", "parameters": {"details": True, "top_n_tokens": 1}}
     bodies = {
         COMPLETIONS: scored | {"prompt": "Hi", "logprobs": 1},
         CHAT: chat | scored | {"tools": [{"function": WEATHER}]},
+        "/v1/embeddings": {"input": ["Hi", "Ho"]},
         "/v1/responses": {"input": "Hi", "tools": [WEATHER | {"type": "function"}]},
         "/v1/messages": chat | {"tools": [{"name": "weather", "input_schema": {}}]},
         "/v1/messages/count_tokens": chat,
         "/generate": text,
+        "/generate_stream": text,
         "/": text,
         "/tokenize": chat,
         "/chat_tokenize": chat,
@@ -182,11 +186,26 @@ def test_answers_fit_the_schemas_of_the_openapi_page(agent, scripted):
     }
     for path, methods in agent.http.get("/openapi.json").json()["paths"].items():
         for method, route in methods.items():
-            if "{" in path or path in ("/metrics", "/generate_stream", "/admin/reset-prefix-cache"):
+            if "{" in path or "lora" in path or path in ("/metrics", "/admin/reset-prefix-cache"):
                 continue
+            content = route["responses"]["200"]["content"]
+            if stream := content.get("text/event-stream"):
+                usage = {"stream_options": {"include_usage": True}}
+                check_events(stream["schema"], events(agent, path, **bodies[path], **usage))
             if path.startswith("/admin"):
                 response = scripted.http.get(path, headers={"Authorization": f"Bearer {ADMIN_KEY}"})
             else:
                 response = agent.http.request(method, path, json=bodies.get(path))
-            content = route["responses"]["200"]["content"]
-            Draft202012Validator(content["application/json"]["schema"]).validate(response.json())
+            if path != "/generate_stream":
+                Draft202012Validator(content["application/json"]["schema"]).validate(
+                    response.json()
+                )
+
+
+def check_events(schema, sent):
+    data = schema["properties"]["data"]
+    structs, *words = data.get("anyOf", [data])
+    for each in sent:
+        assert "error" not in each
+        fitting = words[0] if isinstance(each, str) else structs["contentSchema"]
+        Draft202012Validator(fitting).validate(each)

@@ -1,32 +1,56 @@
 """Reasoning and tool calls in a model's text, with no server."""
 
 import json
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic_core import from_json
 
-from baton.services.gateway.replies import CALL_SYNTAXES, HELD_CHARACTERS, Reply, ReplyRules
+from baton.services.gateway.replies import CALL_SYNTAXES, Reply, ReplyRules, parse_arguments
 
 F, G = '{"name": "f", "arguments": {"a": 1}}', '{"name":"g","parameters":{}}'
 CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", "{}")
-LONG = json.dumps({"a": '}"\\' + "x" * HELD_CHARACTERS})
+LONG = json.dumps({"a": '}"\\' + "x" * 300})
 LONG_F = f'{{"name": "f", "arguments": {LONG}}}'
 FRAGMENTS = [
     *(F, G, LONG_F, LONG, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"),
     *("<think>", "</think>", "f[ARGS]", '{"name": "f", "arguments": ', "<tool", "TOOL_CALLS]"),
+    *('{"name": "f", "arguments": {"a": [1', ', "name": "g"}', "\\ud83d", "\\ude00", "true"),
     *'{}[],;"\\ \na<',
 ]
 
 
-def parse(pieces, syntax="hermes", reasoning="maybe", **rules):
-    reply, sent = Reply(ReplyRules(reasoning, CALL_SYNTAXES[syntax], {"f", "g"}, **rules)), {}
+def blocks_of(pieces, syntax, reasoning, streamed, **rules):
+    rules = ReplyRules(reasoning, CALL_SYNTAXES[syntax], {"f", "g"}, **rules)
+    reply, sent = Reply(rules, streamed=streamed), {}
     for number, piece in enumerate(pieces, 1):
         for block, text in reply.push(piece, last=number == len(pieces)):
             sent[block] = sent.get(block, "") + text
+            if block.kind == "call":
+                from_json(sent[block], allow_partial=True)  # as clients do, for each piece
     assert list(sent.items()) == [(block, block.text) for block in reply.blocks]
-    return [(block.name or block.kind, block.text) for block in reply.blocks]
+    assert all(call.whole == (parse_arguments(call.text) is not None) for call in reply.calls)
+    return reply.blocks
+
+
+def shown(blocks):
+    return [(block.name or block.kind, block.text) for block in blocks]
+
+
+def parse(pieces, syntax="hermes", reasoning="maybe", **rules):
+    """The blocks of a whole answer. A stream has the same, beside the calls that it gave up."""
+    whole = shown(blocks_of(pieces, syntax, reasoning, False, **rules))
+    streamed = blocks_of(pieces, syntax, reasoning, True, **rules)
+    kept = shown(b for b in streamed if b.kind != "call" or b.whole or rules.get("forced"))
+    joined = [
+        block
+        for kind, run in groupby(kept, lambda block: block[0])
+        for block in ([(kind, "".join(text for _, text in run))] if kind == "text" else run)
+    ]
+    assert joined == whole
+    return whole
 
 
 @pytest.mark.parametrize(
@@ -65,6 +89,8 @@ def test_what_models_write(syntax, text, blocks):
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": one}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
         ("hermes", 'A <tool_call>{"name": "f", "arguments": {"a'),
+        ("hermes", f"<tool_call>{LONG_F[:-1]}</tool_call>"),
+        ("hermes", f"A <tool_call>{LONG_F[:-2]}, oops}}}}</tool_call> B"),
         ("llama3_json", '{"name": "Ann", "age": 3}'),
         ("llama3_json", "<|python_tag|>print(1)"),
         ("mistral", "[TOOL_CALLS]unknown[ARGS]{}"),
@@ -82,11 +108,38 @@ def test_one_call_only():
     assert parse(f"{G};{LONG_F};{F}", "llama3_json", parallel_calls=False) == [CALL_G]
 
 
-def test_text_and_long_arguments_leave_before_the_end():
-    reply = Reply(ReplyRules("maybe", CALL_SYNTAXES["hermes"], {"f"}))
-    assert [text for _, text in reply.push("Wait <to", last=False)] == ["Wait"]
-    assert [text for _, text in reply.push("ol_call>" + LONG_F[:-5], last=False)] == [LONG[:-4]]
-    assert not reply.called
+def test_a_forced_call_that_is_cut_short_stays_one():
+    assert parse(f"<tool_call>{LONG_F[:-5]}", forced=True) == [("f", LONG[:-4])]
+
+
+def test_text_and_arguments_leave_as_they_are_written():
+    reply = Reply(ReplyRules("maybe", CALL_SYNTAXES["hermes"], {"f"}), streamed=True)
+    for piece, sent in [
+        ("Wait <to", ["Wait"]),
+        ('ol_call>{"name": "f", "arguments": {"a": ', []),
+        ('"x', ['{"a": "x']),
+        ('y", "b": 1', ['y", "b":']),
+        ("2}", [" 12"]),
+    ]:
+        assert [text for _, text in reply.push(piece, last=False)] == sent
+        assert not reply.called
+    assert [text for _, text in reply.push("}", last=False)] == ["}"]
+    assert reply.called
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats(-1e30, 1e30) | st.integers(-99, 99) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(value=VALUES, escaped=st.booleans(), indent=st.sampled_from([None, 1]))
+def test_all_of_any_arguments_but_the_last_brace_leaves_early(value, escaped, indent):
+    arguments = json.dumps({"a": value}, ensure_ascii=escaped, indent=indent)
+    text = f'<tool_call>{{"name": "f", "arguments": {arguments}'
+    assert blocks_of(text, "hermes", "no", True)[0].text == arguments[:-1].rstrip("\n")
 
 
 @settings(derandomize=True, deadline=None, max_examples=500)
@@ -100,5 +153,7 @@ def test_the_result_does_not_depend_on_the_cuts(syntax, reasoning, fragments, ra
     text = "".join(fragment or CALL_SYNTAXES[syntax].opening for fragment in fragments)
     cuts = [0, *sorted(random.choices(range(len(text) + 1), k=6)), len(text)]
     whole = parse([text], syntax, reasoning)
-    assert parse([text[a:b] for a, b in pairwise(cuts)], syntax, reasoning) == whole
-    assert parse([*text, ""], syntax, reasoning) == whole
+    streamed = shown(blocks_of([text], syntax, reasoning, True))
+    for pieces in ([text[a:b] for a, b in pairwise(cuts)], [*text, ""]):
+        assert parse(pieces, syntax, reasoning) == whole
+        assert shown(blocks_of(pieces, syntax, reasoning, True)) == streamed

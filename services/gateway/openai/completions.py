@@ -1,28 +1,21 @@
 """/v1/completions."""
 
-from typing import Annotated, cast
+from typing import Annotated
 
 from msgspec import Meta
 
 from baton.proto.sampling import Logprob
 from baton.services.gateway.bodies import convert
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.openai.fields import SharedFields, shared_options
+from baton.services.gateway.openai.fields import Prompts, SharedFields, prompts_of, shared_options
 from baton.services.gateway.openai.wording import OpenAIFormat
-from baton.services.gateway.request import (
-    Delta,
-    Json,
-    Positive,
-    PromptSource,
-    TextRequest,
-    TopCount,
-)
+from baton.services.gateway.request import Delta, Json, Positive, TextRequest, TopCount
 
 DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(SharedFields, kw_only=True):
-    prompt: str | list[str | int | list[int]]
+    prompt: Prompts
     max_completion_tokens: Positive | None = None
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: TopCount | None = None
@@ -35,7 +28,7 @@ def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
         raise bad_field("max_tokens", "may be 0 only with `echo`")
     top_counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
     return body, TextRequest(
-        prompts=_prompts(body),
+        prompts=prompts_of("prompt", body.prompt),
         max_tokens=max_tokens,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         logprobs=body.logprobs,
@@ -43,17 +36,6 @@ def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
         echo=body.echo,
         **shared_options(fields, body),
     )
-
-
-def _prompts(body: CompletionBody) -> list[PromptSource]:
-    if isinstance(body.prompt, str):
-        return [body.prompt]
-    kinds = set(map(type, body.prompt))
-    if len(kinds) > 1:
-        raise bad_field("prompt", "must not mix strings, token ids and lists of token ids")
-    if kinds <= {int}:
-        return [cast(list[int], body.prompt)]
-    return cast(list[PromptSource], body.prompt)
 
 
 class CompletionFormat(OpenAIFormat):

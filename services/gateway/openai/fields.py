@@ -1,13 +1,15 @@
-"""The request fields that completions and chats share."""
+"""The request fields that OpenAI's routes share."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 from msgspec import Meta, Struct
 
 from baton.services.gateway.bodies import convert
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.grammar.forms import ShapeFields
-from baton.services.gateway.request import Beams, Handling, Json, Sampling, TopCount
+from baton.services.gateway.request import Beams, Handling, Json, PromptSource, Sampling, TopCount
+
+Prompts = str | list[str | int | list[int]]
 
 
 class StreamOptions(Struct, frozen=True):
@@ -38,8 +40,20 @@ def shared_options(fields: Json, body: SharedFields) -> Json:
     """The fields of a `TextRequest` that come from a completion and a chat alike."""
     beams = Beams(max(body.n, body.best_of), body.length_penalty)
     return {
+        "model": body.model,
         "sampling": body,
         "handling": convert(fields, Handling),
         "shape": convert(fields, ShapeFields).shape(),
         "beams": beams if body.use_beam_search else None,
     }
+
+
+def prompts_of(name: str, given: Prompts) -> list[PromptSource]:
+    if isinstance(given, str):
+        return [given]
+    kinds = set(map(type, given))
+    if len(kinds) > 1:
+        raise bad_field(name, "must not mix strings, token ids and lists of token ids")
+    if kinds <= {int}:
+        return [cast(list[int], given)]
+    return cast(list[PromptSource], given)

@@ -106,6 +106,7 @@ def parse_responses(fields: Json) -> tuple[ResponsesBody, TextRequest]:
     )
     shape = body.text.format.shape("text.format") if body.text.format else None
     return body, TextRequest(
+        model=body.model,
         prompts=[chat],
         prompt_field="input",
         sampling=body,
@@ -141,7 +142,7 @@ def _messages(items: list[Item]) -> list[Json]:
 
 class ResponsesFormat(BlockFormat):
     def __init__(self, run: Run, body: ResponsesBody) -> None:
-        super().__init__(run)
+        super().__init__(run, body.stream)
         self._token = run.id
         self._sequence = itertools.count()
         params = run.prompts[0].params
@@ -150,7 +151,7 @@ class ResponsesFormat(BlockFormat):
             "id": f"resp_{self._token}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": run.pipeline.model,
+            "model": run.model,
             "temperature": params.temperature,
             "top_p": params.top_p,
             "tools": list(map(structs.asdict, body.tools)),
@@ -222,7 +223,8 @@ class ResponsesFormat(BlockFormat):
         return f"item_{self._token}_{block.index}"
 
     def _item(self, block: Block, *, done: bool) -> Json:
-        cut = self._last.finish == "length" and block is self._reply.blocks[-1]
+        cut_last = self._last.finish == "length" and block is self._reply.blocks[-1]
+        cut = not block.whole if block.kind == "call" else cut_last
         status = "in_progress" if not done else "incomplete" if cut else "completed"
         item: Json = {"id": self._id(block), "status": status}
         if block.kind == "call":

@@ -36,7 +36,7 @@ class OpenAIFormat(ABC):
             "id": f"{self.ID_PREFIX}-{run.id}",
             "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
             "created": int(time.time()),
-            "model": run.pipeline.model,
+            "model": run.model,
         }
 
     @abstractmethod

@@ -53,7 +53,7 @@ function card(worker, time) {
     "div",
     { class: "worker" },
     row(element("b", {}, worker.id), state),
-    row(`${worker.running} running, ${worker.waiting} waiting`, small(`TP ${worker.tp}`)),
+    row(`${worker.running} running, ${worker.waiting} waiting`, small(`TP ${worker.tp}, PP ${worker.pp}`)),
     element("progress", { value: held, max: total || 1, "aria-label": "KV blocks held" }),
     row(small(`${held} of ${total} blocks`), small(`KV in ${number(rate("kv_bytes_received") / 1e6)} MB/s`)),
     small(`${number(rate("prefill_tokens"))} prompt and ${number(rate("generated_tokens"))} new tokens/s`),

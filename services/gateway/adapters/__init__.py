@@ -1,0 +1,1 @@
+"""The names under which the gateways of a cluster serve LoRA adapters."""

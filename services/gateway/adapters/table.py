@@ -1,0 +1,129 @@
+"""A table of names that gateways share. Each has all of it, and Redis only passes it on.
+
+    adapters:VERSION:MODEL          hash  `table`, which is JSON, its `digest` and its `signature`
+    adapter-readers:VERSION:MODEL   hash  gateway -> the end of its lease, and its table's digest
+
+Two tables merge by taking the later record of each name, so the order of exchanges does not matter,
+and any gateway refills a Redis that has lost some or all of it.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import secrets
+import time
+
+import msgspec
+from msgspec import Struct
+
+from baton.proto.sampling import Adapter
+from baton.proto.secret import is_signed, signed_name
+from baton.services.directory.store import RedisAwayError, Store
+from baton.services.settings import ClusterSettings
+
+FORMAT_VERSION = 1
+EXCHANGE_SECONDS = 0.25
+LEASE_SECONDS = 3
+# A gateway that is cut off from Redis for longer brings an unloaded name back.
+REMEMBER_UNLOADED_SECONDS = 24 * 3600
+
+# Stores any table, unless another has come since the one that it replaces. Gives the stored digest,
+# how many gateways have another, and the stored table with its signature if this one does.
+_EXCHANGE = b"""
+local scope, reader, lease, digest, replaces, text, signature = unpack(ARGV)
+local key, readers = prefix .. 'adapters:' .. scope, prefix .. 'adapter-readers:' .. scope
+local stored = redis.call('HGET', key, 'digest') or ''
+if text ~= '' and stored == replaces then
+    redis.call('HSET', key, 'digest', digest, 'table', text, 'signature', signature)
+    stored = digest
+end
+local now, behind = tonumber(redis.call('TIME')[1]), 0
+redis.call('HSET', readers, reader, string.format('%d %s', now + tonumber(lease), digest))
+redis.call('EXPIRE', readers, lease)
+local rows = redis.call('HGETALL', readers)
+for n = 1, #rows, 2 do
+    local ends, held = string.match(rows[n + 1], '^(%d+) (.*)$')
+    if tonumber(ends or 0) < now then
+        redis.call('HDEL', readers, rows[n])
+    elseif held ~= stored then
+        behind = behind + 1
+    end
+end
+if stored == digest then return {stored, behind, '', ''} end
+local function field(name) return redis.call('HGET', key, name) or '' end
+return {stored, behind, field('table'), field('signature')}
+"""
+
+_log = logging.getLogger(__name__)
+
+
+class Record(Struct, frozen=True):
+    stamp: int  # above that of the record which it replaced; of an operator's, the time in ms
+    adapter: Adapter | None  # None once unloaded
+    flagged: str = ""  # the digest of what --lora-modules last gave this name
+
+    @property
+    def rank(self) -> tuple[int, bytes]:
+        return self.stamp, msgspec.json.encode(self)
+
+
+class SharedTable:
+    def __init__(self, cluster: ClusterSettings, config_digest: str) -> None:
+        self.records: dict[str, Record] = {}
+        self._store, self._secret = Store(cluster.redis_url, cluster.namespace), cluster.secret()
+        self._scope, self._reader = f"{FORMAT_VERSION}:{config_digest}", secrets.token_hex(8)
+        self._text = self._digest = self._stored = b""
+
+    def merge(self, records: dict[str, Record]) -> None:
+        oldest = (time.time() - REMEMBER_UNLOADED_SECONDS) * 1000
+        ranked = sorted([*self.records.items(), *records.items()], key=lambda item: item[1].rank)
+        self.records = {
+            name: record
+            for name, record in dict(ranked).items()
+            if record.adapter or record.flagged or record.stamp > oldest
+        }
+        self._text = msgspec.json.encode(self.records, order="sorted")
+        self._digest = hashlib.sha256(self._text).hexdigest().encode()
+
+    async def exchange(self) -> bool:
+        """Whether every gateway now has this table. Raises RedisAwayError."""
+        text = self._text if self._digest != self._stored else b""
+        signature = text and signed_name(self._secret, self._signed_part(text))
+        stored, behind, text, signature = await self._store.run(
+            _EXCHANGE,
+            *(self._scope, self._reader, LEASE_SECONDS),
+            *(self._digest, self._stored, text, signature),
+        )
+        if text and stored != self._stored:
+            self._accept(text, signature)
+        self._stored = stored
+        return not behind and stored == self._digest
+
+    async def spread(self) -> None:
+        """Waits for the other gateways. Any that cannot be reached now catches up later."""
+        with contextlib.suppress(RedisAwayError, TimeoutError):
+            async with asyncio.timeout(LEASE_SECONDS + 2):
+                while not await self.exchange():  # noqa: ASYNC110 (they poll too)
+                    await asyncio.sleep(EXCHANGE_SECONDS / 5)
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(EXCHANGE_SECONDS)
+            with contextlib.suppress(RedisAwayError):
+                await self.exchange()
+
+    async def aclose(self) -> None:
+        await self._store.aclose()
+
+    def _accept(self, text: bytes, signature: bytes) -> None:
+        # Workers fetch what a record names, so writing to Redis must not be enough to make one.
+        try:
+            if not is_signed(signature, self._secret, self._signed_part(text)):
+                raise ValueError("they were not written with this cluster's secret")
+            self.merge(msgspec.json.decode(text, type=dict[str, Record]))
+        except (ValueError, RecursionError) as error:
+            _log.warning("ignoring the adapters that Redis lists: %s", error)
+
+    def _signed_part(self, text: bytes) -> str:
+        return f"adapters {self._scope} {hashlib.sha256(text).hexdigest()}"

@@ -1,0 +1,94 @@
+"""/v1/embeddings: the final state of each input's last token."""
+
+import base64
+import time
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from baton.services.gateway.bodies import Unsupported, convert, refuse_unsupported
+from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.openai.fields import Prompts, prompts_of
+from baton.services.gateway.pipeline import Run
+from baton.services.gateway.request import Delta, Handling, Json, Positive, Sampling, TextRequest
+
+_UNSUPPORTED: Unsupported = {
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "messages": (),
+    "normalize": (True,),
+    "stream": (False,),
+    "use_activation": (True,),
+}
+_FLOAT32 = np.dtype("<f4")
+
+
+class EmbeddingsBody(Struct, kw_only=True):
+    model: str = ""
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+
+
+def parse_embeddings(fields: Json) -> tuple[EmbeddingsBody, TextRequest]:
+    refuse_unsupported(fields, _UNSUPPORTED)
+    body = convert(fields, EmbeddingsBody)
+    return body, TextRequest(
+        model=body.model,
+        prompts=prompts_of("input", body.input),
+        prompt_field="input",
+        sampling=Sampling(
+            temperature=0,
+            add_special_tokens=body.add_special_tokens,
+            truncate_prompt_tokens=body.truncate_prompt_tokens,
+        ),
+        handling=convert(fields, Handling),
+        max_tokens=0,
+        embed=True,
+    )
+
+
+class EmbeddingsFormat:
+    def __init__(self, run: Run, body: EmbeddingsBody) -> None:
+        self._run, self._body = run, body
+        config = run.pipeline.defaults
+        if body.dimensions is None:
+            return
+        if not (config.is_matryoshka or config.matryoshka_dimensions):
+            # Clients match on these words, and ask again without the field.
+            raise bad_field("dimensions", "this model does not support matryoshka representation")
+        if (allowed := config.matryoshka_dimensions) and body.dimensions not in allowed:
+            raise bad_field("dimensions", f"must be one of {allowed}")
+
+    def whole(self, choices: list[Delta]) -> Json:
+        run = self._run
+        return {
+            "id": f"embd-{run.id}",
+            "object": "list",
+            "created": int(time.time()),
+            "model": run.model,
+            "data": [
+                {"object": "embedding", "index": index, "embedding": self._encoded(state)}
+                for index, state in enumerate(run.embeddings)
+            ],
+            "usage": {
+                "prompt_tokens": run.prompt_tokens,
+                "total_tokens": run.prompt_tokens,
+                "prompt_tokens_details": {"cached_tokens": run.cached_tokens},
+            },
+        }
+
+    def _encoded(self, state: bytes) -> object:
+        size = self._body.dimensions
+        vector = np.frombuffer(state, _FLOAT32)[:size].astype(np.float64)
+        if not 0 < (length := np.linalg.norm(vector)) < np.inf:
+            raise ApiError(500, "The worker gave no embedding that can be normalised.")
+        if size and size > len(vector):
+            raise bad_field("dimensions", f"may be {len(vector)} at most")
+        unit = (vector / length).astype(_FLOAT32)
+        if self._body.encoding_format == "base64":
+            return base64.b64encode(unit.tobytes()).decode()
+        return unit.tolist()
