@@ -58,17 +58,19 @@ class Batcher:
         work = (rest[4], rest[5], rest[6])
         return Batch(bucket, layout, token_rows, offsets, keep, Samples(*rest[:4]), work)
 
-    def tokens(self, batch: Batch) -> Tokens:
+    def tokens(self, batch: Batch, lane: int = 0) -> Tokens:
         """Looks the batch's tokens up in the rows, on the device."""
-        ids, positions, slots = self.look_up(batch, batch.offsets)
-        table = self._rank.table.rows.block_table
+        ids, positions, slots = self.look_up(batch, batch.offsets, lane)
+        table = self._rank.table.lanes[lane].block_table
         attention = AttentionBatch(batch.spans, self._tiling, table, positions, *batch.work)
         return Tokens(ids, positions, slots, attention)
 
-    def look_up(self, batch: Batch, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def look_up(
+        self, batch: Batch, offsets: Tensor, lane: int = 0
+    ) -> tuple[Tensor, Tensor, Tensor]:
         rank = self._rank
         return rank.kernels.prepare_inputs(
-            rank.table.rows, batch.token_rows, offsets, rank.block_size
+            rank.table.lanes[lane], batch.token_rows, offsets, rank.block_size
         )
 
     def _upload(

@@ -1,8 +1,8 @@
 """Who holds which block of KV, and which free blocks still hold a prefix. No tensors."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from itertools import chain, takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 
 from baton.engine.host_index import HostIndex, Key
 from baton.proto.directory import Tier
@@ -13,9 +13,11 @@ from baton.proto.steps import Moves
 class BlockPool:
     """Blocks are numbered from 1, because the kernels keep block 0 for padding.
 
-    A block's key is the chain hashes of its tokens. Only full blocks have keys, and the target's KV
-    in a block with a key is never written again. A proposer may write its own part anew, with the
-    same values up to rounding.
+    A block's key is a tag for its lane, then the chain hashes of its tokens. Only full blocks have
+    keys, and the target's KV in a block with a key is never written again. A proposer may write its
+    own part anew, with the same values up to rounding.
+
+    A long prompt's first token waits for these methods, so they work in bulk.
     """
 
     def __init__(
@@ -47,7 +49,10 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         """The caller has checked `free`."""
-        blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
+        kept = max(len(self._empty) - count, 0)
+        blocks, self._empty[kept:] = self._empty[kept:][::-1], []
+        if len(blocks) < count:
+            blocks += self._evict(count - len(blocks))
         for block in blocks:
             self._holders[block] = 1
         return blocks
@@ -68,42 +73,40 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def knows_start(self, hashes: Sequence[bytes]) -> bool:
-        return (key := self._key(hashes, 0)) in self._cached or key in self._host
+    def keys(
+        self, hashes: Sequence[bytes], first: int, end: int, tag: bytes = b""
+    ) -> Iterator[Key]:
+        """Of a sequence's blocks. Only those with no tag are reported in `take_changes`."""
+        width = self.block_size // HASH_TOKENS
+        return zip(repeat(tag), *[iter(hashes[first * width : end * width])] * width, strict=False)
 
-    def find(self, hashes: Sequence[bytes], most: int) -> list[int]:
-        """The blocks of the longest cached prefix. They are not held yet."""
-        blocks: list[int] = []
-        while len(blocks) < most and (block := self._cached.get(self._key(hashes, len(blocks)))):
-            blocks.append(block)
-        return blocks
+    def block_of(self, key: Key) -> int:
+        """0 if it is not on the device."""
+        return self._cached.get(key, 0)
 
-    def restore(self, hashes: Sequence[bytes], first: int, most: int) -> list[int]:
-        """Allocates and fills blocks from number `first` on, as far as host memory has them."""
-        keys = takewhile(
-            self._host.__contains__, (self._key(hashes, at) for at in range(first, most))
-        )
+    def has(self, key: Key) -> bool:
+        return key in self._cached or key in self._host
+
+    def take(self, keys: list[Key]) -> list[int]:
+        """Holds the blocks with these keys, and brings back those that are in host memory."""
+        self.hold(filter(None, map(self._cached.get, keys)))
         # They are taken out first, or the evictions that make room for them might push them out.
-        places = [self._host.take(key) for key in keys]
+        places = {key: self._host.take(key) for key in keys if key not in self._cached}
         blocks = self.allocate(len(places))
-        for place, block in zip(places, blocks, strict=True):
+        for place, block in zip(places.values(), blocks, strict=True):
             self._moves.append((False, place, block))
             self._host.vacate(place)
-        self.publish(blocks, hashes, first)
-        return blocks
+        self.publish(blocks, places)
+        return [self._cached[key] for key in keys]
 
-    def publish(self, blocks: Sequence[int], hashes: Sequence[bytes], first: int) -> None:
-        """Offer full blocks, from number `first` on of the sequence with `hashes`, for reuse."""
-        if not self._caching:
-            return
-        # In bulk, because a long prompt's first token waits for this.
-        width = self.block_size // HASH_TOKENS
-        keys = zip(*[iter(hashes[first * width :])] * width, strict=False)
-        new = {b: key for b, key in zip(blocks, keys, strict=False) if key not in self._cached}
-        self._keys.update(new)
-        self._cached.update(zip(new.values(), new, strict=True))
-        self._changes.update(dict.fromkeys(chain.from_iterable(new.values()), "device"))
-        self._host.discard(new.values())
+    def publish(self, blocks: Sequence[int], keys: Iterable[Key]) -> None:
+        """Offers full blocks for reuse."""
+        if self._caching:
+            new = {b: key for b, key in zip(blocks, keys, strict=True) if key not in self._cached}
+            self._keys.update(new)
+            self._cached.update(zip(new.values(), new, strict=True))
+            self._note(new.values(), "device")
+            self._host.discard(new.values())
 
     def forget_unheld(self) -> None:
         """Empties the prefix cache, but for the blocks that are in use."""
@@ -112,7 +115,7 @@ class BlockPool:
             del self._cached[key]
         self._empty += self._evictable
         self._evictable.clear()
-        self._changes |= dict.fromkeys(chain.from_iterable(keys + self._host.clear()))
+        self._note(keys + self._host.clear(), None)
 
     def take_moves(self) -> Moves | None:
         """What must be copied before the blocks allocated since the last call are used."""
@@ -124,17 +127,19 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
-    def _key(self, hashes: Sequence[bytes], index: int) -> Key:
-        width = self.block_size // HASH_TOKENS
-        return tuple(hashes[index * width : (index + 1) * width])
+    def _note(self, keys: Iterable[Key], tier: Tier | None) -> None:
+        self._changes |= dict.fromkeys(chain.from_iterable(k[1:] for k in keys if not k[0]), tier)
 
-    def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
-        key = self._keys.pop(block)
-        del self._cached[key]
-        place, dropped = self._host.add(key)
-        self._changes |= dict.fromkeys(dropped or (), None)
-        self._changes |= dict.fromkeys(key, "host" if place else None)
-        if place:
-            self._moves.append((True, block, place))
-        return block
+    def _evict(self, count: int) -> list[int]:
+        blocks = list(islice(self._evictable, count))
+        keys = list(map(self._keys.pop, blocks))
+        for block, key in zip(blocks, keys, strict=True):
+            del self._evictable[block], self._cached[key]
+        self._note(keys, None)
+        for block, key in zip(blocks, keys, strict=True) if self._host.size else ():
+            place, dropped = self._host.add(key)
+            self._note([dropped] if dropped else (), None)
+            if place:
+                self._note([key], "host")
+                self._moves.append((True, block, place))
+        return blocks

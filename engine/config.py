@@ -72,6 +72,10 @@ class EngineConfig:
     ] = None
 
     @property
+    def drafts_with_weights(self) -> bool:
+        return bool(self.draft_model) and self.speculate != "off"
+
+    @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 

@@ -9,6 +9,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.guidance.guides import needs_guide
 from baton.engine.guidance.processors import installed, needs_processing
 from baton.engine.guidance.steering import failed_sequences, steer
+from baton.engine.lanes import Blocks
 from baton.engine.roster import Roster
 from baton.engine.scheduler import Scheduler, Step
 from baton.engine.sequence import Sequence
@@ -52,16 +53,15 @@ class Engine:
         self.pool = BlockPool(
             blocks, config.block_size, config.enable_prefix_caching, model.runner.host_cache.blocks
         )
-        self.roster = Roster(self.pool, model.rows)
+        self.roster = Roster(self.pool, model.rows, model.runner.rank.windows)
         proposer: Proposer = model.runner.drafter
         if config.speculate in ("auto", "ngram") and not config.draft_model:
             proposer = NgramProposer(config.draft_tokens)
         self.scheduler = Scheduler(self.roster, model.budget, Speculator(proposer, model.costs))
         self._in_flight: deque[tuple[Step, Pending]] = deque()
         self._unsteered = False  # whether the last step in flight still waits to be steered
-        self.failures: dict[
-            int, str
-        ] = {}  # by job, for the caller to take; these have no more output
+        # By job, for the caller to take. These have no more output.
+        self.failures: dict[int, str] = {}
 
     def sequence_for(self, request: Generate) -> Sequence:
         """Raises ValueError if this model cannot serve it. The caller adds the guide it needs."""
@@ -75,6 +75,8 @@ class Engine:
         )
         if (largest := max(max(tokens), *stop_ids, *named, 0)) >= spec.vocab_size:
             raise ValueError(f"token id {largest} is outside the vocabulary of {spec.vocab_size}")
+        if not (params.embed or self.model.runner.generates):
+            raise ValueError("this checkpoint has no output head, so it only gives embeddings")
         if len(stop_ids) > STOP_IDS_WIDTH:
             raise ValueError(f"there are more than {STOP_IDS_WIDTH} stop tokens")
         if len(request.output) >= params.max_tokens:
@@ -101,14 +103,16 @@ class Engine:
             raise ValueError(f"the maximum context length is {context} tokens, not {seq.limit}")
         return seq
 
-    def find_kv(self, tokens: list[int], scope: str) -> tuple[list[int], int]:
+    def find_kv(self, tokens: list[int], scope: str) -> tuple[Blocks, int]:
         """The blocks that hold the longest prefix of `tokens` that is here, and its length."""
         root, size = chain_root(self.model.fingerprint, scope), self.pool.block_size
-        blocks = self.pool.find(chain_hashes(root, tokens), len(tokens) // size)
-        best = blocks, len(blocks) * size
+        blocks = self.roster.lanes.cached(chain_hashes(root, tokens), len(tokens) // size)
+        best = blocks, blocks.length * size
         for seq in self.roster:  # these have the tokens of a last, partial block too
             count = min(seq.settled, len(tokens))
-            if count > best[1] and seq.hash_root == root and seq.tokens[:count] == tokens[:count]:
+            if self.roster.lanes.has_passed(seq.blocks, count) or count <= best[1]:
+                continue
+            if seq.hash_root == root and seq.tokens[:count] == tokens[:count]:
                 best = seq.blocks, count
         return best
 
@@ -150,8 +154,8 @@ class Engine:
             running=len(roster.running),
             waiting=roster.queued,
             queued_tokens=queued,
-            blocks_total=self.pool.size,
-            blocks_held=self.pool.size - self.pool.free,
+            blocks_total=roster.lanes.whole_blocks(self.pool.size),
+            blocks_held=roster.lanes.whole_blocks(self.pool.size - self.pool.free),
             prefill_rate=scheduler.prefill_rate.value,
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,

@@ -10,6 +10,7 @@ class HostIndex:
     """A block is here or on the device, never both. Places are numbered from 1, as blocks are."""
 
     def __init__(self, size: int) -> None:
+        self.size = size
         self._empty = list(range(size, 0, -1))
         self._places: OrderedDict[Key, int] = OrderedDict()  # the oldest first
 

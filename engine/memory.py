@@ -37,15 +37,16 @@ def pool_blocks(rank: Rank, config: EngineConfig, useful_blocks: int, weight_byt
         room = min(_CPU_POOL_BYTES, available // 4, useful_blocks * block_bytes)
         budget = f"{available / GB:.1f} GB available"
 
-    blocks = min(_of_all_ranks(rank, config.num_blocks or room // block_bytes))
+    # To users a block holds all layers, and so counts for one of each lane.
+    blocks = min(_of_all_ranks(rank, config.num_blocks or room // block_bytes // rank.lanes))
     if blocks < 1:
         raise SetupError(
             f"no memory is left for KV ({budget}): raise --gpu-memory-utilization, "
             "or lower --max-num-batched-tokens or --max-num-seqs"
         )
-    tokens, size = blocks * rank.block_size, blocks * block_bytes / GB
+    tokens, size = blocks * rank.block_size, blocks * rank.lanes * block_bytes / GB
     _log.info("memory: %s, %.2f GB for KV (%d blocks, %d tokens)", budget, size, blocks, tokens)
-    return blocks
+    return blocks * rank.lanes
 
 
 def host_blocks(rank: Rank, config: EngineConfig) -> int:

@@ -23,8 +23,13 @@ class Rank:
     shard: Shard
     table: RowTable
     block_size: int
+    windows: tuple[int, ...] = (0,)  # by lane
     graphs: Graphs = field(default_factory=Graphs)
     cache: Cache = field(init=False)  # made when the models have said what groups they need
+
+    @property
+    def lanes(self) -> int:
+        return len(self.windows)
 
     @property
     def processors(self) -> int:
@@ -44,7 +49,8 @@ class Rank:
 
     def kv_group(self, name: str, spec: ModelSpec) -> Group:
         dtype = "float8_e4m3fn" if self.fp8_kv else self.dtype_name
-        layout = GroupLayout(name, spec.layers, 2, spec.kv_heads, spec.head_dim, dtype)
+        tiers = -(-spec.layers // self.lanes)
+        layout = GroupLayout(name, tiers, 2, spec.kv_heads, spec.head_dim, dtype)
         return Group(layout, self.shard.heads(spec.heads, spec.kv_heads).kv)
 
     def idle_decodes(self, count: int) -> list[Span]:

@@ -18,6 +18,7 @@ from itertools import chain
 from operator import attrgetter
 
 from baton.engine.block_pool import BlockPool
+from baton.engine.lanes import Lanes, Prefix
 from baton.engine.sequence import Sequence
 
 # So that the wait for other workers can never take all the memory from the work that is here.
@@ -29,8 +30,8 @@ _turn = attrgetter("turn")
 
 
 class Roster:
-    def __init__(self, pool: BlockPool, rows: int) -> None:
-        self.pool, self._rows = pool, rows
+    def __init__(self, pool: BlockPool, rows: int, windows: tuple[int, ...] = (0,)) -> None:
+        self.pool, self.lanes, self._rows = pool, Lanes(pool, windows), rows
         # The two queues are in the order of turns.
         self.to_receive: deque[Sequence] = deque()
         self.receiving: dict[Sequence, None] = {}
@@ -70,14 +71,14 @@ class Roster:
         for choice, token in next_tokens.items():
             fork = seq.fork(choice, token)
             fork.stages, seq.stages = seq.stages, {}
-            fork.blocks = seq.blocks[: self.pool.blocks_for(seq.computed)]
-            self.pool.hold(fork.blocks)
+            fork.blocks = self.lanes.share(seq.blocks, seq.computed)
             self.add(fork)
 
     def stop_receiving(
         self, seq: Sequence, arrived: int, next_tokens: dict[int, int] | None
     ) -> None:
         """Goes on from the KV that has arrived, and from any tokens that the source drew."""
+        self.lanes.note_transfer(seq.blocks, seq.computed, arrived)
         if next_tokens is None:  # the last token must be fed here, to draw from its logits
             arrived = 0 if seq.scores_prompt else min(arrived, len(seq.tokens) - 1)
         seq.computed = arrived
@@ -87,21 +88,21 @@ class Roster:
             self.finish(seq)
             return
         self.publish(seq, arrived)
-        self._keep_blocks(seq, self.pool.blocks_for(arrived))
+        seq.blocks = self.lanes.keep(seq.blocks, arrived)
         seq.source = None
         del self.receiving[seq]
         self.add(seq)
 
     def publish(self, seq: Sequence, valid_tokens: int) -> None:
         seq.settled = valid_tokens
-        if (end := valid_tokens // self.pool.block_size) > (first := seq.published_blocks):
-            self.pool.publish(seq.blocks[first:end], seq.update_hashes(), first)
-            seq.published_blocks = end
+        if (end := valid_tokens // self.pool.block_size) > seq.blocks.published:
+            self.lanes.publish(seq.blocks, seq.update_hashes(), end)
+        self.lanes.slide(seq.blocks, valid_tokens)
 
     def lacking(self, seq: Sequence, more_tokens: int) -> int:
         """The blocks it needs before `more_tokens` can be fed."""
-        end = min(seq.computed + seq.fed + more_tokens, seq.limit - 1)
-        return max(self.pool.blocks_for(end) - len(seq.blocks), 0)
+        more = self.pool.blocks_for(seq.reach(more_tokens)) - seq.blocks.length
+        return max(more, 0) * self.lanes.count
 
     def make_room(self) -> bool:
         """Frees the blocks that cost least to lose. False: wait for them. Nothing is in flight."""
@@ -157,7 +158,7 @@ class Roster:
                 seq.source.begin()
                 continue
             self.running[self.waiting.popleft()] = None
-            seq.row, seq.mapped_blocks, seq.draft_lag = self._free_rows.pop(), 0, 1
+            seq.row, seq.blocks.mapped, seq.draft_lag = self._free_rows.pop(), 0, 1
             seq.prefill_end = 0 if _only_decodes(seq) else len(seq.tokens)
             tokens -= len(seq.tokens) - seq.computed
             admitted.append(seq)
@@ -192,46 +193,47 @@ class Roster:
         rivals = [
             each for each in self.receiving if _computed_elsewhere(seq) >= _computed_elsewhere(each)
         ]
-        reserved = sum(len(each.blocks) - each.published_blocks for each in rivals)
-        wanted = self.pool.blocks_for(len(seq.tokens))
-        return bool(rivals) and reserved + wanted > RESERVED_SHARE * self.pool.size
+        reserved = (sum(self._lacking(s, s.blocks.published)) for s in (seq, *rivals))
+        return bool(rivals) and sum(reserved) > RESERVED_SHARE * self.pool.size
+
+    def _lacking(self, seq: Sequence, length: int) -> list[int]:
+        return self.lanes.lacking(length, len(seq.tokens), _computed_elsewhere(seq))
 
     def _take_blocks(self, seq: Sequence, copies: list[tuple[int, int]]) -> bool:
         """Gives it blocks for all its tokens, or nothing."""
-        pool, hits, reusable = self.pool, [], 0
+        pool, lanes, prefix = self.pool, self.lanes, Prefix()
         # A cold prompt is not hashed beyond its first block until its step has been launched.
         may_reuse = not seq.blocks and (seq.source or not seq.scores_prompt)
-        if may_reuse and pool.knows_start(seq.update_hashes(pool.block_size)):
+        if may_reuse and lanes.may_know(seq.update_hashes(pool.block_size)):
             reusable = (len(seq.tokens) - 1) // pool.block_size
-            hits = pool.find(seq.update_hashes(), reusable)
-        tail = seq.computed // pool.block_size
-        borrows = tail < len(seq.blocks) and pool.is_shared(seq.blocks[tail])
-        new = pool.blocks_for(len(seq.tokens)) - len(seq.blocks) - len(hits)
-        idle_hits = sum(not pool.holders(block) for block in hits)
-        if new + borrows + idle_hits + (0 if seq.blocks else self._headroom()) > pool.free:
+            prefix = lanes.find(seq.update_hashes(), reusable, pool.has)
+        hits = [pool.block_of(key) for keys in prefix.keys for key in keys]  # 0: in host memory
+        shared = lanes.shared_at(seq.blocks, seq.computed)
+        wanted = sum(self._lacking(seq, seq.blocks.length + prefix.length)) + len(shared)
+        wanted += sum(not pool.holders(block) for block in hits)
+        if wanted + (0 if seq.blocks else self._headroom()) > pool.free:
             return False
 
         if not seq.blocks:
-            pool.hold(hits)
-            restored = pool.restore(seq.hashes, len(hits), reusable)
-            if seq.cached_tokens is None and not _computed_elsewhere(seq):
-                self.device_hit_tokens += len(hits) * pool.block_size
-                self.host_hit_tokens += len(restored) * pool.block_size
-            hits += restored
-            seq.blocks, seq.published_blocks = hits, len(hits)
-            seq.computed = seq.settled = len(hits) * pool.block_size
+            seq.blocks = lanes.take(prefix)
+            seq.computed = seq.settled = prefix.length * pool.block_size
             if seq.cached_tokens is None:
                 seq.cached_tokens = seq.computed
-        if borrows:
-            original, seq.blocks[tail] = seq.blocks[tail], pool.allocate(1)[0]
-            pool.hold([seq.blocks[tail]])
-            copies.append((original, seq.blocks[tail]))
-        seq.blocks += pool.allocate(pool.blocks_for(len(seq.tokens)) - len(seq.blocks))
+                if hits and not _computed_elsewhere(seq):
+                    from_host = seq.computed * hits.count(0) // len(hits)
+                    self.host_hit_tokens += from_host
+                    self.device_hit_tokens += seq.computed - from_host
+        tail = seq.computed // pool.block_size
+        for lane in shared:
+            original, lane[tail] = lane[tail], pool.allocate(1)[0]
+            pool.hold([lane[tail]])
+            copies.append((original, lane[tail]))
+        lanes.grow(seq.blocks, len(seq.tokens), window_only=_computed_elsewhere(seq))
         return True
 
     def _headroom(self) -> int:
-        return sum(
-            min(self.pool.blocks_for(seq.limit - 1) - len(seq.blocks), GROWTH_BLOCKS)
+        return self.lanes.count * sum(
+            min(self.pool.blocks_for(seq.limit - 1) - seq.blocks.length, GROWTH_BLOCKS)
             for seq in chain(self.running, self.receiving)
         )
 
@@ -253,14 +255,10 @@ class Roster:
         return seq is not None
 
     def _strip(self, seq: Sequence) -> None:
-        self._keep_blocks(seq, 0)
+        seq.blocks = self.lanes.keep(seq.blocks, 0)
         if seq.row is not None:
             self._free_rows.append(seq.row)
             seq.row = None
-
-    def _keep_blocks(self, seq: Sequence, count: int) -> None:
-        self.pool.release(seq.blocks[count:])
-        del seq.blocks[count:]
 
 
 def _computed_elsewhere(seq: Sequence) -> bool:

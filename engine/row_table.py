@@ -16,15 +16,22 @@ _GREEDY_BELOW = 1e-5  # dividing by less would overflow
 
 class RowTable:
     def __init__(
-        self, rows: int, context: int, block_size: int, vocab_size: int, device: torch.device
+        self,
+        rows: int,
+        context: int,
+        block_size: int,
+        vocab_size: int,
+        device: torch.device,
+        lanes: int = 1,
     ) -> None:
         self.idle_row = rows  # one more, which is never used, for padding to point at
         self._vocab_size = vocab_size
+        self._lane_width = -(-context // block_size)
         vectors = {
             "bias_ids": MAX_LOGIT_BIASES,
             "bias_values": MAX_LOGIT_BIASES,
             "stop_ids": STOP_IDS_WIDTH,
-            "block_table": -(-context // block_size),
+            "block_table": lanes * self._lane_width,
             "tokens": context + MAX_RUN,
         }
         self._columns, width = {}, 0
@@ -39,14 +46,19 @@ class RowTable:
             views[name] = (
                 table[:, start : start + vectors[name]] if name in vectors else table[:, start]
             )
-        self.rows = Rows(**views)
+        tables = views.pop("block_table").unflatten(1, (lanes, -1)).unbind(1)
+        self.lanes = [Rows(**views, block_table=table) for table in tables]
+        self.rows = self.lanes[0]
         self.rows.stop_ids.fill_(-1)
         for neutral in (self.rows.top_p, self.rows.repetition_penalty):
             neutral.fill_(1)
 
     def apply(self, plan: StepPlan) -> None:
         writes = [write for new in plan.rows for write in self._new_row(new)]
-        writes += [self._write(p.row, "block_table", p.values, p.start) for p in plan.blocks]
+        writes += [
+            self._write(p.row, "block_table", p.values, p.lane * self._lane_width + p.start)
+            for p in plan.blocks
+        ]
         if writes:
             index, values = upload(np.concatenate(writes, axis=1), self._table.device)
             self._table.view(-1)[index] = values

@@ -1,5 +1,7 @@
 """Runs steps on one device. Nothing here waits for the device; `PendingStep` does."""
 
+from itertools import accumulate
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,6 +23,7 @@ _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabul
 class Runner:
     def __init__(self, rank: Rank, model: Decoder, drafter: Drafter) -> None:
         self.rank, self.drafter, self._model = rank, drafter, model
+        self.generates = model.generates
         self.host_cache = HostCache(rank, 0)
         self._batcher = Batcher(rank, model.spec)
         self._forward_stage = rank.graphs.stage(self._forward)
@@ -50,6 +53,11 @@ class Runner:
         else:
             self._hidden = self._forward_stage(batch)
         self.drafter.follow(spans)
+        if spans[-1].is_prompt:
+            for span, end in zip(spans, accumulate(s.samples for s in spans), strict=True):
+                if span.embeds:
+                    state = self._hidden[first := end - span.samples].float()
+                    pending.embeddings[first] = state.to("cpu", non_blocking=True)
 
         if any(span.steered for span in spans):
             return pending
@@ -97,8 +105,9 @@ class Runner:
         return self._states(batch, batch.keep)
 
     def _states(self, batch: Batch, keep: Tensor | None) -> Tensor:
-        tokens = self._batcher.tokens(batch)
-        final, tapped = self._model(tokens, self.rank.cache["target"], keep, self.drafter.taps)
+        tokens, *others = (self._batcher.tokens(batch, lane) for lane in range(self.rank.lanes))
+        cache, taps = self.rank.cache["target"], self.drafter.taps
+        final, tapped = self._model(tokens, cache, keep, taps, others)
         self.drafter.observe(tokens.slots, final, tapped)
         return final
 

@@ -105,6 +105,7 @@ class Scheduler:
             return outputs[-1]
 
         own = output(seq.choice, first, result.counts[first])
+        own.embedding = result.embeddings.get(first)
         if len(span.choices) > 1:
             forks = [output(choice, first + at, 1) for at, choice in enumerate(seq.forks, 1)]
             if not seq.hands_over:
@@ -137,11 +138,10 @@ class Scheduler:
         spans = [*(self._decode_span(seq, offers.get(seq)) for seq in decodes), *prompts.values()]
         plan = StepPlan(spans=spans, copies=copies, rows=[_new_row(seq) for seq in admitted])
         for seq, span in zip(seqs, spans, strict=True):
-            if seq.mapped_blocks < len(seq.blocks):
-                plan.blocks.append(
-                    Patch(span.row, seq.mapped_blocks, seq.blocks[seq.mapped_blocks :])
-                )
-                seq.mapped_blocks = len(seq.blocks)
+            if (first := seq.blocks.mapped) < seq.blocks.length:
+                lanes = enumerate(seq.blocks.lanes)
+                plan.blocks += [Patch(span.row, first, lane[first:], at) for at, lane in lanes]
+                seq.blocks.mapped = seq.blocks.length
             if seq in offers and offers[seq].tokens:
                 plan.drafts.append(Patch(span.row, len(seq.tokens), offers[seq].tokens))
         plans = [*(StepPlan() for _ in range(steps - 1)), plan]
@@ -158,7 +158,7 @@ class Scheduler:
         for seq in list(self.roster.running):
             while seq.row is not None and (count := self.roster.lacking(seq, 1)):
                 if count <= self._pool.free:
-                    seq.blocks += self._pool.allocate(count)
+                    self.roster.lanes.grow(seq.blocks, seq.reach(1))
                 elif self._in_flight or not self.roster.make_room():
                     return False
         return True
@@ -184,6 +184,7 @@ class Scheduler:
             assert seq.row is not None
             span = spans[seq] = Span(seq.row, -left, count, start + count, choices, is_prompt=True)
             span.logprobs, span.steered = seq.params.logprobs, seq.steered and bool(choices)
+            span.embeds = seq.params.embed and bool(choices) and not seq.started
             if seq.scores_prompt:
                 span.scored = seq.tokens[start + 1 : min(start + count + 1, seq.prompt_length)]
                 span.scored_top = seq.params.prompt_logprobs or 0
@@ -211,13 +212,10 @@ class Scheduler:
     ) -> tuple[int, dict[Sequence, Offer]]:
         """Takes blocks for a run. When memory is short, it gives up steps, and then drafts."""
         while steps > 1 or offers:
-            sizes = [1 + offers[seq].drafts if seq in offers else 1 for seq in decodes]
-            counts = [
-                self.roster.lacking(s, steps * n) for s, n in zip(decodes, sizes, strict=True)
-            ]
-            if sum(counts) <= self._pool.free:
-                for seq, count in zip(decodes, counts, strict=True):
-                    seq.blocks += self._pool.allocate(count)
+            fed = {s: steps * (1 + offers[s].drafts if s in offers else 1) for s in decodes}
+            if sum(map(self.roster.lacking, fed, fed.values())) <= self._pool.free:
+                for seq, tokens in fed.items():
+                    self.roster.lanes.grow(seq.blocks, seq.reach(tokens))
                 break
             steps, offers = (steps // 2, offers) if steps > 1 else (1, {})
         return steps, offers

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from baton.engine.guidance.guide import Guide
+from baton.engine.lanes import Blocks
 from baton.proto.control import FinishReason, Output, Stage
 from baton.proto.hashing import HASH_TOKENS, chain_hashes
 from baton.proto.sampling import Logprob, SamplingParams
@@ -41,16 +42,14 @@ class Sequence:
     # Sequences start in the order of their turns: the time of arrival, shifted by the priority.
     turn: float = 0
 
-    blocks: list[int] = field(default_factory=list)
+    blocks: Blocks = field(default_factory=Blocks)
     hashes: list[bytes] = field(default_factory=list)
-    published_blocks: int = 0
     computed: int = 0  # tokens whose KV is known to be in `blocks`
     settled: int = 0  # those of them that a draft model has read too
     done: bool = False
 
     # While it runs. The host is ahead of the results, so it has only bounds on the device's state.
     row: int | None = None
-    mapped_blocks: int = 0  # those in the device's block table
     prefill_end: int = 0  # tokens before this are fed as a prompt
     fed: int = 0  # tokens in steps that have not been read, drafts included
     draws: int = 0  # such steps that add at least one token
@@ -89,6 +88,10 @@ class Sequence:
     def scores_prompt(self) -> bool:
         return self.params.prompt_logprobs is not None and not self.started
 
+    def reach(self, more_tokens: int) -> int:
+        """The tokens that need blocks if that many more are fed."""
+        return min(self.computed + self.fed + more_tokens, self.limit - 1)
+
     def end_stage(self, stage: Stage) -> None:
         now = time.monotonic()
         self.stages[stage] = self.stages.get(stage, 0) + now - self.stage_start
@@ -118,7 +121,7 @@ class Sequence:
         return output
 
     def fork(self, choice: int, token: int) -> "Sequence":
-        """The same tokens and one more. The caller takes a hold on the blocks for it."""
+        """The same tokens and one more. The caller gives it its share of the blocks."""
         return Sequence(
             job=self.job,
             choice=choice,
@@ -132,7 +135,6 @@ class Sequence:
             turn=self.turn,
             shared_notes=self.shared_notes,
             hashes=self.hashes.copy(),
-            published_blocks=self.published_blocks,
             computed=self.computed,
             settled=self.computed,
             started=True,

@@ -12,6 +12,7 @@ from baton.engine.graphs import bucket_sizes
 from baton.engine.guidance.guide import mask_of
 from baton.engine.guidance.processors import installed
 from baton.engine.host_cache import HostCache
+from baton.engine.lanes import lane_windows
 from baton.engine.memory import fitting_context, host_blocks, pool_blocks
 from baton.engine.pending import Stopwatch
 from baton.engine.rank import Rank
@@ -86,17 +87,23 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
     tokens = config.max_num_batched_tokens or (8192 if gpu else 512)
     rows = min(config.max_num_seqs or (256 if gpu else 32), tokens)
     samples = rows + max(rows, MAX_CHOICES)
-    table = RowTable(rows, context, config.block_size, spec.vocab_size, device)
+    # What a draft keeps in the cache lies in the target's blocks, and has no window.
+    windows = lane_windows(() if config.drafts_with_weights else spec.windows)
+    table = RowTable(rows, context, config.block_size, spec.vocab_size, device, len(windows))
     dtype, fp8_kv = _dtype(config, spec, gpu), config.kv_cache_dtype == "fp8"
     if fp8_kv and gpu and torch.cuda.get_device_capability(device) < (8, 9):
         raise SetupError("--kv-cache-dtype fp8 needs an Ada, a Hopper or a later card")
-    rank = Rank(device, dtype, fp8_kv, kernels_for(device), shard, table, config.block_size)
+    rank = Rank(
+        device, dtype, fp8_kv, kernels_for(device), shard, table, config.block_size, windows
+    )
     try:
         runner, fingerprint = _load_runner(checkpoint, spec, config, rank, context)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
-        useful_blocks = 2 * rows * -(-context // config.block_size)
+        useful_blocks = 2 * rows * rank.lanes * -(-context // config.block_size)
         _allocate_pool(runner, config, tokens, samples, useful_blocks)
-        context = fitting_context(config, context, rank.cache.blocks * config.block_size)
+        context = fitting_context(
+            config, context, rank.cache.blocks // rank.lanes * config.block_size
+        )
         if gpu and not config.enforce_eager and shard.can_be_recorded:
             rank.graphs.buckets = bucket_sizes(min(samples, tokens))
         _rehearse(runner, spec.vocab_size)
@@ -142,8 +149,8 @@ def _load_runner(
         return Loader(weights, rank.kernels, rank.shard, rank.fp8_kv, whole_experts)
 
     model, drafter = Decoder(loader("target", checkpoint), spec, context), Drafter()
-    if config.draft_model and config.speculate != "off":
-        draft = fetch_checkpoint(config.draft_model, weights=real)
+    if config.drafts_with_weights:
+        draft = fetch_checkpoint(str(config.draft_model), weights=real)
         folders = (checkpoint.folder, draft.folder)
         try:
             drafter = load_drafter(config, rank, loader("draft", draft), folders, model, context)

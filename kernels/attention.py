@@ -16,14 +16,14 @@ class _Group(NamedTuple):
 
     tokens: Tensor  # [spans, queries]; a shorter span repeats its last token
     pages: Tensor  # [2 * spans * kv_heads * blocks], into the cache's (plane, block, head)
-    unwritten: Tensor  # which of the gathered vectors lie past their span's end
+    unwritten: Tensor  # which of the gathered vectors no token of their span sees
     bias: Tensor  # [spans, 1 or kv_heads, queries * heads a KV head, keys]
 
 
 def paged_attention(
     queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring
 ) -> Tensor:
-    """Each token attends to its row's keys. Blocks that lie behind a window are not read.
+    """Each token attends to its row's keys. What lies behind a window may be anything.
 
     queries: `[tokens, heads, head_dim]`
     cache: `[2, blocks, kv_heads, block_size, head_dim]`, in the queries' type or float8_e4m3fn
@@ -82,7 +82,7 @@ def _group(
     pages = torch.stack((pages, pages + blocks * kv_heads))
 
     keys = first[:, None] * block_size + torch.arange(table.shape[1] * block_size, device=device)
-    past_end = (keys > positions[:, -1:]).expand(2, -1, kv_heads, -1)
+    unseen = (keys > positions[:, -1:]) | (keys <= positions[:, :1] - window)
     earliest = positions.clamp(max=scoring.first_key).maximum(positions - window + 1)
     hidden = (keys > positions) | (keys < earliest)
     bias = cache.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
@@ -90,5 +90,5 @@ def _group(
     if scoring.slopes is not None:
         distances = (positions - keys)[:, None, :, None]
         bias = (bias - scoring.slopes.view(kv_heads, 1, -1, 1) * distances).to(dtype)
-    unwritten = past_end.flatten().nonzero().flatten()
+    unwritten = unseen.expand(2, -1, kv_heads, -1).flatten().nonzero().flatten()
     return _Group(index, pages.flatten(), unwritten, bias.flatten(2, 3))

@@ -57,6 +57,7 @@ def _fold_keys(
     position: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
+    earliest: tl.tensor,
     table: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -84,6 +85,8 @@ def _fold_keys(
         inside = column < DIM
         if MASKED:
             inside &= (key < end)[:, None]
+            if WINDOW > 0:  # blocks behind it belong to others, and may hold a NaN
+                inside &= (key >= earliest)[:, None]
         within = (_past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM)[:, None] + column
         at = (block.to(tl.int64) * (KV_HEADS * BLOCK_SIZE * DIM))[:, None] + within
         block = _blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
@@ -158,9 +161,10 @@ def _attend(
     position = tl.load(positions + token, live, 0)
 
     context = tl.load(positions + first + count - 1) + 1
-    behind = 0
+    earliest = 0
     if WINDOW > 0:
-        behind = tl.maximum(tl.load(positions + first) + 1 - WINDOW, 0) // KEYS * KEYS
+        earliest = tl.maximum(tl.load(positions + first) + 1 - WINDOW, 0)
+    behind = earliest // KEYS * KEYS
     share = tl.cdiv(context - behind, splits * KEYS) * KEYS
     start = behind + split * share
     end = tl.minimum(start + share, context)
@@ -177,12 +181,12 @@ def _attend(
         # Every line of a tall tile sees the keys before its first token, so they need no mask.
         diagonal = tl.load(positions + first) // KEYS * KEYS
         state = _fold_keys(
-            state, query, position, start, diagonal, table, keys, values, scale, slope,
+            state, query, position, start, diagonal, earliest, table, keys, values, scale, slope,
             KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, False,
         )  # fmt: skip
         start = diagonal
     weighted, total, peak = _fold_keys(
-        state, query, position, start, end, table, keys, values, scale, slope,
+        state, query, position, start, end, earliest, table, keys, values, scale, slope,
         KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, True,
     )  # fmt: skip
 

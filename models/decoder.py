@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import product
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,7 +26,9 @@ class Decoder:
         vocab, hidden, names = spec.vocab_size, spec.hidden_size, spec.names
         body = load.find(names.body, f"{names.embedding}.weight")
         self.embed = table = Embedding(body / names.embedding, vocab, hidden)
-        if not spec.tied_embeddings:
+        # Models for embeddings are published without a head. Their steps sample all the same.
+        self.generates = spec.tied_embeddings or not all(map(load.weights.lacks, names.head))
+        if self.generates and not spec.tied_embeddings:
             table = Embedding(load.find(names.head, "weight"), vocab, hidden)
         self._unembed = Unembedding(load, table, vocab)
         self._first_norm = Norm(body / names.embedding_norm, spec) if names.embedding_norm else None
@@ -49,14 +52,23 @@ class Decoder:
                 reported = time.monotonic()
 
     def __call__(
-        self, tokens: Tokens, cache: Tensor, keep: Tensor | None, taps: Collection[int] = ()
+        self,
+        tokens: Tokens,
+        cache: Tensor,
+        keep: Tensor | None,
+        taps: Collection[int] = (),
+        other_lanes: Sequence[Tokens] = (),
     ) -> tuple[Tensor, list[Tensor]]:
         """The final states of the tokens at `keep` (None: all), and the inputs of layers `taps`.
 
-        cache: `[layers, 2, blocks, kv_heads, block_size, head_dim]`
+        cache: `[tiers, 2, blocks, kv_heads, block_size, head_dim]`. The layers of a tier are in
+        one lane each, and so use other blocks: `other_lanes` has the same tokens with those.
         """
         x, residual, tapped = self._inputs(tokens), None, {}
-        for index, ((norm, layer), planes) in enumerate(zip(self._layers, cache, strict=True)):
+        places = product(cache, (tokens, *other_lanes))
+        for index, ((norm, layer), (planes, tokens)) in enumerate(
+            zip(self._layers, places, strict=False)
+        ):
             x, residual = norm(x, residual)
             if index in taps:
                 tapped[index] = residual

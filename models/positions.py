@@ -30,11 +30,10 @@ def _frequencies(spec: ModelSpec, context: int, layer_type: str | None) -> tuple
     if not spec.ropes:
         return torch.empty(0), 1
     rope = spec.ropes[layer_type]
-    # Dynamic scaling sets in only beyond the model's limit, and no context reaches there.
-    if (kind := rope["rope_type"]) in ("default", "dynamic"):
+    if (kind := rope["rope_type"]) == "default":
         exponents = torch.arange(0, spec.rotary_dim, 2).float() / spec.rotary_dim
         return 1.0 / rope["rope_theta"] ** exponents, 1
-    # LongRoPE goes by the server's context, not a request's, or cached keys would not suit all.
+    # Those that go by a length take the server's context, or cached keys would not suit all.
     return ROPE_INIT_FUNCTIONS[kind](spec.config, seq_len=context, layer_type=layer_type)
 
 

@@ -41,7 +41,10 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
 
 
 class Lend(Struct, frozen=True, tag=True):
-    """Push what is here of `tokens`, cached or in use. It computes nothing, so it never queues."""
+    """Push what is here of `tokens`, cached or in use. It computes nothing, so it never queues.
+
+    Where a window leaves tokens out, a part is of no use, so its end is only reported.
+    """
 
     job: int
     tokens: list[TokenId]
@@ -113,7 +116,7 @@ class Ended(Struct, frozen=True, array_like=True):
     job: int
     error: ErrorKind | None = None
     message: str = ""
-    sent_tokens: int = 0  # of a `Lend`: the end of what was pushed
+    sent_tokens: int = 0  # of a `Lend`: the end of what is here
 
 
 class Report(Struct, tag=True):

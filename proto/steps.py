@@ -18,11 +18,12 @@ class NewRow(Struct, array_like=True):
 
 
 class Patch(Struct, array_like=True):
-    """Consecutive entries of one row's block table, or of its tokens."""
+    """Consecutive entries of one of a row's block tables, or of its tokens."""
 
     row: int
     start: int
     values: list[int]
+    lane: int = 0
 
 
 class Span(Struct, array_like=True, gc=False):
@@ -41,6 +42,7 @@ class Span(Struct, array_like=True, gc=False):
     logprobs: int | None = None
     scored: list[int] = field(default_factory=list)  # next prompt tokens, for their logprobs
     scored_top: int = 0
+    embeds: bool = False  # the final state of its last token is wanted
 
     @property
     def samples(self) -> int:
@@ -87,4 +89,5 @@ class StepResult(Struct):
     seconds: float  # on the device
     logprobs: dict[int, Logprob] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}  # by span
+    embeddings: dict[int, bytes] = {}  # by sample
     failures: dict[int, str] = {}

@@ -45,16 +45,19 @@ class Pull(ABC):
 
     def __init__(self, worker: "Worker", seq: Sequence, source: str, end: int) -> None:
         self._worker, self._seq, self.source, self._end = worker, seq, source, end
-        self._attempt, self.begun = new_job_id(), False
-        self._arrived_by_rank: dict[int, int] = {}
-        self._deadline: float | None = None  # once the source has said that it sent everything
+        self.begun = False
 
     def begin(self) -> None:
-        seq, worker = self._seq, self._worker
+        seq, worker, lanes = self._seq, self._worker, self._worker.lanes
+        self._attempt = new_job_id() // lanes.count * lanes.count
+        self._deadline: float | None = None  # once the source has said that it sent everything
         worker.pulls[self._attempt], self.begun = self, True
-        blocks = seq.blocks[seq.computed // worker.engine.pool.block_size :]
-        worker.tell_ranks(Expect(self._attempt, seq.computed, self._end, blocks))
-        self._arrived_by_rank[0] = seq.computed  # this process's own rank need not confirm it
+        self._starts = lanes.starts(seq.computed, self._end)
+        # By lane and rank. This process's own rank need not confirm that it expects them.
+        self._arrivals = [{0: start} for start in self._starts]
+        for lane, start in enumerate(self._starts):
+            blocks = seq.blocks.lanes[lane][start // lanes.pool.block_size :]
+            worker.tell_ranks(Expect(self._attempt + lane, start, self._end, blocks))
         self._fetch_if_expected()
 
     def give_up(self) -> None:
@@ -64,19 +67,22 @@ class Pull(ABC):
     def close(self) -> None:
         """Stops the transfer, at whatever stage. The sequence must still hold its blocks."""
         worker, pool = self._worker, self._worker.engine.pool
-        if worker.pulls.pop(self._attempt, None) is None:
+        if not self.begun or worker.pulls.pop(self._attempt, None) is None:
             return
-        if self._arrived < self._end:
-            blocks = self._seq.blocks[self._arrived // pool.block_size :]
-            pool.hold(blocks)
-            worker.quarantines[self._attempt] = Quarantine(pool, set(blocks), worker.size)
-        worker.tell_ranks(Forget(self._attempt))
+        for lane, arrived in enumerate(self._lane_ends):
+            if arrived < self._end:
+                blocks = self._seq.blocks.lanes[lane][arrived // pool.block_size :]
+                pool.hold(blocks)
+                worker.quarantines[self._attempt + lane] = Quarantine(
+                    pool, set(blocks), worker.size
+                )
+            worker.tell_ranks(Forget(self._attempt + lane))
         if not self._is_complete():
             worker.network.cancel_fetch(self.source, self._attempt)
 
     def note_arrival(self, arrived: Arrived) -> None:
-        is_new = arrived.rank not in self._arrived_by_rank
-        self._arrived_by_rank[arrived.rank] = arrived.end
+        by_rank = self._arrivals[arrived.job - self._attempt]
+        is_new, by_rank[arrived.rank] = arrived.rank not in by_rank, arrived.end
         if self._is_complete():
             self.give_up()
         elif is_new:
@@ -101,13 +107,26 @@ class Pull(ABC):
     def _resume(self) -> None: ...
 
     @property
+    def _expected(self) -> bool:
+        return all(len(by_rank) == self._worker.size for by_rank in self._arrivals)
+
+    @property
+    def _lane_ends(self) -> list[int]:
+        return [min(each.values()) for each in self._arrivals] if self._expected else self._starts
+
+    @property
+    def _leaves_out(self) -> bool:
+        return max(self._starts) > self._seq.computed
+
+    @property
     def _arrived(self) -> int:
-        ready = len(self._arrived_by_rank) == self._worker.size
-        return min(self._arrived_by_rank.values()) if ready else self._seq.computed
+        """Where a window leaves tokens out, the rest is of use only when it is all there."""
+        end = min(self._lane_ends)
+        return self._seq.computed if self._leaves_out and end < self._end else end
 
     def _fetch_if_expected(self) -> None:
         worker = self._worker
-        if len(self._arrived_by_rank) == worker.size and not self._is_complete():
+        if self._expected and not self._is_complete():
             ranks = worker.ranks.endpoints
             here = Destination(ranks, self._arrived, worker.fingerprint, worker.layout)
             worker.network.fetch(self.source, self._request(here), worker.inbox.put)
@@ -182,7 +201,7 @@ class Borrow(Pull):
 
     def __init__(self, worker: "Worker", seq: Sequence, source: str) -> None:
         super().__init__(worker, seq, source, len(seq.tokens) - 1)
-        self._promised = self._end
+        self._promised, self._asked_again = self._end, False
 
     def note_reply(self, reply: Output | Ended) -> None:
         if isinstance(reply, Output) or reply.error:
@@ -192,6 +211,17 @@ class Borrow(Pull):
         self._await_rest()
         if self._is_complete():
             self.give_up()
+        elif self._leaves_out and self._promised < self._end:
+            self._ask_for_less()
+
+    def _ask_for_less(self) -> None:
+        """The source has a shorter prefix, whose windows lie elsewhere."""
+        if self._asked_again:
+            self.give_up()
+        else:
+            self.close()
+            self._end, self._asked_again = self._promised, True
+            self.begin()
 
     def _request(self, here: Destination) -> Lend:
         return Lend(self._attempt, self._seq.tokens[: self._end], here, self._seq.params.scope)

@@ -1,8 +1,12 @@
-"""The holding side of a transfer: blocks are held until they have been sent."""
+"""The holding side of a transfer: blocks are held until they have been sent.
+
+Each lane travels as a transfer of its own, whose id is the job's plus the lane's number.
+"""
 
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from baton.engine.lanes import Blocks
 from baton.kv_transfer.plan import plan_shares
 from baton.proto.control import KvRoute
 from baton.proto.kv import Destination
@@ -15,29 +19,35 @@ _ROUTES_KEPT = 16
 
 
 class Push:
-    def __init__(self, worker: "Worker", job: int, destination: Destination) -> None:
-        """Raises ValueError if the KV would be of no use there."""
+    def __init__(self, worker: "Worker", job: int, destination: Destination, end: int) -> None:
+        """Of the tokens before `end`. Raises ValueError if their KV would be of no use there."""
         if (destination.fingerprint, destination.layout) != (worker.fingerprint, worker.layout):
             raise ValueError("the two workers differ in weights or in the layout of their KV")
+        lanes = worker.lanes
+        if job % lanes.count:
+            raise ValueError(f"a transfer's id must be a multiple of {lanes.count}")
         plan_shares(worker.ranks.endpoints, destination.ranks)
         self._worker, self._job, self._destination = worker, job, destination
-        self._sent = destination.start
-        self._unfinished: dict[int, Send] = {}  # by their ends
-        self._answers: Counter[int] = Counter()
+        self._sent = lanes.starts(destination.start, end)
+        # Both by id and end.
+        self._unfinished: dict[tuple[int, int], Send] = {}
+        self._answers: Counter[tuple[int, int]] = Counter()
 
     @property
     def sending(self) -> bool:
         return bool(self._unfinished)
 
-    def send(self, blocks: list[int], end: int) -> None:
+    def send(self, blocks: Blocks, end: int) -> None:
         """Sends what is new before token `end`, when the steps launched so far have ended."""
-        worker, pool, start = self._worker, self._worker.engine.pool, self._sent
-        if end > start:
-            blocks = blocks[start // pool.block_size : pool.blocks_for(end)]
-            pool.hold(blocks)
-            send = Send(self._job, start, end, blocks, self._destination, worker.ranks.endpoints)
-            self._unfinished[end], self._sent = send, end
-            worker.tell_ranks(send)
+        worker, pool = self._worker, self._worker.engine.pool
+        for lane, start in enumerate(self._sent):
+            if end > start:
+                part = blocks.lanes[lane][start // pool.block_size : pool.blocks_for(end)]
+                pool.hold(part)
+                ranks = worker.ranks.endpoints
+                send = Send(self._job + lane, start, end, part, self._destination, ranks)
+                self._unfinished[send.job, end], self._sent[lane] = send, end
+                worker.tell_ranks(send)
 
     def note_sent(self, sent: Sent) -> None:
         if sent.size:
@@ -46,9 +56,10 @@ class Push:
             others = [each for each in self._worker.kv_routes.items() if each[0] != address]
             # A new dict, because the network's thread may be reading the old one.
             self._worker.kv_routes = dict([*others[1 - _ROUTES_KEPT :], (address, route)])
-        self._answers[sent.end] += 1
-        if self._answers[sent.end] == self._worker.size:
-            send = self._unfinished.pop(sent.end)
+        self._answers[key := (sent.job, sent.end)] += 1
+        if self._answers[key] == self._worker.size:
+            send = self._unfinished.pop(key)
             self._worker.engine.pool.release(send.blocks)
             if sent.seconds and not sent.error:
-                self._worker.transfer_rate.add(send.end - send.start, sent.seconds)
+                seconds = sent.seconds * len(self._sent)  # for all lanes
+                self._worker.transfer_rate.add(send.end - send.start, seconds)

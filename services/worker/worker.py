@@ -76,12 +76,12 @@ class Worker:
         peer_timeout: float,
     ) -> None:
         self.engine, self.ranks, self.network, self.inbox = engine, ranks, network, inbox
+        self.lanes = engine.roster.lanes
         self.size, self.peer_timeout = len(ranks.endpoints), peer_timeout
         self.fingerprint = engine.model.fingerprint
         self.layout = tuple(group.layout for group in engine.model.runner.rank.cache.groups)
-        # Both by the id of the attempt.
-        self.pulls: dict[int, Pull] = {}
-        self.quarantines: dict[int, Quarantine] = {}
+        self.pulls: dict[int, Pull] = {}  # by the id of the attempt
+        self.quarantines: dict[int, Quarantine] = {}  # by that of one of its lanes
         self.transfer_rate, self.borrowed_tokens = Rate(), 0
         self.kv_routes: dict[str, KvRoute] = {}
         self._health, self._guides, self._max_waiting = health, guides, max_waiting
@@ -172,14 +172,14 @@ class Worker:
                 pull.note_reply(news)
             case Arrived():
                 self._bytes_received += news.size
-                if pull := self.pulls.get(news.job):
+                if pull := self.pulls.get(self._job_of(news)):
                     pull.note_arrival(news)
             case Released() if quarantine := self.quarantines.get(news.job):
                 quarantine.update(news)
                 if not quarantine.blocks:
                     del self.quarantines[news.job]
             case Sent():
-                self._note_sent(self._jobs[news.job], news)
+                self._note_sent(self._jobs[self._job_of(news)], news)
             case Dropped():
                 self._dropped_frames += 1
             case Compiled():
@@ -188,6 +188,9 @@ class Worker:
                 self._health.drain()
             case SetRole():
                 self._health.set_role(news.role)
+
+    def _job_of(self, news: Arrived | Sent) -> int:
+        return news.job - news.job % self.lanes.count
 
     def _operate(self, request: Operate) -> Ended:
         if request.chore == "reset-prefix-cache":
@@ -217,7 +220,7 @@ class Worker:
         seq = self.engine.sequence_for(request)
         seq.stage_start = arrived
         if request.destination:
-            job.push = Push(self, job.id, request.destination)
+            job.push = Push(self, job.id, request.destination, len(seq.tokens))
         if request.source and not request.destination:
             seq.source = job.pull = HandOver(self, job, seq, request)
         elif request.prefix_from and not seq.scores_prompt:
@@ -241,11 +244,12 @@ class Worker:
             self.engine.roster.add(compiled.seq)
 
     def _lend(self, request: Lend) -> None:
-        push = Push(self, request.job, request.destination)
+        push = Push(self, request.job, request.destination, end := len(request.tokens))
         blocks, count = self.engine.find_kv(request.tokens, request.scope)
         ending = Ended(request.job, sent_tokens=count)
         job = self._jobs[request.job] = Job(request.job, set(), push=push, ending=ending)
-        push.send(blocks, count)
+        if count == end or not self.lanes.leaves_out(request.destination.start, end):
+            push.send(blocks, count)
         self._retire(job)
 
     def _note_sent(self, job: Job, sent: Sent) -> None:
@@ -281,7 +285,9 @@ class Worker:
         if changes := self.engine.pool.take_changes():
             self.network.publish(changes)
         load = self.engine.load()
-        load.blocks_quarantined = sum(len(each.blocks) for each in self.quarantines.values())
+        load.blocks_quarantined = self.lanes.whole_blocks(
+            sum(len(each.blocks) for each in self.quarantines.values())
+        )
         load.kv_bytes_received, load.dropped_frames = self._bytes_received, self._dropped_frames
         load.transfer_rate, load.kv_routes = self.transfer_rate.value, self.kv_routes
         load.borrowed_tokens = self.borrowed_tokens

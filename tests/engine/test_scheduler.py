@@ -49,15 +49,15 @@ class Row:
     length: int
     limit: int
     tokens: dict
-    table: dict = field(default_factory=dict)
+    tables: dict = field(default_factory=lambda: defaultdict(dict))
 
-    def slot(self, position):
-        return self.table[position // BLOCK] * BLOCK + position % BLOCK
+    def slot(self, lane, position):
+        return self.tables[lane][position // BLOCK] * BLOCK + position % BLOCK
 
 
 class Device:
-    def __init__(self):
-        self.rows, self.kv, self.host = {}, {}, {}
+    def __init__(self, windows):
+        self.rows, self.kv, self.host, self.windows = {}, {}, {}, windows
 
     def move(self, moves):
         for to_host, source, target in moves.copies:
@@ -68,7 +68,7 @@ class Device:
         for new in plan.rows:
             self.rows[new.row] = Row(len(new.tokens), new.limit, dict(enumerate(new.tokens)))
         for patch in plan.blocks:
-            self.rows[patch.row].table.update(enumerate(patch.values, patch.start))
+            self.rows[patch.row].tables[patch.lane].update(enumerate(patch.values, patch.start))
         for patch in plan.drafts:
             row = self.rows[patch.row]
             row.tokens.update(e for e in enumerate(patch.values, patch.start) if e[0] >= row.length)
@@ -85,11 +85,13 @@ class Device:
     def _feed(self, row, span):
         first = row.length + span.offset
         states = kv_of(row.tokens.get(at, 0) for at in range(first + span.count))
-        for position in range(min(first + span.count, row.limit - 1)):
-            if position < first:
-                assert self.kv[row.slot(position)] == states[position]
-            else:
-                self.kv[row.slot(position)] = states[position]
+        for lane, window in enumerate(self.windows):
+            earliest = max(first + 1 - window, 0) if window else 0
+            for position in range(earliest, min(first + span.count, row.limit - 1)):
+                if position < first:
+                    assert self.kv[row.slot(lane, position)] == (lane, states[position])
+                else:
+                    self.kv[row.slot(lane, position)] = lane, states[position]
         drawn = [draw(s, choice) for choice in span.choices for s in states[-1 - span.drafts :]]
         count = 0
         for token in drawn[: 1 + span.drafts] if row.limit else ():
@@ -111,6 +113,7 @@ class FarWorker:
     def begin(self):
         self.world.move()
         self.arrived, self.next_tokens = self.seq.computed, None
+        self.end = len(self.seq.tokens) - (not self.computes)
 
     def advance(self):
         seq, world = self.seq, self.world
@@ -119,24 +122,32 @@ class FarWorker:
             outputs = [seq.output(c, [draw(state, c)], None) for c in (seq.choice, *seq.forks)]
             world.record(outputs)
             self.next_tokens = {o.choice: o.tokens[0] for o in outputs if not o.finish}
-        end = min(self.arrived + world.rng.randrange(40), len(seq.tokens) - (not self.computes))
-        for at, state in list(enumerate(kv_of(seq.tokens)))[self.arrived : end]:
-            world.device.kv[seq.blocks[at // BLOCK] * BLOCK + at % BLOCK] = state
+        end = min(self.arrived + world.rng.randrange(40), self.end)
+        states, starts = kv_of(seq.tokens), world.roster.lanes.starts(seq.computed, self.end)
+        for lane, (blocks, start) in enumerate(zip(seq.blocks.lanes, starts, strict=True)):
+            for at in range(max(self.arrived, start), end):
+                world.device.kv[blocks[at // BLOCK] * BLOCK + at % BLOCK] = lane, states[at]
         self.arrived = end
         if (end == len(seq.tokens) and self.next_tokens is not None) or world.rng.random() < 0.05:
             self.give_up()
 
     def give_up(self):
+        if self.arrived < self.end and self.world.roster.lanes.leaves_out(
+            self.seq.computed, self.end
+        ):
+            self.arrived = self.seq.computed
         self.world.roster.stop_receiving(self.seq, self.arrived, self.next_tokens)
 
 
 class World:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
+        windows = rng.choice([(0,), (0,), (21,), (16, 0), (5, 40, 0)])
+        self.capacity = rng.choice([6, 10, 40])
         self.pool = BlockPool(
-            rng.choice([6, 10, 40]), BLOCK, rng.random() < 0.8, rng.choice([0, 2, 20])
+            self.capacity * len(windows), BLOCK, rng.random() < 0.8, rng.choice([0, 2, 20])
         )
-        self.roster = Roster(self.pool, rows=rng.choice([1, 3, 8]))
+        self.roster = Roster(self.pool, rng.choice([1, 3, 8]), windows)
         self.budget = Budget(
             tokens=rng.choice([8, 24, 200]),
             samples=12,
@@ -146,7 +157,7 @@ class World:
         )
         proposer = rng.choice([Proposer(), NgramProposer(4)])
         self.scheduler = Scheduler(self.roster, self.budget, Speculator(proposer))
-        self.device, self.stems = Device(), [rng.choices([1, 2, 3], k=60) for _ in range(3)]
+        self.device, self.stems = Device(windows), [rng.choices([1, 2, 3], k=60) for _ in range(3)]
         self.queued, self.ran = deque(), deque()  # steps before and after the device ran them
         self.sequences, self.cancelled = set(), set()
         self.wanted, self.outputs, self.tiers, self.restored = {}, defaultdict(list), {}, 0
@@ -157,7 +168,7 @@ class World:
             *rng.choice(self.stems)[: rng.randrange(60)],
             *rng.choices([1, 2, 3], k=rng.randint(1, 20)),
         ]
-        max_tokens = rng.randint(1, min(self.pool.size * BLOCK - len(prompt), 70))
+        max_tokens = rng.randint(1, min(self.capacity * BLOCK - len(prompt), 70))
         seq = Sequence(
             job=job,
             choice=0,
@@ -219,15 +230,19 @@ class World:
     def audit(self):
         self.sequences |= set(self.roster)
         steps = [*self.queued, *(step for step, _ in self.ran)]
-        held = Counter(block for seq in self.sequences for block in seq.blocks)
+        held = Counter(block for seq in self.sequences for block in seq.blocks.held())
         held += Counter(block for step in steps for pair in step.plan.copies for block in pair)
         assert all(self.pool.holders(block) == held[block] for block in range(self.pool.size + 1))
         assert self.pool.free == self.pool.size - len(held)
+        for seq in self.roster.running:
+            for blocks, window in zip(seq.blocks.lanes, self.device.windows, strict=True):
+                if window and seq.started and seq.blocks.slid == seq.computed:
+                    assert not any(blocks[: max(seq.computed - window, 0) // BLOCK])
         rows = [seq.row for seq in self.sequences if seq.row is not None]
         assert len(rows) == len(set(rows))
         self.tiers |= self.pool.take_changes()
         for digest, tier in self.tiers.items():
-            assert (tier == "device") == bool(self.pool.find([digest], 1))
+            assert (tier == "device") == bool(self.pool.block_of((b"", digest)))
 
 
 def live(seed):

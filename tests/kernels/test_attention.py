@@ -40,9 +40,8 @@ def check(
             scores -= scoring.slopes[:, None, None] * (position - at)
         if scoring.window:
             seen &= position - at < scoring.window
-            # Keys are read 64 at a time, and none from before the turn where the window begins.
-            behind = max(context - count + 1 - scoring.window, 0) // 64 * 64
-            cache[:, table[row, : behind // block_size]] = torch.nan
+            behind = at[: max(context - count + 1 - scoring.window, 0)]
+            cache[:, table[row, behind // block_size], :, behind % block_size] = torch.nan
         weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
         exact.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
     exact = torch.cat(exact)
