@@ -28,7 +28,8 @@ from baton.models.decoder import Decoder
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.models.layers import Loader
 from baton.models.parallel import Shard
-from baton.models.spec import ModelSpec, load_spec
+from baton.models.quantization.config import read_quantization
+from baton.models.spec import ModelSpec, load_spec, read_config
 from baton.models.weights import RandomWeights, StoredWeights
 from baton.proto.errors import SetupError
 from baton.proto.hashing import tagged_digest
@@ -139,6 +140,8 @@ def _load_runner(
 
     if spec.has_long_rope(context):
         identity["rope"] = "long"
+    if config.quantization:
+        identity["quantization"] = config.quantization
 
     whole_experts = config.enable_expert_parallel
 
@@ -146,7 +149,9 @@ def _load_runner(
         where = (rank.device, rank.dtype)
         weights = StoredWeights(source.folder, *where) if real else RandomWeights(*where)
         identity[role] = f"{source.config_digest} {source.commit} {weights.digest()}"
-        return Loader(weights, rank.kernels, rank.shard, rank.fp8_kv, whole_experts)
+        quantization = read_quantization(read_config(source.folder), config.quantization, not real)
+        options = (rank.shard, rank.fp8_kv, whole_experts)
+        return Loader(weights, rank.kernels, *options, quantization=quantization)
 
     model, drafter = Decoder(loader("target", checkpoint), spec, context), Drafter()
     if config.drafts_with_weights:
