@@ -1,13 +1,16 @@
-"""What a KV cache in fp8 does to perplexity, on real weights.
+"""What a KV cache in fp8, or quantised weights, do to perplexity, on real weights.
 
-    python -m benchmarks.perplexity GSM8K.jsonl [--model MODEL]
+    python -m benchmarks.perplexity GSM8K.jsonl [--model MODEL] [--formats]
 
+--formats writes the model in each format, with the packages that `tests/models/makers.py` names.
 The text is the questions and answers of OpenAI's GSM8K (MIT), joined and cut into windows.
 """
 
 import argparse
 import math
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer
 
@@ -19,6 +22,7 @@ from baton.models.parallel import Shard
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams
 from benchmarks.speculation import read_rows
+from tests.models.makers import REAL
 
 
 def perplexity(model: str, config: EngineConfig, windows: list[list[int]]) -> float:
@@ -38,14 +42,26 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--formats", action="store_true")
     args = parser.parse_args()
 
     text = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in read_rows(args.gsm8k))
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
     windows = [tokens[at : at + args.length] for at in range(0, len(tokens), args.length)]
-    for kv in ("auto", "fp8"):
-        config = EngineConfig(kv_cache_dtype=kv, speculate="off", max_model_len=args.length + 1)
-        print(f"{kv}: {perplexity(args.model, config, windows[: args.windows]):.4f}", flush=True)
+
+    def report(name: str, model: str, **settings: Any) -> None:
+        config = EngineConfig(speculate="off", max_model_len=args.length + 1, **settings)
+        print(f"{name}: {perplexity(model, config, windows[: args.windows]):.4f}", flush=True)
+
+    report("as stored", args.model)
+    if not args.formats:
+        report("KV in fp8", args.model, kv_cache_dtype="fp8")
+        return
+    report("--quantization fp8", args.model, quantization="fp8")
+    source = fetch_checkpoint(args.model, weights=True).folder
+    for name, write in REAL.items():
+        with tempfile.TemporaryDirectory() as folder:
+            report(name, str(write(source, Path(folder))[0]))
 
 
 if __name__ == "__main__":
