@@ -61,7 +61,7 @@ class Worker:
         self._link_free = 0.0
 
     def cached_tokens(self, chain: list[bytes]) -> int:
-        return len(self.roster.pool.find(chain, len(chain))) * card.BLOCK_SIZE
+        return self.roster.lanes.cached(chain, len(chain)).length * card.BLOCK_SIZE
 
     def candidate(self, chain: list[bytes]) -> Candidate:
         cached = self.cached_tokens(chain)
