@@ -11,7 +11,7 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def shared_cluster(tiny_model, tmp_path_factory):
     with Fleet(tiny_model, tmp_path_factory.mktemp("fleet")) as cluster:
         yield cluster

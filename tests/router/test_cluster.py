@@ -11,7 +11,7 @@ import pytest
 
 from baton.services.directory import Directory
 from baton.services.launcher.processes import free_port
-from tests.router.chaos import continued_jobs
+from tests.router import chaos, faults
 from tests.router.fleet import FLAGS, PEER_TIMEOUT, living
 from tests.router.support import chain
 from tests.support.cluster import wait_for
@@ -38,17 +38,19 @@ def cached_tokens(cluster, prompt):
     return complete(cluster, prompt).usage.prompt_tokens_details.cached_tokens
 
 
-def counts(cluster, counter, role):
-    rows = cluster.wait_idle()
+def counts(rows, counter, role):
     return {r["pid"]: r[counter] for r in rows if r["role"] == role and r["state"] == "ready"}
 
 
 @contextlib.contextmanager
 def growth(cluster, counter, role):
-    """Gives a dict that is filled on leaving: pid -> how much the counter grew, if it did."""
-    before, grown = counts(cluster, counter, role), {}
+    """Gives a dict that is filled on leaving: pid -> how much the counter grew, if it did.
+
+    Nothing may have been sent since the last `wait_idle`, with which every test ends.
+    """
+    before, grown = counts(cluster.workers(), counter, role), {}
     yield grown
-    after = counts(cluster, counter, role)
+    after = counts(cluster.wait_idle(), counter, role)
     grown |= {pid: after[pid] - before[pid] for pid in after if after[pid] > before[pid]}
 
 
@@ -139,6 +141,33 @@ def test_serving_goes_on_without_redis_and_the_index_comes_back(cluster):
     assert [cached_tokens(cluster, kept) for _ in range(2)] == [320, 320]
 
 
+def test_the_check_excuses_only_near_ties(cluster):
+    rng = random.Random(0)
+    for temperature, grammar in [(0, None), (1, None), (1, chaos.GRAMMAR)]:
+        (request,) = chaos.mixed_requests(rng, 1)
+        request |= {"temperature": temperature, "n": 2, "max_tokens": 30, "frequency_penalty": 0.5}
+        request |= {"structured_outputs": grammar, "ignore_eos": not grammar}
+        (answer,) = chaos.answers(cluster, [request])
+        tokens, text = answer[1]
+        best = [
+            chaos.next_scores(cluster.model, request, 1, tokens[:n]).argmax() for n in range(30)
+        ]
+        assert best == tokens
+        wrong = [answer[0], ([*tokens[:-1], tokens[-1] ^ 1], text)]
+        with pytest.raises(AssertionError, match="choice 1 differs at token 29"):
+            chaos.count_near_ties(cluster.model, [request], [answer], [wrong])
+
+
+def test_short_chaos(cluster):
+    rounds = [
+        [(faults.freeze, "decode"), (faults.restart_redis, None)],
+        [(faults.drain_under_a_stream, None), (faults.change_role, "prefill")],
+        [(faults.kill, "prefill"), (faults.kill, "decode")],
+    ]
+    faults.run_rounds(cluster, random.Random(0), rounds, 12)
+    wait_for(lambda: sum(row["state"] == "ready" for row in cluster.workers()) == 2)
+
+
 @pytest.mark.slow
 def test_a_worker_restarted_on_its_old_port_starts_with_an_empty_index(cluster):
     for worker in living(cluster, "prefill"):
@@ -198,7 +227,7 @@ def test_a_drained_workers_stream_moves_with_nothing_computed_again(cluster):
         expected = complete(cluster, prompt, 480, **fields).choices
     (victim,) = (s for s in living(cluster, "decode") if s.pid in undisturbed)
 
-    tokens, lost = [[] for _ in expected], continued_jobs(cluster)
+    tokens, lost = [[] for _ in expected], chaos.continued_jobs(cluster)
     with (
         growth(cluster, "generated_tokens", "decode") as moved,
         growth(cluster, "prefill_tokens", "decode") as recomputed,
@@ -212,7 +241,7 @@ def test_a_drained_workers_stream_moves_with_nothing_computed_again(cluster):
                 victim.process.terminate()
         assert victim.process.wait(30) == 0
     assert tokens == [choice.token_ids for choice in expected]
-    assert (len(moved), recomputed, continued_jobs(cluster)) == (1, {}, lost)
+    assert (len(moved), recomputed, chaos.continued_jobs(cluster)) == (1, {}, lost)
     assert sum(prefilled.values()) <= len(prompt)
 
 

@@ -1,153 +1,46 @@
-"""Requests under faults. `make chaos` runs the long form; SEED= chooses requests and faults."""
+"""Slow tests of faults. `make chaos` runs the first; SEED= chooses its requests and faults."""
 
-import contextlib
 import os
 import random
 import shutil
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.router import chaos
+from tests.router import chaos, faults
 from tests.router.fleet import living, replenish
-from tests.support.cluster import wait_for
+from tests.support.cluster import Cluster, clean_environment, wait_for
+from tests.support.oracle import greedy_tokens
 
 ROUNDS = 20
-
-
-@contextlib.contextmanager
-def kill(cluster, victim, rng):
-    victim.kill()
-    yield
-
-
-@contextlib.contextmanager
-def terminate(cluster, victim, rng):
-    assert victim.stop() == 0
-    yield
-
-
-@contextlib.contextmanager
-def drain(cluster, victim, rng):
-    victim.expected = False
-    command(cluster, victim, "drain")
-    yield
-    assert victim.process.wait(60) == 0
-
-
-@contextlib.contextmanager
-def change_role(cluster, victim, rng):
-    other = "prefill" if victim.name == "decode" else "decode"
-    command(cluster, victim, "role", json={"role": rng.choice([other, other, "both"])})
-    try:
-        yield
-    finally:
-        command(cluster, victim, "role", json={"role": victim.name})
-
-
-def command(cluster, worker, name, **body):
-    (row,) = (row for row in cluster.workers() if row["pid"] == worker.pid)
-    cluster.http.post(f"/admin/workers/{row['id']}/{name}", **body).raise_for_status()
-
-
-@contextlib.contextmanager
-def freeze(cluster, victim, rng):
-    """Until every request has ended."""
-    victim.freeze()
-    try:
-        yield
-    finally:
-        victim.thaw()
-
-
-@contextlib.contextmanager
-def pause(cluster, victim, rng):
-    """For less than it takes to be given up, or a little more."""
-    victim.freeze()
-    timer = threading.Timer(rng.uniform(0.5, 2.5), victim.thaw)
-    timer.start()
-    yield
-    timer.join()
-
-
-@contextlib.contextmanager
-def restart_redis(cluster, victim, rng):
-    cluster.redis.kill()
-    try:
-        yield
-    finally:
-        cluster.restart_redis()
-
-
-def freeze_redis(cluster, victim, rng):
-    return freeze(cluster, cluster.redis, rng)
-
-
-@contextlib.contextmanager
-def together(faults):
-    with contextlib.ExitStack() as stack:
-        for fault in faults:
-            stack.enter_context(fault)
-        yield
-
-
-def run_rounds(cluster, rng, rounds, size):
-    """A round is a list of (fault, the role of its victim), all of which strike at once."""
-    requests = chaos.mixed_requests(rng, size * len(rounds))
-    expected, before = chaos.answers(cluster, requests), chaos.continued_jobs(cluster)
-    actual, moved_before = [], chaos.migrations(cluster)
-    for number, faults in enumerate(rounds):
-        replenish(cluster)
-        victims = {role: rng.choice(living(cluster, role)) for role in ("prefill", "decode")}
-        strike = together([fault(cluster, victims.get(role), rng) for fault, role in faults])
-        actual += chaos.answers(cluster, requests[number * size : (number + 1) * size], strike)
-        print(*(f"{fault.__name__} {role or ''}".strip() for fault, role in faults), sep=" + ")
-        chaos.assert_nothing_leaked(cluster)  # now, as a later round may replace the worker
-    ties = chaos.count_near_ties(cluster.model, requests, expected, actual)
-    continued = chaos.continued_jobs(cluster) - before
-    moved = chaos.migrations(cluster) - moved_before
-    print(f"{len(actual)} requests, {continued} failovers, {moved} moves, {ties} near-ties")
-    assert continued
-    assert moved
-
-
-def test_the_check_excuses_only_near_ties(cluster):
-    rng = random.Random(0)
-    for temperature, grammar in [(0, None), (1, None), (1, chaos.GRAMMAR)]:
-        (request,) = chaos.mixed_requests(rng, 1)
-        request |= {"temperature": temperature, "n": 2, "max_tokens": 30, "frequency_penalty": 0.5}
-        request |= {"structured_outputs": grammar, "ignore_eos": not grammar}
-        (answer,) = chaos.answers(cluster, [request])
-        tokens, text = answer[1]
-        best = [
-            chaos.next_scores(cluster.model, request, 1, tokens[:n]).argmax() for n in range(30)
-        ]
-        assert best == tokens
-        wrong = [answer[0], ([*tokens[:-1], tokens[-1] ^ 1], text)]
-        with pytest.raises(AssertionError, match="choice 1 differs at token 29"):
-            chaos.count_near_ties(cluster.model, [request], [answer], [wrong])
+NEWER = """
+from baton.proto import codec
+codec.PROTOCOL_VERSION += 1
+from baton.cli import main
+main()
+"""
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_long_chaos(cluster):
     rng = random.Random(int(os.environ.get("SEED", 0)))
+    ends = (faults.kill, faults.terminate, faults.drain)
     of_workers = [
-        (f, role)
-        for f in (kill, terminate, drain, change_role, freeze, pause)
+        (fault, role)
+        for fault in (*ends, faults.change_role, faults.freeze, faults.pause)
         for role in ("prefill", "decode")
     ]
-    every = [*of_workers, (restart_redis, None), (freeze_redis, None)]
+    every = [*of_workers, (faults.restart_redis, None), (faults.freeze_redis, None)]
     rounds = []
     for first in (every * ROUNDS)[:ROUNDS]:
         second = rng.choice(every)
         rounds.append([first] if second[1] == first[1] else [first, second])
     rng.shuffle(rounds)
-    run_rounds(cluster, rng, rounds, chaos.CLIENTS)
+    faults.run_rounds(cluster, rng, rounds, chaos.CLIENTS)
 
 
 @pytest.mark.slow
@@ -170,14 +63,57 @@ def test_a_rolling_restart_under_load_fails_nothing(cluster):
     assert chaos.continued_jobs(cluster) == lost
 
 
-def test_short_chaos(cluster):
-    rounds = [
-        [(freeze, "decode"), (restart_redis, None)],
-        [(drain, "decode"), (change_role, "prefill")],
-        [(kill, "prefill"), (kill, "decode")],
-    ]
-    run_rounds(cluster, random.Random(0), rounds, 12)
-    wait_for(lambda: sum(row["state"] == "ready" for row in cluster.workers()) == 2)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields", [{"prompt": [[n] * 40 for n in range(12)]}, {"prompt": [1], "n": 8}]
+)
+def test_a_request_that_crashes_its_workers_leaves_one(cluster, fields):
+    workers = living(cluster, "prefill", "decode")
+    for worker in workers:
+        worker.expected = False
+    reply = cluster.http.post("/v1/completions", json=fields | {"logits_processors": ["crash"]})
+    assert (reply.status_code, "failed" in reply.text) == (503, True), reply.text
+    assert cluster.http.post("/v1/completions", json=fields).status_code == 200
+    (survivor,) = living(cluster, "prefill", "decode")
+    survivor.expected = True
+
+
+@pytest.mark.slow
+def test_two_protocol_versions_serve_together_and_never_share_kv(tiny_model):
+    def ask(number):
+        body = {"prompt": [number % 3] * 100, "max_tokens": 20, "temperature": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True, "return_trace": True}
+        reply = cluster.http.post("/v1/completions", json=body).raise_for_status().json()
+        assert reply["choices"][0]["token_ids"] == expected[number % 3]
+        return {reply["trace"][part] for part in ("worker", "source", "lender")} - {None}
+
+    def teams():
+        pids = {row["id"]: row["pid"] for row in cluster.workers()}
+        with ThreadPoolExecutor(12) as pool:
+            return {frozenset(map(pids.get, ids)) for ids in pool.map(ask, range(36))}
+
+    def add_newer(role):
+        words = [role, tiny_model, "--redis-url", cluster.redis_url, "--device=cpu", "--threads=1"]
+        worker = cluster.start(role, [sys.executable, "-c", NEWER, *words], clean_environment())
+        wait_for(
+            lambda: (worker.pid, "ready") in [(r["pid"], r["state"]) for r in cluster.workers()],
+            180,
+        )
+        return worker.pid
+
+    expected = [greedy_tokens(tiny_model, [number] * 100, 20) for number in range(3)]
+    with Cluster(tiny_model) as cluster:
+        old_prefill = cluster.add_worker("prefill").pid
+        new_decode = add_newer("decode")
+        cluster.wait_ready()
+        assert teams() == {frozenset([new_decode])}
+        assert [row["kv_bytes_received"] for row in cluster.wait_idle()] == [0, 0]
+
+        old_decode = cluster.add_worker("decode").pid
+        new_prefill = add_newer("prefill")
+        cluster.wait_ready()
+        old, new = frozenset([old_prefill, old_decode]), frozenset([new_prefill, new_decode])
+        assert teams() == {old, new}
 
 
 @pytest.mark.slow
