@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from baton.kernels.cache import Group
+from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool, Slots
 
 
@@ -40,10 +41,9 @@ class Peer(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some tokens of some heads of one group. Heads are numbered across all ranks."""
+    """Some tokens of a region."""
 
-    group: int
-    heads: range
+    region: Region
     source_slots: Slots
     target_slots: Slots
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 import zmq
+from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
 
 from baton.kernels.cache import Group, slots_of
@@ -25,6 +26,7 @@ from baton.proto.kv import (
     Grant,
     Hello,
     Offers,
+    Part,
     Stored,
     ToReceiver,
     ToSender,
@@ -82,10 +84,10 @@ class Lane:
             offers, reasons = self._await(Offers), []
         except TimeoutError as error:
             raise TimeoutError(f"{error} (it is frozen or cut off, or {MISMATCH})") from None
-        if offers.heads != receiver.heads:
-            raise ValueError("it holds other heads than it was said to")
-        pairs = zip(self._pool.cache.groups, offers.heads, strict=True)
-        groups = [Group(own.layout, range(*heads)) for own, heads in pairs]
+        if offers.parts != receiver.parts:
+            raise ValueError("it holds other layers or heads than it was said to")
+        pairs = zip(self._pool.cache.groups, offers.parts, strict=True)
+        groups = [Group(own.layout, range(*part.heads), range(*part.layers)) for own, part in pairs]
         self._peer = Peer(groups, offers.blocks, offers.block_size)
         for name, connector in choices.items():
             try:
@@ -113,6 +115,11 @@ class Lane:
         if max(blocks, default=0) > self._peer.blocks:
             raise ValueError("it granted a block outside its pool")
         started, parts = time.monotonic(), self._cut(load, blocks, writer.piece_bytes)
+        if send.destination.checksum:
+            if load.computed is not None:
+                load.computed.synchronize()
+            parts = [(piece, self._with_checksum(piece, chunk)) for piece, chunk in parts]
+            started = time.monotonic()
         if writer.enqueues:  # behind the step, so that the copy starts the moment that ends
             assert load.computed is not None
             torch.cuda.current_stream().wait_event(load.computed)
@@ -144,15 +151,19 @@ class Lane:
         source = slots_of(load.send.blocks, self._pool.cache.block_size, tokens)
         target = slots_of(blocks, self._peer.block_size, tokens)
         for share in load.shares:
-            _, _, group, heads = share
-            count = max(size // self._pool.packed_bytes(group, heads, 1), 1)
+            region = share.region
+            group, named = region.group, Part.of(region.layers, region.heads)
+            count = max(size // self._pool.packed_bytes(region, 1), 1)
             for at in range(0, len(tokens), count):
                 part = slice(at, at + count)
                 start, end = tokens[part].start, tokens[part].stop
                 last = share is load.shares[-1] and end == tokens.stop
-                chunk = Chunk(group, (heads.start, heads.stop), start, end, last)
-                parts.append((Piece(group, heads, source[part], target[part]), chunk))
+                chunk = Chunk(group, named, start, end, last)
+                parts.append((Piece(region, source[part], target[part]), chunk))
         return parts
+
+    def _with_checksum(self, piece: Piece, chunk: Chunk) -> Chunk:
+        return replace(chunk, checksum=self._pool.checksum(piece.region, piece.source_slots))
 
     def _stream(self, writer: Writer, parts: list[tuple[Piece, Chunk]]) -> bool:
         """Writes one piece after another, for as long as they are wanted."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from baton.kv_transfer.connector import Peer, Piece, Writer
-from baton.kv_transfer.pool import Pool
+from baton.kv_transfer.pool import Pool, view_of
 
 
 class MappedWriter(Writer):
@@ -19,10 +19,9 @@ class MappedWriter(Writer):
         self.enqueues = pool.on_gpu
 
     def write(self, piece: Piece) -> None:
-        first = piece.heads.start - self._peer.groups[piece.group].heads.start
-        target = self._targets[piece.group].narrow(3, first, len(piece.heads))
-        source = self._pool.cache.heads(piece.group, piece.heads)
-        self._pool.copy(source, piece.source_slots, target, piece.target_slots)
+        region = piece.region
+        target = view_of(self._targets[region.group], self._peer.groups[region.group], region)
+        self._pool.copy(self._pool.view(region), piece.source_slots, target, piece.target_slots)
 
     def close(self) -> None:
         self._pool.finish()

@@ -35,13 +35,14 @@ def byte_spans(piece: Piece, *sides: tuple[int, Group, tuple[int, ...]]) -> NDAr
     (_, group, source_shape), (_, _, target_shape) = sides
     token_bytes = group.layout.head_dim * group.dtype.itemsize
     cuts = runs(piece.source_slots, source_shape[4], piece.target_slots, target_shape[4])
-    lane = np.arange(group.layout.layers * group.layout.planes)[:, None, None]
-    columns = []
+    layers, planes, columns = piece.region.layers, group.layout.planes, []
     for index, (address, held, (_, _, blocks, heads, block_size, _)) in enumerate(sides):
         block, offset = cuts[:, 2 * index, None], cuts[:, 2 * index + 1, None]
-        head = np.array(piece.heads) - held.heads.start
-        tokens = ((lane * blocks + block) * heads + head) * block_size + offset
-        columns.append((address + tokens * token_bytes).ravel())  # by lane, run and head
+        head = np.array(piece.region.heads) - held.heads.start
+        first_plane = (layers.start - held.layers.start) * planes
+        plane = first_plane + np.arange(len(layers) * planes)[:, None, None]
+        tokens = ((plane * blocks + block) * heads + head) * block_size + offset
+        columns.append((address + tokens * token_bytes).ravel())  # by plane, run and head
     source, target = columns
     length = np.broadcast_to(cuts[:, 4, None] * token_bytes, tokens.shape).ravel()
     adjacent = (np.diff(source) == length[:-1]) & (np.diff(target) == length[:-1])
@@ -60,7 +61,7 @@ class NixlWriter(Writer):
         self._unfinished: Write | None = None
 
     def write(self, piece: Piece) -> None:
-        index, tensor = piece.group, self._cache.tensors[piece.group]
+        index, tensor = piece.region.group, self._cache.tensors[piece.region.group]
         spans = byte_spans(
             piece,
             (tensor.data_ptr(), self._cache.groups[index], tensor.shape),

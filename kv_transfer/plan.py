@@ -1,39 +1,61 @@
-"""Which rank sends which heads to which. Pure: both sides' head ranges decide it."""
+"""Which rank sends which layers and heads to which. Pure: what each holds decides it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from baton.proto.kv import Endpoint
+from baton.proto.kv import Endpoint, Part
+
+
+class Region(NamedTuple):
+    """Some layers and heads of one group, numbered across all ranks."""
+
+    group: int
+    layers: range
+    heads: range
+
+    @classmethod
+    def of(cls, group: int, part: Part) -> "Region":
+        return cls(group, range(*part.layers), range(*part.heads))
 
 
 class Share(NamedTuple):
     sender: int
     receiver: int
-    group: int
-    heads: range
+    region: Region
 
 
 def plan_shares(senders: Sequence[Endpoint], receivers: Sequence[Endpoint]) -> list[Share]:
-    """Every head of every receiver gets one sender. Raises ValueError if one cannot.
+    """Every head of every layer of every receiver gets one sender. Raises ValueError if one cannot.
 
     Where several ranks hold a head, they take turns among the receivers.
     """
     shares = []
     for receiver, endpoint in enumerate(receivers):
-        if len(endpoint.heads) != len(senders[0].heads):
+        if len(endpoint.parts) != len(senders[0].parts):
             raise ValueError("the two sides have different cache groups")
-        for group, wanted in enumerate(endpoint.heads):
-            held = [range(*sender.heads[group]) for sender in senders]
-            chosen = ((_holder(held, head, receiver), head) for head in range(*wanted))
-            for sender, run in groupby(chosen, key=lambda pair: pair[0]):
-                heads = [head for _, head in run]
-                shares.append(Share(sender, receiver, group, range(heads[0], heads[-1] + 1)))
+        for group, part in enumerate(endpoint.parts):
+            wanted = Region.of(group, part)
+            held = [Region.of(group, sender.parts[group]) for sender in senders]
+            for layers in _by_stage(held, wanted.layers):
+                chosen = ((_holder(held, layers[0], head, receiver), head) for head in wanted.heads)
+                for sender, run in groupby(chosen, key=lambda pair: pair[0]):
+                    heads = [head for _, head in run]
+                    region = Region(group, layers, range(heads[0], heads[-1] + 1))
+                    shares.append(Share(sender, receiver, region))
     return shares
 
 
-def _holder(held: list[range], head: int, turn: int) -> int:
-    holders = [rank for rank, heads in enumerate(held) if head in heads]
+def _by_stage(held: list[Region], layers: range) -> Iterator[range]:
+    """Cuts `layers` wherever those of a sender end."""
+    ends = sorted({each.layers.stop for each in held if each.layers.stop in layers[1:]})
+    return filter(None, map(range, [layers.start, *ends], [*ends, layers.stop]))
+
+
+def _holder(held: list[Region], layer: int, head: int, turn: int) -> int:
+    holders = [
+        rank for rank, each in enumerate(held) if layer in each.layers and head in each.heads
+    ]
     if not holders:
-        raise ValueError(f"no rank holds head {head}")
+        raise ValueError(f"no rank holds head {head} of layer {layer}")
     return holders[turn % len(holders)]

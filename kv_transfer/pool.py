@@ -1,5 +1,6 @@
 """One rank's KV, and copies into and out of it."""
 
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +9,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.backend import Kernels
-from baton.kernels.cache import Cache, upload
+from baton.kernels.cache import Cache, Group, upload
+from baton.kv_transfer.plan import Region
+from baton.proto.kv import Part
 
 Slots = NDArray[np.int32]
+
+_CHECKED_AT_ONCE = 4 * 2**20  # bytes
+
+
+def within(held: Group, region: Region) -> tuple[slice, slice]:
+    """Where a region lies among a rank's layers and heads. Raises ValueError if it does not."""
+    places = []
+    for own, wanted in ((held.layers, region.layers), (held.heads, region.heads)):
+        if not own.start <= wanted.start < wanted.stop <= own.stop:
+            raise ValueError("it names layers or heads that are not held here")
+        places.append(slice(wanted.start - own.start, wanted.stop - own.start))
+    return places[0], places[1]
+
+
+def view_of(tensor: Tensor, held: Group, region: Region) -> Tensor:
+    layers, heads = within(held, region)
+    return tensor[layers, :, :, heads]
 
 
 def runs(source: Slots, source_block: int, target: Slots, target_block: int) -> NDArray[np.int64]:
@@ -37,6 +57,13 @@ class Pool:
     def on_gpu(self) -> bool:
         return self.cache.device.type == "cuda"
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(Part.of(group.layers, group.heads) for group in self.cache.groups)
+
+    def view(self, region: Region) -> Tensor:
+        return view_of(self.cache.tensors[region.group], self.cache.groups[region.group], region)
+
     def enter_thread(self) -> None:
         """Gives this thread's copies a stream of their own, which goes ahead of the steps."""
         if self.on_gpu:
@@ -54,11 +81,12 @@ class Pool:
     def host_buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=self.on_gpu)
 
-    def packed_bytes(self, group: int, heads: range, tokens: int) -> int:
-        return self.cache.groups[group].head_bytes * len(heads) * tokens
+    def packed_bytes(self, region: Region, tokens: int) -> int:
+        group = self.cache.groups[region.group]._replace(stage=region.layers)
+        return group.head_bytes * len(region.heads) * tokens
 
-    def pack(self, group: int, heads: range, slots: Slots, packed: Tensor) -> None:
-        source = self.cache.heads(group, heads)
+    def pack(self, region: Region, slots: Slots, packed: Tensor) -> None:
+        source = self.view(region)
         if self.on_gpu:
             dense = self.kernels.gather(source, upload(slots, source.device))
             packed.copy_(dense.view(-1).view(torch.uint8), non_blocking=True)
@@ -66,8 +94,8 @@ class Pool:
         else:
             self.copy(source, slots, *_as_one_block(packed, source, len(slots)))
 
-    def unpack(self, group: int, heads: range, slots: Slots, packed: Tensor) -> None:
-        target = self.cache.heads(group, heads)
+    def unpack(self, region: Region, slots: Slots, packed: Tensor) -> None:
+        target = self.view(region)
         block, every_slot = _as_one_block(packed.to(target.device), target, len(slots))
         if self.on_gpu:
             dense = block[:, :, 0].view(target.dtype)
@@ -75,6 +103,16 @@ class Pool:
             self.finish()
         else:
             self.copy(block, every_slot, target, slots)
+
+    def checksum(self, region: Region, slots: Slots) -> int:
+        """CRC-32 of the packed KV, so it is the same in any pool that has it."""
+        count, value = max(_CHECKED_AT_ONCE // self.packed_bytes(region, 1), 1), 0
+        for at in range(0, len(slots), count):
+            some = slots[at : at + count]
+            packed = self.host_buffer(self.packed_bytes(region, len(some)))
+            self.pack(region, some, packed)
+            value = zlib.crc32(packed.numpy().data, value)
+        return value
 
     def copy(
         self, source: Tensor, source_slots: Slots, target: Tensor, target_slots: Slots

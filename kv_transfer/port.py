@@ -12,6 +12,7 @@ from baton.kv_transfer.connector import Connector, Options, UnavailableError
 from baton.kv_transfer.cuda_ipc_connector import CudaIpcConnector
 from baton.kv_transfer.lane import Choices
 from baton.kv_transfer.nixl_connector import NixlConnector
+from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.receiver import Receiver
 from baton.kv_transfer.sender import Sender
@@ -48,8 +49,7 @@ class Port:
         rank: int,
         notify: Callable[[Event], None],
     ) -> None:
-        heads = tuple((group.heads.start, group.heads.stop) for group in pool.cache.groups)
-        self.endpoint = Endpoint(options.address, heads)
+        self.endpoint = Endpoint(options.address, pool.parts)
         _warm_up(pool)
         choices = _choices(pool, options)
         connectors = [each for each in choices.values() if isinstance(each, Connector)]
@@ -94,9 +94,10 @@ def _warm_up(pool: Pool) -> None:
     """Compiles the copies, on the block that belongs to nobody."""
     for count in (1, 3, 16):
         slots = np.arange(count, dtype=np.int32) % pool.cache.block_size
-        for index, group in enumerate(pool.cache.groups):
-            packed = pool.host_buffer(pool.packed_bytes(index, group.heads, count))
-            pool.pack(index, group.heads, slots, packed)
-            pool.unpack(index, group.heads, slots, packed)
+        for index, part in enumerate(pool.parts):
+            region = Region.of(index, part)
+            packed = pool.host_buffer(pool.packed_bytes(region, count))
+            pool.pack(region, slots, packed)
+            pool.unpack(region, slots, packed)
             pool.copy(pool.cache.tensors[index], slots, pool.cache.tensors[index], slots)
     pool.finish()

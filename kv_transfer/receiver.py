@@ -13,7 +13,8 @@ import zmq
 
 from baton.kernels.cache import slots_of
 from baton.kv_transfer.connector import Connector, Options
-from baton.kv_transfer.pool import Pool
+from baton.kv_transfer.plan import Region
+from baton.kv_transfer.pool import Pool, within
 from baton.proto.codec import Decoder, encode
 from baton.proto.kv import Ask, Chunk, Done, Grant, Hello, Offers, Stored, ToReceiver
 from baton.proto.ranks import Arrived, Dropped, Event, Expect, Forget, Released
@@ -31,7 +32,9 @@ _decoder: Decoder[ToReceiver] = Decoder(ToReceiver)
 @dataclass
 class _Transfer:
     expect: Expect
-    arrived: list[np.ndarray]  # for each group and each head held here: the end of what is in
+    arrived: list[
+        np.ndarray
+    ]  # for each group, by the layers and heads held here: the end of what is in
 
     @property
     def end(self) -> int:
@@ -93,7 +96,9 @@ class Receiver:
     def _obey(self, command: Expect | Forget) -> None:
         if isinstance(command, Expect):
             groups = self._pool.cache.groups
-            arrived = [np.full(len(group.heads), command.start) for group in groups]
+            arrived = [
+                np.full((len(each.layers), len(each.heads)), command.start) for each in groups
+            ]
             self._transfers[command.job] = _Transfer(command, arrived)
             self._notify(Arrived(command.job, self._rank, command.start))
         else:
@@ -126,9 +131,8 @@ class Receiver:
 
     def _offers(self) -> Offers:
         cache = self._pool.cache
-        heads = tuple((group.heads.start, group.heads.stop) for group in cache.groups)
         offers = {name: each.offer() for name, each in self._connectors.items()}
-        return Offers(offers, heads, cache.blocks, cache.block_size)
+        return Offers(offers, self._pool.parts, cache.blocks, cache.block_size)
 
     def _grant(self, sender: bytes, ask: Ask) -> list[int] | None:
         size, transfer = self._pool.cache.block_size, self._transfers.get(ask.job)
@@ -148,11 +152,11 @@ class Receiver:
             raise ValueError("nothing was granted to its sender")
         if (transfer := self._transfers.get(lease.ask.job)) is None:
             return False
-        cache, heads, tokens = self._pool.cache, range(*chunk.heads), range(chunk.start, chunk.end)
-        own = cache.groups[chunk.group].heads if chunk.group < len(cache.groups) else range(0)
-        if not (heads and own.start <= heads.start and heads.stop <= own.stop):
-            raise ValueError("it names heads that are not held here")
-        arrived = transfer.arrived[chunk.group][heads.start - own.start : heads.stop - own.start]
+        cache, tokens = self._pool.cache, range(chunk.start, chunk.end)
+        if chunk.group >= len(cache.groups):
+            raise ValueError("it names a group that is not held here")
+        region = Region.of(chunk.group, chunk.part)
+        arrived = transfer.arrived[chunk.group][within(cache.groups[chunk.group], region)]
         if not lease.ask.start <= chunk.start < chunk.end <= lease.ask.end:
             raise ValueError("its tokens were not granted")
         if (arrived != chunk.start).any():
@@ -160,15 +164,20 @@ class Receiver:
         if len(payload) != (not lease.ask.one_sided):
             raise ValueError("it has the wrong number of frames")
 
-        size = self._pool.packed_bytes(chunk.group, heads, len(tokens))
-        if payload:
+        size = self._pool.packed_bytes(region, len(tokens))
+        intact = None
+        if payload or chunk.checksum is not None:
             skipped = chunk.start // cache.block_size - lease.ask.start // cache.block_size
             blocks = lease.blocks[skipped : skipped + len(tokens) // cache.block_size + 2]
-            packed = self._connectors[lease.ask.connector].read(payload[0], size)
             slots = slots_of(blocks, cache.block_size, tokens)
-            self._pool.unpack(chunk.group, heads, slots, packed)
-        arrived[:] = chunk.end
-        self._notify(Arrived(lease.ask.job, self._rank, transfer.end, size))
+        if payload:
+            packed = self._connectors[lease.ask.connector].read(payload[0], size)
+            self._pool.unpack(region, slots, packed)
+        if chunk.checksum is not None:
+            intact = self._pool.checksum(region, slots) == chunk.checksum
+        if intact is not False:
+            arrived[:] = chunk.end
+        self._notify(Arrived(lease.ask.job, self._rank, transfer.end, size, intact))
         return True
 
     def _end_lease(self, sender: bytes) -> None:

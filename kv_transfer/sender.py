@@ -43,7 +43,7 @@ class Sender:
         shares = plan_shares(send.own_ranks, send.destination.ranks)
         shares = [share for share in shares if share.sender == self._rank]
         receivers, computed = {share.receiver for share in shares}, self._pool.mark()
-        size = sum(self._pool.packed_bytes(s.group, s.heads, send.end - send.start) for s in shares)
+        size = sum(self._pool.packed_bytes(s.region, send.end - send.start) for s in shares)
         outcomes: list[_Outcome] = []
 
         def done(outcome: _Outcome) -> None:

@@ -26,8 +26,8 @@ class StagedWriter(Writer):
         self._buffers = allocate(PIECES_IN_FLIGHT * self.piece_bytes)
 
     def stage(self, piece: Piece) -> Tensor:
-        size = self._pool.packed_bytes(piece.group, piece.heads, len(piece.source_slots))
+        size = self._pool.packed_bytes(piece.region, len(piece.source_slots))
         packed = self._buffers.narrow(0, self._written % PIECES_IN_FLIGHT * self.piece_bytes, size)
-        self._pool.pack(piece.group, piece.heads, piece.source_slots, packed)
+        self._pool.pack(piece.region, piece.source_slots, packed)
         self._written += 1
         return packed

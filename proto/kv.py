@@ -1,19 +1,19 @@
-"""Messages about moving KV. They name ranges of tokens and of heads, so the sides may differ in
-block size and in tensor-parallel degree.
+"""Messages about moving KV. They name ranges of tokens, layers and heads, so the sides may differ
+in block size and in how their ranks divide the model.
 
 On a rank's data socket a sender says `Hello` once. For each range it then sends `Ask`, and after
 a `Grant` any number of `Chunk`s. `Done`, or a chunk marked as the last, ends the grant. Each chunk
 with a payload is answered by `Stored`.
 """
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
 MAX_RANKS = 256
 
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
-HeadRange = tuple[_Count, _Count]
+_Range = tuple[_Count, _Count]
 
 
 class GroupLayout(Struct, frozen=True):
@@ -27,11 +27,22 @@ class GroupLayout(Struct, frozen=True):
     dtype: str
 
 
+class Part(NamedTuple):
+    """Of one group. Layers and heads are numbered across all ranks."""
+
+    layers: _Range
+    heads: _Range
+
+    @classmethod
+    def of(cls, layers: range, heads: range) -> "Part":
+        return cls((layers.start, layers.stop), (heads.start, heads.stop))
+
+
 class Endpoint(Struct, frozen=True):
-    """One rank's data socket, and the heads that it holds of each group."""
+    """One rank's data socket, and the part that it holds of each group."""
 
     address: Annotated[str, Meta(pattern="^tcp://", max_length=300)]
-    heads: tuple[HeadRange, ...]
+    parts: tuple[Part, ...]
 
 
 class Destination(Struct, frozen=True):
@@ -41,6 +52,7 @@ class Destination(Struct, frozen=True):
     start: _Count  # the receiver already has the tokens before this one
     fingerprint: str
     layout: tuple[GroupLayout, ...]
+    checksum: bool = False  # whether every chunk is to have one
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -51,7 +63,7 @@ class Offers(Struct, frozen=True, tag=True):
     """Answers `Hello`: the connectors that the receiver accepts, and what each needs to know."""
 
     connectors: dict[str, bytes]
-    heads: tuple[HeadRange, ...]
+    parts: tuple[Part, ...]
     blocks: _Count
     block_size: Annotated[int, Meta(ge=1, le=2**16)]
 
@@ -78,10 +90,11 @@ class Chunk(Struct, frozen=True, tag=True):
     """Part of what was granted has been written, or is in a second frame of this message."""
 
     group: _Count
-    heads: HeadRange
+    part: Part
     start: _Count
     end: _Count
     last: bool = False  # stands for a `Done` after it
+    checksum: int | None = None  # of this KV in the sender's pool
 
 
 class Stored(Struct, frozen=True, tag=True):

@@ -39,6 +39,7 @@ class Arrived(Struct, frozen=True, tag=True):
     rank: int
     end: int
     size: int = 0  # bytes since the last of these
+    intact: bool | None = None  # whether they match their checksum, if they came with one
 
 
 class Released(Struct, frozen=True, tag=True):

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from baton.engine.config import EngineConfig
 from baton.models.hub import Checkpoint, fetch_checkpoint
@@ -24,6 +24,9 @@ from baton.services.launcher.supervisor import Child, Supervisor
 from baton.services.no_torch import keep_torch_out
 from baton.services.probe import gateway_is_ready
 from baton.services.settings import ClusterSettings, GatewaySettings
+
+if TYPE_CHECKING:
+    from baton.models.spec import ModelSpec
 
 START_SECONDS = 3600  # long enough for a large model on a slow disk
 
@@ -124,31 +127,31 @@ def _prepare(
     checkpoint = fetch_checkpoint(model, revision, weights=False)
     # Reading the config takes a second. It refuses an unsupported model before its download.
     wanted = checkpoint.commit or len(set(dealt)) < len(dealt)
-    parameters = _parameter_count(checkpoint) if wanted else 0
+    spec = _spec(checkpoint) if wanted else None
     if tokenizer:
         fetch_checkpoint(tokenizer, weights=False)
     real = any(engine.load_format != "dummy" for engine in engines)
     names = {engine.draft_model for engine in engines if engine.speculate != "off"}
     drafts = {name: fetch_checkpoint(name, weights=real) for name in names if name}
 
-    weights = [_weight_bytes(engine, parameters, drafts) for engine in engines]
+    weights = [_weight_bytes(engine, spec, drafts) if spec else 0 for engine in engines]
     workers = share_cards(workers, weights, cards)
     return fetch_checkpoint(model, checkpoint.commit, weights=real), workers
 
 
-def _parameter_count(checkpoint: Checkpoint) -> int:
+def _spec(checkpoint: Checkpoint) -> "ModelSpec":
     keep_torch_out()
     from baton.models.spec import load_spec
 
-    return load_spec(checkpoint.folder).parameter_count
+    return load_spec(checkpoint.folder)
 
 
-def _weight_bytes(engine: EngineConfig, parameters: int, drafts: dict[str, Checkpoint]) -> int:
+def _weight_bytes(engine: EngineConfig, spec: "ModelSpec", drafts: dict[str, Checkpoint]) -> int:
     """On a GPU. A draft counts as large as its files: a head's config does not give its size."""
-    size = parameters * (4 if engine.dtype == "float32" else 2)
+    size = spec.weight_bytes(engine.dtype, engine.quantization)
     if engine.speculate != "off" and engine.draft_model:
         folder = drafts[engine.draft_model].folder
-        files = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model.bin"))
+        files = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
         size += sum(file.stat().st_size for file in files)
     return size
 

@@ -25,13 +25,14 @@ class WorkerPlan:
 
     @property
     def ranks(self) -> int:
-        return self.engine.tensor_parallel_size
+        return self.engine.ranks
 
     @property
     def placement(self) -> str:
         engine = self.engine
         where = f"cards {engine.gpus} (memory share {engine.gpu_memory_utilization:.2f}), "
-        return f"{where if engine.gpus else ''}TP {self.ranks}, CPU threads {engine.threads}"
+        sizes = f"TP {engine.tensor_parallel_size}, PP {engine.pipeline_parallel_size}"
+        return f"{where if engine.gpus else ''}{sizes}, CPU threads {engine.threads}"
 
     def with_engine(self, **changes: Any) -> "WorkerPlan":
         return replace(self, engine=replace(self.engine, **changes))

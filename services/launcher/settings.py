@@ -14,6 +14,8 @@ class LaunchSettings:
     both: Annotated[int, "Workers that prefill and decode."] = 0
     prefill_tp: Annotated[int | None, "--tensor-parallel-size of the prefill workers."] = None
     decode_tp: Annotated[int | None, "--tensor-parallel-size of the decode workers."] = None
+    prefill_pp: Annotated[int | None, "--pipeline-parallel-size of the prefill workers."] = None
+    decode_pp: Annotated[int | None, "--pipeline-parallel-size of the decode workers."] = None
     gateways: Annotated[int, "Gateway processes, which share the port."] = 1
     prefill_args: Annotated[str, "Worker flags for the prefill workers alone, in one string."] = ""
     decode_args: Annotated[str, "Worker flags for the decode workers alone, in one string."] = ""
@@ -24,7 +26,7 @@ class LaunchSettings:
         for role, count in self.counts.items():
             if count < 0:
                 raise SetupError(f"--{role} must be at least 0, not {count}")
-        for name in ("prefill_tp", "decode_tp", "gateways"):
+        for name in ("prefill_tp", "decode_tp", "prefill_pp", "decode_pp", "gateways"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
         if not any(self.counts.values()):
@@ -41,11 +43,11 @@ class LaunchSettings:
 
     @property
     def args(self) -> dict[Role, str]:
-        def size(tp: int | None) -> str:
-            return f"--tensor-parallel-size {tp} " if tp else ""
+        def sizes(**of: int | None) -> str:
+            return "".join(f"--{kind}-parallel-size {size} " for kind, size in of.items() if size)
 
         return {
-            "prefill": size(self.prefill_tp) + self.prefill_args,
-            "decode": size(self.decode_tp) + self.decode_args,
+            "prefill": sizes(tensor=self.prefill_tp, pipeline=self.prefill_pp) + self.prefill_args,
+            "decode": sizes(tensor=self.decode_tp, pipeline=self.decode_pp) + self.decode_args,
             "both": self.both_args,
         }

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from baton.engine.config import EngineConfig
+from baton.engine.pending import PendingStep
 from baton.engine.startup import choose_device, load_model
 from baton.kv_transfer.connector import Options
 from baton.kv_transfer.pool import Pool
@@ -60,8 +61,7 @@ class LocalRank:
         address = listen(socket, settings.host, port, setup.advertised_host)
         real = setup.engine.load_format != "dummy"
         checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
-        shard = Shard(setup.rank, setup.engine.tensor_parallel_size)
-        config = _join_ranks(setup, shard) if shard.size > 1 else setup.engine
+        config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
         self.model = load_model(checkpoint, config, shard)
         rank = self.model.runner.rank
         options = Options(
@@ -73,6 +73,9 @@ class LocalRank:
             require_rdma=settings.require_rdma,
         )
         self.port = Port(Pool(rank.cache, rank.kernels), socket, options, setup.rank, notify)
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        return self.model.runner.launch(plan)
 
     def obey(self, command: Command) -> None:
         runner = self.model.runner
@@ -88,12 +91,12 @@ class LocalRank:
             self.port.tell(command)
 
 
-def _join_ranks(setup: RankSetup, shard: Shard) -> EngineConfig:
+def _join_ranks(setup: RankSetup) -> tuple[EngineConfig, Shard]:
     """Starts the collectives, and returns this rank's share of the worker's cores and memory."""
     config = setup.engine
-    devices = [choose_device(config, rank) for rank in range(shard.size)]
-    device = devices[shard.rank]
-    own_cards = device.type == "cuda" and len(set(devices)) == shard.size
+    devices = [choose_device(config, rank) for rank in range(config.ranks)]
+    device = devices[setup.rank]
+    own_cards = device.type == "cuda" and len(set(devices)) == config.ranks
     if own_cards:
         torch.cuda.set_device(device)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # all ranks are on this host
@@ -101,15 +104,17 @@ def _join_ranks(setup: RankSetup, shard: Shard) -> EngineConfig:
     dist.init_process_group(
         "nccl" if own_cards else "gloo",  # NCCL refuses ranks that share a card
         init_method=f"file://{setup.rendezvous}",
-        rank=shard.rank,
-        world_size=shard.size,
+        rank=setup.rank,
+        world_size=config.ranks,
         timeout=COLLECTIVE_TIMEOUT,
     )
-    return replace(
-        config,
-        threads=max((config.threads or torch.get_num_threads()) // shard.size, 1),
-        gpu_memory_utilization=config.gpu_memory_utilization / devices.count(device),
-    )
+    shard = Shard.of_process(setup.rank, config.tensor_parallel_size, config.pipeline_parallel_size)
+    if shard.size > 1 and shard.stages > 1:
+        team, _ = dist.new_subgroups(shard.size, timeout=COLLECTIVE_TIMEOUT)
+        shard = replace(shard, team=team)
+    threads = max((config.threads or torch.get_num_threads()) // config.ranks, 1)
+    memory = config.gpu_memory_utilization / devices.count(device)
+    return replace(config, threads=threads, gpu_memory_utilization=memory), shard
 
 
 def _follow(pipe: Connection) -> None:

@@ -14,12 +14,13 @@ from typing import Self
 
 import msgspec
 
-from baton.engine.pending import PendingStep
+from baton.engine.engine import Pending
 from baton.proto.codec import Decoder, encode
 from baton.proto.kv import Endpoint
 from baton.proto.ranks import Command, Event, TransferCommand
 from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.launcher.processes import python_module
+from baton.services.worker.lagging import LaggingRank
 from baton.services.worker.rank import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
 
 _log = logging.getLogger(__name__)
@@ -63,24 +64,25 @@ class Ranks:
         try:
             with tempfile.TemporaryDirectory(prefix="baton-") as folder:
                 setup = replace(self._setup, rendezvous=os.path.join(folder, "ranks"))
-                for rank in range(1, setup.engine.tensor_parallel_size):
+                for rank in range(1, setup.engine.ranks):
                     self._followers.append(_Follower(replace(setup, rank=rank), self._notify))
-                self._own = LocalRank(setup, self._notify)
+                own = LocalRank(setup, self._notify)
                 seconds = COLLECTIVE_TIMEOUT.total_seconds()
                 others = [follower.endpoint.result(seconds) for follower in self._followers]
         except BaseException:
             self.__exit__()
             raise
-        self.model, self.endpoints = self._own.model, (self._own.port.endpoint, *others)
+        self.model, self.endpoints = own.model, (own.port.endpoint, *others)
+        self._own = LaggingRank(own) if setup.engine.pipeline_parallel_size > 1 else own
         return self
 
     def __exit__(self, *_: object) -> None:
         for follower in self._followers:
             follower.stop()
 
-    def launch(self, plan: StepPlan) -> PendingStep:
+    def launch(self, plan: StepPlan) -> Pending:
         self._broadcast(plan)
-        return self.model.runner.launch(plan)
+        return self._own.launch(plan)
 
     def steer(self, steering: Steering) -> None:
         self.tell(steering)

@@ -1,6 +1,7 @@
 """Ports in processes of their own, with no model: a test plays the engines on both sides."""
 
 import importlib.util
+import itertools
 import logging
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ from baton.kernels.backend import kernels_for
 from baton.kernels.cache import Cache, Group
 from baton.kv_transfer.connector import Options
 from baton.kv_transfer.lane import Lane
+from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.parallel import Shard
@@ -63,16 +65,22 @@ class _Host(logging.Handler):
         if setup.prepare:
             setup.prepare()
         device = torch.device(setup.device)
-        groups = [Group(each, shard.heads(QUERY_HEADS, each.heads).kv) for each in setup.layout]
+        groups = [
+            Group(each, shard.heads(QUERY_HEADS, each.heads).kv, shard.layers(each.layers))
+            for each in setup.layout
+        ]
         self._cache = cache = Cache(groups, setup.block_size, device)
         cache.allocate(setup.blocks)
         if setup.private_pool:
             cache.tensors, cache.files = [tensor.clone() for tensor in cache.tensors], []
+        pool = Pool(cache, kernels_for(device))
         for index, group in enumerate(groups):
             # Ranks that hold the same head hold the same values.
             for head in group.heads:
-                own = cache.heads(index, range(head, head + 1)).view(torch.uint8)
-                noise = np.random.default_rng([seed, index, head]).bytes(own.numel())
+                own = pool.view(Region(index, group.layers, range(head, head + 1))).view(
+                    torch.uint8
+                )
+                noise = np.random.default_rng([seed, index, head, shard.stage]).bytes(own.numel())
                 own.copy_(torch.frombuffer(bytearray(noise), dtype=torch.uint8).view(own.shape))
         socket = data_socket(setup.secret if setup.encrypt else None)
         options = Options(
@@ -83,8 +91,9 @@ class _Host(logging.Handler):
             encrypt=setup.encrypt,
             require_rdma=setup.require_rdma,
         )
-        pool = Pool(cache, kernels_for(device))
-        self.port = Port(pool, socket, options, shard.rank, lambda event: self.say("event", event))
+        self.port = Port(
+            pool, socket, options, shard.process, lambda event: self.say("event", event)
+        )
 
     def say(self, *message):
         with self._writing:
@@ -113,6 +122,19 @@ class _Host(logging.Handler):
     def stop_after_next_grant(self):
         """The process freezes with a grant in hand, just before it writes."""
         self._after_next_grant(lambda: signal.raise_signal(signal.SIGSTOP))
+
+    def damage_next_piece(self):
+        """One bit of its last token flips after the sender has made its checksum."""
+        checksum = Pool.checksum
+
+        def then_damage(pool, region, slots):
+            Pool.checksum, value = checksum, checksum(pool, region, slots)
+            block, at = divmod(int(slots[-1]), pool.cache.block_size)
+            pool.view(region).view(torch.uint8)[-1, -1, block, -1, at, 0] ^= 1
+            pool.finish()
+            return value
+
+        Pool.checksum = then_damage
 
     def _after_next_grant(self, wait):
         cut = Lane._cut
@@ -202,9 +224,9 @@ class Rank:
 class Side:
     """The ranks of one worker. Their pools start full of noise."""
 
-    def __init__(self, setup, tp, seed):
+    def __init__(self, setup, tp, pp, seed):
         self.setup = setup
-        self.ranks = [Rank(setup, Shard(rank, tp), seed) for rank in range(tp)]
+        self.ranks = [Rank(setup, Shard.of_process(rank, tp, pp), seed) for rank in range(tp * pp)]
         self.first = self.ranks[0]
 
     def wait_until_up(self):
@@ -227,8 +249,8 @@ class Side:
         for rank in self.ranks:
             rank.wait(Arrived, job=job, end=tokens.start)
 
-    def send(self, job, table, tokens, receiver):
-        there = Destination(receiver.endpoints, 0, "", self.setup.layout)
+    def send(self, job, table, tokens, receiver, checksum=False):
+        there = Destination(receiver.endpoints, 0, "", self.setup.layout, checksum=checksum)
         blocks = self.part(table, tokens)
         self.tell(Send(job, tokens.start, tokens.stop, blocks, there, self.endpoints))
 
@@ -241,8 +263,8 @@ class Sides:
     def __init__(self, setup):
         self._setup, self._sides = setup, []
 
-    def start(self, tp=1, **changes):
-        side = Side(replace(self._setup, **changes), tp, seed=len(self._sides))
+    def start(self, tp=1, pp=1, **changes):
+        side = Side(replace(self._setup, **changes), tp, pp, seed=len(self._sides))
         self._sides.append(side)
         side.wait_until_up()
         return side
@@ -255,19 +277,20 @@ class Sides:
 
 
 def expected_contents(sender, source_table, receiver, target_table, tokens, before):
-    """The receiver's pools with `tokens` copied in, one token and one head at a time."""
+    """The receiver's pools with `tokens` copied in, one token, layer and head at a time."""
     sources, after = sender.contents(), [[each.copy() for each in rank] for rank in before]
     for pools, endpoint in zip(after, receiver.endpoints, strict=True):
-        for group, heads in enumerate(endpoint.heads):
-            for here, head in enumerate(range(*heads)):
-                held = [range(*each.heads[group]) for each in sender.endpoints]
-                holder = next(rank for rank, each in enumerate(held) if head in each)
-                source, there = sources[holder][group], held[holder].index(head)
+        for group, (layers, heads) in enumerate(endpoint.parts):
+            held = [Region.of(group, each.parts[group]) for each in sender.endpoints]
+            for layer, head in itertools.product(range(*layers), range(*heads)):
+                holder = next(each for each in held if layer in each.layers and head in each.heads)
+                source = sources[held.index(holder)][group][holder.layers.index(layer)]
+                target, there = pools[group][layer - layers[0]], holder.heads.index(head)
                 for token in tokens:
                     block, at = divmod(token, sender.setup.block_size)
-                    values = source[:, :, source_table[block], there, at]
+                    values = source[:, source_table[block], there, at]
                     block, at = divmod(token, receiver.setup.block_size)
-                    pools[group][:, :, target_table[block], here, at] = values
+                    target[:, target_table[block], head - heads[0], at] = values
     return after
 
 
@@ -280,7 +303,7 @@ def changed_blocks(before, after):
     return changed - {0}
 
 
-def hand_over(sender, receiver, job=1, cuts=(0, 40), table=None, behind_step=False):
+def hand_over(sender, receiver, job=1, cuts=(0, 40), table=None, behind_step=False, checksum=False):
     """Moves tokens in the chunks between `cuts`. Nothing else in any pool may change."""
     rng, tokens = np.random.default_rng(job), range(cuts[0], cuts[-1])
     source = (rng.permutation(sender.setup.blocks) + 1).tolist()
@@ -290,7 +313,7 @@ def hand_over(sender, receiver, job=1, cuts=(0, 40), table=None, behind_step=Fal
     if behind_step:
         sender.first.call("launch_slow_step")
     for chunk in map(range, cuts, cuts[1:]):
-        sender.send(job, source, chunk, receiver)
+        sender.send(job, source, chunk, receiver, checksum)
     assert [error for end in cuts[1:] for error in sender.errors(job, end)] == []
     assert any(each.seconds > 0 for rank in sender.ranks for each in rank.seen(Sent, job=job))
     for rank in receiver.ranks:

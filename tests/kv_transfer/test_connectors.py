@@ -7,7 +7,7 @@ import pytest
 
 from baton.proto.kv import GroupLayout
 from baton.proto.ranks import Arrived, Dropped, Forget, Released
-from tests.kv_transfer.ranks import BLOCKS, changed_blocks, hand_over
+from tests.kv_transfer.ranks import BLOCKS, changed_blocks, eventually, hand_over
 
 GROUPS = (
     GroupLayout("target", 2, 2, 3, 8, "bfloat16"),
@@ -37,15 +37,36 @@ def test_uneven_splits_of_several_groups_between_block_sizes(sides):
     hand_over(two, three, 1, cuts=(32, 33, 70, 128, 161))
     hand_over(three, two, 2, cuts=(48, 63, 64, 65, 200))
     for rank, endpoint in zip(three.ranks, three.endpoints, strict=True):
-        widths = zip((2 * 2 * 8 * 2, 2 * 16, 24 * 4), endpoint.heads, strict=True)
-        token_bytes = sum(width * len(range(*heads)) for width, heads in widths)
+        widths = zip((2 * 2 * 8 * 2, 2 * 16, 24 * 4), endpoint.parts, strict=True)
+        token_bytes = sum(width * len(range(*part.heads)) for width, part in widths)
         assert sum(each.size for each in rank.seen(Arrived, job=1)) == (161 - 32) * token_bytes
         assert not rank.seen(Dropped)
 
 
+def test_between_pipelines_with_checksums(sides):
+    layout = (GroupLayout("target", 7, 2, 3, 8, "bfloat16"),)
+    one, other = sides.start(2, 2, layout=layout), sides.start(1, 3, layout=layout, block_size=32)
+    token_bytes = 7 * 2 * 3 * 8 * 2
+
+    def arrived(side, **fields):
+        return sum(each.size for rank in side.ranks for each in rank.seen(Arrived, **fields))
+
+    for job, (sender, receiver) in enumerate([(one, other), (other, one)]):
+        hand_over(sender, receiver, job, cuts=(32, 33, 70, 161), checksum=True)
+        assert arrived(receiver, job=job, intact=True) == 129 * token_bytes
+
+    other.expect(X, TABLE, range(40))
+    one.first.call("damage_next_piece")
+    one.send(X, TABLE, range(40), other, checksum=True)
+    eventually(lambda: arrived(other, job=X) == 40 * token_bytes)
+    assert arrived(other, job=X, intact=False)
+    for rank in other.ranks:
+        assert rank.seen(Arrived, job=X)[-1].end == (0 if rank.seen(Arrived, intact=False) else 40)
+
+
 def test_more_than_the_staging_buffers_hold(sides):
     large = {"layout": (GroupLayout("target", 16, 2, 2, 256, "float32"),), "blocks": 14}
-    hand_over(sides.start(**large), sides.start(**large), cuts=(0, 219))
+    hand_over(sides.start(**large), sides.start(**large), cuts=(0, 219), checksum=True)
 
 
 def test_a_send_waits_for_its_step(sides, setup):

@@ -1,7 +1,8 @@
-"""The pure parts: who sends which heads, and which bytes a copy touches."""
+"""The pure parts: who sends which layers and heads, and which bytes a copy touches."""
 
 import math
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,18 +15,27 @@ from baton.kernels.backend import torch_kernels
 from baton.kernels.cache import Cache, Group
 from baton.kv_transfer.connector import Piece
 from baton.kv_transfer.nixl_connector import byte_spans
-from baton.kv_transfer.plan import plan_shares
+from baton.kv_transfer.plan import Region, plan_shares
 from baton.kv_transfer.pool import Pool
 from baton.models.parallel import Shard
-from baton.proto.kv import Endpoint, GroupLayout
+from baton.proto.kv import Endpoint, GroupLayout, Part
 
 repeatable = settings(deadline=None, derandomize=True, database=None)
 
 
-def ranks(tp, *groups):
+def ranks(tp, *groups, pp=1, layers=1):
     """Each group is its query heads and its KV heads."""
-    held = [[Shard(rank, tp).heads(*group).kv for group in groups] for rank in range(tp)]
-    return [Endpoint("tcp://", tuple((kv.start, kv.stop) for kv in each)) for each in held]
+    shards = [Shard.of_process(rank, tp, pp) for rank in range(tp * pp)]
+    held = [[Part.of(s.layers(layers), s.heads(*group).kv) for group in groups] for s in shards]
+    return [Endpoint("tcp://", tuple(parts)) for parts in held]
+
+
+def cells(region):
+    return set(product([region.group], region.layers, region.heads))
+
+
+def cells_of(endpoint):
+    return set().union(*(cells(Region.of(*each)) for each in enumerate(endpoint.parts)))
 
 
 @st.composite
@@ -33,31 +43,38 @@ def two_workers(draw):
     sizes = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 8)), min_size=1, max_size=3)
     groups = [(kv_heads * queries, kv_heads) for kv_heads, queries in draw(sizes)]
     degree = st.integers(1, min(heads for heads, _ in groups))
-    return ranks(draw(degree), *groups), ranks(draw(degree), *groups)
+    layers = draw(st.integers(1, 9))
+    stages = st.integers(1, min(layers, 4))
+    return [ranks(draw(degree), *groups, pp=draw(stages), layers=layers) for _ in range(2)]
 
 
 @repeatable
 @given(two_workers())
-def test_each_wanted_head_comes_once_from_a_rank_that_holds_it(workers):
+def test_each_wanted_head_of_a_layer_comes_once_from_a_rank_that_holds_it(workers):
     senders, receivers = workers
     shares = plan_shares(senders, receivers)
-    sent = Counter((each.receiver, each.group, head) for each in shares for head in each.heads)
-    assert sent == Counter(
-        (rank, group, head)
-        for rank, endpoint in enumerate(receivers)
-        for group, heads in enumerate(endpoint.heads)
-        for head in range(*heads)
-    )
-    for share in shares:
-        assert set(share.heads) <= set(range(*senders[share.sender].heads[share.group]))
-    assert len({share[:3] for share in shares}) == len(shares)  # one run for a pair and a group
+    sent = Counter((each.receiver, cell) for each in shares for cell in cells(each.region))
+    wanted = ((rank, cell) for rank, each in enumerate(receivers) for cell in cells_of(each))
+    assert sent == Counter(wanted)
+    held = [cells_of(sender) for sender in senders]
+    assert all(cells(share.region) <= held[share.sender] for share in shares)
+    # One region for a pair and a group.
+    assert len({(each.sender, each.receiver, each.region.group) for each in shares}) == len(shares)
 
 
 @repeatable
-@given(st.integers(1, 12), st.integers(1, 12))
-def test_between_equal_degrees_each_rank_sends_one_share(kv_heads, tp):
-    both = ranks(tp, (12 * kv_heads, kv_heads))
-    assert sorted(share.sender for share in plan_shares(both, both)) == list(range(tp))
+@given(st.integers(1, 130), st.integers(1, 16))
+def test_stages_have_all_layers_in_order_and_the_last_has_fewest(spare, stages):
+    parts = [Shard(0, 1, stage, stages).layers(stages + spare) for stage in range(stages)]
+    assert [layer for part in parts for layer in part] == list(range(stages + spare))
+    assert len(parts[-1]) == min(map(len, parts)) >= max(map(len, parts)) - 1
+
+
+@repeatable
+@given(st.integers(1, 12), st.integers(1, 12), st.integers(1, 4))
+def test_between_equal_degrees_each_rank_sends_one_share(kv_heads, tp, pp):
+    both = ranks(tp, (12 * kv_heads, kv_heads), pp=pp, layers=7)
+    assert sorted(share.sender for share in plan_shares(both, both)) == list(range(tp * pp))
 
 
 @repeatable
@@ -66,42 +83,49 @@ def test_ranks_that_hold_the_same_head_share_the_work(kv_heads, sending, receivi
     senders, receivers = (ranks(tp, (16 * kv_heads, kv_heads)) for tp in (sending, receiving))
     shares = plan_shares(senders, receivers)
     for head in range(kv_heads):
-        turns = Counter(share.sender for share in shares if head in share.heads)
-        holders = [rank for rank, each in enumerate(senders) if head in range(*each.heads[0])]
+        turns = Counter(share.sender for share in shares if head in share.region.heads)
+        holders = [rank for rank, each in enumerate(senders) if head in range(*each.parts[0].heads)]
         assert max(turns[rank] for rank in holders) - min(turns[rank] for rank in holders) <= 1
 
 
 @pytest.mark.parametrize(
-    ("heads", "complaint"),
-    [(((0, 2**31 - 1),), "no rank holds head 2"), (((0, 1), (0, 1)), "different cache groups")],
+    ("parts", "complaint"),
+    [
+        ([Part((0, 1), (0, 2**31 - 1))], "no rank holds head 2 of layer 0"),
+        ([Part((0, 2**31 - 1), (0, 1))], "no rank holds head 0 of layer 1"),
+        ([Part((0, 1), (0, 1))] * 2, "different cache groups"),
+    ],
 )
-def test_a_receiver_of_another_shape_is_refused(heads, complaint):
+def test_a_receiver_of_another_shape_is_refused(parts, complaint):
     with pytest.raises(ValueError, match=complaint):
-        plan_shares(ranks(2, (4, 2)), [Endpoint("tcp://", heads)])
+        plan_shares(ranks(2, (4, 2)), [Endpoint("tcp://", tuple(parts))])
 
 
 @st.composite
 def copies(draw):
     """Two pools of one group, and a piece that both have room for."""
-    layout, count = GroupLayout("target", 2, 2, 4, 3, "float32"), draw(st.integers(1, 24))
-    first = draw(st.integers(0, 3))
-    heads = range(first, draw(st.integers(first + 1, 4)))
+    layout, count = GroupLayout("target", 4, 2, 4, 3, "float32"), draw(st.integers(1, 24))
+    firsts = [draw(st.integers(0, 3)) for _ in range(2)]
+    layers, heads = (range(first, draw(st.integers(first + 1, 4))) for first in firsts)
     caches, slots = [], []
     for _ in range(2):
-        held = range(draw(st.integers(0, first)), draw(st.integers(heads.stop, 4)))
+        held = [
+            range(draw(st.integers(0, each.start)), draw(st.integers(each.stop, 4)))
+            for each in (heads, layers)
+        ]
         size, start = draw(st.sampled_from([1, 3, 4, 8])), draw(st.integers(0, 7))
-        cache = Cache([Group(layout, held)], size, torch.device("cpu"))
+        cache = Cache([Group(layout, *held)], size, torch.device("cpu"))
         cache.allocate(math.ceil((start + count) / size))
         cache.tensors[0].uniform_()
         table = draw(st.permutations(range(1, cache.blocks + 1)))
         places = [table[at // size] * size + at % size for at in range(start, start + count)]
         caches.append(cache)
         slots.append(np.array(places, np.int32))
-    return *caches, Piece(0, heads, *slots)
+    return *caches, Piece(Region(0, layers, heads), *slots)
 
 
 def copy_on_host(source, target, piece):
-    own, other = (cache.heads(0, piece.heads) for cache in (source, target))
+    own, other = (Pool(cache, torch_kernels()).view(piece.region) for cache in (source, target))
     Pool(source, torch_kernels()).copy(own, piece.source_slots, other, piece.target_slots)
 
 
@@ -117,11 +141,16 @@ def copy_byte_spans(source, target, piece):
 @given(copies())
 def test_a_copy_by_runs_equals_the_kernel(copy, case):
     source, target, piece = case
-    expected = target.tensors[0].clone()
+    expected, (_, layers, heads) = target.tensors[0].clone(), piece.region
+
+    def narrowed(tensor, held):
+        some = tensor.narrow(0, held.layers.index(layers[0]), len(layers))
+        return some.narrow(3, held.heads.index(heads[0]), len(heads))
+
     blocks.copy_slots(
-        source.heads(0, piece.heads),
+        narrowed(source.tensors[0], source.groups[0]),
         torch.from_numpy(piece.source_slots),
-        expected.narrow(3, piece.heads.start - target.groups[0].heads.start, len(piece.heads)),
+        narrowed(expected, target.groups[0]),
         torch.from_numpy(piece.target_slots),
     )
     copy(source, target, piece)
@@ -131,5 +160,5 @@ def test_a_copy_by_runs_equals_the_kernel(copy, case):
 def test_like_pools_need_one_span_for_a_block_of_a_plane():
     group = Group(GroupLayout("target", 32, 2, 8, 128, "bfloat16"), range(8))
     slots, side = np.arange(16, dtype=np.int32), (0, group, group.shape(9, 16))
-    spans = byte_spans(Piece(0, range(8), slots + 16, slots + 80), side, side)
+    spans = byte_spans(Piece(Region(0, range(32), range(8)), slots + 16, slots + 80), side, side)
     assert spans[:, 2].tolist() == [8 * 16 * 128 * 2] * 64

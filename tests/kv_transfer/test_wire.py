@@ -8,11 +8,12 @@ import pytest
 import zmq
 
 from baton.proto.codec import Decoder, encode
-from baton.proto.kv import Ask, Chunk, Done, Endpoint, Grant, Hello, Offers, Stored, ToSender
+from baton.proto.kv import Ask, Chunk, Done, Endpoint, Grant, Hello, Offers, Part, Stored, ToSender
 from baton.proto.ranks import Arrived, Dropped, Forget, Released
 from baton.proto.secret import secure_client, signed_name
 from tests.kv_transfer.ranks import (
     BLOCKS,
+    KV,
     SECONDS,
     Setup,
     changed_blocks,
@@ -27,6 +28,7 @@ ODD_VALUES = [None, True, -1, 0, 1, 2, 15, 16, 17, 64, 65, 2**31 - 1, 2**31, 2**
 ODD_VALUES += ["", "zmq", "shm", "Ask", b"\xff", [], [0, 0], [1, 0], [0, 3], [0, 2**31 - 1], {}]
 
 replies = Decoder(ToSender)
+ALL = Part((0, KV.layers), (0, KV.heads))
 
 
 @pytest.fixture
@@ -95,7 +97,7 @@ def test_fuzzed_frames_neither_stop_a_receiver_nor_leave_their_blocks(sides, con
                 payload = with_an_odd_field(rng, staged)
             for message, *more in (
                 [Ask(job, start, 64, connector, False)],
-                [Chunk(0, (0, 2), start, start + 16), *[payload] * rng.choice([1, 1, 1, 0, 2])],
+                [Chunk(0, ALL, start, start + 16), *[payload] * rng.choice([1, 1, 1, 0, 2])],
                 [Done()],
             ):
                 frame = encode(message)
@@ -116,12 +118,13 @@ def test_data_is_taken_only_as_granted(sides, context):
     granted.send(encode(Ask(JOB, 16, 48, "zmq", False)))
     assert answers(granted) == [Grant([2, 3])]
     refused = [
-        (other, Chunk(0, (0, 2), 16, 32), 16),
-        (granted, Chunk(0, (0, 2), 16, 49), 33),
-        (granted, Chunk(0, (0, 2), 32, 48), 16),
-        (granted, Chunk(0, (1, 3), 16, 32), 16),
-        (granted, Chunk(1, (0, 2), 16, 32), 16),
-        (granted, Chunk(0, (0, 2), 16, 32), 15),
+        (other, Chunk(0, ALL, 16, 32), 16),
+        (granted, Chunk(0, ALL, 16, 49), 33),
+        (granted, Chunk(0, ALL, 32, 48), 16),
+        (granted, Chunk(0, ALL._replace(heads=(1, 3)), 16, 32), 16),
+        (granted, Chunk(0, ALL._replace(layers=(1, 4)), 16, 32), 16),
+        (granted, Chunk(1, ALL, 16, 32), 16),
+        (granted, Chunk(0, ALL, 16, 32), 15),
     ]
     for socket, chunk, tokens in refused:
         socket.send_multipart([encode(chunk), bytes(tokens * TOKEN_BYTES)])
@@ -129,7 +132,7 @@ def test_data_is_taken_only_as_granted(sides, context):
     eventually(lambda: len(receiver.first.seen(Dropped)) == len(refused))
     assert not changed_blocks(before, receiver.contents())
 
-    granted.send_multipart([encode(Chunk(0, (0, 2), 16, 32)), bytes(16 * TOKEN_BYTES)])
+    granted.send_multipart([encode(Chunk(0, ALL, 16, 32)), bytes(16 * TOKEN_BYTES)])
     granted.send(encode(Ask(JOB, 16, 48, "zmq", False)))  # for what has arrived
     assert answers(granted) == [Stored(True), Grant(None)]
     assert changed_blocks(before, receiver.contents()) == {2}
@@ -143,7 +146,7 @@ def test_a_sender_survives_fuzzed_answers(sides, context):
     for job in range(100, 200):
         with context.socket(zmq.ROUTER) as fake:
             address = f"tcp://127.0.0.1:{fake.bind_to_random_port('tcp://127.0.0.1')}"
-            there = SimpleNamespace(endpoints=(Endpoint(address, real.endpoints[0].heads),))
+            there = SimpleNamespace(endpoints=(Endpoint(address, real.endpoints[0].parts),))
             sender.send(job, TABLE, range(20), there)
             name, _ = fake.recv_multipart()
             script, spoiled = (

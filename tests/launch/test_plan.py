@@ -98,6 +98,7 @@ def test_each_rank_gets_its_part_of_the_cores():
         ([wide(1), wide(2)], 1, ["0", "0,0"]),
         ([wide(2), wide(2, device="cuda:1")], 4, ["0,3", "1,2"]),
         ([wide(1), wide(1, gpus="1"), wide(1, gpus="1")], 2, ["0", "1", "1"]),
+        ([wide(1), wide(2, pipeline_parallel_size=3)], 8, ["6", "0,1,2,3,4,5"]),
         ([wide(2), wide(1)], 0, [None, None]),
     ],
 )
