@@ -129,8 +129,9 @@ class Engine:
             self.move_blocks()
             flying.append((new, self._executor.launch(new.plan)))
             self._unsteered = any(span.steered for span in new.spans)
-            for seq in new.seqs if new.plan.rows else ():
-                seq.update_hashes()  # while the device is busy anyway
+            for seq in new.seqs if new.plan.rows else ():  # while the device is busy anyway
+                seq.update_hashes()
+                self.roster.publish(seq, seq.settled)
             return []
         if not flying:
             return None

@@ -83,7 +83,7 @@ class Roster:
             arrived = 0 if seq.scores_prompt else min(arrived, len(seq.tokens) - 1)
         seq.computed = arrived
         seq.end_stage("transfer")
-        if next_tokens is not None:  # the forks publish the blocks, after their first step
+        if next_tokens is not None:  # the forks publish the blocks, once they run
             self.fork(seq, next_tokens)
             self.finish(seq)
             return

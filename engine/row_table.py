@@ -46,7 +46,7 @@ class RowTable:
             views[name] = (
                 table[:, start : start + vectors[name]] if name in vectors else table[:, start]
             )
-        tables = views.pop("block_table").unflatten(1, (lanes, -1)).unbind(1)
+        tables = views.pop("block_table").tensor_split(lanes, dim=1)
         self.lanes = [Rows(**views, block_table=table) for table in tables]
         self.rows = self.lanes[0]
         self.rows.stop_ids.fill_(-1)

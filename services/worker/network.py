@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 
 import uvloop
@@ -19,6 +20,8 @@ from baton.services.worker.control import ControlServer, ToEngine
 
 _SWEEP_SECONDS = 1.0
 _LEAVE_SECONDS = 2.0
+# A prompt's blocks come when its hand-over needs the interpreter most, and the index can wait.
+_PUBLISH_DELAY_SECONDS = 0.01
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ class Network:
     def __init__(self, socket: GuardedSocket, info: WorkerInfo, cluster: ClusterSettings) -> None:
         self._socket, self._info, self._cluster = socket, info, cluster
         self._links: dict[str, WorkerLink] = {}
+        self._changes: deque[dict[bytes, Tier | None]] = deque()
         self._loop = uvloop.new_event_loop()
         self._started, self._stopping = threading.Event(), asyncio.Event()
 
@@ -46,7 +50,10 @@ class Network:
         self._loop.call_soon_threadsafe(self._control.deliver, report)
 
     def publish(self, changes: dict[bytes, Tier | None]) -> None:
-        self._loop.call_soon_threadsafe(self._publisher.record, changes)
+        self._changes.append(changes)
+        self._loop.call_soon_threadsafe(
+            self._loop.call_later, _PUBLISH_DELAY_SECONDS, self._record_oldest
+        )
 
     def fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
         """`listener` is called in the network's thread."""
@@ -82,6 +89,9 @@ class Network:
         dropped = status.load.dropped_frames + self._control.dropped_frames
         state = "stopping" if self._stopping.is_set() else status.state
         return replace(status, state=state, load=replace(status.load, dropped_frames=dropped))
+
+    def _record_oldest(self) -> None:
+        self._publisher.record(self._changes.popleft())
 
     def _fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
         try:
