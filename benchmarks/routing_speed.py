@@ -2,6 +2,7 @@
 
 The router, Redis and the sockets are real. The workers are stand-ins in a second process that
 publish blocks and answer pings. A timing runs from the prompt's tokens to the job being sent.
+The last line is for a fleet of one prefill and one decode worker.
 """
 
 import asyncio
@@ -9,7 +10,6 @@ import contextlib
 import multiprocessing
 import random
 import statistics
-import time
 
 import uvloop
 from redis import Redis
@@ -27,13 +27,19 @@ WORKERS, BLOCKS_EACH, PROMPT_TOKENS, ROUNDS = 256, 4096, 8192, 300
 
 
 _rng = random.Random(0)
-COLD, CHAT, HOT = (_rng.choices(range(50_000), k=PROMPT_TOKENS) for _ in range(3))
 
 
-async def stand_in(url):
+def new_prompt():
+    return _rng.choices(range(50_000), k=PROMPT_TOKENS)
+
+
+CHAT, HOT = new_prompt(), new_prompt()
+
+
+async def stand_in(url, workers):
     chat, hot = chain(CHAT), chain(HOT)
     async with contextlib.AsyncExitStack() as stack:
-        for n in range(WORKERS):
+        for n in range(workers):
             role = "decode" if n % 2 else "prefill"
             worker = Puppet(url, f"{role}-{_rng.randbytes(4).hex()}", role)
             held = chat[: 100 * (n + 1) if n < 4 else 32] + hot[: 2 * (n + 1)]
@@ -43,47 +49,50 @@ async def stand_in(url):
         await asyncio.Event().wait()
 
 
-def run_workers(url):
-    uvloop.run(stand_in(url))
+def run_workers(url, workers):
+    uvloop.run(stand_in(url, workers))
 
 
-async def measure(url):
+async def measure(url, workers, cases):
     def blocks():
         return sum(redis.scard(key) for key in held_keys)
 
     cluster = ClusterSettings(redis_url=url)
     async with Router(
-        cluster, config_digest="config", local_prefill_below=None, initial_workers=WORKERS
+        cluster, config_digest="config", local_prefill_below=None, initial_workers=workers
     ) as router:
         await eventually(lambda: router.ready, seconds=300)
         held_keys = [f"{KEY_PREFIX}held:{view.info.id}" for view in router.workers()]
         with Redis.from_url(url) as redis:
-            await eventually(blocks, WORKERS * BLOCKS_EACH)
+            await eventually(blocks, workers * BLOCKS_EACH)
             memory = redis.info()["used_memory_human"]
-            print(f"{blocks():,} blocks of {WORKERS} workers take {memory} in Redis")
+            print(f"{blocks():,} blocks of {workers} workers take {memory} in Redis")
 
-        for name, prompt in [
-            ("no worker holds any of it", COLD),
-            ("all hold its start, and four hold more", CHAT),
-            ("each holds a different length", HOT),
-        ]:
+        for name, prompt in cases.items():
             times = []
             for _ in range(ROUNDS):
-                start = time.perf_counter()
-                async with router.generate(prompt, SamplingParams(max_tokens=100), 1):
-                    times.append(1e3 * (time.perf_counter() - start))
+                tokens, params = prompt or new_prompt(), SamplingParams(max_tokens=100)
+                async with router.generate(tokens, params, 1) as generation:
+                    times.append(1e3 * generation.trace.routing_seconds)
                 await asyncio.sleep(0.01)
             percentiles = statistics.quantiles(times, n=100)
             print(f"{name}: median {percentiles[49]:.2f} ms, p99 {percentiles[98]:.2f} ms")
 
 
-if __name__ == "__main__":
-    allow_many_connections()
+def run(count, cases):
     with Processes() as processes:
         processes.start_redis(port := free_port())
         url = f"redis://127.0.0.1:{port}"
         spawn = multiprocessing.get_context("spawn")
-        workers = spawn.Process(target=run_workers, args=[url], daemon=True)
+        workers = spawn.Process(target=run_workers, args=[url, count], daemon=True)
         workers.start()
-        uvloop.run(measure(url))
+        uvloop.run(measure(url, count, cases))
         workers.kill()
+
+
+if __name__ == "__main__":
+    allow_many_connections()
+    cold = {"no worker holds any of it": None}
+    warm = {"all hold its start, and four hold more": CHAT, "each holds a different length": HOT}
+    run(WORKERS, cold | warm)
+    run(2, cold)

@@ -20,10 +20,14 @@ from baton.services.router.policy import Policy
 
 
 def replay(
-    trace: list[TracedRequest], roles: Iterable[Role], speed: float, link_gbps: float
+    trace: list[TracedRequest],
+    roles: Iterable[Role],
+    speed: float,
+    link_gbps: float,
+    policy: Policy | None = None,
 ) -> list[Sample]:
     """Each request must fit the card's context."""
-    clock, policy, rate = Clock(), Policy(), link_gbps * 1e9 / 8 / card.KV_BYTES_A_TOKEN
+    clock, routing, rate = Clock(), policy or Policy(), link_gbps * 1e9 / 8 / card.KV_BYTES_A_TOKEN
     workers = {str(n): Worker(str(n), role, clock, rate) for n, role in enumerate(roles)}
     token_of: dict[object, int] = {}  # each block of the trace repeats a token of its own
     samples = []
@@ -34,7 +38,7 @@ def replay(
             if not (left := request.input_length - len(tokens)):
                 break
             tokens += [token_of.setdefault(block, len(token_of))] * min(left, TRACE_BLOCK_TOKENS)
-        samples.append(_Request(job, tokens, request.output_length, clock, policy, workers).sample)
+        samples.append(_Request(job, tokens, request.output_length, clock, routing, workers).sample)
 
     for job, request in enumerate(trace):
         due = (request.timestamp - trace[0].timestamp) / 1000 / speed
