@@ -30,9 +30,21 @@ class Layer:
         self._after_mlp = _adjustment(load, spec, names.mlp_output_norm)
 
     def finish(
-        self, attended: Tensor, residual: Tensor, adapters: Tensor | None = None
+        self,
+        attended: Tensor,
+        residual: Tensor,
+        adapters: Tensor | None = None,
+        keep: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """All that follows attention. The layer's output is the sum of the two results."""
+        """All that follows attention, for the tokens at `keep` (None: all).
+
+        The layer's output is the sum of the two results.
+        """
+        if keep is not None and adapters is not None:  # the tiles name tokens by their places
+            x, residual = self.finish(attended, residual, adapters)
+            return x.index_select(0, keep), residual.index_select(0, keep)
+        if keep is not None:
+            attended, residual = attended.index_select(0, keep), residual.index_select(0, keep)
         x = self._after_attention(self.attention.project(attended, adapters))
         if self._parallel:
             return x + self._mlp(self._mlp_norm(residual)[0], adapters), residual
