@@ -89,7 +89,7 @@ class EngineConfig:
             if not re.fullmatch(r" *[0-9]{1,4}( *, *[0-9]{1,4})* *", self.gpus):
                 raise SetupError(f"--gpus takes card numbers such as 2,3, not {self.gpus!r}")
             if len(self.cards) != self.ranks:
-                raise SetupError("--gpus must name one card for each of --tensor-parallel-size")
+                raise SetupError(f"--gpus must name one card for each of the {self.ranks} ranks")
             if self.device not in ("auto", "cuda"):
                 raise SetupError(f"--gpus and --device {self.device} exclude each other")
         counts = ("max_model_len", "num_blocks", "max_num_seqs", "max_num_batched_tokens")
@@ -109,5 +109,9 @@ class EngineConfig:
             raise SetupError(f"--draft-tokens must be at most {MAX_DRAFT_TOKENS}")
         if self.speculate in ("draft", "eagle", "mlp") and self.draft_model is None:
             raise SetupError(f"--speculate {self.speculate} needs --draft-model")
+        if self.pipeline_parallel_size > 1 and self.drafts_with_weights:
+            raise SetupError("--draft-model does not work with --pipeline-parallel-size")
+        if self.pipeline_parallel_size > 1 and (self.decode_steps or 1) > 1:
+            raise SetupError("--decode-steps above 1 does not work with --pipeline-parallel-size")
         if self.speculate == "ngram" and self.draft_model is not None:
             raise SetupError("--speculate ngram uses no --draft-model; leave one of them out")

@@ -118,13 +118,14 @@ class Engine:
 
     def advance(self, launch: bool = True) -> list[Output] | None:
         """Launches one step, or reads one. None: there is nothing to do until something changes."""
-        flying = self._in_flight
-        if self._unsteered and len(flying) == 1:  # its forward pass is running meanwhile
-            step, pending = flying[0]
+        flying, stages = self._in_flight, self.model.budget.stages
+        # Its forward pass is running meanwhile. In a pipeline, its tokens were all known at launch.
+        if self._unsteered and (len(flying) == 1 or stages > 1):
+            step, pending = flying[-1]
             self._executor.steer(steer(step, pending.drafts()))
             self._unsteered = False
         # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
-        may_launch = not flying or (len(flying) == 1 and not flying[0][1].ready())
+        may_launch = not flying or (len(flying) < max(stages, 2) and not flying[0][1].ready())
         if launch and may_launch and (new := self.scheduler.schedule()):
             self.move_blocks()
             flying.append((new, self._executor.launch(new.plan)))

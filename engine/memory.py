@@ -38,7 +38,8 @@ def pool_blocks(rank: Rank, config: EngineConfig, useful_blocks: int, weight_byt
         budget = f"{available / GB:.1f} GB available"
 
     # To users a block holds all layers, and so counts for one of each lane.
-    blocks = min(_of_all_ranks(rank, config.num_blocks or room // block_bytes // rank.lanes))
+    own = config.num_blocks or room // block_bytes // rank.lanes
+    blocks = min(rank.shard.gather(own, rank.device))
     if blocks < 1:
         raise SetupError(
             f"no memory is left for KV ({budget}): raise --gpu-memory-utilization, "
@@ -50,13 +51,8 @@ def pool_blocks(rank: Rank, config: EngineConfig, useful_blocks: int, weight_byt
 
 
 def host_blocks(rank: Rank, config: EngineConfig) -> int:
-    return int(config.host_cache_gb * GB) // sum(_of_all_ranks(rank, rank.cache.block_bytes))
-
-
-def _of_all_ranks(rank: Rank, own: int) -> list[int]:
-    values = torch.zeros(rank.shard.size, dtype=torch.int64, device=rank.device)
-    values[rank.shard.rank] = own
-    return rank.shard.sum(values).tolist()
+    block_bytes = sum(rank.shard.gather(rank.cache.block_bytes, rank.device))
+    return int(config.host_cache_gb * GB) // block_bytes
 
 
 def fitting_context(config: EngineConfig, context: int, pool_tokens: int) -> int:

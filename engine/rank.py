@@ -51,7 +51,8 @@ class Rank:
         dtype = "float8_e4m3fn" if self.fp8_kv else self.dtype_name
         tiers = -(-spec.layers // self.lanes)
         layout = GroupLayout(name, tiers, 2, spec.kv_heads, spec.head_dim, dtype)
-        return Group(layout, self.shard.heads(spec.heads, spec.kv_heads).kv)
+        heads = self.shard.heads(spec.heads, spec.kv_heads).kv
+        return Group(layout, heads, self.shard.layers(tiers))
 
     def idle_decodes(self, count: int) -> list[Span]:
         """Spans that cost what real ones with no context do, and change nothing."""

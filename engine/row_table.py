@@ -59,6 +59,9 @@ class RowTable:
             self._write(p.row, "block_table", p.values, p.lane * self._lane_width + p.start)
             for p in plan.blocks
         ]
+        for patch in plan.newest:
+            writes.append(self._write(patch.row, "tokens", patch.values, patch.start))
+            writes.append(self._write(patch.row, "length", patch.start + len(patch.values)))
         if writes:
             index, values = upload(np.concatenate(writes, axis=1), self._table.device)
             self._table.view(-1)[index] = values

@@ -12,6 +12,7 @@ from baton.engine.host_cache import HostCache
 from baton.engine.logprobs import Scores
 from baton.engine.pending import PendingStep
 from baton.engine.rank import Rank
+from baton.engine.relay import Relay
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.cache import slots_of, upload
 from baton.models.decoder import Decoder
@@ -26,6 +27,7 @@ class Runner:
         self.generates = model.generates
         self.host_cache = HostCache(rank, 0)
         self._batcher = Batcher(rank, model.spec)
+        self._relay = Relay(rank, model.spec.hidden_size)
         self._forward_stage = rank.graphs.stage(self._forward)
         self._sample_stage = rank.graphs.stage(self._sample)
 
@@ -41,6 +43,10 @@ class Runner:
             self._copy_blocks(plan.copies)
             self._spans, self._batch = plan.spans, self._batcher.load(plan.spans)
         spans, batch = self._spans, self._batch
+        self._received = self._relay.receive(batch)
+        if not self.rank.shard.samples:
+            self._relay.send(self._forward_stage(batch))
+            return pending
 
         self.drafter.propose(spans)
         if any(span.steered and span.drafts for span in spans):
@@ -70,6 +76,8 @@ class Runner:
     @torch.inference_mode()
     def steer(self, steering: Steering) -> None:
         """Samples for the last step, outside any graph, so that logits can be read and changed."""
+        if not self.rank.shard.samples:
+            return
         pending, device = self._pending, self.rank.device
         logits = self._model.unembed(self._hidden)
         asked = (span.logprobs for span in self._spans for _ in range(span.samples))
@@ -107,7 +115,7 @@ class Runner:
     def _states(self, batch: Batch, keep: Tensor | None) -> Tensor:
         tokens, *others = (self._batcher.tokens(batch, lane) for lane in range(self.rank.lanes))
         cache, taps = self.rank.cache["target"], self.drafter.taps
-        final, tapped = self._model(tokens, cache, keep, taps, others)
+        final, tapped = self._model(tokens, cache, keep, taps, others, self._received)
         self.drafter.observe(tokens.slots, final, tapped)
         return final
 

@@ -26,6 +26,7 @@ class Budget:
     tokens_beside_decodes: int
     attention_parity: int
     decode_steps: int | None = None
+    stages: int = 1  # of a pipeline
 
 
 @dataclass
@@ -124,6 +125,8 @@ class Scheduler:
         admitted, copies = self.roster.admit(budget.tokens - owed)
         decodes = [seq for seq in running if not seq.prompt_left and seq.draws_left > 0]
         prompts = self._prompt_spans(len(decodes))
+        if budget.stages > 1:  # a batch for each stage, of those whose newest token has been read
+            decodes = [s for s in decodes if not s.draws][: -(-len(decodes) // budget.stages)]
         if not decodes and not prompts:
             return []
 
@@ -142,6 +145,8 @@ class Scheduler:
                 lanes = enumerate(seq.blocks.lanes)
                 plan.blocks += [Patch(span.row, first, lane[first:], at) for at, lane in lanes]
                 seq.blocks.mapped = seq.blocks.length
+            if budget.stages > 1 and not span.is_prompt:
+                plan.newest.append(Patch(span.row, len(seq.tokens) - 1, seq.tokens[-1:]))
             if seq in offers and offers[seq].tokens:
                 plan.drafts.append(Patch(span.row, len(seq.tokens), offers[seq].tokens))
         plans = [*(StepPlan() for _ in range(steps - 1)), plan]

@@ -77,7 +77,7 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
     if context > spec.context:
         raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
     installed()  # a broken logits processor is refused before anything is loaded
-    device = choose_device(config, shard.rank)
+    device = choose_device(config, shard.process)
     gpu = device.type == "cuda"
     if config.threads:
         torch.set_num_threads(config.threads)
@@ -116,7 +116,8 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
         samples=samples,
         tokens_beside_decodes=_tokens_beside_decodes(runner, tokens),
         attention_parity=_attention_parity(spec),
-        decode_steps=config.decode_steps,
+        decode_steps=config.decode_steps if shard.stages == 1 else 1,
+        stages=shard.stages,
     )
     costs = _measure_costs(runner, min(samples, tokens)) if config.speculate == "auto" else None
     _log.info("warmed up after %.1f s", time.monotonic() - started)
@@ -153,7 +154,7 @@ def _load_runner(
         options = (rank.shard, rank.fp8_kv, whole_experts)
         return Loader(weights, rank.kernels, *options, quantization=quantization)
 
-    model, drafter = Decoder(loader("target", checkpoint), spec, context), Drafter()
+    model, drafter = Decoder(loader("target", checkpoint), spec, context, rank.lanes), Drafter()
     if config.drafts_with_weights:
         draft = fetch_checkpoint(str(config.draft_model), weights=real)
         folders = (checkpoint.folder, draft.folder)

@@ -84,11 +84,6 @@ class Cache:
             torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in forms
         ]
 
-    def heads(self, group: int, heads: range) -> Tensor:
-        """A view of some heads of a group, which are numbered across all ranks."""
-        first = heads.start - self.groups[group].heads.start
-        return self.tensors[group].narrow(3, first, len(heads))
-
 
 def memory_file(size: int) -> FileIO:
     """It is in no folder: /dev/shm does not limit it, and it ends with its last user."""

@@ -21,16 +21,20 @@ _log = logging.getLogger(__name__)
 
 
 class Decoder:
-    def __init__(self, load: Loader, spec: ModelSpec, context: int) -> None:
-        self.spec = spec
+    def __init__(self, load: Loader, spec: ModelSpec, context: int, lanes: int = 1) -> None:
+        self.spec, shard = spec, load.shard
+        tiers, self._is_last = shard.layers(-(-spec.layers // lanes)), shard.samples
         vocab, hidden, names = spec.vocab_size, spec.hidden_size, spec.names
         body = load.find(names.body, f"{names.embedding}.weight")
-        self.embed = table = Embedding(body / names.embedding, vocab, hidden)
         # Models for embeddings are published without a head. Their steps sample all the same.
         self.generates = spec.tied_embeddings or not all(map(load.weights.lacks, names.head))
-        if self.generates and not spec.tied_embeddings:
-            table = Embedding(load.find(names.head, "weight"), vocab, hidden)
-        self._unembed = Unembedding(load, table, vocab)
+        has_head = self.generates and not spec.tied_embeddings
+        if shard.embeds or (shard.samples and not has_head):
+            self.embed = table = Embedding(body / names.embedding, vocab, hidden)
+        if shard.samples:
+            if has_head:
+                table = Embedding(load.find(names.head, "weight"), vocab, hidden)
+            self._unembed = Unembedding(load, table, vocab)
         self._first_norm = Norm(body / names.embedding_norm, spec) if names.embedding_norm else None
         self._final_norm = Norm(body / names.final_norm, spec)
 
@@ -44,6 +48,8 @@ class Decoder:
         self._layers: list[tuple[Norm, Layer]] = []
         reported = time.monotonic()
         for index, rotations in enumerate(rotation_tables(spec, context, load.weights.device)):
+            if index // lanes not in tiers:
+                continue
             part = replace(body / f"{names.layers}.{index}", transposed=spec.transposed)
             norm = Norm(part / names.attention_norm, spec)
             self._layers.append((norm, Layer(part, spec, rotations, hidden, index)))
@@ -58,13 +64,15 @@ class Decoder:
         keep: Tensor | None,
         taps: Collection[int] = (),
         other_lanes: Sequence[Tokens] = (),
+        states: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """The final states of the tokens at `keep` (None: all), and the inputs of layers `taps`.
 
         cache: `[tiers, 2, blocks, kv_heads, block_size, head_dim]`. The layers of a tier are in
         one lane each, and so use other blocks: `other_lanes` has the same tokens with those.
+        A pipeline's stage starts from the `states` that the one before returned, for all tokens.
         """
-        x, residual, tapped = self._inputs(tokens), None, {}
+        x, residual, tapped = self._inputs(tokens) if states is None else states, None, {}
         places = product(cache, (tokens, *other_lanes))
         for index, ((norm, layer), (planes, tokens)) in enumerate(
             zip(self._layers, places, strict=False)
@@ -73,13 +81,15 @@ class Decoder:
             if index in taps:
                 tapped[index] = residual
             queries = layer.attention.store(x, tokens, planes)
-            kept = keep if index == len(self._layers) - 1 else None
+            kept = keep if self._is_last and index == len(self._layers) - 1 else None
             if kept is not None and not len(kept):
                 return x[:0], [tapped[tap] for tap in taps]
             x = layer.attention.attend(queries, tokens, planes)
             if kept is not None:
                 x, residual = x.index_select(0, kept), residual.index_select(0, kept)
             x, residual = layer.finish(x, residual)
+        if not self._is_last:
+            return x + residual, []
         return self._final_norm(x, residual)[0], [tapped[tap] for tap in taps]
 
     def unembed(self, states: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     # The control address of a worker to ask for a cached prefix, before computing the rest.
     prefix_from: str | None = None
     admitted: bool = False  # its request has been let in already, so a full queue takes it too
+    checksum: bool = False  # compare the KV that comes from `source` with what is there
 
 
 class Lend(Struct, frozen=True, tag=True):
@@ -117,6 +118,7 @@ class Ended(Struct, frozen=True, array_like=True):
     error: ErrorKind | None = None
     message: str = ""
     sent_tokens: int = 0  # of a `Lend`: the end of what is here
+    intact: bool | None = None  # whether the checksums matched, if any were compared
 
 
 class Report(Struct, tag=True):

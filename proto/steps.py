@@ -53,6 +53,7 @@ class StepPlan(Struct, tag=True):
     spans: list[Span] = []  # none: those of the last step again
     rows: list[NewRow] = []
     blocks: list[Patch] = []
+    newest: list[Patch] = []  # rows' last tokens, for the stages of a pipeline that do not sample
     drafts: list[Patch] = []  # the device ignores those that its tokens have overtaken
     copies: list[tuple[int, int]] = []  # from block, to block
 

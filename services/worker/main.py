@@ -67,6 +67,7 @@ def run_worker(
             address=address,
             pid=os.getpid(),
             tp=engine.tensor_parallel_size,
+            pp=engine.pipeline_parallel_size,
             protocol=PROTOCOL_VERSION,
             model=model,
             config_digest=checkpoint.config_digest,

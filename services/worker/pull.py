@@ -46,6 +46,7 @@ class Pull(ABC):
     def __init__(self, worker: "Worker", seq: Sequence, source: str, end: int) -> None:
         self._worker, self._seq, self.source, self._end = worker, seq, source, end
         self.begun = False
+        self.intact: bool | None = None  # whether all checksums so far have matched
 
     def begin(self) -> None:
         seq, worker, lanes = self._seq, self._worker, self._worker.lanes
@@ -83,7 +84,10 @@ class Pull(ABC):
     def note_arrival(self, arrived: Arrived) -> None:
         by_rank = self._arrivals[arrived.job - self._attempt]
         is_new, by_rank[arrived.rank] = arrived.rank not in by_rank, arrived.end
-        if self._is_complete():
+        self.intact = self.intact if arrived.intact is None else arrived.intact
+        if self.intact is False:
+            self._fail("its checksum does not match")
+        elif self._is_complete():
             self.give_up()
         elif is_new:
             self._fetch_if_expected()
@@ -181,6 +185,7 @@ class HandOver(Pull):
                 self.give_up()
 
     def _request(self, here: Destination) -> Generate:
+        here = replace(here, checksum=self._generate.checksum)
         return replace(self._generate, job=self._attempt, source=None, destination=here)
 
     def _is_complete(self) -> bool:

@@ -145,7 +145,7 @@ class Worker:
 
     def end(self, job: Job, error: ErrorKind | None = None, message: str = "") -> None:
         job.open.clear()
-        job.ending = Ended(job.id, error, message)
+        job.ending = Ended(job.id, error, message, intact=job.pull.intact if job.pull else None)
         if job.pull:
             job.pull.close()
         self._stop_closed_choices(job)

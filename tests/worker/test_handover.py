@@ -218,7 +218,7 @@ def test_a_source_that_is_not_there_costs_only_time(cluster):
 
 
 def test_another_models_worker_gets_no_kv(cluster):
-    there = Destination((Endpoint(address_of(cluster.decode), ((0, 2),)),), 0, "other", ())
+    there = Destination((Endpoint(address_of(cluster.decode), ()),), 0, "other", ())
     ended, _ = run_job(cluster.prefill, request(fresh(5)) | {"destination": there})
     assert ended.error == "invalid"
     assert "differ" in ended.message
