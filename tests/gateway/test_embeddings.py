@@ -8,9 +8,11 @@ import struct
 import openai
 import pytest
 import torch
+from transformers import AutoModel
 
 from tests.gateway.support import post, refusal, scripted_cluster
-from tests.support.checkpoints import BOS, CONTEXT
+from tests.support.checkpoints import BOS, CONTEXT, save_byte_tokenizer
+from tests.support.cluster import Cluster
 from tests.support.oracle import reference_model
 
 EMBEDDINGS = "/v1/embeddings"
@@ -47,6 +49,19 @@ def test_they_are_transformers_and_no_decode_worker_takes_part(tiny):
     after = counters()
     assert after["decode"] == before["decode"]
     assert after["prefill"][0] > before["prefill"][0]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_without_a_head_embeds_and_refuses_to_generate(tiny_model, tmp_path):
+    model, ids = AutoModel.from_pretrained(tiny_model), [BOS, *range(40, 80)]
+    model.save_pretrained(tmp_path)
+    save_byte_tokenizer(tmp_path)
+    with Cluster(tmp_path) as cluster:
+        cluster.add_worker("prefill", "--tensor-parallel-size", 2, "--max-num-batched-tokens", 32)
+        cluster.wait_ready()
+        assert "no output head" in refusal(cluster, prompt="Hi")["message"]
+        (item,) = cluster.openai.embeddings.create(model="", input=ids).data
+        assert item.embedding == expected_embedding(model, ids)
 
 
 def test_encodings_and_what_reaches_the_worker(scripted):

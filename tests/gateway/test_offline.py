@@ -123,7 +123,7 @@ def test_a_batch_file_with_bad_lines_is_mended_and_resumed(tiny_model, tmp_path,
         return status, [json.loads(row) for row in target.read_bytes().splitlines()]
 
     good = [line("a"), line("b", CHAT, messages=HELLO, stream=True)]
-    lines = [good[0], "", "{", line("a"), line("c", top_p=7), line("d", "/v1/embeddings"), good[1]]
+    lines = [good[0], "", "{", line("a"), line("c", top_p=7), line("d", "/v1/images"), good[1]]
     source.write_bytes(codecs.BOM_UTF8 + "\r\n".join(lines).encode() + b'\r\n"\xff"\r\n\r\n')
     status, rows = run()
     failures = {row["error"]["line"]: row["custom_id"] for row in rows if row["error"]}

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.support.checkpoints import SMOL_135M
+from tests.support.cluster import Cluster, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -62,13 +63,47 @@ def test_lm_eval_scores_as_with_transformers(smol_cluster, tmp_path):
     assert worst < 1e-3
 
 
-def test_schemathesis_finds_no_server_error(tiny, tmp_path):
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
-    checks += ",response_schema_conformance"
-    flags = ["--checks", checks, "--max-examples", 50, "--seed", 1, "--request-timeout", 120]
-    flags += ["--exclude-path-regex", "^/admin/workers/"]  # it would find real ids, and drain them
-    run("schemathesis", "run", f"{tiny.url}/openapi.json", *flags, folder=tmp_path)
-    assert "Traceback" not in tiny.gateway.log()
+def test_schemathesis_finds_no_server_error(tiny_model, tmp_path, monkeypatch):
+    def fuzz(*flags):
+        checks = "not_a_server_error,status_code_conformance,content_type_conformance"
+        checks += ",response_schema_conformance"
+        flags += ("--checks", checks, "--max-examples", 50, "--seed", 1, "--request-timeout", 120)
+        run("schemathesis", "run", f"{cluster.url}/openapi.json", *flags, folder=tmp_path)
+
+    if not shutil.which("schemathesis"):
+        pytest.skip("needs schemathesis on PATH")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # or the hub is asked for each made-up adapter
+    with Cluster(tiny_model) as cluster:
+        for role in ("prefill", "decode"):
+            cluster.add_worker(role, "--profile-dir", tmp_path)
+        cluster.wait_ready()
+        # Beside the list of workers it would find their ids, and drain them all too early.
+        fuzz("--exclude-path-regex", "^/admin/workers/")
+        fuzz("--include-path-regex", "^/admin/workers/")
+        real = cluster.workers()[0]["id"]
+        (tmp_path / "schemathesis.toml").write_text(f'[parameters]\nid = "{real}"')
+        fuzz("--include-path-regex", "/(role|start-profile|stop-profile)$")
+        fuzz("--include-path-regex", "/drain$")
+        wait_for(lambda: sum(row["state"] == "ready" for row in cluster.workers()) == 1)
+        assert not any("Traceback" in service.log() for service in cluster.services)
+
+
+def test_guidellm_gets_the_lengths_that_it_asks_for(smol_cluster, tmp_path):
+    flags = ["--backend", f"kind=openai_http,target={smol_cluster.url}"]
+    flags += ["--data", "kind=synthetic_text,prompt_tokens=32,output_tokens=16"]
+    flags += [
+        "--profile",
+        "kind=concurrent,streams=3",
+        "--constraint",
+        "kind=max_requests,count=12",
+    ]
+    flags += ["--output", "kind=json,path=report.json", "--disable-console-interactive"]
+    run("guidellm", "run", *flags, folder=tmp_path)
+    (benchmark,) = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
+    requests = benchmark["requests"]
+    assert not requests["errored"]
+    assert [each["output_tokens"] for each in requests["successful"]] == [16] * 12
+    assert all(each["time_to_first_token_ms"] for each in requests["successful"])
 
 
 LANGCHAIN = """

@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+import anthropic
 import openai
 import pytest
 from huggingface_hub import InferenceClient
@@ -75,10 +76,29 @@ def test_the_clients_parse_what_a_random_model_writes(tiny):
         (call,) = stream.get_final_completion().choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, Pet)
     grammar = {"type": "regex", "value": "[0-9]{4}"}
-    digits = InferenceClient(tiny.url).text_generation(
-        "Hi", grammar=grammar, return_full_text=False
-    )
+    generate = InferenceClient(tiny.url).text_generation
+    digits = generate("Hi", grammar=grammar, return_full_text=False)
     assert re.fullmatch("[0-9]{4}", digits)
+    *pieces, _eos = generate("Hi", grammar=grammar, stream=True)
+    assert "".join(pieces) == digits
+
+
+def test_anthropics_client_gets_a_forced_call_in_pieces(tiny):
+    tool = {
+        "name": "pet",
+        "input_schema": Pet.model_json_schema() | {"additionalProperties": False},
+    }
+    fields = {"model": "", "messages": HELLO, "max_tokens": 200, "extra_body": {"temperature": 0}}
+    fields |= {"tools": [tool], "tool_choice": {"type": "tool", "name": "pet"}}
+    with anthropic.Anthropic(base_url=tiny.url, api_key="unused", max_retries=0) as client:
+        whole = client.messages.create(**fields)
+        with client.messages.stream(**fields) as stream:
+            pieces = [event.partial_json for event in stream if event.type == "input_json"]
+            streamed = stream.get_final_message()
+    assert whole.stop_reason == streamed.stop_reason == "tool_use"
+    assert whole.content[0].input == streamed.content[0].input == json.loads("".join(pieces))
+    assert Pet(**whole.content[0].input)
+    assert len(pieces) > 1
 
 
 def test_tokens_are_allowed_and_banned(tiny):
