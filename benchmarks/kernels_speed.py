@@ -1,6 +1,6 @@
 """Each GPU kernel beside its limit, at Llama-3-8B's shape in bfloat16, on random numbers.
 
-    python -m benchmarks.kernels_speed [products] [attention] [sampling] [copies] [steps]
+    python -m benchmarks.kernels_speed [products quantized attention sampling copies steps]
 
 Everything is timed inside a CUDA graph, over more weights and KV than L2 holds. A limit is the
 bytes that must move over this card's measured read rate, or the operations over cuBLAS's measured
@@ -11,7 +11,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,8 @@ from torch import Tensor
 
 from baton.kernels.attention_plan import AttentionBatch, Scoring, Tiling
 from baton.kernels.backend import triton_kernels
+from baton.models.quantization.config import Scheme
+from baton.models.quantization.rounding import round_to
 from tests.kernels.support import make_batch, make_rows, make_samples
 
 LAYERS, HIDDEN, INNER, VOCAB = 32, 4096, 14336, 128256
@@ -29,6 +31,12 @@ WEIGHTS = {
     "out": (HIDDEN, HEADS * DIM),
     "gate_up": (2 * INNER, HIDDEN),
     "down": (HIDDEN, INNER),
+}
+SCHEMES = {
+    "4 bits": Scheme("int4", 1, 128),
+    "4 bits, act-order": Scheme("int4", 1, 128, act_order=True),
+    "int8": Scheme("int8", 1, 0),
+    "fp8": Scheme("float8", 1, 0),
 }
 POOL_BLOCKS = 2**17
 
@@ -119,6 +127,31 @@ class Bench:
                 )
                 limit = self.limit(weights[0].nbytes, 2 * rows * outputs * inputs)
                 yield Result(f"{name}, {rows} rows", own, limit, library)
+
+    def quantized(self) -> Iterator[Result]:
+        """A layer's four products, beside ours in bfloat16."""
+
+        def products(layer: dict[str, Any], x: dict[int, Tensor]) -> None:
+            for name, weight in layer.items():
+                if name == "gate_up":
+                    self.kernels.gated_linear(x[HIDDEN], weight)
+                else:
+                    self.kernels.linear(x[WEIGHTS[name][1]], weight, None)
+
+        size, plain = sum(rows * columns for rows, columns in WEIGHTS.values()), self.layers[:4]
+        for name, scheme in SCHEMES.items():
+            packed = [
+                {k: self.kernels.pack_weight(round_to(scheme, w)) for k, w in layer.items()}
+                for layer in plain
+            ]
+            for rows in (1, 16, 64, 256, 1024, 8192):
+                x = {inputs: randn(rows, inputs) for inputs in (HIDDEN, INNER)}
+                own, library = (
+                    time_calls([partial(products, layer, x) for layer in layers], 5)
+                    for layers in (packed, plain)
+                )
+                limit = self.limit(size * scheme.bits / 8, 2 * rows * size)
+                yield Result(f"a layer in {name}, {rows} rows", own, limit, library)
 
     def attention(self) -> Iterator[Result]:
         decoding = [
@@ -222,7 +255,7 @@ class Bench:
 
 
 def main(groups: Sequence[str]) -> None:
-    known = ("products", "attention", "sampling", "copies", "steps")
+    known = ("products", "quantized", "attention", "sampling", "copies", "steps")
     if not set(groups) <= set(known) or not torch.cuda.is_available():
         sys.exit(f"This needs a GPU, and takes any of: {', '.join(known)}")
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured

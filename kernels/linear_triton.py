@@ -50,8 +50,8 @@ def _quantized(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> T
     if len(x) > _MOST_FUSED_ROWS:
         expanded = expand(weight, x.dtype)
         return gated_linear(x, expanded) if gated else linear(x, expanded, bias)
-    most_rows = 128 if is_hopper(x.device) else 32  # as shared memory allows
-    tile = choose_tile(len(x), weight, 1 if x.is_cpu else processors(x.device), most_rows)
+    count = 4 if x.is_cpu else processors(x.device)  # for Triton's interpreter, any will do
+    tile = choose_tile(len(x), weight, count, is_hopper(x.device))
     return multiply_packed(x, weight, bias, gated, tile)
 
 

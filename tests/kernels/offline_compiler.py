@@ -16,6 +16,7 @@ from baton.kernels.attention_plan import Scoring, Tiling
 from baton.kernels.backend import triton_kernels
 from baton.kernels.experts import Experts
 from baton.kernels.lora import Stack, plan_tiles
+from baton.kernels.packed import Packed
 from baton.kernels.rope import HeadNorm
 from tests.kernels.support import make_batch, make_rows, make_samples
 
@@ -126,11 +127,30 @@ def adapt(kernels, tokens, rank=16, dtype=torch.bfloat16):
         kernels.add_adapters(y, x, stack, tiles, len(widths) == 2)
 
 
+def packed(kind, matrices, outputs, inputs, slab=128):
+    """Small slabs come with an order."""
+    words = (matrices, inputs // 128, outputs, 16 if kind == "int4" else 32)
+    shapes = (words, (matrices, inputs // slab, outputs), (matrices, inputs), (512,))
+    words, scales, order, arrivals = (empty(*shape, dtype=torch.int32) for shape in shapes)
+    order = order if slab < 128 else None
+    return Packed(words, scales, order, arrivals, kind, (matrices, outputs, inputs))
+
+
+def use_quantized(kernels, tokens):
+    x = empty(tokens, 4096)
+    kernels.linear(x, packed("int4", 1, 4096, 4096), None)
+    kernels.gated_linear(x, packed("float8", 1, 28672, 4096))
+    kernels.gated_linear(x, packed("int8", 1, 28672, 4096, slab=16))
+    weights = packed("int8", 128, 1536, 2048), packed("int4", 128, 2048, 768, slab=16)
+    kernels.mix_experts(empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, 8, True))
+
+
 def main(architecture):
     variants, kernels = compile_instead_of_launching(architecture), triton_kernels()
     for tokens in (16, 32, 64, 128, 256, 2048):
         step(kernels, tokens)
         mix(kernels, tokens)
+        use_quantized(kernels, tokens)
     mix(kernels, 16, torch.float32)
     for tokens in (16, 2048):
         adapt(kernels, tokens)
@@ -145,6 +165,7 @@ def main(architecture):
         step(kernels, tokens, skew=1)
         adapt(kernels, tokens)
         mix(kernels, tokens)
+        use_quantized(kernels, tokens)
     for key, kernel in variants.items():
         facts = {"name": kernel.name, "shared": kernel.metadata.shared, "late": key not in warmed}
         print(json.dumps(facts))
