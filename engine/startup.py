@@ -139,8 +139,8 @@ def _load_runner(
     real = config.load_format != "dummy"
     identity = {"dtype": rank.dtype_name, "kv_dtype": config.kv_cache_dtype}
 
-    if spec.has_long_rope(context):
-        identity["rope"] = "long"
+    if regime := spec.rope_regime(context):
+        identity["rope"] = regime
     if config.quantization:
         identity["quantization"] = config.quantization
 

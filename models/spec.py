@@ -74,13 +74,22 @@ class ModelSpec(Traits):
 
     @property
     def default_context(self) -> int:
-        """LongRoPE turns every position differently in a longer context, so that is asked for."""
-        long = (rope for rope in self.ropes.values() if rope["rope_type"] == "longrope")
-        return min([self.context, *(int(r["original_max_position_embeddings"]) for r in long)])
+        """LongRoPE and dynamic RoPE turn every position differently in a longer context, so that
+        is asked for."""
+        limits = [self.context]
+        for rope in self.ropes.values():
+            if rope["rope_type"] == "longrope":
+                limits.append(int(rope["original_max_position_embeddings"]))
+            elif rope["rope_type"] == "dynamic":
+                limits.append(self.config.max_position_embeddings)
+        return min(limits)
 
-    def has_long_rope(self, context: int) -> bool:
-        kinds = [rope["rope_type"] for rope in self.ropes.values()]
-        return "longrope" in kinds and context > self.default_context
+    def rope_regime(self, context: int) -> str:
+        """Workers share KV only within one regime."""
+        if context <= self.default_context:
+            return ""
+        is_dynamic = any(rope["rope_type"] == "dynamic" for rope in self.ropes.values())
+        return f"dynamic {context}" if is_dynamic else "long"
 
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
@@ -140,10 +149,14 @@ def _ropes(config: Any, traits: Traits) -> dict[str | None, dict[str, Any]]:
 def _context(config: Any, traits: Traits) -> int:
     if traits.positions == "alibi":
         return getattr(config, "seq_length", None) or _ALIBI_CONTEXT
-    # YaRN is switched on by adding it to a config, whose stated length then stays the old one.
-    yarns = (rope for rope in _ropes(config, traits).values() if rope["rope_type"] == "yarn")
-    stretched = ((r["factor"] or 1) * r["original_max_position_embeddings"] for r in yarns)
-    return int(max([config.max_position_embeddings, *stretched]))
+    lengths = [config.max_position_embeddings]
+    for rope in _ropes(config, traits).values():
+        # These are switched on by adding them to a config, whose stated length stays the old one.
+        if rope["rope_type"] == "yarn":
+            lengths.append((rope["factor"] or 1) * rope["original_max_position_embeddings"])
+        elif rope["rope_type"] == "dynamic":
+            lengths.append(rope["factor"] * config.max_position_embeddings)
+    return int(max(lengths))
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Each family against transformers in float32, on random weights."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from tests.engine.support import DEVICES, generate, make_engine, random_prompt, 
 from tests.models.support import (
     CONFIGS,
     LONG_ROPE,
+    assert_logprobs_match,
     assert_matches_transformers,
     config_of,
     edit_json,
@@ -126,13 +128,23 @@ def test_yarn_added_to_a_config_lengthens_its_context(copy_of):
     assert_matches_transformers(engine, model)
 
 
-def test_dynamic_rope_is_served_up_to_where_it_sets_in(copy_of):
+def test_dynamic_rope_scales_for_the_servers_context_and_that_is_in_the_fingerprint(copy_of):
     model = copy_of("mistral")
     scaling = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     edit_json(model / "config.json", rope_parameters=scaling, max_position_embeddings=104)
-    assert_matches_transformers(make_engine(model, **SMALL), model)
-    with pytest.raises(SetupError, match="beyond the model's limit of 104"):
-        make_engine(model, max_model_len=105)
+    engines = [make_engine(model, max_model_len=n, **SMALL) for n in (None, 99, 200, 300)]
+    assert engines[0].model.context == 104
+    assert_matches_transformers(engines[0], model)
+    fingerprints = [engine.model.fingerprint for engine in engines]
+    assert fingerprints[0] == fingerprints[1]
+    assert len(set(fingerprints)) == 3
+
+    prompt = random_prompt(199, 0)  # transformers scales for the length of the text
+    (answer,) = generate(engines[2], request(prompt, 1, logprobs=0, prompt_logprobs=0))
+    scores = answer.outputs[0].prompt_logprobs + answer.logprobs
+    assert_logprobs_match(model, prompt, answer.tokens, [score.value for score in scores])
+    with pytest.raises(SetupError, match="beyond the model's limit of 416"):
+        make_engine(model, max_model_len=417)
 
 
 def test_long_rope_has_one_regime_a_server_and_it_is_in_the_fingerprint(saved):
@@ -210,3 +222,17 @@ def test_specs_load_without_torch(saved):
     folders = [saved(case) for case in CONFIGS]
     printed = subprocess.check_output([sys.executable, "-c", code, *folders], text=True)
     assert printed.strip() == str([load_spec(folder).parameter_count for folder in folders])
+
+
+def test_shards_of_pytorch_model_bin_and_a_body_with_no_prefix(saved, copy_of):
+    model = copy_of("qwen3")
+    tensors = load_file(model / "model.safetensors")
+    (model / "model.safetensors").unlink()
+    files = {name.removeprefix("model."): f"part-{len(name) % 2}.bin" for name in tensors}
+    for file in set(files.values()):
+        torch.save({n: tensors[f"model.{n}"] for n in files if files[n] == file}, model / file)
+    (model / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert torch.equal(logprobs(model), logprobs(saved("qwen3")))
+    (model / "part-0.bin").write_bytes(b"version https://git-lfs")
+    with pytest.raises(SetupError, match="cannot read the weights"):
+        make_engine(model)
