@@ -1,4 +1,4 @@
-"""A real hand-over between two workers, compared with the receiver's own computation."""
+"""A real hand-over between two workers: checksummed, and compared with computing the prompt."""
 
 import asyncio
 import random
@@ -28,6 +28,7 @@ class _Trial(NamedTuple):
     # A source's first token is passed on while the transfer lasts. One that comes after the end of
     # that stage was drawn by the receiver, which had given up.
     gave_up: bool
+    intact: bool | None
 
 
 class _JobError(Exception):
@@ -51,6 +52,9 @@ async def check_pair(sender: Reached, receiver: Reached) -> Finding:
     # The route may be left from an earlier transfer, so it does not show that this one happened.
     routes = sender.link.status.load.kv_routes if sender.link.status else {}
     route = next((routes[each] for each in receiver.info.kv_addresses if each in routes), None)
+    damage = "The KV is damaged on its way. Try another --kv-connector on both, and report it."
+    if moved.intact is False:
+        return Finding(subject, "the checksums of the KV differ between the two", damage)
     if route is not None and route.error:
         remedy = (
             f"Let {sender.info.id} reach {', '.join(receiver.info.kv_addresses)}, "
@@ -61,11 +65,11 @@ async def check_pair(sender: Reached, receiver: Reached) -> Finding:
         remedy = f"Let {receiver.info.id} reach {sender.info.address}. Its log has the cause."
         return Finding(subject, "no KV arrived, and the receiver computed the prompt", remedy)
     text = f"{route.way}, {route.bytes_per_s / 1e6:,.0f} MB/s"
+    text += ", checksums match" if moved.intact else ", not checksummed"
     pairs = zip(moved.scores, computed.scores, strict=True)
     difference = max(abs(one - other) for one, other in pairs)
     if not difference <= TOLERANCE:
-        remedy = "The KV is damaged on its way. Start both with --kv-connector zmq, and report it."
-        return Finding(subject, f"{text}, but log-probabilities are {difference:.2f} off", remedy)
+        return Finding(subject, f"{text}, but log-probabilities are {difference:.2f} off", damage)
     return Finding(subject, f"{text}, log-probabilities within {difference:.4f}")
 
 
@@ -90,7 +94,8 @@ async def _run(link: WorkerLink, prompt: list[int], source: str | None) -> _Tria
     )
     messages: asyncio.Queue[Output | Ended] = asyncio.Queue()
     job, outputs = new_job_id(), list[Output]()
-    link.submit(Generate(job=job, prompt=prompt, params=params, source=source), messages.put_nowait)
+    request = Generate(job=job, prompt=prompt, params=params, source=source, checksum=True)
+    link.submit(request, messages.put_nowait)
     try:
         async with asyncio.timeout(JOB_SECONDS):
             while isinstance(message := await messages.get(), Output):
@@ -101,4 +106,4 @@ async def _run(link: WorkerLink, prompt: list[int], source: str | None) -> _Tria
     if message.error:
         raise _JobError(message.message)
     scores = [logprob.value for output in outputs for logprob in output.logprobs or ()]
-    return _Trial(scores, gave_up="transfer" in (outputs[0].stages or {}))
+    return _Trial(scores, "transfer" in (outputs[0].stages or {}), message.intact)

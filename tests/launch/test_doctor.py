@@ -16,6 +16,7 @@ from msgspec.structs import replace
 import baton as package
 from baton.doctor import transfer
 from baton.services.launcher.processes import free_port
+from tests.launch.bit_flipper import bit_flipper, free_ports
 from tests.support.cluster import Cluster, wait_for
 from tests.support.scripted import baton
 
@@ -69,7 +70,8 @@ def test_a_healthy_fleet(fleet):
     assert failures == []
     assert "ready at tcp://localhost:" in report
     way = "shm" if sys.platform == "linux" else "zmq"
-    assert len(re.findall(rf"-> \S+: {way} .* MB/s, log-probabilities within 0.000", report)) == 2
+    line = rf"-> \S+: {way} .* MB/s, checksums match, log-probabilities within 0.000"
+    assert len(re.findall(line, report)) == 2
     wait_for(lambda: all(row["kv_bytes_received"] and row["kv_routes"] for row in fleet.workers()))
     one, other = fleet.workers()
     assert (one["version"], one["fingerprint"]) == (package.__version__, other["fingerprint"])
@@ -98,6 +100,23 @@ def test_a_failed_trial_is_not_hidden_by_an_earlier_transfer(fleet, monkeypatch)
     # As other traffic would make it.
     monkeypatch.setattr(transfer, "_bytes_received", lambda _: time.monotonic_ns())
     assert ["no KV arrived" in failure for failure in doctor(fleet)[1]] == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
+def test_one_flipped_bit_is_caught_between_unlike_workers(deep_model):
+    flags = [*SHARED, "--kv-connector", "zmq"]
+    with Cluster(deep_model, SHARED) as cluster, bit_flipper(ports := free_ports(3)) as faulty:
+        cluster.add_worker("prefill", *flags, "--tensor-parallel-size", 2, "--block-size", 32)
+        behind_it = ["--port", ports[0], "--advertise-host", "127.0.0.2"]
+        cluster.add_worker("decode", *flags, "--pipeline-parallel-size", 2, *behind_it)
+        cluster.wait_ready()
+        report, failures = doctor(cluster)
+        assert (report.count("MB/s, checksums match"), failures) == (2, [])
+        faulty.set()
+        (failure,) = doctor(cluster)[1]
+        assert re.match(r"prefill-\w+ -> decode-\w+: the checksums of the KV differ", failure)
+        cluster.wait_idle()
 
 
 def test_a_missing_secret_file_is_not_made(tmp_path):

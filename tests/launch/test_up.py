@@ -198,3 +198,15 @@ def test_the_health_checks(tiny_cluster):
     assert sorted(probe(f"tcp://{ip}:{port}") for ip, port in listening(worker)) == [0, 1]
     assert probe(f"{tiny_cluster.url}/ready") == 0
     assert probe(f"http://127.0.0.1:{free_port()}/ready") == 1
+
+
+@pytest.mark.slow
+def test_each_role_gets_its_stages(tiny_model, tmp_path):
+    with Launcher(tmp_path, tiny_model, "--prefill-pp", 2, "--decode-tp", 2) as up:
+        url = up.wait_ready()
+        stream_chat(url, str(tiny_model))
+        sizes = {role: (row["pp"], row["tp"]) for role, row in workers(url).items()}
+        assert sizes == {"prefill": (2, 1), "decode": (1, 2)}
+        os.killpg(up.process.pid, signal.SIGINT)
+        assert up.wait_gone() == 0
+        assert "Traceback" not in up.log()
