@@ -28,6 +28,7 @@ def cluster(shared_cluster):
 async def stage(redis_url, monkeypatch):
     monkeypatch.setattr(link, "PING_SECONDS", 0.02)
     monkeypatch.setattr(router_module, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(router_module, "RESEND_SECONDS", 0.02)
     async with Stage(redis_url) as stage:
         await stage.start()
         yield stage
