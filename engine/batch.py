@@ -17,6 +17,8 @@ from baton.proto.steps import Span
 
 _ALIGNMENT = 4  # in entries: Triton compiles a kernel again for a pointer that is aligned less
 
+Table = list[tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -37,20 +39,29 @@ class Batcher:
         self._rank = rank
         self._tiling = Tiling.fit(len(heads.query), len(heads.kv), rank.processors)
         self._buffers: dict[int, Tensor] = {}
+        self._loaded: dict[int, tuple[tuple[Table, Table], Batch]] = {}  # what each buffer holds
 
     def load(self, spans: list[Span]) -> Batch:
-        table = np.array([(s.row, s.offset, s.count, s.context) for s in spans], np.int32)
-        layout = Spans(*table.T)
+        buckets, tokens = self._rank.graphs.buckets, sum(span.count for span in spans)
+        fits = buckets and tokens <= buckets[-1]
+        if not (fits and all(s.count <= MAX_RUN and not s.is_prompt for s in spans)):
+            return self._build(_layout(spans, 1), _samples(spans), None)
+        # Contexts are only bounds. Rounded up, they stay the same for many steps, as does the rest.
+        bucket = buckets[bisect_left(buckets, tokens)]
+        content = _layout(spans, self._tiling.min_split_tokens), _samples(spans)
+        if bucket not in self._loaded or self._loaded[bucket][0] != content:
+            self._loaded[bucket] = content, self._build(*content, bucket)
+        return self._loaded[bucket][1]
+
+    def _build(self, spans: Table, drawn: Table, bucket: int | None) -> Batch:
+        layout = Spans(*np.array(spans, np.int32).T)
         span, index = expand(layout.counts)
-        samples = np.array(_samples(spans), np.int32).reshape(-1, 5).T
+        samples = np.array(drawn, np.int32).reshape(-1, 5).T
         short, tall, merges = plan_work(layout, self._tiling)
         arrays = [layout.rows[span], layout.offsets[span] + index, *samples, short, tall, merges]
 
-        sizes, idle, buckets = [len(array) for array in arrays], 0, self._rank.graphs.buckets
-        bucket = None
-        fits = buckets and len(span) <= buckets[-1]
-        if fits and all(s.count <= MAX_RUN and not s.is_prompt for s in spans):
-            bucket = buckets[bisect_left(buckets, len(span))]
+        sizes, idle = [len(array) for array in arrays], 0
+        if bucket is not None:
             sizes = [*[bucket] * 7, self._tiling.most_short_items(bucket), 0, bucket]
             idle = self._rank.table.idle_row
         fills = [idle, 0, 0, idle, 0, 0, 0, 0, 0, 0]
@@ -97,9 +108,13 @@ class Batcher:
         return [buffer[section].view(shape) for section, shape in sections]
 
 
-def _samples(spans: list[Span]) -> list[tuple[int, int, int, int, int]]:
+def _layout(spans: list[Span], unit: int) -> Table:
+    return [(s.row, s.offset, s.count, -(-s.context // unit) * unit) for s in spans]
+
+
+def _samples(spans: list[Span]) -> Table:
     """For each sample: the token it follows, then the fields of `Samples`."""
-    samples, end = [], 0
+    samples, end = Table(), 0
     for span in spans:
         end += span.count
         run = 1 + span.drafts

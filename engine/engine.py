@@ -97,7 +97,7 @@ class Engine:
             hash_root=chain_root(self.model.fingerprint, params.scope),
             steered=needs_guide(params) or needs_processing(params),
             turn=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
-            hands_over=request.destination is not None,
+            hands_over=request.hands_over,
         )
         if seq.limit > context:
             raise ValueError(f"the maximum context length is {context} tokens, not {seq.limit}")
@@ -142,6 +142,11 @@ class Engine:
             self.failures[seq.job] = why
             self.roster.finish(seq)
         return self.scheduler.commit(step, result)
+
+    def anticipate(self) -> None:
+        """An idle worker prepares the first step of the sequence that it is receiving."""
+        if span := self.scheduler.first_span():
+            self.model.runner.prepare([span])
 
     def move_blocks(self) -> None:
         """Call this before the ranks are told anything else about blocks."""

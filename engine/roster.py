@@ -18,7 +18,7 @@ from itertools import chain
 from operator import attrgetter
 
 from baton.engine.block_pool import BlockPool
-from baton.engine.lanes import Lanes, Prefix
+from baton.engine.lanes import Blocks, Lanes, Prefix
 from baton.engine.sequence import Sequence
 
 # So that the wait for other workers can never take all the memory from the work that is here.
@@ -49,6 +49,10 @@ class Roster:
     def queued(self) -> int:
         return len(self.to_receive) + len(self.receiving) + len(self.waiting)
 
+    @property
+    def next_row(self) -> int:
+        return self._free_rows[-1]
+
     def add(self, seq: Sequence) -> None:
         insort(self._queue_of(seq), seq, key=_turn)
         self.changed = True
@@ -66,12 +70,15 @@ class Roster:
         if not seq.fed:
             self._strip(seq)
 
-    def fork(self, seq: Sequence, next_tokens: dict[int, int]) -> None:
+    def fork(self, seq: Sequence, next_tokens: dict[int, int], ends: bool = False) -> None:
         """Queues a sequence for each choice, sharing the KV that `seq` has so far."""
-        for choice, token in next_tokens.items():
+        for count, (choice, token) in enumerate(next_tokens.items(), 1):
             fork = seq.fork(choice, token)
             fork.stages, seq.stages = seq.stages, {}
-            fork.blocks = self.lanes.share(seq.blocks, seq.computed)
+            if ends and count == len(next_tokens):  # quicker than to hold and release each block
+                fork.blocks, seq.blocks = self.lanes.keep(seq.blocks, seq.computed), Blocks()
+            else:
+                fork.blocks = self.lanes.share(seq.blocks, seq.computed)
             self.add(fork)
 
     def stop_receiving(
@@ -84,7 +91,7 @@ class Roster:
         seq.computed = arrived
         seq.end_stage("transfer")
         if next_tokens is not None:  # the forks publish the blocks, once they run
-            self.fork(seq, next_tokens)
+            self.fork(seq, next_tokens, ends=True)
             self.finish(seq)
             return
         self.publish(seq, arrived)

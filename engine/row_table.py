@@ -1,5 +1,7 @@
 """The running sequences' state on the device, which changes by one upload a step."""
 
+import struct
+
 import numpy as np
 import torch
 
@@ -11,6 +13,8 @@ from baton.proto.steps import NewRow, Patch, StepPlan
 
 _FLOAT_PARAMS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _FLOATS = {"temperature", "bias_values", *_FLOAT_PARAMS}
+_SCALARS = Rows._fields[: Rows._fields.index("bias_ids")]
+_SCALAR_FORMAT = "".join("f" if name in _FLOATS else "i" for name in _SCALARS)
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow
 
 
@@ -80,8 +84,8 @@ class RowTable:
     def _new_row(self, new: NewRow) -> list[Ints]:
         params = new.params
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
-        seed_low, seed_high = np.array([params.seed], "<i8").view("<i4")
-        fields: dict[str, object] = {
+        seed_low, seed_high = struct.unpack("<ii", struct.pack("<q", params.seed))
+        scalars: dict[str, float] = {
             "length": new.length,
             "limit": new.limit,
             "prompt_length": new.prompt_length,
@@ -92,12 +96,19 @@ class RowTable:
             "top_k": params.top_k if params.top_k < self._vocab_size else 0,
             **{name: getattr(params, name) for name in _FLOAT_PARAMS},
             "num_biases": len(params.logit_bias),
-            "bias_ids": list(params.logit_bias),
-            "bias_values": list(params.logit_bias.values()),
-            "stop_ids": new.stop_ids + (-1,) * (STOP_IDS_WIDTH - len(new.stop_ids)),
         }
-        tokens = self._write(new.row, "tokens", new.tokens, new.length - len(new.tokens))
-        return [tokens, *(self._write(new.row, name, value) for name, value in fields.items())]
+        # All in one write, because a request's first step waits for this.
+        packed = struct.pack(_SCALAR_FORMAT, *(scalars[name] for name in _SCALARS))
+        stop_ids = new.stop_ids + (-1,) * (STOP_IDS_WIDTH - len(new.stop_ids))
+        writes = [
+            self._write(new.row, _SCALARS[0], np.frombuffer(packed, np.int32)),
+            self._write(new.row, "tokens", new.tokens, new.length - len(new.tokens)),
+            self._write(new.row, "stop_ids", stop_ids),
+        ]
+        if biases := params.logit_bias:
+            writes.append(self._write(new.row, "bias_ids", list(biases)))
+            writes.append(self._write(new.row, "bias_values", list(biases.values())))
+        return writes
 
     def _write(self, row: int, name: str, value: object, start: int = 0) -> Ints:
         """`[2, values]`: indices into the flattened table, and the bits to put there."""

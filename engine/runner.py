@@ -35,6 +35,12 @@ class Runner:
         self.host_cache.move(moves)
 
     @torch.inference_mode()
+    def prepare(self, spans: list[Span]) -> None:
+        """Makes a step with these spans quicker to launch. It ends a run of steps."""
+        if self.rank.graphs.buckets:
+            self._batcher.load(spans)
+
+    @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:
         """If a span is steered, the step stops short of sampling, and `steer` must come next."""
         pending = self._pending = PendingStep(self.rank.device)

@@ -94,6 +94,13 @@ class Scheduler:
         self.generated_tokens += sum(len(output.tokens) for output in outputs)
         return outputs
 
+    def first_span(self) -> Span | None:
+        """That of the next step, if nothing runs until a hand-over ends."""
+        roster = self.roster
+        if roster.running or self._in_flight or not (seq := next(iter(roster.receiving), None)):
+            return None
+        return Span(roster.next_row, -1, 1, len(seq.tokens) + 1, (seq.choice,))
+
     def _extend(
         self, seq: Sequence, span: Span, result: StepResult, first: int, outputs: list[Output]
     ) -> bool:

@@ -31,6 +31,7 @@ from baton.models.parallel import Shard
 from baton.models.quantization.config import read_quantization
 from baton.models.spec import ModelSpec, load_spec, read_config
 from baton.models.weights import RandomWeights, StoredWeights
+from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.errors import SetupError
 from baton.proto.hashing import tagged_digest
 from baton.proto.sampling import MAX_CHOICES, SamplingParams
@@ -138,6 +139,7 @@ def _load_runner(
 ) -> tuple[Runner, str]:
     real = config.load_format != "dummy"
     identity = {"dtype": rank.dtype_name, "kv_dtype": config.kv_cache_dtype}
+    identity["protocol"] = str(PROTOCOL_VERSION)
 
     if regime := spec.rope_regime(context):
         identity["rope"] = regime

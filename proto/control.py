@@ -37,8 +37,15 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     destination: Destination | None = None
     # The control address of a worker to ask for a cached prefix, before computing the rest.
     prefix_from: str | None = None
+    # The id of a job with the same tokens that the gateway has sent straight to the source. That
+    # job names itself here. It says nothing, and ends when this one's fetch takes its work over.
+    head_start: int | None = None
     admitted: bool = False  # its request has been let in already, so a full queue takes it too
     checksum: bool = False  # compare the KV that comes from `source` with what is there
+
+    @property
+    def hands_over(self) -> bool:
+        return self.destination is not None or self.head_start == self.job
 
 
 class Lend(Struct, frozen=True, tag=True):

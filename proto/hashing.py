@@ -2,10 +2,13 @@
 
 import struct
 from collections.abc import Sequence
-from hashlib import sha256
+from hashlib import blake2b, sha256
 
 HASH_TOKENS = 16
 HASH_BYTES = 16
+
+_RUN = struct.Struct(f"{4 * HASH_TOKENS}s")
+_EMPTY = blake2b(digest_size=HASH_BYTES)  # copying one is quicker than making one
 
 
 def tagged_digest(**fields: str) -> bytes:
@@ -24,8 +27,10 @@ def chain_root(fingerprint: str, scope: str = "") -> bytes:
 
 def chain_hashes(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
     """One hash for each full run of `HASH_TOKENS` tokens, covering `parent` and all before it."""
-    data, size = struct.pack(f"<{len(tokens)}i", *tokens), 4 * HASH_TOKENS
-    return [
-        parent := sha256(parent + data[end - size : end]).digest()[:HASH_BYTES]
-        for end in range(size, len(data) + 1, size)
-    ]
+    data = struct.Struct(f"<{len(tokens)}i").pack(*tokens)
+    hashes = []
+    for (run,) in _RUN.iter_unpack(data[: len(data) - len(data) % _RUN.size]):
+        digest = _EMPTY.copy()
+        digest.update(parent + run)
+        hashes.append(parent := digest.digest())
+    return hashes

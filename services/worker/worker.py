@@ -1,6 +1,7 @@
 """The engine's thread: it takes jobs and news from one queue, and advances the engine."""
 
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from baton.engine.engine import Engine
 from baton.engine.guidance.guide import Guide
 from baton.engine.guidance.guides import Guides, needs_guide
+from baton.engine.lanes import Blocks
 from baton.engine.rate import Rate
 from baton.engine.sequence import Sequence
 from baton.proto.control import (
@@ -28,6 +30,7 @@ from baton.proto.control import (
 )
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
 from baton.services.worker.control import ToEngine
+from baton.services.worker.head_start import HeadStart
 from baton.services.worker.health import Health
 from baton.services.worker.network import Network
 from baton.services.worker.pacing import Pacer
@@ -59,6 +62,13 @@ class Job:
     push: Push | None = None
     ending: Ended | None = None  # said when its KV is no longer being sent
     goes_on: bool = False  # at its destination, beyond the end of this worker's context
+    head_start: HeadStart | None = None  # until it has a push
+
+    def send(self, blocks: Blocks, end: int) -> None:
+        if self.push:
+            self.push.send(blocks, end)
+        elif self.head_start:
+            self.head_start.keep(blocks, end)
 
 
 class Worker:
@@ -89,6 +99,7 @@ class Worker:
         self._compiling, self._pacer = 0, Pacer()
         self._profiler = profiler
         self._jobs: dict[int, Job] = {}
+        self._overtaken: deque[int] = deque(maxlen=64)  # head starts whose fetches came first
         self._arrivals: dict[int, float] = {}
         self._report, self._unblocked = Report(), time.monotonic()
         self._bytes_received = self._dropped_frames = 0
@@ -109,8 +120,8 @@ class Worker:
             pause = self._pacer.pause
             outputs = self.engine.advance(launch=not pause)
             for seq in self.engine.roster.running:
-                if seq.hands_over and (push := self._jobs[seq.job].push):
-                    push.send(seq.blocks, seq.computed + seq.fed)
+                if seq.hands_over:
+                    self._jobs[seq.job].send(seq.blocks, seq.computed + seq.fed)
             self.emit(outputs or [])
             while self.engine.failures:
                 failed, why = self.engine.failures.popitem()
@@ -120,6 +131,7 @@ class Worker:
             if outputs is None or time.monotonic() - self._health.updated > _TICK_SECONDS:
                 self._tick()
             if outputs is None:
+                self.engine.anticipate()
                 self._wait(pause or _IDLE_SECONDS)
             elif outputs and self.pulls:
                 self._pace()
@@ -131,6 +143,9 @@ class Worker:
     def emit(self, outputs: list[Output]) -> None:
         for output in outputs:
             if (job := self._jobs.get(output.job)) is None:
+                continue
+            if job.head_start:
+                job.head_start.outputs.append(output)
                 continue
             if output.choice not in job.open:  # cancelled before it had a sequence of its own
                 self._stop_closed_choices(job)
@@ -148,6 +163,8 @@ class Worker:
         job.ending = Ended(job.id, error, message, intact=job.pull.intact if job.pull else None)
         if job.pull:
             job.pull.close()
+        if job.head_start:
+            job.head_start.release()
         self._stop_closed_choices(job)
         self._retire(job)
 
@@ -207,6 +224,8 @@ class Worker:
         return Ended(request.job, message=path)
 
     def _accept(self, request: Generate, arrived: float) -> None:
+        if self._settle_head_start(request):
+            return
         # A stream that has begun is never refused: it is only going on from another worker.
         refusable = not (request.admitted or request.output)
         if refusable and self.engine.roster.queued + self._compiling >= self._max_waiting:
@@ -214,14 +233,16 @@ class Worker:
             return
         job = Job(request.job, set(request.choices))
         room = self.engine.model.context - len(request.prompt)
-        if request.destination and len(request.output) < room < request.params.max_tokens:
+        if request.hands_over and len(request.output) < room < request.params.max_tokens:
             job.goes_on = True  # only one token is drawn here
             request = replace(request, params=replace(request.params, max_tokens=room))
         seq = self.engine.sequence_for(request)
         seq.stage_start = arrived
         if request.destination:
             job.push = Push(self, job.id, request.destination, len(seq.tokens))
-        if request.source and not request.destination:
+        elif request.hands_over:
+            job.head_start = HeadStart(self.lanes, seq)
+        if request.source and not request.hands_over:
             seq.source = job.pull = HandOver(self, job, seq, request)
         elif request.prefix_from and not seq.scores_prompt:
             seq.source = job.pull = Borrow(self, seq, request.prefix_from)
@@ -232,6 +253,27 @@ class Worker:
             future.add_done_callback(lambda guide: self.inbox.put(Compiled(seq, guide)))
         else:
             self.engine.roster.add(seq)
+
+    def _settle_head_start(self, request: Generate) -> bool:
+        """Whether that leaves nothing to do for the request."""
+        if request.head_start is None or not request.hands_over:
+            return False
+        if request.destination is None:
+            if overtaken := request.job in self._overtaken:
+                self._report.ended.append(Ended(request.job))
+            return overtaken
+        job, tokens = self._jobs.get(request.head_start), request.prompt + request.output
+        if not (job and (start := job.head_start) and start.seq.tokens[: len(tokens)] == tokens):
+            self._overtaken.append(request.head_start)
+            return False
+        job.push = Push(self, request.job, request.destination, len(tokens))
+        self._report.ended.append(Ended(self._jobs.pop(job.id).id))
+        self._jobs[request.job], job.head_start = job, None
+        job.id = start.seq.job = request.job
+        job.push.send(start.blocks, start.end)
+        start.release()
+        self.emit([replace(output, job=job.id) for output in start.outputs])
+        return True
 
     def _note_compiled(self, compiled: Compiled) -> None:
         self._compiling -= 1
@@ -281,6 +323,9 @@ class Worker:
         for pull in list(self.pulls.values()):
             if self.inbox.empty():  # what it waits for may have come during a long step
                 pull.check_deadline()
+        for job in list(self._jobs.values()):
+            if job.head_start and job.head_start.overdue and self.inbox.empty():
+                self.end(job, "lost", "nobody fetched it")
         self._pass_on_if_blocked()
         if changes := self.engine.pool.take_changes():
             self.network.publish(changes)
