@@ -1,0 +1,71 @@
+"""A source that begins a prompt before the fetch for it comes."""
+
+import asyncio
+
+import pytest
+
+from baton.proto.control import Generate
+from baton.services.link import new_job_id
+from tests.engine.support import random_prompt, request
+from tests.support.checkpoints import save_tiny_llama
+from tests.support.oracle import greedy_tokens
+from tests.worker.support import Client, complete, growth, pair
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    model = save_tiny_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=2048)
+    with pair(model, both_get=("--speculate", "off", "--no-enable-prefix-caching")) as cluster:
+        yield cluster
+
+
+def begin(source, fields, job):
+    endings = []
+    source.link.submit(Generate(job=job, head_start=job, **fields), endings.append)
+    return endings
+
+
+def test_a_long_prompt_is_computed_once(cluster):
+    prompt = random_prompt(1200, 0)
+    with growth(cluster, cluster.prefill) as there, growth(cluster, cluster.decode) as here:
+        choices = complete(cluster, prompt, 6, n=2)["choices"]
+    assert [each["token_ids"] for each in choices] == [greedy_tokens(cluster.model, prompt, 6)] * 2
+    assert (there["prefill_tokens"], here["prefill_tokens"]) == (1200, 0)
+
+
+@pytest.mark.parametrize("fetch_comes_first", [False, True])
+def test_the_fetch_may_come_after_all_is_computed_or_first(cluster, fetch_comes_first):
+    prompt, job = random_prompt(600, 1), new_job_id()
+    fields = request(prompt, 6)
+
+    async def scenario():
+        async with (
+            Client(cluster.prefill) as source,
+            Client(cluster.decode, cluster.prefill) as own,
+        ):
+            await source.until(lambda load: True)
+            before = source.link.status.load.prefill_tokens
+            if not fetch_comes_first:
+                endings = begin(source, fields, job)
+                await source.until(lambda load: load.prefill_tokens == before + len(prompt))
+            own.submit(fields | {"head_start": job})
+            await own.result()
+            if fetch_comes_first:
+                endings = begin(source, fields, job)
+            await source.until(lambda load: endings)
+            assert [ending.error for ending in endings] == [None]
+            return own.tokens
+
+    with growth(cluster, cluster.prefill) as there, growth(cluster, cluster.decode) as here:
+        assert asyncio.run(scenario()) == greedy_tokens(cluster.model, prompt, 6)
+    assert (there["prefill_tokens"], here["prefill_tokens"]) == (len(prompt), 0)
+
+
+def test_what_nobody_fetches_is_let_go(cluster):
+    async def scenario():
+        async with Client(cluster.prefill) as source:
+            endings = begin(source, request(random_prompt(100, 2)), new_job_id())
+            await source.until(lambda load: endings and not load.blocks_held)
+            return endings
+
+    assert [ending.message for ending in asyncio.run(scenario())] == ["nobody fetched it"]
