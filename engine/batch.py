@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.engine.adapter_tiles import AdapterTiles
 from baton.engine.rank import Rank
 from baton.kernels.attention_plan import AttentionBatch, Ints, Spans, Tiling, expand, plan_work
 from baton.kernels.cache import staged, upload
@@ -29,6 +30,7 @@ class Batch:
     keep: Tensor  # for each sample, the token whose logits it draws from
     samples: Samples
     work: tuple[Tensor, Tensor, Tensor]
+    adapters: Tensor | None
 
 
 class Batcher:
@@ -39,21 +41,23 @@ class Batcher:
         self._rank = rank
         self._tiling = Tiling.fit(len(heads.query), len(heads.kv), rank.processors)
         self._buffers: dict[int, Tensor] = {}
-        self._loaded: dict[int, tuple[tuple[Table, Table], Batch]] = {}  # what each buffer holds
+        self._loaded: dict[int, tuple[object, Batch]] = {}  # what each buffer holds
+        self._adapters = rank.adapters and AdapterTiles(rank.adapters.slots, rank.device)
 
     def load(self, spans: list[Span]) -> Batch:
         buckets, tokens = self._rank.graphs.buckets, sum(span.count for span in spans)
+        slots = [span.adapter for span in spans] if self._adapters else []
         fits = buckets and tokens <= buckets[-1]
         if not (fits and all(s.count <= MAX_RUN and not s.is_prompt for s in spans)):
-            return self._build(_layout(spans, 1), _samples(spans), None)
+            return self._build(_layout(spans, 1), _samples(spans), slots, None)
         # Contexts are only bounds. Rounded up, they stay the same for many steps, as does the rest.
         bucket = buckets[bisect_left(buckets, tokens)]
-        content = _layout(spans, self._tiling.min_split_tokens), _samples(spans)
+        content = _layout(spans, self._tiling.min_split_tokens), _samples(spans), slots
         if bucket not in self._loaded or self._loaded[bucket][0] != content:
             self._loaded[bucket] = content, self._build(*content, bucket)
         return self._loaded[bucket][1]
 
-    def _build(self, spans: Table, drawn: Table, bucket: int | None) -> Batch:
+    def _build(self, spans: Table, drawn: Table, slots: list[int], bucket: int | None) -> Batch:
         layout = Spans(*np.array(spans, np.int32).T)
         span, index = expand(layout.counts)
         samples = np.array(drawn, np.int32).reshape(-1, 5).T
@@ -67,14 +71,15 @@ class Batcher:
         fills = [idle, 0, 0, idle, 0, 0, 0, 0, 0, 0]
         token_rows, offsets, keep, *rest = self._upload(arrays, sizes, fills, bucket)
         work = (rest[4], rest[5], rest[6])
-        return Batch(bucket, layout, token_rows, offsets, keep, Samples(*rest[:4]), work)
+        adapters = self._adapters.load(slots, layout.counts, bucket) if self._adapters else None
+        return Batch(bucket, layout, token_rows, offsets, keep, Samples(*rest[:4]), work, adapters)
 
     def tokens(self, batch: Batch, lane: int = 0) -> Tokens:
         """Looks the batch's tokens up in the rows, on the device."""
         ids, positions, slots = self.look_up(batch, batch.offsets, lane)
         table = self._rank.table.lanes[lane].block_table
         attention = AttentionBatch(batch.spans, self._tiling, table, positions, *batch.work)
-        return Tokens(ids, positions, slots, attention)
+        return Tokens(ids, positions, slots, attention, batch.adapters)
 
     def look_up(
         self, batch: Batch, offsets: Tensor, lane: int = 0

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from typing import Protocol
 
+from baton.engine.adapter_cache import AdapterCache
 from baton.engine.block_pool import BlockPool
 from baton.engine.config import EngineConfig
 from baton.engine.guidance.guides import needs_guide
@@ -53,7 +54,9 @@ class Engine:
         self.pool = BlockPool(
             blocks, config.block_size, config.enable_prefix_caching, model.runner.host_cache.blocks
         )
-        self.roster = Roster(self.pool, model.rows, model.runner.rank.windows)
+        self.roster = Roster(self.pool, model.rows, model.runner.rank.windows, config.max_loras)
+        store = model.runner.rank.adapters
+        self.adapters = AdapterCache(store.read, store.slots) if store else None
         proposer: Proposer = model.runner.drafter
         if config.speculate in ("auto", "ngram") and not config.draft_model:
             proposer = NgramProposer(config.draft_tokens)
@@ -64,7 +67,7 @@ class Engine:
         self.failures: dict[int, str] = {}
 
     def sequence_for(self, request: Generate) -> Sequence:
-        """Raises ValueError if this model cannot serve it. The caller adds the guide it needs."""
+        """Raises ValueError if this model cannot serve it. The caller adds guide and adapter."""
         params, spec, context = request.params, self.model.spec, self.model.context
         tokens = [*request.prompt, *request.output]
         stop_ids = tuple({*params.stop_token_ids, *(() if params.ignore_eos else spec.eos_ids)})
@@ -83,6 +86,8 @@ class Engine:
             raise ValueError("the output is already max_tokens long")
         if len(set(request.choices)) < len(request.choices):
             raise ValueError("a choice is named twice")
+        if params.adapter and not self.adapters:
+            raise ValueError("this worker was started without --enable-lora")
         for processor in params.processors:
             if processor.name not in installed():
                 raise ValueError(f"no logits processor {processor.name!r} is installed")

@@ -31,14 +31,15 @@ class Graphs:
         Recording runs the function twice, so a bucket's first batch must be all padding. A result
         lasts until a stage that was recorded earlier runs.
         """
-        recorded: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        recorded: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
         def run(batch: "Batch", *tensors: Tensor) -> Tensor:
             if batch.bucket is None:
                 return function(batch, *tensors)
-            if batch.bucket not in recorded:
-                recorded[batch.bucket] = self._record(lambda: function(batch, *tensors))
-            graph, result = recorded[batch.bucket]
+            # A batch without adapters has graphs of its own, and so pays nothing for them.
+            if (kind := (batch.bucket, batch.adapters is None)) not in recorded:
+                recorded[kind] = self._record(lambda: function(batch, *tensors))
+            graph, result = recorded[kind]
             graph.replay()
             return result
 

@@ -8,6 +8,7 @@ from baton.engine.graphs import Graphs
 from baton.engine.row_table import RowTable
 from baton.kernels.backend import Kernels
 from baton.kernels.cache import Cache, Group
+from baton.models.lora import AdapterStore
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
 from baton.proto.kv import GroupLayout
@@ -24,6 +25,7 @@ class Rank:
     table: RowTable
     block_size: int
     windows: tuple[int, ...] = (0,)  # by lane
+    adapters: AdapterStore | None = None
     graphs: Graphs = field(default_factory=Graphs)
     cache: Cache = field(init=False)  # made when the models have said what groups they need
 
@@ -54,6 +56,6 @@ class Rank:
         heads = self.shard.heads(spec.heads, spec.kv_heads).kv
         return Group(layout, heads, self.shard.layers(tiers))
 
-    def idle_decodes(self, count: int) -> list[Span]:
+    def idle_decodes(self, count: int, adapter: int = 0) -> list[Span]:
         """Spans that cost what real ones with no context do, and change nothing."""
-        return [Span(self.table.idle_row, 0, 1, 1, (0,))] * count
+        return [Span(self.table.idle_row, 0, 1, 1, (0,), adapter=adapter)] * count

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
 
+from baton.engine.adapter_slots import AdapterSlots
 from baton.engine.block_pool import BlockPool
 from baton.engine.lanes import Blocks, Lanes, Prefix
 from baton.engine.sequence import Sequence
@@ -30,8 +31,11 @@ _turn = attrgetter("turn")
 
 
 class Roster:
-    def __init__(self, pool: BlockPool, rows: int, windows: tuple[int, ...] = (0,)) -> None:
+    def __init__(
+        self, pool: BlockPool, rows: int, windows: tuple[int, ...] = (0,), adapters: int = 0
+    ) -> None:
         self.pool, self.lanes, self._rows = pool, Lanes(pool, windows), rows
+        self.slots = AdapterSlots(adapters)
         # The two queues are in the order of turns.
         self.to_receive: deque[Sequence] = deque()
         self.receiving: dict[Sequence, None] = {}
@@ -143,8 +147,7 @@ class Roster:
         self._stuck = None
         if self.waiting:
             self._reserve(before=self.waiting[0].turn)
-        while self.waiting:
-            seq = self.waiting[0]
+        for seq in self.slots.startable(self.waiting, self.running):
             if not self._free_rows:
                 self._stuck = self._stuck or seq
                 break
@@ -160,11 +163,13 @@ class Roster:
                 return admitted, copies
             if not seq.started:
                 seq.end_stage("queue")
+            self.waiting.remove(seq)
             if seq.source:
-                self.receiving[self.waiting.popleft()] = None
+                self.receiving[seq] = None
                 seq.source.begin()
                 continue
-            self.running[self.waiting.popleft()] = None
+            self.running[seq] = None
+            self.slots.seat(seq)
             seq.row, seq.blocks.mapped, seq.draft_lag = self._free_rows.pop(), 0, 1
             seq.prefill_end = 0 if _only_decodes(seq) else len(seq.tokens)
             tokens -= len(seq.tokens) - seq.computed

@@ -46,6 +46,8 @@ class Runner:
         pending = self._pending = PendingStep(self.rank.device)
         if plan.spans:
             self.rank.table.apply(plan)
+            if self.rank.adapters:
+                self.rank.adapters.install(plan.installs)
             self._copy_blocks(plan.copies)
             self._spans, self._batch = plan.spans, self._batcher.load(plan.spans)
         spans, batch = self._spans, self._batch

@@ -147,7 +147,9 @@ class Scheduler:
         seqs = [*decodes, *prompts]
         spans = [*(self._decode_span(seq, offers.get(seq)) for seq in decodes), *prompts.values()]
         plan = StepPlan(spans=spans, copies=copies, rows=[_new_row(seq) for seq in admitted])
+        plan.installs = self.roster.slots.take_installs()
         for seq, span in zip(seqs, spans, strict=True):
+            span.adapter = seq.adapter_slot
             if (first := seq.blocks.mapped) < seq.blocks.length:
                 lanes = enumerate(seq.blocks.lanes)
                 plan.blocks += [Patch(span.row, first, lane[first:], at) for at, lane in lanes]

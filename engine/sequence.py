@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from baton.engine.adapter_cache import HeldAdapter
 from baton.engine.guidance.guide import Guide
 from baton.engine.lanes import Blocks
 from baton.proto.control import FinishReason, Output, Stage
@@ -39,6 +40,7 @@ class Sequence:
     hands_over: bool = False  # it ends here after one token, and goes on elsewhere
     steered: bool = False
     guide: Guide | None = None
+    adapter: HeldAdapter | None = None
     # Sequences start in the order of their turns: the time of arrival, shifted by the priority.
     turn: float = 0
 
@@ -50,6 +52,7 @@ class Sequence:
 
     # While it runs. The host is ahead of the results, so it has only bounds on the device's state.
     row: int | None = None
+    adapter_slot: int = 0
     prefill_end: int = 0  # tokens before this are fed as a prompt
     fed: int = 0  # tokens in steps that have not been read, drafts included
     draws: int = 0  # such steps that add at least one token
@@ -132,6 +135,7 @@ class Sequence:
             hash_root=self.hash_root,
             steered=self.steered,
             guide=self.guide and self.guide.copy(),
+            adapter=self.adapter,
             turn=self.turn,
             shared_notes=self.shared_notes,
             hashes=self.hashes.copy(),

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 
@@ -27,6 +28,7 @@ from baton.kernels.cache import Cache
 from baton.models.decoder import Decoder
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.models.layers import Loader
+from baton.models.lora import AdapterStore
 from baton.models.parallel import Shard
 from baton.models.quantization.config import read_quantization
 from baton.models.spec import ModelSpec, load_spec, read_config
@@ -156,7 +158,11 @@ def _load_runner(
         options = (rank.shard, rank.fp8_kv, whole_experts)
         return Loader(weights, rank.kernels, *options, quantization=quantization)
 
-    model, drafter = Decoder(loader("target", checkpoint), spec, context, rank.lanes), Drafter()
+    if config.enable_lora:
+        slots, most_rank = config.max_loras, config.max_lora_rank
+        rank.adapters = AdapterStore(spec, slots, most_rank, rank.device, rank.dtype)
+    target = replace(loader("target", checkpoint), adapters=rank.adapters)
+    model, drafter = Decoder(target, spec, context, rank.lanes), Drafter()
     if config.drafts_with_weights:
         draft = fetch_checkpoint(str(config.draft_model), weights=real)
         folders = (checkpoint.folder, draft.folder)
@@ -178,6 +184,7 @@ def _allocate_pool(
         torch.cuda.empty_cache()
         weight_bytes = torch.cuda.memory_reserved()
         largest = Span(rank.table.idle_row, 0, tokens, 1, (0,) * samples, is_prompt=True)
+        largest.adapter = int(config.enable_lora)
         runner.launch(StepPlan([largest])).result()
     rank.cache.allocate(pool_blocks(rank, config, useful_blocks, weight_bytes))
     runner.host_cache = HostCache(rank, host_blocks(rank, config))
@@ -186,8 +193,9 @@ def _allocate_pool(
 def _rehearse(runner: Runner, vocab_size: int) -> None:
     """Compiles every kernel and records every graph. The largest go first, to share memory."""
     rank, idle = runner.rank, runner.rank.table.idle_row
-    for size in reversed(rank.graphs.buckets):
-        runner.launch(StepPlan(rank.idle_decodes(size)))
+    slots = (1, 0) if rank.adapters else (0,)
+    for size, slot in product(reversed(rank.graphs.buckets), slots):
+        runner.launch(StepPlan(rank.idle_decodes(size, slot)))
     for size in reversed(rank.graphs.buckets):
         runner.drafter.rehearse(size)
     everything = StepPlan(
@@ -204,12 +212,10 @@ def _rehearse(runner: Runner, vocab_size: int) -> None:
     pending.result()
     if rank.device.type == "cuda":
         # Eager steps have products of other shapes, whose kernels are loaded on first use.
-        for count in (1, 8, 17, 48, 100, 200, 400, 800, 1600):
-            runner.launch(
-                StepPlan(
-                    [Span(idle, 0, count, 4096, (0,) * min(count, MAX_CHOICES), is_prompt=True)]
-                )
-            ).result()
+        for count, slot in product((1, 8, 17, 48, 100, 200, 400, 800, 1600), slots):
+            choices = (0,) * min(count, MAX_CHOICES)
+            span = Span(idle, 0, count, 4096, choices, is_prompt=True, adapter=slot)
+            runner.launch(StepPlan([span])).result()
 
 
 def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:

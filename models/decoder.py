@@ -85,9 +85,7 @@ class Decoder:
             if kept is not None and not len(kept):
                 return x[:0], [tapped[tap] for tap in taps]
             x = layer.attention.attend(queries, tokens, planes)
-            if kept is not None:
-                x, residual = x.index_select(0, kept), residual.index_select(0, kept)
-            x, residual = layer.finish(x, residual)
+            x, residual = layer.finish(x, residual, tokens.adapters, kept)
         if not self._is_last:
             return x + residual, []
         return self._final_norm(x, residual)[0], [tapped[tap] for tap in taps]

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from baton.proto.adapters import Install
 from baton.proto.sampling import Logprob, Processor, SamplingParams
 
 
@@ -43,6 +44,7 @@ class Span(Struct, array_like=True, gc=False):
     scored: list[int] = field(default_factory=list)  # next prompt tokens, for their logprobs
     scored_top: int = 0
     embeds: bool = False  # the final state of its last token is wanted
+    adapter: int = 0  # its slot, 0 for none
 
     @property
     def samples(self) -> int:
@@ -56,6 +58,7 @@ class StepPlan(Struct, tag=True):
     newest: list[Patch] = []  # rows' last tokens, for the stages of a pipeline that do not sample
     drafts: list[Patch] = []  # the device ignores those that its tokens have overtaken
     copies: list[tuple[int, int]] = []  # from block, to block
+    installs: list[Install] = []
 
 
 class Processing(Struct, array_like=True):

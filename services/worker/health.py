@@ -29,6 +29,7 @@ class Health:
         self._step_tokens, self._drain_timeout = step_tokens, drain_timeout
         self._drain_deadline: float | None = None
         self._load, self._rows, self._queue = Load(), rows, 0
+        self.adapters: list[str] | None = None
         self.updated = self._last_busy = time.monotonic()
 
     def status(self) -> Status:
@@ -44,6 +45,7 @@ class Health:
             card=self._card,
             rows=self._rows,
             queue=self._queue,
+            adapters=self.adapters,
         )
 
     def update(self, load: Load, busy: bool, queue: int = 0) -> None:

@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 
 from msgspec.structs import replace
 
+from baton.engine.adapter_cache import HeldAdapter
 from baton.engine.engine import Engine
 from baton.engine.guidance.guide import Guide
 from baton.engine.guidance.guides import Guides, needs_guide
@@ -29,6 +30,7 @@ from baton.proto.control import (
     SetRole,
 )
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
+from baton.services.worker.adapters import operate_adapter
 from baton.services.worker.control import ToEngine
 from baton.services.worker.head_start import HeadStart
 from baton.services.worker.health import Health
@@ -45,13 +47,18 @@ _COMPILING_THREADS = 2
 
 
 @dataclass(frozen=True)
-class Compiled:
+class Prepared:
     seq: Sequence
-    guide: Future[Guide]
+    part: Future[Guide] | Future[HeldAdapter]
 
 
-# From clients, from the sources of transfers, from the ranks, and from the compiling threads.
-News = ToEngine | Output | Ended | Event | Compiled
+@dataclass(frozen=True)
+class Operated:
+    ended: Ended
+
+
+# From clients, from the sources of transfers, from the ranks, and from the threads that prepare.
+News = ToEngine | Output | Ended | Event | Prepared | Operated
 
 
 @dataclass
@@ -96,7 +103,7 @@ class Worker:
         self.kv_routes: dict[str, KvRoute] = {}
         self._health, self._guides, self._max_waiting = health, guides, max_waiting
         self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
-        self._compiling, self._pacer = 0, Pacer()
+        self._preparing, self._pacer = 0, Pacer()
         self._profiler = profiler
         self._jobs: dict[int, Job] = {}
         self._overtaken: deque[int] = deque(maxlen=64)  # head starts whose fetches came first
@@ -176,6 +183,10 @@ class Worker:
                     self._accept(news, arrived) if isinstance(news, Generate) else self._lend(news)
                 except ValueError as error:
                     self._report.ended.append(Ended(news.job, "invalid", str(error)))
+            case Operate(chore="load-adapter" | "unload-adapter"):
+                operate_adapter(news, self.engine.adapters, lambda e: self.inbox.put(Operated(e)))
+            case Operated():
+                self._report.ended.append(news.ended)
             case Operate():
                 self._report.ended.append(self._operate(news))
             case Cancel() if job := self._jobs.get(news.job):
@@ -199,8 +210,8 @@ class Worker:
                 self._note_sent(self._jobs[self._job_of(news)], news)
             case Dropped():
                 self._dropped_frames += 1
-            case Compiled():
-                self._note_compiled(news)
+            case Prepared():
+                self._note_prepared(news)
             case Drain():
                 self._health.drain()
             case SetRole():
@@ -228,7 +239,7 @@ class Worker:
             return
         # A stream that has begun is never refused: it is only going on from another worker.
         refusable = not (request.admitted or request.output)
-        if refusable and self.engine.roster.queued + self._compiling >= self._max_waiting:
+        if refusable and self.engine.roster.queued + self._preparing >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices))
@@ -247,12 +258,33 @@ class Worker:
         elif request.prefix_from and not seq.scores_prompt:
             seq.source = job.pull = Borrow(self, seq, request.prefix_from)
         self._jobs[job.id] = job
-        if needs_guide(request.params):
-            self._compiling += 1
-            future = self._compiler.submit(self._guides.make, request.params, seq.stop_ids)
-            future.add_done_callback(lambda guide: self.inbox.put(Compiled(seq, guide)))
+        self._prepare(seq)
+
+    def _prepare(self, seq: Sequence) -> None:
+        """Has another thread make the next thing that it lacks, or else queues it."""
+        part: Future[Guide] | Future[HeldAdapter]
+        if seq.params.adapter and self.engine.adapters and not seq.adapter:
+            part = self.engine.adapters.read(seq.params.adapter)
+        elif needs_guide(seq.params) and not seq.guide:
+            part = self._compiler.submit(self._guides.make, seq.params, seq.stop_ids)
         else:
             self.engine.roster.add(seq)
+            return
+        self._preparing += 1
+        part.add_done_callback(lambda _: self.inbox.put(Prepared(seq, part)))
+
+    def _note_prepared(self, news: Prepared) -> None:
+        self._preparing -= 1
+        if (job := self._jobs.get(news.seq.job)) is None:
+            return
+        if error := news.part.exception():
+            self.end(job, "invalid", str(error))
+            return
+        if isinstance(part := news.part.result(), HeldAdapter):
+            news.seq.adapter = part
+        else:
+            news.seq.guide = part
+        self._prepare(news.seq)
 
     def _settle_head_start(self, request: Generate) -> bool:
         """Whether that leaves nothing to do for the request."""
@@ -274,16 +306,6 @@ class Worker:
         start.release()
         self.emit([replace(output, job=job.id) for output in start.outputs])
         return True
-
-    def _note_compiled(self, compiled: Compiled) -> None:
-        self._compiling -= 1
-        if (job := self._jobs.get(compiled.seq.job)) is None:
-            return
-        if error := compiled.guide.exception():
-            self.end(job, "invalid", str(error))
-        else:
-            compiled.seq.guide = compiled.guide.result()
-            self.engine.roster.add(compiled.seq)
 
     def _lend(self, request: Lend) -> None:
         push = Push(self, request.job, request.destination, end := len(request.tokens))
@@ -337,6 +359,7 @@ class Worker:
         load.transfer_rate, load.kv_routes = self.transfer_rate.value, self.kv_routes
         load.borrowed_tokens = self.borrowed_tokens
         queue = load.waiting - len(self.engine.roster.receiving)
+        self._health.adapters = self.engine.adapters.digests if self.engine.adapters else None
         self._health.update(load, busy=bool(self._jobs), queue=queue)
 
     def _pass_on_if_blocked(self) -> None:
