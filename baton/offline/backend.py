@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
 
+from baton.engine.adapter_cache import HeldAdapter
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.guidance.guides import Guides, needs_guide
@@ -14,7 +16,7 @@ from baton.models.hub import Checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate, Output
 from baton.proto.errors import SetupError
-from baton.proto.sampling import Logprob, SamplingParams
+from baton.proto.sampling import Adapter, Logprob, SamplingParams
 from baton.services.router import Admission, ModelLimits, ServingError, Trace
 
 # Nobody watches these tokens arrive, and text is made more quickly from many at once.
@@ -44,6 +46,10 @@ class EngineBackend:
         return Job(
             self, Generate(job=next(self._ids), prompt=prompt, params=params, choices=choices)
         )
+
+    def read(self, adapter: Adapter) -> Future[HeldAdapter]:
+        assert self.engine.adapters is not None
+        return self.engine.adapters.read(adapter)
 
     def keep_stepping(self) -> None:
         if self._stepping is None or self._stepping.done():
@@ -87,7 +93,9 @@ class Job:
             seq = backend.engine.sequence_for(self._request)
             if needs_guide(seq.params):
                 seq.guide = await asyncio.to_thread(backend.guides.make, seq.params, seq.stop_ids)
-        except ValueError as error:
+            if seq.params.adapter:
+                seq.adapter = await asyncio.to_thread(backend.read(seq.params.adapter).result)
+        except (ValueError, SetupError) as error:
             raise ServingError("invalid", str(error)) from error
         backend.jobs[seq.job] = self
         backend.engine.roster.add(seq)

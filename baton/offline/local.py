@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from baton.engine.config import EngineConfig
 from baton.models.hub import fetch_checkpoint
 from baton.offline.backend import EngineBackend
+from baton.proto.errors import SetupError
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.answer import Format
 from baton.services.gateway.openai.routes import begin
@@ -41,6 +42,11 @@ class Local:
         adapters = named_adapters(settings.lora_modules, text.model_names(model))
         config = dataclasses.replace(config, enable_lora=bool(adapters))
         self.backend = EngineBackend(checkpoint, source.folder, config)
+        for name, adapter in adapters.items():
+            try:
+                self.backend.read(adapter).result()
+            except SetupError as error:
+                raise SetupError(f"--lora-modules: {name}: {error}") from error
         self.pipeline = load_pipeline(checkpoint, settings.tokenizer, text, self.backend, adapters)
         self._preparing = asyncio.Semaphore(PREPARING)
 
