@@ -16,10 +16,11 @@ from baton.proto.errors import SetupError
 from baton.services.worker.lagging import LaggingRank
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.engine.test_speculation import NARROW
+from tests.gateway.test_embeddings import expected_embedding
 from tests.kv_transfer.ranks import needs_nixl
 from tests.models.support import assert_logprobs_match, config_of, save_random
 from tests.support.cluster import wait_for
-from tests.support.oracle import greedy_tokens
+from tests.support.oracle import greedy_tokens, reference_model
 from tests.worker.support import all_at_once, complete, growth, pair, row_of, tokens_of
 from tests.worker.test_drafts_and_ranks import is_alive
 
@@ -116,6 +117,12 @@ class TestThreeStagesIntoTwo:
         values = choice["logprobs"]["token_logprobs"][1:]
         assert len(values) == 92
         assert_logprobs_match(deep_model, prompt, choice["token_ids"][-3:], values)
+
+    def test_embeddings(self, staged, deep_model):
+        prompts = [random_prompt(length, 6) for length in (70, 5)]
+        answer = staged.openai.embeddings.create(model="", input=prompts)
+        expected = [expected_embedding(reference_model(str(deep_model)), each) for each in prompts]
+        assert [each.embedding for each in answer.data] == expected
 
     def test_grammars_in_several_batches(self, staged):
         def constrained(seed):
