@@ -5,7 +5,7 @@ and verification make short tiles, which are split along the context when there 
 the card. Prompt chunks make tall tiles.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class Tiling:
 
 class Work(NamedTuple):
     short: Ints  # [items, WORK_WIDTH], those of split tiles first
-    tall: Ints  # [items, WORK_WIDTH], the longest first
+    tall: Ints  # [items, WORK_WIDTH], each span's last tile, then the longest first
     merges: Ints  # [tokens of split tiles, MERGE_WIDTH]
 
 
@@ -72,6 +72,10 @@ class AttentionBatch:
     merges: Tensor
     # What an implementation derives from the above, kept so that only the first layer pays.
     derived: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    def ends_only(self) -> "AttentionBatch":
+        """With this, a prompt chunk's result may be undefined but for its last token."""
+        return replace(self, tall=self.tall[: int((self.spans.counts > MAX_RUN).sum())])
 
 
 class Scoring(NamedTuple):
@@ -93,8 +97,11 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
 
 def plan_work(spans: Spans, tiling: Tiling) -> Work:
     is_short = spans.counts <= MAX_RUN
-    tall, contexts = _tiles(spans, ~is_short, tiling.tall_height // tiling.group)
-    tall = tall[np.argsort(-contexts)]
+    tall_tokens = tiling.tall_height // tiling.group
+    tall, contexts = _tiles(spans, ~is_short, tall_tokens)
+    is_end = np.zeros(len(tall), np.bool_)
+    is_end[np.cumsum(-(-spans.counts[~is_short] // tall_tokens)) - 1] = True
+    tall = tall[np.lexsort((-contexts, ~is_end))]
 
     short, contexts = _tiles(spans, is_short, tiling.short_height // tiling.group)
     order = np.argsort(-contexts)

@@ -68,6 +68,7 @@ class Decoder:
     ) -> tuple[Tensor, list[Tensor]]:
         """The final states of the tokens at `keep` (None: all), and the inputs of layers `taps`.
 
+        Of a prompt chunk, only the last token may be kept.
         cache: `[tiers, 2, blocks, kv_heads, block_size, head_dim]`. The layers of a tier are in
         one lane each, and so use other blocks: `other_lanes` has the same tokens with those.
         A pipeline's stage starts from the `states` that the one before returned, for all tokens.
@@ -84,6 +85,8 @@ class Decoder:
             kept = keep if self._is_last and index == len(self._layers) - 1 else None
             if kept is not None and not len(kept):
                 return x[:0], [tapped[tap] for tap in taps]
+            if kept is not None:
+                tokens = tokens._replace(attention=tokens.attention.ends_only())
             x = layer.attention.attend(queries, tokens, planes)
             x, residual = layer.finish(x, residual, tokens.adapters, kept)
         if not self._is_last:

@@ -16,7 +16,8 @@ from baton.proto.ranks import Arrived, Expect, Forget, Released
 from baton.services.link import new_job_id
 
 if TYPE_CHECKING:
-    from baton.services.worker.worker import Job, Worker
+    from baton.services.worker.job import Job
+    from baton.services.worker.worker import Worker
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from baton.engine.adapter_cache import HeldAdapter
 from baton.engine.engine import Engine
 from baton.engine.guidance.guide import Guide
 from baton.engine.guidance.guides import Guides, needs_guide
-from baton.engine.lanes import Blocks
 from baton.engine.rate import Rate
 from baton.engine.sequence import Sequence
 from baton.proto.control import (
@@ -30,10 +29,11 @@ from baton.proto.control import (
     SetRole,
 )
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
-from baton.services.worker.adapters import operate_adapter
+from baton.services.worker.chores import operate
 from baton.services.worker.control import ToEngine
 from baton.services.worker.head_start import HeadStart
 from baton.services.worker.health import Health
+from baton.services.worker.job import Job
 from baton.services.worker.network import Network
 from baton.services.worker.pacing import Pacer
 from baton.services.worker.profiler import Profiler
@@ -59,23 +59,6 @@ class Operated:
 
 # From clients, from the sources of transfers, from the ranks, and from the threads that prepare.
 News = ToEngine | Output | Ended | Event | Prepared | Operated
-
-
-@dataclass
-class Job:
-    id: int
-    open: set[int]  # the choices that have not ended
-    pull: Pull | None = None
-    push: Push | None = None
-    ending: Ended | None = None  # said when its KV is no longer being sent
-    goes_on: bool = False  # at its destination, beyond the end of this worker's context
-    head_start: HeadStart | None = None  # until it has a push
-
-    def send(self, blocks: Blocks, end: int) -> None:
-        if self.push:
-            self.push.send(blocks, end)
-        elif self.head_start:
-            self.head_start.keep(blocks, end)
 
 
 class Worker:
@@ -183,12 +166,10 @@ class Worker:
                     self._accept(news, arrived) if isinstance(news, Generate) else self._lend(news)
                 except ValueError as error:
                     self._report.ended.append(Ended(news.job, "invalid", str(error)))
-            case Operate(chore="load-adapter" | "unload-adapter"):
-                operate_adapter(news, self.engine.adapters, lambda e: self.inbox.put(Operated(e)))
+            case Operate():
+                operate(news, self.engine, self._profiler, lambda e: self.inbox.put(Operated(e)))
             case Operated():
                 self._report.ended.append(news.ended)
-            case Operate():
-                self._report.ended.append(self._operate(news))
             case Cancel() if job := self._jobs.get(news.job):
                 job.open -= job.open if news.choice is None else {news.choice}
                 if not job.open:
@@ -219,20 +200,6 @@ class Worker:
 
     def _job_of(self, news: Arrived | Sent) -> int:
         return news.job - news.job % self.lanes.count
-
-    def _operate(self, request: Operate) -> Ended:
-        if request.chore == "reset-prefix-cache":
-            self.engine.pool.forget_unheld()
-            return Ended(request.job)
-        try:
-            path = (
-                self._profiler.start()
-                if request.chore == "start-profile"
-                else self._profiler.stop()
-            )
-        except ValueError as error:
-            return Ended(request.job, "invalid", str(error))
-        return Ended(request.job, message=path)
 
     def _accept(self, request: Generate, arrived: float) -> None:
         if self._settle_head_start(request):

@@ -50,6 +50,18 @@ def check(
     return batch
 
 
+def test_the_ends_of_chunks_alone(kernels):
+    shapes = [(70, 90), (1, 50), (17, 17), (200, 200)]
+    cache, queries = randn(2, 14, 2, 16, 32), randn(288, 4, 32)
+    table = torch.arange(1, 14, dtype=torch.int32, device=DEVICE).repeat(4, 1)
+    batch, ends = make_batch(shapes, Tiling.fit(4, 2, 8), table), [69, 70, 87, 287]
+    assert len(batch.ends_only().tall) == 3 < len(batch.tall)
+    few, whole = (
+        kernels.paged_attention(queries, cache, b, Scoring()) for b in (batch.ends_only(), batch)
+    )
+    assert torch.equal(few[ends], whole[ends])
+
+
 def test_a_mix_of_decoding_verifying_and_prompt_chunks(kernels, dtype):
     shapes = [(1, 1), (5, 300), (70, 70), (1, 129), (17, 290), (16, 16), (1, 64)]
     batch = check(kernels, dtype, shapes)

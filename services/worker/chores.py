@@ -1,0 +1,39 @@
+"""What an operator may ask of a worker."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from baton.engine.adapter_cache import HeldAdapter
+from baton.engine.engine import Engine
+from baton.proto.control import Ended, Operate
+from baton.services.worker.profiler import Profiler
+
+
+def operate(
+    request: Operate, engine: Engine, profiler: Profiler, answer: Callable[[Ended], None]
+) -> None:
+    """`answer` may be called later, from another thread."""
+
+    def note_read(read: Future[HeldAdapter]) -> None:
+        error = read.exception()
+        answer(Ended(request.job, "invalid", str(error)) if error else Ended(request.job))
+
+    path = ""
+    try:
+        if request.chore == "reset-prefix-cache":
+            engine.pool.forget_unheld()
+        elif request.chore in ("start-profile", "stop-profile"):
+            path = profiler.start() if request.chore == "start-profile" else profiler.stop()
+        elif engine.adapters is None:
+            raise ValueError("this worker was started without --enable-lora")
+        elif request.adapter is None:
+            raise ValueError("no adapter was named")
+        elif request.chore == "unload-adapter":
+            engine.adapters.drop(request.adapter)
+        else:
+            engine.adapters.read(request.adapter).add_done_callback(note_read)
+            return
+    except ValueError as error:
+        answer(Ended(request.job, "invalid", str(error)))
+    else:
+        answer(Ended(request.job, message=path))

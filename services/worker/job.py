@@ -1,0 +1,26 @@
+"""What a worker keeps about one job of one client."""
+
+from dataclasses import dataclass
+
+from baton.engine.lanes import Blocks
+from baton.proto.control import Ended
+from baton.services.worker.head_start import HeadStart
+from baton.services.worker.pull import Pull
+from baton.services.worker.push import Push
+
+
+@dataclass
+class Job:
+    id: int
+    open: set[int]  # the choices that have not ended
+    pull: Pull | None = None
+    push: Push | None = None
+    ending: Ended | None = None  # said when its KV is no longer being sent
+    goes_on: bool = False  # at its destination, beyond the end of this worker's context
+    head_start: HeadStart | None = None  # until it has a push
+
+    def send(self, blocks: Blocks, end: int) -> None:
+        if self.push:
+            self.push.send(blocks, end)
+        elif self.head_start:
+            self.head_start.keep(blocks, end)
