@@ -4,16 +4,16 @@
 
 The files are OpenAI's HumanEval and GSM8K (both MIT). The copy-and-edit task asks for one of
 HumanEval's solved functions back under a new name. Decoding is greedy, in an engine in this
-process, with no prefix cache. Times include the prompts. The modes take turns on each batch, so
-that a disturbance of the machine falls on all of them.
+process, with no prefix cache. Times include the prompts. Each mode has its own copy of the model,
+and they take turns of a third of a second, so that a disturbance of the machine falls on all.
 """
 
 import argparse
 import gzip
 import json
 import time
-from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -25,6 +25,16 @@ from baton.models.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams
+
+# Each mode's --speculate, and whether it has the draft model.
+MODES = {
+    "off": ("off", False),
+    "ngram": ("ngram", False),
+    "auto": ("auto", False),
+    "draft": ("draft", True),
+    "auto-draft": ("auto", True),
+}
+TURN_SECONDS = 0.3
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
@@ -46,50 +56,65 @@ def tasks(humaneval: Path, gsm8k: Path) -> dict[str, list[str]]:
     }
 
 
-def engines(model: str, draft: str | None, device: str) -> dict[str, Engine]:
-    checkpoint, built = fetch_checkpoint(model, weights=True), {}
-    families = [(None, {"off": "off", "ngram": "ngram", "auto": "auto"})]
-    families += [(draft, {"draft": "draft", "auto with draft": "auto"})] if draft else []
-    for draft_model, modes in families:
-        config = EngineConfig(device=device, draft_model=draft_model, enable_prefix_caching=False)
-        loaded = load_model(
-            checkpoint, replace(config, num_blocks=1024, max_model_len=1024), Shard()
-        )
-        for name, mode in modes.items():  # they share the weights, and run one at a time
-            own = loaded if mode == "auto" else replace(loaded, costs=None)
-            built[name] = Engine(own, replace(config, speculate=mode), loaded.runner)
-    return built
+def load(model: str, mode: str, draft: str | None, device: str) -> Engine:
+    speculate, has_draft = MODES[mode]
+    config = EngineConfig(
+        device=device,
+        speculate=speculate,  # type: ignore[arg-type]
+        draft_model=draft if has_draft else None,
+        enable_prefix_caching=False,
+        num_blocks=640,
+        max_model_len=1024,
+    )
+    loaded = load_model(fetch_checkpoint(model, weights=True), config, Shard())
+    return Engine(loaded, config, loaded.runner)
 
 
-def run(engine: Engine, prompts: list[list[int]], max_tokens: int) -> tuple[list[list[int]], float]:
-    params, started = SamplingParams(max_tokens=max_tokens, temperature=0), time.perf_counter()
-    answers: list[list[int]] = [[] for _ in prompts]
-    for job, prompt in enumerate(prompts):
-        engine.roster.add(engine.sequence_for(Generate(job=job, prompt=prompt, params=params)))
-    while (outputs := engine.advance()) is not None:
-        for output in outputs:
-            answers[output.job] += output.tokens
-    return answers, time.perf_counter() - started
+@dataclass
+class Contestant:
+    engine: Engine
+    seconds: float = 0
+    answers: list[list[int]] = field(default_factory=list)
+
+    def add(self, prompt: list[int], params: SamplingParams) -> None:
+        request = Generate(job=len(self.answers), prompt=prompt, params=params)
+        self.engine.roster.add(self.engine.sequence_for(request))
+        self.answers.append([])
+
+    def take_turn(self) -> bool:
+        """Whether there is more to do."""
+        started = time.perf_counter()
+        while (outputs := self.engine.advance()) is not None:
+            for output in outputs:
+                self.answers[output.job] += output.tokens
+            if time.perf_counter() - started > TURN_SECONDS:
+                break
+        self.seconds += time.perf_counter() - started
+        return outputs is not None
+
+    @property
+    def rate(self) -> float:
+        return sum(map(len, self.answers)) / self.seconds
 
 
-def compare(modes: dict[str, Engine], batches: list[list[list[int]]], max_tokens: int) -> None:
-    before = {name: engine.load() for name, engine in modes.items()}
-    seconds: dict[str, float] = defaultdict(float)
-    answers: dict[str, list[list[int]]] = defaultdict(list)
-    for turn, batch in enumerate(batches):
-        for name in list(modes)[:: -1 if turn % 2 else 1]:
-            tokens, taken = run(modes[name], batch, max_tokens)
-            answers[name] += tokens
-            seconds[name] += taken
-    rates = {name: sum(map(len, answers[name])) / seconds[name] for name in modes}
-    for name, engine in modes.items():
-        drafted = engine.load().draft_tokens - before[name].draft_tokens
-        accepted = engine.load().accepted_tokens - before[name].accepted_tokens
-        same = sum(a == b for a, b in zip(answers[name], answers["off"], strict=True))
+def compare(engines: dict[str, Engine], batches: list[list[list[int]]], max_tokens: int) -> None:
+    before = {name: engine.load() for name, engine in engines.items()}
+    modes = {name: Contestant(engine) for name, engine in engines.items()}
+    params = SamplingParams(max_tokens=max_tokens, temperature=0)
+    for batch in batches:
+        busy = list(modes.values())
+        for mode, prompt in product(busy, batch):
+            mode.add(prompt, params)
+        while busy:
+            busy = [mode for mode in busy if mode.take_turn()]
+    for name, mode in modes.items():
+        drafted = mode.engine.load().draft_tokens - before[name].draft_tokens
+        accepted = mode.engine.load().accepted_tokens - before[name].accepted_tokens
+        same = sum(a == b for a, b in zip(mode.answers, modes["off"].answers, strict=True))
         print(
-            f"  {name:16}{rates[name]:7.1f} tokens/s {rates[name] / rates['off']:5.2f}x"
+            f"  {name:12}{mode.rate:7.1f} tokens/s {mode.rate / modes['off'].rate:5.2f}x"
             f"  {accepted:5} of {drafted:5} drafts accepted ({accepted / max(drafted, 1):4.0%})"
-            f"  same text: {same} of {len(answers[name])}",
+            f"  same text: {same} of {len(mode.answers)}",
             flush=True,
         )
 
@@ -100,13 +125,18 @@ def main() -> None:
     parser.add_argument("gsm8k", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft-model", help="also measure this draft")
+    parser.add_argument("--modes", nargs="+", choices=MODES, help="beside off; default: all")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--concurrency", type=int, default=1)
     parser.add_argument("--batches", type=int, default=6, help="the first ones of each task")
     parser.add_argument("--max-tokens", type=int, default=192)
     args = parser.parse_args()
 
-    modes = engines(args.model, args.draft_model, args.device)
+    possible = [mode for mode, (_, has_draft) in MODES.items() if args.draft_model or not has_draft]
+    wanted = dict.fromkeys(["off", *(args.modes or possible)])
+    if lacking := [mode for mode in wanted if mode not in possible]:
+        parser.error(f"--modes {lacking[0]} needs --draft-model")
+    modes = {mode: load(args.model, mode, args.draft_model, args.device) for mode in wanted}
     tokenizer, size = AutoTokenizer.from_pretrained(args.model), args.concurrency
     for task, texts in tasks(args.humaneval, args.gsm8k).items():
         chats = [[{"role": "user", "content": text}] for text in texts[: size * args.batches]]

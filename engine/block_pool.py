@@ -24,6 +24,7 @@ class BlockPool:
         self, size: int, block_size: int, caching: bool = True, host_size: int = 0
     ) -> None:
         self.size, self.block_size, self._caching = size, block_size, caching
+        self.drafted: set[int] = set()  # full blocks whose part for a draft is filled too
         self._holders = [0] * (size + 1)
         self._empty = list(range(size, 0, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -55,6 +56,7 @@ class BlockPool:
             blocks += self._evict(count - len(blocks))
         for block in blocks:
             self._holders[block] = 1
+        self.drafted.difference_update(blocks)
         return blocks
 
     def hold(self, blocks: Iterable[int]) -> None:

@@ -114,7 +114,7 @@ class Engine:
         blocks = self.roster.lanes.cached(chain_hashes(root, tokens), len(tokens) // size)
         best = blocks, blocks.length * size
         for seq in self.roster:  # these have the tokens of a last, partial block too
-            count = min(seq.settled, len(tokens))
+            count = min(seq.computed, len(tokens))
             if self.roster.lanes.has_passed(seq.blocks, count) or count <= best[1]:
                 continue
             if seq.hash_root == root and seq.tokens[:count] == tokens[:count]:

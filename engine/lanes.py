@@ -140,6 +140,15 @@ class Lanes:
             self.pool.publish(lane[first:end], self.pool.keys(hashes, first, end, tag))
         blocks.published = end
 
+    def note_drafted(self, blocks: Blocks, start: int, end: int) -> None:
+        """A draft has read those tokens, and all before them. It keeps its KV in the first lane."""
+        self.pool.drafted.update(blocks.lanes[0][start // self._size : end // self._size])
+
+    def drafted(self, blocks: Blocks) -> int:
+        """How many tokens of these blocks a draft has read."""
+        read = takewhile(self.pool.drafted.__contains__, blocks.lanes[0] if blocks else ())
+        return len(list(read)) * self._size
+
     def slide(self, blocks: Blocks, tokens: int) -> None:
         """Lets go of what lies behind the windows. No step in flight feeds an earlier token."""
         if self._slides and tokens > blocks.slid:

@@ -19,6 +19,7 @@ from operator import attrgetter
 
 from baton.engine.adapter_slots import AdapterSlots
 from baton.engine.block_pool import BlockPool
+from baton.engine.config import MAX_DRAFT_TOKENS
 from baton.engine.lanes import Blocks, Lanes, Prefix
 from baton.engine.sequence import Sequence
 
@@ -92,20 +93,26 @@ class Roster:
         self.lanes.note_transfer(seq.blocks, seq.computed, arrived)
         if next_tokens is None:  # the last token must be fed here, to draw from its logits
             arrived = 0 if seq.scores_prompt else min(arrived, len(seq.tokens) - 1)
-        seq.computed = arrived
+        # Only a worker that computes a prompt vouches for the draft's part of what it sends.
+        if _computed_elsewhere(seq) and seq.settled == seq.computed:
+            self._settle(seq, arrived)
+        seq.computed, seq.settled = arrived, min(seq.settled, arrived)
         seq.end_stage("transfer")
         if next_tokens is not None:  # the forks publish the blocks, once they run
             self.fork(seq, next_tokens, ends=True)
             self.finish(seq)
             return
-        self.publish(seq, arrived)
+        self.publish(seq, seq.settled)
         seq.blocks = self.lanes.keep(seq.blocks, arrived)
         seq.source = None
         del self.receiving[seq]
         self.add(seq)
 
-    def publish(self, seq: Sequence, valid_tokens: int) -> None:
-        seq.settled = valid_tokens
+    def publish(self, seq: Sequence, settled: int) -> None:
+        """Offers its full blocks for reuse. One that a draft is about to finish waits for that."""
+        self._settle(seq, settled)
+        close = seq.computed - seq.settled <= MAX_DRAFT_TOKENS
+        valid_tokens = seq.settled if close else seq.computed
         if (end := valid_tokens // self.pool.block_size) > seq.blocks.published:
             self.lanes.publish(seq.blocks, seq.update_hashes(), end)
         self.lanes.slide(seq.blocks, valid_tokens)
@@ -170,12 +177,18 @@ class Roster:
                 continue
             self.running[seq] = None
             self.slots.seat(seq)
-            seq.row, seq.blocks.mapped, seq.draft_lag = self._free_rows.pop(), 0, 1
+            seq.row, seq.blocks.mapped = self._free_rows.pop(), 0
+            seq.draft_lag = len(seq.tokens) - seq.settled
             seq.prefill_end = 0 if _only_decodes(seq) else len(seq.tokens)
             tokens -= len(seq.tokens) - seq.computed
             admitted.append(seq)
         self._reserve(before=math.inf)
         return admitted, copies
+
+    def _settle(self, seq: Sequence, tokens: int) -> None:
+        if tokens > seq.settled:
+            self.lanes.note_drafted(seq.blocks, seq.settled, tokens)
+            seq.settled = tokens
 
     def _reserve(self, before: float) -> None:
         while self.to_receive and (seq := self.to_receive[0]).turn < before:
@@ -228,7 +241,7 @@ class Roster:
 
         if not seq.blocks:
             seq.blocks = lanes.take(prefix)
-            seq.computed = seq.settled = prefix.length * pool.block_size
+            seq.computed, seq.settled = prefix.length * pool.block_size, lanes.drafted(seq.blocks)
             if seq.cached_tokens is None:
                 seq.cached_tokens = seq.computed
                 if hits and not _computed_elsewhere(seq):

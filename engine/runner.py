@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.batch import Batch, Batcher
+from baton.engine.guidance.masks import Masks
 from baton.engine.guidance.processors import process
 from baton.engine.host_cache import HostCache
 from baton.engine.logprobs import Scores
@@ -22,12 +23,13 @@ _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabul
 
 
 class Runner:
-    def __init__(self, rank: Rank, model: Decoder, drafter: Drafter) -> None:
+    def __init__(self, rank: Rank, model: Decoder, drafter: Drafter, samples: int) -> None:
         self.rank, self.drafter, self._model = rank, drafter, model
         self.generates = model.generates
         self.host_cache = HostCache(rank, 0)
         self._batcher = Batcher(rank, model.spec)
         self._relay = Relay(rank, model.spec.hidden_size)
+        self._masks = Masks(rank, samples, model.spec.vocab_size)
         self._forward_stage = rank.graphs.stage(self._forward)
         self._sample_stage = rank.graphs.stage(self._sample)
 
@@ -73,19 +75,27 @@ class Runner:
                     state = self._hidden[first := end - span.samples].float()
                     pending.embeddings[first] = state.to("cpu", non_blocking=True)
 
-        if any(span.steered for span in spans):
-            return pending
-        if any(span.logprobs is not None and span.choices for span in spans):
+        if not any(span.steered for span in spans):
             self.steer(Steering())
-        else:
-            pending.take(self._sample_stage(batch, self._hidden) if len(self._hidden) else None)
         return pending
 
     @torch.inference_mode()
     def steer(self, steering: Steering) -> None:
-        """Samples for the last step, outside any graph, so that logits can be read and changed."""
+        """Samples for the last step."""
         if not self.rank.shard.samples:
             return
+        pending, batch, hidden = self._pending, self._batch, self._hidden
+        pending.failures |= steering.failures
+        scores = any(span.logprobs is not None and span.choices for span in self._spans)
+        with self._masks.holding(steering, batch.samples):
+            if scores or steering.processing:
+                drawn: Tensor | None = self._sample_openly(steering)
+            else:
+                drawn = self._sample_stage(batch, hidden) if len(hidden) else None
+        pending.take(drawn)
+
+    def _sample_openly(self, steering: Steering) -> Tensor:
+        """Outside any graph, so that logits can be read and changed."""
         pending, device = self._pending, self.rank.device
         logits = self._model.unembed(self._hidden)
         asked = (span.logprobs for span in self._spans for _ in range(span.samples))
@@ -93,14 +103,7 @@ class Runner:
         scored = upload(np.array(list(tops), np.int64), device) if tops else None
         raw = None if scored is None else logits[scored]
 
-        if steering.masked:
-            masks = np.frombuffer(steering.masks, np.int32).reshape(len(steering.masked), -1)
-            mask_rows = np.full(len(logits), -1, np.int32)
-            mask_rows[steering.masked] = range(len(masks))
-            self.rank.kernels.mask_logits(
-                logits, upload(masks.copy(), device), upload(mask_rows, device)
-            )
-        pending.failures |= steering.failures
+        self._masks.apply(logits)
         for task in steering.processing:
             try:
                 logits[task.sample] = process(logits[task.sample].float(), task)
@@ -110,7 +113,7 @@ class Runner:
         drawn = self._draw(self._batch, logits)
         if raw is not None:
             pending.scores = Scores(raw, drawn[0, scored]), tops
-        pending.take(drawn)
+        return drawn
 
     def _forward(self, batch: Batch) -> Tensor:
         """The final state for each sample."""
@@ -128,7 +131,9 @@ class Runner:
         return final
 
     def _sample(self, batch: Batch, hidden: Tensor) -> Tensor:
-        return self._draw(batch, self._model.unembed(hidden))
+        logits = self._model.unembed(hidden)
+        self._masks.apply(logits)
+        return self._draw(batch, logits)
 
     def _draw(self, batch: Batch, logits: Tensor) -> Tensor:
         kernels, rows = self.rank.kernels, self.rank.table.rows

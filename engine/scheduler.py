@@ -58,8 +58,7 @@ class Scheduler:
         for seq, span in zip(step.seqs, step.spans, strict=True):
             seq.fed += span.count
             seq.draws += bool(span.choices)
-            if not span.is_prompt:
-                seq.draft_lag = self.speculator.proposer.lag_after(seq.draft_lag, span.drafts)
+            self.speculator.note_scheduled(seq, span)
             step.lags.append(seq.draft_lag)
         self._in_flight += 1
         return step
@@ -80,13 +79,12 @@ class Scheduler:
                 self.prefill_tokens += span.count
                 seq.computed += span.count
                 seq.prompt_logprobs += result.prompt_logprobs.get(index, [])
-                self.roster.publish(seq, seq.computed)
-            if span.choices and not seq.done:
+                self.roster.publish(seq, len(seq.tokens) - span.draft_lag + span.draft_reads)
+            if span.choices and not seq.done and result.counts[sample]:
                 if span.drafts:
                     accepted = result.counts[sample] - 1
                     self.speculator.note_outcome(seq, step.offers[seq], span.drafts, accepted)
                 ended = self._extend(seq, span, result, sample, outputs)
-                # A block is offered for reuse only when a draft model's part of it is there too.
                 self.roster.publish(seq, len(seq.tokens) - step.lags[index])
             if ended:
                 self.roster.finish(seq)
@@ -199,6 +197,7 @@ class Scheduler:
             span = spans[seq] = Span(seq.row, -left, count, start + count, choices, is_prompt=True)
             span.logprobs, span.steered = seq.params.logprobs, seq.steered and bool(choices)
             span.embeds = seq.params.embed and bool(choices) and not seq.started
+            span.draft_lag, span.draft_reads = seq.draft_lag, self.speculator.reads_with(seq, span)
             if seq.scores_prompt:
                 span.scored = seq.tokens[start + 1 : min(start + count + 1, seq.prompt_length)]
                 span.scored_top = seq.params.prompt_logprobs or 0
@@ -210,8 +209,9 @@ class Scheduler:
         context = seq.computed + seq.fed + 1 + drafts
         span = Span(seq.row, -1, 1 + drafts, context, (seq.choice,), False, drafts)
         span.logprobs, span.steered = seq.params.logprobs, seq.steered
-        if drafts:  # enough for the later steps of a run too
+        if offer:  # enough for the later steps of a run too
             span.draft_lag = max(seq.draft_lag, self.speculator.proposer.lag_after(0, drafts))
+            span.draft_reads = offer.reads
         return span
 
     def _run_length(self, decodes: list[Sequence], offers: dict[Sequence, Offer]) -> int:
@@ -238,9 +238,9 @@ class Scheduler:
 def _new_row(seq: Sequence) -> NewRow:
     assert seq.row is not None
     params, tokens = seq.params, seq.tokens
-    # Of the tokens that have KV, only penalties read any but the few that a proposer reads again.
+    # Of the tokens that have KV, only penalties read any but those that a proposer may read.
     penalized = (
         params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     )
-    read = tokens[0 if penalized else max(seq.computed - MAX_DRAFT_TOKENS - 1, 0) :]
+    read = tokens[0 if penalized else max(seq.settled - MAX_DRAFT_TOKENS - 1, 0) :]
     return NewRow(seq.row, len(tokens), read, seq.prompt_length, seq.limit, seq.stop_ids, params)

@@ -56,7 +56,7 @@ class Sequence:
     prefill_end: int = 0  # tokens before this are fed as a prompt
     fed: int = 0  # tokens in steps that have not been read, drafts included
     draws: int = 0  # such steps that add at least one token
-    draft_lag: int = 1
+    draft_lag: int = 1  # its last tokens that a proposer has not read, at most
     draft_record: tuple[float, float] = (0, 0)  # drafts accepted lately, and those expected to be
     # The proposer's own: for this choice, and for all that have this prompt.
     draft_notes: Any = None
@@ -140,6 +140,6 @@ class Sequence:
             shared_notes=self.shared_notes,
             hashes=self.hashes.copy(),
             computed=self.computed,
-            settled=self.computed,
+            settled=self.settled,
             started=True,
         )

@@ -101,7 +101,7 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
         device, dtype, fp8_kv, kernels_for(device), shard, table, config.block_size, windows
     )
     try:
-        runner, fingerprint = _load_runner(checkpoint, spec, config, rank, context)
+        runner, fingerprint = _load_runner(checkpoint, spec, config, rank, context, samples)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
         useful_blocks = 2 * rows * rank.lanes * -(-context // config.block_size)
         _allocate_pool(runner, config, tokens, samples, useful_blocks)
@@ -137,7 +137,12 @@ def _dtype(config: EngineConfig, spec: ModelSpec, gpu: bool) -> torch.dtype:
 
 
 def _load_runner(
-    checkpoint: Checkpoint, spec: ModelSpec, config: EngineConfig, rank: Rank, context: int
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    config: EngineConfig,
+    rank: Rank,
+    context: int,
+    samples: int,
 ) -> tuple[Runner, str]:
     real = config.load_format != "dummy"
     identity = {"dtype": rank.dtype_name, "kv_dtype": config.kv_cache_dtype}
@@ -173,7 +178,7 @@ def _load_runner(
     rank.cache = Cache(
         [rank.kv_group("target", spec), *drafter.groups], rank.block_size, rank.device
     )
-    return Runner(rank, model, drafter), tagged_digest(**identity).hex()
+    return Runner(rank, model, drafter, samples), tagged_digest(**identity).hex()
 
 
 def _allocate_pool(
@@ -256,4 +261,5 @@ def _measure_costs(runner: Runner, most: int) -> StepCosts:
         forward[size] = min(step, forward.get(size, step))
         one = drafting / passes[0] if passes[0] else 0
         draft_pass[size] = min(one, draft_pass.get(size, one))
-    return StepCosts(Curve(forward), Curve(draft_pass))
+    kv_share = runner.drafter.kv_share(rank.cache.groups[0])
+    return StepCosts(Curve(forward), Curve(draft_pass), kv_share)

@@ -45,6 +45,7 @@ class Span(Struct, array_like=True, gc=False):
     scored_top: int = 0
     embeds: bool = False  # the final state of its last token is wanted
     adapter: int = 0  # its slot, 0 for none
+    draft_reads: int = 0  # how many of the `draft_lag` tokens it reads after the target has run
 
     @property
     def samples(self) -> int:
@@ -77,6 +78,7 @@ class Steering(Struct, tag=True):
     masks: bytes = b""  # one for each of those
     processing: list[Processing] = []
     failures: dict[int, str] = {}  # samples that cannot be drawn, and why
+    sitting_out: list[int] = []  # first samples of spans that add no token, for lack of a mask
 
 
 class Moves(Struct, tag=True):

@@ -1,12 +1,23 @@
 """Which tokens may come next. A mask has one bit a token, and is rebuilt from the tokens alone."""
 
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from baton.engine.guidance.grammar import Grammar
 from baton.proto.sampling import Ban
+
+# Most masks take less time than handing them to a thread would. Those of a grammar that has lately
+# taken longer than this are made on one, and a step waits only so long for them.
+INLINE_SECONDS, PATIENCE_SECONDS = 0.0005, 0.002
+_FADE = 0.9
+
+_threads = ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 2), "masks")
 
 Mask = NDArray[np.uint8]  # bit `id % 8` of byte `id // 8` allows a token; whole 32-bit words
 
@@ -18,45 +29,90 @@ def mask_of(tokens: tuple[int, ...] | None, vocab_size: int) -> Mask:
     return np.packbits(allowed, bitorder="little")
 
 
+class _Made(NamedTuple):
+    position: int
+    drafts: list[int]
+    masks: list[Mask]
+
+
 @dataclass
 class Guide:
     allowed: Mask
     bans: tuple[Ban, ...]
     stop_ids: tuple[int, ...]
-    matcher: LLMatcher | None
-    _read: int = 0  # output tokens that the matcher has consumed
+    grammar: Grammar | None
+    is_late: bool = False  # whether its last masks took longer than a step waits
+    _read: int = 0  # output tokens that the grammar has consumed
+    _peak_seconds: float = 0
+    _made: _Made | None = None
+    _job: Future[None] | None = None  # until it is done, all of this belongs to its thread
 
     def copy(self) -> "Guide":
-        return replace(self, matcher=self.matcher and self.matcher.deep_copy())
+        return replace(self, grammar=self.grammar and self.grammar.copy())
 
     @property
     def error(self) -> str:
         """Why a mask allows nothing."""
-        if self.matcher and self.matcher.is_error():
-            return f"the grammar failed: {self.matcher.get_error().splitlines()[0][:300]}"
+        if self.grammar and self.grammar.error:
+            return f"the grammar failed: {self.grammar.error.splitlines()[0][:300]}"
         return "its constraints leave no token to choose"
 
+    def begin(self, output: list[int], drafts: list[int]) -> Future[None] | None:
+        """Sees to it that `masks` will have an answer. Returns any job that it starts for that."""
+        if self._is_busy() or self.masks(output, drafts):
+            return None
+        if self._peak_seconds < INLINE_SECONDS:
+            self._make(output, drafts)
+        else:
+            self._job = _threads.submit(self._make, output, drafts)
+        return self._job
+
+    def complete(self, output: list[int]) -> None:
+        """Makes the next token's mask on this thread. The parser's limits bound the time."""
+        if self._job:
+            self._job.result()
+        if not self.masks(output, []):
+            self._make(output, [])
+
     def masks(self, output: list[int], drafts: list[int]) -> list[Mask]:
-        """For the next token, and for the one after each draft that could be accepted."""
-        if self.matcher:
-            self.matcher.consume_tokens(output[self._read :])
+        """For the next token, and for the one after each draft that could be accepted.
+
+        None of them, while they are still being made.
+        """
+        if self._is_busy() or not (made := self._made) or made.position != len(output):
+            return []
+        return made.masks if made.drafts[: len(drafts)] == drafts else []
+
+    def _is_busy(self) -> bool:
+        if self._job and self._job.done():
+            self._job.result()  # to raise what it raised
+            self._job = None
+        return self._job is not None
+
+    def _make(self, output: list[int], drafts: list[int]) -> None:
+        started, grammar = time.perf_counter(), self.grammar
+        if grammar:
+            for token in output[self._read :]:
+                grammar.consume(token)
             self._read = len(output)
         masks = [self._mask(output)]
         for count, draft in enumerate(drafts, 1):
             if draft in self.stop_ids or not masks[-1][draft // 8] >> draft % 8 & 1:
                 break
-            if self.matcher:
-                self.matcher.consume_token(draft)
+            if grammar:
+                grammar.consume(draft)
             masks.append(self._mask(output + drafts[:count]))
-        if self.matcher:
-            self.matcher.rollback(len(masks) - 1)
-        return masks
+        if grammar:
+            grammar.take_back(len(masks) - 1)
+            seconds = time.perf_counter() - started
+            self._peak_seconds = max(seconds, self._peak_seconds * _FADE)
+            self.is_late = seconds > PATIENCE_SECONDS
+        self._made = _Made(len(output), drafts, masks)
 
     def _mask(self, output: list[int]) -> Mask:
         mask = self.allowed.copy()
-        if self.matcher:
-            bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
-            mask &= 0 if self.matcher.is_error() else bits[: len(mask)]
+        if self.grammar:
+            self.grammar.restrict(mask)
         for ban in self.bans:
             *lead, last = ban.tokens
             applies = ban.start <= len(output) and (ban.end is None or len(output) < ban.end)

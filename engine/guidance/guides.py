@@ -1,10 +1,12 @@
 """Makes each request's guide. Compiling a grammar may take a second, so do it off the engine."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
+from baton.engine.guidance.grammar import Grammar
 from baton.engine.guidance.guide import Guide, mask_of
 from baton.engine.guidance.processors import needs_processing
 from baton.models.spec import ModelSpec
@@ -30,14 +32,18 @@ class Guides:
         except Exception as error:  # such a model still serves everything else
             self._tokenizer = f"grammars do not work with this tokenizer: {error}"
 
-    def make(self, params: SamplingParams, stop_ids: tuple[int, ...]) -> Guide:
-        """Raises ValueError if the grammar is not valid."""
-        matcher = None if params.grammar is None else self._compile(params.grammar).deep_copy()
+    def make(
+        self, params: SamplingParams, stop_ids: tuple[int, ...], output: Sequence[int] = ()
+    ) -> Guide:
+        """With the mask that follows `output`. Raises ValueError if the grammar is not valid."""
+        grammar = None if params.grammar is None else self._compile(params.grammar).copy()
         allowed = mask_of(params.allowed_token_ids, self._vocab_size)
         early = [Ban((stop,), 0, params.min_tokens) for stop in stop_ids if params.min_tokens]
-        return Guide(allowed, (*params.bans, *early), stop_ids, matcher)
+        guide = Guide(allowed, (*params.bans, *early), stop_ids, grammar)
+        guide.complete(list(output))
+        return guide
 
-    def _compile_anew(self, grammar: str) -> LLMatcher:
+    def _compile_anew(self, grammar: str) -> Grammar:
         if isinstance(self._tokenizer, str):
             raise ValueError(self._tokenizer)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
@@ -49,7 +55,7 @@ class Guides:
         first = len(allowed) - len(allowed.lstrip(b"\0"))
         if (trial := matcher.deep_copy()).consume_token(first) and not trial.rollback(1):
             raise ValueError("a grammar with stop= or max_tokens= is not supported")
-        return matcher
+        return Grammar(matcher, LLMatcher(self._tokenizer, "", log_level=0))
 
 
 def _tokenizer_json(folder: Path) -> str:

@@ -1,35 +1,67 @@
 """The host's part between a step's forward pass and its sampling."""
 
+from concurrent.futures import wait
+from typing import NamedTuple
+
+from baton.engine.guidance.guide import PATIENCE_SECONDS
 from baton.engine.guidance.processors import needs_processing
 from baton.engine.scheduler import Step
 from baton.engine.sequence import Sequence
-from baton.proto.steps import Processing, Steering, StepResult
+from baton.proto.steps import Processing, Span, Steering, StepResult
+
+_PATIENCE_ALONE_SECONDS = 0.02  # then only a request that arrives meanwhile has to wait
+
+
+class _Steered(NamedTuple):
+    seq: Sequence
+    span: Span
+    first: int  # its first sample
+    output: list[int]
+    drafts: list[int]
 
 
 def steer(step: Step, drafts: list[int]) -> Steering:
     """Every earlier step must be committed. `drafts` has the token at each sample's position."""
-    steering, masks, first = Steering(), [], 0
+    steered, first = [], 0
     for seq, span in zip(step.seqs, step.spans, strict=True):
         if span.steered and not seq.done:
-            prompt, output = seq.tokens[: seq.prompt_length], seq.tokens[seq.prompt_length :]
-            drafted, params = drafts[first : first + span.drafts], seq.params
-            own = seq.guide.masks(output, drafted) if seq.guide else []
-            # A span has either several choices, which all see the same tokens, or drafts.
-            for index in range(span.samples):
-                depth = min(index, span.drafts)
-                if seq.guide and depth < len(own):
-                    steering.masked.append(first + index)
-                    masks.append(own[depth].tobytes())
-                    if not own[depth].any():
-                        steering.failures[first + index] = seq.guide.error
-                if needs_processing(params):
-                    how = (params.processors, params.typical_p, params.temperature)
-                    steering.processing.append(
-                        Processing(first + index, prompt, output + drafted[:depth], *how)
-                    )
+            output = seq.tokens[seq.prompt_length :]
+            steered.append(_Steered(seq, span, first, output, drafts[first : first + span.drafts]))
         first += span.samples
+    _make_masks(steered, PATIENCE_SECONDS if len(step.seqs) > 1 else _PATIENCE_ALONE_SECONDS)
+
+    steering, masks = Steering(), []
+    for seq, span, first, output, drafted in steered:
+        own = seq.guide.masks(output, drafted) if seq.guide else []
+        if seq.guide and not own:
+            steering.sitting_out.append(first)
+            continue
+        # A span has either several choices, which all see the same tokens, or drafts.
+        for index in range(span.samples):
+            depth, params = min(index, span.drafts), seq.params
+            if seq.guide and depth < len(own):
+                steering.masked.append(first + index)
+                masks.append(own[depth].data)
+                if not own[depth].any():
+                    steering.failures[first + index] = seq.guide.error
+            if needs_processing(params):
+                tokens = (seq.tokens[: seq.prompt_length], output + drafted[:depth])
+                how = (params.processors, params.typical_p, params.temperature)
+                steering.processing.append(Processing(first + index, *tokens, *how))
     steering.masks = b"".join(masks)
     return steering
+
+
+def _make_masks(steered: list[_Steered], patience: float) -> None:
+    """Masks that were late for an earlier step are not waited for again."""
+    jobs = []
+    for seq, span, _, output, drafts in steered:
+        if seq.guide and span.is_prompt:  # it cannot sit out, and came with its first mask
+            seq.guide.complete(output)
+        elif seq.guide and (job := seq.guide.begin(output, drafts)):
+            jobs.append(job)
+    if jobs:
+        wait(jobs, patience)
 
 
 def failed_sequences(step: Step, result: StepResult) -> dict[Sequence, str]:

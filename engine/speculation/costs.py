@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from baton.engine.speculation.proposer import CATCH_UP_TOKENS
 from baton.proto.steps import Span
 
 Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
 
 _CORRECTION_RATE = 0.2
 
@@ -34,15 +36,33 @@ class Curve:
 @dataclass
 class StepCosts:
     forward: Curve  # of the target, by tokens, with no context
-    draft_pass: Curve  # of the proposer, by sequences
-    rest: float = 0  # mostly attention, which reads the same KV with drafts as without
+    draft_pass: Curve  # of the proposer, likewise
+    draft_kv_share: float = 0  # its KV's size against the target's, and so its attention's time
+    rest: float = 0  # mostly the target's attention, which reads the same KV with drafts as without
 
-    def predict(self, tokens: ArrayLike, drafting: ArrayLike, depth: ArrayLike) -> Floats:
-        passes: Floats = self.draft_pass(drafting) * np.asarray(depth)
-        return self.forward(tokens) + passes + self.rest
+    def predict(self, tokens: int, decodes: int, depths: Ints, first_feeds: int) -> Floats:
+        """For a step of `tokens` with none of the drafts, with the first, the first two, and so on.
+
+        `depths` has each draft's place in its sequence, from 0. A proposer makes one pass a depth,
+        and its first pass is fed `first_feeds` tokens of each sequence.
+        """
+        drafts = np.arange(len(depths) + 1)
+        fed = np.zeros((len(drafts), depths.max(initial=0) + 1))
+        fed[drafts[1:], depths] = np.where(depths, 1, first_feeds)
+        passes = self.draft_pass(fed.cumsum(axis=0)).sum(axis=1)
+        attention = self.rest * (1 + self.draft_kv_share * drafts / decodes)
+        return np.asarray(self.forward(tokens + drafts) + passes + attention)
+
+    def reading(self, tokens: Floats) -> Floats:
+        """What it takes a proposer to catch up. That is done in bulk, so at the best rate."""
+        return tokens * float(self.draft_pass(CATCH_UP_TOKENS)) / CATCH_UP_TOKENS
 
     def correct(self, spans: list[Span], seconds: float) -> None:
-        drafts = [span.drafts for span in spans if span.drafts]
-        self.forward.cap(tokens := len(spans) + sum(drafts), seconds)
-        predicted = self.predict(tokens, len(drafts), max(drafts, default=0))
-        self.rest = max(self.rest + _CORRECTION_RATE * (seconds - float(predicted)), 0)
+        """By a step that only decoded."""
+        counts = [span.drafts for span in spans if span.drafts]
+        fed = [sum(span.draft_lag for span in spans if span.drafts)]
+        fed += [sum(count > at for count in counts) for at in range(1, max(counts, default=0))]
+        self.forward.cap(tokens := len(spans) + sum(counts), seconds)
+        rest = seconds - float(self.forward(tokens) + self.draft_pass(fed).sum())
+        rest /= 1 + self.draft_kv_share * sum(counts) / len(spans)
+        self.rest = max(self.rest + _CORRECTION_RATE * (rest - self.rest), 0)

@@ -1,7 +1,7 @@
 """Proposers that have weights. They draft on the device, straight into the rows' tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from torch import Tensor
@@ -11,12 +11,11 @@ from baton.engine.rank import Rank
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.proposer import Offer, Proposer
 from baton.kernels.cache import Group
-from baton.kernels.rows import MAX_RUN
 from baton.models.spec import ModelSpec
 from baton.proto.steps import Span
 
 DEFAULT_DRAFTS = 4
-_READ_AT_ONCE = 512  # tokens, when catching up
+_READ_AT_ONCE = 512  # tokens, unless the target's step has more
 
 
 class Drafter(Proposer):
@@ -33,17 +32,23 @@ class Drafter(Proposer):
         """As part of the target's forward pass, and so of its graph."""
 
     def follow(self, spans: list[Span]) -> None:
-        """After the target has run: read the spans that are prompts."""
+        """After the target has run: read each span's `draft_reads` tokens."""
 
     def rehearse(self, sequences: int) -> int:
         """Runs each kind of pass once on padding, and returns how many there are."""
         return 0
+
+    def kv_share(self, target: Group) -> float:
+        """The size of its KV against the target's."""
+        own = sum(g.head_bytes * g.layout.heads for g in self.groups if g.layout.planes == 2)
+        return own / (target.head_bytes * target.layout.heads)
 
 
 class StepwiseDrafter(Drafter, ABC):
     """Drafts one token a pass, with the sampler and the noise that the target will use."""
 
     keeps_kv = True
+    prior_chance = 0.75
 
     def __init__(self, rank: Rank, spec: ModelSpec, most_drafts: int | None, kinds: int) -> None:
         """Passes at depth `kinds - 1` and beyond are alike, and so share their graphs."""
@@ -67,34 +72,23 @@ class StepwiseDrafter(Drafter, ABC):
         spans = [span for span in spans if span.drafts]
         for depth in range(max((span.drafts for span in spans), default=0)):
             fed = [
-                Span(s.row, depth - 1, 1, s.context, s.choices) if depth else self._catch_up(s)
+                Span(s.row, depth - 1, 1, s.context, s.choices)
+                if depth
+                else Span(s.row, -s.draft_lag, s.draft_lag, s.context, s.choices)
                 for s in spans
                 if s.drafts > depth
             ]
             self._passes[min(depth, len(self._passes) - 1)](self._batcher.load(fed))
 
     def follow(self, spans: list[Span]) -> None:
-        if self.keeps_kv and spans[-1].is_prompt:
-            prompts = (span for span in spans if span.is_prompt)
-            self._read([Span(s.row, s.offset, s.count, s.context, is_prompt=True) for s in prompts])
+        if self.keeps_kv and (reading := [span for span in spans if span.draft_reads]):
+            for batch in _batches(reading, max(sum(s.count for s in spans), _READ_AT_ONCE)):
+                self.states(self._batcher.load(batch), 0)
 
     def rehearse(self, sequences: int) -> int:
         for run in self._passes:
             run(self._batcher.load(self._rank.idle_decodes(sequences)))
         return len(self._passes)
-
-    def _catch_up(self, span: Span) -> Span:
-        """The span of the first pass. After a pause, most of what was missed is read before it."""
-        lag = span.draft_lag
-        if lag > MAX_RUN:
-            for left in range(lag, 1, -_READ_AT_ONCE):
-                count = min(left - 1, _READ_AT_ONCE)
-                self._read([Span(span.row, -left, count, span.context, is_prompt=True)])
-            lag = 1
-        return Span(span.row, -lag, lag, span.context, span.choices)
-
-    def _read(self, spans: list[Span]) -> None:
-        self.states(self._batcher.load(spans), 0)
 
     def _draft(self, batch: Batch, depth: int) -> Tensor:
         rows, samples = self._rank.table.rows, batch.samples
@@ -103,3 +97,18 @@ class StepwiseDrafter(Drafter, ABC):
         )
         rows.tokens[samples.rows, rows.length[samples.rows] + samples.offsets] = tokens
         return tokens
+
+
+def _batches(spans: list[Span], size: int) -> Iterator[list[Span]]:
+    """What the spans ask to have read, in order, as prompts of up to `size` tokens in all."""
+    batch, room = [], size
+    for span in spans:
+        offset, end = -span.draft_lag, span.draft_reads - span.draft_lag
+        while count := min(end - offset, room):
+            batch.append(Span(span.row, offset, count, span.context, is_prompt=True))
+            offset, room = offset + count, room - count
+            if not room:
+                yield batch
+                batch, room = [], size
+    if batch:
+        yield batch

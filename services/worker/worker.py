@@ -110,7 +110,8 @@ class Worker:
             pause = self._pacer.pause
             outputs = self.engine.advance(launch=not pause)
             for seq in self.engine.roster.running:
-                if seq.hands_over:
+                # A draft fills its part of a cached prefix with the prompt's first chunk.
+                if seq.hands_over and seq.fed:
                     self._jobs[seq.job].send(seq.blocks, seq.computed + seq.fed)
             self.emit(outputs or [])
             while self.engine.failures:
@@ -233,7 +234,8 @@ class Worker:
         if seq.params.adapter and self.engine.adapters and not seq.adapter:
             part = self.engine.adapters.read(seq.params.adapter)
         elif needs_guide(seq.params) and not seq.guide:
-            part = self._compiler.submit(self._guides.make, seq.params, seq.stop_ids)
+            output = seq.tokens[seq.prompt_length :]
+            part = self._compiler.submit(self._guides.make, seq.params, seq.stop_ids, output)
         else:
             self.engine.roster.add(seq)
             return

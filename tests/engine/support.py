@@ -81,7 +81,7 @@ def generate(engine, *requests, guides=None):
     for job, fields in enumerate(requests):
         seq = engine.sequence_for(Generate(job=job, **fields))
         if needs_guide(seq.params):
-            seq.guide = guides.make(seq.params, seq.stop_ids)
+            seq.guide = guides.make(seq.params, seq.stop_ids, fields.get("output", ()))
         engine.roster.add(seq)
     while (outputs := engine.advance()) is not None:
         for output in outputs:

@@ -2,11 +2,14 @@
 
 import random
 
+import numpy as np
+import pytest
+
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.costs import Curve, StepCosts
 from baton.engine.speculation.ngram import SIZES, NgramProposer, SuffixIndex, match
-from baton.engine.speculation.policy import Speculator
-from baton.engine.speculation.proposer import CATCH_UP_TOKENS
+from baton.engine.speculation.policy import READS_A_STEP, Speculator
+from baton.engine.speculation.proposer import CATCH_UP_TOKENS, Offer, Proposer
 from baton.proto.sampling import SamplingParams
 from baton.proto.steps import Span
 
@@ -104,4 +107,43 @@ def test_a_long_prompt_is_indexed_over_several_steps_and_once_for_all_choices():
 def test_a_quick_step_corrects_a_disturbed_measurement():
     costs = StepCosts(Curve({1: 3.0, 8: 3.0, 64: 8.0}), Curve({1: 0.0}))
     costs.correct([Span(0, -1, 1, 1, (0,))], 1.0)
-    assert costs.predict([1, 8], 0, 0).tolist() == [1.0, 3.0]
+    assert costs.forward([1, 8]).tolist() == [1.0, 3.0]
+
+
+def test_a_prompt_in_the_step_does_not_make_drafts_look_cheap():
+    seqs = [repeating() for _ in range(16)]
+    assert not speculator(FREE_UP_TO_8).choose(seqs, 1000, 16 + 256, 1)
+
+
+class SmallModel(Proposer):
+    most_drafts, keeps_kv, prior_chance = 4, True, 0.75
+
+    def offer(self, seq, count, steps):
+        return Offer(count)
+
+    def lag_after(self, lag, drafts):
+        return 2 if drafts else lag + 1
+
+
+def test_a_draft_model_catches_up_only_where_that_will_pay():
+    def offer(unread, tokens_left, prompt_tokens=0):
+        costs = StepCosts(Curve(FREE_UP_TO_8), Curve({1: 0.1, 8: 0.1, 64: 0.8}))
+        seq = repeating()
+        seq.params = SamplingParams(max_tokens=len(seq.tokens) - 1 + tokens_left)
+        seq.draft_lag = unread
+        return Speculator(SmallModel(), costs).choose([seq], 100, 1 + prompt_tokens, 1).get(seq)
+
+    assert offer(2, 5).drafts > 0
+    assert offer(1000, 5) is None
+    assert offer(1000, 100) == Offer(0, reads=READS_A_STEP)
+    assert offer(1000, 100, prompt_tokens=1) is None
+    assert offer(20_000, 10**5) is None  # few answers go on for as long as they may
+
+
+def test_a_step_is_predicted_as_it_was_seen():
+    costs = StepCosts(Curve({1: 10.0}), Curve({1: 1.0}), draft_kv_share=0.5)
+    spans = [Span(0, -1, 3, 9, (0,), drafts=2, draft_lag=2), Span(1, -1, 1, 9, (0,))]
+    # The target's 4 tokens, the draft's 2 + 1, and attention at 4 a sequence and 2 a draft.
+    for _ in range(100):
+        costs.correct(spans, 40 + 3 + 8 + 4)
+    assert costs.predict(2, 2, np.array([0, 1]), 2) == pytest.approx([28, 42, 55])

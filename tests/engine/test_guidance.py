@@ -2,18 +2,20 @@
 
 import json
 import re
+import threading
 
 import pytest
 import torch
 from llguidance import LLMatcher
 from transformers import AutoTokenizer, TypicalLogitsWarper
 
-from baton.engine.guidance import processors
+from baton.engine.guidance import grammar, guide, processors
 from baton.engine.guidance.guides import Guides
 from baton.models.spec import load_spec
+from baton.proto.control import Generate
 from baton.proto.sampling import Ban, Processor, SamplingParams
 from baton.proto.steps import Processing
-from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
+from tests.engine.support import DEVICES, Answer, generate, make_engine, random_prompt, request
 from tests.engine.test_speculation import engine_with
 from tests.support.oracle import greedy_tokens, reference_logits
 
@@ -81,6 +83,33 @@ def test_running_ahead_changes_nothing(deep_model, drafts, guides, plain, device
     answers = generate(engine, *REQUESTS, guides=guides)
     assert [answer.choices for answer in answers] == [answer.choices for answer in plain]
     assert name == "off" or engine.load().accepted_tokens > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["off", "draft"])
+def test_a_slow_mask_holds_up_its_own_request_alone(
+    deep_model, drafts, guides, plain, device, name, monkeypatch
+):
+    monkeypatch.setattr(guide, "INLINE_SECONDS", -1)
+    monkeypatch.setattr(grammar, "_QUICK_SECONDS", -1)
+    engine = engine_with(name, deep_model, drafts, device=device, num_blocks=64, decode_steps=3)
+    slow, free = (
+        engine.sequence_for(Generate(job=job, **fields))
+        for job, fields in enumerate((REQUESTS[0] | {"choices": (0,)}, REQUESTS[2]))
+    )
+    slow.guide = guides.make(slow.params, slow.stop_ids)
+    restrict, go_on = slow.guide.grammar.restrict, threading.Event()
+    slow.guide.grammar.restrict = lambda mask: (go_on.wait(30), restrict(mask))
+    engine.roster.add(slow)
+    engine.roster.add(free)
+    answers = [Answer(), Answer()]
+    while (outputs := engine.advance()) is not None:
+        for output in outputs:
+            answers[output.job].add(output)
+        if free.done and not go_on.is_set():
+            assert len(answers[0].tokens) == 1
+            go_on.set()
+    assert [answer.tokens for answer in answers] == [plain[0].tokens, plain[2].tokens]
 
 
 def test_a_grammar_continues_from_its_tokens(deep_model, guides, plain):

@@ -5,7 +5,9 @@ import shutil
 from itertools import count
 
 import pytest
+import torch
 
+from baton.engine.speculation import drafter, policy
 from baton.engine.speculation.costs import Curve
 from baton.engine.speculation.policy import Speculator
 from baton.proto.control import Generate
@@ -154,6 +156,51 @@ def test_auto_with_a_draft_model_changes_no_token(deep_model, drafts, plain):
     costs.draft_pass = Curve({1: float(costs.forward(1)) / 100})
     assert [a.choices for a in generate(engine, *REQUESTS)] == [a.choices for a in plain]
     assert engine.load().accepted_tokens > 0
+
+
+@torch.inference_mode()
+def priced(model, drafts, name, **settings):
+    """`auto`, which will not draft until `draft_pass` is made cheap. Unwritten KV is NaN."""
+    folder = str(drafts[name][1].folder)
+    engine = make_engine(model, speculate="auto", draft_model=folder, num_blocks=64, **settings)
+    costs = engine.model.costs
+    costs.forward, costs.draft_pass = Curve({1: 1e-9, 64: 1e-9}), Curve({1: 1e3})
+    costs.draft_kv_share = 0
+    engine.model.runner.rank.cache["draft"].fill_(torch.nan)
+    return engine
+
+
+@pytest.mark.parametrize("name", ["draft", "eagle"])
+def test_a_prefix_is_cached_unread_and_read_when_drafts_pay(deep_model, drafts, name, monkeypatch):
+    monkeypatch.setattr(policy, "READS_A_STEP", 100)
+    monkeypatch.setattr(drafter, "_READ_AT_ONCE", 30)
+    engine, prompt = priced(deep_model, drafts, name), random_prompt(120, 7)
+    prompt += generate(engine, request(prompt, 20))[0].tokens
+    assert engine.model.runner.rank.cache["draft"].isnan().all()
+
+    engine.model.costs.draft_pass, seen = Curve({1: 0.0}), record_drafts(engine)
+    (answer,) = generate(engine, request(prompt, 12, n=2))
+    assert answer.outputs[0].cached_tokens == 128
+    assert len(seen) > 2
+    for tokens, drafted in seen:
+        assert drafted == drafts[name][1].drafts(tokens, len(drafted))
+    assert engine.pool.drafted >= set(engine.find_kv(prompt, "")[0].held())
+
+
+def test_a_prompt_that_is_handed_over_is_read_with_its_cached_prefix(deep_model, drafts):
+    engine = priced(deep_model, drafts, "draft", max_num_batched_tokens=32)
+    generate(engine, request(prefix := random_prompt(40, 8), 1))
+    seq = engine.sequence_for(Generate(job=0, **request(prefix + random_prompt(56, 9), 5)))
+    seq.hands_over = True
+    engine.roster.add(seq)
+    for sent in (64, 96):
+        engine.advance()
+        assert (seq.cached_tokens, seq.computed + seq.fed) == (32, sent)
+        assert (
+            not engine.model.runner.rank.cache["draft"][:, :, seq.blocks.held()[: sent // 16]]
+            .isnan()
+            .any()
+        )
 
 
 def test_a_run_ends_when_a_request_arrives(deep_model):
