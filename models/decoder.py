@@ -90,6 +90,7 @@ class Decoder:
             x = layer.attention.attend(queries, tokens, planes)
             x, residual = layer.finish(x, residual, tokens.adapters, kept)
         if not self._is_last:
+            assert residual is not None
             return x + residual, []
         return self._final_norm(x, residual)[0], [tapped[tap] for tap in taps]
 
