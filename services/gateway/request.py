@@ -27,6 +27,8 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 Mass = Annotated[float, Meta(gt=0, le=1)]
+# Only for the OpenAPI page: `PromptBuilder` refuses an empty one, in the same words on each route.
+PromptText = Annotated[str, Meta(extra_json_schema={"minLength": 1})]
 _Position = Annotated[int, Meta(ge=0, lt=2**31)]
 _Name = Annotated[str, Meta(min_length=1, max_length=200)]
 

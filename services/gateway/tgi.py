@@ -30,6 +30,7 @@ from baton.services.gateway.request import (
     ModelDefaults,
     Penalty,
     Positive,
+    PromptText,
     Sampling,
     Stops,
     TextRequest,
@@ -69,7 +70,7 @@ class Parameters(ModelDefaults, kw_only=True):
 
 
 class GenerateBody(Struct):
-    inputs: str
+    inputs: PromptText
     parameters: Parameters = field(default_factory=Parameters)
 
 

@@ -75,7 +75,7 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # or the hub is asked for each made-up adapter
     with Cluster(tiny_model) as cluster:
         for role in ("prefill", "decode"):
-            cluster.add_worker(role, "--profile-dir", tmp_path)
+            cluster.add_worker(role, "--max-model-len", 64, "--profile-dir", tmp_path)
         cluster.wait_ready()
         # Beside the list of workers it would find their ids, and drain them all too early.
         fuzz("--exclude-path-regex", "^/admin/workers/")

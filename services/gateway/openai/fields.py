@@ -7,9 +7,17 @@ from msgspec import Meta, Struct
 from baton.services.gateway.bodies import convert
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.grammar.forms import ShapeFields
-from baton.services.gateway.request import Beams, Handling, Json, PromptSource, Sampling, TopCount
+from baton.services.gateway.request import (
+    Beams,
+    Handling,
+    Json,
+    PromptSource,
+    PromptText,
+    Sampling,
+    TopCount,
+)
 
-Prompts = str | list[str | int | list[int]]
+Prompts = PromptText | list[PromptText | int | list[int]]
 
 
 class StreamOptions(Struct, frozen=True):

@@ -26,7 +26,15 @@ from baton.services.gateway.grammar.forms import Format, ShapeFields, one_shape
 from baton.services.gateway.openai.wording import error_body
 from baton.services.gateway.pipeline import Run
 from baton.services.gateway.replies import Block
-from baton.services.gateway.request import Chat, Handling, Json, Positive, Sampling, TextRequest
+from baton.services.gateway.request import (
+    Chat,
+    Handling,
+    Json,
+    Positive,
+    PromptText,
+    Sampling,
+    TextRequest,
+)
 
 _UNSUPPORTED: Unsupported = {
     "background": (False,),
@@ -76,7 +84,7 @@ class Reasoning(Struct, frozen=True):
 
 class ResponsesBody(Sampling, kw_only=True):
     model: str = ""
-    input: str | Annotated[list[Item], SOME_MESSAGES]
+    input: PromptText | Annotated[list[Item], SOME_MESSAGES]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     tools: Annotated[list[FunctionTool], FEW_TOOLS] = field(default_factory=list)
