@@ -65,6 +65,9 @@ def run_cluster(
         backs = _worker_children(model, cluster, workers)
         fronts = _gateway_children(model, cluster, gateway, launch.gateways, scratch)
         for child in backs + fronts:
+            # The model is in the cache by now. Only adapters that are loaded later need the hub.
+            if not any(worker.engine.enable_lora for worker in workers):
+                child.env["HF_HUB_OFFLINE"] = "1"
             supervisor.start(child)
 
         deadline = time.monotonic() + START_SECONDS
@@ -159,7 +162,7 @@ def _weight_bytes(engine: EngineConfig, spec: "ModelSpec", drafts: dict[str, Che
 def _env(*settings: Any) -> dict[str, str]:
     """A child's settings and no other's. They may be secret, and anyone can read a command line."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(ENV_PREFIX)}
-    return inherited | as_environment(*settings) | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    return inherited | as_environment(*settings) | {"PYTHONUNBUFFERED": "1"}
 
 
 def _start_redis(supervisor: Supervisor, cluster: ClusterSettings) -> str:
