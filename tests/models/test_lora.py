@@ -6,13 +6,15 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from baton.engine.graphs import Graphs
-from baton.models.adapter_files import resolve_adapter
+from baton.models.adapter_files import read_adapter, resolve_adapter
 from baton.proto.errors import SetupError
+from baton.proto.sampling import Adapter
 from tests.engine.support import DEVICES, make_engine, random_prompt, request
 from tests.models.adapters import assert_matches_peft, generate_adapted, queue, save_adapter
 from tests.models.quantized import FORMATS, write
@@ -265,3 +267,19 @@ def test_the_host_keeps_four_adapters_a_slot_and_one_copy_of_each(tiny_model, fo
 def test_without_the_flag_an_adapter_is_refused(tiny_model, three):
     with pytest.raises(ValueError, match="--enable-lora"):
         queue(make_engine(tiny_model), 0, request([1], adapter=three[0]))
+
+
+def test_a_hub_id_is_pinned_to_the_commit_of_its_revision(three, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, commits = tmp_path / "models--owner--name", ["a" * 40, "b" * 40]
+    (repository / "refs").mkdir(parents=True)
+    for adapter, commit, branch in zip(three, commits, ("main", "other"), strict=False):
+        shutil.copytree(adapter.source, repository / "snapshots" / commit)
+        (repository / "refs" / branch).write_text(commit)
+    pinned = resolve_adapter("owner/name", "other")
+    assert pinned == Adapter("owner/name", commits[1], three[1].digest)
+    (repository / "refs" / "other").write_text(commits[0])
+    assert read_adapter(pinned) == read_adapter(three[1])
+    with pytest.raises(SetupError, match="owner/name at revision none"):
+        resolve_adapter("owner/name", "none")
