@@ -4,6 +4,10 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from baton.proto.control import Generate
+from baton.services.link import Listener, new_job_id
 from baton.services.router.costs import Demand
 from baton.services.router.history import Admission
 from baton.services.router.member import Member, Work
@@ -12,6 +16,7 @@ from baton.services.router.prefixes import Prefix
 
 # Noting a long prompt as cached takes a while, so it waits until a hand-over is well past.
 AFTER_FIRST_TOKEN_SECONDS = 0.05
+HEAD_START_TOKENS = 1024  # a shorter prompt passes through the decode worker quickly
 
 
 class Booking:
@@ -30,6 +35,14 @@ class Booking:
         self.lender = members[route.lender] if route.lender else None
         self.prefilling, self.new_tokens = True, demand.new_tokens
         self._prefix, self._request = prefix, request
+        self._head_start: int | None = None
+        # Where the job would wait for nothing else, its way through the worker is worth saving.
+        self._saves_time = (
+            self.source is not self.worker
+            and route.computed_tokens >= HEAD_START_TOKENS
+            and not self.source.queued_tokens
+            and self.worker.has_room(demand.tokens)
+        )
         self._coming: list[bytes] = []
         held = self.worker.on_device(prefix.chain(self.worker), prefix.match(self.worker))
         self._decode = Work(sequences=demand.choices, held_tokens=demand.tokens - held)
@@ -44,6 +57,14 @@ class Booking:
     def at_risk(self) -> set[str]:
         """The workers that the job could crash."""
         return {self.worker.id, self.source.id} if self.prefilling else {self.worker.id}
+
+    def submit(self, request: Generate, listener: Listener) -> None:
+        if self._saves_time:
+            self._head_start = new_job_id()
+            request = replace(request, head_start=self._head_start)
+            early = replace(request, job=self._head_start, source=None)
+            self.source.link.submit(early, lambda _: None)
+        self.worker.link.submit(request, listener)
 
     def sent(self) -> None:
         """This takes time in proportion to the prompt, so it waits until the job has left."""
@@ -73,6 +94,8 @@ class Booking:
 
     def _end_prefill(self) -> None:
         self.prefilling = False
+        if self._head_start is not None:
+            self.source.link.cancel(self._head_start)
         self.source.add_work(self._prefill, -1)
         self._request.computing[self.source] -= 1
         self.worker.backlog.remove(self, time.monotonic())

@@ -109,6 +109,25 @@ class Member:
         )
         return WorkerView(self.info, "unreachable", load)
 
+    @property
+    def queued_tokens(self) -> int:
+        return self._own.queued_tokens + self._others.queued_tokens
+
+    @property
+    def _free_tokens(self) -> int:
+        assert self.status is not None
+        pool_tokens = self.status.load.blocks_total * self.info.block_size
+        return pool_tokens - self._own.held_tokens - self._others.held_tokens
+
+    @property
+    def _has_free_row(self) -> bool:
+        assert self.status is not None
+        sequences = self._own.sequences + self._others.sequences
+        return not self.status.queue and sequences < (self.status.rows or math.inf)
+
+    def has_room(self, tokens: int) -> bool:
+        return self._has_free_row and self._free_tokens >= tokens
+
     def serves(self, demand: Demand) -> bool:
         return demand.adapter is None or self.adapters is not None
 
@@ -118,18 +137,15 @@ class Member:
         own, others, status = self._own, self._others, self.status
         assert status is not None
         on_device = self.on_device(chain, listed)
-        pool_tokens = status.load.blocks_total * self.info.block_size
-        sequences = own.sequences + others.sequences
-        full = status.queue > 0 or sequences >= (status.rows or math.inf)
         return Candidate(
             info=self.info,
             on_device=on_device,
             cached_tokens=max(listed.tokens, on_device),
             coming_tokens=self.coming.tokens_of(chain),
-            queued_tokens=own.queued_tokens + others.queued_tokens,
-            sequences=sequences,
-            has_free_row=not full,
-            free_tokens=pool_tokens - own.held_tokens - others.held_tokens,
+            queued_tokens=self.queued_tokens,
+            sequences=own.sequences + others.sequences,
+            has_free_row=self._has_free_row,
+            free_tokens=self._free_tokens,
             prefill_rate=status.load.prefill_rate,
             transfer_rate=status.load.transfer_rate,
             refusals=refusals,
