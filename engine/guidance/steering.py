@@ -45,9 +45,9 @@ def steer(step: Step, drafts: list[int]) -> Steering:
                 if not own[depth].any():
                     steering.failures[first + index] = seq.guide.error
             if needs_processing(params):
-                tokens = (seq.tokens[: seq.prompt_length], output + drafted[:depth])
+                prompt, seen = seq.tokens[: seq.prompt_length], output + drafted[:depth]
                 how = (params.processors, params.typical_p, params.temperature)
-                steering.processing.append(Processing(first + index, *tokens, *how))
+                steering.processing.append(Processing(first + index, prompt, seen, *how))
     steering.masks = b"".join(masks)
     return steering
 
