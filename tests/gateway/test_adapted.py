@@ -113,6 +113,6 @@ def test_under_baton_up(tiny_model, adapted, tmp_path):
         with Launcher(tmp_path / "bad", *flags) as up:
             assert up.wait_gone() == 1
             assert "--max-lora-rank" in up.log()
-            assert "ready at" not in up.log()
+            assert "Baton is ready" not in up.log()
     finally:
         hub.close()

@@ -40,13 +40,12 @@ def ask(agent, path, **fields):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-def test_short_arguments_are_streamed(agent, path):
-    arguments = '{"a": "from Bergen to Oslo, and back"}'
-    agent.say(f"{HEAD}{arguments}}}</tool_call>")
-    agent.worker.step_seconds = 0.003
-    text, calls, texts, pieces = ask(agent, path)
-    assert (text, calls) == ("".join(texts), ["".join(pieces)]) == ("", [arguments])
-    assert len(pieces) > 1
+def test_arguments_arrive_before_the_model_has_ended_them(agent, path):
+    agent.say(HEAD + '{"a": "@', end=False)
+    body = BODIES[path] | {"tools": [TOOL], "stream": True}
+    with agent.http.stream("POST", path, json=body, timeout=30) as response:
+        line = next(line for line in response.iter_lines() if "@" in line)
+    assert "arguments" in line or "partial_json" in line
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
