@@ -16,7 +16,7 @@ class Pacer:
 
     def note_step(self, decoding: int, waiting: int) -> None:
         """`waiting` counts the requests whose prompts another process computes on this card."""
-        if waiting >= max(_LEAST_WAITING, decoding / 2):
+        if waiting >= max(_LEAST_WAITING, decoding / 8):
             # The prompts get what they would in a worker that does both.
             self._resume_at = time.monotonic() + SECONDS_BESIDE_DECODES
 
