@@ -28,12 +28,12 @@ class Tile(NamedTuple):
 
 def choose_tile(rows: int, weight: Packed, processors: int, hopper: bool) -> Tile:
     """Unpacking hides behind memory only with several programs on each processor. A narrow matrix
-    has too few tiles for that, so its inputs are split too. Other cards lack the shared
-    memory for Hopper's large tiles."""
+    has too few tiles for that, so its inputs are split too. Only Hopper has room for large tiles.
+    """
     height, blocks = weight.shape[1], weight.words.shape[1]
     tile_rows = min(max(triton.next_power_of_2(rows), 16), 128 if hopper else 32)
     outputs = 128 if hopper and height >= 128 * processors else 64
-    tiles = triton.cdiv(height, outputs) * triton.cdiv(rows, tile_rows)
+    tiles = triton.cdiv(height, outputs) * max(triton.cdiv(rows, tile_rows), 1)
     programs = min(processors * (3 if tile_rows <= 64 else 2), MOST_SPLIT_TILES)
     splits = max(min(programs // tiles, blocks // _LEAST_BLOCKS, MOST_SPLITS.value), 1)
     return Tile(tile_rows, outputs, 4 if tile_rows <= 32 else 3, outputs // 16, splits)

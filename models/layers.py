@@ -67,9 +67,9 @@ class Loader:
             return stored.part(torch.tensor(rows), cut)
         if scheme:
             return round_to(scheme, self.rows("weight", shape, rows)).part(slice(None), cut)
-        return (
-            self.read("weight", shape, columns, 1) if columns else self.rows("weight", shape, rows)
-        )
+        if columns:
+            return self.read("weight", shape, columns, dim=1)
+        return self.rows("weight", shape, rows)
 
     @property
     def unrounded(self) -> "Loader":

@@ -38,7 +38,7 @@ _NOTES = set(
     module_name_preceding_first_block modules_in_block_to_quantize modules_to_not_convert
     modules_to_convert ignored_layers ignore lm_head max_input_length use_cuda_fp16 use_exllama
     disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse pack_impl dequantize
-    quantization_status global_compression_ratio kv_cache_scheme activation_scheme
+    quantization_status global_compression_ratio kv_cache_scheme hyb_act
     """.split()  # noqa: SIM905
 )
 
