@@ -17,6 +17,7 @@ x-worker: &worker
 x-engine: &engine
   BATON_DEVICE: cuda
   BATON_MAX_MODEL_LEN:
+  BATON_QUANTIZATION:
 
 services:
   gateway:

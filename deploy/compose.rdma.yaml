@@ -21,6 +21,7 @@ x-environment: &environment
   BATON_HOST: ${HOST_ADDRESS:?name the address at which the other hosts reach this one}
   BATON_NAMESPACE:
   BATON_MAX_MODEL_LEN:
+  BATON_QUANTIZATION:
   HF_TOKEN:
 
 x-worker: &worker

@@ -1,14 +1,16 @@
 """Brings compose.yaml up for real. It needs a Docker engine, so only `make test-compose` runs it.
 
-BASE_IMAGE and REDIS_IMAGE name other images to start from.
+BASE_IMAGE, REDIS_IMAGE and HAPROXY_IMAGE name other images to start from.
 """
 
 import json
 import shutil
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 
@@ -32,10 +34,11 @@ class Project:
         command = [*self._command, *words]
         return subprocess.check_output(command, cwd=ROOT, env=self._env, text=True).strip()
 
-    def up(self, decoders):
+    def up(self, decoders, front="gateway"):
         self("up", "--no-build", "--wait", "--wait-timeout", "600", f"--scale=decode={decoders}")
-        self._url = f"http://{self('port', 'gateway', '8000')}"
+        self._url = f"http://{self('port', front, '8000')}"
         self._client = openai.OpenAI(base_url=f"{self._url}/v1", api_key=KEY, max_retries=0)
+        wait_for(lambda: httpx.get(f"{self._url}/ready", trust_env=False).is_success)
         wait_for(lambda: len(self.workers("decode")) == decoders)
 
     def workers(self, role):
@@ -136,6 +139,40 @@ def test_ranks_share_memory_and_a_stop_loses_nothing(project):
     assert [row["id"] for row in project.workers("decode")] == [row["id"] for row in others]
 
 
+@pytest.mark.parametrize("project", [["deploy/compose.balancer.yaml"]], indirect=True)
+def test_an_upgrade_under_load_fails_nothing(project):
+    """By the commands of docs/deploying.md, with clients that never retry."""
+
+    def client(tokens):
+        answers = []
+        while not done.is_set():
+            answers.append("".join(project.chat("Tell a long story.", tokens)))
+        return answers
+
+    project.up(decoders=1, front="balancer")
+    lengths, done = (1, 1, 40), threading.Event()
+    expected = ["".join(project.chat("Tell a long story.", tokens)) for tokens in lengths]
+    before = project("ps", "--quiet", "prefill", "decode", "gateway").split()
+    with ThreadPoolExecutor(len(lengths)) as pool:
+        clients = pool.map(client, lengths)
+        try:
+            for worker in ("prefill", "decode"):
+                project("up", "--no-build", "--wait", "--no-deps", "--force-recreate", worker)
+            for _ in range(3):
+                old = project("ps", "--quiet", "gateway")
+                another = ["--no-deps", "--no-recreate", "--scale=gateway=2", "gateway"]
+                project("up", "--no-build", "--wait", *another)
+                subprocess.run(["docker", "stop", old], check=True)
+                subprocess.run(["docker", "rm", old], check=True)
+            assert "".join(project.chat("Tell a long story.", lengths[-1])) == expected[-1]
+        finally:
+            done.set()
+        answers = list(clients)
+    print(sum(map(len, answers)), "requests")
+    assert [set(each) for each in answers] == [{text} for text in expected]
+    assert not set(before) & set(project("ps", "--quiet").split())
+
+
 @pytest.mark.parametrize(
     "name", ["compose.gpu.yaml", "deploy/compose.8gpu.yaml", "deploy/compose.rdma.yaml"]
 )
@@ -143,6 +180,7 @@ def test_the_files_for_gpus_are_valid(name):
     files = [name] if "rdma" in name else ["compose.yaml", name]
     env = {"BATON_REDIS_URL": "redis://a", "BATON_CLUSTER_SECRET": KEY, "HOST_ADDRESS": "a"}
     env |= {"PREFILL_TP": "4", "PREFILL_GPUS": "4,5,6,7", "BATON_MAX_MODEL_LEN": "8192"}
+    env |= {"BATON_QUANTIZATION": "fp8"}
     services = json.loads(Project(files, **env)("config", "--format", "json"))["services"]
     workers = [each for name, each in services.items() if name.startswith(("prefill", "decode"))]
     assert len(workers) >= 2
@@ -154,4 +192,4 @@ def test_the_files_for_gpus_are_valid(name):
         for role, cards in (("decode", "0,1,2,3"), ("prefill", "4,5,6,7")):
             given = services[role]["environment"]
             assert (given["BATON_TENSOR_PARALLEL_SIZE"], given["BATON_GPUS"]) == ("4", cards)
-            assert given["BATON_MAX_MODEL_LEN"] == "8192"
+            assert (given["BATON_MAX_MODEL_LEN"], given["BATON_QUANTIZATION"]) == ("8192", "fp8")

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: private_docker.sh COMMAND...
 # Runs COMMAND beside a Docker engine of its own, in namespaces that have no network. No image
-# registry is needed: the base image is a Debian that holds Redis and Baton's dependencies as wheels.
+# registry is needed: the base image is a Debian that holds Redis, HAProxy and the wheels to install.
 # Run it as root on Debian, with the Python in .venv at that Debian's version, and on PATH the
 # packages docker.io, debootstrap, iptables and iproute2, and docker-compose 2.24 or newer.
 set -euo pipefail
@@ -14,7 +14,7 @@ prepare() {
     done
     if [[ ! -d $base/wheels ]]; then
         rm -rf --one-file-system "$base" && mkdir -p "$base"
-        unshare --mount debootstrap --variant=minbase --include=python3-venv,redis-server \
+        unshare --mount debootstrap --variant=minbase --include=python3-venv,redis-server,haproxy \
             "$(. /etc/os-release && echo "$VERSION_CODENAME")" "$base"
         printf '[global]\nno-index = true\nfind-links = /wheels\n' >"$base/etc/pip.conf"
     fi
@@ -50,5 +50,6 @@ if [[ ${1:-} != --inside ]]; then
 else
     start_engine
     tar -C "$base" -c . | docker import - baton-check-base
-    BASE_IMAGE=baton-check-base REDIS_IMAGE=baton-check-base HF_HUB_OFFLINE=1 "${@:2}"
+    export {BASE,REDIS,HAPROXY}_IMAGE=baton-check-base
+    HF_HUB_OFFLINE=1 "${@:2}"
 fi
