@@ -18,7 +18,7 @@ from baton.services.router.member import Member
 from baton.services.router.policy import Policy, Route, choose_refuge
 from baton.services.router.prefixes import NO_MATCH, Finder, Prefix
 
-SHORTLIST = 6
+SHORTLIST = 4
 
 
 class Dispatcher:
@@ -140,7 +140,7 @@ def _shortlist(
     best = [kind[name] for name in islice(filter(kind.__contains__, prefix.matches), SHORTLIST)]
     least = prefix.match(best[-1]).tokens if len(best) == SHORTLIST else 0
     for digest in prefix.chain(members[0])[least // HASH_TOKENS :][:1]:
-        unlisted = [m for m in members if digest in m.coming.counts or digest in m.fresh.counts]
+        unlisted = [m for m in members if digest in m.coming or digest in m.fresh]
         best += unlisted[:SHORTLIST]
     if demand.adapter:
         loaded = [member for member in members if demand.adapter in (member.adapters or ())]

@@ -34,14 +34,11 @@ class Work(NamedTuple):
     held_tokens: int = 0
 
 
-class Prefixes:
+class Prefixes(Counter[bytes]):
     """Chains of hashes that the index cannot show yet."""
 
-    def __init__(self) -> None:
-        self.counts: Counter[bytes] = Counter()
-
     def add(self, chain: list[bytes]) -> None:
-        self.counts.update(chain)
+        self.update(chain)
 
     def add_briefly(self, chain: list[bytes]) -> None:
         if chain:
@@ -50,13 +47,13 @@ class Prefixes:
 
     def remove(self, chain: list[bytes]) -> None:
         for digest in chain:
-            if (count := self.counts.pop(digest)) > 1:
-                self.counts[digest] = count - 1
+            if (count := self.pop(digest)) > 1:
+                self[digest] = count - 1
 
     def tokens_of(self, chain: list[bytes]) -> int:
-        if not chain or chain[0] not in self.counts:
+        if not chain or chain[0] not in self:
             return 0
-        return HASH_TOKENS * bisect_left(chain, True, key=lambda each: each not in self.counts)
+        return HASH_TOKENS * bisect_left(chain, True, key=lambda each: each not in self)
 
 
 class Member:

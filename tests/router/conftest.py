@@ -1,6 +1,7 @@
 import pytest
 
 from baton.services import link
+from baton.services.directory import reader
 from baton.services.router import router as router_module
 from tests.router.fleet import Fleet, replenish
 from tests.router.stage import Stage
@@ -29,6 +30,7 @@ async def stage(redis_url, monkeypatch):
     monkeypatch.setattr(link, "PING_SECONDS", 0.02)
     monkeypatch.setattr(router_module, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(router_module, "RESEND_SECONDS", 0.02)
+    monkeypatch.setattr(reader, "LOOKUP_SECONDS", 10)  # a busy host is not a lost Redis
     async with Stage(redis_url) as stage:
         await stage.start()
         yield stage
