@@ -15,6 +15,7 @@ from baton.proto.control import Output
 from baton.proto.steps import NewRow, Patch, Span, StepPlan, StepResult
 
 MOST_ADAPTIVE_STEPS = 8
+_DECODES_A_QUARTER = 64  # so many lengthen a step with prompts by a quarter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,8 +180,9 @@ class Scheduler:
         spans: dict[Sequence, Span] = {}
         budget = self._budget
         tokens, samples = budget.tokens - decodes, budget.samples - decodes
-        # However many decode, prompts keep some of the time.
-        time = max(budget.tokens_beside_decodes - decodes, budget.tokens_beside_decodes / 2)
+        # A large batch has long steps anyway, and needs more prompts a step to stay full.
+        whole = budget.tokens_beside_decodes * (1 + decodes // _DECODES_A_QUARTER / 4)
+        time = max(whole - decodes, whole / 2)
         for seq in self.roster.running:
             if not (left := seq.prompt_left):
                 continue

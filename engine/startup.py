@@ -40,8 +40,8 @@ from baton.proto.sampling import MAX_CHOICES, SamplingParams
 from baton.proto.steps import NewRow, Patch, Span, Steering, StepPlan
 
 # The prompt work that a step takes on while others wait for their next token.
-SECONDS_BESIDE_DECODES = 0.028
-_LEAST_TOKENS_BESIDE_DECODES = 256
+_SECONDS_BESIDE_DECODES = 0.022
+_TOKEN_UNIT = 256  # products are fastest at multiples of it
 _ATTENTION_EFFICIENCY = 0.7  # against that of the dense products
 _CPU_TIMED_SIZES = [1, 2, 4, 6, 8, 12, 16, 24, 32, 64]
 
@@ -123,6 +123,7 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
         stages=shard.stages,
     )
     costs = _measure_costs(runner, min(samples, tokens)) if config.speculate == "auto" else None
+    _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
     _log.info("warmed up after %.1f s", time.monotonic() - started)
     return LoadedModel(runner, spec, fingerprint, context, rows, budget, costs)
 
@@ -235,10 +236,10 @@ def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:
 
 def _tokens_beside_decodes(runner: Runner, tokens: int) -> int:
     if runner.rank.device.type != "cuda":
-        return _LEAST_TOKENS_BESIDE_DECODES
+        return _TOKEN_UNIT
     plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
     rate = tokens / _seconds(runner.rank, lambda: runner.launch(plan))
-    return max(round(rate * SECONDS_BESIDE_DECODES / 128) * 128, _LEAST_TOKENS_BESIDE_DECODES)
+    return max(round(rate * _SECONDS_BESIDE_DECODES / _TOKEN_UNIT), 1) * _TOKEN_UNIT
 
 
 def _attention_parity(spec: ModelSpec) -> int:

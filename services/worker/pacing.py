@@ -5,9 +5,8 @@ A card gives each busy process half of its time, however few requests that proce
 
 import time
 
-from baton.engine.startup import SECONDS_BESIDE_DECODES
-
 _LEAST_WAITING = 4
+_PAUSE_SECONDS = 0.028  # about what prompts get of a step in a busy worker that does both
 
 
 class Pacer:
@@ -17,8 +16,7 @@ class Pacer:
     def note_step(self, decoding: int, waiting: int) -> None:
         """`waiting` counts the requests whose prompts another process computes on this card."""
         if waiting >= max(_LEAST_WAITING, decoding / 8):
-            # The prompts get what they would in a worker that does both.
-            self._resume_at = time.monotonic() + SECONDS_BESIDE_DECODES
+            self._resume_at = time.monotonic() + _PAUSE_SECONDS
 
     @property
     def pause(self) -> float:

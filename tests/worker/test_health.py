@@ -40,7 +40,7 @@ def test_a_drain_ends_when_it_is_quiet_or_the_time_is_over(wait, busy_for, ends_
 
 def test_decoding_pauses_only_for_a_backlog_of_prompts(wait):
     pacer = Pacer()
-    for decoding, waiting in ((1, 3), (40, 10)):
+    for decoding, waiting in ((1, 3), (100, 10)):
         pacer.note_step(decoding, waiting)
         assert pacer.pause == 0
     pacer.note_step(10, 40)
