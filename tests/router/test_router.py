@@ -243,8 +243,12 @@ async def test_a_large_fleet_is_sampled_but_a_prefix_is_never_missed(stage):
     await eventually(lambda: len(workers[7].requests), 5)
 
     for n in range(20):
-        for _ in range(2):  # only this gateway knows where the first went
-            await stage.generate([n] * 320, max_tokens=1)
+        # Only this gateway knows where the first went. Both end before the next two begin, or a
+        # queue behind an earlier pair could rightly part them.
+        async with contextlib.AsyncExitStack() as pair:
+            for _ in range(2):
+                job = stage.router.generate([n] * 320, SamplingParams(max_tokens=1), 1)
+                await pair.enter_async_context(job)
     await eventually(lambda: sum(len(worker.requests) for worker in workers), 45)
     served = [{request.prompt[-1] for request in worker.requests} for worker in workers]
     assert sum(map(len, served)) == 1 + 20
