@@ -23,7 +23,7 @@ from baton.services.directory.store import RedisAwayError, Store
 from baton.services.settings import ClusterSettings
 
 FORMAT_VERSION = 1
-EXCHANGE_SECONDS = 0.25
+EXCHANGE_SECONDS = 1.0
 LEASE_SECONDS = 3
 # A gateway that is cut off from Redis for longer brings an unloaded name back.
 REMEMBER_UNLOADED_SECONDS = 24 * 3600
@@ -105,7 +105,7 @@ class SharedTable:
         with contextlib.suppress(RedisAwayError, TimeoutError):
             async with asyncio.timeout(LEASE_SECONDS + 2):
                 while not await self.exchange():  # noqa: ASYNC110 (they poll too)
-                    await asyncio.sleep(EXCHANGE_SECONDS / 5)
+                    await asyncio.sleep(EXCHANGE_SECONDS / 20)
 
     async def follow(self) -> None:
         while True:
