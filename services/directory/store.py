@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import redis
@@ -42,9 +43,10 @@ class Store:
         self._idle: list[AbstractConnection] = []
         try:
             # The client's own timeout is off because on Python 3.11 it can swallow a cancellation.
-            self._maker = ConnectionPool.from_url(url, protocol=2, socket_timeout=None)
+            pool = ConnectionPool.from_url(url, protocol=2, socket_timeout=None)
         except ValueError as error:
             raise SetupError(f"--redis-url is not valid: {error}") from error
+        self._new_connection: Callable[[], AbstractConnection] = pool.make_connection
 
     async def run(
         self, script: bytes, *args: bytes | str | int, seconds: float = CALL_SECONDS
@@ -70,7 +72,7 @@ class Store:
             await self._idle.pop().disconnect()
 
     async def _call(self, *words: bytes | str | int) -> Any:
-        connection = self._idle.pop() if self._idle else self._maker.make_connection()
+        connection = self._idle.pop() if self._idle else self._new_connection()
         try:
             if connection.is_connected:
                 with contextlib.suppress(redis.ConnectionError):  # Redis may have closed it since

@@ -106,3 +106,11 @@ def test_the_digest_depends_on_the_config_alone(tmp_path):
     assert digest("a", '{"x": 1}') == digest("copy", '{"x": 1}') != digest("b", '{"x": 2}')
     with pytest.raises(SetupError, match=r"config\.json"):
         digest("empty")
+
+
+def test_shards_of_torch_weights(hub):
+    index = json.dumps({"weight_map": {"a": "one.bin", "b": "two.bin"}}).encode()
+    files = {"config.json": b"{}", "one.bin": b"1", "pytorch_model.bin.index.json": index}
+    commit = hub.publish("acme/tiny", files | {"two.bin": b"2", "training_args.bin": b"3"})
+    assert fetch(hub).split() == [commit, *files, "two.bin"]
+    assert fetch(hub, HF_HUB_OFFLINE="1").split() == [commit, *files, "two.bin"]
