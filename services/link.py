@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import zmq
 
@@ -61,7 +61,8 @@ class WorkerLink:
         self._unanswered = 0
         self._listeners: dict[int, Listener] = {}
         # Not zmq.asyncio's, whose futures cost more than all else that a message needs.
-        self._socket: Any = zmq.Context.instance().socket(zmq.DEALER)
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        self._socket = context.socket(zmq.DEALER)
         self._socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
         self._socket.linger, self._socket.ipv6 = 0, True
         self._socket.hwm = QUEUED_MESSAGES
@@ -118,7 +119,7 @@ class WorkerLink:
             self._loop.call_soon(self._read)
 
     def _has_mail(self) -> bool:
-        return bool(self._socket.get(_EVENTS) & _READABLE)
+        return bool(cast(int, self._socket.get(_EVENTS)) & _READABLE)
 
     def _ping(self) -> None:
         self._send(Ping(list(self._listeners)))
