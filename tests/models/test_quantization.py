@@ -211,6 +211,7 @@ def test_random_weights_from_two_ranks_to_three(saved, tmp_path, case, name, fla
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # GPTQ goes column by column
 @pytest.mark.parametrize("name", REAL)
 def test_real_weights_from_one_rank_to_two(tmp_path, name):
     source = fetch_checkpoint(SMOL_135M, weights=True).folder
