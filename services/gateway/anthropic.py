@@ -157,7 +157,7 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
                 max_tokens=options.max_tokens,
             )
         )
-        return Answer(run, MessageFormat(run, options.stream), stream=options.stream)
+        return Answer(run, MessageFormat(run), stream=options.stream)
 
     @routes.post("/v1/messages/count_tokens", **takes(Conversation, answer=schemas.TokenCount))
     async def count_tokens(request: Request) -> Response:
@@ -215,8 +215,8 @@ def _messages(path: str, turn: Turn) -> list[Json]:
 
 
 class MessageFormat(BlockFormat):
-    def __init__(self, run: Run, streamed: bool) -> None:
-        super().__init__(run, streamed)
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
         self._head = {
             "id": f"msg_{run.id}",
             "type": "message",
@@ -274,7 +274,7 @@ def _content(block: Block, text: str) -> Json:
         return {"type": "thinking", "thinking": text, "signature": ""}
     if block.kind == "call":
         arguments: Json = {}
-        # Of a forced call that is cut short, this keeps what Anthropic's client does of a stream.
+        # Of a call that is cut short, this keeps what Anthropic's client does of a stream.
         with contextlib.suppress(ValueError):
             arguments = parse_arguments(text) or from_json(text, allow_partial=True)
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}

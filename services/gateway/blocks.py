@@ -14,9 +14,9 @@ Events = Iterator[Json]
 class BlockFormat(ABC):
     """Words the one choice of a run. Each event is named by its `type`."""
 
-    def __init__(self, run: Run, streamed: bool) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
-        self._reply = Reply(run.prompts[0].rules, streamed=streamed)
+        self._reply = Reply(run.prompts[0].rules)
         self._open: Block | None = None
         self._offsets: list[int] = []  # where each token starts
         self._last: Delta

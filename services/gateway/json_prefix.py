@@ -21,7 +21,6 @@ class JsonPrefix:
 
     def __init__(self, start: int) -> None:
         self.start = self.end = start
-        self.has_value = False
         self._allowed = "{"  # the tokens that may come next
         self._closers: list[str] = []
         self._in_string = False
@@ -45,7 +44,6 @@ class JsonPrefix:
         closers, is_value = self._closers, _SCALAR in self._allowed
         if token not in self._allowed or (token == "}" and len(closers) == 1):
             return False
-        self.has_value |= is_value
         self._in_string = token == '"'
         if token in "{[":
             closers.append("}" if token == "{" else "]")

@@ -13,7 +13,7 @@ from baton.proto.errors import SetupError
 from baton.proto.sampling import MAX_LOGPROBS, Adapter, SamplingParams
 from baton.services.gateway.detokenizer import Detokenizer
 from baton.services.gateway.errors import ApiError, bad_field
-from baton.services.gateway.replies import PLAIN_CALLS, THINK, ReplyRules
+from baton.services.gateway.replies import PLAIN_CALLS, THINK, THINK_END, ReplyRules
 from baton.services.gateway.request import (
     Beams,
     Chat,
@@ -174,9 +174,13 @@ class PromptBuilder:
         if chat.tools:
             names = {chat.only_tool or tool["name"] for tool in chat.tools}
             syntax = self.template.call_syntax or PLAIN_CALLS
-            rules = ReplyRules("no", syntax, names, chat.parallel_calls, chat.must_call)
+            enforced = bool(self.request.shape or chat.must_call or chat.strict_tools)
+            rules = ReplyRules("no", syntax, names, chat.parallel_calls, enforced)
         if self.template.reasons:
-            return replace(rules, reasoning="begun" if text.rstrip().endswith(THINK) else "maybe")
+            # A message that is continued may stand in the middle of a thought.
+            own = str(chat.messages[-1].get("content")) if chat.continue_final_message else ""
+            begun = text.rstrip().endswith(THINK) or own.rfind(THINK) > own.rfind(THINK_END)
+            return replace(rules, reasoning="begun" if begun else "maybe")
         return rules
 
     def _encode(self, name: str, text: str, add_special_tokens: bool) -> list[int]:

@@ -73,7 +73,9 @@ class ReplyRules:
     syntax: CallSyntax | None = None
     tools: Collection[str] = ()
     parallel_calls: bool = True
-    forced: bool = False  # whether a grammar makes the reply a call
+    # Whether a grammar keeps calls well-formed. Only then does one leave as it is written: a stream
+    # cannot take it back, and clients repair a fragment into a call that they run.
+    enforced: bool = False
 
     @property
     def markers(self) -> list[str]:
@@ -87,16 +89,12 @@ class ReplyRules:
 class Reply:
     """One choice. Its blocks do not depend on how the text is cut into pieces."""
 
-    def __init__(self, rules: ReplyRules, *, streamed: bool = False) -> None:
-        """If `streamed`, a call leaves as it is written, and cannot be taken back if it then fails.
-
-        It is left without its last brace, and all that was written follows as text.
-        """
+    def __init__(self, rules: ReplyRules) -> None:
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
         self.called = False  # whether there is a call that a client can run
         self.reasoning_characters = 0  # as written, with the markers
-        self._rules, self._early = rules, streamed or rules.forced
+        self._rules = rules
         self._scanner = Scanner()
         self._news: list[tuple[Block, str]] = []
         self._steps = self._parse()
@@ -149,14 +147,14 @@ class Reply:
             end.read(scanner)
             if sound is None and (head := _CALL_HEAD.match(scanner.held, start)):
                 name, sound = head[1], JsonPrefix(head.end())
-            if self._early and sound and name in self._rules.tools:
+            if self._rules.enforced and sound and name in self._rules.tools:
                 call = self._send_early(call, name, sound)
         arguments = scanner.held[start : scanner.at]
         if not named:
             name, arguments = _split_call(arguments)
         if name not in self._rules.tools or parse_arguments(arguments) is None:
-            # A forced call that is cut short stays one, as at OpenAI: text was not asked for.
-            return self._rules.forced and call is not None and not end.reached
+            # One that has been opened and is cut short stays a call, as at OpenAI.
+            return call is not None and not end.reached
         # A key that comes twice can change the call.
         if not (call and call.name == name and arguments.startswith(call.text)):
             call = self._open_call(name)
@@ -166,10 +164,8 @@ class Reply:
         return True
 
     def _send_early(self, call: Block | None, name: str, sound: JsonPrefix) -> Block | None:
-        """Most calls that fail do so at once, so none is opened before its first value."""
         sound.read(held := self._scanner.held)
-        if call is None and sound.has_value:
-            call = self._open_call(name)
+        call = call or self._open_call(name)
         if call and (text := held[sound.start + len(call.text) : sound.end]):
             self._grow(call, text)
         return call

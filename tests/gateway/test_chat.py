@@ -75,6 +75,9 @@ def test_tool_choices(agent, ask):
 
 def test_reasoning_that_the_template_opens(agent, ask):
     agent.say("Hm.</think>Yes")
+    begun = [*HELLO, {"role": "assistant", "content": "<think>Let me see. "}]
+    (choice,) = ask(begun, extra_body={"continue_final_message": True})
+    assert (choice.message.reasoning, choice.message.content) == ("Hm.", "Yes")
     (choice,) = ask(extra_body={"chat_template_kwargs": {"opening": "<think>\n"}})
     assert (choice.message.reasoning, choice.message.content) == ("Hm.", "Yes")
 

@@ -43,6 +43,7 @@ def ask(agent, path, **fields):
 def test_arguments_arrive_before_the_model_has_ended_them(agent, path):
     agent.say(HEAD + '{"a": "@', end=False)
     body = BODIES[path] | {"tools": [TOOL], "stream": True}
+    body["tool_choice"] = {"type": "any"} if path == MESSAGES else "required"
     with agent.http.stream("POST", path, json=body, timeout=30) as response:
         line = next(line for line in response.iter_lines() if "@" in line)
     assert "arguments" in line or "partial_json" in line
@@ -50,21 +51,21 @@ def test_arguments_arrive_before_the_model_has_ended_them(agent, path):
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 @pytest.mark.parametrize(
-    ("arguments", "sent"),
-    [(LONG, LONG), (LONG + '", oops}}', LONG + '",'), ("{'a': 1}}", "")],
+    "arguments",
+    [LONG, LONG + '", oops}}', "{'a': 1}}"],
     ids=["cut short", "invalid", "invalid at once"],
 )
-def test_a_call_that_does_not_parse_comes_back_as_text(agent, path, arguments, sent):
+def test_a_call_that_does_not_parse_comes_back_as_text(agent, path, arguments):
     agent.say(HEAD + arguments)
     agent.worker.burst = 16
     text, calls, texts, pieces = ask(agent, path)
     assert text == "".join(texts) == HEAD + arguments
-    assert (calls, "".join(pieces)) == ([], sent)
+    assert calls == pieces == []
 
 
 @pytest.mark.parametrize(
     ("choice", "limit", "kinds", "reason"),
-    [("auto", 500, ["tool_use", "text"], "end_turn"), ("any", 50, ["tool_use"], "max_tokens")],
+    [("auto", 500, ["text"], "end_turn"), ("any", 50, ["tool_use"], "max_tokens")],
 )
 def test_anthropics_client_reads_a_call_that_fails(agent, choice, limit, kinds, reason):
     agent.say(HEAD + '{"a": 1, "b": "' + "x" * 30 + '", "c": one}}')
@@ -80,7 +81,7 @@ def test_anthropics_client_reads_a_call_that_fails(agent, choice, limit, kinds, 
     if choice == "any":
         assert block.input == streamed.content[0].input == {"a": 1}
     else:
-        assert block.text == streamed.content[1].text
+        assert block.text == streamed.content[0].text
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_a_named_call_in_the_other_protocols(agent, path, choice):
     ],
 )
 def test_the_parser_reads_what_the_grammar_allows_when_markers_are_text(scripted, syntax, text):
-    rules = ReplyRules("maybe", CALL_SYNTAXES[syntax], {"weather"})
+    rules = ReplyRules("maybe", CALL_SYNTAXES[syntax], {"weather"}, enforced=True)
     chat = Chat(messages=HELLO, tools=[WEATHER], strict_tools=frozenset(["weather"]))
     grammar = child.compile_parts(grammar_parts(None, chat, rules, {}.get))["grammar"]
     for allowed in ("Hello", text, f"<think>Hm</think>\n{text}"):

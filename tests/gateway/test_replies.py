@@ -1,7 +1,7 @@
 """Reasoning and tool calls in a model's text, with no server."""
 
 import json
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -22,9 +22,9 @@ FRAGMENTS = [
 ]
 
 
-def blocks_of(pieces, syntax, reasoning, streamed, **rules):
+def blocks_of(pieces, syntax, reasoning, **rules):
     rules = ReplyRules(reasoning, CALL_SYNTAXES[syntax], {"f", "g"}, **rules)
-    reply, sent = Reply(rules, streamed=streamed), {}
+    reply, sent = Reply(rules), {}
     for number, piece in enumerate(pieces, 1):
         for block, text in reply.push(piece, last=number == len(pieces)):
             sent[block] = sent.get(block, "") + text
@@ -40,17 +40,7 @@ def shown(blocks):
 
 
 def parse(pieces, syntax="hermes", reasoning="maybe", **rules):
-    """The blocks of a whole answer. A stream has the same, beside the calls that it gave up."""
-    whole = shown(blocks_of(pieces, syntax, reasoning, False, **rules))
-    streamed = blocks_of(pieces, syntax, reasoning, True, **rules)
-    kept = shown(b for b in streamed if b.kind != "call" or b.whole or rules.get("forced"))
-    joined = [
-        block
-        for kind, run in groupby(kept, lambda block: block[0])
-        for block in ([(kind, "".join(text for _, text in run))] if kind == "text" else run)
-    ]
-    assert joined == whole
-    return whole
+    return shown(blocks_of(pieces, syntax, reasoning, **rules))
 
 
 @pytest.mark.parametrize(
@@ -108,16 +98,17 @@ def test_one_call_only():
     assert parse(f"{G};{LONG_F};{F}", "llama3_json", parallel_calls=False) == [CALL_G]
 
 
-def test_a_forced_call_that_is_cut_short_stays_one():
-    assert parse(f"<tool_call>{LONG_F[:-5]}", forced=True) == [("f", LONG[:-4])]
+def test_an_enforced_call_that_is_cut_short_stays_one():
+    assert parse(f"<tool_call>{LONG_F[:-5]}", enforced=True) == [("f", LONG[:-4])]
+    assert parse(f"<tool_call>{F[:-3]}", enforced=True) == [("f", '{"a":')]
 
 
 def test_text_and_arguments_leave_as_they_are_written():
-    reply = Reply(ReplyRules("maybe", CALL_SYNTAXES["hermes"], {"f"}), streamed=True)
+    reply = Reply(ReplyRules("maybe", CALL_SYNTAXES["hermes"], {"f"}, enforced=True))
     for piece, sent in [
         ("Wait <to", ["Wait"]),
-        ('ol_call>{"name": "f", "arguments": {"a": ', []),
-        ('"x', ['{"a": "x']),
+        ('ol_call>{"name": "f", "arguments": {"a": ', ['{"a":']),
+        ('"x', [' "x']),
         ('y", "b": 1', ['y", "b":']),
         ("2}", [" 12"]),
     ]:
@@ -139,7 +130,7 @@ VALUES = st.recursive(
 def test_all_of_any_arguments_but_the_last_brace_leaves_early(value, escaped, indent):
     arguments = json.dumps({"a": value}, ensure_ascii=escaped, indent=indent)
     text = f'<tool_call>{{"name": "f", "arguments": {arguments}'
-    assert blocks_of(text, "hermes", "no", True)[0].text == arguments[:-1].rstrip("\n")
+    assert blocks_of(text, "hermes", "no", enforced=True)[0].text == arguments[:-1].rstrip("\n")
 
 
 @settings(derandomize=True, deadline=None, max_examples=500)
@@ -153,7 +144,7 @@ def test_the_result_does_not_depend_on_the_cuts(syntax, reasoning, fragments, ra
     text = "".join(fragment or CALL_SYNTAXES[syntax].opening for fragment in fragments)
     cuts = [0, *sorted(random.choices(range(len(text) + 1), k=6)), len(text)]
     whole = parse([text], syntax, reasoning)
-    streamed = shown(blocks_of([text], syntax, reasoning, True))
+    enforced = parse([text], syntax, reasoning, enforced=True)
     for pieces in ([text[a:b] for a, b in pairwise(cuts)], [*text, ""]):
         assert parse(pieces, syntax, reasoning) == whole
-        assert shown(blocks_of(pieces, syntax, reasoning, True)) == streamed
+        assert parse(pieces, syntax, reasoning, enforced=True) == enforced

@@ -28,7 +28,7 @@ def grammar_parts(
     """Empty if the reply is free. `token_id` knows the markers that are one added token."""
     calls = chat is not None and bool(chat.tools)
     forced = chat is not None and chat.must_call
-    if not (shape or forced or (chat and calls and chat.strict_tools)):
+    if not (shape or rules.enforced):
         return []
     parts = [_shape_part(shape)] if shape and not forced else []
     lark = _Lark(token_id)

@@ -151,7 +151,7 @@ class ChatFormat(OpenAIFormat):
         rules = run.prompts[0].rules
         self._replies: dict[int, Reply] | None = None
         if rules.markers:
-            self._replies = defaultdict(lambda: Reply(rules, streamed=body.stream))
+            self._replies = defaultdict(lambda: Reply(rules))
         self._calls_begun: set[str] = set()
 
     def _add_choice(self, answer: Json, delta: Delta) -> None:

@@ -150,7 +150,7 @@ def _messages(items: list[Item]) -> list[Json]:
 
 class ResponsesFormat(BlockFormat):
     def __init__(self, run: Run, body: ResponsesBody) -> None:
-        super().__init__(run, body.stream)
+        super().__init__(run)
         self._token = run.id
         self._sequence = itertools.count()
         params = run.prompts[0].params
