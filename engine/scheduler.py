@@ -212,7 +212,9 @@ class Scheduler:
         span = Span(seq.row, -1, 1 + drafts, context, (seq.choice,), False, drafts)
         span.logprobs, span.steered = seq.params.logprobs, seq.steered
         if offer:  # enough for the later steps of a run too
-            span.draft_lag = max(seq.draft_lag, self.speculator.proposer.lag_after(0, drafts))
+            proposer = self.speculator.proposer
+            lag = seq.draft_lag if proposer.keeps_kv else 1
+            span.draft_lag = max(lag, proposer.lag_after(0, drafts))
             span.draft_reads = offer.reads
         return span
 

@@ -19,10 +19,10 @@ class Source(Protocol):
     computes: bool
 
     def begin(self) -> None:
-        """The sequence's blocks are reserved. `Scheduler.stop_receiving` ends the wait."""
+        """The sequence's blocks are reserved. `Roster.stop_receiving` ends the wait."""
 
     def give_up(self) -> None:
-        """The blocks are needed for something else. Calls `Scheduler.stop_receiving` at once."""
+        """The blocks are needed for something else. Calls `Roster.stop_receiving` at once."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

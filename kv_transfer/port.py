@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from baton.kv_transfer.channel import Choices
 from baton.kv_transfer.connector import Connector, Options, UnavailableError
 from baton.kv_transfer.cuda_ipc_connector import CudaIpcConnector
-from baton.kv_transfer.lane import Choices
 from baton.kv_transfer.nixl_connector import NixlConnector
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool

@@ -8,8 +8,8 @@ from queue import Empty, SimpleQueue
 import torch
 import zmq
 
+from baton.kv_transfer.channel import Channel, Choices, Load
 from baton.kv_transfer.connector import Options
-from baton.kv_transfer.lane import Choices, Lane, Load
 from baton.kv_transfer.plan import plan_shares
 from baton.kv_transfer.pool import Pool
 from baton.proto.kv import Endpoint
@@ -71,17 +71,17 @@ class Sender:
     @torch.inference_mode()
     def _serve(self, receiver: Endpoint, queue: _Queue) -> None:
         self._pool.enter_thread()
-        lane, unfinished, why = None, [], "it has disconnected"
+        channel, unfinished, why = None, [], "it has disconnected"
         try:
-            lane = Lane(self._context, self._pool, self._options)
-            self._ways[receiver] = lane.open(receiver, self._choices)
-            while lane.connected:
+            channel = Channel(self._context, self._pool, self._options)
+            self._ways[receiver] = channel.open(receiver, self._choices)
+            while channel.connected:
                 try:
                     load, done = queue.get(timeout=_IDLE_CHECK_SECONDS)
                 except Empty:
                     continue
                 unfinished = [done]
-                seconds = lane.carry(load)
+                seconds = channel.carry(load)
                 unfinished.pop()("the receiver has given up" if seconds is None else seconds)
         except Exception as error:  # whatever a peer causes, the blocks must be let go
             why = str(error)
@@ -93,5 +93,5 @@ class Sender:
             unfinished.append(queue.get()[1])
         for done in unfinished:
             done(f"cannot send KV to {receiver.address}: {why}")
-        if lane is not None:
-            lane.close()
+        if channel is not None:
+            channel.close()

@@ -12,7 +12,7 @@ import msgspec
 from huggingface_hub import errors, hf_hub_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from baton.models.hub import _explain
+from baton.models.hub import explain_failure
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 
@@ -130,9 +130,9 @@ def _find(source: str, revision: str | None, *names: str) -> Path:
         except errors.LocalEntryNotFoundError as error:  # the next may be in the cache
             unreached = error
         except (OSError, errors.HFValidationError) as error:
-            raise SetupError(_explain(error, source, revision)) from error
+            raise SetupError(explain_failure(error, source, revision)) from error
     if unreached:
-        raise SetupError(_explain(unreached, source, revision)) from unreached
+        raise SetupError(explain_failure(unreached, source, revision)) from unreached
     raise SetupError(f"{source} is not a PEFT adapter: it has no {names[0]}")
 
 

@@ -1,6 +1,7 @@
 """The decoder that serves every model."""
 
 import logging
+import re
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -27,13 +28,19 @@ class Decoder:
         vocab, hidden, names = spec.vocab_size, spec.hidden_size, spec.names
         body = load.find(names.body, f"{names.embedding}.weight")
         # Models for embeddings are published without a head. Their steps sample all the same.
-        self.generates = spec.tied_embeddings or not all(map(load.weights.lacks, names.head))
-        has_head = self.generates and not spec.tied_embeddings
+        is_bare = not re.search("CausalLM|LMHead", str(spec.config.architectures))
+        headless = is_bare and all(map(load.weights.lacks, names.head))
+        self.generates = spec.tied_embeddings or not headless
+        head = load.find(names.head, "weight")
+        # As in transformers, a head that is stored counts even where the config ties it.
+        has_head = head.has("weight") if spec.tied_embeddings else self.generates
         if shard.embeds or (shard.samples and not has_head):
             self.embed = table = Embedding(body / names.embedding, vocab, hidden)
         if shard.samples:
             if has_head:
-                table = Embedding(load.find(names.head, "weight"), vocab, hidden)
+                table = Embedding(head, vocab, hidden)
+                if shard.embeds and table.weight.equal(self.embed.weight):
+                    table = self.embed
             self._unembed = Unembedding(load, table, vocab)
         self._first_norm = Norm(body / names.embedding_norm, spec) if names.embedding_norm else None
         self._final_norm = Norm(body / names.final_norm, spec)

@@ -103,6 +103,8 @@ def _windows(config: Any) -> tuple[int, ...]:
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     if unknown := set(kinds) - set(sizes):
         raise SetupError(f"the layer type {unknown.pop()!r} is not supported")
+    if config.model_type in ("mixtral", "phi3") and window and "full_attention" in kinds:
+        raise SetupError("layer_types is not supported in this family")  # transformers ignores it
     return tuple(sizes[kind] for kind in kinds)
 
 

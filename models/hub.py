@@ -65,7 +65,7 @@ def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) 
         if weights:
             _download_weights(model, folder)
     except (OSError, errors.HFValidationError) as error:
-        raise SetupError(_explain(error, model, revision)) from error
+        raise SetupError(explain_failure(error, model, revision)) from error
     return Checkpoint(model, folder, folder.name)
 
 
@@ -94,7 +94,7 @@ def _download_weights(model: str, folder: Path) -> None:
         hf_hub_download(model, shard, revision=folder.name)
 
 
-def _explain(error: Exception, model: str, revision: str | None) -> str:
+def explain_failure(error: Exception, model: str, revision: str | None) -> str:
     match error:
         case errors.HFValidationError():
             return f"{model!r} is neither a folder nor a hub id of the form owner/name"

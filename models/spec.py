@@ -161,10 +161,9 @@ def _context(config: Any, traits: Traits) -> int:
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     family, code = str(raw.get("model_type")), raw.get("auto_map")
-    for kind, name in code.items() if isinstance(code, dict) else ():
-        is_own = str(name).rpartition(".")[2] != _ADOPTED_CODE.get(family)
-        if kind == "AutoModelForCausalLM" and is_own:
-            raise SetupError(f"the model needs remote code ({name}), which Baton never runs")
+    name = isinstance(code, dict) and (code.get("AutoModelForCausalLM") or code.get("AutoModel"))
+    if name and str(name).rpartition(".")[2] != _ADOPTED_CODE.get(family):
+        raise SetupError(f"the model needs remote code ({name}), which Baton never runs")
     if family not in FAMILIES:
         raise SetupError(f"the model type {family!r} is not supported, only {', '.join(FAMILIES)}")
     task = r"\w+For(?!CausalLM|ConditionalGeneration)[A-Z]\w+"

@@ -24,5 +24,6 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_model_len: int
     block_size: int
+    slides: bool = False  # if so, it may lack the windows of a prefix that the index lists
     version: str = ""  # of Baton
     kv_addresses: tuple[str, ...] = ()  # of each rank's data socket

@@ -41,7 +41,7 @@ class Guide:
     bans: tuple[Ban, ...]
     stop_ids: tuple[int, ...]
     grammar: Grammar | None
-    is_late: bool = False  # whether its last masks took longer than a step waits
+    _mask_seconds: float = 0  # what each of its last masks took
     _read: int = 0  # output tokens that the grammar has consumed
     _peak_seconds: float = 0
     _made: _Made | None = None
@@ -56,6 +56,12 @@ class Guide:
         if self.grammar and self.grammar.error:
             return f"the grammar failed: {self.grammar.error.splitlines()[0][:300]}"
         return "its constraints leave no token to choose"
+
+    def drafts_in_time(self, count: int) -> int:
+        """Each draft needs a mask too, and all of them must be there before the step goes on."""
+        if not self._mask_seconds:
+            return count
+        return min(count, int(PATIENCE_SECONDS / self._mask_seconds) - 1)
 
     def begin(self, output: list[int], drafts: list[int]) -> Future[None] | None:
         """Sees to it that `masks` will have an answer. Returns any job that it starts for that."""
@@ -106,7 +112,7 @@ class Guide:
             grammar.take_back(len(masks) - 1)
             seconds = time.perf_counter() - started
             self._peak_seconds = max(seconds, self._peak_seconds * _FADE)
-            self.is_late = seconds > PATIENCE_SECONDS
+            self._mask_seconds = seconds / len(masks)
         self._made = _Made(len(output), drafts, masks)
 
     def _mask(self, output: list[int]) -> Mask:

@@ -125,8 +125,8 @@ class Speculator:
         for seq in decodes:
             count = min(self.proposer.most_drafts, seq.draws_left - 1)
             lagging = (unread := self.proposer.unread(seq)) > FEW_UNREAD_TOKENS
-            late = seq.guide is not None and seq.guide.is_late  # each draft needs a mask too
-            if count < 1 or late or (lagging and behind >= CATCH_UP_TOKENS):
+            count = seq.guide.drafts_in_time(count) if seq.guide else count
+            if count < 1 or (lagging and behind >= CATCH_UP_TOKENS):
                 continue
             behind += unread * lagging
             if offer := self.proposer.offer(seq, count, steps):

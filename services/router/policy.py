@@ -89,6 +89,7 @@ class Policy:
                 worker = min(peers, key=lambda each: self._pair_rank(demand, costs, each, source))
                 local = costs.prefill(worker)
                 quicker = self._local_below is None and _clearly_quicker(local, source)
+                quicker &= not worker.info.slides or demand.tokens <= LOCAL_MOST_TOKENS
                 yield worker, local if quicker or self._is_short(demand, worker) else source
         for worker in decoders:
             if worker.info.fingerprint not in sources:
@@ -113,7 +114,9 @@ class Policy:
         return "prefix" if prefill.stored < demand.tokens else "load"
 
     def _is_short(self, demand: Demand, worker: Candidate) -> bool:
-        return max(demand.tokens - worker.cached_tokens, 1) < (self._local_below or 0)
+        # A hand-over brings only the last windows, so a listed prefix may be of no use.
+        cached = 0 if worker.info.slides else worker.cached_tokens
+        return max(demand.tokens - cached, 1) < (self._local_below or 0)
 
     def _source_rank(self, prefill: Prefill) -> tuple[bool, tuple[int, float]]:
         return prefill.worker.info.role == "both", self._prefill_rank(prefill)

@@ -75,6 +75,7 @@ def run_worker(
             vocab_size=ranks.model.spec.vocab_size,
             max_model_len=ranks.model.context,
             block_size=engine.block_size,
+            slides=any(0 < w < ranks.model.context for w in ranks.model.runner.rank.windows),
             version=__version__,
             kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
         )

@@ -90,6 +90,8 @@ class Worker:
         self._profiler = profiler
         self._jobs: dict[int, Job] = {}
         self._overtaken: deque[int] = deque(maxlen=64)  # head starts whose fetches came first
+        # Those that nobody fetched in time, with their cached tokens: the rest were computed.
+        self._expired: deque[tuple[int, int | None]] = deque(maxlen=64)
         self._arrivals: dict[int, float] = {}
         self._report, self._unblocked = Report(), time.monotonic()
         self._bytes_received = self._dropped_frames = 0
@@ -217,6 +219,7 @@ class Worker:
             request = replace(request, params=replace(request.params, max_tokens=room))
         seq = self.engine.sequence_for(request)
         seq.stage_start = arrived
+        seq.cached_tokens = next((n for id_, n in self._expired if id_ == request.head_start), None)
         if request.destination:
             job.push = Push(self, job.id, request.destination, len(seq.tokens))
         elif request.hands_over:
@@ -316,6 +319,7 @@ class Worker:
                 pull.check_deadline()
         for job in list(self._jobs.values()):
             if job.head_start and job.head_start.overdue and self.inbox.empty():
+                self._expired.append((job.id, job.head_start.seq.cached_tokens))
                 self.end(job, "lost", "nobody fetched it")
         self._pass_on_if_blocked()
         if changes := self.engine.pool.take_changes():

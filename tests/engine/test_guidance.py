@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 
 import pytest
 import torch
@@ -110,6 +111,19 @@ def test_a_slow_mask_holds_up_its_own_request_alone(
             assert len(answers[0].tokens) == 1
             go_on.set()
     assert [answer.tokens for answer in answers] == [plain[0].tokens, plain[2].tokens]
+
+
+def test_no_more_is_drafted_than_gets_its_masks_in_time(deep_model, guides):
+    engine = make_engine(deep_model, speculate="ngram")
+    fields = request([1, 2], 40, grammar=LLMatcher.grammar_from_regex("a{80}"))
+    seq = engine.sequence_for(Generate(job=0, **fields))
+    seq.guide = guides.make(seq.params, seq.stop_ids)
+    restrict, pause = seq.guide.grammar.restrict, 0.55 * guide.PATIENCE_SECONDS
+    seq.guide.grammar.restrict = lambda mask: (time.sleep(pause), restrict(mask))
+    engine.roster.add(seq)
+    while engine.advance() is not None:
+        pass
+    assert engine.load().draft_tokens == 0
 
 
 def test_a_grammar_continues_from_its_tokens(deep_model, guides, plain):

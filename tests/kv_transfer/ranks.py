@@ -18,8 +18,8 @@ import torch
 
 from baton.kernels.backend import kernels_for
 from baton.kernels.cache import Cache, Group
+from baton.kv_transfer.channel import Channel
 from baton.kv_transfer.connector import Options
-from baton.kv_transfer.lane import Lane
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
@@ -137,14 +137,14 @@ class _Host(logging.Handler):
         Pool.checksum = then_damage
 
     def _after_next_grant(self, wait):
-        cut = Lane._cut
+        cut = Channel._cut
 
         def delayed(*arguments):
-            Lane._cut = cut
+            Channel._cut = cut
             wait()
             return cut(*arguments)
 
-        Lane._cut = delayed
+        Channel._cut = delayed
 
 
 def _serve(setup, shard, seed, pipe):

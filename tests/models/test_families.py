@@ -178,6 +178,8 @@ OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}}
         ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("qwen2", {"is_causal": False}, "is_causal"),
+        ("qwen2", {"auto_map": {"AutoModel": "modeling_own.OwnModel"}}, "remote code"),
+        ("mixtral", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ("mistral", {"sliding_window": 0}, "sliding_window 0"),
         ("mistral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ("mistral", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
@@ -236,3 +238,11 @@ def test_shards_of_pytorch_model_bin_and_a_body_with_no_prefix(saved, copy_of):
     (model / "part-0.bin").write_bytes(b"version https://git-lfs")
     with pytest.raises(SetupError, match="cannot read the weights"):
         make_engine(model)
+
+
+def test_a_stored_head_counts_though_the_config_ties_it(copy_of):
+    file = copy_of("qwen3") / "model.safetensors"
+    tensors = load_file(file)
+    head = tensors["model.embed_tokens.weight"].flip(0)
+    save_file(tensors | {"lm_head.weight": head}, file, {"format": "pt"})
+    assert_matches_transformers(make_engine(file.parent, **SMALL), file.parent)

@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -218,3 +221,11 @@ def test_any_fleet_that_can_serve_a_job_gets_a_route_that_works(fleet, new_token
         assert chosen.lender != computing
         involved = chosen.worker, computing, chosen.lender or computing
         assert len({infos[name].fingerprint for name in involved}) == 1
+
+
+@pytest.mark.parametrize("below", [64, None])
+def test_a_prefix_whose_windows_may_be_missing_keeps_no_prompt_on_a_decode_worker(below):
+    plain, busy = worker("d", cached_tokens=992), worker("p", queued_tokens=5000)
+    sliding = replace(plain, info=msgspec.structs.replace(plain.info, slides=True))
+    assert route(busy, plain, local_below=below) == Route("d")
+    assert route(busy, sliding, tokens=1000, local_below=below) == Route("d", "p")

@@ -7,15 +7,16 @@ import pytest
 from baton.proto.control import Generate
 from baton.services.link import new_job_id
 from tests.engine.support import random_prompt, request
-from tests.support.checkpoints import save_tiny_llama
+from tests.models.support import config_of, save_random
 from tests.support.oracle import greedy_tokens
 from tests.worker.support import Client, complete, growth, pair
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    model = save_tiny_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=2048)
-    with pair(model, both_get=("--speculate", "off", "--no-enable-prefix-caching")) as cluster:
+    config = config_of("gemma3_text", max_position_embeddings=2048)  # it has two lanes
+    model = save_random(tmp_path_factory.mktemp("long"), config)
+    with pair(model, both_get=("--speculate", "off", "--dtype", "float32")) as cluster:
         yield cluster
 
 
@@ -35,7 +36,7 @@ def test_a_long_prompt_is_computed_once(cluster):
 
 @pytest.mark.parametrize("fetch_comes_first", [False, True])
 def test_the_fetch_may_come_after_all_is_computed_or_first(cluster, fetch_comes_first):
-    prompt, job = random_prompt(600, 1), new_job_id()
+    prompt, job = random_prompt(600, 1 + fetch_comes_first), new_job_id()
     fields = request(prompt, 6)
 
     async def scenario():
@@ -62,10 +63,20 @@ def test_the_fetch_may_come_after_all_is_computed_or_first(cluster, fetch_comes_
 
 
 def test_what_nobody_fetches_is_let_go(cluster):
-    async def scenario():
-        async with Client(cluster.prefill) as source:
-            endings = begin(source, request(random_prompt(100, 2)), new_job_id())
-            await source.until(lambda load: endings and not load.blocks_held)
-            return endings
+    fields, job = request(random_prompt(100, 3), 4), new_job_id()
 
-    assert [ending.message for ending in asyncio.run(scenario())] == ["nobody fetched it"]
+    async def scenario():
+        async with (
+            Client(cluster.prefill) as source,
+            Client(cluster.decode, cluster.prefill) as own,
+        ):
+            endings = begin(source, fields, job)
+            await source.until(lambda load: endings and not load.blocks_held)
+            assert [ending.message for ending in endings] == ["nobody fetched it"]
+            own.submit(fields | {"head_start": job})
+            await own.result()
+            return own
+
+    late = asyncio.run(scenario())
+    assert late.tokens == greedy_tokens(cluster.model, fields["prompt"], 4)
+    assert late.outputs[0].cached_tokens == 0

@@ -35,7 +35,7 @@ from baton.proto.ranks import Send
 from baton.proto.secret import FAILED_HANDSHAKES, MISMATCH, secure_client, signed_name
 
 _MAX_REPLY_BYTES = 16 * 2**20
-_KEEPALIVE_SECONDS = 60  # or an idle lane to a host that has vanished would never end
+_KEEPALIVE_SECONDS = 60  # or an idle channel to a host that has vanished would never end
 _SETTLE_SECONDS = 0.05
 
 _log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Load:
     computed: torch.cuda.Event | None
 
 
-class Lane:
+class Channel:
     """After any method has raised, it can only be closed. One thread uses it."""
 
     def __init__(self, context: zmq.SyncContext, pool: Pool, options: Options) -> None:
