@@ -74,6 +74,8 @@ async def measure(url, workers, cases):
                 tokens, params = prompt or new_prompt(), SamplingParams(max_tokens=100)
                 async with router.generate(tokens, params, 1) as generation:
                     times.append(1e3 * generation.trace.routing_seconds)
+                    # A lookup that failed would be quick.
+                    assert not prompt or generation.trace.route.reason in ("prefix", "fetch")
                 await asyncio.sleep(0.01)
             percentiles = statistics.quantiles(times, n=100)
             print(f"{name}: median {percentiles[49]:.2f} ms, p99 {percentiles[98]:.2f} ms")
@@ -95,4 +97,4 @@ if __name__ == "__main__":
     cold = {"no worker holds any of it": None}
     warm = {"all hold its start, and four hold more": CHAT, "each holds a different length": HOT}
     run(WORKERS, cold | warm)
-    run(2, cold)
+    run(2, {"one pair, which asks the index after sending": None})

@@ -78,6 +78,8 @@ class Dispatcher:
     def book_move(
         self, demand: Demand, prefix: Prefix, request: Admission, old: Member
     ) -> Booking | None:
+        if old.id not in request.lost_by:  # it is leaving, and the request has not crashed it
+            request.suspects.discard(old.id)
         at_risk = request.at_risk
         candidates = [
             member.candidate([], NO_MATCH, 0, demand)
@@ -146,4 +148,8 @@ def _shortlist(
         loaded = [member for member in members if demand.adapter in (member.adapters or ())]
         best += random.sample(loaded, min(len(loaded), SHORTLIST))
     best += [kind[name] for name in at_risk if name in kind]
-    return dict.fromkeys(best + random.sample(members, SHORTLIST))
+    others = random.sample(members, SHORTLIST)
+    if not all(member.alive for member in others):
+        live = [member for member in members if member.alive]
+        others = random.sample(live, min(len(live), SHORTLIST))
+    return dict.fromkeys(best + others)

@@ -130,3 +130,31 @@ async def test_with_no_context_long_enough_left_the_answers_end_early(stage):
     await short.emit(retry, 1, [2, 3], finish="length")
     ends = [(o.choice, o.position, o.finish) async for each in generation for o in each if o.finish]
     assert ends == [(1, 3, "length"), (0, 1, "length")]
+
+
+async def test_a_batch_that_lost_its_source_still_leaves_draining_workers(stage):
+    source = await stage.add("p", "prefill")
+    old = [await stage.add(name, "decode") for name in ("d1", "d2")]
+    admission = Admission()
+    for n, worker in enumerate(old):
+        await stage.generate([n] * 99, admission=admission)
+        await worker.next_request()
+    new, source.mute = await stage.add("d3", "decode"), True
+    requests = [await worker.next_request() for worker in old]
+    for worker in old:
+        worker.state = "draining"
+    await eventually(lambda: list(stage.states().values()).count("draining"), 2)
+    for worker, request in zip(old, requests, strict=True):
+        for position in range(2):
+            await worker.emit(request, position, [1])
+    await eventually(lambda: len(new.requests), 2, seconds=3)
+
+
+async def test_a_large_fleet_finds_its_one_ready_source(stage):
+    sources = [await stage.add(f"p{n}", "prefill", wait=False) for n in range(16)]
+    for source in sources[1:]:
+        source.state = "draining"
+    await stage.add("d", "decode")
+    await eventually(lambda: sorted(stage.states().values()), ["draining"] * 15 + ["ready"] * 2)
+    for n in range(20):
+        assert (await stage.generate([n] * 99)).trace.route.source == "p0"
