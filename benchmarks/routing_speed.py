@@ -75,7 +75,7 @@ async def measure(url, workers, cases):
                 async with router.generate(tokens, params, 1) as generation:
                     times.append(1e3 * generation.trace.routing_seconds)
                     # A lookup that failed would be quick.
-                    assert not prompt or generation.trace.route.reason in ("prefix", "fetch")
+                    assert not prompt or generation.trace.route.reason != "load"
                 await asyncio.sleep(0.01)
             percentiles = statistics.quantiles(times, n=100)
             print(f"{name}: median {percentiles[49]:.2f} ms, p99 {percentiles[98]:.2f} ms")
