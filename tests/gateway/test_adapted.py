@@ -12,13 +12,13 @@ from transformers import AutoModelForCausalLM
 import baton
 from baton.proto.errors import SetupError
 from tests.gateway.support import COMPLETIONS
-from tests.gateway.test_embeddings import EMBEDDINGS, expected_embedding
+from tests.gateway.test_embeddings import EMBEDDINGS
 from tests.gateway.test_offline import FLAGS, PROMPT, SETTINGS, line, tokens
 from tests.launch.launcher import Launcher
 from tests.launch.mock_hub import MockHub
 from tests.models.adapters import save_adapter
 from tests.support.checkpoints import EOS
-from tests.support.oracle import greedy_tokens
+from tests.support.oracle import expected_embedding, greedy_tokens
 from tests.support.scripted import baton as command
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "return_token_ids": True}

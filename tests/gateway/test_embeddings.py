@@ -7,21 +7,14 @@ import struct
 
 import openai
 import pytest
-import torch
 from transformers import AutoModel
 
 from tests.gateway.support import post, refusal, scripted_cluster
 from tests.support.checkpoints import BOS, CONTEXT, save_byte_tokenizer
 from tests.support.cluster import Cluster
-from tests.support.oracle import reference_model
+from tests.support.oracle import expected_embedding, reference_model
 
 EMBEDDINGS = "/v1/embeddings"
-
-
-def expected_embedding(model, ids):
-    with torch.no_grad():
-        state = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0, -1]
-    return pytest.approx((state / state.norm()).tolist(), abs=1e-5)
 
 
 def test_they_are_transformers_and_no_decode_worker_takes_part(tiny):

@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -25,3 +26,9 @@ def greedy_tokens(model, prompt, count):
     ids = torch.tensor([prompt])
     output = reference_model(str(model)).generate(ids, config, attention_mask=torch.ones_like(ids))
     return output[0, len(prompt) :].tolist()
+
+
+def expected_embedding(model, ids):
+    with torch.no_grad():
+        state = model(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0, -1]
+    return pytest.approx((state / state.norm()).tolist(), abs=1e-5)

@@ -16,11 +16,10 @@ from baton.proto.errors import SetupError
 from baton.services.worker.lagging import LaggingRank
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.engine.test_speculation import NARROW
-from tests.gateway.test_embeddings import expected_embedding
 from tests.kv_transfer.ranks import needs_nixl
 from tests.models.support import assert_logprobs_match, config_of, save_random
 from tests.support.cluster import wait_for
-from tests.support.oracle import greedy_tokens, reference_model
+from tests.support.oracle import expected_embedding, greedy_tokens, reference_model
 from tests.worker.support import all_at_once, complete, growth, pair, row_of, tokens_of
 from tests.worker.test_drafts_and_ranks import is_alive
 
