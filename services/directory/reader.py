@@ -35,7 +35,7 @@ class Directory:
     def __init__(self, redis_url: str, namespace: str = "") -> None:
         self._store = Store(redis_url, namespace)
         self._unreadable: set[bytes] = set()
-        self._lookups: list[tuple[list[bytes], asyncio.Future[dict[str, Match]]]] = []
+        self._lookups: list[tuple[list[tuple[bytes, bytes]], asyncio.Future[dict[str, Match]]]] = []
         self._sender: asyncio.Task[None] | None = None
 
     async def aclose(self) -> None:
@@ -63,12 +63,16 @@ class Directory:
                 self._unreadable.add(entry)
         return infos
 
-    async def matches(self, chains: Sequence[Sequence[bytes]]) -> dict[str, Match]:
+    async def matches(
+        self, chains: Sequence[Sequence[bytes]], named: Sequence[str] = ()
+    ) -> dict[str, Match]:
         """For each worker id, what it holds of one of these hash chains, longest first.
 
+        If any are `named`, most others are left out where many hold the same.
         After a failure the answer is empty and immediate, until `members` reaches Redis again.
         """
-        joined = [b"".join(chain) for chain in chains if chain]
+        names = msgspec.json.encode(named)
+        joined = [(b"".join(chain), names) for chain in chains if chain]
         if self._store.away or not joined:
             return {}
         answer: asyncio.Future[dict[str, Match]] = asyncio.get_running_loop().create_future()
@@ -85,7 +89,8 @@ class Directory:
             replies = [b"[]"] * len(chains)
             if not self._store.away:
                 with contextlib.suppress(RedisAwayError):
-                    replies = await self._store.run(scripts.LOOKUP, *chains, seconds=LOOKUP_SECONDS)
+                    words = (word for pair in chains for word in pair)
+                    replies = await self._store.run(scripts.LOOKUP, *words, seconds=LOOKUP_SECONDS)
             remaining = iter(replies)
             for joined, answer in lookups:
                 matches = _by_worker([next(remaining) for _ in joined])

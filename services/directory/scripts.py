@@ -23,9 +23,12 @@ ENTRY_BYTES = 1 + HASH_BYTES
 BATCH_ENTRIES = 256
 # A lookup tells this many of the longest matches apart. Shorter ones may be rounded down.
 EXACT_LENGTHS = 16
+# Of more holders than this, a lookup that names workers lists only those, and a few at random.
+# It also tells only half as many lengths apart.
+CROWD = 16
 
 _PRELUDE = f"""
-local width, batch, exact = {ENTRY_BYTES}, {BATCH_ENTRIES}, {EXACT_LENGTHS}
+local width, batch, exact, crowd = {ENTRY_BYTES}, {BATCH_ENTRIES}, {EXACT_LENGTHS}, {CROWD}
 local anywhere, on_host = '{ANYWHERE.decode()}', '{ON_HOST.decode()}'
 local leases, workers, updates = prefix .. 'leases', prefix .. 'workers', prefix .. 'updates'
 local function held(id) return prefix .. 'held:' .. id end
@@ -105,13 +108,16 @@ if #entries < batch then redis.call('ZREM', leases, id) end
 return 1
 """)
 
-# For each chain of hashes, a JSON list of [length, how much of it is on the device, [workers]],
-# longest first. Workers evict tails first, so holders only shrink along a chain, and a stretch
-# with as many at its end as at its start needs no look inside. The part in host memory is a tail.
+# For each chain of hashes, which comes with a JSON list of named workers, a JSON list of [length,
+# how much of it is on the device, [workers]], longest first. Workers evict tails first, so holders
+# only shrink along a chain, and a stretch with as many at its end as at its start needs no look
+# inside. The part in host memory is a tail.
 LOOKUP = _script("""
 local answers, size = {}, width - 1
-for index, chain in ipairs(ARGV) do
-    local length, ends, lengths = #chain / size, {}, 0
+for index = 1, #ARGV / 2 do
+    local chain, named = ARGV[2 * index - 1], cjson.decode(ARGV[2 * index])
+    local length, ends, lengths, listed = #chain / size, {}, 0, {}
+    local exact = #named > 0 and exact / 2 or exact
     -- One past the end is the empty hash, which nobody holds.
     local function key(n, mark) return holders((mark or anywhere) .. nth(chain, n, size)) end
     local function on_device(id, high)
@@ -123,9 +129,21 @@ for index, chain in ipairs(ARGV) do
         end
         return low
     end
-    local function note_end(n, beyond)
+    local function some_holders(n)
+        local ids = lengths < exact and redis.call('SRANDMEMBER', key(n), crowd / 2) or {}
+        for at, holds in ipairs(redis.call('SMISMEMBER', key(n), unpack(named))) do
+            if holds == 1 then ids[#ids + 1] = named[at] end
+        end
+        return ids
+    end
+    local function note_end(n, count, beyond)
+        local crowded, ids = #named > 0 and count > crowd, {}
+        local found = crowded and some_holders(n) or redis.call('SDIFF', key(n), key(beyond))
+        for _, id in ipairs(found) do
+            if not (crowded and listed[id]) then ids[#ids + 1], listed[id] = id, true end
+        end
         lengths = lengths + 1
-        local ids = redis.call('SDIFF', key(n), key(beyond))
+        if #ids == 0 then return end
         local any_hosted = redis.call('EXISTS', key(n, on_host)) == 1
         if not any_hosted then ends[#ends + 1] = {n, n, ids} return end
         for _, id in ipairs(ids) do
@@ -135,7 +153,7 @@ for index, chain in ipairs(ARGV) do
     end
     local function bisect(low, at_low, high, at_high)
         if at_low <= at_high then return end
-        if high == low + 1 or lengths >= exact then return note_end(low, high) end
+        if high == low + 1 or lengths >= exact then return note_end(low, at_low, high) end
         local middle = math.floor((low + high) / 2)
         local at_middle = redis.call('SCARD', key(middle))
         bisect(middle, at_middle, high, at_high)

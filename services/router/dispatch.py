@@ -12,13 +12,11 @@ from baton.services.directory import Directory
 from baton.services.router.booking import Booking
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.errors import NO_ADAPTERS, ServingError
-from baton.services.router.fleet import Fleet
+from baton.services.router.fleet import SHORTLIST, Fleet, Kind
 from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, History
 from baton.services.router.member import Member
 from baton.services.router.policy import Policy, Route, choose_refuge
 from baton.services.router.prefixes import NO_MATCH, Finder, Prefix
-
-SHORTLIST = 4
 
 
 class Dispatcher:
@@ -118,9 +116,9 @@ class Dispatcher:
         request, trusted = history.request, []
         for kind in self._fleet.kinds:
             if demand.adapter:
-                kind = {name: member for name, member in kind.items() if member.serves(demand)}
+                kind = Kind(member for member in kind.members if member.serves(demand))
             members: Iterable[Member] = kind.values()
-            if self._policy.uses_prefixes and len(kind) > 3 * SHORTLIST:
+            if self._policy.uses_prefixes and kind.is_large:
                 members = _shortlist(kind, demand, prefix, at_risk)
             trusted += [m for m in members if m.alive and m.id not in request.lost_by]
         heir = self._fleet.members.get(request.replacement or "")
@@ -134,22 +132,17 @@ class Dispatcher:
         yield self._able(demand)
 
 
-def _shortlist(
-    kind: dict[str, Member], demand: Demand, prefix: Prefix, at_risk: set[str]
-) -> Iterable[Member]:
+def _shortlist(kind: Kind, demand: Demand, prefix: Prefix, at_risk: set[str]) -> Iterable[Member]:
     """Of many like workers: those with most of the prefix, and a few others for their load."""
-    members = list(kind.values())
     best = [kind[name] for name in islice(filter(kind.__contains__, prefix.matches), SHORTLIST)]
     least = prefix.match(best[-1]).tokens if len(best) == SHORTLIST else 0
-    for digest in prefix.chain(members[0])[least // HASH_TOKENS :][:1]:
-        unlisted = [m for m in members if digest in m.coming or digest in m.fresh]
-        best += unlisted[:SHORTLIST]
+    for digest in prefix.chain(kind.members[0])[least // HASH_TOKENS :][:1]:
+        best += islice(kind.unlisted_holders(digest), SHORTLIST)
     if demand.adapter:
-        loaded = [member for member in members if demand.adapter in (member.adapters or ())]
+        loaded = [member for member in kind.members if demand.adapter in (member.adapters or ())]
         best += random.sample(loaded, min(len(loaded), SHORTLIST))
     best += [kind[name] for name in at_risk if name in kind]
-    others = random.sample(members, SHORTLIST)
-    if not all(member.alive for member in others):
-        live = [member for member in members if member.alive]
-        others = random.sample(live, min(len(live), SHORTLIST))
-    return dict.fromkeys(best + others)
+    # The index was asked about these. A second attempt draws others.
+    others = [kind[name] for name in prefix.sampled if name in kind]
+    prefix.sampled.difference_update(member.id for member in others)
+    return dict.fromkeys(best + (others or kind.sample()))

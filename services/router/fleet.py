@@ -1,12 +1,39 @@
 """The workers that a gateway can use."""
 
 import logging
+import random
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import compress, count, repeat
 
 from baton.proto.directory import WorkerInfo
 from baton.services.router.member import Member
 
+SHORTLIST = 4
+
 _log = logging.getLogger(__name__)
+
+
+class Kind(dict[str, Member]):
+    """Workers that can replace each other, by id."""
+
+    def __init__(self, members: Iterable[Member] = ()) -> None:
+        self.members = list(members)
+        super().__init__((member.id, member) for member in self.members)
+        self.is_large = len(self) > 3 * SHORTLIST  # then a job weighs only some of them
+        self._unlisted = [each for m in self.members for each in (m.coming, m.fresh)]
+
+    def sample(self) -> list[Member]:
+        some = random.sample(self.members, SHORTLIST)
+        if all(member.alive for member in some):
+            return some
+        live = [member for member in self.members if member.alive]
+        return random.sample(live, min(len(live), SHORTLIST))
+
+    def unlisted_holders(self, digest: bytes) -> Iterator[Member]:
+        """Those that have, or are about to have, a block that the index may not show yet."""
+        holds = map(dict.__contains__, self._unlisted, repeat(digest))
+        return (self.members[at // 2] for at in compress(count(), holds))
 
 
 class Fleet:
@@ -14,7 +41,7 @@ class Fleet:
 
     def __init__(self, config_digest: str, peer_timeout: float, secret: str | None) -> None:
         self.members: dict[str, Member] = {}
-        self.kinds: list[dict[str, Member]] = []  # grouped with those that can replace them
+        self.kinds: list[Kind] = []
         self._config_digest = config_digest
         self._peer_timeout, self._secret = peer_timeout, secret
         self._ignored: set[str] = set()
@@ -32,11 +59,11 @@ class Fleet:
             if member.id not in ids:
                 _log.info("%s worker %s has left", member.info.role, member.id)
                 self.members.pop(member.id).link.close()
-        kinds: dict[object, dict[str, Member]] = defaultdict(dict)
+        kinds: dict[object, list[Member]] = defaultdict(list)
         for member in self.members.values():
             info = member.info
-            kinds[info.role, info.fingerprint, info.max_model_len][member.id] = member
-        self.kinds = list(kinds.values())
+            kinds[info.role, info.fingerprint, info.max_model_len].append(member)
+        self.kinds = list(map(Kind, kinds.values()))
 
     def close(self) -> None:
         # Emptied first: closing a link makes its jobs look for another worker.

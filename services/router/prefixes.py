@@ -25,6 +25,7 @@ class Prefix:
         self._prompt, self._roots = prompt, roots or {}
         self.chains: dict[str, list[bytes]] = {}  # by fingerprint; empty until `hash`
         self.matches: dict[str, Match] = {}  # by worker id, longest first
+        self.sampled: set[str] = set()  # the workers that `matches` is sure not to leave out
 
     def hash(self) -> None:
         self.chains = self.chains or {
@@ -75,7 +76,11 @@ class Finder:
                 check.add_done_callback(self._checks.discard)
                 return prefix
         prefix.hash()
-        prefix.matches = await self._directory.matches(list(prefix.chains.values()))
+        if any(kind.is_large for kind in self._fleet.kinds):
+            some = (kind.sample() if kind.is_large else kind.members for kind in self._fleet.kinds)
+            prefix.sampled = {member.id for members in some for member in members}
+        chains = list(prefix.chains.values())
+        prefix.matches = await self._directory.matches(chains, list(prefix.sampled))
         if is_new:
             self._expect_none(prefix.matches)
         return prefix

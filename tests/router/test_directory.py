@@ -113,8 +113,13 @@ async def test_the_longest_matches_come_first_and_the_rest_are_never_overstated(
             worker = Publisher(redis_url, worker_info(name))
             worker.record(dict.fromkeys(PROMPT[: tokens // 16], "device"))
             await stack.enter_async_context(worker)
-        found = await holders(await stack.enter_async_context(reading(redis_url)), PROMPT)
+        directory = await stack.enter_async_context(reading(redis_url))
+        found = await holders(directory, PROMPT)
+        some = await directory.matches([PROMPT], ["w3", "w12", "w40", "gone"])
     exact = scripts.EXACT_LENGTHS
+    assert {"w3", "w12", *list(held)[: exact // 2]} <= set(some) < set(found)
+    assert all(some[name].tokens == held[name] for name in list(held)[: exact // 2])
+    assert all(0 < match.tokens <= held[name] for name, match in some.items())
     assert list(found.items())[:exact] == list(held.items())[:exact]
     assert all(0 < found[name] <= tokens for name, tokens in held.items())
 
