@@ -25,9 +25,11 @@ class Curve:
         self._sizes = np.array([0, *sizes, far])
         self._times = np.array([0.0, *times, times[-1] * far / sizes[-1]])
 
-    def cap(self, size: int, seconds: float) -> None:
-        """A step of this size was this quick, so any slower measurement up to it was disturbed."""
-        np.minimum(self._times, seconds, out=self._times, where=self._sizes <= size)
+    def shrink(self, size: int, factor: float) -> None:
+        """Scales the times from that size on. No smaller size is left slower."""
+        seconds, first = float(self(size)) * factor, np.searchsorted(self._sizes, size, "right") - 1
+        self._times[first:] *= factor
+        np.minimum(self._times[:first], seconds, out=self._times[:first])
 
     def __call__(self, sizes: ArrayLike) -> Floats:
         return np.asarray(np.interp(np.asarray(sizes), self._sizes, self._times))
@@ -62,7 +64,14 @@ class StepCosts:
         counts = [span.drafts for span in spans if span.drafts]
         fed = [sum(span.draft_lag for span in spans if span.drafts)]
         fed += [sum(count > at for count in counts) for at in range(1, max(counts, default=0))]
-        self.forward.cap(tokens := len(spans) + sum(counts), seconds)
-        rest = seconds - float(self.forward(tokens) + self.draft_pass(fed).sum())
+        tokens = len(spans) + sum(counts)
+        measured = float(self.forward(tokens) + self.draft_pass(fed).sum())
+        rest = seconds - measured
         rest /= 1 + self.draft_kv_share * sum(counts) / len(spans)
-        self.rest = max(self.rest + _CORRECTION_RATE * (rest - self.rest), 0)
+        self.rest += _CORRECTION_RATE * (rest - self.rest)
+        if self.rest < 0:
+            # The start-up was disturbed. If only this size were corrected, drafts would look dear,
+            # and would never be tried and timed again.
+            factor, self.rest = 1 + self.rest / measured, 0
+            self.forward.shrink(tokens, factor)
+            self.draft_pass.shrink(0, factor)

@@ -103,7 +103,10 @@ class Speculator:
         tokens: int,
         decodes: int,
     ) -> Ints:
-        """The drafts that give the most tokens a second, as indices into `worth.flat`."""
+        """The drafts that give the least time a token, as indices into `worth.flat`.
+
+        That is the mean over the sequences, so that one with easy text cannot tax all the others.
+        """
         first_feeds = self.proposer.lag_after(1, 1)
         # Time spent on prompts is not saved by drafts, so they count only for what they add.
         prompts = float(costs.forward(tokens) - costs.forward(decodes))
@@ -112,13 +115,16 @@ class Speculator:
         unread = [max(seq.draft_lag - first_feeds, 0) * self.proposer.keeps_kv for seq in seqs]
         toll = costs.reading(np.array(unread) / [_horizon(seq) for seq in seqs])[:, None]
         gain = worth.sum(axis=1, keepdims=True)
-        order = _best_first(worth * np.maximum(1 - toll * plain * (1 + gain) / gain, 0), room)
+        after = 1 + worth.cumsum(axis=1)
+        saved = 1 / (after - worth) - 1 / after  # of a step, for each token of that sequence
+        order = _best_first(saved * np.maximum(1 - toll * plain * (1 + gain) / gain, 0), room)
 
         owners, depths = np.divmod(order, worth.shape[1])
         gains = worth[owners, depths]
         seconds = costs.predict(tokens, decodes, depths, first_feeds)[1:] - prompts
         seconds += np.cumsum(toll[owners, 0] * (gains + (depths == 0)))
-        return order[: np.append(plain * LEAST_GAIN, (decodes + gains.cumsum()) / seconds).argmax()]
+        steps = 1 - saved[owners, depths].cumsum() / decodes
+        return order[: np.append(plain * LEAST_GAIN, decodes / (steps * seconds)).argmax()]
 
     def _offers(self, decodes: list[Sequence], steps: int) -> dict[Sequence, Offer]:
         offers, behind = {}, 0

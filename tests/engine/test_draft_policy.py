@@ -104,10 +104,12 @@ def test_a_long_prompt_is_indexed_over_several_steps_and_once_for_all_choices():
     assert (unread[-1], len(offers)) == (0, 8)
 
 
-def test_a_quick_step_corrects_a_disturbed_measurement():
-    costs = StepCosts(Curve({1: 3.0, 8: 3.0, 64: 8.0}), Curve({1: 0.0}))
-    costs.correct([Span(0, -1, 1, 1, (0,))], 1.0)
-    assert costs.forward([1, 8]).tolist() == [1.0, 3.0]
+def test_quick_steps_correct_a_disturbed_start_and_drafts_stay_as_cheap_against_them():
+    costs = StepCosts(Curve({1: 3.0, 8: 3.0, 64: 9.0}), Curve({1: 1.5}))
+    for _ in range(100):
+        costs.correct([Span(0, -1, 1, 1, (0,))], 1.0)
+    assert costs.forward([1, 8, 64]).tolist() == pytest.approx([1, 1, 3])
+    assert costs.draft_pass(1) == pytest.approx(0.5)
 
 
 def test_a_prompt_in_the_step_does_not_make_drafts_look_cheap():
