@@ -60,6 +60,7 @@ services:
       BATON_PORT: 7000
       BATON_TENSOR_PARALLEL_SIZE: ${DECODE_TP:-4}
       BATON_GPUS: ${DECODE_GPUS:-0,1,2,3}
+      BATON_NICS: ${DECODE_NICS:-}
 
   prefill:
     <<: *worker
@@ -69,6 +70,7 @@ services:
       BATON_PORT: 7010
       BATON_TENSOR_PARALLEL_SIZE: ${PREFILL_TP:-2}
       BATON_GPUS: ${PREFILL_GPUS:-4,5}
+      BATON_NICS: ${PREFILL_NICS:-}
 
   prefill-b:
     <<: *worker
@@ -78,6 +80,7 @@ services:
       BATON_PORT: 7020
       BATON_TENSOR_PARALLEL_SIZE: ${PREFILL_TP:-2}
       BATON_GPUS: ${PREFILL_B_GPUS:-6,7}
+      BATON_NICS: ${PREFILL_B_NICS:-}
 
 volumes:
   models:

@@ -11,7 +11,7 @@ CONTEXT = 131_072
 BLOCK_SIZE, BLOCKS, ROWS = 16, 26_000, 256
 KV_BYTES_A_TOKEN = 128 * 1024
 PREFILL_RATE = 44_000.0
-BUDGET = Budget(tokens=8192, samples=2 * ROWS, tokens_beside_decodes=1280, attention_parity=21_000)
+BUDGET = Budget(tokens=8192, samples=2 * ROWS, tokens_beside_decodes=1024, attention_parity=21_000)
 
 # All but attention, by the tokens in a step.
 _PRODUCTS = Curve({1: 5.44e-3, 16: 5.57e-3, 64: 5.68e-3, 256: 7.58e-3, 8192: 176.2e-3})
