@@ -31,6 +31,7 @@ def test_alone_in_a_batch_and_from_the_prefix_cache(smol_cluster, prompts):
     assert decode["prefill_tokens"] == decode["preemptions"] == 0
 
 
+@pytest.mark.slow
 def test_under_preemption(prompts):
     with pair(SMOL_135M, decode=("--num-blocks", "6"), both_get=("--speculate", "off")) as cluster:
         with growth(cluster, cluster.decode) as grown:
