@@ -33,7 +33,7 @@ from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.proto.errors import SetupError
 from baton.proto.kv import Destination, Endpoint, GroupLayout
-from baton.proto.ranks import Event, Expect, Forget, Send, Sent
+from baton.proto.ranks import Event, Expect, Send, Sent
 
 LAYOUT = GroupLayout("target", layers=32, planes=2, heads=8, head_dim=128, dtype="bfloat16")
 BLOCK_SIZE, SECONDS = 16, 60
@@ -73,7 +73,6 @@ class Side:
         return self.port.endpoint
 
     def expect(self, job: int) -> None:
-        self.port.tell(Forget(job - 1))
         self.port.tell(Expect(job, 0, self.tokens, self.blocks))
         while getattr(self.events.get(timeout=SECONDS), "job", None) != job:
             pass

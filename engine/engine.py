@@ -135,9 +135,7 @@ class Engine:
             self.move_blocks()
             flying.append((new, self._executor.launch(new.plan)))
             self._unsteered = any(span.steered for span in new.spans)
-            for seq in new.seqs if new.plan.rows else ():  # while the device is busy anyway
-                seq.update_hashes()
-                self.roster.publish(seq, seq.settled)
+            self.scheduler.note_launched(new)
             return []
         if not flying:
             return None

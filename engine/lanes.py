@@ -6,7 +6,7 @@ single lane, with no window.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from baton.engine.block_pool import BlockPool
@@ -110,15 +110,14 @@ class Lanes:
 
     def shared_at(self, blocks: Blocks, token: int) -> list[list[int]]:
         """The lanes in which writing that token could change what someone else reads."""
-        index = token // self._size
-        return [lane for lane in blocks.lanes if lane[index:] and self.pool.is_shared(lane[index])]
+        if (index := token // self._size) >= blocks.length:
+            return []
+        return [lane for lane in blocks.lanes if self.pool.is_shared(lane[index])]
 
     def share(self, blocks: Blocks, tokens: int) -> Blocks:
         length = self.pool.blocks_for(tokens)
         lanes = [lane[:length] for lane in blocks.lanes]
-        copy = Blocks(
-            lanes, length, blocks.published, 0, blocks.slid, blocks.received, blocks.whole_from
-        )
+        copy = replace(blocks, lanes=lanes, length=length, mapped=0)
         self.pool.hold(copy.held())
         return copy
 

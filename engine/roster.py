@@ -113,9 +113,12 @@ class Roster:
         self._settle(seq, settled)
         close = seq.computed - seq.settled <= MAX_DRAFT_TOKENS
         valid_tokens = seq.settled if close else seq.computed
-        if (end := valid_tokens // self.pool.block_size) > seq.blocks.published:
-            self.lanes.publish(seq.blocks, seq.update_hashes(), end)
+        self.offer(seq, valid_tokens)
         self.lanes.slide(seq.blocks, valid_tokens)
+
+    def offer(self, seq: Sequence, tokens: int) -> None:
+        if (end := tokens // self.pool.block_size) > seq.blocks.published:
+            self.lanes.publish(seq.blocks, seq.update_hashes(), end)
 
     def lacking(self, seq: Sequence, more_tokens: int) -> int:
         """The blocks it needs before `more_tokens` can be fed."""

@@ -64,6 +64,19 @@ class Scheduler:
         self._in_flight += 1
         return step
 
+    def note_launched(self, step: Step) -> None:
+        """Does, while the device is busy anyway, what a first token would otherwise wait for."""
+        if not (step.plan.rows or step.spans[-1].is_prompt):
+            return
+        new_rows = {new.row for new in step.plan.rows}
+        for seq, span in zip(step.seqs, step.spans, strict=True):
+            if span.row in new_rows:
+                seq.update_hashes()
+                self.roster.publish(seq, seq.settled)
+            if span.is_prompt and not self.speculator.proposer.keeps_kv:
+                # Whatever reads these blocks is enqueued behind this step.
+                self.roster.offer(seq, span.context)
+
     def commit(self, step: Step, result: StepResult) -> list[Output]:
         self._in_flight -= 1
         self._pool.release([block for pair in step.plan.copies for block in pair])

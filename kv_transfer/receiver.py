@@ -32,9 +32,8 @@ _decoder: Decoder[ToReceiver] = Decoder(ToReceiver)
 @dataclass
 class _Transfer:
     expect: Expect
-    arrived: list[
-        np.ndarray
-    ]  # for each group, by the layers and heads held here: the end of what is in
+    # For each group, by the layers and heads held here: the end of what is in.
+    arrived: list[np.ndarray]
 
     @property
     def end(self) -> int:
@@ -100,6 +99,7 @@ class Receiver:
                 np.full((len(each.layers), len(each.heads)), command.start) for each in groups
             ]
             self._transfers[command.job] = _Transfer(command, arrived)
+            self._forget_if_whole(command.job)
             self._notify(Arrived(command.job, self._rank, command.start))
         else:
             self._transfers.pop(command.job, None)
@@ -118,11 +118,14 @@ class Receiver:
                     self._end_lease(sender)
                     self._reply(sender, encode(Grant(self._grant(sender, message))))
                 case Chunk():
-                    wanted = self._store(sender, message, [frame.buffer for frame in payload])
+                    if (lease := self._leases.get(sender)) is None:
+                        raise ValueError("nothing was granted to its sender")
+                    wanted = self._store(lease, message, [frame.buffer for frame in payload])
                     if payload:
                         self._reply(sender, encode(Stored(wanted)))
                     if message.last:
                         self._end_lease(sender)
+                    self._forget_if_whole(lease.ask.job)
                 case Done():
                     self._end_lease(sender)
         except ValueError as error:
@@ -146,10 +149,8 @@ class Receiver:
         self._leases[sender] = _Lease(ask, blocks)
         return blocks
 
-    def _store(self, sender: bytes, chunk: Chunk, payload: list[memoryview]) -> bool:
+    def _store(self, lease: _Lease, chunk: Chunk, payload: list[memoryview]) -> bool:
         """False if the transfer has been given up since the grant."""
-        if (lease := self._leases.get(sender)) is None:
-            raise ValueError("nothing was granted to its sender")
         if (transfer := self._transfers.get(lease.ask.job)) is None:
             return False
         cache, tokens = self._pool.cache, range(chunk.start, chunk.end)
@@ -179,6 +180,11 @@ class Receiver:
             arrived[:] = chunk.end
         self._notify(Arrived(lease.ask.job, self._rank, transfer.end, size, intact))
         return True
+
+    def _forget_if_whole(self, job: int) -> None:
+        """A `Forget` would wake this thread just when the next step needs the interpreter."""
+        if (transfer := self._transfers.get(job)) and transfer.end >= transfer.expect.end:
+            del self._transfers[job]
 
     def _end_lease(self, sender: bytes) -> None:
         lease = self._leases.pop(sender, None)

@@ -16,7 +16,7 @@ class Expect(Struct, frozen=True, tag=True):
 
 
 class Forget(Struct, frozen=True, tag=True):
-    """Take no more of a transfer."""
+    """Take no more of a transfer. One that has arrived whole needs none."""
 
     job: int
 

@@ -1,11 +1,9 @@
 """The client's end of a worker's control socket, for gateways and for other workers."""
 
 import asyncio
-import contextlib
 import logging
 import secrets
 from collections.abc import Callable
-from typing import cast
 
 import zmq
 
@@ -27,14 +25,12 @@ from baton.proto.control import (
     ToWorker,
 )
 from baton.proto.secret import secure_client
+from baton.services.loop_socket import LoopSocket
 
 PING_SECONDS = 0.25
 QUEUED_MESSAGES = 100_000
 
 Listener = Callable[[Output | Ended], None]
-
-# As plain numbers, because arithmetic on enums is slow.
-_NOW, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[FromWorker] = Decoder(FromWorker)
@@ -60,20 +56,17 @@ class WorkerLink:
         # Counted in pings, not by the clock: a pause of this process must not condemn the worker.
         self._unanswered = 0
         self._listeners: dict[int, Listener] = {}
-        # Not zmq.asyncio's, whose futures cost more than all else that a message needs.
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-        self._socket = context.socket(zmq.DEALER)
-        self._socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
-        self._socket.linger, self._socket.ipv6 = 0, True
-        self._socket.hwm = QUEUED_MESSAGES
-        secure_client(self._socket, secret)
+        socket = context.socket(zmq.DEALER)
+        socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
+        socket.linger, socket.ipv6, socket.hwm = 0, True, QUEUED_MESSAGES
+        secure_client(socket, secret)
         try:
-            self._socket.connect(address)
+            socket.connect(address)
         except zmq.ZMQError as error:
-            self._socket.close()
+            socket.close()
             raise ValueError(f"{address!r} is not a worker's address: {error}") from error
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._socket.FD, self._read)
+        self._socket, self._loop = LoopSocket(socket, self._receive), asyncio.get_running_loop()
         self._ping()
 
     @property
@@ -107,19 +100,12 @@ class WorkerLink:
         if self._socket.closed:
             return
         self._timer.cancel()
-        self._loop.remove_reader(self._socket.FD)
         self._lose(list(self._listeners), "is no longer in use")
         self._socket.close()
 
     def _send(self, message: ToWorker) -> None:
         # A message that does not fit is dropped; the next ping that arrives brings that to light.
-        with contextlib.suppress(zmq.Again):
-            self._socket.send(encode(message), _NOW)
-        if self._has_mail():  # sending may have used up the descriptor's signal
-            self._loop.call_soon(self._read)
-
-    def _has_mail(self) -> bool:
-        return bool(cast(int, self._socket.get(_EVENTS)) & _READABLE)
+        self._socket.send(encode(message))
 
     def _ping(self) -> None:
         self._send(Ping(list(self._listeners)))
@@ -131,23 +117,21 @@ class WorkerLink:
             self._lose(list(self._listeners), f"was silent for {self._timeout:g} s")
         self._ping()
 
-    def _read(self) -> None:
-        """The descriptor signals only once, so this takes all that has come."""
-        while not self._socket.closed and self._has_mail():
-            try:
-                message = _decoder.decode(self._socket.recv(_NOW))
-            except BadFrameError as error:
-                _log.warning("dropped a frame from %s: %s", self.address, error)
-                continue
-            self._unanswered = 0
-            if isinstance(message, Report):
-                self._deliver(message)
-                continue
-            self.status = message
-            self.on_status(message)
-            self._lose(message.unknown_jobs, "does not hold the job")
-            if message.state not in ("ready", "draining"):
-                self._lose(list(self._listeners), f"is {message.state}")
+    def _receive(self, frames: list[bytes]) -> None:
+        try:
+            message = _decoder.decode(frames[0])
+        except BadFrameError as error:
+            _log.warning("dropped a frame from %s: %s", self.address, error)
+            return
+        self._unanswered = 0
+        if isinstance(message, Report):
+            self._deliver(message)
+            return
+        self.status = message
+        self.on_status(message)
+        self._lose(message.unknown_jobs, "does not hold the job")
+        if message.state not in ("ready", "draining"):
+            self._lose(list(self._listeners), f"is {message.state}")
 
     def _deliver(self, report: Report) -> None:
         for output in report.outputs:

@@ -5,12 +5,12 @@ It runs on an event loop in its own thread, so that a long step does not look li
 
 import asyncio
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import zmq
-import zmq.asyncio
 from msgspec.structs import replace
 
 from baton.proto.codec import BadFrameError, Decoder, encode
@@ -29,6 +29,7 @@ from baton.proto.control import (
 )
 from baton.proto.secret import GuardedSocket
 from baton.services.link import QUEUED_MESSAGES
+from baton.services.loop_socket import LoopSocket
 
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
@@ -64,8 +65,10 @@ class ControlServer:
         status: Callable[[], Status],
     ) -> None:
         self._malformed = self._refused = 0
-        self._socket, self._submit, self._status = socket, submit, status
-        self._waiter = zmq.asyncio.Socket.from_socket(socket)
+        self._submit, self._status = submit, status
+        self._socket = LoopSocket(socket, self._receive)
+        # Also keeps a job's `Ended` ahead of any status that calls the job unknown.
+        self._lock = threading.Lock()
         self._clients: dict[bytes, _Client] = defaultdict(_Client)
         self._owners: dict[int, bytes] = {}
         if isinstance(socket, GuardedSocket):
@@ -76,37 +79,48 @@ class ControlServer:
         return self._malformed + self._refused
 
     async def serve(self) -> None:
-        await asyncio.gather(self._read(), self._expire())
+        """Cancels the jobs of clients that have fallen silent."""
+        while True:
+            await asyncio.sleep(1)
+            with self._lock:
+                for name, client in list(self._clients.items()):
+                    client.silent_seconds += 1
+                    if client.silent_seconds > CLIENT_TIMEOUT_SECONDS:
+                        self._disown(client, set(client.jobs))
+                        del self._clients[name]
 
     def deliver(self, report: Report) -> None:
+        """From the engine's thread: a token would wait long for another to get the interpreter."""
         reports: dict[bytes, Report] = defaultdict(Report)
-        for output in report.outputs:
-            if (owner := self._owners.get(output.job)) is not None:
-                reports[owner].outputs.append(output)
-        for ended in report.ended:
-            if (owner := self._owners.pop(ended.job, None)) is not None:
-                self._clients[owner].jobs.discard(ended.job)
-                reports[owner].ended.append(ended)
-        for owner, own_report in reports.items():
-            self._send(owner, own_report)
+        with self._lock:
+            for output in report.outputs:
+                if (owner := self._owners.get(output.job)) is not None:
+                    reports[owner].outputs.append(output)
+            for ended in report.ended:
+                if (owner := self._owners.pop(ended.job, None)) is not None:
+                    self._clients[owner].jobs.discard(ended.job)
+                    reports[owner].ended.append(ended)
+            for owner, own_report in reports.items():
+                self._send(owner, own_report)
 
     def _count_refusal(self) -> None:
         self._refused += 1
 
     def _send(self, client: bytes, message: Report | Status) -> None:
         # A ROUTER never blocks. What it drops, the client misses by position or learns by ping.
-        self._waiter.send_multipart([client, encode(message)], zmq.NOBLOCK)
+        self._socket.send(encode(message), to=client)
 
-    async def _read(self) -> None:
-        while True:
-            client, *frames = await self._waiter.recv_multipart()
-            try:
-                if len(frames) != 1:
-                    raise BadFrameError(f"a message has {len(frames)} frames")
-                self._handle(client, _decoder.decode(frames[0]))
-            except BadFrameError as error:
-                self._malformed += 1
-                _log.debug("dropped a frame on the control socket: %s", error)
+    def _receive(self, message: list[bytes]) -> None:
+        client, *frames = message
+        try:
+            if len(frames) != 1:
+                raise BadFrameError(f"a message has {len(frames)} frames")
+            decoded = _decoder.decode(frames[0])
+            with self._lock:
+                self._handle(client, decoded)
+        except BadFrameError as error:
+            self._malformed += 1
+            _log.debug("dropped a frame on the control socket: %s", error)
 
     def _handle(self, name: bytes, message: ToWorker) -> None:
         client = self._clients[name]
@@ -127,15 +141,6 @@ class ControlServer:
                 self._submit(message)
         elif message.job in client.jobs:
             self._submit(message)
-
-    async def _expire(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            for name, client in list(self._clients.items()):
-                client.silent_seconds += 1
-                if client.silent_seconds > CLIENT_TIMEOUT_SECONDS:
-                    self._disown(client, set(client.jobs))
-                    del self._clients[name]
 
     def _disown(self, client: _Client, jobs: set[int]) -> None:
         client.jobs -= jobs

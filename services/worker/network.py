@@ -19,8 +19,8 @@ from baton.services.settings import ClusterSettings
 from baton.services.worker.control import ControlServer, ToEngine
 
 _SWEEP_SECONDS = 1.0
-_LEAVE_SECONDS = 2.0
-# A prompt's blocks come when its hand-over needs the interpreter most, and the index can wait.
+_START_SECONDS, _LEAVE_SECONDS = 60.0, 2.0
+# Received blocks come when their first step needs the interpreter most, and the index can wait.
 _PUBLISH_DELAY_SECONDS = 0.01
 
 _log = logging.getLogger(__name__)
@@ -40,14 +40,15 @@ class Network:
         self._submit, self._status = submit, status
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
-        self._started.wait(_LEAVE_SECONDS)
+        if not self._started.wait(_START_SECONDS):
+            raise TimeoutError("the network thread has not started")
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join(_LEAVE_SECONDS)
 
     def report(self, report: Report) -> None:
-        self._loop.call_soon_threadsafe(self._control.deliver, report)
+        self._control.deliver(report)
 
     def publish(self, changes: dict[bytes, Tier | None]) -> None:
         self._changes.append(changes)

@@ -55,6 +55,7 @@ class Pull(ABC):
         self._deadline: float | None = None  # once the source has said that it sent everything
         worker.pulls[self._attempt], self.begun = self, True
         self._starts = lanes.starts(seq.computed, self._end)
+        self._leaves_out = lanes.leaves_out(seq.computed, self._end)
         # By lane and rank. This process's own rank need not confirm that it expects them.
         self._arrivals = [{0: start} for start in self._starts]
         for lane, start in enumerate(self._starts):
@@ -78,7 +79,7 @@ class Pull(ABC):
                 worker.quarantines[self._attempt + lane] = Quarantine(
                     pool, set(blocks), worker.size
                 )
-            worker.tell_ranks(Forget(self._attempt + lane))
+                worker.tell_ranks(Forget(self._attempt + lane))
         if not self._is_complete():
             worker.network.cancel_fetch(self.source, self._attempt)
 
@@ -118,10 +119,6 @@ class Pull(ABC):
     @property
     def _lane_ends(self) -> list[int]:
         return [min(each.values()) for each in self._arrivals] if self._expected else self._starts
-
-    @property
-    def _leaves_out(self) -> bool:
-        return max(self._starts) > self._seq.computed
 
     @property
     def _arrived(self) -> int:

@@ -201,6 +201,7 @@ class World:
             assert sum(span.samples for span in step.spans) <= self.budget.samples
             self.move()
             self.queued.append(step)
+            self.scheduler.note_launched(step)
 
     def move(self):
         """At once, ahead of the steps that are queued, as on a stream of its own."""
