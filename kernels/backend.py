@@ -82,7 +82,7 @@ def triton_kernels() -> Kernels:
     from baton.kernels import (
         accept_triton,
         activation_triton,
-        attention_triton,
+        attention_cudnn,
         blocks_triton,
         experts_triton,
         inputs_triton,
@@ -105,7 +105,7 @@ def triton_kernels() -> Kernels:
         activate=activation_triton.activate,
         mix_experts=experts_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
-        paged_attention=attention_triton.paged_attention,
+        paged_attention=attention_cudnn.paged_attention,
         mask_logits=masks_triton.mask_logits,
         sample=sampling_triton.sample,
         accept=accept_triton.accept,

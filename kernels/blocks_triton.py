@@ -14,12 +14,12 @@ def _vectors(
     token: tl.tensor,
     count: tl.tensor,
     PLANES: tl.constexpr,
-    HEADS: tl.constexpr,
+    heads: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
     """Where this program's (layer, plane, head) keeps each token. With no slots it is dense."""
     lane = tl.program_id(1).to(tl.int64)
-    layer, plane, head = lane // (PLANES * HEADS), lane // HEADS % PLANES, lane % HEADS
+    layer, plane, head = lane // (PLANES * heads), lane // heads % PLANES, lane % heads
     start = layer * strides[0] + plane * strides[1] + head * strides[3]
     if slots is None:
         at = token.to(tl.int64) * strides[4]
@@ -29,7 +29,7 @@ def _vectors(
     return start + at
 
 
-@triton.jit(do_not_specialize=["source_slots", "target_slots", "count"])
+@triton.jit(do_not_specialize=["source_slots", "target_slots", "count", "heads"])
 def _copy(
     source: tl.tensor,
     source_strides: tl.tuple,
@@ -41,7 +41,7 @@ def _copy(
     TARGET_BLOCK: tl.constexpr,
     count: tl.tensor,
     PLANES: tl.constexpr,
-    HEADS: tl.constexpr,
+    heads: tl.tensor,
     DIM: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -49,8 +49,8 @@ def _copy(
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (token < count) & (column < DIM)
-    source += _vectors(source_strides, source_slots, token, count, PLANES, HEADS, SOURCE_BLOCK)
-    target += _vectors(target_strides, target_slots, token, count, PLANES, HEADS, TARGET_BLOCK)
+    source += _vectors(source_strides, source_slots, token, count, PLANES, heads, SOURCE_BLOCK)
+    target += _vectors(target_strides, target_slots, token, count, PLANES, heads, TARGET_BLOCK)
     tl.store(target + column, tl.load(source + column, inside), inside)
 
 

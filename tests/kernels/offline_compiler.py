@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from baton.kernels.attention_plan import Scoring, Tiling
 from baton.kernels.backend import triton_kernels
+from baton.kernels.blend_triton import blend
 from baton.kernels.experts import Experts
 from baton.kernels.lora import Stack, plan_tiles
 from baton.kernels.packed import Packed
@@ -81,7 +82,10 @@ def step(kernels, tokens, skew=0):
     kernels.mask_logits(empty(tokens, 128256), empty(8, 4008, dtype=torch.int32), vector)
     kernels.accept(vector, rows, samples)
     kernels.scatter(cache, vector, kernels.gather(cache, vector))
-    kernels.copy_slots(cache, vector, cache, vector)
+    some_heads = cache[:, :, :, : 8 - 7 * skew]  # as between unequal degrees
+    kernels.copy_slots(some_heads, vector, some_heads, vector)
+    out, totals = empty(32, 32, 128), empty(32, 32, dtype=torch.float32)
+    blend(out, out.float(), totals, (out, totals), first=not skew, last=bool(skew))
 
 
 def use_float8(kernels):

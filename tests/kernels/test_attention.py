@@ -62,6 +62,37 @@ def test_the_ends_of_chunks_alone(kernels):
     assert torch.equal(few[ends], whole[ends])
 
 
+@pytest.mark.parametrize("pieces", [2, 4])
+@pytest.mark.usefixtures("triton_twins")
+def test_blending_the_pieces_of_a_context(dtype, pieces):
+    from baton.kernels.blend_triton import blend
+
+    scores, values = 3 * randn(3, 64, pieces, 10), randn(3, pieces, 10, 16)
+    results = torch.einsum("hqpk,hpkd->pqhd", scores.softmax(-1), values).to(dtype).contiguous()
+    logs = scores.logsumexp(-1).permute(2, 0, 1).contiguous()
+    out, totals, sums = results[0], logs[0], torch.full_like(results[0], torch.nan).float()
+    for at in range(1, pieces):
+        totals = blend(out, sums, totals, (results[at], logs[at]), at == 1, at == pieces - 1)
+    exact = scores.flatten(2).softmax(-1) @ values.flatten(1, 2)
+    assert_close(out, exact.transpose(0, 1))
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="cuDNN needs a GPU")
+@pytest.mark.parametrize(("context", "calls"), [(8192, 1), (16384, 2), (32768, 4), (8208, 0)])
+def test_whole_chunks_of_a_long_prompt(triton_twins, monkeypatch, context, calls):
+    from baton.kernels import attention_cudnn
+
+    def run():
+        scoring = Scoring(scale=0.2)
+        check(triton_twins, torch.bfloat16, [(8192, context)], (2, 1, 128), scoring=scoring)
+
+    run()
+    gathers, gather = [], attention_cudnn.gather
+    monkeypatch.setattr(attention_cudnn, "gather", lambda *a: gathers.append(a) or gather(*a))
+    run()
+    assert len(gathers) == calls * attention_cudnn.is_hopper(DEVICE)
+
+
 def test_a_mix_of_decoding_verifying_and_prompt_chunks(kernels, dtype):
     shapes = [(1, 1), (5, 300), (70, 70), (1, 129), (17, 290), (16, 16), (1, 64)]
     batch = check(kernels, dtype, shapes)
