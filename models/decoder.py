@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.models.layer import Layer, scaled
-from baton.models.layers import Embedding, Loader, Norm, Tokens, Unembedding
+from baton.models.layers import Embedding, Loader, Norm, Tokens, Unembedding, token_table
 from baton.models.positions import rotation_tables
 from baton.models.spec import ModelSpec
 from baton.proto.errors import SetupError
@@ -35,13 +35,16 @@ class Decoder:
         # As in transformers, a head that is stored counts even where the config ties it.
         has_head = head.has("weight") if spec.tied_embeddings else self.generates
         if shard.embeds or (shard.samples and not has_head):
-            self.embed = table = Embedding(body / names.embedding, vocab, hidden)
+            self.embed = Embedding(body / names.embedding, vocab, hidden)
+
+        def head_table() -> Tensor:
+            if not has_head:
+                return self.embed.weight
+            table = token_table(head, vocab, hidden)
+            return self.embed.weight if shard.embeds and table.equal(self.embed.weight) else table
+
         if shard.samples:
-            if has_head:
-                table = Embedding(head, vocab, hidden)
-                if shard.embeds and table.weight.equal(self.embed.weight):
-                    table = self.embed
-            self._unembed = Unembedding(load, table, vocab)
+            self._unembed = Unembedding(load, head_table, vocab)
         self._first_norm = Norm(body / names.embedding_norm, spec) if names.embedding_norm else None
         self._final_norm = Norm(body / names.final_norm, spec)
 

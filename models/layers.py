@@ -1,6 +1,6 @@
 """The parts of a decoder. Each says, as it loads a parameter, which slice of it this rank holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from baton.kernels.attention_plan import AttentionBatch
 from baton.kernels.backend import Kernels
+from baton.kernels.packed import Weight
 from baton.kernels.quantized import Matrix, are_alike, dense, stack
 from baton.models.lora import AdapterStore
 from baton.models.parallel import Shard
 from baton.models.quantization.config import Quantization
 from baton.models.quantization.layouts import read_quantized
 from baton.models.quantization.rounding import round_to
+from baton.models.shelf import Kept, Shelf
 from baton.models.spec import ModelSpec
 from baton.models.weights import Weights
 
@@ -33,6 +35,7 @@ class Loader:
     transposed: bool = False  # whether matrices are stored as [inputs, outputs]
     adapters: AdapterStore | None = None
     quantization: Quantization = field(default_factory=Quantization)
+    shelf: Shelf = field(default_factory=Shelf)
 
     def __truediv__(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.") if name else self
@@ -71,6 +74,10 @@ class Loader:
             return self.read("weight", shape, columns, dim=1)
         return self.rows("weight", shape, rows)
 
+    def shelved(self, name: str, make: Callable[[], Kept]) -> Kept:
+        """Every matrix is made through this, so that workers on one card can share it."""
+        return self.shelf.take(self.prefix + name, make)
+
     @property
     def unrounded(self) -> "Loader":
         """For what is not to be quantised as it loads."""
@@ -100,11 +107,14 @@ class ColumnLinear:
     """Several projections of one input, stacked. A rank computes its own outputs."""
 
     def __init__(self, load: Loader, inputs: int, *outputs: Outputs, bias: bool = False) -> None:
-        matrices = [(load / o.name).matrix(o.total, inputs, o.part) * o.scale for o in outputs]
-        # Projections that a checkpoint quantises in different ways stay separate products.
-        if all(are_alike(matrices[0], other) for other in matrices[1:]):
-            matrices = [stack(matrices)]
-        self._weights = [load.kernels.pack_weight(matrix) for matrix in matrices]
+        def packed() -> list[Weight]:
+            matrices = [(load / o.name).matrix(o.total, inputs, o.part) * o.scale for o in outputs]
+            # Projections that a checkpoint quantises in different ways stay separate products.
+            if all(are_alike(matrices[0], other) for other in matrices[1:]):
+                matrices = [stack(matrices)]
+            return [load.kernels.pack_weight(matrix) for matrix in matrices]
+
+        self._weights = load.shelved(outputs[0].name, packed)
         biases = (load.rows(f"{o.name}.bias", (o.total,), o.part) * o.scale for o in outputs)
         self.bias = torch.cat(list(biases)) if bias else None
         self._kernels = load.kernels
@@ -135,8 +145,11 @@ class RowLinear:
     def __init__(
         self, load: Loader, inputs: int, part: range, outputs: int, bias: bool, scale: float = 1
     ) -> None:
-        weight = load.matrix(outputs, inputs, range(outputs), part) * scale
-        self._weight = load.kernels.pack_weight(weight)
+        def packed() -> list[Weight]:
+            weight = load.matrix(outputs, inputs, range(outputs), part) * scale
+            return [load.kernels.pack_weight(weight)]
+
+        (self._weight,) = load.shelved("weight", packed)
         self._bias = load.read("bias", (outputs,)) if bias and load.shard.rank == 0 else None
         self._linear, self._shard = load.kernels.linear, load.shard
 
@@ -148,12 +161,16 @@ class RowLinear:
         return self._linear(x, self._weight, self._bias)
 
 
+def token_table(load: Loader, vocab_size: int, hidden_size: int) -> Tensor:
+    return dense(load.unrounded.matrix(vocab_size, hidden_size, load.shard.part(vocab_size)))
+
+
 class Embedding:
     """A rank holds a range of the vocabulary."""
 
     def __init__(self, load: Loader, vocab_size: int, hidden_size: int) -> None:
         self._shard, self._part = load.shard, load.shard.part(vocab_size)
-        self.weight = dense(load.unrounded.matrix(vocab_size, hidden_size, self._part))
+        (self.weight,) = load.shelved("table", lambda: [token_table(load, vocab_size, hidden_size)])
 
     def __call__(self, ids: Tensor) -> Tensor:
         if self._shard.size == 1:
@@ -166,8 +183,8 @@ class Embedding:
 class Unembedding:
     """Logits over the whole vocabulary on every rank, so that all ranks sample alike."""
 
-    def __init__(self, load: Loader, table: Embedding, vocab_size: int) -> None:
-        self._weight = load.kernels.pack_weight(table.weight)
+    def __init__(self, load: Loader, table: Callable[[], Tensor], vocab_size: int) -> None:
+        (self._weight,) = load.shelved("head", lambda: [load.kernels.pack_weight(table())])
         self._linear, self._shard = load.kernels.linear, load.shard
         part = load.shard.part(vocab_size)
         self._others = (part.start, vocab_size - part.stop)
