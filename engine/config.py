@@ -76,6 +76,12 @@ class EngineConfig:
         return bool(self.draft_model) and self.speculate != "off"
 
     @property
+    def weights_form(self) -> str:
+        """The flags that decide what a single rank makes of a checkpoint's matrices."""
+        # The scales of fp8 KV are folded into them.
+        return f"{self.dtype} {self.load_format} {self.quantization} {self.kv_cache_dtype}"
+
+    @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 

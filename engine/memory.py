@@ -17,19 +17,34 @@ _CPU_POOL_BYTES = 2 * GB
 _log = logging.getLogger(__name__)
 
 
-def pool_blocks(rank: Rank, config: EngineConfig, useful_blocks: int, weight_bytes: int) -> int:
-    """Call this after the largest step has run. `useful_blocks` is the most that can be in use."""
+def settled_bytes(device: torch.device) -> int:
+    """What torch keeps of a card once its work is done and it has given back all that it can."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def pool_blocks(
+    rank: Rank, config: EngineConfig, useful_blocks: int, own_bytes: int, borrowed_bytes: int
+) -> int:
+    """Call this after the largest step has run. `useful_blocks` is the most that can be in use.
+
+    The bytes are of weights: those in this process, and its part of those that it shares.
+    """
     block_bytes = rank.cache.block_bytes
     if rank.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(rank.device)
         # A step's scratch memory is needed once for eager steps, and at worst once more for graphs.
-        scratch = torch.cuda.memory_reserved(rank.device) - weight_bytes
+        scratch = torch.cuda.memory_reserved(rank.device) - own_bytes
+        weight_bytes = own_bytes + borrowed_bytes
         graphs = 0 if config.enforce_eager else scratch
         share = int(total * config.gpu_memory_utilization)
         room = min(share - weight_bytes - scratch, free) - graphs - _UNCOUNTED_BYTES
         budget = (
             f"{share / GB:.1f} of the card's {total / GB:.1f} GB: "
-            f"{weight_bytes / GB:.1f} for weights, "
+            f"{weight_bytes / GB:.1f} for {'its part of the ' if borrowed_bytes else ''}weights, "
             f"{(scratch + graphs + _UNCOUNTED_BYTES) / GB:.1f} for working"
         )
     else:

@@ -14,7 +14,7 @@ from baton.engine.guidance.guide import mask_of
 from baton.engine.guidance.processors import installed
 from baton.engine.host_cache import HostCache
 from baton.engine.lanes import lane_windows
-from baton.engine.memory import fitting_context, host_blocks, pool_blocks
+from baton.engine.memory import fitting_context, host_blocks, pool_blocks, settled_bytes
 from baton.engine.pending import Stopwatch
 from baton.engine.rank import Rank
 from baton.engine.row_table import RowTable
@@ -31,6 +31,7 @@ from baton.models.layers import Loader
 from baton.models.lora import AdapterStore
 from baton.models.parallel import Shard
 from baton.models.quantization.config import read_quantization
+from baton.models.shelf import Shelf
 from baton.models.spec import ModelSpec, load_spec, read_config
 from baton.models.weights import RandomWeights, StoredWeights
 from baton.proto.codec import PROTOCOL_VERSION
@@ -73,20 +74,29 @@ def choose_device(config: EngineConfig, rank: int) -> torch.device:
 
 
 @torch.inference_mode()
-def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> LoadedModel:
+def load_weights(checkpoint: Checkpoint, config: EngineConfig, shelf: Shelf) -> torch.device:
+    """Fills `shelf` as `load_model` would for a single rank, and does nothing else."""
+    spec, device = load_spec(checkpoint.folder), _take_device(config, 0)
+    dtype = _dtype(config, spec, device.type == "cuda")
+    try:
+        Decoder(_loader(checkpoint, config, device, dtype, Shard(), shelf)[0], spec, context=1)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
+    return device
+
+
+@torch.inference_mode()
+def load_model(
+    checkpoint: Checkpoint, config: EngineConfig, shard: Shard, shelf: Shelf | None = None
+) -> LoadedModel:
     """Every rank of a worker must call this. The calling thread must also run the steps."""
     started, spec = time.monotonic(), load_spec(checkpoint.folder)
     context = config.max_model_len or spec.default_context
     if context > spec.context:
         raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
     installed()  # a broken logits processor is refused before anything is loaded
-    device = choose_device(config, shard.process)
+    device, shelf = _take_device(config, shard.process), shelf or Shelf()
     gpu = device.type == "cuda"
-    if config.threads:
-        torch.set_num_threads(config.threads)
-    if gpu:
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
 
     tokens = config.max_num_batched_tokens or (8192 if gpu else 512)
     rows = min(config.max_num_seqs or (256 if gpu else 32), tokens)
@@ -101,10 +111,10 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
         device, dtype, fp8_kv, kernels_for(device), shard, table, config.block_size, windows
     )
     try:
-        runner, fingerprint = _load_runner(checkpoint, spec, config, rank, context, samples)
+        runner, fingerprint = _load_runner(checkpoint, spec, config, rank, shelf, context, samples)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
         useful_blocks = 2 * rows * rank.lanes * -(-context // config.block_size)
-        _allocate_pool(runner, config, tokens, samples, useful_blocks)
+        _allocate_pool(runner, config, tokens, samples, useful_blocks, shelf.borrowed_bytes)
         context = fitting_context(
             config, context, rank.cache.blocks // rank.lanes * config.block_size
         )
@@ -128,6 +138,16 @@ def load_model(checkpoint: Checkpoint, config: EngineConfig, shard: Shard) -> Lo
     return LoadedModel(runner, spec, fingerprint, context, rows, budget, costs)
 
 
+def _take_device(config: EngineConfig, rank: int) -> torch.device:
+    device = choose_device(config, rank)
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    return device
+
+
 def _dtype(config: EngineConfig, spec: ModelSpec, gpu: bool) -> torch.dtype:
     if config.dtype == "float16" and not spec.fits_float16:
         raise SetupError(f"{spec.config.model_type} overflows in --dtype float16: use bfloat16")
@@ -137,11 +157,31 @@ def _dtype(config: EngineConfig, spec: ModelSpec, gpu: bool) -> torch.dtype:
     return dtype
 
 
+def _loader(
+    source: Checkpoint,
+    config: EngineConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    shard: Shard,
+    shelf: Shelf,
+) -> tuple[Loader, str]:
+    """With it comes what tells this checkpoint from others."""
+    real = config.load_format != "dummy"
+    weights = StoredWeights(source.folder, device, dtype) if real else RandomWeights(device, dtype)
+    identity = f"{source.config_digest} {source.commit} {weights.digest()}"
+    quantization = read_quantization(read_config(source.folder), config.quantization, not real)
+    shelf.open(f"{identity} {config.weights_form}")
+    options = (shard, config.kv_cache_dtype == "fp8", config.enable_expert_parallel)
+    load = Loader(weights, kernels_for(device), *options, quantization=quantization, shelf=shelf)
+    return load, identity
+
+
 def _load_runner(
     checkpoint: Checkpoint,
     spec: ModelSpec,
     config: EngineConfig,
     rank: Rank,
+    shelf: Shelf,
     context: int,
     samples: int,
 ) -> tuple[Runner, str]:
@@ -154,26 +194,21 @@ def _load_runner(
     if config.quantization:
         identity["quantization"] = config.quantization
 
-    whole_experts = config.enable_expert_parallel
-
-    def loader(role: str, source: Checkpoint) -> Loader:
-        where = (rank.device, rank.dtype)
-        weights = StoredWeights(source.folder, *where) if real else RandomWeights(*where)
-        identity[role] = f"{source.config_digest} {source.commit} {weights.digest()}"
-        quantization = read_quantization(read_config(source.folder), config.quantization, not real)
-        options = (rank.shard, rank.fp8_kv, whole_experts)
-        return Loader(weights, rank.kernels, *options, quantization=quantization)
+    def loader(role: str, source: Checkpoint, shelf: Shelf) -> Loader:
+        load, identity[role] = _loader(source, config, rank.device, rank.dtype, rank.shard, shelf)
+        return load
 
     if config.enable_lora:
         slots, most_rank = config.max_loras, config.max_lora_rank
         rank.adapters = AdapterStore(spec, slots, most_rank, rank.device, rank.dtype)
-    target = replace(loader("target", checkpoint), adapters=rank.adapters)
+    target = replace(loader("target", checkpoint, shelf), adapters=rank.adapters)
     model, drafter = Decoder(target, spec, context, rank.lanes), Drafter()
     if config.drafts_with_weights:
         draft = fetch_checkpoint(str(config.draft_model), weights=real)
         folders = (checkpoint.folder, draft.folder)
         try:
-            drafter = load_drafter(config, rank, loader("draft", draft), folders, model, context)
+            load = loader("draft", draft, Shelf())
+            drafter = load_drafter(config, rank, load, folders, model, context)
         except SetupError as error:
             raise SetupError(f"cannot draft with {draft.name}: {error}") from error
     rank.cache = Cache(
@@ -183,16 +218,20 @@ def _load_runner(
 
 
 def _allocate_pool(
-    runner: Runner, config: EngineConfig, tokens: int, samples: int, useful_blocks: int
+    runner: Runner,
+    config: EngineConfig,
+    tokens: int,
+    samples: int,
+    useful_blocks: int,
+    borrowed_bytes: int,
 ) -> None:
-    rank, weight_bytes = runner.rank, 0
+    rank = runner.rank
+    own_bytes = settled_bytes(rank.device)
     if rank.device.type == "cuda":
-        torch.cuda.empty_cache()
-        weight_bytes = torch.cuda.memory_reserved()
         largest = Span(rank.table.idle_row, 0, tokens, 1, (0,) * samples, is_prompt=True)
         largest.adapter = int(config.enable_lora)
         runner.launch(StepPlan([largest])).result()
-    rank.cache.allocate(pool_blocks(rank, config, useful_blocks, weight_bytes))
+    rank.cache.allocate(pool_blocks(rank, config, useful_blocks, own_bytes, borrowed_bytes))
     runner.host_cache = HostCache(rank, host_blocks(rank, config))
 
 

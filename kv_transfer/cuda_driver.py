@@ -44,6 +44,8 @@ def _allocation(address: int) -> tuple[int, int]:
 
 def export(tensor: Tensor) -> tuple[bytes, int]:
     """A handle of the allocation that holds `tensor`, and the tensor's offset in it."""
+    if not tensor.is_cuda:
+        raise DriverError("the memory is not on a GPU")
     base, handle = _allocation(tensor.data_ptr())[0], _Handle()
     _call("cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(base))
     return bytes(handle), tensor.data_ptr() - base

@@ -30,6 +30,7 @@ from baton.proto.codec import Decoder, encode
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Command, Event, Expect
 from baton.proto.steps import Moves, Steering, StepPlan
+from baton.services.holder.shelves import worker_shelf
 from baton.services.logs import set_up_logging
 from baton.services.settings import ClusterSettings, WorkerSettings, split_list
 from baton.services.worker.addresses import listen
@@ -62,7 +63,7 @@ class LocalRank:
         real = setup.engine.load_format != "dummy"
         checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
         config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
-        self.model = load_model(checkpoint, config, shard)
+        self.model = load_model(checkpoint, config, shard, worker_shelf())
         rank = self.model.runner.rank
         options = Options(
             address=address,
