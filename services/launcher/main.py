@@ -7,8 +7,10 @@ import shlex
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from baton.engine.config import EngineConfig
 from baton.models.hub import Checkpoint, fetch_checkpoint
@@ -16,11 +18,18 @@ from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
 from baton.services.directory.store import check_redis
 from baton.services.flags import ENV_PREFIX, as_environment, variable
+from baton.services.holder import terms
 from baton.services.launcher import host, local_redis
-from baton.services.launcher.plan import WorkerPlan, deal_cards, share_cards, share_cores
+from baton.services.launcher.plan import (
+    WorkerPlan,
+    deal_cards,
+    share_cards,
+    share_cores,
+    sharing_groups,
+)
 from baton.services.launcher.processes import free_port, python_module
 from baton.services.launcher.settings import LaunchSettings
-from baton.services.launcher.supervisor import Child, Supervisor
+from baton.services.launcher.supervisor import Child, EndedEarlyError, Supervisor
 from baton.services.no_torch import keep_torch_out
 from baton.services.probe import gateway_is_ready
 from baton.services.settings import ClusterSettings, GatewaySettings
@@ -28,9 +37,28 @@ from baton.services.settings import ClusterSettings, GatewaySettings
 if TYPE_CHECKING:
     from baton.models.spec import ModelSpec
 
-START_SECONDS = 3600  # long enough for a large model on a slow disk
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Workers that have their cores and cards, but not yet their shares of memory."""
+
+    workers: list[WorkerPlan]
+    model_bytes: list[int]  # by worker
+    draft_bytes: list[int]
+    card_bytes: list[int]
+
+    def divide(self, groups: Sequence[Sequence[int]]) -> list[WorkerPlan]:
+        """The workers of a group share a model, and each counts an equal part of its holder."""
+        models = list(self.model_bytes)
+        for group in groups:
+            for index in group:
+                models[index] = (models[index] + terms.CONTEXT_BYTES) // len(group)
+        weights = [sum(pair) for pair in zip(models, self.draft_bytes, strict=True)]
+        return share_cards(self.workers, weights, self.card_bytes)
 
 
 def run_cluster(
@@ -53,7 +81,7 @@ def run_cluster(
     elif cluster.cluster_secret is None and cluster.cluster_secret_file is None:
         cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
     cluster.check_listening(gateway.host)
-    checkpoint, workers = _prepare(model, cluster.revision, cluster.tokenizer, workers)
+    checkpoint, layout = _prepare(model, cluster.revision, cluster.tokenizer, workers)
     url = _url(gateway)
 
     with (
@@ -62,28 +90,61 @@ def run_cluster(
     ):
         redis_url = launch.redis_url or _start_redis(supervisor, cluster)
         cluster = replace(cluster, redis_url=redis_url, revision=checkpoint.commit)
-        backs = _worker_children(model, cluster, workers)
+        groups = sharing_groups(layout.workers)
+        holders, backs = _back_children(model, cluster, layout, groups, scratch)
         fronts = _gateway_children(model, cluster, gateway, launch.gateways, scratch)
-        for child in backs + fronts:
-            # The model is in the cache by now. Only adapters that are loaded later need the hub.
-            if not any(worker.engine.enable_lora for worker in workers):
-                child.env["HF_HUB_OFFLINE"] = "1"
-            supervisor.start(child)
 
-        deadline = time.monotonic() + START_SECONDS
+        def start(children: Sequence[Child]) -> None:
+            for child in children:
+                # The model is in the cache by now. Only adapters that come later need the hub.
+                if not any(worker.engine.enable_lora for worker in workers):
+                    child.env["HF_HUB_OFFLINE"] = "1"
+                supervisor.start(child)
+
+        start(holders + backs + fronts)
+        deadline = time.monotonic() + terms.LOAD_SECONDS
         # The kernel picks a gateway for each connection. This many miss one once in millions.
         probes = 1 + 20 * (launch.gateways - 1)
 
         def ready() -> bool:
             if time.monotonic() > deadline:
-                raise SetupError(f"the cluster was not ready after {START_SECONDS} s")
+                raise SetupError(f"the cluster was not ready after {terms.LOAD_SECONDS} s")
             return all(gateway_is_ready(f"{url}/ready") for _ in range(probes))
 
-        if supervisor.wait_until(ready):
+        try:
+            is_ready = supervisor.wait_until(ready)
+        except EndedEarlyError as error:
+            if error.status != terms.CANNOT_SHARE:  # with that one, it has said why
+                raise
+            supervisor.dismiss(holders + backs)
+            holders, backs = _back_children(model, cluster, layout, [], scratch)
+            start(backs)
+            is_ready = supervisor.wait_until(ready)
+        if is_ready:
             print(_greeting(url, model, keyed=bool(gateway.api_key)), flush=True)
             for front in fronts:  # once restarted, it must not wait for a worker that is gone
                 del front.env[variable("initial_workers")]
-            supervisor.keep_alive(fronts, backs)
+            supervisor.keep_alive(fronts, backs, *([holder] for holder in holders))
+
+
+def _back_children(
+    model: str, cluster: ClusterSettings, layout: _Layout, groups: list[list[int]], scratch: str
+) -> tuple[list[Child], list[Child]]:
+    """A holder of weights for each group, and the workers."""
+    holders, workers = [], _worker_children(model, cluster, layout.divide(groups))
+    for number, group in enumerate(groups):
+        name, engine = f"weights-{number}", layout.workers[group[0]].engine
+        path = os.path.join(scratch, name)
+        setup = terms.HolderSetup(
+            model, cluster.revision, engine, len(group), path, cluster.log_level
+        )
+        words = [*python_module("baton.services.holder.main"), msgspec.json.encode(setup).decode()]
+        # These choose among torch's allocators, and only the plain one's memory has IPC handles.
+        env = {key: value for key, value in _env().items() if key not in _ALLOCATOR_VARIABLES}
+        holders.append(Child(name, words, env))
+        for index in group:
+            workers[index].needs, workers[index].env[terms.OFFER_VARIABLE] = holders[-1], path
+    return holders, workers
 
 
 def _worker_children(
@@ -119,8 +180,8 @@ def _check_address(gateway: GatewaySettings) -> int:
 
 def _prepare(
     model: str, revision: str | None, tokenizer: str | None, workers: Sequence[WorkerPlan]
-) -> tuple[Checkpoint, list[WorkerPlan]]:
-    """Download all that the services will read, weights last, and give each worker its share."""
+) -> tuple[Checkpoint, _Layout]:
+    """Download all that the services will read, weights last, and give each worker its place."""
     engines = [worker.engine for worker in workers]
     cards = host.card_bytes() if any(engine.device != "cpu" for engine in engines) else []
     workers = deal_cards(share_cores(workers, host.usable_cores()), len(cards))
@@ -137,9 +198,10 @@ def _prepare(
     names = {engine.draft_model for engine in engines if engine.speculate != "off"}
     drafts = {name: fetch_checkpoint(name, weights=real) for name in names if name}
 
-    weights = [_weight_bytes(engine, spec, drafts) if spec else 0 for engine in engines]
-    workers = share_cards(workers, weights, cards)
-    return fetch_checkpoint(model, checkpoint.commit, weights=real), workers
+    sizes = [spec.weight_bytes(each.dtype, each.quantization) if spec else 0 for each in engines]
+    layout = _Layout(workers, sizes, [_draft_bytes(engine, drafts) for engine in engines], cards)
+    layout.divide(sharing_groups(workers))  # refuses weights that do not fit, before their download
+    return fetch_checkpoint(model, checkpoint.commit, weights=real), layout
 
 
 def _spec(checkpoint: Checkpoint) -> "ModelSpec":
@@ -149,14 +211,13 @@ def _spec(checkpoint: Checkpoint) -> "ModelSpec":
     return load_spec(checkpoint.folder)
 
 
-def _weight_bytes(engine: EngineConfig, spec: "ModelSpec", drafts: dict[str, Checkpoint]) -> int:
-    """On a GPU. A draft counts as large as its files: a head's config does not give its size."""
-    size = spec.weight_bytes(engine.dtype, engine.quantization)
-    if engine.speculate != "off" and engine.draft_model:
-        folder = drafts[engine.draft_model].folder
-        files = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
-        size += sum(file.stat().st_size for file in files)
-    return size
+def _draft_bytes(engine: EngineConfig, drafts: dict[str, Checkpoint]) -> int:
+    """A draft counts as large as its files: a head's config does not give its size."""
+    if not engine.drafts_with_weights:
+        return 0
+    folder = drafts[str(engine.draft_model)].folder
+    files = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
+    return sum(file.stat().st_size for file in files)
 
 
 def _env(*settings: Any) -> dict[str, str]:

@@ -12,6 +12,7 @@ from baton.services.settings import WorkerSettings
 
 GB = 10**9
 WORKING_BYTES = 4 * GB  # a CUDA context, activations and graphs
+SMALL_STEP_TOKENS = 2048  # where there is less, so that activations leave room for KV
 # A prefill worker holds a prompt only until it is sent; the others hold it for the whole answer.
 KV_PARTS: dict[Role, int] = {"prefill": 1, "decode": 4, "both": 4}
 
@@ -93,6 +94,15 @@ def _chosen_cards(worker: WorkerPlan, count: int) -> list[int]:
     return [(cards[0] + rank) % count for rank in range(worker.ranks)] if named else cards
 
 
+def sharing_groups(workers: Sequence[WorkerPlan]) -> list[list[int]]:
+    """The numbers of workers that would hold the same weights on the same card, as it was dealt."""
+    groups: dict[tuple[int, str], list[int]] = {}
+    for index, engine in enumerate(worker.engine for worker in workers):
+        if len(engine.cards) == 1:
+            groups.setdefault((engine.cards[0], engine.weights_form), []).append(index)
+    return [group for group in groups.values() if len(group) > 1]
+
+
 def share_cards(
     workers: Sequence[WorkerPlan], weight_bytes: Sequence[int], card_bytes: Sequence[int]
 ) -> list[WorkerPlan]:
@@ -106,8 +116,15 @@ def share_cards(
         if len(tenants) > 1:
             for index, share in _divide(card, size, tenants, weight_bytes).items():
                 shares[index] = min(shares[index], share)
-    pairs = zip(workers, shares, strict=True)
-    return [worker.with_engine(gpu_memory_utilization=share) for worker, share in pairs]
+    planned = []
+    for worker, share, weights in zip(workers, shares, weight_bytes, strict=True):
+        engine = worker.engine
+        if engine.max_num_batched_tokens is None and share < engine.gpu_memory_utilization:
+            room = share * card_bytes[engine.cards[0]] - weights / worker.ranks
+            if room < WORKING_BYTES:
+                worker = worker.with_engine(max_num_batched_tokens=SMALL_STEP_TOKENS)
+        planned.append(worker.with_engine(gpu_memory_utilization=share))
+    return planned
 
 
 def _divide(

@@ -20,11 +20,20 @@ STABLE_SECONDS = 600  # a child that has lived this long has all its restarts ag
 _log = logging.getLogger(__name__)
 
 
+class EndedEarlyError(SetupError):
+    def __init__(self, child: "Child") -> None:
+        super().__init__(child.describe_end())
+        self.status = child.process.returncode
+
+
 class Child:
+    """If the child that it `needs` ends, it is stopped too, and they start again in order."""
+
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str], *, quiet: bool = False
     ) -> None:
         self.name, self.env = name, dict(env)
+        self.needs: Child | None = None
         self._command, self._quiet = command, quiet
         self._restarts = 0
 
@@ -32,9 +41,22 @@ class Child:
         self.process = group.spawn(self._command, subprocess.PIPE, self.env)
         _log.info("started %s, pid %d", self.name, self.process.pid)
         self._started = time.monotonic()
+        self._kill_at: float | None = None
         self._last_line = b""
         self._relay = threading.Thread(target=self._relay_lines, daemon=True)
         self._relay.start()
+
+    @property
+    def runs(self) -> bool:
+        return self.process.poll() is None
+
+    def wind_down(self, seconds: float) -> None:
+        """The first call asks it to drain, and one that comes `seconds` later kills it."""
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + seconds
+            self.process.terminate()
+        elif time.monotonic() > self._kill_at:
+            self.process.kill()
 
     def restart_delay(self) -> float | None:
         """None if it has used up its restarts. A clean exit, as after a drain, uses none."""
@@ -91,8 +113,10 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         _log.info("stopping")
-        # Workers sign off in Redis, so it must outlast them. It has nothing to save.
-        services = [child.process for child in self._children if child.name != "redis"]
+        # Workers sign off in Redis and read a holder's weights, so those must outlast them.
+        # Neither has anything to save.
+        needed = {"redis", *(child.needs.name for child in self._children if child.needs)}
+        services = [child.process for child in self._children if child.name not in needed]
         # SIGTERM lets requests finish, and ends a starting service without a traceback.
         drain = self._serving and self._signals[:1] == [signal.SIGTERM]
         for process in services:
@@ -113,12 +137,21 @@ class Supervisor:
         self._children.append(child)
         return child
 
+    def dismiss(self, children: Sequence[Child]) -> None:
+        """Kill children that serve nobody yet, and wait until their memory is free."""
+        for child in children:
+            self._children.remove(child)
+            child.process.kill()
+        for child in children:
+            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+                child.process.wait(STOP_SECONDS)
+
     def wait_until(self, ready: Callable[[], bool]) -> bool:
         """False when told to stop. A child that ends this early would only do so again."""
         while not self._signals:
             for child in self._children:
-                if child.process.poll() is not None:
-                    raise SetupError(child.describe_end())
+                if not child.runs:
+                    raise EndedEarlyError(child)
             if ready():
                 return True
             time.sleep(0.1)
@@ -129,9 +162,12 @@ class Supervisor:
         self._serving = True
         due: dict[Child, float] = {}
         while not self._signals:
-            for child in [child for child in self._children if child.process.poll() is not None]:
-                if child in due:
-                    if time.monotonic() >= due[child]:
+            for child in list(self._children):
+                if child.runs:
+                    if child.needs and not child.needs.runs:
+                        child.wind_down(self._drain_seconds + STOP_SECONDS)
+                elif child in due:
+                    if time.monotonic() >= due[child] and self._is_in_turn(child):
                         del due[child]
                         child.start(self._group)
                 elif (delay := child.restart_delay()) is not None:
@@ -143,6 +179,11 @@ class Supervisor:
                         raise SetupError(f"{child.describe_end()}; nothing is left to do its job")
                     _log.warning("%s; the others serve on without it", child.describe_end())
             time.sleep(0.2)
+
+    def _is_in_turn(self, child: Child) -> bool:
+        """A dead holder's memory is free only when the last of its workers has gone."""
+        is_in_use = any(other.needs is child and other.runs for other in self._children)
+        return not is_in_use and (child.needs is None or child.needs.runs)
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signals.append(number)

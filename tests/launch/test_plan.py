@@ -6,7 +6,15 @@ import pytest
 from baton.engine.config import EngineConfig
 from baton.proto.errors import SetupError
 from baton.services.launcher.host import card_bytes, cgroup_quotas
-from baton.services.launcher.plan import GB, WorkerPlan, deal_cards, share_cards, share_cores
+from baton.services.launcher.main import _Layout
+from baton.services.launcher.plan import (
+    GB,
+    WorkerPlan,
+    deal_cards,
+    share_cards,
+    share_cores,
+    sharing_groups,
+)
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.settings import WorkerSettings
 
@@ -154,3 +162,38 @@ def test_a_share_given_for_one_role_is_kept():
 def test_weights_that_do_not_fit_twice():
     with pytest.raises(SetupError, match=r"32\.0 GB.*21\.6 GB.*--both 1"):
         shares([worker("prefill"), worker()], cards=[24])
+
+
+@pytest.mark.parametrize(
+    ("workers", "count", "groups"),
+    [
+        ([worker("prefill", max_model_len=64), worker(enable_lora=True)], 1, [[0, 1]]),
+        ([worker(), worker()], 0, []),
+        ([worker(), worker()], 2, []),
+        ([worker(gpus="0"), worker(gpus="1")] * 2, 2, [[0, 2], [1, 3]]),
+        ([worker(), worker(device="cpu"), wide(2), wide(2), worker()], 1, [[0, 4]]),
+        ([worker(), worker(dtype="float32"), worker(load_format="dummy")], 1, []),
+        ([worker(), worker(quantization="fp8"), worker(kv_cache_dtype="fp8")], 1, []),
+    ],
+)
+def test_who_shares_weights(workers, count, groups):
+    assert sharing_groups(deal_cards(workers, count)) == groups
+
+
+def engines_that_share(card, **flags):
+    workers = deal_cards([worker("prefill"), worker(**flags)], 1)
+    layout = _Layout(workers, [16 * GB] * 2, [0, 0], [card * GB])
+    return [plan.engine for plan in layout.divide(sharing_groups(workers))]
+
+
+def test_the_memory_that_sharing_saves_goes_to_kv():
+    # Of 72 GB, the holder takes 16.5, each worker 4 to work in, and the other 47.5 go 1:4.
+    engines = engines_that_share(80)
+    assert [80 * each.gpu_memory_utilization for each in engines] == pytest.approx([21.75, 50.25])
+    assert [each.max_num_batched_tokens for each in engines] == [None, None]
+
+
+def test_shared_weights_fit_a_small_card_with_smaller_steps():
+    engines = engines_that_share(24, max_num_batched_tokens=4096)
+    assert [each.gpu_memory_utilization for each in engines] == pytest.approx([0.45, 0.45])
+    assert [each.max_num_batched_tokens for each in engines] == [2048, 4096]
