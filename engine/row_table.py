@@ -67,8 +67,10 @@ class RowTable:
             writes.append(self._write(patch.row, "tokens", patch.values, patch.start))
             writes.append(self._write(patch.row, "length", patch.start + len(patch.values)))
         if writes:
-            index, values = upload(np.concatenate(writes, axis=1), self._table.device)
-            self._table.view(-1)[index] = values
+            # With wide indices, and the low halves of wide values, this is a single kernel.
+            wide = np.concatenate(writes, axis=1, dtype="<i8")
+            index, values = upload(wide, self._table.device)
+            self._table.view(-1).index_copy_(0, index, values.view(torch.int32)[::2])
         if plan.drafts:
             self._write_drafts(plan.drafts)
 

@@ -15,6 +15,7 @@ from baton.proto.control import Output
 from baton.proto.steps import NewRow, Patch, Span, StepPlan, StepResult
 
 MOST_ADAPTIVE_STEPS = 8
+TOKEN_UNIT = 256  # products are fastest at multiples of it
 _DECODES_A_QUARTER = 64  # so many lengthen a step with prompts by a quarter
 
 
@@ -194,7 +195,8 @@ class Scheduler:
         budget = self._budget
         tokens, samples = budget.tokens - decodes, budget.samples - decodes
         # A large batch has long steps anyway, and needs more prompts a step to stay full.
-        whole = budget.tokens_beside_decodes * (1 + decodes // _DECODES_A_QUARTER / 4)
+        more = budget.tokens_beside_decodes * (decodes // _DECODES_A_QUARTER) / 4
+        whole = budget.tokens_beside_decodes + round(more / TOKEN_UNIT) * TOKEN_UNIT
         time = max(whole - decodes, whole / 2)
         for seq in self.roster.running:
             if not (left := seq.prompt_left):

@@ -19,7 +19,7 @@ from baton.engine.pending import Stopwatch
 from baton.engine.rank import Rank
 from baton.engine.row_table import RowTable
 from baton.engine.runner import Runner
-from baton.engine.scheduler import Budget
+from baton.engine.scheduler import TOKEN_UNIT, Budget
 from baton.engine.speculation.costs import Curve, StepCosts
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.loading import load_drafter
@@ -42,7 +42,6 @@ from baton.proto.steps import NewRow, Patch, Span, Steering, StepPlan
 
 # The prompt work that a step takes on while others wait for their next token.
 _SECONDS_BESIDE_DECODES = 0.022
-_TOKEN_UNIT = 256  # products are fastest at multiples of it
 _ATTENTION_EFFICIENCY = 0.7  # against that of the dense products
 _CPU_TIMED_SIZES = [1, 2, 4, 6, 8, 12, 16, 24, 32, 64]
 
@@ -275,10 +274,10 @@ def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:
 
 def _tokens_beside_decodes(runner: Runner, tokens: int) -> int:
     if runner.rank.device.type != "cuda":
-        return _TOKEN_UNIT
+        return TOKEN_UNIT
     plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
     rate = tokens / _seconds(runner.rank, lambda: runner.launch(plan))
-    return max(round(rate * _SECONDS_BESIDE_DECODES / _TOKEN_UNIT), 1) * _TOKEN_UNIT
+    return max(round(rate * _SECONDS_BESIDE_DECODES / TOKEN_UNIT), 1) * TOKEN_UNIT
 
 
 def _attention_parity(spec: ModelSpec) -> int:

@@ -68,7 +68,7 @@ def _attend(queries: Tensor, cache: Tensor, slots: Tensor, scale: float | None) 
         )
         return result[0].transpose(0, 1).contiguous(), log_totals.reshape(-1, CHUNK).contiguous()
 
-    *earlier, own = slots.split(CHUNK)
+    *earlier, own = slots.view(-1, CHUNK).unbind()
     out, totals = against(own, causal=True)
     sums = torch.empty_like(out, dtype=torch.float32)
     for piece in earlier:

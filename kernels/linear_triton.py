@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.activation_triton import activate
+from baton.kernels.linear_cublas import load_kernels
 from baton.kernels.linear_few_triton import Tile, multiply_few
 from baton.kernels.linear_many_triton import gate_many
 from baton.kernels.linear_packed_triton import choose_tile, in_order, multiply_packed
@@ -30,6 +31,7 @@ _MOST_FUSED_ROWS = 512
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     if isinstance(weight, Packed):
         return _quantized(x, weight, bias, False)
+    load_kernels(x, weight, bias, len(x))
     if tile := _tile(x, weight):
         return multiply_few(x, weight, bias, False, tile)
     return F.linear(x, weight, bias)
@@ -38,9 +40,11 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 def gated_linear(x: Tensor, weight: Weight) -> Tensor:
     if isinstance(weight, Packed):
         return _quantized(x, weight, None, True)
+    is_many = len(x) >= _MANY_ROWS and _is_tuned(x, weight)
+    load_kernels(x, weight, None, _MANY_ROWS if is_many else len(x))
     if tile := _tile(x, weight):
         return multiply_few(x, weight, None, True, tile)
-    if len(x) >= _MANY_ROWS and _is_tuned(x, weight):
+    if is_many:
         return gate_many(x, weight, processors(x.device))
     return activate(F.linear(x, weight))
 

@@ -37,6 +37,7 @@ from baton.proto.secret import FAILED_HANDSHAKES, MISMATCH, secure_client, signe
 _MAX_REPLY_BYTES = 16 * 2**20
 _KEEPALIVE_SECONDS = 60  # or an idle channel to a host that has vanished would never end
 _SETTLE_SECONDS = 0.05
+_NOW, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)  # arithmetic on enums is slow
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToSender] = Decoder(ToSender)
@@ -181,9 +182,10 @@ class Channel:
         return wanted and all(answers)
 
     def _send(self, message: ToReceiver, payload: memoryview | bytes | None = None) -> None:
-        frames = [encode(message)] if payload is None else [encode(message), payload]
         try:
-            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+            self._socket.send(encode(message), _NOW if payload is None else _NOW | _MORE)
+            if payload is not None:
+                self._socket.send(payload, _NOW, copy=False)
         except zmq.Again:
             raise ConnectionError("it takes no data") from None
 

@@ -24,6 +24,7 @@ _PROBE_SECONDS = 0.25
 # A process's sockets close a moment before its last device work is certain to have stopped.
 # Counted in probes, not by the clock: while this process is paused, writes wait in its sockets.
 _PROBES_AFTER_EXIT = 4
+_HAS_MORE = int(zmq.RCVMORE)
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToReceiver] = Decoder(ToReceiver)
@@ -34,11 +35,7 @@ class _Transfer:
     expect: Expect
     # For each group, by the layers and heads held here: the end of what is in.
     arrived: list[np.ndarray]
-
-    @property
-    def end(self) -> int:
-        """Of the tokens that are in for every head."""
-        return min(int(each.min()) for each in self.arrived)
+    end: int  # the least of them
 
 
 @dataclass
@@ -98,7 +95,7 @@ class Receiver:
             arrived = [
                 np.full((len(each.layers), len(each.heads)), command.start) for each in groups
             ]
-            self._transfers[command.job] = _Transfer(command, arrived)
+            self._transfers[command.job] = _Transfer(command, arrived, command.start)
             self._forget_if_whole(command.job)
             self._notify(Arrived(command.job, self._rank, command.start))
         else:
@@ -106,12 +103,15 @@ class Receiver:
             self._report_unsafe(command.job)
 
     def _receive(self) -> None:
-        name, header, *payload = self._socket.recv_multipart(copy=False)
-        sender = name.bytes
+        # A second token waits for this, and `recv_multipart` is several times slower.
+        sender, header, payload = self._socket.recv(), self._socket.recv(), []
+        while self._socket.get(_HAS_MORE):
+            payload.append(self._socket.recv(copy=False))
         try:
-            if not is_signed(sender, self._options.secret, self._options.address):
+            options = self._options
+            if not (sender in self._leases or is_signed(sender, options.secret, options.address)):
                 raise ValueError("its sender does not know the cluster secret")
-            match message := _decoder.decode(header.bytes):
+            match message := _decoder.decode(header):
                 case Hello():
                     self._reply(sender, encode(self._offers()))
                 case Ask():
@@ -177,7 +177,8 @@ class Receiver:
         if chunk.checksum is not None:
             intact = self._pool.checksum(region, slots) == chunk.checksum
         if intact is not False:
-            arrived[:] = chunk.end
+            arrived.fill(chunk.end)
+            transfer.end = min(int(each.min()) for each in transfer.arrived)
         self._notify(Arrived(lease.ask.job, self._rank, transfer.end, size, intact))
         return True
 
