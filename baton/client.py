@@ -1,5 +1,6 @@
 """A client of any OpenAI-style server, for `baton bench`, `baton chat` and `baton status`."""
 
+import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator
@@ -16,6 +17,8 @@ Message = dict[str, Any]
 Answer = TypeVar("Answer")
 
 _ERROR_BYTES = 4096
+_CLOSING_SECONDS = 0.005
+_BROKEN_FINISHES = ("abort", "error")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -27,6 +30,7 @@ class _Delta(Struct):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[Any] | None = None
 
 
 class Choice(Struct):
@@ -41,6 +45,10 @@ class Choice(Struct):
     @property
     def reasoning(self) -> str:
         return (self.delta.reasoning or self.delta.reasoning_content or "") if self.delta else ""
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.content or self.reasoning or (self.delta and self.delta.tool_calls))
 
 
 class _PromptDetails(Struct):
@@ -110,12 +118,19 @@ class Client:
         finished = False
         async with self._request("POST", path, body | {"stream": True}) as response:
             async for line in response.content:
-                if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                    chunk = _decode_chunk(data)
-                    if chunk.error:
-                        raise ServerError(f"the stream broke off: {_explanation(data)}")
-                    finished = finished or any(c.finish_reason for c in chunk.choices or ())
-                    yield chunk
+                if not line.startswith(b"data:") or not (data := line[5:].strip()):
+                    continue
+                if data == b"[DONE]":
+                    await _let_close(response)
+                    break
+                chunk = _decode_chunk(data)
+                if chunk.error:
+                    raise ServerError(f"the stream broke off: {_explanation(data)}")
+                for choice in chunk.choices or ():
+                    if (reason := choice.finish_reason) in _BROKEN_FINISHES:
+                        raise ServerError(f'the answer ended with the finish reason "{reason}"')
+                    finished = finished or bool(reason)
+                yield chunk
         if not finished:
             raise ServerError("the answer ended without a streamed finish reason")
 
@@ -138,6 +153,13 @@ class Client:
             raise ServerError(printable(f"the connection to {url} failed: {error}")) from error
         except (ValueError, aiohttp.http.HttpProcessingError) as error:
             raise ServerError(printable(f"cannot read the answer of {url}: {error}")) from error
+
+
+async def _let_close(response: aiohttp.ClientResponse) -> None:
+    """A connection is used again only if its response has ended, so give that a moment."""
+    with contextlib.suppress(TimeoutError, aiohttp.ClientError):
+        async with asyncio.timeout(_CLOSING_SECONDS):
+            await response.content.wait_eof()
 
 
 def _root(url: str) -> str:

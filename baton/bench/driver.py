@@ -19,7 +19,7 @@ class Sample:
     sent: float
     asked_tokens: int
     ended: float = 0.0
-    arrivals: list[float] = field(default_factory=list)  # of the events that carried text
+    arrivals: list[float] = field(default_factory=list)  # of the events that carried output
     usage: Usage = field(default_factory=Usage)
     error: str | None = None
     late: float = 0.0  # how long after its time this client got round to sending it
@@ -88,7 +88,7 @@ class Driver:
             for choice in chunk.choices or ():
                 # An event with only a role is no token. An answer without text begins as it ends.
                 silent = choice.finish_reason and not sample.arrivals
-                if choice.content or choice.reasoning or silent:
+                if choice.has_output or silent:
                     sample.arrivals.append(perf_counter())
                     pieces.append(choice.content)
         return "".join(pieces)

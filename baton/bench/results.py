@@ -85,7 +85,7 @@ def summarize(level: Level, samples: Sequence[Sample], objectives: Objectives) -
         completed=len(done),
         failed=len(samples) - len(done),
         errors=dict(Counter(s.error for s in samples if s.error).most_common()),
-        short=sum((s.usage.completion_tokens or s.asked_tokens) < s.asked_tokens for s in done),
+        short=sum(_tokens(s) < s.asked_tokens for s in done),
         uncounted=sum(s.usage.completion_tokens is None for s in done),
         input_tokens=_total([s.usage.prompt_tokens for s in done]),
         cached_tokens=_total([each.cached_tokens for each in details if each]),

@@ -117,6 +117,29 @@ def test_failures_are_counted_and_explained(scripted, bench):
     assert "1 came without usage" in bench.output
 
 
+def test_an_aborted_answer_has_failed(scripted, bench):
+    reasons = iter(["abort", "error", "stop"])
+    scripted.script = after_warm_up(lambda body: [text("a"), text("", next(reasons))])
+    (run,) = bench(scripted.url, "--requests 3 --max-ttft-ms 1e6")
+    assert (run["completed"], run["failed"]) == (1, 2)
+    assert run["goodput_per_s"] == 1 / run["seconds"]
+    assert 'finish reason "abort"' in bench.output
+    assert "1 got fewer tokens" in bench.output  # though it came without usage
+
+
+def test_done_ends_a_stream_that_stays_open(scripted, bench):
+    scripted.script = after_warm_up(lambda body: [*plain(body), b"data: [DONE]\n\n", 30.0])
+    assert bench(scripted.url, "--requests 1 --timeout 10")[0]["completed"] == 1
+
+
+def test_tool_calls_are_output(scripted, bench):
+    call = {"choices": [{"delta": {"tool_calls": [{"index": 0, "function": {"arguments": "1"}}]}}]}
+    scripted.script = lambda body: [call, call, call, text("", "tool_calls")]
+    (run,) = bench(scripted.url, "--requests 1")
+    assert run["output_tokens"] == 3
+    assert run["gap_ms"]
+
+
 def test_a_server_that_serves_nothing_is_an_error(scripted, bench, tmp_path):
     with pytest.raises(SetupError, match=r"connection to .* failed"):
         bench(f"127.0.0.1:{free_port()}", "")
