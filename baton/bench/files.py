@@ -22,11 +22,21 @@ Record = TypeVar("Record")
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 
 _NOT_SPACE = re.compile(r"\S")
+_SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}  # others name a model
 
 
 class Prompt(Struct):
     messages: list[Message]
     max_tokens: Tokens | None = None
+
+
+class _ShareGptTurn(Struct, rename={"speaker": "from"}):
+    speaker: str
+    value: str
+
+
+class _ShareGpt(Struct):
+    conversations: list[_ShareGptTurn]
 
 
 class TracedRequest(Struct):
@@ -93,12 +103,14 @@ def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _convert(
-    path: Path, records: Iterator[tuple[str, Any]], convert: Callable[[Any], Record]
+    path: Path, records: Iterator[tuple[str, Any]], convert: Callable[[Any], Record | None]
 ) -> list[Record]:
+    """A record that converts to None is left out."""
     converted = []
     for place, record in records:
         try:
-            converted.append(convert(record))
+            if (item := convert(record)) is not None:
+                converted.append(item)
         except ValueError as error:
             raise SetupError(f"{path}, {place}: {error}") from error
     if not converted:
@@ -106,12 +118,18 @@ def _convert(
     return converted
 
 
-def _prompt(record: Any) -> Prompt:
+def _prompt(record: Any) -> Prompt | None:
     fields = record if isinstance(record, dict) else {"prompt": record}
+    if isinstance(fields.get("body"), dict):  # a line of an OpenAI batch
+        fields = fields["body"]
     if not (messages := fields.get("messages")):
+        if fields.get("conversations") is not None:
+            return _sharegpt_prompt(msgspec.convert(fields, _ShareGpt))
         texts = (fields.get(name) for name in ("prompt", "question", "text"))
         if not isinstance(text := next(filter(None, texts), None), str):
-            raise ValueError("expected `messages`, or a text in `prompt`, `question` or `text`")
+            raise ValueError(
+                "expected `messages`, `conversations`, or a text in `prompt`, `question` or `text`"
+            )
         messages = [{"role": "user", "content": text}]
     limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
     prompt = msgspec.convert({"messages": messages, "max_tokens": limit}, Prompt, strict=False)
@@ -119,3 +137,16 @@ def _prompt(record: Any) -> Prompt:
     if prompt.messages[-1].get("role") == "assistant" and len(prompt.messages) > 1:
         prompt.messages.pop()
     return prompt
+
+
+def _sharegpt_prompt(record: _ShareGpt) -> Prompt | None:
+    """Its long conversations are cut anywhere, so some begin with an answer or ask nothing."""
+    messages: list[Message] = []
+    end = 0  # of the last question
+    for turn in record.conversations:
+        role = _SHAREGPT_ROLES.get(turn.speaker, "assistant")
+        if end or role != "assistant":
+            messages.append({"role": role, "content": turn.value})
+        if role == "user":
+            end = len(messages)
+    return Prompt(messages[:end]) if end else None

@@ -51,6 +51,24 @@ def test_the_fields_of_a_prompt(tmp_path):
     assert (second.messages, second.max_tokens) == (chat, 7)
 
 
+@pytest.mark.parametrize("lines", [False, True])
+def test_sharegpt(tmp_path, lines):
+    chats = ["system human gpt human gpt", "", "gpt", "gpt human bing"]
+    rows = [{"conversations": [{"from": who, "value": who} for who in c.split()]} for c in chats]
+    content = "\n".join(map(json.dumps, rows)) if lines else json.dumps(rows)
+    whole, cut = read_prompts(write(tmp_path / "a.json", content))
+    assert [m["role"] for m in whole.messages] == ["system", "user", "assistant", "user"]
+    assert cut.messages == [{"role": "user", "content": "human"}]
+
+
+def test_an_openai_batch(tmp_path):
+    chat = [{"role": "user", "content": "Why?"}]
+    bodies = [{"messages": chat, "max_tokens": 7}, {"prompt": "Why?"}]
+    content = "\n".join(json.dumps({"custom_id": "a", "body": body}) for body in bodies)
+    prompts = read_prompts(write(tmp_path / "a.jsonl", content))
+    assert [(p.messages, p.max_tokens) for p in prompts] == [(chat, 7), (chat, None)]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -59,13 +77,14 @@ def test_the_fields_of_a_prompt(tmp_path):
         ("a.json", '["x", 3]', "item 2: expected `messages`"),
         ("a.json", '{"messages": "x"}', r"line 1: .*\$.messages"),
         ("a.json", '{"prompt": "x", "max_tokens": -1}', r"line 1: .*\$.max_tokens"),
+        ("a.json", '{"conversations": [{"from": "human"}]}', r"line 1: .*`value`"),
         ("a.json", "[" * 10**5, "not JSON"),
         ("a.txt", "\ufeff\r\n", "is empty"),
         ("a.txt", "café".encode("cp1252"), "save it as UTF-8"),
         ("a.txt", "cafe".encode("utf-16-le"), "save it as UTF-8"),
         ("a.csv", "prompt\nx\n", "reads .txt"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_prompt_file_is_explained(tmp_path, name, content, message):
     with pytest.raises(SetupError, match=message):
