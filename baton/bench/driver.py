@@ -1,7 +1,6 @@
 """Sends conversations at the pace of a level, and notes when each piece of an answer arrives."""
 
 import asyncio
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -23,6 +22,7 @@ class Sample:
     usage: Usage = field(default_factory=Usage)
     error: str | None = None
     late: float = 0.0  # how long after its time this client got round to sending it
+    turn: int = 0  # of its conversation
 
 
 class Driver:
@@ -49,12 +49,9 @@ class Driver:
                 for _ in range(int(level.value)):
                     tasks.create_task(user())
                 return
-            # Arrivals never wait for answers, and are the same for every server.
-            clock, start, poisson = random.Random(0), perf_counter(), 0.0
-            for conversation in conversations:
-                offset = poisson if level.pacing == "rate" else conversation.recorded
-                due = start + offset / level.value
-                poisson += clock.expovariate(1)
+            start = perf_counter()
+            for conversation in conversations:  # arrivals never wait for answers
+                due = start + conversation.arrival
                 await asyncio.sleep(due - perf_counter())
                 tasks.create_task(self.converse(conversation, record, due))
 
@@ -63,9 +60,9 @@ class Driver:
     ) -> None:
         """After a turn has failed, the later ones are not sent."""
         history: list[Message] = []
-        for turn in conversation.turns:
+        for number, turn in enumerate(conversation.turns):
             history += turn
-            sample = Sample(perf_counter(), conversation.output_tokens)
+            sample = Sample(perf_counter(), conversation.output_tokens, turn=number)
             sample.late, due = (sample.sent - due if due else 0.0), None
             try:
                 history.append({"role": "assistant", "content": await self._ask(history, sample)})

@@ -7,18 +7,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from baton.bench.files import TRACE_BLOCK_TOKENS, TracedRequest, read_prompts, read_trace
-from baton.bench.settings import LoadSettings
+from baton.bench.settings import MAX_COUNT, Level, LoadSettings
 from baton.client import Message
 from baton.proto.errors import SetupError
 
-DEFAULT_REQUESTS = 32
+# A run's default size, such that its start and its end are a small part of it.
+LEAST_REQUESTS, REQUESTS_A_USER, ARRIVAL_SECONDS = 32, 4, 30
 
 
 @dataclass(frozen=True)
 class Conversation:
     turns: list[list[Message]]  # what each request adds to the history
     output_tokens: int
-    recorded: float = 0.0  # seconds from the start of the trace
+    arrival: float = 0.0  # seconds from the start of the run
 
 
 class Load:
@@ -32,7 +33,6 @@ class Load:
                 raise SetupError(f"{settings.prompts} has messages that need --endpoint chat")
         # Each run goes on in the file, so that it finds as little as possible cached.
         self._unsent = itertools.cycle(self._prompts)
-        self.count = len(self._trace) or settings.requests or len(self._prompts) or DEFAULT_REQUESTS
         self.turns = settings.turns if settings.load == "multi-turn" else 1
 
     def __str__(self) -> str:
@@ -42,7 +42,16 @@ class Load:
         prefix = f"{settings.prefix_tokens} + " if settings.load == "shared-prefix" else ""
         return f"{settings.load}, {prefix}{settings.input_tokens} in, {settings.output_tokens} out"
 
-    def conversations(self, words: Sequence[str], seed: str) -> Iterator[Conversation]:
+    def count(self, level: Level) -> int:
+        """The conversations of one run."""
+        if given := len(self._trace) or self._settings.requests or len(self._prompts):
+            return given
+        factor = REQUESTS_A_USER if level.pacing == "concurrency" else ARRIVAL_SECONDS
+        return min(max(LEAST_REQUESTS, math.ceil(factor * level.value)), MAX_COUNT)
+
+    def conversations(
+        self, level: Level, words: Sequence[str], seed: str
+    ) -> Iterator[Conversation]:
         """Those of one run. Runs with different seeds share no made-up text."""
         settings = self._settings
 
@@ -50,22 +59,35 @@ class Load:
             """One name gives one text, of which a shorter one is a prefix."""
             return "".join(random.Random(f"{seed} {name}").choices(words, k=tokens))
 
-        for number in range(self.count):
+        for number, arrival in enumerate(self._arrivals(level)):
             if self._prompts:
                 prompt = next(self._unsent)
-                yield Conversation([prompt.messages], prompt.max_tokens or settings.output_tokens)
+                turns, output = [prompt.messages], prompt.max_tokens or settings.output_tokens
             elif self._trace:
                 request = self._trace[number]
                 content = "".join(text(*block) for block in self._blocks(request, number))
+                turns = [_user(content)]
                 output = max(1, round(request.output_length * settings.trace_scale))
-                recorded = (request.timestamp - self._trace[0].timestamp) / 1000
-                yield Conversation([_user(content)], output, recorded)
             else:
                 prefix = ""
                 if settings.load == "shared-prefix":
                     prefix = text(f"prefix {number % settings.prefixes}", settings.prefix_tokens)
-                turns = [text((number, turn), settings.input_tokens) for turn in range(self.turns)]
-                yield Conversation([_user(prefix + turn) for turn in turns], settings.output_tokens)
+                texts = [text((number, turn), settings.input_tokens) for turn in range(self.turns)]
+                turns, output = [_user(prefix + each) for each in texts], settings.output_tokens
+            yield Conversation(turns, output, arrival)
+
+    def _arrivals(self, level: Level) -> list[float]:
+        """The same for every server."""
+        count = self.count(level)
+        if level.pacing == "speed":
+            start = self._trace[0].timestamp
+            return [(request.timestamp - start) / 1000 / level.value for request in self._trace]
+        if level.pacing == "concurrency" or count == 1:
+            return [0.0] * count
+        # Between two of its arrivals, those of a Poisson process are uniform. Fixing the first
+        # and the last makes the mean gap exact.
+        clock, last = random.Random(0), (count - 1) / level.value
+        return [0.0, *sorted(clock.uniform(0, last) for _ in range(count - 2)), last]
 
     def _blocks(self, request: TracedRequest, number: int) -> Iterator[tuple[object, int]]:
         """Each block's name and scaled length. Tokens that no hash covers are shared with none."""

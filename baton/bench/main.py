@@ -112,11 +112,11 @@ async def _run(
     samples: list[Sample] = []
     columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()]
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
-        bar = progress.add_task(str(level), total=load.count * load.turns)
+        bar = progress.add_task(str(level), total=load.count(level) * load.turns)
 
         def record(sample: Sample) -> None:
             samples.append(sample)
             progress.advance(bar)
 
-        await driver.run(level, load.conversations(words, seed), record)
+        await driver.run(level, load.conversations(level, words, seed), record)
     return samples

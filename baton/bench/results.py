@@ -47,6 +47,8 @@ class Run(Struct, kw_only=True):
     gap_ms: Spread | None
     latency_ms: Spread | None
     client_late_ms: float
+    conversations: int | None = None
+    drain_seconds: float | None = None  # from the start of the last conversation to the end
 
 
 class Results(Struct, kw_only=True):
@@ -74,7 +76,8 @@ def read_results(path: Path) -> Results:
 
 
 def summarize(level: Level, samples: Sequence[Sample], objectives: Objectives) -> Run:
-    seconds = max(s.ended for s in samples) - min(s.sent for s in samples)
+    starts, end = [s.sent for s in samples if not s.turn], max(s.ended for s in samples)
+    seconds = end - min(starts)
     done = [s for s in samples if s.error is None]
     output = sum(map(_tokens, done))
     details = [s.usage.prompt_tokens_details for s in done]
@@ -98,6 +101,8 @@ def summarize(level: Level, samples: Sequence[Sample], objectives: Objectives) -
         gap_ms=_spread([gap for s in done for gap in _gaps(s)]),
         latency_ms=_spread([s.ended - s.sent for s in done]),
         client_late_ms=1000 * max(s.late for s in samples),
+        conversations=len(starts),
+        drain_seconds=end - max(starts),
     )
 
 

@@ -35,7 +35,9 @@ class LoadSettings:
     prompts: Annotated[Path | None, "Send the prompts of a .txt, .jsonl or .json file."] = None
     trace: Annotated[Path | None, "Replay a trace in Mooncake's format."] = None
     requests: Annotated[
-        int | None, "Requests, or conversations, at each level. Default: 32, or the whole file."
+        int | None,
+        "Requests, or conversations, at each level. "
+        "Default: the whole file, or else 4 a user or 30 s of arrivals, but at least 32.",
     ] = None
     input_tokens: Annotated[int, "Tokens of a made-up prompt or turn, beside any prefix."] = 256
     output_tokens: Annotated[int, "Tokens to ask for, unless the file says."] = 64
@@ -63,6 +65,8 @@ class LoadSettings:
             raise SetupError(f"--temperature must be at least 0, not {self.temperature:g}")
         if sum([self.load != "random", self.prompts is not None, self.trace is not None]) > 1:
             raise SetupError("give only one of --load, --prompts and --trace")
+        if self.trace_scale != 1 and self.trace is None:
+            raise SetupError("--trace-scale needs --trace")
 
 
 @dataclass(frozen=True, kw_only=True)

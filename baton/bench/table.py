@@ -7,6 +7,7 @@ from baton.client import printable
 from baton.tables import print_table
 
 LATE_MS = 100
+DRAIN_SHARE = 0.15
 ERRORS_SHOWN = 3
 
 
@@ -57,5 +58,13 @@ def _remarks(run: Run) -> Iterator[str]:
         yield f"{run.short} got fewer tokens than they asked for."
     if run.uncounted:
         yield f"{run.uncounted} came without usage, so each event was counted as one token."
+    if run.level.pacing == "concurrency":
+        if run.conversations and run.conversations < run.level.value:
+            yield f"only {run.conversations} of the users had anything to send. Raise --requests."
+    elif run.drain_seconds and (share := run.drain_seconds / run.seconds) > DRAIN_SHARE:
+        yield (
+            f"{share:.0%} of the run came after the last arrival, which lowers its rates. "
+            "If that stays so with more --requests, the server is overloaded."
+        )
     if run.client_late_ms > LATE_MS:
         yield f"this client sent up to {run.client_late_ms:,.0f} ms late."

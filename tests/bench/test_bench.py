@@ -70,6 +70,16 @@ def test_concurrency_is_a_limit(scripted, bench):
     assert bench(scripted.url, "--requests 6 --concurrency 2")[0]["seconds"] >= 3 * 0.05
 
 
+def test_every_user_has_requests_or_that_is_said(scripted, bench, tmp_path):
+    (run,) = bench(scripted.url, "--concurrency 9 --output-tokens 1")
+    assert run["completed"] == 36
+    assert "of the users" not in bench.output
+    (path := tmp_path / "a.txt").write_text("a\nb\n")
+    for load in (["--prompts", path], ["--load", "multi-turn", "--requests", 2]):
+        bench(scripted.url, "--concurrency 3 --output-tokens 1", *load)
+        assert "only 2 of the users" in bench.output
+
+
 def test_poisson_arrivals(scripted, bench):
     (run,) = bench(scripted.url, "--requests 60 --rate 100 --output-tokens 1")
     waits = [later - earlier for earlier, later in pairwise(scripted.times[1:])]
@@ -186,6 +196,7 @@ def test_a_plot_of_two_servers(scripted, bench, tmp_path):
         ("--concurrency 1.5", "--concurrency takes a list"),
         ("--rate 1,nan", "--rate must be above 0"),
         ("--speed 2", "needs --trace"),
+        ("--trace-scale 0.5", "--trace-scale needs --trace"),
         ("--input-tokens 99999999999", "--input-tokens must be"),
         ("--load multi-turn --prompts a.txt", "only one of --load"),
         ("--json absent/r.json", "cannot write"),

@@ -1,17 +1,41 @@
 import json
+import statistics
+from itertools import pairwise
 
 import pytest
 from tokenizers import Tokenizer
 
 from baton.bench.loads import Load
-from baton.bench.settings import LoadSettings
+from baton.bench.settings import Level, LoadSettings
 from baton.bench.words import COMMON_WORDS, words_of
 from baton.models.hub import fetch_checkpoint
 from tests.support.checkpoints import SMOL_135M
 
 
 def prompts(load, seed="0"):
-    return [c.turns[0][0]["content"].split() for c in load.conversations(COMMON_WORDS, seed)]
+    made = load.conversations(Level("concurrency", 1), COMMON_WORDS, seed)
+    return [c.turns[0][0]["content"].split() for c in made]
+
+
+def test_the_default_count_grows_with_the_level():
+    levels = [
+        Level("concurrency", 1),
+        Level("concurrency", 64),
+        Level("rate", 0.5),
+        Level("rate", 8),
+    ]
+    assert [Load(LoadSettings()).count(level) for level in levels] == [32, 256, 32, 240]
+    assert {Load(LoadSettings(requests=5)).count(level) for level in levels} == {5}
+
+
+@pytest.mark.parametrize("count", [1, 2, 32, 500])
+def test_the_mean_gap_is_exact(count):
+    load = Load(LoadSettings(requests=count, input_tokens=1))
+    times = [c.arrival for c in load.conversations(Level("rate", 8), COMMON_WORDS, "0")]
+    assert (len(times), times[0], times[-1]) == (count, 0, (count - 1) / 8)
+    if count > 100:  # exponential gaps deviate by as much as their mean
+        gaps = [later - earlier for earlier, later in pairwise(times)]
+        assert statistics.stdev(gaps) == pytest.approx(1 / 8, rel=0.15)
 
 
 def test_random_prompts_repeat_only_with_their_seed():
@@ -51,7 +75,8 @@ def test_a_scaled_trace_keeps_its_sharing(tmp_path, scale):
     for one, other, shared in [(a, b, 2 * block), (a, c, block), (c, d, block)]:
         assert one[:shared] == other[:shared]
         assert one[shared : shared + 4] != other[shared : shared + 4]
-    timing = [(c.recorded, c.output_tokens) for c in load.conversations(COMMON_WORDS, "0")]
+    replayed = load.conversations(Level("speed", 1), COMMON_WORDS, "0")
+    timing = [(c.arrival, c.output_tokens) for c in replayed]
     assert timing == [(seconds, 40 * scale) for seconds in (0, 0.5, 3, 3)]
 
 

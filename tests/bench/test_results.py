@@ -3,8 +3,9 @@
 import pytest
 
 from baton.bench.driver import Sample
-from baton.bench.results import summarize
+from baton.bench.results import VERSION, Results, summarize
 from baton.bench.settings import Level, Objectives
+from baton.bench.table import print_results
 from baton.client import Usage
 
 LEVEL = Level("rate", 1)
@@ -16,6 +17,11 @@ SAMPLES = [
     # It broke off, so that none of it counts.
     Sample(11.0, 5, 12.0, [11.001, 11.002], error="cut"),
 ]
+
+
+def results_of(*runs):
+    names = dict.fromkeys(["label", "url", "model", "load"], "a")
+    return Results(version=VERSION, settings={}, objectives=Objectives(), runs=list(runs), **names)
 
 
 def test_the_figures():
@@ -40,3 +46,14 @@ def test_the_figures():
 )
 def test_goodput_needs_every_objective(limits, good):
     assert summarize(LEVEL, SAMPLES, Objectives(**limits)).goodput_per_s == good / 2
+
+
+def test_a_long_drain_is_remarked_on(capsys):
+    longer = [Sample(0.0, 1, 0.1, [0.1]), *SAMPLES]
+    runs = (
+        summarize(LEVEL, SAMPLES, Objectives()),
+        summarize(Level("rate", 2), longer, Objectives()),
+    )
+    print_results(results_of(*runs))
+    (remark,) = [line for line in capsys.readouterr().out.splitlines() if "last arrival" in line]
+    assert remark.startswith("At rate 1: 50% of the run")
