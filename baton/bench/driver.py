@@ -1,6 +1,7 @@
 """Sends conversations at the pace of a level, and notes when each piece of an answer arrives."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -9,6 +10,9 @@ from typing import Any
 from baton.bench.loads import Conversation
 from baton.bench.settings import Level, LoadSettings
 from baton.client import Client, Message, ServerError, Usage
+
+AHEAD_SECONDS = 2.0  # spent on prompts before a run, which bounds their memory too
+WATCH_SECONDS = 0.01
 
 
 @dataclass
@@ -39,16 +43,43 @@ class Driver:
 
     async def run(
         self, level: Level, conversations: Iterator[Conversation], record: Callable[[Sample], None]
+    ) -> float:
+        """Returns the longest that the event loop lagged, which latencies may include."""
+        users = int(level.value) if level.pacing == "concurrency" else 0
+        conversations = _made_ahead(conversations, users)
+        lag, due = 0.0, perf_counter()
+
+        async def watch() -> None:
+            nonlocal lag, due
+            while True:
+                await asyncio.sleep(due - perf_counter())
+                lag, due = max(lag, perf_counter() - due), perf_counter() + WATCH_SECONDS
+
+        async with asyncio.TaskGroup() as tasks:
+            watcher = tasks.create_task(watch())
+            if users:
+                await self._keep_busy(users, conversations, record)
+            else:
+                await self._send_on_time(conversations, record)
+            watcher.cancel()
+        return max(lag, perf_counter() - due)
+
+    async def _keep_busy(
+        self, users: int, conversations: Iterator[Conversation], record: Callable[[Sample], None]
     ) -> None:
         async def user() -> None:
             for conversation in conversations:
                 await self.converse(conversation, record)
 
         async with asyncio.TaskGroup() as tasks:
-            if level.pacing == "concurrency":
-                for _ in range(int(level.value)):
-                    tasks.create_task(user())
-                return
+            for _ in range(users):
+                tasks.create_task(user())
+                await asyncio.sleep(0)  # or no request would leave until all were begun
+
+    async def _send_on_time(
+        self, conversations: Iterator[Conversation], record: Callable[[Sample], None]
+    ) -> None:
+        async with asyncio.TaskGroup() as tasks:
             start = perf_counter()
             for conversation in conversations:  # arrivals never wait for answers
                 due = start + conversation.arrival
@@ -89,3 +120,11 @@ class Driver:
                     sample.arrivals.append(perf_counter())
                     pieces.append(choice.content)
         return "".join(pieces)
+
+
+def _made_ahead(conversations: Iterator[Conversation], least: int) -> Iterator[Conversation]:
+    """Making a prompt during a run holds up every request in flight."""
+    made, deadline = list(itertools.islice(conversations, least)), perf_counter() + AHEAD_SECONDS
+    while perf_counter() < deadline and (conversation := next(conversations, None)):
+        made.append(conversation)
+    return itertools.chain(made, conversations)

@@ -1,4 +1,4 @@
-"""What each load sends. Text is made just before it is needed, as a trace may hold gigabytes."""
+"""What each load sends. Text is made on demand, as a trace may hold gigabytes."""
 
 import itertools
 import math

@@ -55,8 +55,8 @@ def run_bench(
             await _warm_up(driver)
             gc.freeze()  # a full collection would show as a gap in every stream
             for number, level in enumerate(levels):
-                samples = await _run(driver, level, load, words, f"{seed} {number}")
-                results.runs.append(summarize(level, samples, objectives))
+                samples, lag = await _run(driver, level, load, words, f"{seed} {number}")
+                results.runs.append(summarize(level, samples, objectives, lag))
 
     allow_many_connections()
     try:
@@ -108,7 +108,7 @@ async def _warm_up(driver: Driver) -> None:
 
 async def _run(
     driver: Driver, level: Level, load: Load, words: list[str], seed: str
-) -> list[Sample]:
+) -> tuple[list[Sample], float]:
     samples: list[Sample] = []
     columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()]
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
@@ -118,5 +118,5 @@ async def _run(
             samples.append(sample)
             progress.advance(bar)
 
-        await driver.run(level, load.conversations(level, words, seed), record)
-    return samples
+        lag = await driver.run(level, load.conversations(level, words, seed), record)
+    return samples, lag

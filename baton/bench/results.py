@@ -75,7 +75,10 @@ def read_results(path: Path) -> Results:
     return results
 
 
-def summarize(level: Level, samples: Sequence[Sample], objectives: Objectives) -> Run:
+def summarize(
+    level: Level, samples: Sequence[Sample], objectives: Objectives, lag: float = 0.0
+) -> Run:
+    """`lag` is the longest that the client's event loop was held up, in seconds."""
     starts, end = [s.sent for s in samples if not s.turn], max(s.ended for s in samples)
     seconds = end - min(starts)
     done = [s for s in samples if s.error is None]
@@ -100,7 +103,7 @@ def summarize(level: Level, samples: Sequence[Sample], objectives: Objectives) -
         tpot_ms=_spread([_tpot(s) for s in done if _tokens(s) > 1]),
         gap_ms=_spread([gap for s in done for gap in _gaps(s)]),
         latency_ms=_spread([s.ended - s.sent for s in done]),
-        client_late_ms=1000 * max(s.late for s in samples),
+        client_late_ms=1000 * max(lag, *(s.late for s in samples)),
         conversations=len(starts),
         drain_seconds=end - max(starts),
     )

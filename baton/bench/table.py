@@ -6,7 +6,7 @@ from baton.bench.results import Results, Run
 from baton.client import printable
 from baton.tables import print_table
 
-LATE_MS = 100
+LATE_MS = 50
 DRAIN_SHARE = 0.15
 ERRORS_SHOWN = 3
 
@@ -67,4 +67,4 @@ def _remarks(run: Run) -> Iterator[str]:
             "If that stays so with more --requests, the server is overloaded."
         )
     if run.client_late_ms > LATE_MS:
-        yield f"this client sent up to {run.client_late_ms:,.0f} ms late."
+        yield f"this client fell up to {run.client_late_ms:,.0f} ms behind, which skews the figures."

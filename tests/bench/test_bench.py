@@ -4,11 +4,14 @@ import statistics
 import subprocess
 import sys
 import threading
+import time
 from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
 
+from baton.bench import driver
+from baton.bench.loads import Load
 from baton.proto.errors import SetupError
 from baton.services.launcher.processes import free_port
 from tests.support.cluster import wait_for
@@ -80,6 +83,35 @@ def test_every_user_has_requests_or_that_is_said(scripted, bench, tmp_path):
         assert "only 2 of the users" in bench.output
 
 
+@pytest.fixture
+def made(monkeypatch):
+    """When each conversation was made. The third holds the client up."""
+    times, conversations = [], Load.conversations
+
+    def noted(*arguments):
+        for conversation in conversations(*arguments):
+            time.sleep(0.15 if len(times) == 2 else 0)
+            times.append(time.monotonic())
+            yield conversation
+
+    monkeypatch.setattr(Load, "conversations", noted)
+    return times
+
+
+def test_prompts_are_made_before_the_clock_starts(scripted, bench, made, monkeypatch):
+    monkeypatch.setattr(driver, "AHEAD_SECONDS", 600)
+    bench(scripted.url, "--requests 4 --concurrency 2 --output-tokens 1")
+    assert made[-1] < min(scripted.times[1:])
+
+
+def test_the_clients_own_delay_is_remarked_on(scripted, bench, made, monkeypatch):
+    monkeypatch.setattr(driver, "AHEAD_SECONDS", 0)
+    (run,) = bench(scripted.url, "--requests 3 --concurrency 2 --output-tokens 1")
+    assert made[1] < min(scripted.times[1:]) < made[2]
+    assert run["client_late_ms"] > 100
+    assert "this client fell up to" in bench.output
+
+
 def test_poisson_arrivals(scripted, bench):
     (run,) = bench(scripted.url, "--requests 60 --rate 100 --output-tokens 1")
     waits = [later - earlier for earlier, later in pairwise(scripted.times[1:])]
@@ -89,7 +121,7 @@ def test_poisson_arrivals(scripted, bench):
 
 def test_a_trace_keeps_its_times(scripted, bench, tmp_path):
     row = {"input_length": 9, "output_length": 3, "hash_ids": [0]}
-    rows = [row | {"timestamp": time} for time in (50_000, 350_000)]
+    rows = [row | {"timestamp": stamp} for stamp in (50_000, 350_000)]
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (run,) = bench(scripted.url, "--speed 1000 --trace", path)
     assert 0.29 <= run["seconds"] + run["client_late_ms"] / 1000 < 30
