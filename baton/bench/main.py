@@ -1,8 +1,10 @@
 """Checks what was asked, runs each level, and reports."""
 
+import asyncio
 import gc
 import os
 import secrets
+import signal
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -48,6 +50,9 @@ def run_bench(
     )
 
     async def measure() -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        task.get_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         async with client:
             results.model = results.model or await client.first_model()
             words = _words(settings, results.model)
@@ -61,7 +66,9 @@ def run_bench(
     allow_many_connections()
     try:
         uvloop.run(measure())
-    finally:  # after Ctrl-C too, the finished levels are kept
+    except asyncio.CancelledError:
+        raise SystemExit(128 + signal.SIGTERM) from None
+    finally:  # after Ctrl-C or SIGTERM too, the finished levels are kept
         if results.runs:
             print_results(results)
             save(results)

@@ -195,15 +195,16 @@ def test_a_server_that_serves_nothing_is_an_error(scripted, bench, tmp_path):
     assert json.loads((tmp_path / "results.json").read_text())["runs"][0]["failed"] == 2
 
 
-def test_ctrl_c_keeps_the_finished_levels(scripted, tmp_path):
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_keeps_the_finished_levels(scripted, tmp_path, stop, status):
     scripted.script = lambda body: plain(body) if len(scripted.bodies) < 3 else [30.0]
     flags = ["--requests", "1", "--concurrency", "1,2", "--json", tmp_path / "r.json"]
     with subprocess.Popen(
         [sys.executable, "-m", "baton", "bench", scripted.url, *flags]
     ) as process:
         wait_for(lambda: len(scripted.bodies) == 3)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(20) == 130
+        process.send_signal(stop)
+        assert process.wait(20) == status
     assert len(json.loads((tmp_path / "r.json").read_text())["runs"]) == 1
 
 
