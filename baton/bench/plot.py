@@ -9,6 +9,8 @@ from baton.proto.errors import SetupError
 try:
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.text import Annotation
+    from matplotlib.transforms import Bbox
 except ImportError as error:
     raise SetupError("--plot needs matplotlib: pip install matplotlib") from error
 
@@ -22,8 +24,8 @@ PANELS = {
 @matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"})
 def draw(path: Path, servers: Sequence[Results]) -> None:
     """The x axis is what was served, so that runs paced in different ways can be compared."""
-    figure = Figure(figsize=(13, 4.6), layout="constrained")
-    legend = {}
+    figure = Figure(figsize=(13, 4.6), dpi=130, layout="constrained")
+    legend, notes = {}, []
     for axes, (metric, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
         for index, server in enumerate(servers):
             runs = [run for run in server.runs if getattr(run, metric)]
@@ -36,7 +38,7 @@ def draw(path: Path, servers: Sequence[Results]) -> None:
             for run, point in zip(runs, zip(served, values, strict=True), strict=True):
                 note = f"{run.level.value:g}" + (f" ({run.failed} failed)" if run.failed else "")
                 place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
-                axes.annotate(note, point, color=f"C{index}", fontsize=8, **place)
+                notes.append(axes.annotate(note, point, color=f"C{index}", fontsize=8, **place))
         axes.set(title=title, xlabel="Completed requests a second")
         axes.margins(0.1)
         axes.set(xlim=(0, None), ylim=(0, None))
@@ -49,4 +51,18 @@ def draw(path: Path, servers: Sequence[Results]) -> None:
         ncols=len(servers),
         frameon=False,
     )
-    figure.savefig(path, dpi=130)
+    _separate(figure, notes)
+    figure.savefig(path, dpi="figure")
+
+
+def _separate(figure: Figure, notes: Sequence[Annotation]) -> None:
+    """A saturated server's points coincide, so the notes of lower levels give way to the left."""
+    for note in notes:
+        note.set_in_layout(False)
+    figure.draw_without_rendering()
+    taken: list[Bbox] = []
+    for note in reversed(notes):
+        while (box := note.get_window_extent().padded(3)).count_overlaps(taken):
+            x, y = note.xyann
+            note.xyann = x - 3, y
+        taken.append(box)

@@ -1,8 +1,12 @@
 """The arithmetic, on samples whose figures can be worked out by hand."""
 
+from itertools import combinations
+
 import pytest
+from matplotlib.figure import Figure
 
 from baton.bench.driver import Sample
+from baton.bench.plot import draw
 from baton.bench.results import VERSION, Results, summarize
 from baton.bench.settings import Level, Objectives
 from baton.bench.table import print_results
@@ -57,3 +61,14 @@ def test_a_long_drain_is_remarked_on(capsys):
     print_results(results_of(*runs))
     (remark,) = [line for line in capsys.readouterr().out.splitlines() if "last arrival" in line]
     assert remark.startswith("At rate 1: 50% of the run")
+
+
+def test_the_labels_of_a_saturated_server_stay_apart(monkeypatch, tmp_path):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    server = results_of(*(summarize(Level("rate", r), SAMPLES, Objectives()) for r in (64, 128)))
+    draw(tmp_path / "plot.png", [server, server])
+    for axes in figures[0].axes:
+        boxes = [note.get_window_extent() for note in axes.texts]
+        assert len(boxes) == 4
+        assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
