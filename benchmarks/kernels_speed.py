@@ -1,30 +1,45 @@
 """Each GPU kernel beside its limit, at Llama-3-8B's shape in bfloat16, on random numbers.
 
-    python -m benchmarks.kernels_speed [products quantized attention sampling copies steps]
+    python -m benchmarks.kernels_speed [GROUP ...]
+
+The groups are products, quantized, attention, sampling, copies, steps, norm, rope, activation,
+experts, lora, masks, accept and inputs. The default is all.
 
 Everything is timed inside a CUDA graph, over more weights and KV than L2 holds. A limit is the
 bytes that must move over this card's measured read rate, or the operations over cuBLAS's measured
 rate for a large square, whichever takes longer; a short burst can beat the latter. It needs 30 GB.
 """
 
-import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.attention_plan import AttentionBatch, Scoring, Tiling
-from baton.kernels.backend import triton_kernels
 from baton.models.quantization.config import Scheme
 from baton.models.quantization.rounding import round_to
+from benchmarks import kernels_small
+from benchmarks.kernels_timing import (
+    BLOCK_SIZE,
+    DIM,
+    HEADS,
+    HIDDEN,
+    INNER,
+    KV_HEADS,
+    LAYERS,
+    POOL_BLOCKS,
+    VOCAB,
+    Card,
+    Result,
+    randn,
+    time_calls,
+)
 from tests.kernels.support import make_batch, make_rows, make_samples
 
-LAYERS, HIDDEN, INNER, VOCAB = 32, 4096, 14336, 128256
-HEADS, KV_HEADS, DIM, BLOCK_SIZE = 32, 8, 128, 16
 KV_BYTES = 2 * KV_HEADS * DIM * 2  # a token, a layer
 WEIGHTS = {
     "qkv": ((HEADS + 2 * KV_HEADS) * DIM, HIDDEN),
@@ -38,60 +53,21 @@ SCHEMES = {
     "int8": Scheme("int8", 1, 0),
     "fp8": Scheme("float8", 1, 0),
 }
-POOL_BLOCKS = 2**17
 
 Shapes = Sequence[tuple[int, int]]  # each row's new tokens and its context
 
 
-class Result(NamedTuple):
-    name: str
-    micros: float
-    limit: float
-    library: float | None = None  # cuBLAS, cuDNN or a plain copy
-
-
-def randn(*shape: int, std: float = 1.0) -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=std)
-
-
-def time_calls(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
-    """The median microseconds of one call, when all are replayed as a graph."""
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    for call in calls:
-        call()
-    graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
-    return (
-        statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
-    )
-
-
-class Bench:
+class Bench(Card):
     def __init__(self) -> None:
-        self.kernels = triton_kernels()
-        self.card = torch.cuda.get_device_properties("cuda")
-        self.tiling = Tiling.fit(HEADS, KV_HEADS, self.card.multi_processor_count)
-        self.pool = randn(2, POOL_BLOCKS, KV_HEADS, BLOCK_SIZE, DIM)
-        self.head, self.gain = randn(VOCAB, HIDDEN, std=0.02), randn(HIDDEN)
-        self.rotations = randn(2**15, DIM, std=0.7).float()
-        square, plane = randn(8192, 8192), self.pool[0].view(torch.float32)
-        self.bytes_a_micro = plane.nbytes / time_calls([plane.sum])
-        self.flops_a_micro = 2 * 8192**3 / time_calls([partial(F.linear, square, square)] * 20)
+        super().__init__()
+        self.tiling = Tiling.fit(HEADS, KV_HEADS, self.properties.multi_processor_count)
+        self.head = randn(VOCAB, HIDDEN, std=0.02)
 
     @cached_property
     def layers(self) -> list[dict[str, Tensor]]:
         return [
             {k: randn(*shape, std=0.015) for k, shape in WEIGHTS.items()} for _ in range(LAYERS)
         ]
-
-    def limit(self, read: float, flops: float = 0) -> float:
-        return max(read / self.bytes_a_micro, flops / self.flops_a_micro)
 
     def attention_limit(self, shapes: Shapes, kv_bytes: int = KV_BYTES) -> float:
         pairs = sum(new * (context - (new - 1) / 2) for new, context in shapes)
@@ -255,16 +231,17 @@ class Bench:
 
 
 def main(groups: Sequence[str]) -> None:
-    known = ("products", "quantized", "attention", "sampling", "copies", "steps")
+    large = Bench.products, Bench.quantized, Bench.attention, Bench.sampling, Bench.copies
+    known = {group.__name__: group for group in (*large, Bench.steps, *kernels_small.GROUPS)}
     if not set(groups) <= set(known) or not torch.cuda.is_available():
         sys.exit(f"This needs a GPU, and takes any of: {', '.join(known)}")
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     bench = Bench()
     rates = f"{bench.bytes_a_micro / 1e3:.0f} GB/s, {bench.flops_a_micro / 1e6:.0f} TFLOP/s"
-    print(f"{bench.card.name}: {rates}\n")
+    print(f"{bench.properties.name}: {rates}\n")
     print("| Work | µs | Limit, µs | Share of the limit | Library, µs |\n|---|---|---|---|---|")
     for group in groups or known:
-        for name, micros, limit, library in getattr(bench, group)():
+        for name, micros, limit, library in known[group](bench):
             other = f"{library:,.1f}" if library else ""
             print(
                 f"| {name} | {micros:,.1f} | {limit:,.1f} | {limit / micros:.0%} | {other} |",
