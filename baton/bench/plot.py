@@ -58,7 +58,7 @@ def draw(path: Path, servers: Sequence[Results]) -> None:
 def _separate(figure: Figure, notes: Sequence[Annotation]) -> None:
     """A saturated server's points coincide, so the notes of lower levels give way to the left."""
     for note in notes:
-        note.set_in_layout(False)
+        note.set(in_layout=False, annotation_clip=False)
     figure.draw_without_rendering()
     taken: list[Bbox] = []
     for note in reversed(notes):

@@ -67,4 +67,4 @@ def _remarks(run: Run) -> Iterator[str]:
             "If that stays so with more --requests, the server is overloaded."
         )
     if run.client_late_ms > LATE_MS:
-        yield f"this client fell up to {run.client_late_ms:,.0f} ms behind, which skews the figures."
+        yield f"this client fell up to {run.client_late_ms:,.0f} ms behind, which skews the times."
