@@ -1,7 +1,7 @@
 """Sends conversations at the pace of a level, and notes when each piece of an answer arrives."""
 
 import asyncio
-import random
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -11,6 +11,9 @@ from baton.bench.loads import Conversation
 from baton.bench.settings import Level, LoadSettings
 from baton.client import Client, Message, ServerError, Usage
 
+AHEAD_SECONDS = 2.0  # spent on prompts before a run, which bounds their memory too
+WATCH_SECONDS = 0.01
+
 
 @dataclass
 class Sample:
@@ -19,10 +22,11 @@ class Sample:
     sent: float
     asked_tokens: int
     ended: float = 0.0
-    arrivals: list[float] = field(default_factory=list)  # of the events that carried text
+    arrivals: list[float] = field(default_factory=list)  # of the events that carried output
     usage: Usage = field(default_factory=Usage)
     error: str | None = None
     late: float = 0.0  # how long after its time this client got round to sending it
+    turn: int = 0  # of its conversation
 
 
 class Driver:
@@ -39,22 +43,46 @@ class Driver:
 
     async def run(
         self, level: Level, conversations: Iterator[Conversation], record: Callable[[Sample], None]
+    ) -> float:
+        """Returns the longest that the event loop lagged, which latencies may include."""
+        users = int(level.value) if level.pacing == "concurrency" else 0
+        conversations = _made_ahead(conversations, users)
+        lag, due = 0.0, perf_counter()
+
+        async def watch() -> None:
+            nonlocal lag, due
+            while True:
+                await asyncio.sleep(due - perf_counter())
+                lag, due = max(lag, perf_counter() - due), perf_counter() + WATCH_SECONDS
+
+        async with asyncio.TaskGroup() as tasks:
+            watcher = tasks.create_task(watch())
+            if users:
+                await self._keep_busy(users, conversations, record)
+            else:
+                await self._send_on_time(conversations, record)
+            watcher.cancel()
+        return max(lag, perf_counter() - due)
+
+    async def _keep_busy(
+        self, users: int, conversations: Iterator[Conversation], record: Callable[[Sample], None]
     ) -> None:
         async def user() -> None:
             for conversation in conversations:
                 await self.converse(conversation, record)
 
         async with asyncio.TaskGroup() as tasks:
-            if level.pacing == "concurrency":
-                for _ in range(int(level.value)):
-                    tasks.create_task(user())
-                return
-            # Arrivals never wait for answers, and are the same for every server.
-            clock, start, poisson = random.Random(0), perf_counter(), 0.0
-            for conversation in conversations:
-                offset = poisson if level.pacing == "rate" else conversation.recorded
-                due = start + offset / level.value
-                poisson += clock.expovariate(1)
+            for _ in range(users):
+                tasks.create_task(user())
+                await asyncio.sleep(0)  # or no request would leave until all were begun
+
+    async def _send_on_time(
+        self, conversations: Iterator[Conversation], record: Callable[[Sample], None]
+    ) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            start = perf_counter()
+            for conversation in conversations:  # arrivals never wait for answers
+                due = start + conversation.arrival
                 await asyncio.sleep(due - perf_counter())
                 tasks.create_task(self.converse(conversation, record, due))
 
@@ -63,9 +91,9 @@ class Driver:
     ) -> None:
         """After a turn has failed, the later ones are not sent."""
         history: list[Message] = []
-        for turn in conversation.turns:
+        for number, turn in enumerate(conversation.turns):
             history += turn
-            sample = Sample(perf_counter(), conversation.output_tokens)
+            sample = Sample(perf_counter(), conversation.output_tokens, turn=number)
             sample.late, due = (sample.sent - due if due else 0.0), None
             try:
                 history.append({"role": "assistant", "content": await self._ask(history, sample)})
@@ -88,7 +116,15 @@ class Driver:
             for choice in chunk.choices or ():
                 # An event with only a role is no token. An answer without text begins as it ends.
                 silent = choice.finish_reason and not sample.arrivals
-                if choice.content or choice.reasoning or silent:
+                if choice.has_output or silent:
                     sample.arrivals.append(perf_counter())
                     pieces.append(choice.content)
         return "".join(pieces)
+
+
+def _made_ahead(conversations: Iterator[Conversation], least: int) -> Iterator[Conversation]:
+    """Making a prompt during a run holds up every request in flight."""
+    made, deadline = list(itertools.islice(conversations, least)), perf_counter() + AHEAD_SECONDS
+    while perf_counter() < deadline and (conversation := next(conversations, None)):
+        made.append(conversation)
+    return itertools.chain(made, conversations)

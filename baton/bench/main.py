@@ -1,8 +1,10 @@
 """Checks what was asked, runs each level, and reports."""
 
+import asyncio
 import gc
 import os
 import secrets
+import signal
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -48,6 +50,9 @@ def run_bench(
     )
 
     async def measure() -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        task.get_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         async with client:
             results.model = results.model or await client.first_model()
             words = _words(settings, results.model)
@@ -55,13 +60,15 @@ def run_bench(
             await _warm_up(driver)
             gc.freeze()  # a full collection would show as a gap in every stream
             for number, level in enumerate(levels):
-                samples = await _run(driver, level, load, words, f"{seed} {number}")
-                results.runs.append(summarize(level, samples, objectives))
+                samples, lag = await _run(driver, level, load, words, f"{seed} {number}")
+                results.runs.append(summarize(level, samples, objectives, lag))
 
     allow_many_connections()
     try:
         uvloop.run(measure())
-    finally:  # after Ctrl-C too, the finished levels are kept
+    except asyncio.CancelledError:
+        raise SystemExit(128 + signal.SIGTERM) from None
+    finally:  # after Ctrl-C or SIGTERM too, the finished levels are kept
         if results.runs:
             print_results(results)
             save(results)
@@ -108,15 +115,15 @@ async def _warm_up(driver: Driver) -> None:
 
 async def _run(
     driver: Driver, level: Level, load: Load, words: list[str], seed: str
-) -> list[Sample]:
+) -> tuple[list[Sample], float]:
     samples: list[Sample] = []
     columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()]
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
-        bar = progress.add_task(str(level), total=load.count * load.turns)
+        bar = progress.add_task(str(level), total=load.count(level) * load.turns)
 
         def record(sample: Sample) -> None:
             samples.append(sample)
             progress.advance(bar)
 
-        await driver.run(level, load.conversations(words, seed), record)
-    return samples
+        lag = await driver.run(level, load.conversations(level, words, seed), record)
+    return samples, lag

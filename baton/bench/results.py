@@ -47,6 +47,8 @@ class Run(Struct, kw_only=True):
     gap_ms: Spread | None
     latency_ms: Spread | None
     client_late_ms: float
+    conversations: int | None = None
+    drain_seconds: float | None = None  # from the start of the last conversation to the end
 
 
 class Results(Struct, kw_only=True):
@@ -73,8 +75,12 @@ def read_results(path: Path) -> Results:
     return results
 
 
-def summarize(level: Level, samples: Sequence[Sample], objectives: Objectives) -> Run:
-    seconds = max(s.ended for s in samples) - min(s.sent for s in samples)
+def summarize(
+    level: Level, samples: Sequence[Sample], objectives: Objectives, lag: float = 0.0
+) -> Run:
+    """`lag` is the longest that the client's event loop was held up, in seconds."""
+    starts, end = [s.sent for s in samples if not s.turn], max(s.ended for s in samples)
+    seconds = end - min(starts)
     done = [s for s in samples if s.error is None]
     output = sum(map(_tokens, done))
     details = [s.usage.prompt_tokens_details for s in done]
@@ -85,7 +91,7 @@ def summarize(level: Level, samples: Sequence[Sample], objectives: Objectives) -
         completed=len(done),
         failed=len(samples) - len(done),
         errors=dict(Counter(s.error for s in samples if s.error).most_common()),
-        short=sum((s.usage.completion_tokens or s.asked_tokens) < s.asked_tokens for s in done),
+        short=sum(_tokens(s) < s.asked_tokens for s in done),
         uncounted=sum(s.usage.completion_tokens is None for s in done),
         input_tokens=_total([s.usage.prompt_tokens for s in done]),
         cached_tokens=_total([each.cached_tokens for each in details if each]),
@@ -97,7 +103,9 @@ def summarize(level: Level, samples: Sequence[Sample], objectives: Objectives) -
         tpot_ms=_spread([_tpot(s) for s in done if _tokens(s) > 1]),
         gap_ms=_spread([gap for s in done for gap in _gaps(s)]),
         latency_ms=_spread([s.ended - s.sent for s in done]),
-        client_late_ms=1000 * max(s.late for s in samples),
+        client_late_ms=1000 * max(lag, *(s.late for s in samples)),
+        conversations=len(starts),
+        drain_seconds=end - max(starts),
     )
 
 

@@ -4,11 +4,14 @@ import statistics
 import subprocess
 import sys
 import threading
+import time
 from itertools import pairwise
 from xml.etree import ElementTree
 
 import pytest
 
+from baton.bench import driver
+from baton.bench.loads import Load
 from baton.proto.errors import SetupError
 from baton.services.launcher.processes import free_port
 from tests.support.cluster import wait_for
@@ -70,6 +73,45 @@ def test_concurrency_is_a_limit(scripted, bench):
     assert bench(scripted.url, "--requests 6 --concurrency 2")[0]["seconds"] >= 3 * 0.05
 
 
+def test_every_user_has_requests_or_that_is_said(scripted, bench, tmp_path):
+    (run,) = bench(scripted.url, "--concurrency 9 --output-tokens 1")
+    assert run["completed"] == 36
+    assert "of the users" not in bench.output
+    (path := tmp_path / "a.txt").write_text("a\nb\n")
+    for load in (["--prompts", path], ["--load", "multi-turn", "--requests", 2]):
+        bench(scripted.url, "--concurrency 3 --output-tokens 1", *load)
+        assert "only 2 of the users" in bench.output
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """When each conversation was made. The third holds the client up."""
+    times, conversations = [], Load.conversations
+
+    def noted(*arguments):
+        for conversation in conversations(*arguments):
+            time.sleep(0.15 if len(times) == 2 else 0)
+            times.append(time.monotonic())
+            yield conversation
+
+    monkeypatch.setattr(Load, "conversations", noted)
+    return times
+
+
+def test_prompts_are_made_before_the_clock_starts(scripted, bench, made, monkeypatch):
+    monkeypatch.setattr(driver, "AHEAD_SECONDS", 600)
+    bench(scripted.url, "--requests 4 --concurrency 2 --output-tokens 1")
+    assert made[-1] < min(scripted.times[1:])
+
+
+def test_the_clients_own_delay_is_remarked_on(scripted, bench, made, monkeypatch):
+    monkeypatch.setattr(driver, "AHEAD_SECONDS", 0)
+    (run,) = bench(scripted.url, "--requests 3 --concurrency 2 --output-tokens 1")
+    assert made[1] < min(scripted.times[1:]) < made[2]
+    assert run["client_late_ms"] > 100
+    assert "this client fell up to" in bench.output
+
+
 def test_poisson_arrivals(scripted, bench):
     (run,) = bench(scripted.url, "--requests 60 --rate 100 --output-tokens 1")
     waits = [later - earlier for earlier, later in pairwise(scripted.times[1:])]
@@ -79,7 +121,7 @@ def test_poisson_arrivals(scripted, bench):
 
 def test_a_trace_keeps_its_times(scripted, bench, tmp_path):
     row = {"input_length": 9, "output_length": 3, "hash_ids": [0]}
-    rows = [row | {"timestamp": time} for time in (50_000, 350_000)]
+    rows = [row | {"timestamp": stamp} for stamp in (50_000, 350_000)]
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (run,) = bench(scripted.url, "--speed 1000 --trace", path)
     assert 0.29 <= run["seconds"] + run["client_late_ms"] / 1000 < 30
@@ -117,6 +159,29 @@ def test_failures_are_counted_and_explained(scripted, bench):
     assert "1 came without usage" in bench.output
 
 
+def test_an_aborted_answer_has_failed(scripted, bench):
+    reasons = iter(["abort", "error", "stop"])
+    scripted.script = after_warm_up(lambda body: [text("a"), text("", next(reasons))])
+    (run,) = bench(scripted.url, "--requests 3 --max-ttft-ms 1e6")
+    assert (run["completed"], run["failed"]) == (1, 2)
+    assert run["goodput_per_s"] == 1 / run["seconds"]
+    assert 'finish reason "abort"' in bench.output
+    assert "1 got fewer tokens" in bench.output  # though it came without usage
+
+
+def test_done_ends_a_stream_that_stays_open(scripted, bench):
+    scripted.script = after_warm_up(lambda body: [*plain(body), b"data: [DONE]\n\n", 30.0])
+    assert bench(scripted.url, "--requests 1 --timeout 10")[0]["completed"] == 1
+
+
+def test_tool_calls_are_output(scripted, bench):
+    call = {"choices": [{"delta": {"tool_calls": [{"index": 0, "function": {"arguments": "1"}}]}}]}
+    scripted.script = lambda body: [call, call, call, text("", "tool_calls")]
+    (run,) = bench(scripted.url, "--requests 1")
+    assert run["output_tokens"] == 3
+    assert run["gap_ms"]
+
+
 def test_a_server_that_serves_nothing_is_an_error(scripted, bench, tmp_path):
     with pytest.raises(SetupError, match=r"connection to .* failed"):
         bench(f"127.0.0.1:{free_port()}", "")
@@ -130,15 +195,16 @@ def test_a_server_that_serves_nothing_is_an_error(scripted, bench, tmp_path):
     assert json.loads((tmp_path / "results.json").read_text())["runs"][0]["failed"] == 2
 
 
-def test_ctrl_c_keeps_the_finished_levels(scripted, tmp_path):
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_keeps_the_finished_levels(scripted, tmp_path, stop, status):
     scripted.script = lambda body: plain(body) if len(scripted.bodies) < 3 else [30.0]
     flags = ["--requests", "1", "--concurrency", "1,2", "--json", tmp_path / "r.json"]
     with subprocess.Popen(
         [sys.executable, "-m", "baton", "bench", scripted.url, *flags]
     ) as process:
         wait_for(lambda: len(scripted.bodies) == 3)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(20) == 130
+        process.send_signal(stop)
+        assert process.wait(20) == status
     assert len(json.loads((tmp_path / "r.json").read_text())["runs"]) == 1
 
 
@@ -163,6 +229,7 @@ def test_a_plot_of_two_servers(scripted, bench, tmp_path):
         ("--concurrency 1.5", "--concurrency takes a list"),
         ("--rate 1,nan", "--rate must be above 0"),
         ("--speed 2", "needs --trace"),
+        ("--trace-scale 0.5", "--trace-scale needs --trace"),
         ("--input-tokens 99999999999", "--input-tokens must be"),
         ("--load multi-turn --prompts a.txt", "only one of --load"),
         ("--json absent/r.json", "cannot write"),

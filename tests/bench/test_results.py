@@ -1,10 +1,15 @@
 """The arithmetic, on samples whose figures can be worked out by hand."""
 
+from itertools import combinations
+
 import pytest
+from matplotlib.figure import Figure
 
 from baton.bench.driver import Sample
-from baton.bench.results import summarize
+from baton.bench.plot import draw
+from baton.bench.results import VERSION, Results, summarize
 from baton.bench.settings import Level, Objectives
+from baton.bench.table import print_results
 from baton.client import Usage
 
 LEVEL = Level("rate", 1)
@@ -16,6 +21,11 @@ SAMPLES = [
     # It broke off, so that none of it counts.
     Sample(11.0, 5, 12.0, [11.001, 11.002], error="cut"),
 ]
+
+
+def results_of(*runs):
+    names = dict.fromkeys(["label", "url", "model", "load"], "a")
+    return Results(version=VERSION, settings={}, objectives=Objectives(), runs=list(runs), **names)
 
 
 def test_the_figures():
@@ -40,3 +50,25 @@ def test_the_figures():
 )
 def test_goodput_needs_every_objective(limits, good):
     assert summarize(LEVEL, SAMPLES, Objectives(**limits)).goodput_per_s == good / 2
+
+
+def test_a_long_drain_is_remarked_on(capsys):
+    longer = [Sample(0.0, 1, 0.1, [0.1]), *SAMPLES]
+    runs = (
+        summarize(LEVEL, SAMPLES, Objectives()),
+        summarize(Level("rate", 2), longer, Objectives()),
+    )
+    print_results(results_of(*runs))
+    (remark,) = [line for line in capsys.readouterr().out.splitlines() if "last arrival" in line]
+    assert remark.startswith("At rate 1: 50% of the run")
+
+
+def test_the_labels_of_a_saturated_server_stay_apart(monkeypatch, tmp_path):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    server = results_of(*(summarize(Level("rate", r), SAMPLES, Objectives()) for r in (64, 128)))
+    draw(tmp_path / "plot.png", [server, server])
+    for axes in figures[0].axes:
+        boxes = [note.get_window_extent() for note in axes.texts]
+        assert len(boxes) == 4
+        assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
