@@ -101,8 +101,9 @@ class Sequence:
         self.stage_start = now
 
     def update_hashes(self, end: int | None = None) -> list[bytes]:
-        parent = self.hashes[-1] if self.hashes else self.hash_root
-        self.hashes += chain_hashes(parent, self.tokens[len(self.hashes) * HASH_TOKENS : end])
+        tokens = self.tokens if end is None else self.tokens[:end]
+        if len(tokens) // HASH_TOKENS > len(self.hashes):
+            self.hashes += chain_hashes(self.hash_root, tokens, self.hashes)
         return self.hashes
 
     def output(self, choice: int, tokens: list[int], logprobs: list[Logprob] | None) -> Output:

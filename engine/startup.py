@@ -277,7 +277,7 @@ def _tokens_beside_decodes(runner: Runner, tokens: int) -> int:
         return TOKEN_UNIT
     plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
     rate = tokens / _seconds(runner.rank, lambda: runner.launch(plan))
-    return max(round(rate * _SECONDS_BESIDE_DECODES / TOKEN_UNIT), 1) * TOKEN_UNIT
+    return max(int(rate * _SECONDS_BESIDE_DECODES / TOKEN_UNIT), 1) * TOKEN_UNIT
 
 
 def _attention_parity(spec: ModelSpec) -> int:

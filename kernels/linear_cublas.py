@@ -7,7 +7,8 @@ finish all that is enqueued, so a step's tokens would be read only with those of
 import torch.nn.functional as F
 from torch import Tensor
 
-_FINE_ROWS, _FINE_STEP, _COARSE_STEP = 1024, 8, 64
+# Below 512, as in a last layer's products for the sampled rows alone, even neighbours differ.
+_TRIED_ROWS = (*range(1, 512), *range(512, 2560, 16), *range(2560, 2**15, 128))
 
 _loaded: set[object] = set()
 
@@ -17,7 +18,6 @@ def load_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, most: int) -> N
     if not x.is_cuda or (form := (weight.shape, x.dtype, x.device, bias is None)) in _loaded:
         return
     _loaded.add(form)
-    fine = range(_FINE_STEP, min(most, _FINE_ROWS), _FINE_STEP)
     # The largest go first, so that the rest reuse their memory.
-    for rows in reversed([*fine, *range(_FINE_ROWS, most, _COARSE_STEP)]):
+    for rows in reversed([rows for rows in _TRIED_ROWS if rows < most]):
         F.linear(x[:rows], weight, bias)

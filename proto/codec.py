@@ -1,6 +1,6 @@
 """The frame format of every socket: one version byte, then MessagePack."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
@@ -21,6 +21,11 @@ class BadFrameError(ValueError):
 
 def encode(message: msgspec.Struct) -> bytes:
     return _PREFIX + msgspec.msgpack.encode(message)
+
+
+def encoded_once(tokens: list[int]) -> list[int]:
+    """Stands for the list in any number of messages that are only to be encoded."""
+    return cast(list[int], msgspec.Raw(msgspec.msgpack.encode(tokens)))
 
 
 class Decoder(Generic[_Message]):

@@ -1,13 +1,20 @@
-"""Chained prefix hashes, equal in every process and for every block size."""
+"""Chained prefix hashes, equal in every process and for every block size.
 
+Runs of tokens are grouped in stretches. A run's hash covers the last hash of the stretch before,
+and its own stretch up to its end. So a late hash can be had without computing most earlier ones.
+"""
+
+import functools
 import struct
 from collections.abc import Sequence
 from hashlib import blake2b, sha256
 
 HASH_TOKENS = 16
 HASH_BYTES = 16
+STRETCH_RUNS = 16
 
 _RUN = struct.Struct(f"{4 * HASH_TOKENS}s")
+_STRETCH_BYTES = STRETCH_RUNS * _RUN.size
 _EMPTY = blake2b(digest_size=HASH_BYTES)  # copying one is quicker than making one
 
 
@@ -20,17 +27,49 @@ def tagged_digest(**fields: str) -> bytes:
     return digest.digest()[:HASH_BYTES]
 
 
+@functools.lru_cache(maxsize=256)
 def chain_root(fingerprint: str, scope: str = "") -> bytes:
     """Where the chain starts. It covers everything but the tokens that decides the KV."""
     return tagged_digest(fingerprint=fingerprint, scope=scope)
 
 
-def chain_hashes(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
-    """One hash for each full run of `HASH_TOKENS` tokens, covering `parent` and all before it."""
-    data = struct.Struct(f"<{len(tokens)}i").pack(*tokens)
-    hashes = []
-    for (run,) in _RUN.iter_unpack(data[: len(data) - len(data) % _RUN.size]):
+def chain_hashes(root: bytes, tokens: Sequence[int], known: Sequence[bytes] = ()) -> list[bytes]:
+    """One hash for each full run of `HASH_TOKENS` tokens, after those that are `known`."""
+    first = len(known) // STRETCH_RUNS * STRETCH_RUNS
+    data, hashes = _packed(tokens[first * HASH_TOKENS :]), [known[first - 1] if first else root]
+    for start in range(0, len(data), _STRETCH_BYTES):
         digest = _EMPTY.copy()
-        digest.update(parent + run)
-        hashes.append(parent := digest.digest())
-    return hashes
+        digest.update(hashes[-1])
+        for (run,) in _RUN.iter_unpack(data[start : start + _STRETCH_BYTES]):
+            digest.update(run)
+            hashes.append(digest.digest())
+    return hashes[1 + len(known) - first :]
+
+
+class LazyChain(Sequence[bytes]):
+    """The same hashes as `chain_hashes`, for a reader who needs few of them."""
+
+    def __init__(self, root: bytes, tokens: Sequence[int]) -> None:
+        self._data, self._length = _packed(tokens), len(tokens) // HASH_TOKENS
+        self._hashes = {-1: root}
+        for index in range(STRETCH_RUNS - 1, self._length, STRETCH_RUNS):
+            self._compute(index)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> bytes:  # type: ignore[override]
+        if not 0 <= index < self._length:
+            raise IndexError(index)
+        return self._hashes.get(index) or self._compute(index)
+
+    def _compute(self, index: int) -> bytes:
+        first, digest = index - index % STRETCH_RUNS, _EMPTY.copy()
+        digest.update(self._hashes[first - 1])
+        digest.update(self._data[first * _RUN.size : (index + 1) * _RUN.size])
+        return self._hashes.setdefault(index, digest.digest())
+
+
+def _packed(tokens: Sequence[int]) -> bytes:
+    """Of the full runs."""
+    return struct.Struct(f"<{len(tokens)}i").pack(*tokens)[: len(tokens) // HASH_TOKENS * _RUN.size]

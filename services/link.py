@@ -1,7 +1,9 @@
 """The client's end of a worker's control socket, for gateways and for other workers."""
 
 import asyncio
+import itertools
 import logging
+import math
 import secrets
 from collections.abc import Callable
 
@@ -29,9 +31,13 @@ from baton.services.loop_socket import LoopSocket
 
 PING_SECONDS = 0.25
 QUEUED_MESSAGES = 100_000
+# Waking up costs several times what a ping does, so links ping in groups. A group is small enough
+# that no token waits long for it, and the groups take turns.
+_GROUP_SIZE, _GROUPS = 32, 8
 
 Listener = Callable[[Output | Ended], None]
 
+_serials = itertools.count()
 _log = logging.getLogger(__name__)
 _decoder: Decoder[FromWorker] = Decoder(FromWorker)
 
@@ -55,6 +61,7 @@ class WorkerLink:
         self._timeout = timeout
         # Counted in pings, not by the clock: a pause of this process must not condemn the worker.
         self._unanswered = 0
+        self._phase = next(_serials) // _GROUP_SIZE % _GROUPS / _GROUPS * PING_SECONDS
         self._listeners: dict[int, Listener] = {}
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         socket = context.socket(zmq.DEALER)
@@ -109,7 +116,8 @@ class WorkerLink:
 
     def _ping(self) -> None:
         self._send(Ping(list(self._listeners)))
-        self._timer = self._loop.call_later(PING_SECONDS, self._count_ping)
+        late = math.remainder(self._loop.time() - self._phase, PING_SECONDS)
+        self._timer = self._loop.call_later(PING_SECONDS - late, self._count_ping)
 
     def _count_ping(self) -> None:
         self._unanswered += 1

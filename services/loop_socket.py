@@ -1,7 +1,6 @@
 """A ZeroMQ socket that an event loop reads, and that any thread may write."""
 
 import asyncio
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import cast
@@ -33,10 +32,12 @@ class LoopSocket:
     def send(self, frame: bytes, to: bytes | None = None) -> None:
         """Never waits: a message that does not fit is dropped. A ROUTER needs `to`."""
         with self._lock:
-            with contextlib.suppress(zmq.Again):
+            try:
                 if to is not None:
                     self._socket.send(to, _NOW | _MORE)
                 self._socket.send(frame, _NOW)
+            except zmq.Again:
+                pass
             if self._has_mail():  # sending may have used up the descriptor's signal
                 self._loop.call_soon_threadsafe(self._read)
 

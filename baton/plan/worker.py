@@ -17,7 +17,7 @@ from baton.proto.control import Output, Role
 from baton.proto.directory import WorkerInfo
 from baton.proto.steps import StepResult
 from baton.services.router.costs import Candidate
-from baton.services.router.member import Prefixes
+from baton.services.router.unlisted import Openings, Prefixes
 
 
 class Clock:
@@ -53,7 +53,7 @@ class Worker:
         self.roster = Roster(BlockPool(card.BLOCKS, card.BLOCK_SIZE), card.ROWS)
         # What a gateway would have booked here.
         self.queued_tokens = self.sequences = 0
-        self.coming = Prefixes()
+        self.coming = Prefixes(name, Openings())
         self._scheduler = Scheduler(self.roster, card.BUDGET, Speculator(Proposer()))
         self._clock, self._transfer_rate = clock, transfer_rate
         self._listeners: dict[int, Callable[[Output], None]] = {}

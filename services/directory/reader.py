@@ -29,17 +29,21 @@ class Match(NamedTuple):
     on_device: int = 0  # the rest are in its host memory
 
 
+_Chain = tuple[bytes, bytes]  # its hashes, and the named workers
+_Lookup = tuple[list[_Chain], asyncio.Future[list[bytes]]]
+
+
 class Directory:
     """Reads members and cached prefixes. Use it on one event loop, and poll `members`."""
 
     def __init__(self, redis_url: str, namespace: str = "") -> None:
         self._store = Store(redis_url, namespace)
         self._unreadable: set[bytes] = set()
-        self._lookups: list[tuple[list[tuple[bytes, bytes]], asyncio.Future[dict[str, Match]]]] = []
+        self._waiting: list[_Lookup] | None = None  # None while no lookup is under way
         self._sender: asyncio.Task[None] | None = None
 
     async def aclose(self) -> None:
-        if self._sender is not None:
+        while self._sender is not None and not self._sender.done():
             await self._sender
         await self._store.aclose()
 
@@ -64,44 +68,57 @@ class Directory:
         return infos
 
     async def matches(
-        self, chains: Sequence[Sequence[bytes]], named: Sequence[str] = ()
+        self, chains: Sequence[Sequence[bytes]], named: Sequence[str] = (), runs: Sequence[int] = ()
     ) -> dict[str, Match]:
         """For each worker id, what it holds of one of these hash chains, longest first.
 
-        If any are `named`, most others are left out where many hold the same.
+        If any are `named`, most others are left out where many hold the same. Chains with gaps
+        come with `runs`, the number of runs that each of their hashes covers.
         After a failure the answer is empty and immediate, until `members` reaches Redis again.
         """
         names = msgspec.json.encode(named)
         joined = [(b"".join(chain), names) for chain in chains if chain]
         if self._store.away or not joined:
             return {}
-        answer: asyncio.Future[dict[str, Match]] = asyncio.get_running_loop().create_future()
-        self._lookups.append((joined, answer))
-        if self._sender is None or self._sender.done():
-            self._sender = asyncio.create_task(self._send_lookups())
-        return await answer
+        covered = [0, *runs] if runs else range(1 + max(map(len, chains)))
+        if self._waiting is not None:
+            self._waiting.append((joined, answer := asyncio.get_running_loop().create_future()))
+            return _by_worker(await answer, covered)
+        # Lookups that arrive during a call share the next, so a burst needs one connection.
+        self._waiting = []
+        try:
+            return _by_worker(await self._look_up(joined), covered)
+        finally:
+            self._send_waiting()
 
-    async def _send_lookups(self) -> None:
-        """Lookups that arrive during a call share the next, so a burst needs one connection."""
-        while self._lookups:
-            lookups, self._lookups = self._lookups, []
-            chains = [chain for joined, _ in lookups for chain in joined]
-            replies = [b"[]"] * len(chains)
-            if not self._store.away:
-                with contextlib.suppress(RedisAwayError):
-                    words = (word for pair in chains for word in pair)
-                    replies = await self._store.run(scripts.LOOKUP, *words, seconds=LOOKUP_SECONDS)
-            remaining = iter(replies)
+    def _send_waiting(self) -> None:
+        lookups, self._waiting = self._waiting, [] if self._waiting else None
+        if lookups:
+            self._sender = asyncio.create_task(self._answer(lookups))
+
+    async def _answer(self, lookups: list[_Lookup]) -> None:
+        try:
+            replies = iter(await self._look_up([each for joined, _ in lookups for each in joined]))
             for joined, answer in lookups:
-                matches = _by_worker([next(remaining) for _ in joined])
+                own = [next(replies) for _ in joined]
                 if not answer.cancelled():
-                    answer.set_result(matches)
+                    answer.set_result(own)
+        finally:
+            self._send_waiting()
+
+    async def _look_up(self, chains: list[_Chain]) -> list[bytes]:
+        if not self._store.away:
+            with contextlib.suppress(RedisAwayError):
+                words = [word for pair in chains for word in pair]
+                return list(await self._store.run(scripts.LOOKUP, *words, seconds=LOOKUP_SECONDS))
+        return [b"[]"] * len(chains)
 
 
-def _by_worker(replies: list[bytes]) -> dict[str, Match]:
+def _by_worker(replies: list[bytes], runs: Sequence[int]) -> dict[str, Match]:
     matches: dict[str, Match] = {}
     for reply in replies:
         # A worker with a hole in the chain may be named twice. The shorter match counts.
         for length, on_device, workers in _matches_decoder.decode(reply):
-            matches |= dict.fromkeys(workers, Match(length * HASH_TOKENS, on_device * HASH_TOKENS))
+            match = Match(runs[length] * HASH_TOKENS, runs[on_device] * HASH_TOKENS)
+            matches |= dict.fromkeys(workers, match)
     return matches

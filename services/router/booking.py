@@ -68,8 +68,7 @@ class Booking:
 
     def sent(self) -> None:
         """This takes time in proportion to the prompt, so it waits until the job has left."""
-        self._prefix.hash()
-        self._coming = self._prefix.chain(self.worker)
+        self._coming = self._prefix.hash(self.worker.info.fingerprint)
         self.source.coming.add(self._coming)
 
     def prefilled(self) -> None:

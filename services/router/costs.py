@@ -1,11 +1,13 @@
 """What a job would cost on each worker, in seconds, from the rates that workers measure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import HASH_TOKENS
+from baton.services.router.recent import Recent
 
 # Tokens a second until some worker has measured them. Slow, so that a hand-over is the default.
 ASSUMED_PREFILL_RATE = 1000.0
@@ -31,8 +33,7 @@ class Demand:
     adapter: str | None = None  # its digest
 
 
-@dataclass(slots=True, kw_only=True)
-class Candidate:
+class Candidate(Struct, kw_only=True):
     """A live worker, as it looks to one job."""
 
     info: WorkerInfo
@@ -50,7 +51,7 @@ class Candidate:
     lacks_adapter: bool = False
 
 
-class Prefill(NamedTuple):
+class Prefill(Struct):
     """How one worker would come by a job's KV."""
 
     worker: Candidate
@@ -62,11 +63,9 @@ class Prefill(NamedTuple):
 
 
 class Costs:
-    """For one job. `recent` has the tokens that each worker has stored lately."""
+    """For one job."""
 
-    def __init__(
-        self, demand: Demand, candidates: Sequence[Candidate], recent: Mapping[str, float]
-    ) -> None:
+    def __init__(self, demand: Demand, candidates: Sequence[Candidate], recent: Recent) -> None:
         self._tokens, self._recent = demand.tokens, recent
         self._prefill_rate = _mean([c.prefill_rate for c in candidates]) or ASSUMED_PREFILL_RATE
         self._transfer_rate = _mean([c.transfer_rate for c in candidates]) or (
@@ -94,7 +93,7 @@ class Costs:
         seconds += computed / rate
         hot = max(self._hot_tokens - own, 0)
         wear = HOT_STORE_COST * hot + STORE_COST * (stored - hot)
-        wear += RECENT_COST * self._recent.get(worker.info.id, 0)
+        wear += RECENT_COST * self._recent.tokens(worker.info.id)
         wear += ADAPTER_COST * worker.lacks_adapter
         cost = seconds + wear / self._prefill_rate
         return Prefill(worker, lender, stored, computed, seconds, cost)

@@ -2,12 +2,10 @@
 
 import random
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from baton.proto.hashing import HASH_TOKENS
 from baton.services.directory import Directory
 from baton.services.router.booking import Booking
 from baton.services.router.costs import Candidate, Demand
@@ -17,6 +15,7 @@ from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, Histor
 from baton.services.router.member import Member
 from baton.services.router.policy import Policy, Route, choose_refuge
 from baton.services.router.prefixes import NO_MATCH, Finder, Prefix
+from baton.services.router.unlisted import Openings
 
 
 class Dispatcher:
@@ -42,7 +41,7 @@ class Dispatcher:
         self, demand: Demand, prefix: Prefix, history: History, refused_by: tuple[Route, ...]
     ) -> Booking:
         """The route adds to the request's workers at risk only as far as the bound allows."""
-        refusals = Counter(name for route in refused_by for name in (route.worker, route.source))
+        refusals = [name for route in refused_by for name in (route.worker, route.source)]
         limit, now = 0 if history.admitted else self._max_queue_seconds, time.monotonic()
         request, at_risk = history.request, history.request.at_risk
 
@@ -50,7 +49,7 @@ class Dispatcher:
             return limit > 0 and member.backlog.exceeds(limit, demand.priority, now)
 
         def describe(member: Member) -> Candidate:
-            refused = refusals.get(member.id, 0) + is_full(member)
+            refused = refusals.count(member.id) + is_full(member)
             return member.candidate(prefix.chain(member), prefix.match(member), refused, demand)
 
         def choose(wanted: Demand, candidates: list[Candidate]) -> Route | None:
@@ -119,7 +118,7 @@ class Dispatcher:
                 kind = Kind(member for member in kind.members if member.serves(demand))
             members: Iterable[Member] = kind.values()
             if self._policy.uses_prefixes and kind.is_large:
-                members = _shortlist(kind, demand, prefix, at_risk)
+                members = _shortlist(kind, demand, prefix, at_risk, self._fleet.unlisted)
             trusted += [m for m in members if m.alive and m.id not in request.lost_by]
         heir = self._fleet.members.get(request.replacement or "")
         if heir and heir.alive and heir.id not in request.lost_by:
@@ -132,12 +131,14 @@ class Dispatcher:
         yield self._able(demand)
 
 
-def _shortlist(kind: Kind, demand: Demand, prefix: Prefix, at_risk: set[str]) -> Iterable[Member]:
+def _shortlist(
+    kind: Kind, demand: Demand, prefix: Prefix, at_risk: set[str], unlisted: Openings
+) -> Iterable[Member]:
     """Of many like workers: those with most of the prefix, and a few others for their load."""
     best = [kind[name] for name in islice(filter(kind.__contains__, prefix.matches), SHORTLIST)]
     least = prefix.match(best[-1]).tokens if len(best) == SHORTLIST else 0
-    for digest in prefix.chain(kind.members[0])[least // HASH_TOKENS :][:1]:
-        best += islice(kind.unlisted_holders(digest), SHORTLIST)
+    holders = filter(kind.__contains__, unlisted.holders(prefix.chain(kind.members[0]), least))
+    best += [kind[name] for name in islice(holders, SHORTLIST)]
     if demand.adapter:
         loaded = [member for member in kind.members if demand.adapter in (member.adapters or ())]
         best += random.sample(loaded, min(len(loaded), SHORTLIST))

@@ -3,13 +3,13 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import compress, count, repeat
+from collections.abc import Iterable
 
 from baton.proto.directory import WorkerInfo
 from baton.services.router.member import Member
+from baton.services.router.unlisted import Openings
 
-SHORTLIST = 4
+SHORTLIST = 3
 
 _log = logging.getLogger(__name__)
 
@@ -20,8 +20,7 @@ class Kind(dict[str, Member]):
     def __init__(self, members: Iterable[Member] = ()) -> None:
         self.members = list(members)
         super().__init__((member.id, member) for member in self.members)
-        self.is_large = len(self) > 3 * SHORTLIST  # then a job weighs only some of them
-        self._unlisted = [each for m in self.members for each in (m.coming, m.fresh)]
+        self.is_large = len(self) > 4 * SHORTLIST  # then a job weighs only some of them
 
     def sample(self) -> list[Member]:
         some = random.sample(self.members, SHORTLIST)
@@ -30,11 +29,6 @@ class Kind(dict[str, Member]):
         live = [member for member in self.members if member.alive]
         return random.sample(live, min(len(live), SHORTLIST))
 
-    def unlisted_holders(self, digest: bytes) -> Iterator[Member]:
-        """Those that have, or are about to have, a block that the index may not show yet."""
-        holds = map(dict.__contains__, self._unlisted, repeat(digest))
-        return (self.members[at // 2] for at in compress(count(), holds))
-
 
 class Fleet:
     """Redis says which workers to talk to. Only their own answers say whether they live."""
@@ -42,6 +36,7 @@ class Fleet:
     def __init__(self, config_digest: str, peer_timeout: float, secret: str | None) -> None:
         self.members: dict[str, Member] = {}
         self.kinds: list[Kind] = []
+        self.unlisted = Openings()
         self._config_digest = config_digest
         self._peer_timeout, self._secret = peer_timeout, secret
         self._ignored: set[str] = set()
@@ -74,7 +69,7 @@ class Fleet:
     def _admit(self, info: WorkerInfo) -> None:
         try:
             self._check(info)
-            self.members[info.id] = Member(info, self._peer_timeout, self._secret)
+            self.members[info.id] = Member(info, self._peer_timeout, self._secret, self.unlisted)
         except ValueError as error:
             self._ignored.add(info.id)
             _log.warning("ignoring %s worker %s: %s", info.role, info.id, error)

@@ -8,6 +8,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from baton.proto.codec import encoded_once
 from baton.proto.control import Ended, Generate, Output, Recall
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.directory import Match
@@ -86,6 +87,7 @@ class Generation:
 
     async def __aenter__(self) -> Self:
         began = time.monotonic()
+        self._encoded_prompt = encoded_once(self._prompt)
         if self._params.prompt_logprobs is None:  # those are computed whatever is cached
             self._prefix = await self._dispatcher.look_up(self._prompt, self._params.scope)
         self._history.admitted = self._admission.granted
@@ -149,7 +151,7 @@ class Generation:
         params = replace(self._params, max_tokens=len(output) + booking.new_tokens)
         request = Generate(
             job=new_job_id(),
-            prompt=self._prompt,
+            prompt=self._encoded_prompt,
             params=replace(params, prompt_logprobs=None) if self._started else params,
             admitted=self._history.admitted,
             output=output,

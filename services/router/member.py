@@ -1,9 +1,7 @@
 """One worker as a gateway knows it: its last status, and what has been sent there since."""
 
-import asyncio
 import math
-from bisect import bisect_left
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,13 +9,11 @@ from msgspec.structs import replace
 
 from baton.proto.control import Load, Status
 from baton.proto.directory import WorkerInfo
-from baton.proto.hashing import HASH_TOKENS
 from baton.services.directory import Match
 from baton.services.link import WorkerLink
 from baton.services.router.backlog import Backlog
 from baton.services.router.costs import Candidate, Demand
-
-INDEX_LAG_SECONDS = 1.0  # the longest that a cached block is expected to take to reach the index
+from baton.services.router.unlisted import Openings, Prefixes
 
 
 @dataclass(frozen=True)
@@ -34,30 +30,10 @@ class Work(NamedTuple):
     held_tokens: int = 0
 
 
-class Prefixes(Counter[bytes]):
-    """Chains of hashes that the index cannot show yet."""
-
-    def add(self, chain: list[bytes]) -> None:
-        self.update(chain)
-
-    def add_briefly(self, chain: list[bytes]) -> None:
-        if chain:
-            self.add(chain)
-            asyncio.get_running_loop().call_later(INDEX_LAG_SECONDS, self.remove, chain)
-
-    def remove(self, chain: list[bytes]) -> None:
-        for digest in chain:
-            if (count := self.pop(digest)) > 1:
-                self[digest] = count - 1
-
-    def tokens_of(self, chain: list[bytes]) -> int:
-        if not chain or chain[0] not in self:
-            return 0
-        return HASH_TOKENS * bisect_left(chain, True, key=lambda each: each not in self)
-
-
 class Member:
-    def __init__(self, info: WorkerInfo, peer_timeout: float, secret: str | None) -> None:
+    def __init__(
+        self, info: WorkerInfo, peer_timeout: float, secret: str | None, openings: Openings
+    ) -> None:
         self.id, self.info = info.id, info  # with the role that the worker itself last named
         self.status: Status | None = None  # None too if another incarnation has taken its address
         self.link = WorkerLink(info.address, peer_timeout, secret)
@@ -66,8 +42,8 @@ class Member:
         # work of other gateways: what it shows beyond this gateway's most since the one before.
         self._own = self._peak = self._others = Work()
         self.backlog = Backlog()
-        self.coming = Prefixes()  # that it has been sent to compute
-        self.fresh = Prefixes()  # that it has just cached
+        self.coming = Prefixes(self.id, openings)  # that it has been sent to compute
+        self.fresh = Prefixes(self.id, openings)  # that it has just cached
 
     @property
     def adapters(self) -> list[str] | None:
@@ -129,7 +105,7 @@ class Member:
         return demand.adapter is None or self.adapters is not None
 
     def candidate(
-        self, chain: list[bytes], listed: Match, refusals: int, demand: Demand
+        self, chain: Sequence[bytes], listed: Match, refusals: int, demand: Demand
     ) -> Candidate:
         own, others, status = self._own, self._others, self.status
         assert status is not None
@@ -149,7 +125,7 @@ class Member:
             lacks_adapter=bool(demand.adapter and demand.adapter not in (self.adapters or ())),
         )
 
-    def on_device(self, chain: list[bytes], listed: Match) -> int:
+    def on_device(self, chain: Sequence[bytes], listed: Match) -> int:
         return max(listed.on_device, self.fresh.tokens_of(chain))
 
     def add_work(self, work: Work, sign: int = 1) -> None:

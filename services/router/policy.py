@@ -6,13 +6,12 @@ from typing import Literal
 
 from baton.proto.directory import WorkerInfo
 from baton.services.router.costs import HAND_OVER_SECONDS, Candidate, Costs, Demand, Prefill
+from baton.services.router.recent import Recent
 from baton.services.settings import Routing
 
 LOCAL_MARGIN = 2.0  # how many times quicker a prefill on a decode worker must be
 LOCAL_MOST_TOKENS = 512
-RECENT_JOBS = 16  # for each worker: over about this many jobs, stored tokens count as recent
 GROWTH_BLOCKS = 4  # of room that a moving sequence needs beyond its tokens
-_FORGOTTEN_TOKENS = 0.01
 
 # prefix: the computing worker has part of the prompt. fetch: it gets one from the lender. load:
 # neither. local: a decode worker computes the prompt. drain: the job is moving.
@@ -37,7 +36,7 @@ class Policy:
         self.uses_prefixes = routing == "ttft"
         self._routing = routing
         self._local_below = local_prefill_below if self.uses_prefixes else local_prefill_below or 0
-        self._recent: dict[str, float] = {}  # tokens stored lately; the last one used comes last
+        self._recent = Recent()
 
     def choose(self, demand: Demand, candidates: Sequence[Candidate]) -> Route | None:
         """The cheapest route, or None if no context is long enough."""
@@ -46,8 +45,7 @@ class Policy:
         if not any(_holds_all(each, demand) for each in able):
             return None
         # Ties go to the worker that has waited longest for a job.
-        turns = {name: turn for turn, name in enumerate(self._recent)}
-        able.sort(key=lambda each: turns.get(each.info.id, -1))
+        able.sort(key=lambda each: self._recent.turn(each.info.id))
         costs = Costs(demand, candidates, self._recent)
         if demand.new_tokens == 1:
             prefillers = [each for each in able if each.info.role != "decode"] or able
@@ -67,12 +65,7 @@ class Policy:
 
     def note(self, route: Route) -> None:
         """The route has been taken."""
-        kept = 1 - 1 / (RECENT_JOBS * max(len(self._recent), 1))
-        recent = {name: kept * n for name, n in self._recent.items() if n > _FORGOTTEN_TOKENS}
-        recent[route.worker] = recent.pop(route.worker, 1)
-        source = route.source or route.worker
-        recent[source] = recent.pop(source, 0) + route.stored_tokens
-        self._recent = recent
+        self._recent.note(route.worker, route.source or route.worker, route.stored_tokens)
 
     def _pairs(
         self, demand: Demand, able: list[Candidate], costs: Costs

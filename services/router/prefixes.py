@@ -1,11 +1,12 @@
 """Finds out which workers have cached the start of a prompt."""
 
 import asyncio
+import functools
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from baton.proto.hashing import HASH_TOKENS, chain_hashes, chain_root
+from baton.proto.hashing import HASH_TOKENS, STRETCH_RUNS, LazyChain, chain_hashes, chain_root
 from baton.services.directory import Directory, Match
 from baton.services.router.costs import MIN_FETCH_TOKENS
 from baton.services.router.fleet import Fleet
@@ -23,25 +24,26 @@ class Prefix:
 
     def __init__(self, prompt: Sequence[int] = (), roots: dict[str, bytes] | None = None) -> None:
         self._prompt, self._roots = prompt, roots or {}
-        self.chains: dict[str, list[bytes]] = {}  # by fingerprint; empty until `hash`
+        self.chains: dict[str, Sequence[bytes]] = {}  # by fingerprint, once they are needed
         self.matches: dict[str, Match] = {}  # by worker id, longest first
         self.sampled: set[str] = set()  # the workers that `matches` is sure not to leave out
 
-    def hash(self) -> None:
-        self.chains = self.chains or {
-            fingerprint: chain_hashes(root, self._prompt)
-            for fingerprint, root in self._roots.items()
-        }
+    def hash(self, fingerprint: str) -> list[bytes]:
+        """The whole chain."""
+        if (root := self._roots.get(fingerprint)) is None:
+            return []
+        if not isinstance(chain := self.chains.get(fingerprint), list):
+            chain = self.chains[fingerprint] = chain_hashes(root, self._prompt)
+        return chain
 
-    def chain(self, member: Member) -> list[bytes]:
-        return self.chains.get(member.info.fingerprint, [])
+    def chain(self, member: Member) -> Sequence[bytes]:
+        return self.chains.get(member.info.fingerprint, ())
 
     def chain_with(self, member: Member, more: Sequence[int]) -> list[bytes]:
         if (root := self._roots.get(member.info.fingerprint)) is None:
             return []
-        chain = self.chain(member)
-        rest = [*self._prompt[len(chain) * HASH_TOKENS :], *more]
-        return chain + chain_hashes(chain[-1] if chain else root, rest)
+        chain = self.hash(member.info.fingerprint)
+        return chain + chain_hashes(root, [*self._prompt, *more], chain)
 
     def match(self, member: Member) -> Match:
         return self.matches.get(member.id, NO_MATCH)
@@ -75,12 +77,16 @@ class Finder:
                 self._checks.add(check := asyncio.create_task(self._check(opening)))
                 check.add_done_callback(self._checks.discard)
                 return prefix
-        prefix.hash()
-        if any(kind.is_large for kind in self._fleet.kinds):
-            some = (kind.sample() if kind.is_large else kind.members for kind in self._fleet.kinds)
+        kinds = self._fleet.kinds
+        if any(kind.is_large for kind in kinds):
+            some = (kind.sample() if kind.is_large else kind.members for kind in kinds)
             prefix.sampled = {member.id for members in some for member in members}
-        chains = list(prefix.chains.values())
-        prefix.matches = await self._directory.matches(chains, list(prefix.sampled))
+            prefix.chains = {each: LazyChain(root, prompt) for each, root in roots.items()}
+            runs = _landmarks(len(prompt) // HASH_TOKENS)
+            chains = [[chain[n - 1] for n in runs] for chain in prefix.chains.values()]
+            prefix.matches = await self._directory.matches(chains, list(prefix.sampled), runs)
+        else:
+            prefix.matches = await self._directory.matches(list(map(prefix.hash, roots)))
         if is_new:
             self._expect_none(prefix.matches)
         return prefix
@@ -108,3 +114,10 @@ class Finder:
     def _expect_none(self, matches: dict[str, Match]) -> None:
         if any(match.tokens >= MIN_FETCH_TOKENS for match in matches.values()):
             self._distrust_until = time.monotonic() + DISTRUST_SECONDS
+
+
+@functools.lru_cache(maxsize=4096)
+def _landmarks(runs: int) -> list[int]:
+    """The lengths that a large fleet is asked about: close together only at a prompt's two ends."""
+    near_ends = (n for far in (1, 2, 4, 8) for n in (far, runs + 1 - far) if 0 < n <= runs)
+    return sorted({*near_ends, *range(STRETCH_RUNS, runs, STRETCH_RUNS)})

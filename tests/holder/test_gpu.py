@@ -1,4 +1,4 @@
-"""Weights shared through the real driver."""
+"""Weights shared through the real driver. It counts the card's memory, so run it alone."""
 
 from pathlib import Path
 

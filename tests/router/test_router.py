@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 import pytest
 from redis import Redis
@@ -9,7 +10,7 @@ from redis import Redis
 from baton.proto.control import Cancel, Load, Status
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.directory import Directory, Match, publisher
-from baton.services.router import Admission, ModelLimits, ServingError, member
+from baton.services.router import Admission, ModelLimits, ServingError, unlisted
 from baton.services.router.costs import Demand
 from baton.services.router.generation import MAX_LOSSES, MAX_REFUSALS
 from baton.services.router.history import MAX_WORKERS_AT_RISK
@@ -214,7 +215,7 @@ async def test_a_late_status_does_not_pass_own_work_off_as_anothers(stage):
 
 
 async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(stage, monkeypatch):
-    monkeypatch.setattr(member, "INDEX_LAG_SECONDS", 0)
+    monkeypatch.setattr(unlisted, "INDEX_LAG_SECONDS", 0)
     first, second = await stage.add("first", "prefill"), await stage.add("second", "prefill")
     generations = [await stage.generate([*PROMPT, n], max_tokens=1) for n in range(3)]
     for generation in generations:
@@ -253,6 +254,20 @@ async def test_a_large_fleet_is_sampled_but_a_prefix_is_never_missed(stage):
     served = [{request.prompt[-1] for request in worker.requests} for worker in workers]
     assert sum(map(len, served)) == 1 + 20
     assert sum(map(bool, served)) >= 15
+
+
+async def test_a_large_fleet_rounds_the_middle_of_a_long_prompt_down(stage):
+    workers = [await stage.add(f"w{n}", "prefill", wait=False) for n in range(13)]
+    await eventually(lambda: list(stage.states().values()), ["ready"] * 13)
+    for n, (held, counted) in enumerate([(64, 64), (1008, 768), (2976, 2976), (2992, 2992)]):
+        prompt = [n] * 3000
+        workers[n].publisher.record(dict.fromkeys(chain(prompt[:held]), "device"))
+        async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
+            found = partial(directory.matches, [chain(prompt)])
+            await eventually(found, {f"w{n}": (held, held)})
+        async with stage.router.generate(prompt, SamplingParams(max_tokens=1), 1) as generation:
+            route = generation.trace.route
+        assert (route.lender or route.worker, route.computed_tokens) == (f"w{n}", 3000 - counted)
 
 
 async def test_readiness_waits_for_the_initial_workers_only_once(stage):
