@@ -24,6 +24,7 @@ TILES = {
     3072: [Tile(16, 32, 128, 7, parts=2), Tile(32, 32, 128, 6, parts=2), Tile(64, 32, 256, 4)],
 }
 _MANY_ROWS = 1024
+_TWO_FULL_TILES = range(225, 257)  # a full batch of decodes, where `gate_many` wins too
 # With more, it pays to write a quantised matrix out in 16 bits for one product.
 _MOST_FUSED_ROWS = 512
 
@@ -40,8 +41,8 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 def gated_linear(x: Tensor, weight: Weight) -> Tensor:
     if isinstance(weight, Packed):
         return _quantized(x, weight, None, True)
-    is_many = len(x) >= _MANY_ROWS and _is_tuned(x, weight)
-    load_kernels(x, weight, None, _MANY_ROWS if is_many else len(x))
+    is_many = (len(x) >= _MANY_ROWS or len(x) in _TWO_FULL_TILES) and _is_tuned(x, weight)
+    load_kernels(x, weight, None, min(len(x), _MANY_ROWS) if is_many else len(x))
     if tile := _tile(x, weight):
         return multiply_few(x, weight, None, True, tile)
     if is_many:
