@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -16,6 +17,7 @@ from baton.engine.config import EngineConfig
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
+from baton.services.cores import SEAT_VARIABLE, make_seats
 from baton.services.directory.store import check_redis
 from baton.services.flags import ENV_PREFIX, as_environment, variable
 from baton.services.holder import terms
@@ -23,6 +25,7 @@ from baton.services.launcher import host, local_redis
 from baton.services.launcher.plan import (
     WorkerPlan,
     deal_cards,
+    pooled_cores,
     share_cards,
     share_cores,
     sharing_groups,
@@ -144,6 +147,10 @@ def _back_children(
         holders.append(Child(name, words, env))
         for index in group:
             workers[index].needs, workers[index].env[terms.OFFER_VARIABLE] = holders[-1], path
+    pooled, cores = pooled_cores(layout.workers, host.usable_cores())
+    seats = make_seats(Path(scratch, "cores"), len(pooled), cores)
+    for index, seat in zip(pooled, seats, strict=True):
+        workers[index].env[SEAT_VARIABLE] = seat
     return holders, workers
 
 

@@ -23,6 +23,7 @@ class WorkerPlan:
     settings: WorkerSettings
     engine: EngineConfig
     own_share: bool = False  # --gpu-memory-utilization was given for this role, so is not divided
+    dealt_cores: bool = False  # --threads was not given
 
     @property
     def ranks(self) -> int:
@@ -48,9 +49,20 @@ def share_cores(workers: Sequence[WorkerPlan], cores: int) -> list[WorkerPlan]:
         if worker.engine.threads is None:
             threads = max(1, left // unset) * worker.ranks
             left, unset = left - threads, unset - worker.ranks
-            worker = worker.with_engine(threads=threads)
+            worker = replace(worker.with_engine(threads=threads), dealt_cores=True)
         planned.append(worker)
     return planned
+
+
+def pooled_cores(workers: Sequence[WorkerPlan], cores: int) -> tuple[list[int], int]:
+    """The numbers of the workers that may use each other's cores, and how many those are."""
+    pooled = [
+        index
+        for index, worker in enumerate(workers)
+        if worker.dealt_cores and worker.ranks == 1 and not worker.engine.cards
+    ]
+    others = [worker for index, worker in enumerate(workers) if index not in pooled]
+    return pooled, cores - sum(worker.engine.threads or 0 for worker in others)
 
 
 def deal_cards(workers: Sequence[WorkerPlan], count: int) -> list[WorkerPlan]:

@@ -30,6 +30,7 @@ from baton.proto.codec import Decoder, encode
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Command, Event, Expect
 from baton.proto.steps import Moves, Steering, StepPlan
+from baton.services.cores import Seat
 from baton.services.holder.shelves import worker_shelf
 from baton.services.logs import set_up_logging
 from baton.services.settings import ClusterSettings, WorkerSettings, split_list
@@ -65,6 +66,7 @@ class LocalRank:
         config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
         self.model = load_model(checkpoint, config, shard, worker_shelf())
         rank = self.model.runner.rank
+        self._seat = Seat.of_process(torch.get_num_threads())
         options = Options(
             address=address,
             connector=settings.kv_connector,
@@ -76,7 +78,12 @@ class LocalRank:
         self.port = Port(Pool(rank.cache, rank.kernels), socket, options, setup.rank, notify)
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        return self.model.runner.launch(plan)
+        if self._seat is None:
+            return self.model.runner.launch(plan)
+        with self._seat.step() as threads:  # on a CPU, a launch runs the step
+            if threads != torch.get_num_threads():
+                torch.set_num_threads(threads)
+            return self.model.runner.launch(plan)
 
     def obey(self, command: Command) -> None:
         runner = self.model.runner

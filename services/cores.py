@@ -1,0 +1,49 @@
+"""Lets the CPU workers of one `baton up` use the cores that the others leave idle.
+
+Giving all cores to each would be simpler, but two busy workers' threads then spin against each
+other, which halves their throughput.
+"""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+SEAT_VARIABLE = "BATON_CORES_SEAT"
+_BETWEEN_STEPS_SECONDS = 0.02  # for so long after a step, a worker is expected to run another
+_ENTRY_BYTES = 8
+
+
+def make_seats(path: Path, workers: int, cores: int) -> list[str]:
+    """A value of `SEAT_VARIABLE` for each worker."""
+    path.write_bytes(bytes(workers * _ENTRY_BYTES))
+    return [json.dumps([str(path), index, cores]) for index in range(workers)]
+
+
+class Seat:
+    """A place in a shared table, which says until when each worker is busy."""
+
+    def __init__(self, seat: str, own_threads: int) -> None:
+        path, self._index, self._cores = json.loads(seat)
+        self._own_threads = own_threads
+        with open(path, "r+b") as file:
+            self._busy_until = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
+        self._busy_until[self._index] = 0  # its predecessor may have died in a step
+
+    @classmethod
+    def of_process(cls, own_threads: int) -> "Seat | None":
+        return cls(seat, own_threads) if (seat := os.environ.get(SEAT_VARIABLE)) else None
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[int]:
+        """Gives the number of threads to run it with."""
+        self._busy_until[self._index], now = math.inf, time.time()
+        busy = sum(until > now for until in self._busy_until)
+        try:
+            yield max(self._cores // busy, self._own_threads)
+        finally:
+            self._busy_until[self._index] = time.time() + _BETWEEN_STEPS_SECONDS
