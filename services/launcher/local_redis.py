@@ -19,7 +19,8 @@ def redis_command(port: int) -> list[str]:
     if server := installed_server():
         # In "/" it finds no dump.rdb of the user's to load.
         storage = ["--save", "", "--appendonly", "no", "--dir", "/"]
-        return [server, "--bind", "127.0.0.1", "--port", str(port), *storage]
+        chores = ["--hz", "1"]  # waking ten times a second for them would show in idle time
+        return [server, "--bind", "127.0.0.1", "--port", str(port), *storage, *chores]
     return [*python_module(__name__), str(port)]
 
 

@@ -42,7 +42,7 @@ from baton.services.worker.push import Push
 from baton.services.worker.ranks import Ranks
 
 _TICK_SECONDS = 0.02  # between two looks at deadlines and load, while there is work
-_IDLE_SECONDS = 0.25
+_WAITING_SECONDS, _IDLE_SECONDS = 0.25, 1.0  # the same, with jobs that cannot run and with none
 _COMPILING_THREADS = 2
 
 
@@ -123,9 +123,9 @@ class Worker:
             self._flush()
             if outputs is None or time.monotonic() - self._health.updated > _TICK_SECONDS:
                 self._tick()
-            if outputs is None:
+            if outputs is None and not self._health.drained:
                 self.engine.anticipate()
-                self._wait(pause or _IDLE_SECONDS)
+                self._wait(pause or (_WAITING_SECONDS if self._jobs else _IDLE_SECONDS))
             elif outputs and self.pulls:
                 self._pace()
 
