@@ -36,15 +36,20 @@ class WrongDrafts(Proposer):
         return Offer(count, 0, [0] * 2 * (count + 1))
 
 
-def start(engine: Engine, batch: int, context: int, max_tokens: int, temperature: float) -> None:
+def add(engine: Engine, job: int, context: int, max_tokens: int, temperature: float) -> Sequence:
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_p=0.9, ignore_eos=True
     )
+    prompt = random.choices(range(1, engine.model.spec.vocab_size), k=context)
+    engine.roster.add(seq := engine.sequence_for(Generate(job=job, prompt=prompt, params=params)))
+    return seq
+
+
+def start(engine: Engine, batch: int, context: int, max_tokens: int, temperature: float) -> None:
     for seq in list(engine.roster):
         engine.roster.finish(seq)
     for job in range(batch):
-        prompt = random.choices(range(1, engine.model.spec.vocab_size), k=context)
-        engine.roster.add(engine.sequence_for(Generate(job=job, prompt=prompt, params=params)))
+        add(engine, job, context, max_tokens, temperature)
 
 
 def run_steps(engine: Engine, steps: int) -> float:
@@ -98,6 +103,17 @@ def profile_prefill(engine: Engine, batch: int, context: int) -> None:
     print(f"  GPU idle {1 - busy_share(trace, True, 1):.1%}", flush=True)
 
 
+def profile_prompt_beside(engine: Engine, context: int) -> None:
+    """Beside the sequences that are decoding."""
+    decodes, steps = len(engine.roster.running), 0
+    prompt = add(engine, decodes, context, 1, 0)
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        while not prompt.done:
+            steps += bool(engine.advance())
+    print(f"each of {steps} steps, for a prompt of {context} tokens beside {decodes} decodes:")
+    print(f"  GPU idle {1 - busy_share(trace, True, steps):.1%}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -115,6 +131,9 @@ def main() -> None:
     if args.profile:
         for temperature in (0, 1):
             measure_decode(engine, 64, 2 * CONTEXT, 0, temperature, True)
+        measure_decode(engine, 256, CONTEXT, 0, 0, True)
+        measure_decode(engine, 32, 2 * CONTEXT, 0, 0, False)
+        profile_prompt_beside(engine, 8192)
         for batch, context in ((1, 1024), (8, 2048), (1, 16384)):
             profile_prefill(engine, batch, context)
 
