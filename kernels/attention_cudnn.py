@@ -36,7 +36,6 @@ def paged_attention(
 
 
 def _suits(queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring) -> bool:
-    """A worker's trial step is the first to come this far, so no request waits for the plans."""
     if len(queries) != CHUNK or len(batch.spans.rows) > 1 or len(batch.tall) <= 1:
         return False
     if scoring.cap or scoring.window or scoring.first_key or scoring.slopes is not None:
@@ -44,9 +43,10 @@ def _suits(queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scori
     if (queries.shape[2], queries.element_size(), queries.dtype) != (_DIM, 2, cache.dtype):
         return False
     form = (queries.shape, queries.stride(), queries.dtype, cache.shape[2:], cache.device)
-    if form not in _planned:
+    # Only a worker's trial step has less context than tokens, so no request waits for the plans.
+    if form not in _planned and batch.spans.contexts[0] < CHUNK:
         _planned[form] = is_hopper(cache.device) and _plan(queries, cache)
-    return _planned[form]
+    return _planned.get(form, False)
 
 
 def _plan(queries: Tensor, cache: Tensor) -> bool:

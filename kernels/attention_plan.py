@@ -27,7 +27,7 @@ class Spans(NamedTuple):
     rows: Ints
     offsets: Ints  # of the first token, from the row's length
     counts: Ints
-    contexts: Ints  # at least the last token's position + 1
+    contexts: Ints  # the last token's position + 1: exactly in a prompt's step, else at least
 
     @property
     def starts(self) -> Ints:

@@ -14,10 +14,10 @@ _loaded: set[object] = set()
 
 
 def load_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, most: int) -> None:
-    """For products of under `most` rows of `x`. A worker's first step, a trial, is its largest."""
+    """For products of up to `most` rows of `x`. A worker's first step, a trial, is its largest."""
     if not x.is_cuda or (form := (weight.shape, x.dtype, x.device, bias is None)) in _loaded:
         return
     _loaded.add(form)
     # The largest go first, so that the rest reuse their memory.
-    for rows in reversed([rows for rows in _TRIED_ROWS if rows < most]):
+    for rows in (most, *(rows for rows in reversed(_TRIED_ROWS) if rows < most)):
         F.linear(x[:rows], weight, bias)

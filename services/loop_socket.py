@@ -58,4 +58,8 @@ class LoopSocket:
                 frames = [self._socket.recv(_NOW)]
                 while self._socket.get(_HAS_MORE):
                     frames.append(self._socket.recv(_NOW))
-            self._receive(frames)
+            try:
+                self._receive(frames)
+            except Exception:
+                self._loop.call_soon(self._read)  # or the socket would never signal again
+                raise

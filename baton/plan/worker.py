@@ -93,6 +93,7 @@ class Worker:
         while not self._stepping:
             preemptions = self.roster.preemptions
             if step := self._scheduler.schedule():
+                self._scheduler.note_launched(step)
                 self._stepping, seconds = True, card.step_seconds(step.spans)
                 self._clock.after(seconds, partial(self._commit, step, seconds))
             elif self.roster.preemptions == preemptions:  # else it has just made room

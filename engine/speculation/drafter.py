@@ -104,8 +104,9 @@ def _batches(spans: list[Span], size: int) -> Iterator[list[Span]]:
     batch, room = [], size
     for span in spans:
         offset, end = -span.draft_lag, span.draft_reads - span.draft_lag
+        length = span.context - span.count - span.offset  # of the row
         while count := min(end - offset, room):
-            batch.append(Span(span.row, offset, count, span.context, is_prompt=True))
+            batch.append(Span(span.row, offset, count, length + offset + count, is_prompt=True))
             offset, room = offset + count, room - count
             if not room:
                 yield batch

@@ -43,8 +43,9 @@ class Directory:
         self._sender: asyncio.Task[None] | None = None
 
     async def aclose(self) -> None:
-        while self._sender is not None and not self._sender.done():
-            await self._sender
+        while self._waiting is not None:  # an empty lookup queues behind those under way
+            self._waiting.append(([], last := asyncio.get_running_loop().create_future()))
+            await last
         await self._store.aclose()
 
     async def members(self) -> list[WorkerInfo] | None:

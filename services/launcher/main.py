@@ -1,5 +1,6 @@
 """Checks what was asked, fetches the model once, and runs the cluster until told to stop."""
 
+import fcntl
 import json
 import logging
 import os
@@ -89,8 +90,10 @@ def run_cluster(
 
     with (
         tempfile.TemporaryDirectory(prefix="baton-") as scratch,
-        Supervisor(cluster.drain_timeout) as supervisor,
+        Supervisor(cluster.drain_timeout, failover_seconds=cluster.peer_timeout + 2) as supervisor,
     ):
+        # Restarts need its files, and systemd's cleaning of old ones spares a locked folder.
+        fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
         redis_url = launch.redis_url or _start_redis(supervisor, cluster)
         cluster = replace(cluster, redis_url=redis_url, revision=checkpoint.commit)
         groups = sharing_groups(layout.workers)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import signal
 import subprocess
 import sys
@@ -27,7 +28,7 @@ class EndedEarlyError(SetupError):
 
 
 class Child:
-    """If the child that it `needs` ends, it is stopped too, and they start again in order."""
+    """It cannot start without the child that it `needs`, but can go on without."""
 
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str], *, quiet: bool = False
@@ -41,6 +42,7 @@ class Child:
         self.process = group.spawn(self._command, subprocess.PIPE, self.env)
         _log.info("started %s, pid %d", self.name, self.process.pid)
         self._started = time.monotonic()
+        self._drain_at = math.inf
         self._kill_at: float | None = None
         self._last_line = b""
         self._relay = threading.Thread(target=self._relay_lines, daemon=True)
@@ -50,12 +52,14 @@ class Child:
     def runs(self) -> bool:
         return self.process.poll() is None
 
-    def wind_down(self, seconds: float) -> None:
-        """The first call asks it to drain, and one that comes `seconds` later kills it."""
-        if self._kill_at is None:
-            self._kill_at = time.monotonic() + seconds
+    def wind_down(self, delay: float, seconds: float) -> None:
+        """Call it often. It asks for a drain after `delay`, and kills `seconds` after that."""
+        now = time.monotonic()
+        self._drain_at = min(self._drain_at, now + delay)
+        if now >= self._drain_at and self._kill_at is None:
+            self._kill_at = now + seconds
             self.process.terminate()
-        elif time.monotonic() > self._kill_at:
+        elif self._kill_at is not None and now > self._kill_at:
             self.process.kill()
 
     def restart_delay(self) -> float | None:
@@ -97,8 +101,9 @@ class Child:
 class Supervisor:
     """Leaving it stops every child: first by asking, then at a deadline or a second signal."""
 
-    def __init__(self, drain_seconds: float = 0) -> None:
-        self._drain_seconds = drain_seconds
+    def __init__(self, drain_seconds: float = 0, failover_seconds: float = 0) -> None:
+        """`failover_seconds` lets a worker take over a dead one's requests before it must drain."""
+        self._drain_seconds, self._failover_seconds = drain_seconds, failover_seconds
 
     def __enter__(self) -> Self:
         self._group = ProcessGroup()
@@ -164,10 +169,14 @@ class Supervisor:
         while not self._signals:
             for child in list(self._children):
                 if child.runs:
-                    if child.needs and not child.needs.runs:
-                        child.wind_down(self._drain_seconds + STOP_SECONDS)
+                    continue
+                users = [other for other in self._children if other.needs is child]
+                if serving := [other for other in users if other.runs]:
+                    # They keep its memory, so it cannot start again until they have gone.
+                    for other in serving if len(serving) < len(users) else ():
+                        other.wind_down(self._failover_seconds, self._drain_seconds + STOP_SECONDS)
                 elif child in due:
-                    if time.monotonic() >= due[child] and self._is_in_turn(child):
+                    if time.monotonic() >= due[child] and (not child.needs or child.needs.runs):
                         del due[child]
                         child.start(self._group)
                 elif (delay := child.restart_delay()) is not None:
@@ -179,11 +188,6 @@ class Supervisor:
                         raise SetupError(f"{child.describe_end()}; nothing is left to do its job")
                     _log.warning("%s; the others serve on without it", child.describe_end())
             time.sleep(0.2)
-
-    def _is_in_turn(self, child: Child) -> bool:
-        """A dead holder's memory is free only when the last of its workers has gone."""
-        is_in_use = any(other.needs is child and other.runs for other in self._children)
-        return not is_in_use and (child.needs is None or child.needs.runs)
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signals.append(number)

@@ -9,9 +9,11 @@ import torch
 
 from baton.engine.speculation import drafter, policy
 from baton.engine.speculation.costs import Curve
+from baton.engine.speculation.drafter import _batches
 from baton.engine.speculation.policy import Speculator
 from baton.proto.control import Generate
 from baton.proto.errors import SetupError
+from baton.proto.steps import Span
 from tests.engine.support import generate, make_engine, random_prompt, record_drafts, request
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.oracle import greedy_tokens
@@ -222,3 +224,10 @@ def test_a_cancel_in_mid_flight_leaves_the_next_request_alone(deep_model, drafts
             engine.advance()
         engine.roster.finish(seq)
         assert generate(engine, REQUESTS[2])[0].tokens == plain[2].tokens
+
+
+def test_a_draft_that_catches_up_knows_the_exact_context_of_each_part():
+    second_chunk = Span(0, -300, 100, 200, is_prompt=True)  # of 400 tokens, none of them read
+    second_chunk.draft_lag, second_chunk.draft_reads = 400, 200
+    parts = [(s.offset, s.count, s.context) for (s,) in _batches([second_chunk], 128)]
+    assert parts == [(-400, 128, 128), (-272, 72, 200)]

@@ -96,7 +96,9 @@ def test_the_same_tokens_as_unshared_workers_and_more_room_for_kv(up, model):
 
 
 @pytest.mark.parametrize(
-    ("victim", "more_lives"), [("decode-0", [0, 0, 1]), ("weights-0", [1] * 3)]
+    ("victim", "more_lives"),
+    # In this order: the last finds the holder dead.
+    [("decode-0", [0, 0, 1]), ("weights-0", [0, 0, 0]), ("prefill-0", [1, 1, 1])],
 )
 def test_after_a_death(up, victim, more_lives):
     expected, pools = up.tokens(PROMPT, COUNT), pool_bytes(up)

@@ -39,6 +39,12 @@ def test_a_worker_dies_and_then_the_holder(tiny_model, tmp_path):
         with up.stream(PROMPT, 200) as lines:
             up.kill("weights-0")
             assert tokens_in(lines) == expected
+        assert up.tokens(PROMPT, 200) == expected
+        up.wait_for_lives(prefill=1, decode=2)
+
+        with up.stream(PROMPT, 200) as lines:
+            up.kill("decode-0")
+            assert tokens_in(lines) == expected
         up.wait_for_lives(prefill=2, decode=3)
         assert len(up.pids("weights-0")) == 2
         assert up.tokens(PROMPT, 200) == expected

@@ -82,11 +82,11 @@ def test_blending_the_pieces_of_a_context(dtype, pieces):
 def test_whole_chunks_of_a_long_prompt(triton_twins, monkeypatch, context, calls):
     from baton.kernels import attention_cudnn
 
-    def run():
-        scoring = Scoring(scale=0.2)
-        check(triton_twins, torch.bfloat16, [(8192, context)], (2, 1, 128), scoring=scoring)
+    def run(**trial):
+        shapes, scoring = [(8192, context)], Scoring(scale=0.2)
+        check(triton_twins, torch.bfloat16, shapes, (2, 1, 128), scoring=scoring, **trial)
 
-    run()
+    run(planned_contexts=[1])
     gathers, gather = [], attention_cudnn.gather
     monkeypatch.setattr(attention_cudnn, "gather", lambda *a: gathers.append(a) or gather(*a))
     run()

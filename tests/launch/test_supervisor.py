@@ -57,14 +57,17 @@ def test_a_child_that_will_not_stop_is_killed(tmp_path):
 
 @pytest.mark.parametrize("on_term", ["sleep 0.5; echo drained >>log; exit", ""])
 def test_workers_end_before_their_dead_holder_starts_again(tmp_path, on_term):
-    """With an empty trap, the worker ignores SIGTERM and has to be killed."""
+    """That is when another must start. With an empty trap, the worker has to be killed."""
     first_life = f"trap '{on_term}' TERM; touch began; while :; do sleep 0.01; done"
     worker = shell("worker", f"test -e began && exec sleep 60; {first_life}")
     second_life = "echo holder >>log; kill $PPID; exec sleep 60"
     first_life = "touch held; until test -e began; do sleep 0.01; done; exit 1"
     holder = shell("holder", f"if test -e held; then {second_life}; else {first_life}; fi")
+    dies_later = "until test -e began; do sleep 0.01; done; sleep 0.5; echo other >>log; exit 1"
+    other = shell("other", f"test -e log && exec sleep 60; {dies_later}")
     with Supervisor(drain_seconds=30 if on_term else 0) as running:
-        worker.needs = running.start(holder)
-        running.keep_alive([running.start(worker)], [holder])
-    assert (tmp_path / "log").read_text().split() == ["drained"] * bool(on_term) + ["holder"]
+        worker.needs = other.needs = running.start(holder)
+        running.keep_alive([running.start(worker), running.start(other)], [holder])
+    order = (tmp_path / "log").read_text().split()
+    assert order == ["other", *["drained"] * bool(on_term), "holder"]
     assert holder.process.returncode == -signal.SIGKILL  # it was not asked: workers stop first
