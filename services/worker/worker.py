@@ -1,7 +1,6 @@
 """The engine's thread: it takes jobs and news from one queue, and advances the engine."""
 
 import time
-from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -31,7 +30,7 @@ from baton.proto.control import (
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
 from baton.services.worker.chores import operate
 from baton.services.worker.control import ToEngine
-from baton.services.worker.head_start import HeadStart
+from baton.services.worker.head_start import HeadStart, Misses
 from baton.services.worker.health import Health
 from baton.services.worker.job import Job
 from baton.services.worker.network import Network
@@ -89,9 +88,7 @@ class Worker:
         self._preparing, self._pacer = 0, Pacer()
         self._profiler = profiler
         self._jobs: dict[int, Job] = {}
-        self._overtaken: deque[int] = deque(maxlen=64)  # head starts whose fetches came first
-        # Those that nobody fetched in time, with their cached tokens: the rest were computed.
-        self._expired: deque[tuple[int, int | None]] = deque(maxlen=64)
+        self._misses = Misses()
         self._arrivals: dict[int, float] = {}
         self._report, self._unblocked = Report(), time.monotonic()
         self._bytes_received = self._dropped_frames = 0
@@ -219,7 +216,7 @@ class Worker:
             request = replace(request, params=replace(request.params, max_tokens=room))
         seq = self.engine.sequence_for(request)
         seq.stage_start = arrived
-        seq.cached_tokens = next((n for id_, n in self._expired if id_ == request.head_start), None)
+        seq.cached_tokens = self._misses.cached_tokens(request.head_start)
         if request.destination:
             job.push = Push(self, job.id, request.destination, len(seq.tokens))
         elif request.hands_over:
@@ -263,12 +260,12 @@ class Worker:
         if request.head_start is None or not request.hands_over:
             return False
         if request.destination is None:
-            if overtaken := request.job in self._overtaken:
+            if overtaken := request.job in self._misses.overtaken:
                 self._report.ended.append(Ended(request.job))
             return overtaken
         job, tokens = self._jobs.get(request.head_start), request.prompt + request.output
         if not (job and (start := job.head_start) and start.seq.tokens[: len(tokens)] == tokens):
-            self._overtaken.append(request.head_start)
+            self._misses.overtaken.append(request.head_start)
             return False
         job.push = Push(self, request.job, request.destination, len(tokens))
         self._report.ended.append(Ended(self._jobs.pop(job.id).id))
@@ -319,7 +316,7 @@ class Worker:
                 pull.check_deadline()
         for job in list(self._jobs.values()):
             if job.head_start and job.head_start.overdue and self.inbox.empty():
-                self._expired.append((job.id, job.head_start.seq.cached_tokens))
+                self._misses.note_expired(job.id, job.head_start)
                 self.end(job, "lost", "nobody fetched it")
         self._pass_on_if_blocked()
         if changes := self.engine.pool.take_changes():
