@@ -24,7 +24,7 @@ BATCH_ENTRIES = 256
 # A lookup tells this many of the longest matches apart. Shorter ones may be rounded down.
 EXACT_LENGTHS = 16
 # Of more holders than this, a lookup that names workers lists only those, and a few at random.
-# It also tells only half as many lengths apart.
+# It also tells only half as many lengths apart, and no more once it has listed this many workers.
 CROWD = 16
 
 _PRELUDE = f"""
@@ -113,13 +113,15 @@ return 1
 # only shrink along a chain, and a stretch with as many at its end as at its start needs no look
 # inside. The part in host memory is a tail.
 LOOKUP = _script("""
-local answers, size = {}, width - 1
+local answers, size, start = {}, width - 1, holders('')
 for index = 1, #ARGV / 2 do
     local chain, named = ARGV[2 * index - 1], cjson.decode(ARGV[2 * index])
-    local length, ends, lengths, listed = #chain / size, {}, 0, {}
+    local length, ends, lengths, listed, total = #chain / size, {}, 0, {}, 0
     local exact = #named > 0 and exact / 2 or exact
     -- One past the end is the empty hash, which nobody holds.
-    local function key(n, mark) return holders((mark or anywhere) .. nth(chain, n, size)) end
+    local function key(n, mark)
+        return start .. (mark or anywhere) .. chain:sub(n * size - size + 1, n * size)
+    end
     local function on_device(id, high)
         local low = 0
         while high > low + 1 do
@@ -142,7 +144,8 @@ for index = 1, #ARGV / 2 do
         for _, id in ipairs(found) do
             if not (crowded and listed[id]) then ids[#ids + 1], listed[id] = id, true end
         end
-        lengths = lengths + 1
+        lengths, total = lengths + 1, total + #ids
+        if #named > 0 and total >= crowd then lengths = exact end
         if #ids == 0 then return end
         local any_hosted = redis.call('EXISTS', key(n, on_host)) == 1
         if not any_hosted then ends[#ends + 1] = {n, n, ids} return end

@@ -23,7 +23,9 @@ class Kind(dict[str, Member]):
         self.is_large = len(self) > 4 * SHORTLIST  # then a job weighs only some of them
 
     def sample(self) -> list[Member]:
-        some = random.sample(self.members, SHORTLIST)
+        if not self.is_large:
+            return self.members
+        some = random.choices(self.members, k=SHORTLIST)  # quicker, and a repeat does no harm
         if all(member.alive for member in some):
             return some
         live = [member for member in self.members if member.alive]
@@ -36,6 +38,8 @@ class Fleet:
     def __init__(self, config_digest: str, peer_timeout: float, secret: str | None) -> None:
         self.members: dict[str, Member] = {}
         self.kinds: list[Kind] = []
+        self.fingerprints: set[str] = set()
+        self.is_large = False  # in any of its kinds
         self.unlisted = Openings()
         self._config_digest = config_digest
         self._peer_timeout, self._secret = peer_timeout, secret
@@ -59,6 +63,8 @@ class Fleet:
             info = member.info
             kinds[info.role, info.fingerprint, info.max_model_len].append(member)
         self.kinds = list(map(Kind, kinds.values()))
+        self.fingerprints = {member.info.fingerprint for member in self.members.values()}
+        self.is_large = any(kind.is_large for kind in self.kinds)
 
     def close(self) -> None:
         # Emptied first: closing a link makes its jobs look for another worker.

@@ -76,6 +76,7 @@ class Generation:
 
         self._dispatcher = dispatcher
         self._prompt = prompt
+        self._encoded_prompt: list[int] | None = None
         self._params = params
         self._prefix, self._history, self._admission = Prefix(), History(admission), admission
         self._open: dict[int, list[int]] = {choice: [] for choice in range(n)}  # tokens so far
@@ -87,7 +88,7 @@ class Generation:
 
     async def __aenter__(self) -> Self:
         began = time.monotonic()
-        self._encoded_prompt = encoded_once(self._prompt)
+        asyncio.get_running_loop().call_soon(self._encode_prompt)  # while the index is asked
         if self._params.prompt_logprobs is None:  # those are computed whatever is cached
             self._prefix = await self._dispatcher.look_up(self._prompt, self._params.scope)
         self._history.admitted = self._admission.granted
@@ -126,6 +127,11 @@ class Generation:
                 self._cancel_choice(job_id, choice)
         self._news.set()
 
+    def _encode_prompt(self) -> list[int]:
+        if self._encoded_prompt is None:
+            self._encoded_prompt = encoded_once(self._prompt)
+        return self._encoded_prompt
+
     def _demand(self, choices: list[int]) -> Demand:
         length, params = len(self._open[choices[0]]), self._params
         return Demand(
@@ -151,7 +157,7 @@ class Generation:
         params = replace(self._params, max_tokens=len(output) + booking.new_tokens)
         request = Generate(
             job=new_job_id(),
-            prompt=self._encoded_prompt,
+            prompt=self._encode_prompt(),
             params=replace(params, prompt_logprobs=None) if self._started else params,
             admitted=self._history.admitted,
             output=output,

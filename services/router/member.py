@@ -129,7 +129,8 @@ class Member:
         return max(listed.on_device, self.fresh.tokens_of(chain))
 
     def add_work(self, work: Work, sign: int = 1) -> None:
-        self._own = Work(*(own + sign * more for own, more in zip(self._own, work, strict=True)))
+        queued, sequences, held = self._own
+        self._own = Work(queued + sign * work[0], sequences + sign * work[1], held + sign * work[2])
         self._peak = Work(*map(max, self._peak, self._own))
 
     def note_status(self, status: Status) -> None:

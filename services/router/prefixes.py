@@ -65,8 +65,7 @@ class Finder:
         self._checks: set[asyncio.Task[None]] = set()
 
     async def look_up(self, prompt: list[int], scope: str) -> Prefix:
-        fingerprints = {next(iter(kind.values())).info.fingerprint for kind in self._fleet.kinds}
-        roots = {each: chain_root(each, scope) for each in fingerprints}
+        roots = {each: chain_root(each, scope) for each in self._fleet.fingerprints}
         prefix, is_new = Prefix(prompt, roots), False
         if self._is_one_pair():
             (root,) = roots.values()
@@ -77,10 +76,9 @@ class Finder:
                 self._checks.add(check := asyncio.create_task(self._check(opening)))
                 check.add_done_callback(self._checks.discard)
                 return prefix
-        kinds = self._fleet.kinds
-        if any(kind.is_large for kind in kinds):
-            some = (kind.sample() if kind.is_large else kind.members for kind in kinds)
-            prefix.sampled = {member.id for members in some for member in members}
+        if self._fleet.is_large:
+            for kind in self._fleet.kinds:
+                prefix.sampled.update([member.id for member in kind.sample()])
             prefix.chains = {each: LazyChain(root, prompt) for each, root in roots.items()}
             runs = _landmarks(len(prompt) // HASH_TOKENS)
             chains = [[chain[n - 1] for n in runs] for chain in prefix.chains.values()]
