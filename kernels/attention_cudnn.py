@@ -26,14 +26,13 @@ def paged_attention(
     queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring
 ) -> Tensor:
     spans = batch.spans
-    if _suits(queries, cache, batch, scoring):
-        if "slots" not in batch.derived:  # in the trial step too, which so loads these kernels
-            size, at = cache.shape[3], torch.arange(spans.contexts[0], device=cache.device)
-            blocks = batch.block_table[spans.rows[0], at // size]
-            batch.derived["slots"] = (blocks * size + at % size).int()
-        if spans.contexts[0] % CHUNK == 0:
-            return _attend(queries, cache, batch.derived["slots"], scoring.scale)
-    return attention_triton.paged_attention(queries, cache, batch, scoring)
+    if not (_suits(queries, cache, batch, scoring) and spans.contexts[0] % CHUNK == 0):
+        return attention_triton.paged_attention(queries, cache, batch, scoring)
+    if (slots := batch.derived.get("slots")) is None:
+        size, at = cache.shape[3], torch.arange(spans.contexts[0], device=cache.device)
+        slots = (batch.block_table[spans.rows[0], at // size] * size + at % size).int()
+        batch.derived["slots"] = slots
+    return _attend(queries, cache, slots, scoring.scale)
 
 
 def _suits(queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring) -> bool:
