@@ -113,15 +113,13 @@ return 1
 # only shrink along a chain, and a stretch with as many at its end as at its start needs no look
 # inside. The part in host memory is a tail.
 LOOKUP = _script("""
-local answers, size, start = {}, width - 1, holders('')
+local answers, size = {}, width - 1
 for index = 1, #ARGV / 2 do
     local chain, named = ARGV[2 * index - 1], cjson.decode(ARGV[2 * index])
     local length, ends, lengths, listed, total = #chain / size, {}, 0, {}, 0
     local exact = #named > 0 and exact / 2 or exact
     -- One past the end is the empty hash, which nobody holds.
-    local function key(n, mark)
-        return start .. (mark or anywhere) .. chain:sub(n * size - size + 1, n * size)
-    end
+    local function key(n, mark) return holders((mark or anywhere) .. nth(chain, n, size)) end
     local function on_device(id, high)
         local low = 0
         while high > low + 1 do
