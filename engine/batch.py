@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.adapter_tiles import AdapterTiles
+from baton.engine.graphs import Bucket
 from baton.engine.rank import Rank
 from baton.kernels.attention_plan import AttentionBatch, Ints, Spans, Tiling, expand, plan_work
 from baton.kernels.cache import staged, upload
@@ -23,7 +24,7 @@ Table = list[tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Batch:
-    bucket: int | None  # the size it is padded to, if it is for a graph
+    bucket: Bucket | None  # if it is for a graph
     spans: Spans
     token_rows: Tensor
     offsets: Tensor
@@ -36,28 +37,39 @@ class Batch:
 class Batcher:
     """For one model. A batch for a graph lasts until the next one of its bucket is loaded."""
 
-    def __init__(self, rank: Rank, spec: ModelSpec) -> None:
+    def __init__(self, rank: Rank, spec: ModelSpec, pads_prompts: bool = False) -> None:
         heads = rank.shard.heads(spec.heads, spec.kv_heads)
-        self._rank = rank
+        self._rank, self._pads_prompts = rank, pads_prompts
         self._tiling = Tiling.fit(len(heads.query), len(heads.kv), rank.processors)
-        self._buffers: dict[int, Tensor] = {}
-        self._loaded: dict[int, tuple[object, Batch]] = {}  # what each buffer holds
+        self._buffers: dict[Bucket, Tensor] = {}
+        self._loaded: dict[Bucket, tuple[object, Batch]] = {}  # what each buffer holds
         self._adapters = rank.adapters and AdapterTiles(rank.adapters.slots, rank.device)
 
     def load(self, spans: list[Span]) -> Batch:
-        buckets, tokens = self._rank.graphs.buckets, sum(span.count for span in spans)
         slots = [span.adapter for span in spans] if self._adapters else []
-        fits = buckets and tokens <= buckets[-1]
-        if not (fits and all(s.count <= MAX_RUN and not s.is_prompt for s in spans)):
+        if (bucket := self._bucket_for(spans)) is None:
             return self._build(_layout(spans, 1), _samples(spans), slots, None)
         # Contexts are only bounds. Rounded up, they stay the same for many steps, as does the rest.
-        bucket = buckets[bisect_left(buckets, tokens)]
         content = _layout(spans, self._tiling.min_split_tokens), _samples(spans), slots
         if bucket not in self._loaded or self._loaded[bucket][0] != content:
             self._loaded[bucket] = content, self._build(*content, bucket)
         return self._loaded[bucket][1]
 
-    def _build(self, spans: Table, drawn: Table, slots: list[int], bucket: int | None) -> Batch:
+    def _bucket_for(self, spans: list[Span]) -> Bucket | None:
+        graphs, tokens = self._rank.graphs, sum(span.count for span in spans)
+        if all(span.count <= MAX_RUN and not span.is_prompt for span in spans):
+            size = _least_that_holds(graphs.buckets, tokens)
+            return Bucket(size, size) if size else None
+        size = _least_that_holds(graphs.prompt_buckets, tokens)
+        if not (size and self._pads_prompts) or any(span.scored for span in spans):
+            return None
+        bucket = Bucket.with_prompts(size)
+        short = [span.count for span in spans if span.count <= MAX_RUN]
+        samples = max(sum(short), sum(span.samples for span in spans))
+        fits = samples <= bucket.samples and len(spans) - len(short) <= bucket.chunks
+        return bucket if fits else None
+
+    def _build(self, spans: Table, drawn: Table, slots: list[int], bucket: Bucket | None) -> Batch:
         layout = Spans(*np.array(spans, np.int32).T)
         span, index = expand(layout.counts)
         samples = np.array(drawn, np.int32).reshape(-1, 5).T
@@ -66,7 +78,10 @@ class Batcher:
 
         sizes, idle = [len(array) for array in arrays], 0
         if bucket is not None:
-            sizes = [*[bucket] * 7, self._tiling.most_short_items(bucket), 0, bucket]
+            tokens, draws, chunks = bucket
+            tall_items = self._tiling.most_tall_items(tokens, chunks)
+            sizes = [tokens, tokens, *[draws] * 5]
+            sizes += [self._tiling.most_short_items(draws), tall_items, draws]
             idle = self._rank.table.idle_row
         fills = [idle, 0, 0, idle, 0, 0, 0, 0, 0, 0]
         token_rows, offsets, keep, *rest = self._upload(arrays, sizes, fills, bucket)
@@ -78,7 +93,8 @@ class Batcher:
         """Looks the batch's tokens up in the rows, on the device."""
         ids, positions, slots = self.look_up(batch, batch.offsets, lane)
         table = self._rank.table.lanes[lane].block_table
-        attention = AttentionBatch(batch.spans, self._tiling, table, positions, *batch.work)
+        chunks = batch.bucket.chunks if batch.bucket else batch.spans.chunks
+        attention = AttentionBatch(batch.spans, self._tiling, table, positions, *batch.work, chunks)
         return Tokens(ids, positions, slots, attention, batch.adapters)
 
     def look_up(
@@ -90,7 +106,7 @@ class Batcher:
         )
 
     def _upload(
-        self, arrays: list[Ints], sizes: list[int], fills: list[int], bucket: int | None
+        self, arrays: list[Ints], sizes: list[int], fills: list[int], bucket: Bucket | None
     ) -> list[Tensor]:
         """Each array, padded to its size with its fill, as a view of one device buffer."""
         sections, end = [], 0
@@ -111,6 +127,10 @@ class Batcher:
                 self._buffers[bucket] = torch.empty(end, dtype=torch.int32, device=device)
             buffer = self._buffers[bucket].copy_(staged(flat, device), non_blocking=True)
         return [buffer[section].view(shape) for section, shape in sections]
+
+
+def _least_that_holds(sizes: list[int], tokens: int) -> int | None:
+    return sizes[bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
 
 
 def _layout(spans: list[Span], unit: int) -> Table:

@@ -1,13 +1,28 @@
 """CUDA graphs: a function of a batch is recorded once for each bucket, and then replayed."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
     from baton.engine.batch import Batch
+
+# A longer step takes an 8B model on an H100 more time than the host needs to launch it eagerly.
+_MOST_PROMPT_TOKENS = 1024
+
+
+class Bucket(NamedTuple):
+    """What a batch for a graph is padded to."""
+
+    tokens: int
+    samples: int  # and as many tokens in spans that are short enough to verify drafts
+    chunks: int = 0  # the longer spans; with none, every token has one sample
+
+    @classmethod
+    def with_prompts(cls, tokens: int) -> "Bucket":
+        return cls(tokens, samples=128, chunks=16)
 
 
 def bucket_sizes(most: int) -> list[int]:
@@ -18,11 +33,17 @@ def bucket_sizes(most: int) -> list[int]:
     return [*(size for size in sizes if size < most), most]
 
 
+def prompt_bucket_sizes(most: int) -> list[int]:
+    return [size for size in (32, *range(64, _MOST_PROMPT_TOKENS + 1, 64)) if size <= most]
+
+
 class Graphs:
     """One rank's graphs. They share their scratch memory, because one runs at a time."""
 
     def __init__(self) -> None:
-        self.buckets: list[int] = []  # none: everything runs eagerly
+        # In tokens, for steps without and with prompts. A step that fits none runs eagerly.
+        self.buckets: list[int] = []
+        self.prompt_buckets: list[int] = []
         self._pool: tuple[int, int] | None = None
 
     def stage(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -31,7 +52,7 @@ class Graphs:
         Recording runs the function twice, so a bucket's first batch must be all padding. A result
         lasts until a stage that was recorded earlier runs.
         """
-        recorded: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        recorded: dict[tuple[Bucket, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
         def run(batch: "Batch", *tensors: Tensor) -> Tensor:
             if batch.bucket is None:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baton.engine.batch import Batch
+from baton.engine.graphs import Bucket
 from baton.engine.rank import Rank
 
 
@@ -15,7 +16,7 @@ class Relay:
 
     def __init__(self, rank: Rank, width: int) -> None:
         self._rank, self._width = rank, width
-        self._buffers: dict[int, Tensor] = {}  # by bucket: a graph reads from a fixed address
+        self._buffers: dict[Bucket, Tensor] = {}  # a graph reads from a fixed address
         self._sending: deque[tuple[dist.Work, Tensor]] = deque()
         # Gloo sends only from host memory.
         self._by_host = rank.shard.stages > 1 and dist.get_backend() != "nccl"

@@ -27,7 +27,7 @@ class Runner:
         self.rank, self.drafter, self._model = rank, drafter, model
         self.generates = model.generates
         self.host_cache = HostCache(rank, 0)
-        self._batcher = Batcher(rank, model.spec)
+        self._batcher = Batcher(rank, model.spec, pads_prompts=True)
         self._relay = Relay(rank, model.spec.hidden_size)
         self._masks = Masks(rank, samples, model.spec.vocab_size)
         self._forward_stage = rank.graphs.stage(self._forward)
@@ -117,7 +117,7 @@ class Runner:
 
     def _forward(self, batch: Batch) -> Tensor:
         """The final state for each sample."""
-        if batch.bucket is not None:  # with no prompt in it, every token has one sample
+        if batch.bucket and not batch.bucket.chunks:
             return self._states(batch, None)
         if self.drafter.reads_final_states:
             return self._states(batch, None).index_select(0, batch.keep)

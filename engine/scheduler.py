@@ -16,6 +16,7 @@ from baton.proto.steps import NewRow, Patch, Span, StepPlan, StepResult
 
 MOST_ADAPTIVE_STEPS = 8
 TOKEN_UNIT = 256  # products are fastest at multiples of it
+_TILE_TOKENS = 128  # a step pays for whole multiples of it
 _DECODES_A_QUARTER = 64  # so many lengthen a step with prompts by a quarter
 
 
@@ -204,7 +205,8 @@ class Scheduler:
             start, count = len(seq.tokens) - left, min(left, tokens)
             if decodes:
                 weight = 1 + start / budget.attention_parity
-                count = min(count, int(time / weight) if spans else max(int(time / weight), 1))
+                affordable = _filling(int(time / weight), budget.tokens - tokens)
+                count = min(count, affordable if spans else max(affordable, 1))
                 time -= count * weight
             choices = (seq.choice, *seq.forks) if count == left else ()
             if count <= 0 or len(choices) > samples:
@@ -252,6 +254,13 @@ class Scheduler:
                 break
             steps, offers = (steps // 2, offers) if steps > 1 else (1, {})
         return steps, offers
+
+
+def _filling(count: int, before: int) -> int:
+    """Near `count`, so that the step ends with a full tile of the products."""
+    if count < _TILE_TOKENS:
+        return count
+    return round((before + count) / _TILE_TOKENS) * _TILE_TOKENS - before
 
 
 def _new_row(seq: Sequence) -> NewRow:

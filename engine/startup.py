@@ -9,7 +9,7 @@ from itertools import product
 import torch
 
 from baton.engine.config import EngineConfig
-from baton.engine.graphs import bucket_sizes
+from baton.engine.graphs import bucket_sizes, prompt_bucket_sizes
 from baton.engine.guidance.guide import mask_of
 from baton.engine.guidance.processors import installed
 from baton.engine.host_cache import HostCache
@@ -117,9 +117,9 @@ def load_model(
         context = fitting_context(
             config, context, rank.cache.blocks // rank.lanes * config.block_size
         )
-        if gpu and not config.enforce_eager and shard.can_be_recorded:
-            rank.graphs.buckets = bucket_sizes(min(samples, tokens))
         _rehearse(runner, spec.vocab_size)
+        if gpu and not config.enforce_eager and shard.can_be_recorded:
+            _record_graphs(runner, tokens, samples)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
 
@@ -235,13 +235,8 @@ def _allocate_pool(
 
 
 def _rehearse(runner: Runner, vocab_size: int) -> None:
-    """Compiles every kernel and records every graph. The largest go first, to share memory."""
+    """Compiles the kernels of eager steps."""
     rank, idle = runner.rank, runner.rank.table.idle_row
-    slots = (1, 0) if rank.adapters else (0,)
-    for size, slot in product(reversed(rank.graphs.buckets), slots):
-        runner.launch(StepPlan(rank.idle_decodes(size, slot)))
-    for size in reversed(rank.graphs.buckets):
-        runner.drafter.rehearse(size)
     everything = StepPlan(
         spans=[
             Span(idle, 0, 1, 4096, (0,), logprobs=0, steered=True),
@@ -256,10 +251,30 @@ def _rehearse(runner: Runner, vocab_size: int) -> None:
     pending.result()
     if rank.device.type == "cuda":
         # Eager steps have products of other shapes, whose kernels are loaded on first use.
-        for count, slot in product((1, 8, 17, 48, 100, 200, 400, 800, 1600), slots):
+        for count, slot in product((1, 8, 17, 48, 100, 200, 400, 800, 1600), _slots(rank)):
             choices = (0,) * min(count, MAX_CHOICES)
             span = Span(idle, 0, count, 4096, choices, is_prompt=True, adapter=slot)
             runner.launch(StepPlan([span])).result()
+
+
+def _record_graphs(runner: Runner, tokens: int, samples: int) -> None:
+    """The largest go first, so that the rest reuse their memory."""
+    rank, graphs = runner.rank, runner.rank.graphs
+    graphs.buckets = bucket_sizes(min(samples, tokens))
+    graphs.prompt_buckets = prompt_bucket_sizes(tokens)
+    for size, slot in product(reversed(graphs.prompt_buckets), _slots(rank)):
+        span = Span(rank.table.idle_row, 0, size, size, (0,), is_prompt=True, adapter=slot)
+        runner.launch(StepPlan([span]))
+    for size, slot in product(reversed(graphs.buckets), _slots(rank)):
+        runner.launch(StepPlan(rank.idle_decodes(size, slot)))
+    for size in reversed(graphs.buckets):
+        runner.drafter.rehearse(size)
+    torch.cuda.synchronize()
+
+
+def _slots(rank: Rank) -> tuple[int, ...]:
+    """Steps with an adapter and with none have different kernels."""
+    return (1, 0) if rank.adapters else (0,)
 
 
 def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:

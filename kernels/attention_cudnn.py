@@ -29,10 +29,15 @@ def paged_attention(
     if not (_suits(queries, cache, batch, scoring) and spans.contexts[0] % CHUNK == 0):
         return attention_triton.paged_attention(queries, cache, batch, scoring)
     if (slots := batch.derived.get("slots")) is None:
-        size, at = cache.shape[3], torch.arange(spans.contexts[0], device=cache.device)
-        slots = (batch.block_table[spans.rows[0], at // size] * size + at % size).int()
+        slots = _slots(batch.block_table[spans.rows[0]], cache, spans.contexts[0])
         batch.derived["slots"] = slots
     return _attend(queries, cache, slots, scoring.scale)
+
+
+def _slots(blocks: Tensor, cache: Tensor, tokens: int) -> Tensor:
+    size = cache.shape[3]
+    within = torch.arange(size, dtype=blocks.dtype, device=blocks.device)
+    return (blocks[: -(-tokens // size), None] * size + within).flatten()[:tokens]
 
 
 def _suits(queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring) -> bool:
@@ -50,8 +55,10 @@ def _suits(queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scori
 
 
 def _plan(queries: Tensor, cache: Tensor) -> bool:
+    """On the block for padding. It also loads every kernel that a real chunk will need."""
+    padding = torch.zeros(2 * CHUNK, dtype=torch.int32, device=cache.device)
     try:
-        _attend(queries, cache, torch.zeros(2 * CHUNK, dtype=torch.int32, device=cache.device), 1)
+        _attend(queries, cache, _slots(padding, cache, 2 * CHUNK), 1)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

@@ -27,11 +27,16 @@ class Spans(NamedTuple):
     rows: Ints
     offsets: Ints  # of the first token, from the row's length
     counts: Ints
-    contexts: Ints  # the last token's position + 1: exactly in a prompt's step, else at least
+    contexts: Ints  # the last token's position + 1: exactly outside graphs, else at least
 
     @property
     def starts(self) -> Ints:
         return np.cumsum(self.counts, dtype=np.int32) - self.counts
+
+    @property
+    def chunks(self) -> int:
+        """How many of them make tall tiles."""
+        return int((self.counts > MAX_RUN).sum())
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,9 @@ class Tiling:
     def most_short_items(self, tokens: int) -> int:
         return min(tokens + self.split_items, tokens * MAX_SPLITS)
 
+    def most_tall_items(self, tokens: int, chunks: int) -> int:
+        return tokens // (self.tall_height // self.group) + chunks if chunks else 0
+
 
 class Work(NamedTuple):
     short: Ints  # [items, WORK_WIDTH], those of split tiles first
@@ -70,12 +78,13 @@ class AttentionBatch:
     short: Tensor
     tall: Tensor
     merges: Tensor
+    chunks: int  # no fewer than `spans.chunks`; a graph holds this number for all its batches
     # What an implementation derives from the above, kept so that only the first layer pays.
     derived: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def ends_only(self) -> "AttentionBatch":
         """With this, a prompt chunk's result may be undefined but for its last token."""
-        return replace(self, tall=self.tall[: int((self.spans.counts > MAX_RUN).sum())])
+        return replace(self, tall=self.tall[: self.chunks])
 
 
 class Scoring(NamedTuple):

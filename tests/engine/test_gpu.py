@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.engine.support import generate, make_engine, random_prompt, record_drafts, request
+from tests.engine.test_padding import assert_same_with_padded_prompts
 from tests.engine.test_speculation import REQUESTS, WITH_WEIGHTS, engine_with
 from tests.support.checkpoints import save_tiny_llama
 
@@ -56,3 +57,13 @@ def test_float32_text_is_that_of_the_cpu(deep_model, drafts, on_cpu, name):
         assert len(seen) > 3
         for tokens, drafted in seen:
             assert drafted == drafts[name][1].drafts(tokens, len(drafted))
+
+
+@pytest.mark.parametrize("name", ["off", "ngram", *WITH_WEIGHTS])
+def test_prompts_in_graphs_give_the_text_of_eager_steps(deep_model, drafts, name):
+    settings = ON_GPU | {"max_num_batched_tokens": 256, "max_num_seqs": 24, "num_blocks": 400}
+    graphed, eager = (
+        engine_with(name, deep_model, drafts, **settings, enforce_eager=each)
+        for each in (False, True)
+    )
+    assert_same_with_padded_prompts(graphed, eager)

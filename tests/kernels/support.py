@@ -65,4 +65,4 @@ def make_batch(shapes, tiling, block_table, bucket=0, planned_contexts=None):
         short = np.pad(short, ((0, tiling.most_short_items(bucket) - len(short)), (0, 0)))
         merges = np.pad(merges, ((0, bucket - len(merges)), (0, 0)))
     vectors = (ints(vector, device) for vector in (positions, short, tall, merges))
-    return AttentionBatch(spans, tiling, block_table, *vectors)
+    return AttentionBatch(spans, tiling, block_table, *vectors, spans.chunks)
