@@ -35,7 +35,13 @@ def create_app(
     settings: GatewaySettings,
     listen_address: str,
 ) -> FastAPI:
-    app = FastAPI(title="Baton", version=baton.__version__, redoc_url=None, responses=errors())
+    app = FastAPI(
+        title="Baton",
+        version=baton.__version__,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        responses=errors(),
+    )
     user = Depends(key_guard(settings.api_key, "--api-key"))
     admin = Depends(admin_guard(settings.admin_key, listen_address))
     for routes in (openai_routes, anthropic.anthropic_routes, tgi.tgi_routes, tokenizer_routes):
