@@ -14,6 +14,7 @@ from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.pipeline import Run
 from baton.services.gateway.request import Json
 
+FORMAT_VERSION = 1  # of a record, which operators keep in their logs
 RUN = "baton.run"  # its key in the ASGI scope
 RECENT_REQUESTS = 256
 MAX_CLIENT_ID = 128
@@ -37,7 +38,7 @@ class Journal:
         self._metrics.count_http(route, status)
         if scope.get("method") != "POST":
             return
-        record: Json = {"route": route, "status": status, "seconds": {}}
+        record: Json = {"version": FORMAT_VERSION, "route": route, "status": status, "seconds": {}}
         run: Run | None = scope.get(RUN)
         if run is not None:
             record |= {"status": run.failed_with or status, **run.summary()}

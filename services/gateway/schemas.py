@@ -53,10 +53,13 @@ class Trace(Struct):
 class Record(Struct):
     """With the fields of a trace, if the request passed its checks."""
 
+    version: int
     route: str
     status: int
     ended: float
     seconds: dict[str, float]
+    client_id: str | UnsetType = UNSET
+    trace_id: str | UnsetType = UNSET
 
 
 class Requests(Struct):

@@ -46,7 +46,7 @@ class Spans:
         attributes = {"gen_ai.request.model": self._model} | {
             _STANDARD_NAMES.get(name, f"baton.{name}"): value
             for name, value in record.items()
-            if name not in ("seconds", "ended") and value is not None
+            if name not in ("version", "seconds", "ended") and value is not None
         }
         parent = TraceContextTextMapPropagator().extract(headers)
         span = self._tracer.start_span(

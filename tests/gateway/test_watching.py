@@ -47,6 +47,7 @@ def test_a_hand_over_is_told_in_the_answer_the_log_and_the_histograms(tiny):
     record = logged(tiny, id=last["id"].removeprefix("cmpl-"))
     assert record["seconds"].keys() == {*STAGES, "first_token", "total"}
     assert (record["workers"], record["status"]) == (trace["workers"], 200)
+    assert record["version"] == 1
     assert record in tiny.http.get("/admin/requests").json()["requests"]
     assert [metric(tiny, name, stage=stage) for stage in STAGES] == [n + 1 for n in before]
     assert metric(tiny, "baton:routes_total", reason="load")
