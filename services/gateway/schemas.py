@@ -250,8 +250,13 @@ class Generated(Struct):
 
 class Info(Struct):
     model_id: str
+    model_pipeline_tag: str
     max_input_tokens: int
     max_total_tokens: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_client_batch_size: int
+    router: str
     version: str
 
 
