@@ -51,8 +51,11 @@ class Run(Struct, kw_only=True):
     drain_seconds: float | None = None  # from the start of the last conversation to the end
 
 
-class Results(Struct, kw_only=True):
+class _Versioned(Struct):
     version: int
+
+
+class Results(_Versioned, kw_only=True):
     label: str
     url: str
     model: str
@@ -66,13 +69,14 @@ class Results(Struct, kw_only=True):
 
 
 def read_results(path: Path) -> Results:
+    text = read_text(path)
     try:
-        results = msgspec.json.decode(read_text(path), type=Results)
+        # By itself, since another version may have other fields.
+        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+            raise SetupError(f"{path} has version {version}; this Baton reads {VERSION}")
+        return msgspec.json.decode(text, type=Results)
     except msgspec.DecodeError as error:
         raise SetupError(f"{path} is not the --json file of a benchmark: {error}") from error
-    if results.version != VERSION:
-        raise SetupError(f"{path} has version {results.version}; this Baton reads {VERSION}")
-    return results
 
 
 def summarize(

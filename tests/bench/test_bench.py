@@ -220,6 +220,9 @@ def test_a_plot_of_two_servers(scripted, bench, tmp_path):
     earlier.write_text(earlier.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(SetupError, match="has version 2"):
         bench(scripted.url, "--overlay", earlier, "--plot", plot)
+    earlier.write_text('{"version": 3, "levels": []}')
+    with pytest.raises(SetupError, match="has version 3"):
+        bench(scripted.url, "--overlay", earlier, "--plot", plot)
 
 
 @pytest.mark.parametrize(
