@@ -20,6 +20,28 @@ Every flag in these tables is also an environment variable: \
 `--max-model-len 4096` is `BATON_MAX_MODEL_LEN=4096`, \
 and `--no-enable-prefix-caching` is `BATON_ENABLE_PREFIX_CACHING=false`. The flag wins. Give keys \
 as variables: other users of a host can read a command line.
+
+The commands are `baton up`, `gateway`, `prefill`, `decode`, `both` and `run-batch`, which take \
+MODEL; `status`, `chat` and `bench`, which take URL; `plan`, which takes TRACE; and `doctor`. Each \
+has `--help`. `baton --version` gives the version, and `python -m baton` is the same as `baton`.
+"""
+OTHER_VARIABLES = """\
+## Other variables
+
+These belong to other programs, and keep the meaning that they have there. Compose's are in \
+[running.md](running.md#with-docker-compose) and [deploying.md](deploying.md).
+
+| Variable | Use |
+|---|---|
+| `HF_TOKEN`, `HF_HOME`, `HF_HUB_OFFLINE` | [Downloading models](running.md#models) |
+| `CUDA_VISIBLE_DEVICES` | The cards that Baton may use |
+| `CC`, `TRITON_CACHE_DIR` | Triton's C compiler, which `baton doctor` looks for, and its cache |
+| `UCX_NET_DEVICES` | The [RDMA](kv-transfer.md#rdma) ports to use. Baton sets `UCX_TLS` itself |
+| `GLOO_SOCKET_IFNAME`, `NCCL_SOCKET_IFNAME` | Between a worker's ranks. Default: loopback |
+| `OTEL_SERVICE_NAME` and OpenTelemetry's others | [Spans](operating.md#spans) |
+
+`BATON_CORES_SEAT`, `BATON_WEIGHTS_OFFER` and `PROMETHEUS_MULTIPROC_DIR` are internal. `baton up` \
+sets them for its own processes: do not set them yourself.
 """
 SECTIONS = [
     (
@@ -41,8 +63,9 @@ SECTIONS = [
     ),
     (
         "Engine",
-        "For `baton prefill`, `decode`, `both` and `up`. `baton up` "
-        "[divides cores and cards](running.md#cores-and-cards) among its workers.",
+        "For `baton prefill`, `decode`, `both`, `run-batch` and `up`. `baton up` "
+        "[divides cores and cards](running.md#cores-and-cards) among its workers, "
+        "and takes `--gpus` only in `--prefill-args` and its like.",
         EngineConfig,
     ),
     (
@@ -68,7 +91,8 @@ def row(field):
     name = field.name.replace("_", "-")
     if kind is bool:
         return f"| `--{name}`, `--no-{name}` | {'on' if field.default else 'off'} | {text} |"
-    choices = " " + r"\|".join(get_args(kind)) if get_origin(kind) is Literal else ""
+    literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
+    choices = "".join(" " + r"\|".join(get_args(each)) for each in literals)
     default = "" if field.default in (None, "") else f"`{field.default}`"
     return f"| `--{name}{choices}` | {default} | {text} |"
 
@@ -78,7 +102,7 @@ def render():
     for title, scope, *groups in SECTIONS:
         lines += [f"## {title}\n\n{scope}\n", "| Flag | Default | Meaning |", "|---|---|---|"]
         lines += [*(row(field) for group in groups for field in dataclasses.fields(group)), ""]
-    return "\n".join(lines)
+    return "\n".join([*lines, OTHER_VARIABLES])
 
 
 if __name__ == "__main__":
