@@ -1,7 +1,7 @@
 """CUDA graphs: a function of a batch is recorded once for each bucket, and then replayed."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 # A longer step takes an 8B model on an H100 more time than the host needs to launch it eagerly.
 _MOST_PROMPT_TOKENS = 1024
+
+_Result = TypeVar("_Result")
 
 
 class Bucket(NamedTuple):
@@ -59,14 +61,14 @@ class Graphs:
                 return function(batch, *tensors)
             # A batch without adapters has graphs of its own, and so pays nothing for them.
             if (kind := (batch.bucket, batch.adapters is None)) not in recorded:
-                recorded[kind] = self._record(lambda: function(batch, *tensors))
+                recorded[kind] = self.record(lambda: function(batch, *tensors))
             graph, result = recorded[kind]
             graph.replay()
             return result
 
         return run
 
-    def _record(self, call: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    def record(self, call: Callable[[], _Result]) -> tuple[torch.cuda.CUDAGraph, _Result]:
         call()  # compiling and allocating workspaces cannot be recorded
         torch.cuda.current_stream().synchronize()
         self._pool = self._pool or torch.cuda.graph_pool_handle()

@@ -13,7 +13,7 @@ class Stopwatch:
     """Times the work that is enqueued between its creation and `stop`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._cuda = device.type == "cuda"
+        self._device = device
         self._start = self._end = self._mark()
 
     def stop(self) -> None:
@@ -30,9 +30,9 @@ class Stopwatch:
         return self._start.elapsed_time(self._end) / 1000
 
     def _mark(self) -> float | torch.Event:
-        if not self._cuda:
+        if self._device.type != "cuda":
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event = torch.Event(self._device, enable_timing=True)
         event.record()
         return event
 

@@ -1,11 +1,12 @@
 """The running sequences' state on the device, which changes by one upload a step."""
 
 import struct
+from collections.abc import Collection
 
 import numpy as np
 import torch
 
-from baton.kernels.attention_plan import Ints
+from baton.engine.scatter import Run, Scatter
 from baton.kernels.cache import upload
 from baton.kernels.rows import MAX_RUN, STOP_IDS_WIDTH, Rows
 from baton.proto.sampling import MAX_LOGIT_BIASES
@@ -14,7 +15,7 @@ from baton.proto.steps import NewRow, Patch, StepPlan
 _FLOAT_PARAMS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _FLOATS = {"temperature", "bias_values", *_FLOAT_PARAMS}
 _SCALARS = Rows._fields[: Rows._fields.index("bias_ids")]
-_SCALAR_FORMAT = "".join("f" if name in _FLOATS else "i" for name in _SCALARS)
+_SCALAR_FORMAT = "<" + "".join("f" if name in _FLOATS else "i" for name in _SCALARS)
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow
 
 
@@ -43,6 +44,7 @@ class RowTable:
             self._columns[name] = width
             width += vectors.get(name, 1)
         self._table = torch.zeros(rows + 1, width, dtype=torch.int32, device=device)
+        self._width, self.scatter = width, Scatter(self._table)
 
         views = {}
         for name, start in self._columns.items():
@@ -58,19 +60,16 @@ class RowTable:
             neutral.fill_(1)
 
     def apply(self, plan: StepPlan) -> None:
-        writes = [write for new in plan.rows for write in self._new_row(new)]
-        writes += [
-            self._write(p.row, "block_table", p.values, p.lane * self._lane_width + p.start)
+        runs = [run for new in plan.rows for run in self._new_row(new)]
+        runs += [
+            self._run(p.row, "block_table", p.values, p.lane * self._lane_width + p.start)
             for p in plan.blocks
         ]
         for patch in plan.newest:
-            writes.append(self._write(patch.row, "tokens", patch.values, patch.start))
-            writes.append(self._write(patch.row, "length", patch.start + len(patch.values)))
-        if writes:
-            # With wide indices, and the low halves of wide values, this is a single kernel.
-            wide = np.concatenate(writes, axis=1, dtype="<i8")
-            index, values = upload(wide, self._table.device)
-            self._table.view(-1).index_copy_(0, index, values.view(torch.int32)[::2])
+            runs.append(self._run(patch.row, "tokens", patch.values, patch.start))
+            runs.append(self._run(patch.row, "length", [patch.start + len(patch.values)]))
+        if runs:
+            self.scatter.write(runs)
         if plan.drafts:
             self._write_drafts(plan.drafts)
 
@@ -83,7 +82,7 @@ class RowTable:
         ahead = position >= self.rows.length[row]
         tokens[row, position] = torch.where(ahead, token, tokens[row, position])
 
-    def _new_row(self, new: NewRow) -> list[Ints]:
+    def _new_row(self, new: NewRow) -> list[Run]:
         params = new.params
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         seed_low, seed_high = struct.unpack("<ii", struct.pack("<q", params.seed))
@@ -99,23 +98,18 @@ class RowTable:
             **{name: getattr(params, name) for name in _FLOAT_PARAMS},
             "num_biases": len(params.logit_bias),
         }
-        # All in one write, because a request's first step waits for this.
         packed = struct.pack(_SCALAR_FORMAT, *(scalars[name] for name in _SCALARS))
         stop_ids = new.stop_ids + (-1,) * (STOP_IDS_WIDTH - len(new.stop_ids))
-        writes = [
-            self._write(new.row, _SCALARS[0], np.frombuffer(packed, np.int32)),
-            self._write(new.row, "tokens", new.tokens, new.length - len(new.tokens)),
-            self._write(new.row, "stop_ids", stop_ids),
+        runs = [
+            (new.row * self._width, packed),
+            self._run(new.row, "tokens", new.tokens, new.length - len(new.tokens)),
+            self._run(new.row, "stop_ids", stop_ids),
         ]
         if biases := params.logit_bias:
-            writes.append(self._write(new.row, "bias_ids", list(biases)))
-            writes.append(self._write(new.row, "bias_values", list(biases.values())))
-        return writes
+            runs.append(self._run(new.row, "bias_ids", biases.keys()))
+            runs.append(self._run(new.row, "bias_values", biases.values()))
+        return runs
 
-    def _write(self, row: int, name: str, value: object, start: int = 0) -> Ints:
-        """`[2, values]`: indices into the flattened table, and the bits to put there."""
-        bits = np.array(value, np.float32 if name in _FLOATS else np.int32, ndmin=1).view(np.int32)
-        write = np.empty((2, len(bits)), np.int32)
-        first = row * self._table.shape[1] + self._columns[name] + start
-        write[0], write[1] = np.arange(first, first + len(bits)), bits
-        return write
+    def _run(self, row: int, name: str, values: Collection[float], start: int = 0) -> Run:
+        bits = struct.pack(f"<{len(values)}{'f' if name in _FLOATS else 'i'}", *values)
+        return row * self._width + self._columns[name] + start, bits

@@ -262,6 +262,7 @@ def _record_graphs(runner: Runner, tokens: int, samples: int) -> None:
     rank, graphs = runner.rank, runner.rank.graphs
     graphs.buckets = bucket_sizes(min(samples, tokens))
     graphs.prompt_buckets = prompt_bucket_sizes(tokens)
+    rank.table.scatter.record(graphs)
     for size, slot in product(reversed(graphs.prompt_buckets), _slots(rank)):
         span = Span(rank.table.idle_row, 0, size, size, (0,), is_prompt=True, adapter=slot)
         runner.launch(StepPlan([span]))

@@ -42,6 +42,10 @@ from baton.services.worker.ranks import Ranks
 
 _TICK_SECONDS = 0.02  # between two looks at deadlines and load, while there is work
 _WAITING_SECONDS, _IDLE_SECONDS = 0.25, 1.0  # the same, with jobs that cannot run and with none
+# A hand-over's token and its KV come within this time of each other.
+_LINGER_SECONDS = 0.002
+# A core that has slept for longer runs the next millisecond of Python several times slower.
+_NAP_SECONDS = 20e-6
 _COMPILING_THREADS = 2
 
 
@@ -87,6 +91,7 @@ class Worker:
         self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
         self._preparing, self._pacer = 0, Pacer()
         self._profiler = profiler
+        self._on_gpu = engine.model.runner.rank.device.type == "cuda"
         self._jobs: dict[int, Job] = {}
         self._misses = Misses()
         self._arrivals: dict[int, float] = {}
@@ -118,12 +123,12 @@ class Worker:
                 if job := self._jobs.get(failed):
                     self.end(job, "invalid", why)
             self._flush()
-            if outputs is None or time.monotonic() - self._health.updated > _TICK_SECONDS:
+            if outputs is None:
+                self._idle(pause)
+                continue
+            if time.monotonic() - self._health.updated > _TICK_SECONDS:
                 self._tick()
-            if outputs is None and not self._health.drained:
-                self.engine.anticipate()
-                self._wait(pause or (_WAITING_SECONDS if self._jobs else _IDLE_SECONDS))
-            elif outputs and self.pulls:
+            if outputs and self.pulls:
                 self._pace()
 
     def tell_ranks(self, command: TransferCommand) -> None:
@@ -350,8 +355,26 @@ class Worker:
                 len(roster.running), len(roster.receiving) + len(roster.to_receive)
             )
 
-    def _wait(self, seconds: float) -> None:
-        try:
-            self._take(self.inbox.get(timeout=seconds))
-        except Empty:
+    def _idle(self, pause: float) -> None:
+        """While a hand-over is awaited on a GPU, all is arranged for its first step to be soon."""
+        awaits = self._on_gpu and not pause and any(pull.computes for pull in self.pulls.values())
+        may_linger = awaits and time.monotonic() - self._health.updated < _WAITING_SECONDS
+        if may_linger and self._wait(_LINGER_SECONDS, _NAP_SECONDS):
             return
+        self._tick()
+        if not self._health.drained:
+            self.engine.anticipate()
+            seconds = pause or (_WAITING_SECONDS if self._jobs else _IDLE_SECONDS)
+            self._wait(seconds, _NAP_SECONDS if awaits else seconds)
+
+    def _wait(self, seconds: float, nap: float) -> bool:
+        """Whether there was news."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                news = self.inbox.get(timeout=nap)
+            except Empty:
+                continue
+            self._take(news)
+            return True
+        return False
