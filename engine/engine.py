@@ -109,9 +109,15 @@ class Engine:
         return seq
 
     def find_kv(self, tokens: list[int], scope: str) -> tuple[Blocks, int]:
-        """The blocks that hold the longest prefix of `tokens` that is here, and its length."""
+        """The blocks that hold the longest prefix of `tokens` that is here, and its length.
+
+        They are not held, and `move_blocks` may have yet to fill them.
+        """
         root, size = chain_root(self.model.fingerprint, scope), self.pool.block_size
-        blocks = self.roster.lanes.cached(chain_hashes(root, tokens), len(tokens) // size)
+        hashes, most = chain_hashes(root, tokens), len(tokens) // size
+        if self.model.runner.host_cache.blocks:
+            self.roster.bring_back(hashes, most)
+        blocks = self.roster.lanes.cached(hashes, most)
         best = blocks, blocks.length * size
         for seq in self.roster:  # these have the tokens of a last, partial block too
             count = min(seq.computed, len(tokens))

@@ -120,6 +120,12 @@ class Roster:
         if (end := tokens // self.pool.block_size) > seq.blocks.published:
             self.lanes.publish(seq.blocks, seq.update_hashes(), end)
 
+    def bring_back(self, hashes: list[bytes], most: int) -> None:
+        """Returns a prefix from host memory to the cache, as far as there are blocks to spare."""
+        room = max(self.pool.free - self._headroom(), 0) // self.lanes.count
+        prefix = self.lanes.find(hashes, min(most, room), self.pool.has)
+        self.pool.release(self.lanes.take(prefix).held())
+
     def lacking(self, seq: Sequence, more_tokens: int) -> int:
         """The blocks it needs before `more_tokens` can be fed."""
         more = self.pool.blocks_for(seq.reach(more_tokens)) - seq.blocks.length

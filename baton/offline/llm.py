@@ -54,10 +54,12 @@ class LLM:
         one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
         return self._batch(COMPLETIONS, "prompt", [prompts] if one else prompts, fields, progress)
 
-    def chat(self, chats: Sequence[Any], *, progress: bool = True, **fields: Any) -> list[Result]:
+    def chat(
+        self, messages: Sequence[Any], *, progress: bool = True, **fields: Any
+    ) -> list[Result]:
         """Answers a list of messages, or a list of such lists, as /v1/chat/completions does."""
-        one = len(chats) > 0 and not isinstance(chats[0], list | tuple)
-        return self._batch(CHAT, "messages", [chats] if one else chats, fields, progress)
+        one = len(messages) > 0 and not isinstance(messages[0], list | tuple)
+        return self._batch(CHAT, "messages", [messages] if one else messages, fields, progress)
 
     def close(self) -> None:
         """Lets go of the model."""

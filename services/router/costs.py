@@ -1,5 +1,6 @@
 """What a job would cost on each worker, in seconds, from the rates that workers measure."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -73,21 +74,24 @@ class Costs:
         )
         self._hot_tokens = max(each.coming_tokens for each in candidates)
         # By fingerprint. A worker lends between two steps, so of equals the least busy is best.
-        holders = [each for each in candidates if each.on_device >= MIN_FETCH_TOKENS]
-        holders.sort(key=lambda each: (each.on_device, -each.queued_tokens))
+        holders = [each for each in candidates if each.cached_tokens >= MIN_FETCH_TOKENS]
+        holders.sort(key=lambda each: (each.cached_tokens - _loading(each), -each.queued_tokens))
         self._lenders = {each.info.fingerprint: each for each in holders}
 
     def prefill(self, worker: Candidate) -> Prefill:
         rate = worker.prefill_rate or self._prefill_rate
         own = max(worker.cached_tokens, worker.coming_tokens)
         stored = computed = max(self._tokens - own, 1)  # the last token is needed for its logits
-        seconds = (worker.queued_tokens + HOST_COST * _on_host(worker)) / rate
+        seconds = (worker.queued_tokens + _loading(worker)) / rate
         lender = self._lenders.get(worker.info.fingerprint)
-        # No less than the mean, or a lender that was slow once would never be measured again.
-        transfer_rate = max(lender.transfer_rate, self._transfer_rate) if lender else 0
-        if lender and lender.on_device - own >= MIN_FETCH_TOKENS and transfer_rate > rate:
-            computed = max(self._tokens - lender.on_device, 1)
-            seconds += (stored - computed) / transfer_rate
+        left, fetching = stored, math.inf
+        if lender and lender.cached_tokens - own >= MIN_FETCH_TOKENS:
+            left = max(self._tokens - lender.cached_tokens, 1)
+            # No less than the mean, or a lender that was slow once would never be measured again.
+            transfer_rate = max(lender.transfer_rate, self._transfer_rate)
+            fetching = (stored - left) / transfer_rate + _loading(lender) / rate
+        if fetching < (stored - left) / rate:
+            computed, seconds = left, seconds + fetching
         else:
             lender = None
         seconds += computed / rate
@@ -101,7 +105,7 @@ class Costs:
     def hand_over(self, source: Candidate, worker: Candidate) -> float:
         """The time to bring the worker what it lacks."""
         missing = self._tokens - worker.cached_tokens
-        loading = HOST_COST * _on_host(worker) + ADAPTER_COST * worker.lacks_adapter
+        loading = _loading(worker) + ADAPTER_COST * worker.lacks_adapter
         seconds = HAND_OVER_SECONDS + loading / self._prefill_rate
         return seconds + missing / (source.transfer_rate or self._transfer_rate)
 
@@ -109,8 +113,9 @@ class Costs:
         return SEQUENCE_COST * worker.sequences / self._prefill_rate
 
 
-def _on_host(worker: Candidate) -> int:
-    return max(worker.cached_tokens - max(worker.on_device, worker.coming_tokens), 0)
+def _loading(worker: Candidate) -> float:
+    """The cost of bringing its part of the prefix back from host memory."""
+    return HOST_COST * max(worker.cached_tokens - max(worker.on_device, worker.coming_tokens), 0)
 
 
 def _mean(rates: list[float]) -> float:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.proto.control import Generate
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.oracle import greedy_tokens, reference_logits
@@ -38,6 +39,21 @@ def test_a_preempted_request_resumes_from_the_host(tiny_model, device):
         return engine.load().prefill_tokens - 20
 
     assert computed(0.01) <= 16 < 100 < computed(0)
+
+
+def test_lending_brings_back_only_what_running_requests_can_spare(tiny_model):
+    engine = make_engine(tiny_model, num_blocks=8, host_cache_gb=0.01)
+    lent = random_prompt(97, 0)
+    generate(engine, request(lent, 1))
+    generate(engine, request(random_prompt(120, 1), 1))
+    engine.roster.add(engine.sequence_for(Generate(job=0, **request(random_prompt(40, 2), 30))))
+    while not engine.advance():
+        pass
+    assert engine.find_kv(lent, "")[1] == 16 * (8 - 5)
+    while engine.advance() is not None:
+        pass
+    assert engine.find_kv(lent, "")[1] == 96
+    assert (engine.load().preemptions, engine.load().blocks_held) == (0, 0)
 
 
 def logprob_error(model, device, **settings):

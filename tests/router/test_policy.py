@@ -59,11 +59,20 @@ def test_a_prefix_is_fetched_from_whoever_has_most_of_it():
     assert (chosen.stored_tokens, chosen.computed_tokens) == (840, 40)
 
 
+def test_a_prefix_in_host_memory_is_fetched_unless_nearly_as_much_is_on_a_device():
+    hosted = worker("d-host", cached_tokens=960, on_device=0)
+    for on_device, lender, computed in [(480, "d-host", 40), (880, "d-device", 120)]:
+        chosen = route(
+            worker("p"), hosted, worker("d-device", cached_tokens=on_device), new_tokens=1
+        )
+        assert (chosen.lender, chosen.computed_tokens) == (lender, computed)
+
+
 @pytest.mark.parametrize(
     "holder",
     [
         {"cached_tokens": 176},
-        {"cached_tokens": 960, "on_device": 0},
+        {"cached_tokens": 960, "on_device": 0, "transfer_rate": 1100, "prefill_rate": 1000},
         {"coming_tokens": 960},
         {"cached_tokens": 960, "fingerprint": "other"},
         {"cached_tokens": 960, "transfer_rate": 900, "prefill_rate": 1000},
