@@ -5,6 +5,7 @@ A step is scheduled before the one ahead of it has been read. Steps are committe
 
 from dataclasses import dataclass, field
 
+from baton.engine.budget import Budget, Chunker
 from baton.engine.config import MAX_DRAFT_TOKENS
 from baton.engine.rate import Rate
 from baton.engine.roster import Roster
@@ -15,21 +16,6 @@ from baton.proto.control import Output
 from baton.proto.steps import NewRow, Patch, Span, StepPlan, StepResult
 
 MOST_ADAPTIVE_STEPS = 8
-TOKEN_UNIT = 256  # products are fastest at multiples of it
-_TILE_TOKENS = 128  # a step pays for whole multiples of it
-_DECODES_A_QUARTER = 64  # so many lengthen a step with prompts by a quarter
-
-
-@dataclass(frozen=True, kw_only=True)
-class Budget:
-    tokens: int
-    samples: int  # at least one for each row, and one request's choices
-    # Beside decodes, a step is kept short. Its tokens then count by their predicted time: one at
-    # the position `attention_parity` takes twice as long as one at the start.
-    tokens_beside_decodes: int
-    attention_parity: int
-    decode_steps: int | None = None
-    stages: int = 1  # of a pipeline
 
 
 @dataclass
@@ -47,6 +33,7 @@ class Scheduler:
         self.prefill_tokens = self.generated_tokens = 0
         self.prefill_rate = Rate()
         self._pool, self._budget = roster.pool, budget
+        self._chunker = Chunker(roster, budget)
         self._in_flight = 0
         self._run: list[Step] = []  # steps that need no scheduling, unless the roster changes
 
@@ -193,25 +180,9 @@ class Scheduler:
 
     def _prompt_spans(self, decodes: int) -> dict[Sequence, Span]:
         spans: dict[Sequence, Span] = {}
-        budget = self._budget
-        tokens, samples = budget.tokens - decodes, budget.samples - decodes
-        # A large batch has long steps anyway, and needs more prompts a step to stay full.
-        more = budget.tokens_beside_decodes * (decodes // _DECODES_A_QUARTER) / 4
-        whole = budget.tokens_beside_decodes + round(more / TOKEN_UNIT) * TOKEN_UNIT
-        time = max(whole - decodes, whole / 2)
-        for seq in self.roster.running:
-            if not (left := seq.prompt_left):
-                continue
-            start, count = len(seq.tokens) - left, min(left, tokens)
-            if decodes:
-                weight = 1 + start / budget.attention_parity
-                affordable = _filling(int(time / weight), budget.tokens - tokens)
-                count = min(count, affordable if spans else max(affordable, 1))
-                time -= count * weight
+        for seq, count in self._chunker.cut(decodes):
+            start = len(seq.tokens) - (left := seq.prompt_left)
             choices = (seq.choice, *seq.forks) if count == left else ()
-            if count <= 0 or len(choices) > samples:
-                break
-            tokens, samples = tokens - count, samples - len(choices)
             assert seq.row is not None
             span = spans[seq] = Span(seq.row, -left, count, start + count, choices, is_prompt=True)
             span.logprobs, span.steered = seq.params.logprobs, seq.steered and bool(choices)
@@ -254,13 +225,6 @@ class Scheduler:
                 break
             steps, offers = (steps // 2, offers) if steps > 1 else (1, {})
         return steps, offers
-
-
-def _filling(count: int, before: int) -> int:
-    """Near `count`, so that the step ends with a full tile of the products."""
-    if count < _TILE_TOKENS:
-        return count
-    return round((before + count) / _TILE_TOKENS) * _TILE_TOKENS - before
 
 
 def _new_row(seq: Sequence) -> NewRow:

@@ -8,6 +8,7 @@ from itertools import product
 
 import torch
 
+from baton.engine.budget import TOKEN_UNIT, Budget
 from baton.engine.config import EngineConfig
 from baton.engine.graphs import bucket_sizes, prompt_bucket_sizes
 from baton.engine.guidance.guide import mask_of
@@ -19,7 +20,6 @@ from baton.engine.pending import Stopwatch
 from baton.engine.rank import Rank
 from baton.engine.row_table import RowTable
 from baton.engine.runner import Runner
-from baton.engine.scheduler import TOKEN_UNIT, Budget
 from baton.engine.speculation.costs import Curve, StepCosts
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.loading import load_drafter

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 import pytest
 
 from baton.engine.block_pool import BlockPool
+from baton.engine.budget import Budget
 from baton.engine.roster import Roster
-from baton.engine.scheduler import Budget, Scheduler
+from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.engine.speculation.ngram import NgramProposer
 from baton.engine.speculation.policy import Speculator

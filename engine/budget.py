@@ -1,0 +1,82 @@
+"""What one step may take on, and how prompts are cut into chunks to fit. No tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+from baton.engine.roster import Roster
+from baton.engine.sequence import Sequence
+
+TOKEN_UNIT = 256  # products are fastest at multiples of it
+_TILE_TOKENS = 128  # a step pays for whole multiples of it
+_DECODES_A_QUARTER = 64  # so many lengthen a step with prompts by a quarter
+_BACKLOG_STEPS = 24  # with more prompt work than this, getting through it matters more than gaps
+_OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    tokens: int
+    samples: int  # at least one for each row, and one request's choices
+    # Beside decodes, a step is kept short. Its tokens then count by their predicted time: one at
+    # the position `attention_parity` takes twice as long as one at the start.
+    tokens_beside_decodes: int
+    attention_parity: int
+    decode_steps: int | None = None
+    stages: int = 1  # of a pipeline
+
+
+class Chunker:
+    def __init__(self, roster: Roster, budget: Budget) -> None:
+        self._roster, self._budget = roster, budget
+        self._overtook = False  # in the last step with prompts
+
+    def cut(self, decodes: int) -> Iterator[tuple[Sequence, int]]:
+        """The prompts of the next step, each with its number of tokens."""
+        budget, prompts = self._budget, [seq for seq in self._roster.running if seq.prompt_left]
+        if not prompts:
+            return
+        tokens, samples, time = budget.tokens - decodes, budget.samples - decodes, 0.0
+        if decodes:
+            whole = self._step_tokens(prompts, decodes)
+            prompts, time = self._in_turn(prompts), max(whole - decodes, whole / 2)
+        for seq in prompts:
+            count = min(left := seq.prompt_left, tokens)
+            if decodes:
+                weight = 1 + (len(seq.tokens) - left) / budget.attention_parity
+                affordable = _filling(int(time / weight), budget.tokens - tokens)
+                count = min(count, max(affordable, 1) if seq is prompts[0] else affordable)
+                time -= count * weight
+            tokens, samples = tokens - count, samples - (count == left) * (1 + len(seq.forks))
+            if count <= 0 or samples < 0:
+                return
+            yield seq, count
+
+    def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
+        usual = self._budget.tokens_beside_decodes
+        # A large batch has long steps anyway, and needs more prompts a step to stay full.
+        if quarters := decodes // _DECODES_A_QUARTER:
+            return usual + round(usual * quarters / 4 / TOKEN_UNIT) * TOKEN_UNIT
+        waiting = (len(seq.tokens) - seq.computed for seq in self._roster.waiting)
+        backlog = accumulate(chain((seq.prompt_left for seq in prompts), waiting))
+        if any(tokens > _BACKLOG_STEPS * usual for tokens in backlog):
+            return usual
+        return min(usual, max(usual // 2, TOKEN_UNIT))
+
+    def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
+        """Short prompts need not wait for a long one, which still leads every other step."""
+        oldest, most_urgent = prompts[0], min(seq.params.priority for seq in prompts)
+
+        def overtakes(seq: Sequence) -> bool:
+            is_short = seq.prompt_left * _OVERTAKING_RATIO < oldest.prompt_left
+            return is_short and seq.params.priority == most_urgent
+
+        self._overtook = not self._overtook and any(map(overtakes, prompts))
+        return sorted(prompts, key=overtakes, reverse=True) if self._overtook else prompts
+
+
+def _filling(count: int, before: int) -> int:
+    """Near `count`, so that the step ends with a full tile of the products."""
+    if count < _TILE_TOKENS:
+        return count
+    return round((before + count) / _TILE_TOKENS) * _TILE_TOKENS - before

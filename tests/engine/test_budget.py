@@ -1,0 +1,55 @@
+"""How prompts share a step with the sequences that decode."""
+
+import pytest
+
+from baton.engine.block_pool import BlockPool
+from baton.engine.budget import Budget, Chunker
+from baton.engine.roster import Roster
+from baton.engine.sequence import Sequence
+from baton.proto.sampling import SamplingParams
+
+BUDGET = Budget(tokens=8192, samples=512, tokens_beside_decodes=1024, attention_parity=20_000)
+
+
+def steps(lengths, decodes, priorities=None):
+    """For each step until all prompts are read, their tokens in it by their index."""
+    roster = Roster(BlockPool(10_000, 16), 64)
+    for job, length in enumerate(lengths):
+        params = SamplingParams(max_tokens=1, priority=priorities[job] if priorities else 0)
+        fields = {"tokens": [job] * length, "prompt_length": length, "hash_root": b"root"}
+        roster.add(Sequence(job=job, choice=0, params=params, stop_ids=(), turn=job, **fields))
+    chunker = Chunker(roster, BUDGET)
+    while True:
+        roster.admit(BUDGET.tokens - sum(seq.prompt_left for seq in roster.running))
+        if not (chunks := list(chunker.cut(decodes))):
+            return
+        for seq, count in chunks:
+            seq.computed += count
+        yield {seq.job: count for seq, count in chunks}
+
+
+def test_with_no_decodes_prompts_fill_the_budget_in_order():
+    assert list(steps([8000, 100, 300], 0)) == [{0: 8000, 1: 100, 2: 92}, {2: 208}]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "decodes", "tokens"), [(2, 20, 512), (30, 20, 1024), (2, 64, 1280), (2, 256, 2048)]
+)
+def test_steps_are_shortest_for_a_small_batch_with_no_backlog(prompts, decodes, tokens):
+    assert decodes + sum(next(steps([1000] * prompts, decodes)).values()) == tokens
+
+
+def test_chunks_shrink_as_attention_grows_and_end_on_whole_tiles():
+    *counts, _ = (70 + step[0] for step in steps([20_000], 70))
+    assert counts == sorted(counts, reverse=True)
+    assert (counts[0], counts[-1], {count % 128 for count in counts}) == (1280, 640, {0})
+
+
+def test_short_prompts_overtake_a_long_one_in_every_other_step():
+    leaders = [next(iter(step)) for step in steps([6000, 492, 492, 492, 5000], 20)]
+    assert leaders[:8] == [1, 0, 2, 0, 3, 0, 0, 0]
+
+
+def test_no_prompt_overtakes_a_more_urgent_one():
+    leaders = [next(iter(step)) for step in steps([3000, 3000, 100], 20, [0, -1, 0])]
+    assert leaders == sorted(leaders)
