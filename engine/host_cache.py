@@ -7,7 +7,6 @@ import psutil
 import torch
 
 from baton.engine.rank import Rank
-from baton.kernels.cache import slots_of, upload
 from baton.proto.errors import SetupError
 from baton.proto.steps import Moves
 
@@ -40,11 +39,7 @@ class HostCache:
             for to_host, run in groupby(moves.copies, key=lambda copy: copy[0]):
                 # A small tier may fill one place twice in a run, and the later copy must win.
                 sources = {target: source for _, source, target in run}
-                tokens = range(len(sources) * rank.block_size)
-                source_slots, target_slots = (
-                    upload(slots_of(blocks, rank.block_size, tokens), rank.device)
-                    for blocks in (list(sources.values()), list(sources))
-                )
+                source_slots, target_slots = rank.slots(sources.values()), rank.slots(sources)
                 for pair in zip(rank.cache.tensors, self._tensors, strict=True):
                     source, target = pair if to_host else pair[::-1]
                     rank.kernels.copy_slots(source, source_slots, target, target_slots)

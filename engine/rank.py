@@ -1,13 +1,15 @@
 """What the models on one device share: a target and its draft have the same rows and blocks."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from baton.engine.graphs import Graphs
 from baton.engine.row_table import RowTable
 from baton.kernels.backend import Kernels
-from baton.kernels.cache import Cache, Group
+from baton.kernels.cache import Cache, Group, slots_of, upload
 from baton.models.lora import AdapterStore
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
@@ -55,6 +57,11 @@ class Rank:
         layout = GroupLayout(name, tiers, 2, spec.kv_heads, spec.head_dim, dtype)
         heads = self.shard.heads(spec.heads, spec.kv_heads).kv
         return Group(layout, heads, self.shard.layers(tiers))
+
+    def slots(self, blocks: Collection[int]) -> Tensor:
+        """All slots of these blocks, on the device."""
+        tokens = range(len(blocks) * self.block_size)
+        return upload(slots_of(list(blocks), self.block_size, tokens), self.device)
 
     def idle_decodes(self, count: int, adapter: int = 0) -> list[Span]:
         """Spans that cost what real ones with no context do, and change nothing."""

@@ -15,7 +15,7 @@ from baton.engine.pending import PendingStep
 from baton.engine.rank import Rank
 from baton.engine.relay import Relay
 from baton.engine.speculation.drafter import Drafter
-from baton.kernels.cache import slots_of, upload
+from baton.kernels.cache import upload
 from baton.models.decoder import Decoder
 from baton.proto.steps import Moves, Span, Steering, StepPlan
 
@@ -153,10 +153,6 @@ class Runner:
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         if not copies:
             return
-        rank, tokens = self.rank, range(len(copies) * self.rank.block_size)
-        originals, targets = (
-            upload(slots_of(blocks, rank.block_size, tokens), rank.device)
-            for blocks in zip(*copies, strict=True)
-        )
-        for tensor in rank.cache.tensors:
-            rank.kernels.copy_slots(tensor, originals, tensor, targets)
+        originals, targets = map(self.rank.slots, zip(*copies, strict=True))
+        for tensor in self.rank.cache.tensors:
+            self.rank.kernels.copy_slots(tensor, originals, tensor, targets)

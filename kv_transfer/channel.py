@@ -18,6 +18,7 @@ from baton.kv_transfer.plan import Share
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.staged import PIECES_IN_FLIGHT
 from baton.proto.codec import Decoder, encode
+from baton.proto.frames import send_frames
 from baton.proto.kv import (
     Ask,
     Chunk,
@@ -37,7 +38,6 @@ from baton.proto.secret import FAILED_HANDSHAKES, MISMATCH, secure_client, signe
 _MAX_REPLY_BYTES = 16 * 2**20
 _KEEPALIVE_SECONDS = 60  # or an idle channel to a host that has vanished would never end
 _SETTLE_SECONDS = 0.05
-_NOW, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)  # arithmetic on enums is slow
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToSender] = Decoder(ToSender)
@@ -183,9 +183,7 @@ class Channel:
 
     def _send(self, message: ToReceiver, payload: memoryview | bytes | None = None) -> None:
         try:
-            self._socket.send(encode(message), _NOW if payload is None else _NOW | _MORE)
-            if payload is not None:
-                self._socket.send(payload, _NOW, copy=False)
+            send_frames(self._socket, encode(message), *(() if payload is None else (payload,)))
         except zmq.Again:
             raise ConnectionError("it takes no data") from None
 

@@ -16,6 +16,7 @@ from baton.kv_transfer.connector import Connector, Options
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool, within
 from baton.proto.codec import Decoder, encode
+from baton.proto.frames import has_more_frames, send_frames
 from baton.proto.kv import Ask, Chunk, Done, Grant, Hello, Offers, Stored, ToReceiver
 from baton.proto.ranks import Arrived, Dropped, Event, Expect, Forget, Released
 from baton.proto.secret import is_signed
@@ -24,7 +25,6 @@ _PROBE_SECONDS = 0.25
 # A process's sockets close a moment before its last device work is certain to have stopped.
 # Counted in probes, not by the clock: while this process is paused, writes wait in its sockets.
 _PROBES_AFTER_EXIT = 4
-_HAS_MORE = int(zmq.RCVMORE)
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToReceiver] = Decoder(ToReceiver)
@@ -103,9 +103,8 @@ class Receiver:
             self._report_unsafe(command.job)
 
     def _receive(self) -> None:
-        # A second token waits for this, and `recv_multipart` is several times slower.
         sender, header, payload = self._socket.recv(), self._socket.recv(), []
-        while self._socket.get(_HAS_MORE):
+        while has_more_frames(self._socket):
             payload.append(self._socket.recv(copy=False))
         try:
             options = self._options
@@ -208,7 +207,7 @@ class Receiver:
     def _reply(self, sender: bytes, frame: bytes) -> bool:
         """Whether the sender is still connected."""
         try:
-            self._socket.send_multipart([sender, frame], zmq.NOBLOCK)
+            send_frames(self._socket, sender, frame)
         except zmq.ZMQError as error:
             return error.errno != zmq.EHOSTUNREACH
         return True

@@ -1,15 +1,13 @@
 """A ZeroMQ socket that an event loop reads, and that any thread may write."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable
-from typing import cast
 
 import zmq
 
-# As plain numbers, because arithmetic on enums is slow.
-_NOW, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
-_EVENTS, _READABLE, _HAS_MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
+from baton.proto.frames import has_message, has_more_frames, send_frames
 
 
 class LoopSocket:
@@ -29,16 +27,12 @@ class LoopSocket:
     def closed(self) -> bool:
         return self._socket.closed
 
-    def send(self, frame: bytes, to: bytes | None = None) -> None:
-        """Never waits: a message that does not fit is dropped. A ROUTER needs `to`."""
+    def send(self, *frames: bytes) -> None:
+        """Never waits: a message that does not fit is dropped."""
         with self._lock:
-            try:
-                if to is not None:
-                    self._socket.send(to, _NOW | _MORE)
-                self._socket.send(frame, _NOW)
-            except zmq.Again:
-                pass
-            if self._has_mail():  # sending may have used up the descriptor's signal
+            with contextlib.suppress(zmq.Again):
+                send_frames(self._socket, *frames)
+            if has_message(self._socket):  # sending may have used up the descriptor's signal
                 self._loop.call_soon_threadsafe(self._read)
 
     def close(self) -> None:
@@ -46,18 +40,15 @@ class LoopSocket:
             self._loop.remove_reader(self._socket.FD)
             self._socket.close()
 
-    def _has_mail(self) -> bool:
-        return bool(cast(int, self._socket.get(_EVENTS)) & _READABLE)
-
     def _read(self) -> None:
         """The descriptor signals only once, so this takes all that has come."""
         while True:
             with self._lock:
-                if self.closed or not self._has_mail():
+                if self.closed or not has_message(self._socket):
                     return
-                frames = [self._socket.recv(_NOW)]
-                while self._socket.get(_HAS_MORE):
-                    frames.append(self._socket.recv(_NOW))
+                frames = [self._socket.recv()]
+                while has_more_frames(self._socket):
+                    frames.append(self._socket.recv())
             try:
                 self._receive(frames)
             except Exception:

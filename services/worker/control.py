@@ -108,7 +108,7 @@ class ControlServer:
 
     def _send(self, client: bytes, message: Report | Status) -> None:
         # A ROUTER never blocks. What it drops, the client misses by position or learns by ping.
-        self._socket.send(encode(message), to=client)
+        self._socket.send(client, encode(message))
 
     def _receive(self, message: list[bytes]) -> None:
         client, *frames = message

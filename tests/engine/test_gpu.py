@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from baton.engine.graphs import Graphs
+from baton.engine.scatter import Scatter
 from tests.engine.support import generate, make_engine, random_prompt, record_drafts, request
 from tests.engine.test_padding import assert_same_with_padded_prompts
 from tests.engine.test_speculation import REQUESTS, WITH_WEIGHTS, engine_with
@@ -67,3 +69,23 @@ def test_prompts_in_graphs_give_the_text_of_eager_steps(deep_model, drafts, name
         for each in (False, True)
     )
     assert_same_with_padded_prompts(graphed, eager)
+
+
+def test_small_writes_keep_their_order_while_the_device_lags():
+    table = torch.zeros(4, 1500, dtype=torch.int32, device="cuda")
+    scatter, seen = Scatter(table), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        scatter.record(Graphs())
+        for first, count, lags in [(5, 900, 0), (7, 3, 1), (6, 2, 0), (0, 3000, 0), (9, 1, 1)] * 2:
+            if lags:
+                torch.cuda.synchronize()
+                torch.cuda._sleep(50_000_000)
+            values = torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32)
+            scatter.write([(first, values.numpy().tobytes())])
+            seen.append((first, values, table.clone()))
+    torch.cuda.synchronize()
+    wanted = torch.zeros(table.numel(), dtype=torch.int32)
+    for first, values, snapshot in seen:
+        wanted[first : first + len(values)] = values
+        assert snapshot.flatten().cpu().equal(wanted)
