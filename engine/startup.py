@@ -40,7 +40,7 @@ from baton.proto.hashing import tagged_digest
 from baton.proto.sampling import MAX_CHOICES, SamplingParams
 from baton.proto.steps import NewRow, Patch, Span, Steering, StepPlan
 
-# The prompt work that a step takes on while others wait for their next token.
+# The prompt work that a step usually takes on while others wait for their next token.
 _SECONDS_BESIDE_DECODES = 0.022
 _ATTENTION_EFFICIENCY = 0.7  # against that of the dense products
 _CPU_TIMED_SIZES = [1, 2, 4, 6, 8, 12, 16, 24, 32, 64]
@@ -293,7 +293,7 @@ def _tokens_beside_decodes(runner: Runner, tokens: int) -> int:
         return TOKEN_UNIT
     plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
     rate = tokens / _seconds(runner.rank, lambda: runner.launch(plan))
-    return max(int(rate * _SECONDS_BESIDE_DECODES / TOKEN_UNIT), 1) * TOKEN_UNIT
+    return max(round(rate * _SECONDS_BESIDE_DECODES / TOKEN_UNIT), 1) * TOKEN_UNIT
 
 
 def _attention_parity(spec: ModelSpec) -> int:
