@@ -51,6 +51,8 @@ class Chunker:
             if count <= 0 or samples < 0:
                 return
             yield seq, count
+            if count < left:  # or the next one would spoil the whole tile
+                return
 
     def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
         usual = self._budget.tokens_beside_decodes

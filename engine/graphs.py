@@ -36,7 +36,8 @@ def bucket_sizes(most: int) -> list[int]:
 
 
 def prompt_bucket_sizes(most: int) -> list[int]:
-    return [size for size in (32, *range(64, _MOST_PROMPT_TOKENS + 1, 64)) if size <= most]
+    most = min(most, _MOST_PROMPT_TOKENS)
+    return [*(size for size in (32, *range(64, most, 64)) if size < most), most]
 
 
 class Graphs:

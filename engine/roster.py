@@ -122,9 +122,13 @@ class Roster:
 
     def bring_back(self, hashes: list[bytes], most: int) -> None:
         """Returns a prefix from host memory to the cache, as far as there are blocks to spare."""
-        room = max(self.pool.free - self._headroom(), 0) // self.lanes.count
-        prefix = self.lanes.find(hashes, min(most, room), self.pool.has)
-        self.pool.release(self.lanes.take(prefix).held())
+        pool, lanes = self.pool, self.lanes
+        room, prefix = pool.free - self._headroom(), lanes.find(hashes, most, pool.has)
+        if sum(not pool.holders(pool.block_of(k)) for keys in prefix.keys for k in keys) > room:
+            if (fitting := min(most, room // lanes.count)) <= lanes.cached(hashes, most).length:
+                return
+            prefix = lanes.find(hashes, fitting, pool.has)
+        pool.release(lanes.take(prefix).held())
 
     def lacking(self, seq: Sequence, more_tokens: int) -> int:
         """The blocks it needs before `more_tokens` can be fed."""

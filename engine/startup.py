@@ -258,16 +258,16 @@ def _rehearse(runner: Runner, vocab_size: int) -> None:
 
 
 def _record_graphs(runner: Runner, tokens: int, samples: int) -> None:
-    """The largest go first, so that the rest reuse their memory."""
+    """Those with the most logits go first, so that the rest reuse their memory."""
     rank, graphs = runner.rank, runner.rank.graphs
     graphs.buckets = bucket_sizes(min(samples, tokens))
     graphs.prompt_buckets = prompt_bucket_sizes(tokens)
     rank.table.scatter.record(graphs)
+    for size, slot in product(reversed(graphs.buckets), _slots(rank)):
+        runner.launch(StepPlan(rank.idle_decodes(size, slot)))
     for size, slot in product(reversed(graphs.prompt_buckets), _slots(rank)):
         span = Span(rank.table.idle_row, 0, size, size, (0,), is_prompt=True, adapter=slot)
         runner.launch(StepPlan([span]))
-    for size, slot in product(reversed(graphs.buckets), _slots(rank)):
-        runner.launch(StepPlan(rank.idle_decodes(size, slot)))
     for size in reversed(graphs.buckets):
         runner.drafter.rehearse(size)
     torch.cuda.synchronize()

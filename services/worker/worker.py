@@ -359,22 +359,23 @@ class Worker:
         """While a hand-over is awaited on a GPU, all is arranged for its first step to be soon."""
         awaits = self._on_gpu and not pause and any(pull.computes for pull in self.pulls.values())
         may_linger = awaits and time.monotonic() - self._health.updated < _WAITING_SECONDS
-        if may_linger and self._wait(_LINGER_SECONDS, _NAP_SECONDS):
+        if may_linger and self._wait(_LINGER_SECONDS, naps=True):
             return
         self._tick()
         if not self._health.drained:
             self.engine.anticipate()
             seconds = pause or (_WAITING_SECONDS if self._jobs else _IDLE_SECONDS)
-            self._wait(seconds, _NAP_SECONDS if awaits else seconds)
+            self._wait(seconds, naps=awaits or bool(pause))
 
-    def _wait(self, seconds: float, nap: float) -> bool:
-        """Whether there was news."""
+    def _wait(self, seconds: float, naps: bool) -> bool:
+        """Whether there was news. Short waits must nap: `SimpleQueue.get` waits for ever if its
+        timeout is over before it has begun to wait."""
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            try:
-                news = self.inbox.get(timeout=nap)
-            except Empty:
-                continue
-            self._take(news)
-            return True
-        return False
+        while naps and self.inbox.empty() and time.monotonic() < deadline:
+            time.sleep(_NAP_SECONDS)
+        try:
+            news = self.inbox.get(block=not naps, timeout=seconds)
+        except Empty:
+            return False
+        self._take(news)
+        return True

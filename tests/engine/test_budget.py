@@ -40,7 +40,7 @@ def test_steps_are_shortest_for_a_small_batch_with_no_backlog(prompts, decodes, 
 
 
 def test_chunks_shrink_as_attention_grows_and_end_on_whole_tiles():
-    *counts, _ = (70 + step[0] for step in steps([20_000], 70))
+    *counts, _ = (70 + sum(step.values()) for step in steps([20_000, 8000], 70) if 0 in step)
     assert counts == sorted(counts, reverse=True)
     assert (counts[0], counts[-1], {count % 128 for count in counts}) == (1280, 640, {0})
 

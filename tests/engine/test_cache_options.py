@@ -56,6 +56,17 @@ def test_lending_brings_back_only_what_running_requests_can_spare(tiny_model):
     assert (engine.load().preemptions, engine.load().blocks_held) == (0, 0)
 
 
+def test_blocks_that_are_in_use_anyway_do_not_count_against_lending(tiny_model):
+    engine = make_engine(tiny_model, num_blocks=10, host_cache_gb=0.01)
+    lent = random_prompt(129, 0)
+    generate(engine, request(lent, 1))
+    generate(engine, request(random_prompt(150, 1), 1))
+    engine.roster.add(engine.sequence_for(Generate(job=0, **request(lent[:100], 8))))
+    while not engine.advance():
+        pass
+    assert (engine.pool.free, engine.find_kv(lent, "")[1]) == (3, 128)
+
+
 def logprob_error(model, device, **settings):
     prompt = random_prompt(200, 0)
     engine = make_engine(model, device=device, num_blocks=32, max_num_batched_tokens=64, **settings)

@@ -79,6 +79,16 @@ def test_three_adapters_and_the_base_in_one_batch(tiny_model, three, device):
     check(engine, tiny_model, [three[2], None], prompt_logprobs=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_adapters_in_a_step_of_many_prompt_tokens(tiny_model, three, device):
+    """Its tiles are tall, and on a GPU it is replayed from a graph."""
+    roomy = SMALL | {"max_num_batched_tokens": 640, "num_blocks": 100}
+    engine = make_engine(tiny_model, device=device, **roomy)
+    prompts = [random_prompt(length, length) for length in (290, 170, 90)]
+    check(engine, tiny_model, [three[0], None, three[1]], prompts, 4)
+
+
 def test_padded_batches_follow_a_change_of_adapter(tiny_model, three, monkeypatch):
     """As for graphs, where the same rows at the same lengths reuse their upload."""
     monkeypatch.setattr(Graphs, "stage", lambda self, function: function)

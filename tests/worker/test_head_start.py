@@ -80,3 +80,19 @@ def test_what_nobody_fetches_is_let_go(cluster):
     late = asyncio.run(scenario())
     assert late.tokens == greedy_tokens(cluster.model, fields["prompt"], 4)
     assert late.outputs[0].cached_tokens == 0
+
+
+def test_a_cancel_while_the_fetch_is_held_back_leaves_nothing_behind(cluster):
+    async def scenario():
+        async with Client(cluster.decode, cluster.prefill) as own:
+            await own.until(lambda load: True)
+            for seed in range(8):
+                own.submit(request(random_prompt(2000, 20 + seed), 6) | {"head_start": seed})
+                await asyncio.sleep(seed / 2000)
+                own.link.cancel(own.job)
+
+    asyncio.run(scenario())
+    cluster.wait_idle()
+    assert [(row["blocks_held"], row["blocks_quarantined"]) for row in cluster.workers()] == [
+        (0, 0)
+    ] * 2
