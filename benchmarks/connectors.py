@@ -37,7 +37,6 @@ from baton.proto.ranks import Event, Expect, Send, Sent
 
 LAYOUT = GroupLayout("target", layers=32, planes=2, heads=8, head_dim=128, dtype="bfloat16")
 BLOCK_SIZE, SECONDS = 16, 60
-CHUNK_TOKENS = 8192  # a GPU worker's step
 STEP_CYCLES = 50_000_000  # about 30 ms
 WAYS = ["zmq", "zmq-encrypted", "shm", "cuda-ipc", "nixl"]
 SECRET = "of this benchmark, on loopback"
@@ -138,23 +137,20 @@ class Bench:
             )
 
     def hand_over(self, there: Destination, behind_step: bool) -> float:
-        own, starts = self.own, range(0, self.own.tokens, CHUNK_TOKENS)
+        """In one `Send`, as a worker moves a step's KV or lends a prefix."""
+        own = self.own
         self.job += 1
         self.remote("expect", self.job)
         if behind_step:
             torch.cuda._sleep(STEP_CYCLES)
         started = time.perf_counter()
-        for start in starts:
-            end = min(start + CHUNK_TOKENS, own.tokens)
-            blocks = own.blocks[start // BLOCK_SIZE : end // BLOCK_SIZE]
-            own.port.tell(Send(self.job, start, end, blocks, there, (own.port.endpoint,)))
+        own.port.tell(Send(self.job, 0, own.tokens, own.blocks, there, (own.port.endpoint,)))
         if behind_step:
             torch.cuda.current_stream().synchronize()  # the step's stream, not the copy's
             started = time.perf_counter()
-        for _ in starts:
-            sent = own.events.get(timeout=SECONDS)
-            assert isinstance(sent, Sent)
-            assert sent.error is None, sent.error
+        sent = own.events.get(timeout=SECONDS)
+        assert isinstance(sent, Sent)
+        assert sent.error is None, sent.error
         return time.perf_counter() - started
 
     def raw_link(self, connector: str) -> tuple[str, Callable[[], object]]:
