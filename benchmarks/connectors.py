@@ -3,7 +3,7 @@
     python -m benchmarks.connectors [--device cuda] [--tokens N] [--rounds N] [CONNECTOR ...]
 
 A connector moves one prompt's KV, at Llama-3-8B's shape in bfloat16, between shuffled blocks, from
-the first `Send` to the last `Sent`. Its raw link moves as many bytes between two flat buffers.
+its `Send` to its `Sent`. Its raw link moves as many bytes between two flat buffers.
 The two take turns, and each figure is the median of the rounds.
 
 A worker gives its `Send` while the step still runs. So `cuda-ipc` has a second figure, which is
