@@ -119,11 +119,13 @@ class Receiver:
                 case Chunk():
                     if (lease := self._leases.get(sender)) is None:
                         raise ValueError("nothing was granted to its sender")
-                    wanted = self._store(lease, message, [frame.buffer for frame in payload])
+                    try:
+                        wanted = self._store(lease, message, [frame.buffer for frame in payload])
+                    finally:  # a grant that outlived a refused chunk would stay in quarantine
+                        if message.last:
+                            self._end_lease(sender)
                     if payload:
                         self._reply(sender, encode(Stored(wanted)))
-                    if message.last:
-                        self._end_lease(sender)
                     self._forget_if_whole(lease.ask.job)
                 case Done():
                     self._end_lease(sender)

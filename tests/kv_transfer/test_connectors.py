@@ -88,6 +88,17 @@ def test_a_transfer_that_is_not_expected_is_refused(sides):
     hand_over(sender, receiver)
 
 
+def test_a_refused_last_chunk_still_ends_its_grant(sides):
+    """A sender that timed out on one chunk may reconnect, and bring the next."""
+    sender, receiver = sides.start(timeout=1), sides.start()
+    receiver.expect(X, TABLE, range(64))
+    sender.send(X, TABLE, range(32, 64), receiver)
+    receiver.first.wait(Dropped)
+    receiver.tell(Forget(X))
+    assert receiver.first.wait(Released, job=X).unsafe == []
+    assert receiver.first.seen(Arrived, job=X)[-1].end == 0
+
+
 def abandon_a_granted_write(sides):
     """X's first chunk arrives. Its sender freezes with the second granted, and X is cancelled."""
     late, receiver = sides.start(), sides.start()
