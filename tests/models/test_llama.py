@@ -4,9 +4,14 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from baton.kernels.backend import kernels_for
+from baton.models.decoder import Decoder
+from baton.models.layers import Loader
 from baton.models.parallel import Shard
 from baton.models.spec import load_spec
+from baton.models.weights import StoredWeights
 from baton.proto.errors import SetupError
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models.support import edit_json
@@ -124,3 +129,36 @@ def test_ranks_cover_each_query_head_once_and_hold_its_kv_head(heads, kv_heads):
             assert len(part.query) % len(part.kv) == 0
     with pytest.raises(SetupError, match="too many"):
         Shard(0, heads + 1).heads(heads, kv_heads)
+
+
+class CountedWeights(StoredWeights):
+    """Counts how often each number of each matrix is taken from its file."""
+
+    def __init__(self, folder):
+        super().__init__(folder, torch.device("cpu"), torch.float32)
+        self.reads = {}
+
+    def _open(self, name, shape):
+        stored = super()._open(name, shape)
+        reads = self.reads.setdefault(name, torch.zeros(stored.get_shape()))
+
+        class Counted:
+            def __getitem__(self, index):
+                reads[index] += 1
+                return stored[index]
+
+        return Counted()
+
+
+def test_each_rank_reads_only_its_half_of_every_matrix(tiny_model):
+    ranks = [CountedWeights(tiny_model) for _ in range(2)]
+    for rank, weights in enumerate(ranks):
+        load = Loader(weights, kernels_for(weights.device), Shard(rank, 2))
+        Decoder(load, load_spec(tiny_model), context=1)
+    stored = load_file(tiny_model / "model.safetensors")
+    matrices = [name for name, tensor in stored.items() if tensor.ndim == 2]
+    assert len(matrices) == 2 * 7 + 2
+    for name in matrices:
+        first, second = (weights.reads[name] for weights in ranks)
+        assert (first + second == 1).all(), name
+        assert abs(first.sum() - second.sum()) <= stored[name].shape[1], name  # an odd row
