@@ -34,6 +34,7 @@ class Runner:
         self._sample_stage = rank.graphs.stage(self._sample)
 
     def move(self, moves: Moves) -> None:
+        self.rank.cache.progress.clear()
         self.host_cache.move(moves)
 
     @torch.inference_mode()
@@ -46,6 +47,7 @@ class Runner:
     def launch(self, plan: StepPlan) -> PendingStep:
         """If a span is steered, the step stops short of sampling, and `steer` must come next."""
         pending = self._pending = PendingStep(self.rank.device)
+        self.rank.cache.progress.clear()
         if plan.spans:
             self.rank.table.apply(plan)
             if self.rank.adapters:
@@ -126,7 +128,9 @@ class Runner:
     def _states(self, batch: Batch, keep: Tensor | None) -> Tensor:
         tokens, *others = (self._batcher.tokens(batch, lane) for lane in range(self.rank.lanes))
         cache, taps = self.rank.cache["target"], self.drafter.taps
-        final, tapped = self._model(tokens, cache, keep, taps, others, self._received)
+        # A graph cannot report on its way, but the steps that fit one are short.
+        on_stored = None if batch.bucket else self.rank.cache.progress.note_written
+        final, tapped = self._model(tokens, cache, keep, taps, others, self._received, on_stored)
         self.drafter.observe(tokens.slots, final, tapped)
         return final
 

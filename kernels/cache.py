@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.kernels.progress import Progress
 from baton.proto.kv import GroupLayout
 
 MEMORY_FILE_PREFIX = "baton-"
@@ -58,6 +59,7 @@ class Cache:
 
     def __init__(self, groups: Sequence[Group], block_size: int, device: torch.device) -> None:
         self.groups, self.block_size, self.device = tuple(groups), block_size, device
+        self.progress = Progress(self.groups[0].layers, device)
         self.allocate(0)
 
     def __getitem__(self, name: str) -> Tensor:

@@ -3,8 +3,9 @@
 import logging
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import TypeVar
 
 import torch
@@ -13,9 +14,10 @@ from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
 
 from baton.kernels.cache import Group, slots_of
+from baton.kernels.progress import Milestone
 from baton.kv_transfer.connector import Connector, Options, Peer, Piece, UnavailableError, Writer
-from baton.kv_transfer.plan import Share
-from baton.kv_transfer.pool import Pool
+from baton.kv_transfer.plan import Share, split_at
+from baton.kv_transfer.pool import Pool, Slots
 from baton.kv_transfer.staged import PIECES_IN_FLIGHT
 from baton.proto.codec import Decoder, encode
 from baton.proto.frames import send_frames
@@ -42,6 +44,7 @@ _SETTLE_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToSender] = Decoder(ToSender)
 _Reply = TypeVar("_Reply", Offers, Grant, Stored)
+_Parts = list[tuple[Piece, Chunk]]
 
 # By name, the best first. A text says why that connector cannot be used on this rank.
 Choices = Mapping[str, Connector | str]
@@ -53,7 +56,16 @@ class Load:
 
     send: Send
     shares: list[Share]
-    computed: torch.cuda.Event | None
+    milestones: list[Milestone]
+
+    def instalments(self) -> Iterator[tuple[Milestone, list[Share], bool]]:
+        """What can go at each milestone, and whether that is the last of it."""
+        left = self.shares
+        for milestone, following in zip_longest(self.milestones, self.milestones[1:]):
+            if following is None or not following.reached:  # or it goes with that one
+                shares, left = split_at(left, milestone.layer)
+                if shares:
+                    yield milestone, shares, not left
 
 
 class Channel:
@@ -106,7 +118,7 @@ class Channel:
         raise UnavailableError("no connector reaches it" + "".join(reasons))
 
     def carry(self, load: Load) -> float | None:
-        """The seconds from the step's end until all was stored. None if it is not wanted."""
+        """The seconds that it took, less all waiting for the step. None if it is not wanted."""
         assert self._writer is not None
         send, writer = load.send, self._writer
         # Asked while the step still runs, so the answer costs no time.
@@ -115,27 +127,21 @@ class Channel:
             return None
         if max(blocks, default=0) > self._peer.blocks:
             raise ValueError("it granted a block outside its pool")
-        started, parts = time.monotonic(), self._cut(load, blocks, writer.piece_bytes)
-        if send.destination.checksum:
-            if load.computed is not None:
-                load.computed.synchronize()
-            parts = [(piece, self._with_checksum(piece, chunk)) for piece, chunk in parts]
-            started = time.monotonic()
-        if writer.enqueues:  # behind the step, so that the copy starts the moment that ends
-            assert load.computed is not None
-            torch.cuda.current_stream().wait_event(load.computed)
-            for piece, _ in parts:
-                writer.write(piece)
-        if load.computed is not None and not load.computed.query():  # type: ignore[no-untyped-call]
-            load.computed.synchronize()
-            started = time.monotonic()
-        if writer.enqueues:
-            self._pool.finish()
-            for _, chunk in parts:
-                self._send(chunk)
-        elif not self._stream(writer, parts):
-            return None
-        return time.monotonic() - started
+        tokens, seconds = range(send.start, send.end), 0.0
+        source = slots_of(send.blocks, self._pool.cache.block_size, tokens)
+        target = slots_of(blocks, self._peer.block_size, tokens)
+        for written, shares, is_last in load.instalments():
+            parts = self._cut(shares, tokens, source, target, writer.piece_bytes)
+            if is_last:
+                parts[-1] = parts[-1][0], replace(parts[-1][1], last=True)
+            if send.destination.checksum:
+                written.wait()
+                parts = [(piece, self._with_checksum(piece, chunk)) for piece, chunk in parts]
+            if (taken := self._move(writer, parts, written)) is None:
+                self._send(Done())
+                return None
+            seconds += taken
+        return seconds
 
     def close(self) -> None:
         """The receiver takes the end of the connection to mean that nothing more can land."""
@@ -147,33 +153,48 @@ class Channel:
         self._ends.close(0)
         self._socket.close()
 
-    def _cut(self, load: Load, blocks: list[int], size: int) -> list[tuple[Piece, Chunk]]:
-        tokens, parts = range(load.send.start, load.send.end), []
-        source = slots_of(load.send.blocks, self._pool.cache.block_size, tokens)
-        target = slots_of(blocks, self._peer.block_size, tokens)
-        for share in load.shares:
-            region = share.region
+    def _cut(
+        self, shares: list[Share], tokens: range, source: Slots, target: Slots, size: int
+    ) -> _Parts:
+        parts = []
+        for region in (share.region for share in shares):
             group, named = region.group, Part.of(region.layers, region.heads)
             count = max(size // self._pool.packed_bytes(region, 1), 1)
             for at in range(0, len(tokens), count):
                 part = slice(at, at + count)
-                start, end = tokens[part].start, tokens[part].stop
-                last = share is load.shares[-1] and end == tokens.stop
-                chunk = Chunk(group, named, start, end, last)
+                chunk = Chunk(group, named, tokens[part].start, tokens[part].stop, last=False)
                 parts.append((Piece(region, source[part], target[part]), chunk))
         return parts
 
     def _with_checksum(self, piece: Piece, chunk: Chunk) -> Chunk:
         return replace(chunk, checksum=self._pool.checksum(piece.region, piece.source_slots))
 
-    def _stream(self, writer: Writer, parts: list[tuple[Piece, Chunk]]) -> bool:
+    def _move(self, writer: Writer, parts: _Parts, written: Milestone) -> float | None:
+        """The seconds from when they were written until they were stored. None: not wanted."""
+        started = time.monotonic()
+        if writer.enqueues:  # ahead, so that the copy starts the moment that they are written
+            assert written.event is not None
+            torch.cuda.current_stream().wait_event(written.event)
+            for piece, _ in parts:
+                writer.write(piece)
+        if not written.reached:
+            written.wait()
+            started = time.monotonic()
+        if writer.enqueues:
+            self._pool.finish()
+            for _, chunk in parts:
+                self._send(chunk)
+        elif not self._stream(writer, parts):
+            return None
+        return time.monotonic() - started
+
+    def _stream(self, writer: Writer, parts: _Parts) -> bool:
         """Writes one piece after another, for as long as they are wanted."""
         in_flight, wanted = 0, True
         for piece, chunk in parts:
             if in_flight == PIECES_IN_FLIGHT:
                 in_flight, wanted = in_flight - 1, self._await(Stored).wanted
             if not wanted:
-                self._send(Done())
                 break
             payload = writer.write(piece)
             self._send(chunk, payload)

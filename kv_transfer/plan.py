@@ -46,6 +46,20 @@ def plan_shares(senders: Sequence[Endpoint], receivers: Sequence[Endpoint]) -> l
     return shares
 
 
+def split_at(shares: Sequence[Share], layer: int | None) -> tuple[list[Share], list[Share]]:
+    """The first group's layers below `layer`, and the rest. With None, there is no rest."""
+    if layer is None:
+        return list(shares), []
+    below, rest = list[Share](), list[Share]()
+    for share in shares:
+        layers = share.region.layers
+        count = 0 if share.region.group else max(layer - layers.start, 0)
+        for side, part in ((below, layers[:count]), (rest, layers[count:])):
+            if part:
+                side.append(share._replace(region=share.region._replace(layers=part)))
+    return below, rest
+
+
 def _by_stage(held: list[Region], layers: range) -> Iterator[range]:
     """Cuts `layers` wherever those of a sender end."""
     ends = sorted({each.layers.stop for each in held if each.layers.stop in layers[1:]})

@@ -70,14 +70,6 @@ class Pool:
             torch.cuda.set_device(self.cache.device)
             torch.cuda.set_stream(torch.cuda.Stream(priority=-1))  # type: ignore[no-untyped-call]
 
-    def mark(self) -> torch.cuda.Event | None:
-        """Stands for the device work that this thread has enqueued so far."""
-        if not self.on_gpu:
-            return None
-        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        event.record()
-        return event
-
     def host_buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=self.on_gpu)
 

@@ -42,7 +42,8 @@ class Sender:
         """From the thread that launches steps. Exactly one `Sent` follows."""
         shares = plan_shares(send.own_ranks, send.destination.ranks)
         shares = [share for share in shares if share.sender == self._rank]
-        receivers, computed = {share.receiver for share in shares}, self._pool.mark()
+        receivers = {share.receiver for share in shares}
+        milestones = self._pool.cache.progress.milestones()
         size = sum(self._pool.packed_bytes(s.region, send.end - send.start) for s in shares)
         outcomes: list[_Outcome] = []
 
@@ -58,7 +59,8 @@ class Sender:
 
         with self._lock:
             for receiver in receivers:
-                load = Load(send, [each for each in shares if each.receiver == receiver], computed)
+                own = [each for each in shares if each.receiver == receiver]
+                load = Load(send, own, milestones)
                 self._queue_for(send.destination.ranks[receiver]).put((load, done))
         done(0.0)  # this call counts as one of the parts, which covers having nothing to send
 

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -75,6 +75,7 @@ class Decoder:
         taps: Collection[int] = (),
         other_lanes: Sequence[Tokens] = (),
         states: Tensor | None = None,
+        on_stored: Callable[[int], None] | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """The final states of the tokens at `keep` (None: all), and the inputs of layers `taps`.
 
@@ -82,9 +83,10 @@ class Decoder:
         cache: `[tiers, 2, blocks, kv_heads, block_size, head_dim]`. The layers of a tier are in
         one lane each, and so use other blocks: `other_lanes` has the same tokens with those.
         A pipeline's stage starts from the `states` that the one before returned, for all tokens.
+        `on_stored` is told how many tiers have had their KV enqueued.
         """
         x, residual, tapped = self._inputs(tokens) if states is None else states, None, {}
-        places = product(cache, (tokens, *other_lanes))
+        places, lanes = product(cache, (tokens, *other_lanes)), 1 + len(other_lanes)
         for index, ((norm, layer), (planes, tokens)) in enumerate(
             zip(self._layers, places, strict=False)
         ):
@@ -92,6 +94,8 @@ class Decoder:
             if index in taps:
                 tapped[index] = residual
             queries = layer.attention.store(x, tokens, planes)
+            if on_stored and (index + 1) % lanes == 0:
+                on_stored((index + 1) // lanes)
             kept = keep if self._is_last and index == len(self._layers) - 1 else None
             if kept is not None and not len(kept):
                 return x[:0], [tapped[tap] for tap in taps]

@@ -18,6 +18,7 @@ import torch
 
 from baton.kernels.backend import kernels_for
 from baton.kernels.cache import Cache, Group
+from baton.kernels.progress import Milestone
 from baton.kv_transfer.channel import Channel
 from baton.kv_transfer.connector import Options
 from baton.kv_transfer.plan import Region
@@ -51,6 +52,12 @@ class Setup:
     encrypt: bool = False
     require_rdma: bool = False
     prepare: object = None  # called first, in the rank's process
+
+
+class _Moment(threading.Event):
+    """Stands in for a CUDA event."""
+
+    query, synchronize = threading.Event.is_set, threading.Event.wait
 
 
 class _Host(logging.Handler):
@@ -110,6 +117,28 @@ class _Host(logging.Handler):
         torch.cuda._sleep(2 * 10**9)
         for tensor in self._cache.tensors:
             tensor.view(torch.uint8).bitwise_not_()
+
+    def launch_step_by_layers(self):
+        """It changes the first layer soon, and the rest of the pool only at `end_step`."""
+        first, *others = (tensor.view(torch.uint8) for tensor in self._cache.tensors)
+        self._unwritten, self._ended = [first[1:], *others], _Moment()
+        progress = self._cache.progress
+        if not first.is_cuda:
+            first[0].bitwise_not_()
+            progress.milestones = lambda: [Milestone(1, None), Milestone(None, self._ended)]
+            return
+        for tensor in (first[0], *self._unwritten):  # loading a kernel would wait for the sleep
+            tensor.bitwise_not_()
+        torch.cuda._sleep(10**9)
+        first[0].bitwise_not_()
+        progress.note_written(1)
+        torch.cuda._sleep(4 * 10**9)  # a stream cannot be held, so the step ends by itself
+        self.end_step()
+
+    def end_step(self):
+        while self._unwritten:
+            self._unwritten.pop().bitwise_not_()
+        self._ended.set()
 
     def pause_after_next_grant(self):
         """The sender waits there until `go_on`, with its other threads alive."""

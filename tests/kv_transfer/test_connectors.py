@@ -7,7 +7,7 @@ import pytest
 
 from baton.proto.kv import GroupLayout
 from baton.proto.ranks import Arrived, Dropped, Forget, Released
-from tests.kv_transfer.ranks import BLOCKS, changed_blocks, eventually, hand_over
+from tests.kv_transfer.ranks import BLOCKS, changed_blocks, eventually, expected_contents, hand_over
 
 GROUPS = (
     GroupLayout("target", 2, 2, 3, 8, "bfloat16"),
@@ -75,6 +75,40 @@ def test_a_send_waits_for_its_step(sides, setup):
     sender, receiver = sides.start(), sides.start()
     for job in (1, 2):  # the first also connects and loads kernels, which may outlast the step
         hand_over(sender, receiver, job, behind_step=True)
+
+
+def send_the_first_layer(sides):
+    """Of X, while the step that computes the others still runs."""
+    sender, receiver = (sides.start(layout=GROUPS) for _ in range(2))
+    hand_over(sender, receiver)  # connecting and loading kernels may outlast a step
+    before = receiver.contents()
+    receiver.expect(X, TABLE, range(40))
+    sender.first.call("launch_step_by_layers")
+    sender.send(X, TABLE, range(40), receiver)
+    receiver.first.wait(Arrived, job=X, end=0, size=40 * 2 * 3 * 8 * 2)
+    return sender, receiver, before
+
+
+def test_early_layers_leave_while_the_step_runs(sides):
+    sender, receiver, before = send_the_first_layer(sides)
+    assert len(receiver.first.seen(Arrived, job=X)) == 2
+    sender.first.call("end_step")
+    assert sender.errors(X, 40) == []
+    receiver.first.wait(Arrived, job=X, end=40)
+    expected = expected_contents(sender, TABLE, receiver, TABLE, range(40), before)
+    assert changed_blocks(expected, receiver.contents()) == set()
+    assert not receiver.first.seen(Dropped)
+
+
+def test_giving_up_between_layers_frees_the_blocks_when_the_step_ends(sides, one_sided):
+    sender, receiver, _ = send_the_first_layer(sides)
+    receiver.tell(Forget(X))
+    assert receiver.first.wait(Released, job=X).unsafe == ([1, 2, 3] if one_sided else [])
+    sender.first.call("end_step")
+    sender.errors(X, 40)
+    receiver.first.wait(Released, job=X, unsafe=[])
+    assert receiver.first.seen(Arrived, job=X)[-1].end == 0
+    hand_over(sender, receiver, Y)
 
 
 def test_a_transfer_that_is_not_expected_is_refused(sides):

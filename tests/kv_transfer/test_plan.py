@@ -15,7 +15,7 @@ from baton.kernels.backend import torch_kernels
 from baton.kernels.cache import Cache, Group
 from baton.kv_transfer.connector import Piece
 from baton.kv_transfer.nixl_connector import byte_spans
-from baton.kv_transfer.plan import Region, plan_shares
+from baton.kv_transfer.plan import Region, plan_shares, split_at
 from baton.kv_transfer.pool import Pool
 from baton.models.parallel import Shard
 from baton.proto.kv import Endpoint, GroupLayout, Part
@@ -60,6 +60,20 @@ def test_each_wanted_head_of_a_layer_comes_once_from_a_rank_that_holds_it(worker
     assert all(cells(share.region) <= held[share.sender] for share in shares)
     # One region for a pair and a group.
     assert len({(each.sender, each.receiver, each.region.group) for each in shares}) == len(shares)
+
+
+@repeatable
+@given(two_workers(), st.integers(0, 10))
+def test_a_split_parts_the_first_groups_early_layers_from_the_rest(workers, layer):
+    def sent(shares):
+        assert all(share.region.layers for share in shares)
+        return sorted((cell, *share[:2]) for share in shares for cell in cells(share.region))
+
+    shares = plan_shares(*workers)
+    early = [each for each in sent(shares) if each[0] < (0, layer)]
+    below, rest = split_at(shares, layer)
+    assert sent(below) == early
+    assert sent(rest) == sent(shares)[len(early) :]
 
 
 @repeatable

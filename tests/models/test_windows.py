@@ -41,6 +41,16 @@ def test_a_long_answer_holds_only_its_window(saved):
     assert max(held) == 3
 
 
+def test_a_tier_is_reported_written_only_when_all_its_lanes_are(mixed):
+    engine, seen = make_engine(mixed, num_blocks=14, max_model_len=200), {}
+    cache = engine.model.runner.rank.cache
+    cache.progress.note_written = lambda count: seen.update({count: cache["target"].clone()})
+    generate(engine, request(random_prompt(40, 0), 1))
+    assert list(seen) == [1]
+    assert seen[1][0].equal(cache["target"][0])
+    assert not seen[1][1].equal(cache["target"][1])
+
+
 def test_more_answers_fit_than_would_with_all_their_blocks(mixed):
     engine = make_engine(mixed, num_blocks=14, max_model_len=200, host_cache_gb=0.001)
     prompts = [random_prompt(10, seed) for seed in range(2)]
