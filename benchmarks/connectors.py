@@ -3,11 +3,12 @@
     python -m benchmarks.connectors [--device cuda] [--tokens N] [--rounds N] [CONNECTOR ...]
 
 A connector moves one prompt's KV, at Llama-3-8B's shape in bfloat16, between shuffled blocks, from
-its `Send` to its `Sent`. Its raw link moves as many bytes between two flat buffers.
-The two take turns, and each figure is the median of the rounds.
+its `Send` until both sides know that all has arrived. Its raw link moves as many bytes between two
+flat buffers. The two take turns, and each figure is the median of the rounds.
 
-A worker gives its `Send` while the step still runs. So `cuda-ipc` has a second figure, which is
-what a request waits for: from the end of a stand-in step, a kernel that only waits, to `Sent`.
+A worker gives its `Send` while the step still runs, which hides asking for blocks and launching the
+copy. So `cuda-ipc` has a second figure, timed from the end of a stand-in step: a kernel that only
+waits, and marks no progress, so that all of the KV leaves after it.
 """
 
 import argparse
@@ -33,7 +34,7 @@ from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.proto.errors import SetupError
 from baton.proto.kv import Destination, Endpoint, GroupLayout
-from baton.proto.ranks import Event, Expect, Send, Sent
+from baton.proto.ranks import Arrived, Event, Expect, Send, Sent
 
 LAYOUT = GroupLayout("target", layers=32, planes=2, heads=8, head_dim=128, dtype="bfloat16")
 BLOCK_SIZE, SECONDS = 16, 60
@@ -54,7 +55,7 @@ class Side:
         self.kv = cache.tensors[0].view(torch.int32).zero_()
         self.blocks = (np.random.default_rng(seed).permutation(cache.blocks) + 1).tolist()
         self.flat = np.ones(cache.blocks * cache.block_bytes, np.uint8)
-        self.events: SimpleQueue[Event] = SimpleQueue()
+        self.events: SimpleQueue[tuple[float, Event]] = SimpleQueue()
 
     def open_port(self, way: str) -> Endpoint:
         encrypt = way.endswith("-encrypted")
@@ -66,15 +67,24 @@ class Side:
             secret=SECRET,
             encrypt=encrypt,
         )
-        self.port = Port(self.pool, listener, self.options, 0, self.events.put)
+        self.port = Port(self.pool, listener, self.options, 0, self.note)
         self.kv.zero_()
         self.settle()
         return self.port.endpoint
 
+    def note(self, event: Event) -> None:
+        self.events.put((time.perf_counter(), event))  # a host's processes share this clock
+
     def expect(self, job: int) -> None:
         self.port.tell(Expect(job, 0, self.tokens, self.blocks))
-        while getattr(self.events.get(timeout=SECONDS), "job", None) != job:
-            pass
+        self.arrival(job, 0)
+
+    def arrival(self, job: int, end: int) -> float:
+        """When this side had the tokens before `end`."""
+        while True:
+            when, event = self.events.get(timeout=SECONDS)
+            if isinstance(event, Arrived) and (event.job, event.end) == (job, end):
+                return when
 
     def sums(self) -> list[int]:
         """Of each block, in the prompt's order."""
@@ -148,10 +158,11 @@ class Bench:
         if behind_step:
             torch.cuda.current_stream().synchronize()  # the step's stream, not the copy's
             started = time.perf_counter()
-        sent = own.events.get(timeout=SECONDS)
+        ended, sent = own.events.get(timeout=SECONDS)
         assert isinstance(sent, Sent)
         assert sent.error is None, sent.error
-        return time.perf_counter() - started
+        arrived: float = self.remote("arrival", self.job, own.tokens)
+        return max(ended, arrived) - started
 
     def raw_link(self, connector: str) -> tuple[str, Callable[[], object]]:
         own, size = self.own, len(self.own.flat)

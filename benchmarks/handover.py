@@ -3,7 +3,8 @@
     python -m benchmarks.handover URL [URL ...] [--tokens 8192]
 
 Give it a cluster that hands over and a `both` worker, to see what the hand-over costs. They take
-turns, so they may share a card.
+turns, so they may share a card. A request's time depends on which server had the one before, so a
+turn is two requests, and the figures of the first and of the second are kept apart.
 """
 
 import argparse
@@ -11,8 +12,12 @@ import json
 import random
 import statistics
 import time
+from collections import defaultdict
+from itertools import product
 
 import httpx
+
+ORDERS = "as its turn begins", "after itself"
 
 
 def token_times(http: httpx.Client, tokens: int) -> list[float]:
@@ -34,11 +39,14 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     headers = {"Content-Type": "application/json"}
-    clients = [httpx.Client(base_url=url, headers=headers, timeout=300) for url in args.urls]
-    rounds = [[token_times(http, args.tokens) for http in clients] for _ in range(args.repeats + 1)]
-    for url, runs in zip(args.urls, zip(*rounds[1:], strict=True), strict=True):
-        first, second = (1000 * statistics.median(run[at] for run in runs) for at in (0, 1))
-        print(f"{url}: median {first:.1f} ms to the first token, {second:.1f} ms to the second")
+    clients = {url: httpx.Client(base_url=url, headers=headers, timeout=300) for url in args.urls}
+    times: defaultdict[tuple[str, str], list[list[float]]] = defaultdict(list)
+    for _ in range(1 + args.repeats):  # the first round connects
+        for (url, http), order in product(clients.items(), ORDERS):
+            times[order, url].append(token_times(http, args.tokens))
+    for (order, url), runs in sorted(times.items()):
+        first, second = (1000 * statistics.median(run[at] for run in runs[1:]) for at in (0, 1))
+        print(f"{url}, {order}: median {first:.1f} ms to token one, {second:.1f} ms to token two")
 
 
 if __name__ == "__main__":
