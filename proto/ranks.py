@@ -22,7 +22,7 @@ class Forget(Struct, frozen=True, tag=True):
 
 
 class Send(Struct, frozen=True, tag=True):
-    """Push tokens from `blocks` when the steps launched so far have ended."""
+    """Push tokens from `blocks`, each layer once the steps launched so far have written it."""
 
     job: int
     start: int

@@ -38,7 +38,7 @@ class Push:
         return bool(self._unfinished)
 
     def send(self, blocks: Blocks, end: int) -> None:
-        """Sends what is new before token `end`, when the steps launched so far have ended."""
+        """Sends what is new before token `end`, as the steps launched so far write it."""
         worker, pool = self._worker, self._worker.engine.pool
         for lane, start in enumerate(self._sent):
             if end > start:
