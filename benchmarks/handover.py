@@ -1,10 +1,10 @@
 """How soon the first two tokens come after a long, cold prompt.
 
-    python -m benchmarks.handover URL [URL ...] [--tokens 8192]
+    python -m benchmarks.handover URL [URL ...] [--tokens 8192] [--turn 2] [--rest 0]
 
 Give it a cluster that hands over and a `both` worker, to see what the hand-over costs. They take
-turns, so they may share a card. A request's time depends on which server had the one before, so a
-turn is two requests, and the figures of the first and of the second are kept apart.
+turns, so they may share a card. A request's time depends on which server had the one before, so
+each place in a turn has its own figures.
 """
 
 import argparse
@@ -16,8 +16,6 @@ from collections import defaultdict
 from itertools import product
 
 import httpx
-
-ORDERS = "as its turn begins", "after itself"
 
 
 def token_times(http: httpx.Client, tokens: int) -> list[float]:
@@ -37,16 +35,19 @@ def main() -> None:
     parser.add_argument("urls", nargs="+")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--turn", type=int, default=2, help="requests in a row to each server")
+    parser.add_argument("--rest", type=float, default=0, help="seconds before each request")
     args = parser.parse_args()
     headers = {"Content-Type": "application/json"}
     clients = {url: httpx.Client(base_url=url, headers=headers, timeout=300) for url in args.urls}
-    times: defaultdict[tuple[str, str], list[list[float]]] = defaultdict(list)
+    times: defaultdict[tuple[int, str], list[list[float]]] = defaultdict(list)
     for _ in range(1 + args.repeats):  # the first round connects
-        for (url, http), order in product(clients.items(), ORDERS):
-            times[order, url].append(token_times(http, args.tokens))
-    for (order, url), runs in sorted(times.items()):
+        for (url, http), place in product(clients.items(), range(1, 1 + args.turn)):
+            time.sleep(args.rest)
+            times[place, url].append(token_times(http, args.tokens))
+    for (place, url), runs in sorted(times.items()):
         first, second = (1000 * statistics.median(run[at] for run in runs[1:]) for at in (0, 1))
-        print(f"{url}, {order}: median {first:.1f} ms to token one, {second:.1f} ms to token two")
+        print(f"request {place} of a turn, {url}: median {first:.1f} ms, then {second:.1f} ms")
 
 
 if __name__ == "__main__":
