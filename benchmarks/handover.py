@@ -1,6 +1,6 @@
 """How soon the first two tokens come after a long, cold prompt.
 
-    python -m benchmarks.handover URL [URL ...] [--tokens 8192] [--turn 2] [--rest 0]
+    python -m benchmarks.handover URL [URL ...] [--tokens 8192] [--turn 1] [--rest 0]
 
 Give it a cluster that hands over and a `both` worker, to see what the hand-over costs. They take
 turns, so they may share a card. A request's time depends on which server had the one before, so
@@ -12,13 +12,12 @@ import json
 import random
 import statistics
 import time
-from collections import defaultdict
-from itertools import product
 
 import httpx
 
 
-def token_times(http: httpx.Client, tokens: int) -> list[float]:
+def token_times(http: httpx.Client, tokens: int, rest: float) -> list[float]:
+    time.sleep(rest)
     prompt = random.choices(range(100, 250), k=tokens)
     body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
     content = json.dumps(body | {"stream": True, "return_token_ids": True})
@@ -35,19 +34,20 @@ def main() -> None:
     parser.add_argument("urls", nargs="+")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--turn", type=int, default=2, help="requests in a row to each server")
+    parser.add_argument("--turn", type=int, default=1, help="requests in a row to each server")
     parser.add_argument("--rest", type=float, default=0, help="seconds before each request")
     args = parser.parse_args()
     headers = {"Content-Type": "application/json"}
-    clients = {url: httpx.Client(base_url=url, headers=headers, timeout=300) for url in args.urls}
-    times: defaultdict[tuple[int, str], list[list[float]]] = defaultdict(list)
-    for _ in range(1 + args.repeats):  # the first round connects
-        for (url, http), place in product(clients.items(), range(1, 1 + args.turn)):
-            time.sleep(args.rest)
-            times[place, url].append(token_times(http, args.tokens))
-    for (place, url), runs in sorted(times.items()):
-        first, second = (1000 * statistics.median(run[at] for run in runs[1:]) for at in (0, 1))
-        print(f"request {place} of a turn, {url}: median {first:.1f} ms, then {second:.1f} ms")
+    clients = [httpx.Client(base_url=url, headers=headers, timeout=300) for url in args.urls]
+    turns = [(http, place) for http in clients for place in range(1, 1 + args.turn)]
+    rounds = [  # the first connects
+        [token_times(http, args.tokens, args.rest) for http, _ in turns]
+        for _ in range(1 + args.repeats)
+    ]
+    for (http, place), runs in zip(turns, zip(*rounds[1:], strict=True), strict=True):
+        first, second = (1000 * statistics.median(run[at] for run in runs) for at in (0, 1))
+        medians = f"median {first:.1f} ms to the first token, {second:.1f} ms to the second"
+        print(f"{http.base_url}, request {place} of a turn: {medians}")
 
 
 if __name__ == "__main__":
