@@ -78,9 +78,10 @@ class Roster:
     def fork(self, seq: Sequence, next_tokens: dict[int, int], ends: bool = False) -> None:
         """Queues a sequence for each choice, sharing the KV that `seq` has so far."""
         for count, (choice, token) in enumerate(next_tokens.items(), 1):
-            fork = seq.fork(choice, token)
+            is_heir = ends and count == len(next_tokens)
+            fork = seq.fork(choice, token, is_heir)
             fork.stages, seq.stages = seq.stages, {}
-            if ends and count == len(next_tokens):  # quicker than to hold and release each block
+            if is_heir:  # quicker than to hold and release each block
                 fork.blocks, seq.blocks = self.lanes.keep(seq.blocks, seq.computed), Blocks()
             else:
                 fork.blocks = self.lanes.share(seq.blocks, seq.computed)

@@ -124,13 +124,18 @@ class Sequence:
             output.stages, self.stages = self.stages, {}
         return output
 
-    def fork(self, choice: int, token: int) -> "Sequence":
-        """The same tokens and one more. The caller gives it its share of the blocks."""
+    def fork(self, choice: int, token: int, is_heir: bool = False) -> "Sequence":
+        """The same tokens and one more. The caller gives it its share of the blocks.
+
+        An heir takes this one's list instead of a copy, which its first step would wait for.
+        """
+        tokens = self.tokens if is_heir else self.tokens.copy()
+        tokens.append(token)
         return Sequence(
             job=self.job,
             choice=choice,
             params=self.params,
-            tokens=[*self.tokens, token],
+            tokens=tokens,
             prompt_length=self.prompt_length,
             stop_ids=self.stop_ids,
             hash_root=self.hash_root,

@@ -102,9 +102,12 @@ def map_file(file: FileIO) -> Tensor:
 
 def slots_of(blocks: Sequence[int], block_size: int, tokens: range) -> NDArray[np.int32]:
     """Where `tokens` lie. `blocks` starts with the block of the first of them."""
-    offsets = np.arange(len(tokens), dtype=np.int32) + tokens.start % block_size
-    slots = np.array(blocks, np.int32)[offsets // block_size] * block_size + offsets % block_size
-    return slots.astype(np.int32)
+    start = tokens.start % block_size
+    if len(blocks) < (count := -(-(start + len(tokens)) // block_size)):
+        raise ValueError("the blocks do not hold that many tokens")
+    firsts = np.array(blocks[:count], np.int32) * block_size
+    slots = np.add.outer(firsts, np.arange(block_size, dtype=np.int32)).ravel()
+    return slots[start : start + len(tokens)]
 
 
 def staged(array: NDArray[Any], device: torch.device) -> Tensor:

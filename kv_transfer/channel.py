@@ -123,12 +123,12 @@ class Channel:
         send, writer = load.send, self._writer
         # Asked while the step still runs, so the answer costs no time.
         self._send(Ask(send.job, send.start, send.end, self._name, writer.one_sided))
+        tokens, seconds = range(send.start, send.end), 0.0
+        source = slots_of(send.blocks, self._pool.cache.block_size, tokens)
         if (blocks := self._await(Grant).blocks) is None:
             return None
         if max(blocks, default=0) > self._peer.blocks:
             raise ValueError("it granted a block outside its pool")
-        tokens, seconds = range(send.start, send.end), 0.0
-        source = slots_of(send.blocks, self._pool.cache.block_size, tokens)
         target = slots_of(blocks, self._peer.block_size, tokens)
         for written, shares, is_last in load.instalments():
             parts = self._cut(shares, tokens, source, target, writer.piece_bytes)

@@ -111,7 +111,7 @@ class Pool:
     ) -> None:
         """Between two paged tensors that this pool's device can reach. A GPU only enqueues it."""
         if self.on_gpu:
-            ours, theirs = (upload(each, source.device) for each in (source_slots, target_slots))
+            ours, theirs = upload(np.array((source_slots, target_slots)), source.device)
             self.kernels.copy_slots(source, ours, target, theirs)
             return
         # Several times faster than indexing by token, and it leaves torch's threads to the step.
