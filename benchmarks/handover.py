@@ -15,6 +15,8 @@ import time
 
 import httpx
 
+STATUS_SECONDS = 1.5  # by then an idle worker has counted, and the gateway has heard of it
+
 
 def token_times(http: httpx.Client, tokens: int, rest: float) -> list[float]:
     time.sleep(rest)
@@ -29,6 +31,14 @@ def token_times(http: httpx.Client, tokens: int, rest: float) -> list[float]:
     return times
 
 
+def kv_moved(http: httpx.Client) -> tuple[int, set[str]]:
+    """The bytes that its workers have received so far, and the connectors that they last used."""
+    time.sleep(STATUS_SECONDS)
+    workers = http.get("/admin/workers").raise_for_status().json()["workers"]
+    ways = {route["way"] for worker in workers for route in worker["kv_routes"].values()}
+    return sum(worker["kv_bytes_received"] for worker in workers), ways
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("urls", nargs="+")
@@ -40,6 +50,7 @@ def main() -> None:
     headers = {"Content-Type": "application/json"}
     clients = [httpx.Client(base_url=url, headers=headers, timeout=300) for url in args.urls]
     turns = [(http, place) for http in clients for place in range(1, 1 + args.turn)]
+    earlier = [kv_moved(http)[0] for http in clients]
     rounds = [  # the first connects
         [token_times(http, args.tokens, args.rest) for http, _ in turns]
         for _ in range(1 + args.repeats)
@@ -48,6 +59,11 @@ def main() -> None:
         first, second = (1000 * statistics.median(run[at] for run in runs) for at in (0, 1))
         medians = f"median {first:.1f} ms to the first token, {second:.1f} ms to the second"
         print(f"{http.base_url}, request {place} of a turn: {medians}")
+    for http, before in zip(clients, earlier, strict=True):
+        total, ways = kv_moved(http)
+        mean = (total - before) / (len(rounds) * args.turn) / 2**20
+        over = "".join(f", over {way}" for way in sorted(ways))
+        print(f"{http.base_url} handed over {mean:.1f} MiB a request{over}")
 
 
 if __name__ == "__main__":
