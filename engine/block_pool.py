@@ -30,7 +30,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._keys: dict[int, Key] = {}
         self._cached: dict[Key, int] = {}
-        self._changes: dict[bytes, Tier | None] = {}
+        self._changes: list[tuple[Iterable[Key], Tier | None]] = []
         self._host = HostIndex(host_size)
         self._moves: list[tuple[bool, int, int]] = []
 
@@ -126,11 +126,14 @@ class BlockPool:
 
     def take_changes(self) -> dict[bytes, Tier | None]:
         """Where the hashes that have come, moved or gone since the last call are now."""
-        changes, self._changes = self._changes, {}
+        changes: dict[bytes, Tier | None] = {}
+        for keys, tier in self._changes:
+            changes |= dict.fromkeys(chain.from_iterable(k[1:] for k in keys if not k[0]), tier)
+        self._changes = []
         return changes
 
     def _note(self, keys: Iterable[Key], tier: Tier | None) -> None:
-        self._changes |= dict.fromkeys(chain.from_iterable(k[1:] for k in keys if not k[0]), tier)
+        self._changes.append((keys, tier))
 
     def _evict(self, count: int) -> list[int]:
         blocks = list(islice(self._evictable, count))

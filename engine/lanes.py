@@ -141,7 +141,8 @@ class Lanes:
 
     def note_drafted(self, blocks: Blocks, start: int, end: int) -> None:
         """A draft has read those tokens, and all before them. It keeps its KV in the first lane."""
-        self.pool.drafted.update(blocks.lanes[0][start // self._size : end // self._size])
+        if (first := start // self._size) < (last := end // self._size):
+            self.pool.drafted.update(blocks.lanes[0][first:last])
 
     def drafted(self, blocks: Blocks) -> int:
         """How many tokens of these blocks a draft has read."""

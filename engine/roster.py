@@ -96,7 +96,7 @@ class Roster:
             arrived = 0 if seq.scores_prompt else min(arrived, len(seq.tokens) - 1)
         # Only a worker that computes a prompt vouches for the draft's part of what it sends.
         if _computed_elsewhere(seq) and seq.settled == seq.computed:
-            self._settle(seq, arrived)
+            seq.settled = arrived
         seq.computed, seq.settled = arrived, min(seq.settled, arrived)
         seq.end_stage("transfer")
         if next_tokens is not None:  # the forks publish the blocks, once they run
@@ -111,7 +111,10 @@ class Roster:
 
     def publish(self, seq: Sequence, settled: int) -> None:
         """Offers its full blocks for reuse. One that a draft is about to finish waits for that."""
-        self._settle(seq, settled)
+        # Received blocks are noted only here, which is after their first step has been launched.
+        noted = min(seq.settled, seq.blocks.published * self.pool.block_size)
+        seq.settled = max(seq.settled, settled)
+        self.lanes.note_drafted(seq.blocks, noted, seq.settled)
         close = seq.computed - seq.settled <= MAX_DRAFT_TOKENS
         valid_tokens = seq.settled if close else seq.computed
         self.offer(seq, valid_tokens)
@@ -198,11 +201,6 @@ class Roster:
             admitted.append(seq)
         self._reserve(before=math.inf)
         return admitted, copies
-
-    def _settle(self, seq: Sequence, tokens: int) -> None:
-        if tokens > seq.settled:
-            self.lanes.note_drafted(seq.blocks, seq.settled, tokens)
-            seq.settled = tokens
 
     def _reserve(self, before: float) -> None:
         while self.to_receive and (seq := self.to_receive[0]).turn < before:

@@ -105,14 +105,26 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def plan_work(spans: Spans, tiling: Tiling) -> Work:
-    is_short = spans.counts <= MAX_RUN
-    tall_tokens = tiling.tall_height // tiling.group
-    tall, contexts = _tiles(spans, ~is_short, tall_tokens)
-    is_end = np.zeros(len(tall), np.bool_)
-    is_end[np.cumsum(-(-spans.counts[~is_short] // tall_tokens)) - 1] = True
-    tall = tall[np.lexsort((-contexts, ~is_end))]
+    """Most batches have one kind of span only, and planning for none takes as long as for many."""
+    is_tall = spans.counts > MAX_RUN
+    count, no_items = np.count_nonzero(is_tall), np.empty((0, WORK_WIDTH), np.int32)
+    tall = _plan_tall(spans, is_tall, tiling) if count else no_items
+    if count == len(is_tall):
+        return Work(no_items, tall, np.empty((0, MERGE_WIDTH), np.int32))
+    short, merges = _plan_short(spans, ~is_tall, tiling)
+    return Work(short, tall, merges)
 
-    short, contexts = _tiles(spans, is_short, tiling.short_height // tiling.group)
+
+def _plan_tall(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> Ints:
+    tokens = tiling.tall_height // tiling.group
+    tall, contexts = _tiles(spans, chosen, tokens)
+    is_end = np.zeros(len(tall), np.bool_)
+    is_end[np.cumsum(-(-spans.counts[chosen] // tokens)) - 1] = True
+    return tall[np.lexsort((-contexts, ~is_end))]
+
+
+def _plan_short(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> tuple[Ints, Ints]:
+    short, contexts = _tiles(spans, chosen, tiling.short_height // tiling.group)
     order = np.argsort(-contexts)
     short, contexts = short[order], contexts[order]
     # Rounding down keeps the items of split tiles within `split_items`, which sizes their buffer.
@@ -125,7 +137,7 @@ def plan_work(spans: Spans, tiling: Tiling) -> Work:
     tile, index = expand(short[splits > 1, 2])
     first_items = np.cumsum(splits, dtype=np.int32) - splits
     merges = np.stack((short[tile, 1] + index, first_items[tile], splits[tile], index), axis=1)
-    return Work(items, tall, merges)
+    return items, merges
 
 
 def _tiles(spans: Spans, chosen: NDArray[np.bool_], tokens: int) -> tuple[Ints, Ints]:

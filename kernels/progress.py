@@ -19,6 +19,11 @@ class Milestone(NamedTuple):
         if self.event is not None:
             self.event.synchronize()
 
+    def hold_stream(self) -> None:
+        """What this thread enqueues from now on waits for it."""
+        if self.event is not None:
+            self.event.wait()
+
 
 class Progress:
     """Of the last work that the steps' thread has enqueued. Only that thread uses it."""

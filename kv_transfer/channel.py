@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TypeVar
 
-import torch
 import zmq
 from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
@@ -171,13 +170,13 @@ class Channel:
 
     def _move(self, writer: Writer, parts: _Parts, written: Milestone) -> float | None:
         """The seconds from when they were written until they were stored. None: not wanted."""
-        started = time.monotonic()
+        started, is_early = time.monotonic(), not written.reached
         if writer.enqueues:  # ahead, so that the copy starts the moment that they are written
-            assert written.event is not None
-            torch.cuda.current_stream().wait_event(written.event)
+            if is_early:
+                written.hold_stream()
             for piece, _ in parts:
                 writer.write(piece)
-        if not written.reached:
+        if is_early:
             written.wait()
             started = time.monotonic()
         if writer.enqueues:
