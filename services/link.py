@@ -63,6 +63,7 @@ class WorkerLink:
         self._unanswered = 0
         self._phase = next(_serials) // _GROUP_SIZE % _GROUPS / _GROUPS * PING_SECONDS
         self._listeners: dict[int, Listener] = {}
+        self._held: Generate | Lend | Operate | None = None
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         socket = context.socket(zmq.DEALER)
         socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
@@ -88,9 +89,17 @@ class WorkerLink:
     def open_jobs(self) -> int:
         return len(self._listeners)
 
-    def submit(self, request: Generate | Lend | Operate, listener: Listener) -> None:
+    def submit(
+        self, request: Generate | Lend | Operate, listener: Listener, delay: float = 0.0
+    ) -> None:
+        """It leaves after `delay` seconds, or sooner if that keeps the messages in order."""
+        self._send_held()
         self._listeners[request.job] = listener
-        self._send(request)
+        if delay:
+            self._held = request
+            self._loop.call_later(delay, self._send_held)
+        else:
+            self._send(request)
 
     def cancel(self, job: int, choice: int | None = None) -> None:
         """Stop one choice, or the whole job, whose listener then hears nothing more."""
@@ -110,7 +119,13 @@ class WorkerLink:
         self._lose(list(self._listeners), "is no longer in use")
         self._socket.close()
 
+    def _send_held(self) -> None:
+        request, self._held = self._held, None
+        if request and request.job in self._listeners:
+            self._send(request)
+
     def _send(self, message: ToWorker) -> None:
+        self._send_held()
         # A message that does not fit is dropped; the next ping that arrives brings that to light.
         self._socket.send(encode(message))
 

@@ -17,6 +17,9 @@ from baton.services.router.prefixes import Prefix
 # Noting a long prompt as cached takes a while, so it waits until a hand-over is well past.
 AFTER_FIRST_TOKEN_SECONDS = 0.05
 HEAD_START_TOKENS = 1024  # a shorter prompt passes through the decode worker quickly
+# The source needs its interpreter until the prompt's first kernels are enqueued. So the job, whose
+# fetch would take that away, leaves later. No card computes a token in so short a time.
+_LEAD_SECONDS_A_TOKEN, _MOST_LEAD_SECONDS = 0.6e-6, 0.005
 
 
 class Booking:
@@ -59,12 +62,14 @@ class Booking:
         return {self.worker.id, self.source.id} if self.prefilling else {self.worker.id}
 
     def submit(self, request: Generate, listener: Listener) -> None:
+        lead = 0.0
         if self._saves_time:
             self._head_start = new_job_id()
             request = replace(request, head_start=self._head_start)
             early = replace(request, job=self._head_start, source=None)
             self.source.link.submit(early, lambda _: None)
-        self.worker.link.submit(request, listener)
+            lead = min(self.route.computed_tokens * _LEAD_SECONDS_A_TOKEN, _MOST_LEAD_SECONDS)
+        self.worker.link.submit(request, listener, lead)
 
     def sent(self) -> None:
         """This takes time in proportion to the prompt, so it waits until the job has left."""

@@ -22,9 +22,6 @@ _SWEEP_SECONDS = 1.0
 _START_SECONDS, _LEAVE_SECONDS = 60.0, 2.0
 # Received blocks come when their first step needs the interpreter most, and the index can wait.
 _PUBLISH_DELAY_SECONDS = 0.01
-# A source with a head start needs its interpreter until the prompt's first kernels are enqueued.
-# Reading the fetch would take it away, and no card computes a token in so short a time.
-_FETCH_DELAY_SECONDS_A_TOKEN, _MOST_FETCH_DELAY_SECONDS = 0.6e-6, 0.005
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +32,6 @@ class Network:
     def __init__(self, socket: GuardedSocket, info: WorkerInfo, cluster: ClusterSettings) -> None:
         self._socket, self._info, self._cluster = socket, info, cluster
         self._links: dict[str, WorkerLink] = {}
-        self._delayed: dict[int, asyncio.TimerHandle] = {}  # fetches, by job
         self._changes: deque[dict[bytes, Tier | None]] = deque()
         self._loop = uvloop.new_event_loop()
         self._started, self._stopping = threading.Event(), asyncio.Event()
@@ -62,7 +58,7 @@ class Network:
 
     def fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
         """`listener` is called in the network's thread."""
-        self._loop.call_soon_threadsafe(self._time_fetch, address, request, listener)
+        self._loop.call_soon_threadsafe(self._fetch, address, request, listener)
 
     def cancel_fetch(self, address: str, job: int) -> None:
         self._loop.call_soon_threadsafe(self._cancel_fetch, address, job)
@@ -98,17 +94,7 @@ class Network:
     def _record_oldest(self) -> None:
         self._publisher.record(self._changes.popleft())
 
-    def _time_fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
-        if isinstance(request, Generate) and request.head_start is not None:
-            delay = len(request.prompt) * _FETCH_DELAY_SECONDS_A_TOKEN
-            delay = min(delay, _MOST_FETCH_DELAY_SECONDS)
-            timer = self._loop.call_later(delay, self._fetch, address, request, listener)
-            self._delayed[request.job] = timer
-        else:
-            self._fetch(address, request, listener)
-
     def _fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
-        self._delayed.pop(request.job, None)
         try:
             if address not in self._links:
                 self._links[address] = WorkerLink(
@@ -120,9 +106,7 @@ class Network:
             self._links[address].submit(request, listener)
 
     def _cancel_fetch(self, address: str, job: int) -> None:
-        if timer := self._delayed.pop(job, None):
-            timer.cancel()
-        elif link := self._links.get(address):
+        if link := self._links.get(address):
             link.cancel(job)
 
     async def _sweep(self) -> None:

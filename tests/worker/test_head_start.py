@@ -82,7 +82,7 @@ def test_what_nobody_fetches_is_let_go(cluster):
     assert late.outputs[0].cached_tokens == 0
 
 
-def test_a_cancel_while_the_fetch_is_held_back_leaves_nothing_behind(cluster):
+def test_a_cancel_on_the_heels_of_its_job_leaves_nothing_behind(cluster):
     async def scenario():
         async with Client(cluster.decode, cluster.prefill) as own:
             await own.until(lambda load: True)
