@@ -72,7 +72,7 @@ class Booking:
         self.worker.link.submit(request, listener, lead)
 
     def sent(self) -> None:
-        """This takes time in proportion to the prompt, so it waits until the job has left."""
+        """This takes time in proportion to the prompt, so it comes after `submit`."""
         self._coming = self._prefix.hash(self.worker.info.fingerprint)
         self.source.coming.add(self._coming)
 

@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from baton.services.directory import Directory
+from baton.services.link import WorkerLink
 from tests.router.stage import read_all
 from tests.router.support import chain, eventually
 
@@ -77,3 +78,18 @@ async def test_only_an_idle_source_gets_a_head_start_and_only_until_the_first_to
     await decode.emit(first, 0, [1])
     await eventually(lambda: [cancel.job for cancel in prefill.cancels], [early.job])
     assert prefill.requests == [early]
+
+
+async def test_only_a_job_with_a_head_start_is_held_back(stage, monkeypatch):
+    await stage.add("p", "prefill")
+    await stage.add("d", "decode")
+    held, submit = [], WorkerLink.submit
+
+    def watched(link, request, listener, delay=0.0):
+        held.append((request.hands_over, 0 < delay <= 0.005))
+        submit(link, request, listener, delay)
+
+    monkeypatch.setattr(WorkerLink, "submit", watched)
+    for number in (1, 2):
+        await stage.generate([number] * 9000)
+    assert held == [(True, False), (False, True), (False, False)]
