@@ -63,7 +63,7 @@ class WorkerLink:
         self._unanswered = 0
         self._phase = next(_serials) // _GROUP_SIZE % _GROUPS / _GROUPS * PING_SECONDS
         self._listeners: dict[int, Listener] = {}
-        self._held: Generate | Lend | Operate | None = None
+        self._held: tuple[Generate | Lend | Operate, asyncio.TimerHandle] | None = None
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         socket = context.socket(zmq.DEALER)
         socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
@@ -96,8 +96,7 @@ class WorkerLink:
         self._send_held()
         self._listeners[request.job] = listener
         if delay:
-            self._held = request
-            self._loop.call_later(delay, self._send_held)
+            self._held = request, self._loop.call_later(delay, self._send_held)
         else:
             self._send(request)
 
@@ -120,9 +119,11 @@ class WorkerLink:
         self._socket.close()
 
     def _send_held(self) -> None:
-        request, self._held = self._held, None
-        if request and request.job in self._listeners:
-            self._send(request)
+        if self._held:
+            (request, timer), self._held = self._held, None
+            timer.cancel()  # or it would cut short the delay of the next
+            if request.job in self._listeners:
+                self._send(request)
 
     def _send(self, message: ToWorker) -> None:
         self._send_held()

@@ -61,3 +61,13 @@ async def test_it_ends_once_when_the_link_closes(link):
     link.close()
     await asyncio.sleep(0.05)
     assert ([ended.error for ended in heard], errors) == (["lost"], [])
+
+
+async def test_the_delay_of_an_earlier_job_does_not_release_it(worker, link, monkeypatch):
+    monkeypatch.setattr(link, "_ping", lambda: None)  # which would take it along
+    await asyncio.sleep(2 * PING_SECONDS)
+    link.submit(job(1), lambda _: None, delay=0.01)
+    link.submit(job(2), lambda _: None, delay=60)
+    assert (await worker.next_request()).job == 1
+    await asyncio.sleep(0.1)
+    assert job(2) not in worker.requests
