@@ -58,7 +58,8 @@ def main() -> None:
     for (http, place), runs in zip(turns, zip(*rounds[1:], strict=True), strict=True):
         first, second = (1000 * statistics.median(run[at] for run in runs) for at in (0, 1))
         medians = f"median {first:.1f} ms to the first token, {second:.1f} ms to the second"
-        print(f"{http.base_url}, request {place} of a turn: {medians}")
+        spread = 1000 * statistics.pstdev(run[1] for run in runs)
+        print(f"{http.base_url}, request {place} of a turn: {medians} (deviation {spread:.1f} ms)")
     for http, before in zip(clients, earlier, strict=True):
         total, ways = kv_moved(http)
         mean = (total - before) / (len(rounds) * args.turn) / 2**20
