@@ -24,6 +24,7 @@ class BlockPool:
         self, size: int, block_size: int, caching: bool = True, host_size: int = 0
     ) -> None:
         self.size, self.block_size, self._caching = size, block_size, caching
+        self.epoch = 0  # the number of resets; KV from an earlier epoch is never offered again
         self.drafted: set[int] = set()  # full blocks whose part for a draft is filled too
         self._holders = [0] * (size + 1)
         self._empty = list(range(size, 0, -1))
@@ -110,14 +111,14 @@ class BlockPool:
             self._note(new.values(), "device")
             self._host.discard(new.values())
 
-    def forget_unheld(self) -> None:
-        """Empties the prefix cache, but for the blocks that are in use."""
-        keys = [self._keys.pop(block) for block in self._evictable]
-        for key in keys:
-            del self._cached[key]
+    def reset(self) -> None:
+        """Empties the prefix cache. Blocks in use stay with their holders, but lose their keys."""
         self._empty += self._evictable
         self._evictable.clear()
-        self._note(keys + self._host.clear(), None)
+        self._note([*self._cached, *self._host.clear()], None)
+        self._keys.clear()
+        self._cached.clear()
+        self.epoch += 1
 
     def take_moves(self) -> Moves | None:
         """What must be copied before the blocks allocated since the last call are used."""

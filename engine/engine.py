@@ -102,6 +102,7 @@ class Engine:
             hash_root=chain_root(self.model.fingerprint, params.scope),
             steered=needs_guide(params) or needs_processing(params),
             turn=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
+            request_id=params.request_id or (request.job + 1 if request.choices[1:] else 0),
             hands_over=request.hands_over,
         )
         if seq.limit > context:
@@ -122,6 +123,8 @@ class Engine:
         for seq in self.roster:  # these have the tokens of a last, partial block too
             count = min(seq.computed, len(tokens))
             if self.roster.lanes.has_passed(seq.blocks, count) or count <= best[1]:
+                continue
+            if seq.blocks.epoch != self.pool.epoch:
                 continue
             if seq.hash_root == root and seq.tokens[:count] == tokens[:count]:
                 best = seq.blocks, count

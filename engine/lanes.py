@@ -25,6 +25,7 @@ class Blocks:
 
     lanes: list[list[int]] = field(default_factory=list)
     length: int = 0
+    epoch: int = 0  # the pool's, when the first of them was taken
     published: int = 0  # blocks before this have been offered for reuse
     mapped: int = 0  # blocks before this are in the device's table
     slid: int = 0  # the number of tokens at which the windows stand
@@ -134,6 +135,8 @@ class Lanes:
         blocks.whole_from = {lane: self.pool.blocks_for(at) for lane, at in starts if at > known}
 
     def publish(self, blocks: Blocks, hashes: Sequence[bytes], end: int) -> None:
+        if blocks.epoch != self.pool.epoch:  # later blocks were computed from the earlier ones
+            return
         for index, (lane, tag) in enumerate(zip(blocks.lanes, self._tags, strict=True)):
             first = max(blocks.published, blocks.whole_from.get(index, 0))
             self.pool.publish(lane[first:end], self.pool.keys(hashes, first, end, tag))
@@ -166,4 +169,5 @@ class Lanes:
         for keys in prefix.keys:
             end += len(keys)
             lanes.append([0] * (prefix.length - len(keys)) + found[end - len(keys) : end])
-        return Blocks(lanes, prefix.length, prefix.length, slid=prefix.length * self._size)
+        length = prefix.length
+        return Blocks(lanes, length, self.pool.epoch, length, slid=length * self._size)

@@ -20,6 +20,7 @@ from operator import attrgetter
 from baton.engine.adapter_slots import AdapterSlots
 from baton.engine.block_pool import BlockPool
 from baton.engine.config import MAX_DRAFT_TOKENS
+from baton.engine.fair_share import FairShare
 from baton.engine.lanes import Blocks, Lanes, Prefix
 from baton.engine.sequence import Sequence
 
@@ -45,6 +46,7 @@ class Roster:
         self.preemptions = self.device_hit_tokens = self.host_hit_tokens = 0
         self.changed = False  # set whenever a sequence comes or goes
         self._free_rows = list(reversed(range(rows)))
+        self._fair_share, self._has_arrivals = FairShare(rows), False
         self._stuck: Sequence | None = None  # the first that last found no row or no blocks
 
     def __iter__(self) -> Iterator[Sequence]:
@@ -60,7 +62,7 @@ class Roster:
 
     def add(self, seq: Sequence) -> None:
         insort(self._queue_of(seq), seq, key=_turn)
-        self.changed = True
+        self.changed = self._has_arrivals = True
 
     def finish(self, seq: Sequence) -> None:
         """Ends a sequence in any state. Call it again after each of its steps still in flight."""
@@ -152,6 +154,12 @@ class Roster:
         outranked = self._outranked_by(self._stuck) if self._stuck and not self._stuck.done else []
         return max(outranked, key=_turn, default=None)
 
+    def give_way(self, seq: Sequence) -> None:
+        """Preempts the sequence that `in_the_way` named, and queues it behind the stuck one."""
+        assert self._stuck is not None
+        seq.turn = max(seq.turn, math.nextafter(self._stuck.turn, math.inf))
+        self.preempt(seq)
+
     def preempt(self, seq: Sequence) -> None:
         """It will be computed again from its tokens. It has no step in flight."""
         if seq in self.running:
@@ -169,6 +177,8 @@ class Roster:
         admitted: list[Sequence] = []
         copies: list[tuple[int, int]] = []
         self._stuck = None
+        if self._has_arrivals:
+            self._defer_surplus()
         if self.waiting:
             self._reserve(before=self.waiting[0].turn)
         for seq in self.slots.startable(self.waiting, self.running):
@@ -202,6 +212,14 @@ class Roster:
         self._reserve(before=math.inf)
         return admitted, copies
 
+    def _defer_surplus(self) -> None:
+        self._has_arrivals = False
+        if any(seq.request_id for seq in chain(self.to_receive, self.waiting)):
+            queued = sorted(chain(self.to_receive, self.waiting), key=_turn)
+            if self._fair_share.defer_surplus(queued, chain(self.receiving, self.running)):
+                self.to_receive = deque(sorted(self.to_receive, key=_turn))
+                self.waiting = deque(sorted(self.waiting, key=_turn))
+
     def _reserve(self, before: float) -> None:
         while self.to_receive and (seq := self.to_receive[0]).turn < before:
             # Its first token goes out at once, so there must be a row for it to go on in.
@@ -220,7 +238,10 @@ class Roster:
 
     def _outranked_by(self, seq: Sequence) -> list[Sequence]:
         priority = seq.params.priority
-        return [s for s in self.running if s.params.priority > priority and s.turn > seq.turn]
+        less_urgent = [
+            s for s in self.running if s.params.priority > priority and s.turn > seq.turn
+        ]
+        return less_urgent or self._fair_share.surplus_for(seq, self.running)
 
     def _queue_of(self, seq: Sequence) -> deque[Sequence]:
         return self.to_receive if _computed_elsewhere(seq) else self.waiting

@@ -165,7 +165,7 @@ class Scheduler:
     def _make_way(self) -> bool:
         """Preempts for a more urgent sequence that cannot start. False: commit a step first."""
         if (victim := self.roster.in_the_way()) and not self._in_flight:
-            self.roster.preempt(victim)
+            self.roster.give_way(victim)
         return not (victim and self._in_flight)
 
     def _grow(self) -> bool:

@@ -43,6 +43,7 @@ class Sequence:
     adapter: HeldAdapter | None = None
     # Sequences start in the order of their turns: the time of arrival, shifted by the priority.
     turn: float = 0
+    request_id: int = 0  # equal for the sequences of one request; 0 if it has only this one
 
     blocks: Blocks = field(default_factory=Blocks)
     hashes: list[bytes] = field(default_factory=list)
@@ -143,6 +144,7 @@ class Sequence:
             guide=self.guide and self.guide.copy(),
             adapter=self.adapter,
             turn=self.turn,
+            request_id=self.request_id,
             shared_notes=self.shared_notes,
             hashes=self.hashes.copy(),
             computed=self.computed,

@@ -235,11 +235,14 @@ class Run:
 
     def _generate(self, prompt: Prompt) -> Tokens:
         backend, n = self.pipeline.backend, self.request.sampling.n
-        if beams := self.request.beams:
+        params, beams = prompt.params, self.request.beams
+        if beams or n > 1 or len(self.prompts) > 1:
+            params = msgspec.structs.replace(params, request_id=int(self.id[:15], 16))
+        if beams:
             return BeamSearch(
-                backend, prompt.tokens, prompt.params, n, beams, self._stop_ids, self._admission
+                backend, prompt.tokens, params, n, beams, self._stop_ids, self._admission
             )
-        return backend.generate(prompt.tokens, prompt.params, n, self._admission)
+        return backend.generate(prompt.tokens, params, n, self._admission)
 
     def _choice(self, prompt: Prompt, index: int) -> Choice:
         tokenizer, sampling = self.pipeline.tokenizer, self.request.sampling

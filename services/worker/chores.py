@@ -21,7 +21,7 @@ def operate(
     path = ""
     try:
         if request.chore == "reset-prefix-cache":
-            engine.pool.forget_unheld()
+            engine.pool.reset()
         elif request.chore in ("start-profile", "stop-profile"):
             path = profiler.start() if request.chore == "start-profile" else profiler.stop()
         elif engine.adapters is None:

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.proto.control import Generate
+from baton.proto.control import Generate, Operate
+from baton.services.worker.chores import operate
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.oracle import greedy_tokens, reference_logits
@@ -101,3 +102,24 @@ def test_fp8_uses_the_checkpoints_scales(tmp_path, names):
         weights |= {f"model.layers.{layer}.self_attn.{n}": torch.tensor(13.7) for n in names}
     save_file(weights, file, {"format": "pt"})
     assert logprob_error(tmp_path, "cpu", kv_cache_dtype="fp8")[0] < 0.1
+
+
+@pytest.mark.parametrize("choices", [1, 3])
+def test_after_a_reset_no_block_of_a_running_request_is_a_hit(tiny_model, choices):
+    engine = make_engine(tiny_model, num_blocks=16, host_cache_gb=0.01)
+    prompt, tokens, listed = random_prompt(50, 0), [], {}
+    engine.roster.add(engine.sequence_for(Generate(job=0, **request(prompt, 40, n=choices))))
+    while (outputs := engine.advance()) is not None:
+        if outputs and not tokens:
+            assert engine.find_kv(prompt, "")[1] == 50
+            operate(Operate(1, "reset-prefix-cache"), engine, None, lambda ended: None)
+        tokens += [token for each in outputs if each.choice == 0 for token in each.tokens]
+        listed |= engine.pool.take_changes()
+        if tokens:
+            assert engine.find_kv(prompt + tokens, "")[1] == 0  # what another worker would get
+            assert not any(listed.values())
+    assert tokens == greedy_tokens(tiny_model, prompt, 40)
+
+    generate(engine, request(random_prompt(250, 1), 1))  # evicts all that is cached to the host
+    again = [generate(engine, request(prompt + tokens, 1))[0] for _ in range(2)]
+    assert [answer.outputs[0].cached_tokens for answer in again] == [0, 80]

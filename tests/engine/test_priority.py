@@ -13,7 +13,12 @@ def finishing_order(engine, first, *later):
     order, tokens = [], []
     engine.roster.add(engine.sequence_for(Generate(job=0, **first)))
     while (outputs := engine.advance()) is not None:
-        tokens += [token for output in outputs if output.job == 0 for token in output.tokens]
+        tokens += [
+            token
+            for output in outputs
+            if output.job == output.choice == 0
+            for token in output.tokens
+        ]
         order += [output.job for output in outputs if output.finish]
         if len(tokens) >= 5 and later:
             for job, fields in enumerate(later, 1):
@@ -81,3 +86,11 @@ def test_an_urgent_hand_over_preempts_as_many_as_it_needs_once(tiny_model):
         engine.advance()
     assert source.begun
     assert engine.load().preemptions == 2
+
+
+@pytest.mark.parametrize("choices", [8, 128])
+def test_many_choices_do_not_hold_up_a_short_request(tiny_model, choices):
+    engine = make_engine(tiny_model, max_num_seqs=8)
+    engine.folder = tiny_model
+    many, short = request(random_prompt(20, 0), 16, n=choices), request(random_prompt(9, 1), 2)
+    assert finishing_order(engine, many, short) == [1] + [0] * choices

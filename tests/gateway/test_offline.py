@@ -57,6 +57,25 @@ def test_a_batch_keeps_its_order(llm, theirs):
     assert results[0].usage["prompt_tokens"] == 20
 
 
+def test_a_list_of_prompts_does_not_hold_up_a_short_request(llm):
+    async def answer(prompt, max_tokens, order):
+        fields = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
+        run, _ = await llm._local.prepare("/v1/completions", fields)
+        async for deltas in run.deltas():
+            order += [max_tokens for delta in deltas if delta.finish]
+            begun.set()
+
+    async def both(order):
+        many = asyncio.create_task(answer([PROMPT] * 70, 20, order))
+        await begun.wait()
+        await answer(PROMPT[:5], 2, order)
+        await many
+        return order
+
+    begun = asyncio.Event()
+    assert llm._call(both([])) == [2] + [20] * 70
+
+
 def test_a_chat_with_a_grammar_and_a_stop_inside_a_running_loop(llm):
     async def ask():
         return llm.chat(HELLO, guided_regex="ab[0-9]{300}", stop="b", n=2, logit_bias={5: 1})
