@@ -3,16 +3,14 @@
 import hashlib
 import json
 import math
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from huggingface_hub import errors, hf_hub_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from baton.models.hub import explain_failure
+from baton.models.hub import Snapshot, local_folder
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 
@@ -95,45 +93,32 @@ def read_adapter(adapter: Adapter) -> tuple[AdapterConfig, bytes]:
 
 
 def _read(source: str, revision: str | None) -> tuple[Adapter, AdapterConfig, bytes]:
-    commit = None
-    if os.path.isdir(path := os.path.expanduser(source)):
-        source = os.path.realpath(path)
-    elif source.startswith(("/", ".", "~")):
-        raise SetupError(f"there is no folder {source}")
+    snapshot = None
+    if folder := local_folder(source):
+        source = str(folder)
+    else:
+        snapshot = Snapshot(source, revision, [_CONFIG])
+        folder = snapshot.folder
     try:
-        file = _find(source, revision, _CONFIG)
-        if not os.path.isabs(source):
-            commit = file.parent.name  # a snapshot's folder is named after its commit
-        text = file.read_bytes()
+        text = _first_file(folder, _CONFIG)
         config = _parse(source, text)
-        weights = _find(source, commit, *_WEIGHTS).read_bytes()
+        if snapshot:
+            with disable_progress_bars():
+                snapshot.fetch_first(_WEIGHTS)
+        weights = _first_file(folder, *_WEIGHTS)
     except OSError as error:
         raise SetupError(f"cannot read the adapter {source}: {error}") from error
     digest = hashlib.sha256(hashlib.sha256(text).digest())
     digest.update(weights)
+    commit = snapshot.commit if snapshot else None
     return Adapter(source, commit, digest.hexdigest()[:32]), config, weights
 
 
-def _find(source: str, revision: str | None, *names: str) -> Path:
-    """The first of the files that the adapter has."""
-    unreached = None
+def _first_file(folder: Path, *names: str) -> bytes:
     for name in names:
-        if os.path.isabs(source):
-            if (file := Path(source, name)).is_file():
-                return file
-            continue
-        try:
-            with disable_progress_bars():
-                return Path(hf_hub_download(source, name, revision=revision))
-        except errors.RemoteEntryNotFoundError:
-            continue
-        except errors.LocalEntryNotFoundError as error:  # the next may be in the cache
-            unreached = error
-        except (OSError, errors.HFValidationError) as error:
-            raise SetupError(explain_failure(error, source, revision)) from error
-    if unreached:
-        raise SetupError(explain_failure(unreached, source, revision)) from unreached
-    raise SetupError(f"{source} is not a PEFT adapter: it has no {names[0]}")
+        if (folder / name).is_file():
+            return (folder / name).read_bytes()
+    raise SetupError(f"{folder} is not a PEFT adapter: it has no {names[0]}")
 
 
 def _parse(source: str, text: bytes) -> AdapterConfig:

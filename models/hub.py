@@ -1,12 +1,24 @@
-"""Turns MODEL, a hub id or a folder, into files on this host."""
+"""Turns MODEL, a hub id or a folder, into files on this host.
+
+Every file is asked for by name, because many mirrors of the hub cannot list a repository.
+"""
 
 import hashlib
 import json
 import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.proto.errors import SetupError
@@ -18,21 +30,28 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
-# Named one by one: repositories also hold ONNX exports and second copies of their weights.
-_SMALL_FILES = [
+# A model has the first of these, and a tokenizer on its own has one of the others.
+_MAIN_FILES = (
     "config.json",
-    "generation_config.json",
+    "tokenizer_config.json",
     "tokenizer.json",
     "tokenizer.model",
-    "tokenizer_config.json",
+    "tekken.json",
+)
+_SMALL_FILES = (
+    *_MAIN_FILES,
+    "generation_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/*.jinja",
-]
+    "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
 
 
 @dataclass(frozen=True)
@@ -50,23 +69,158 @@ class Checkpoint:
             raise SetupError(f"cannot read config.json of {self.name}: {error.strerror}") from error
 
 
+class Snapshot:
+    """One commit of a hub repository, in the local cache. `folder` holds what was fetched.
+
+    The first of `main_files` that the repository has resolves `revision`. All other files come
+    from that commit, so a branch that moves during the download cannot mix two revisions.
+    """
+
+    def __init__(self, repo: str, revision: str | None, main_files: Sequence[str]) -> None:
+        self._repo, self._revision = repo, revision
+        # Set if the hub failed for a repository that is cached. Only the cache is used then.
+        self._outage: Exception | None = None
+        try:
+            with disable_progress_bars():
+                self.folder = self._resolve(main_files).parent
+        except (OSError, errors.HFValidationError) as error:
+            raise self._failure(error) from error
+        self.commit = self.folder.name
+
+    def fetch(self, name: str) -> Path | None:
+        """The file `name`, or None if the repository (in an outage, the cache) lacks it."""
+        try:
+            cached = try_to_load_from_cache(self._repo, name, revision=self.commit)
+            if cached is None and not self._outage:
+                cached = hf_hub_download(self._repo, name, revision=self.commit)
+        except (OSError, ValueError) as error:
+            if _is_absent(error):
+                return None
+            # To go on without a chat template or a pooling config would give wrong answers.
+            raise self._failure(error) from error
+        return Path(cached) if isinstance(cached, str) else None
+
+    def fetch_optional(self, names: Iterable[str]) -> None:
+        """Fetches those of the small files `names` that exist, several at a time."""
+        with disable_progress_bars(), ThreadPoolExecutor(8) as pool:
+            list(pool.map(self.fetch, names))
+
+    def fetch_first(self, names: Sequence[str]) -> Path:
+        """The first of `names` that is cached, or else the first that the repository has."""
+        cached = [name for name in names if (self.folder / name).exists()]
+        if file := next(filter(None, map(self.fetch, cached or names)), None):
+            return file
+        if self._outage:
+            raise self._failure(self._outage)
+        raise SetupError(f"{self._repo} lacks weights: it needs {' or '.join(names)}")
+
+    def _resolve(self, main_files: Sequence[str]) -> Path:
+        repo, revision = self._repo, self._revision
+        for name in main_files:
+            if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
+                # A download hides an outage behind the cache, and then retries each absent file.
+                try:
+                    url = hf_hub_url(repo, name, revision=revision)
+                    get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+                except Exception as error:  # the HTTP client's own errors have no common base
+                    self._outage = error
+                    return Path(cached)
+                break
+        for name in main_files:
+            try:
+                return Path(hf_hub_download(repo, name, revision=revision))
+            except OSError as error:
+                if not _is_absent(error):
+                    raise
+        raise SetupError(
+            f"{self._wanted} is not a folder, and {constants.ENDPOINT} has no {main_files[0]} "
+            "for it: check the spelling, or set HF_TOKEN if it is private"
+        )
+
+    @property
+    def _wanted(self) -> str:
+        return f"{self._repo} at revision {self._revision}" if self._revision else self._repo
+
+    def _failure(self, error: Exception) -> SetupError:
+        repo = self._repo
+        match error:
+            case errors.HFValidationError():
+                cause = f"{repo!r} is neither a folder nor a hub id of the form owner/name"
+            case errors.GatedRepoError():
+                cause = (
+                    f"{repo} is gated: ask for access at {constants.ENDPOINT}/{repo}, "
+                    "then set HF_TOKEN to a token of that account"
+                )
+            case errors.RepositoryNotFoundError():
+                cause = (
+                    f"{repo} is not a folder, and the hub has no such model: "
+                    "check the spelling, or set HF_TOKEN if it is private"
+                )
+            case errors.RevisionNotFoundError():
+                cause = f"{repo} has no revision {self._revision!r}"
+            case _ if error is self._outage or isinstance(error, errors.LocalEntryNotFoundError):
+                cause = (
+                    f"{self._wanted} is not a folder and is not complete in "
+                    f"{constants.HF_HUB_CACHE}, and "
+                )
+                if constants.HF_HUB_OFFLINE:
+                    cause += "HF_HUB_OFFLINE forbids downloading it"
+                else:
+                    cause += f"the hub did not provide it: {error.__cause__ or error}"
+            case _:
+                cause = f"cannot download {repo}: {error}"
+        return SetupError(cause)
+
+
+def _is_absent(error: Exception) -> bool:
+    """True if the hub answered that it has no such file. Mirrors send a bare 404, or a 403."""
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if type(cause) is errors.HfHubHTTPError:  # its subclasses name other causes
+        return cause.response.status_code in (403, 404)
+    return isinstance(cause, errors.RemoteEntryNotFoundError)
+
+
+def local_folder(source: str) -> Path | None:
+    """The folder that `source` names, or None if it may be a hub id."""
+    if os.path.isdir(path := os.path.expanduser(source)):
+        return Path(path).resolve()
+    if source.startswith(("/", ".", "~")):
+        raise SetupError(f"there is no folder {source}")
+    return None
+
+
 def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) -> Checkpoint:
     """Find `model`, downloading what the cache lacks: config and tokenizer, and maybe weights."""
-    if os.path.isdir(path := os.path.expanduser(model)):
-        return Checkpoint(model, Path(path).resolve(), None)
-    if model.startswith(("/", ".", "~")):
-        raise SetupError(f"there is no folder {model}")
+    if folder := local_folder(model):
+        return Checkpoint(model, folder, None)
+    snapshot = Snapshot(model, revision, _MAIN_FILES)
+    snapshot.fetch_optional(_SMALL_FILES)
+    modules = [(kind, path) for kind, path in list_modules(snapshot.folder) if path]
+    snapshot.fetch_optional(f"{path}/config.json" for _, path in modules)
+    if weights:
+        for prefix in ("", *(f"{path}/" for kind, path in modules if kind == "Dense")):
+            file = snapshot.fetch_first([prefix + name for name in WEIGHT_FILES])
+            for shard in shard_names(file):
+                snapshot.fetch_first([prefix + shard])
+    return Checkpoint(model, snapshot.folder, snapshot.commit)
+
+
+def list_modules(folder: Path) -> list[tuple[str, str]]:
+    """The class and the subfolder of each sentence-transformers module in `modules.json`."""
+    if not (file := folder / "modules.json").exists():
+        return []
+    modules = []
     try:
-        with disable_progress_bars():
-            names = [*_SMALL_FILES, WEIGHT_FILES[0]] if weights else _SMALL_FILES
-            folder = Path(snapshot_download(model, revision=revision, allow_patterns=names))
-        # A snapshot's folder is named after its commit. Going on from that, a branch that moves
-        # during the download cannot mix two revisions.
-        if weights:
-            _download_weights(model, folder)
-    except (OSError, errors.HFValidationError) as error:
-        raise SetupError(explain_failure(error, model, revision)) from error
-    return Checkpoint(model, folder, folder.name)
+        for module in json.loads(file.read_bytes()):
+            kind, path = module["type"], Path(module["path"])
+            if path.is_absolute() or ".." in path.parts:
+                raise ValueError(f"{path} is outside the checkpoint")
+            if kind.startswith("sentence_transformers."):  # its packages differ between versions
+                kind = kind.rpartition(".")[2]
+            modules.append((kind, "/".join(path.parts)))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SetupError(f"cannot read {file}: {error!r}") from error
+    return modules
 
 
 def shard_names(file: Path) -> list[str]:
@@ -77,47 +231,3 @@ def shard_names(file: Path) -> list[str]:
         return sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"cannot read the weight_map of {file}: {error}") from error
-
-
-def _download_weights(model: str, folder: Path) -> None:
-    cached = [name for name in WEIGHT_FILES if (folder / name).exists()]
-    candidates = cached[:1] or WEIGHT_FILES[1:]  # the first came with the small files, if at all
-    for name in candidates:
-        try:
-            file = Path(hf_hub_download(model, name, revision=folder.name))
-        except errors.RemoteEntryNotFoundError:
-            if name == candidates[-1]:
-                raise
-        else:
-            break
-    for shard in shard_names(file):
-        hf_hub_download(model, shard, revision=folder.name)
-
-
-def explain_failure(error: Exception, model: str, revision: str | None) -> str:
-    match error:
-        case errors.HFValidationError():
-            return f"{model!r} is neither a folder nor a hub id of the form owner/name"
-        case errors.GatedRepoError():
-            return (
-                f"{model} is gated: ask for access at {constants.ENDPOINT}/{model}, "
-                "then set HF_TOKEN to a token of that account"
-            )
-        case errors.RepositoryNotFoundError():
-            return (
-                f"{model} is not a folder, and the hub has no such model: "
-                "check the spelling, or set HF_TOKEN if it is private"
-            )
-        case errors.RevisionNotFoundError():
-            return f"{model} has no revision {revision!r}"
-        case errors.RemoteEntryNotFoundError():
-            return (
-                f"{model} lacks weights: it needs model.safetensors or pytorch_model.bin, or shards"
-            )
-        case errors.LocalEntryNotFoundError():
-            wanted = f"{model} at revision {revision}" if revision else model
-            missing = f"{wanted} is not a folder and is not complete in {constants.HF_HUB_CACHE}"
-            if constants.HF_HUB_OFFLINE:
-                return f"{missing}, and HF_HUB_OFFLINE forbids downloading it"
-            return f"{missing}, and the hub did not provide it: {error.__cause__}"
-    return f"cannot download {model}: {error}"

@@ -19,6 +19,8 @@ class MockHub(ThreadingHTTPServer):
         self.home = home
         self.revisions = {}  # repo -> branch or commit -> (commit, files)
         self.gated = set()
+        self.absent = None  # a mirror's bare status for what it lacks, which includes listings
+        self.broken = set()  # file names that fail
         self.requests = []
         self.downloads = []  # file names
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -68,6 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, body=json.dumps(info).encode())
         if repo in self.server.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if name in self.server.broken:
+            return self.answer(400)
         if name not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
@@ -78,6 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def answer(self, status, headers=(), body=b""):
+        if self.server.absent and (status != 200 or self.path.startswith("/api/")):
+            status, headers, body = self.server.absent, (), b""
         self.send_response(status)
         for key, value in {**dict(headers), "Content-Length": len(body)}.items():
             self.send_header(key, value)

@@ -16,7 +16,8 @@ from baton.models.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
 try:
     checkpoint = fetch_checkpoint(**json.loads(sys.argv[1]))
-    print(checkpoint.commit, *sorted(path.name for path in checkpoint.folder.iterdir()))
+    files = [path for path in checkpoint.folder.rglob("*") if path.is_file()]
+    print(checkpoint.commit, *sorted(str(path.relative_to(checkpoint.folder)) for path in files))
 except SetupError as error:
     print(error)
 """
@@ -114,3 +115,35 @@ def test_shards_of_torch_weights(hub):
     commit = hub.publish("acme/tiny", files | {"two.bin": b"2", "training_args.bin": b"3"})
     assert fetch(hub).split() == [commit, *files, "two.bin"]
     assert fetch(hub, HF_HUB_OFFLINE="1").split() == [commit, *files, "two.bin"]
+
+
+@pytest.mark.parametrize("absent", [404, 403])
+def test_a_mirror_that_only_serves_files_by_name(hub, absent):
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": path}
+        for kind, path in [("Transformer", ""), ("Pooling", "1_Pooling"), ("Dense", "2_Dense")]
+    ]
+    names = ["config.json", "tokenizer.model", "tekken.json", "chat_template.jinja", "a.st"]
+    names += ["additional_chat_templates/tool_use.jinja", "1_Pooling/config.json"]
+    names += ["2_Dense/config.json", "2_Dense/pytorch_model.bin"]
+    files = {name: name.encode() for name in names} | {
+        "model.safetensors.index.json": b'{"weight_map": {"a": "a.st"}}',
+        "modules.json": json.dumps(modules).encode(),
+    }
+    hub.absent, commit = absent, hub.publish("acme/tiny", files | {"model.onnx": b""})
+    assert fetch(hub).split() == [commit, *sorted(files)]
+    assert fetch(hub, HF_HUB_OFFLINE="1").split() == [commit, *sorted(files)]
+    assert "check the spelling" in fetch(hub, "acme/tinny")
+
+
+def test_a_tokenizer_on_its_own_from_a_mirror(hub):
+    hub.absent, commit = 404, hub.publish("acme/tiny", {"tekken.json": b"{}"})
+    assert fetch(hub, weights=False) == f"{commit} tekken.json"
+    hub.close()
+    assert fetch(hub, weights=False) == f"{commit} tekken.json"
+
+
+def test_a_file_that_fails_to_download_is_not_taken_for_absent(hub):
+    hub.publish("acme/tiny", SINGLE | {"chat_template.jinja": b"template"})
+    hub.broken.add("chat_template.jinja")
+    assert "the hub did not provide it" in fetch(hub)
