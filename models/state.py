@@ -1,0 +1,46 @@
+"""State specs: what a layer remembers between steps. Nothing here needs torch.
+
+A model lists one spec for each of its layers, those of other pipeline stages included, or None for
+a layer that remembers nothing. From that list the engine lays out the cache, and gives each layer
+its tensors in `Step.states`.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KVSpec:
+    """A key and a value for each token and KV head. Ranks divide them as `Shard.heads` does."""
+
+    num_heads: int  # of queries, over all ranks
+    num_kv_heads: int
+    head_dim: int
+    window: int = 0  # a token attends to this many keys, its own included; 0 is all of them
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """One vector for each token, which every rank holds whole."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of a recurrent state that ranks divide by heads, independently of the other parts."""
+
+    name: str
+    num_heads: int  # over all ranks
+    own_heads: range  # those of this rank
+    width: int  # values in one head
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """A state of fixed size for each sequence, which every token overwrites."""
+
+    sections: tuple[Section, ...]
+
+
+StateSpec = KVSpec | LatentSpec | RecurrentSpec

@@ -1,0 +1,66 @@
+"""The step context: all that a model gets for one forward pass."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from baton.kernels.attention_plan import AttentionBatch
+from baton.kernels.recurrent_plan import RecurrentBatch
+
+
+class KVState(NamedTuple):
+    """For a layer with a `KVSpec`."""
+
+    cache: Tensor  # [2, blocks, kv_heads, block_size, head_dim]; dense within a block only
+    slots: Tensor  # [tokens]: where each token's key and value go
+    attention: AttentionBatch
+
+
+class LatentState(NamedTuple):
+    """For a layer with a `LatentSpec`."""
+
+    cache: Tensor  # [blocks, block_size, width]
+    slots: Tensor  # [tokens]
+    block_table: Tensor  # [rows, most blocks]
+
+
+class RecurrentState(NamedTuple):
+    """For a layer with a `RecurrentSpec`. The layer updates the states in place."""
+
+    sections: Mapping[str, Tensor]  # by name: [blocks, own heads, width]
+    batch: RecurrentBatch
+
+
+LayerState = KVState | LatentState | RecurrentState
+
+
+@dataclass(slots=True)
+class Step:
+    """Under a CUDA graph, some tokens are padding. Their results are undefined and unused."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    states: Mapping[int, LayerState]  # by layer, for those of this stage that have a spec
+    adapters: Tensor | None = None  # as `plan_tiles` makes them; None if no token has one
+    # [tokens, hidden]: replaces the embedding of `token_ids`. A later stage of a pipeline gets
+    # what the stage before it returned.
+    input_embeddings: Tensor | None = None
+    # Indices of the tokens whose final states are wanted; None is all. Of a prompt chunk, only
+    # the last token may be named. Stages before the last ignore it.
+    keep: Tensor | None = None
+    taps: Collection[int] = ()  # the layers whose inputs are wanted too, for all tokens
+    # Call it with a layer's index once that layer's writes to its state are enqueued, so that
+    # they can be sent while later layers run. A model may leave that out.
+    on_stored: Callable[[int], None] | None = None
+
+    def kv(self, layer: int) -> KVState:
+        state = self.states[layer]
+        assert isinstance(state, KVState)
+        return state
+
+    def recurrent(self, layer: int) -> RecurrentState:
+        state = self.states[layer]
+        assert isinstance(state, RecurrentState)
+        return state
