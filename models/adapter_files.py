@@ -16,13 +16,12 @@ from baton.proto.sampling import Adapter
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-# These say how it was trained, or matter only with an option that is refused.
-_IGNORED = {
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
-    *("lora_dropout", "fan_in_fan_out", "runtime_config", "eva_config", "velora_config"),
-    *("megatron_core", "qalora_group_size", "ensure_weight_tying", "layers_pattern"),
-    "merge_weights",
-}
+# Trainers add keys of their own, and peft ignores those. These are peft's options that change the
+# result, and the form of name that it gives to a new variant. VeLoRA only changes training.
+_VARIANT = re.compile(
+    r"modules_to_save|trainable_token_indices|target_parameters|layer_replication|lora_bias"
+    r"|alora_invocation_tokens|(arrow|kasa|megatron|(?!velora)\w*ora)_config|use_(?!rslora)\w*ora"
+)
 _ALLOWED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
@@ -131,10 +130,8 @@ def _parse(source: str, text: bytes) -> AdapterConfig:
             re.compile(f"({pattern})")
     except (ValueError, msgspec.ValidationError, re.error) as error:
         raise SetupError(f"{_CONFIG} of {source} is not valid: {error}") from error
-    # Every variant of LoRA is off unless its option is set, so one that is yet to come is refused.
-    known = {*_IGNORED, *_ALLOWED, *AdapterConfig.__struct_fields__}
     refused = [name for name, allowed in _ALLOWED.items() if raw.get(name) not in allowed]
-    refused += [name for name, value in raw.items() if value and name not in known]
+    refused += [name for name, value in raw.items() if value and _VARIANT.fullmatch(name)]
     if refused:
         setting = f"{refused[0]} {json.dumps(raw.get(refused[0]))}"
         raise SetupError(f"the adapter {source} has {setting}, which is not supported")

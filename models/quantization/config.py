@@ -3,6 +3,7 @@
 Which modules are quantised is not read from it: their stored tensors show that.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -30,16 +31,12 @@ class Quantization:
     at_load: Scheme | None = None  # what becomes of the other projections
 
 
-# Keys that tell how a checkpoint was made, which modules were left out, or which kernel to prefer.
-_NOTES = set(
-    """quant_method version meta backend dataset tokenizer batch_size pad_token_id model_seqlen
-    damp_percent damp_auto_increment true_sequential static_groups act_group_aware mse sym
-    model_name_or_path model_file_base_name block_name_to_quantize cache_block_outputs
-    module_name_preceding_first_block modules_in_block_to_quantize modules_to_not_convert
-    modules_to_convert ignored_layers ignore lm_head max_input_length use_cuda_fp16 use_exllama
-    disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse pack_impl dequantize
-    quantization_status global_compression_ratio kv_cache_scheme hyb_act
-    """.split()  # noqa: SIM905
+# Makers add many keys that only record how a checkpoint was made, so unread keys are ignored.
+# The exceptions name a feature that changes what the stored numbers mean: a rotation or another
+# transform, sparsity, a kernel's own packing, a correcting adapter, or another kind of scale.
+_CHANGES_NUMBERS = re.compile(
+    r"rotat|hadamard|transform(?!ers)|spars|marlin|bitblas|adapter|mxfp|nvfp"
+    r"|scale_semantics|store_dtype"
 )
 
 
@@ -62,6 +59,12 @@ class _Keys:
             raise self.refusal(key, value, f", only {only}" if only else "")
         return value
 
+    def rename(self, **current_names: str) -> None:
+        """Moves the values of older spellings to their current keys."""
+        for old, current in current_names.items():
+            if old in self._left:
+                self._left.setdefault(current, self._left.pop(old))
+
     def group_size(self, default: int) -> int:
         size = self.take("group_size", default)
         if not isinstance(size, int) or not (size > 0 or size == -1):
@@ -76,9 +79,9 @@ class _Keys:
                 return rows, columns
         raise self.refusal(key, value)
 
-    def refuse_the_rest(self) -> None:
+    def refuse_unread_features(self) -> None:
         for key, value in self._left.items():
-            if value and key not in _NOTES:
+            if value and _CHANGES_NUMBERS.search(key):
                 raise self.refusal(key, value)
 
     def refusal(self, key: str, value: Any, hint: str = "") -> SetupError:
@@ -96,8 +99,9 @@ def read_quantization(
     keys = _Keys(raw[name], name)
     if (method := str(keys.take("quant_method"))) not in _METHODS:
         raise keys.refusal("quant_method", method, f", only {', '.join(_METHODS)}")
+    keys.rename(w_bit="bits", wbits="bits", q_group_size="group_size")
     layout, schemes = _METHODS[method](keys)
-    keys.refuse_the_rest()
+    keys.refuse_unread_features()
     plan = replace(plan, layout=layout, schemes=tuple(schemes))
     return replace(plan, at_load=schemes[0]) if dummy and schemes else plan
 
@@ -105,23 +109,27 @@ def read_quantization(
 def _awq(keys: _Keys) -> tuple[str, list[Scheme]]:
     for key in ("version", "format", "checkpoint_format"):  # its name has changed twice
         keys.one_of(key, "gemm")
-    keys.one_of("backend", "autoawq", "auto")  # llm-awq packs differently
-    keys.one_of("zero_point", True)
-    keys.one_of("pack_dtype", "int32")
-    keys.take("desc_act")  # transformers writes GPTQ's default here too
+    if (backend := keys.take("backend")) == "llm-awq":  # the others only name a kernel
+        raise keys.refusal("backend", backend)
+    # `zero_point` is not read: symmetric checkpoints store their zero points too, all 8.
+    _check_gptqmodel_keys(keys, "awq")
     return "awq", [Scheme(f"int{keys.one_of('bits', 4)}", 1, keys.group_size(128))]
 
 
 def _gptq(keys: _Keys) -> tuple[str, list[Scheme]]:
-    keys.one_of("method", "gptq")
-    keys.one_of("pack_dtype", "int32")
+    _check_gptqmodel_keys(keys, "gptq")
     newer = keys.one_of("format", "gptq", "gptq_v2")
     layout = keys.one_of("checkpoint_format", newer, *{"gptq", "gptq_v2"} - {newer})
+    kind, act_order = f"int{keys.one_of('bits', 4, 8)}", bool(keys.take("desc_act"))
+    return layout, [Scheme(kind, 1, keys.group_size(128), act_order)]
+
+
+def _check_gptqmodel_keys(keys: _Keys, method: str) -> None:
+    keys.one_of("method", method)
+    keys.one_of("pack_dtype", "int32")
     rules = keys.take("dynamic", {})
     if not isinstance(rules, dict) or not all(rule.startswith("-:") for rule in rules):
         raise keys.refusal("dynamic", rules, ", only rules that leave modules out")
-    kind, act_order = f"int{keys.one_of('bits', 4, 8)}", bool(keys.take("desc_act"))
-    return layout, [Scheme(kind, 1, keys.group_size(128), act_order)]
 
 
 def _fp8(keys: _Keys) -> tuple[str, list[Scheme]]:
@@ -142,30 +150,26 @@ def _compressed_tensors(keys: _Keys) -> tuple[str, list[Scheme]]:
         raise keys.refusal("config_groups", groups)
     for name, config in groups.items():
         group = _Keys(config, name)
-        for key in ("targets", "input_activations", "output_activations"):
-            group.take(key)  # activations are never rounded, so their schemes do not matter
+        # Activations are never rounded, so their schemes do not matter.
         own, weights = group.take("format", stored), group.take("weights")
         if weights and own not in formats:
             raise keys.refusal("format", own, f", only {', '.join(formats)}")
         if weights:
             schemes.append(_compressed_weights(_Keys(weights, f"the weights of {name}")))
-        group.refuse_the_rest()
+        group.refuse_unread_features()
     return "compressed-tensors", schemes
 
 
 def _compressed_weights(keys: _Keys) -> Scheme:
     if keys.one_of("type", "int", "float") == "int":
         kind = f"int{keys.one_of('num_bits', 8, 4)}"
-        keys.take("symmetric")
     else:
         kind = f"float{keys.one_of('num_bits', 8)}"
         keys.one_of("symmetric", True)
-    for key in ("observer", "observer_kwargs", "scale_dtype", "zp_dtype"):
-        keys.take(key)
     block, size = keys.block("block_structure"), keys.group_size(-1)
     strategy = keys.one_of("strategy", None, "tensor", "channel", "group", "block")
     act_order = keys.take("actorder") in ("group", "dynamic", True)
-    keys.refuse_the_rest()
+    keys.refuse_unread_features()
     rows, columns = block or (0 if strategy == "tensor" else 1, size)
     return Scheme(kind, rows, columns, act_order)
 

@@ -213,7 +213,9 @@ def test_files_as_people_leave_them(engine, tiny_model, folder):
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
-        ({"a_later_variant": {"on": 1}}, "a_later_variant"),
+        ({"use_laterlora": True}, "use_laterlora"),
+        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"r": 0}, "is not valid"),
         ({"rank_pattern": {"(": 2}}, "is not valid"),
         ({"r": 17}, "rank 17, above --max-lora-rank 16"),
@@ -225,6 +227,13 @@ def test_a_config_that_cannot_run_is_refused_by_name(engine, folder, change, nam
     edit_json(folder / CONFIG, **change)
     with pytest.raises(SetupError, match=named):
         engine.adapters.read(resolve_adapter(str(folder))).result(30)
+
+
+def test_keys_that_do_not_change_the_result_are_ignored(engine, tiny_model, folder):
+    plain = read_adapter(resolve_adapter(str(folder)))
+    notes = {"unsloth_fixed": True, "trainer": {"steps": 9}, "loraplus_lr_ratio": 16}
+    edit_json(folder / CONFIG, loftq_config={"loftq_bits": 4}, **notes)
+    assert read_adapter(resolve_adapter(str(folder))) == plain
 
 
 def pair(module, outputs=64):

@@ -22,6 +22,7 @@ from tests.models.quantized import (
     AWQ,
     FORMATS,
     GPTQ,
+    awq,
     compressed,
     eight_bits,
     fp8_blocks,
@@ -58,6 +59,32 @@ def test_each_format(llama, tmp_path, name):
 )
 def test_experts_and_fused_or_reordered_rows(saved, tmp_path, case, name):
     assert_matches(*write(saved(case), tmp_path, *FORMATS[name]))
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_awq_as_gptqmodel_saves_it(llama, tmp_path, symmetric):
+    config = {"bits": 4, "group_size": 32, "desc_act": False, "lm_head": False}
+    config |= dict.fromkeys(("method", "quant_method"), "awq")
+    config |= dict.fromkeys(("format", "checkpoint_format", "version"), "gemm")
+    config |= {"pack_dtype": "int32", "zero_point": not symmetric, "dynamic": {"-:lm_head": {}}}
+    config |= {"meta": {"quantizer": ["gptqmodel:7.0.0"], "fallback": {"strategy": "rtn"}}}
+
+    def writer(module, weight):
+        if symmetric:  # a range that is even about 0, in each group, gives zero points of 8
+            weight = weight.clamp(-0.4, 0.35)
+            weight[:, ::32], weight[:, 1::32] = -0.4, 0.35
+        return awq(module, weight)
+
+    assert_matches(*write(llama, tmp_path, config, writer))
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq", "int8", "fp8 by block"])
+def test_keys_that_only_record_how_it_was_made_are_ignored(name):
+    def read(config):
+        return read_quantization({"quantization_config": config})
+
+    notes = {"transformers_version": "5.0", "calibration": {"samples": 128}, "iters": 200}
+    assert read(FORMATS[name][0] | notes) == read(FORMATS[name][0])
 
 
 def test_matrices_that_were_stored_transposed(saved, tmp_path):
@@ -126,7 +153,10 @@ INT8 = FORMATS["int8"][0]
         ("awq", "quantization_config is not a JSON object"),
         ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
-        (AWQ | {"zero_point": False}, "zero_point False"),
+        (AWQ | {"adapter": {"name": "lora", "rank": 64}}, "adapter"),
+        (AWQ | {"dynamic": {"+:.*down_proj": {"group_size": 64}}}, "dynamic"),
+        ({"quant_method": "awq", "w_bit": 3}, "bits 3"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         (AWQ | {"backend": "llm-awq"}, "backend 'llm-awq'"),
         (GPTQ | {"bits": 3}, "bits 3 in quantization_config is not supported, only 4, 8"),
         (GPTQ | {"group_size": "128"}, "group_size '128'"),
