@@ -28,6 +28,7 @@ from baton.kernels.packed import Weight
 from baton.kernels.quantized import Matrix
 from baton.kernels.rope import HeadNorm
 from baton.kernels.rows import Rows, Samples
+from baton.kernels.w8a8 import Input, QuantizedInput
 from baton.proto.errors import SetupError
 
 
@@ -36,10 +37,14 @@ class Kernels:
     prepare_inputs: Callable[[Rows, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
     pack_weight: Callable[[Matrix], Weight]
     pack_experts: Callable[[Sequence[Matrix]], Weight]
-    linear: Callable[[Tensor, Weight, Tensor | None], Tensor]
-    gated_linear: Callable[[Tensor, Weight], Tensor]
+    linear: Callable[[Input, Weight, Tensor | None], Tensor]
+    gated_linear: Callable[[Input, Weight], Tensor]
     add_adapters: Callable[[Tensor, Tensor, Stack, Tensor, bool], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
+    add_norm_quantize: Callable[
+        [Tensor, Tensor | None, Tensor, Tensor | None, float, torch.dtype],
+        tuple[QuantizedInput, Tensor],
+    ]
     activate: Callable[[Tensor, str, bool], Tensor]
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], Tensor]
@@ -61,6 +66,7 @@ def torch_kernels() -> Kernels:
         gated_linear=linear.gated_linear,
         add_adapters=lora.add_adapters,
         add_norm=norm.add_norm,
+        add_norm_quantize=norm.add_norm_quantize,
         activate=activation.activate,
         mix_experts=experts.mix_experts,
         rope_and_store=rope.rope_and_store,
@@ -102,6 +108,7 @@ def triton_kernels() -> Kernels:
         gated_linear=linear_triton.gated_linear,
         add_adapters=lora_triton.add_adapters,
         add_norm=norm_triton.add_norm,
+        add_norm_quantize=norm_triton.add_norm_quantize,
         activate=activation_triton.activate,
         mix_experts=experts_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.activation import activate
-from baton.kernels.packed import Weight
+from baton.kernels.linear import gated_linear, linear
+from baton.kernels.packed import Packed, Weight
 from baton.kernels.quantized import Matrix, dense
+from baton.kernels.w8a8 import experts_as_w8a8
 
 
 class Experts(NamedTuple):
@@ -22,9 +22,9 @@ class Experts(NamedTuple):
     normalized: bool  # whether the shares of the chosen add up to one, or those of all
 
 
-def pack_experts(matrices: Sequence[Matrix]) -> Tensor:
+def pack_experts(matrices: Sequence[Matrix]) -> Weight:
     """One matrix of each expert, to whatever `mix_experts` wants."""
-    return torch.stack([dense(matrix) for matrix in matrices])
+    return experts_as_w8a8(matrices) or torch.stack([dense(matrix) for matrix in matrices])
 
 
 def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
@@ -33,15 +33,15 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     x: `[tokens, hidden]`; a row of padding may hold anything, and affects no other
     logits: `[tokens, all experts]`
     """
-    assert isinstance(experts.gate_up, Tensor)
-    assert isinstance(experts.down, Tensor)
+    assert not isinstance(experts.gate_up, Packed)
+    assert not isinstance(experts.down, Packed)
     shares, chosen = logits.float().softmax(dim=-1).topk(experts.chosen)
     if experts.normalized:
         shares /= shares.sum(dim=-1, keepdim=True)
     chosen -= experts.first
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in set(chosen.flatten().tolist()) & set(range(len(experts.down))):
+    for expert in set(chosen.flatten().tolist()) & set(range(experts.down.shape[0])):
         tokens, places = torch.where(chosen == expert)
-        inner = activate(F.linear(x[tokens], experts.gate_up[expert]))
-        out[tokens] += F.linear(inner, experts.down[expert]) * shares[tokens, places, None]
+        inner = gated_linear(x[tokens], experts.gate_up[expert])
+        out[tokens] += linear(inner, experts.down[expert], None) * shares[tokens, places, None]
     return out.to(x.dtype)

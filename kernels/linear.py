@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels import w8a8
 from baton.kernels.activation import activate
 from baton.kernels.packed import Weight
 from baton.kernels.quantized import Matrix, dense
@@ -18,16 +19,21 @@ _TYPICAL_ROWS = 16
 _FEW_ROWS = 6
 
 
-def pack_weight(matrix: Matrix) -> Tensor:
+def pack_weight(matrix: Matrix) -> Weight:
     """`[outputs, inputs]` to whatever `linear` wants. A quantised matrix is expanded here, once:
     PyTorch would take many times as long over that, in every product, as over the product."""
+    if quantized := w8a8.as_w8a8(matrix):  # only to check the GPU kernels, and their accuracy
+        return quantized
     weight = dense(matrix)
     if _CAN_PACK and weight.dtype == torch.float32 and weight.device.type == "cpu":
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     return weight
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+def linear(x: w8a8.Input, weight: Weight, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, w8a8.W8A8):
+        return w8a8.multiply(x, weight, bias)
+    assert isinstance(x, Tensor)
     assert isinstance(weight, Tensor)
     if weight.is_mkldnn:
         out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -37,6 +43,6 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def gated_linear(x: Tensor, weight: Weight) -> Tensor:
+def gated_linear(x: w8a8.Input, weight: Weight) -> Tensor:
     """`silu(gate) * up`, where `weight` is the gate's rows and then the up projection's, packed."""
     return activate(linear(x, weight, None))

@@ -1,51 +1,107 @@
-"""The gated product for prompts on Hopper. Gate and up projection never travel to memory."""
+"""Products with many rows on Hopper, through tensor descriptors.
+
+If gated, the gate and the up projection never travel to memory.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from baton.kernels.activation_triton import gate_halves
+from baton.kernels.overlap_triton import await_previous, overlap, start_next
+from baton.kernels.w8a8_triton import GROUP, Operands, empty_total
 
-ROWS, OUTPUTS, INPUTS = tl.constexpr(128), tl.constexpr(128), tl.constexpr(64)
 # Tiles go down this many row tiles before they move across, so that L2 holds what they share.
 BAND = tl.constexpr(16)
 
 
+class Tile(NamedTuple):
+    rows: int
+    outputs: int  # rows of the weight, which are two halves
+    inputs: int
+    stages: int
+    warps: int
+
+
 @triton.jit(do_not_specialize=["rows"])
-def _gate_many(
+def _multiply_many(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
+    x_scales: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
     rows: tl.tensor,
-    outputs: tl.tensor,
+    half: tl.tensor,
     inputs: tl.tensor,
+    BLOCK_SCALED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """Each program takes many tiles, and loads the next one's operands while it stores a result."""
-    down, across = tl.cdiv(rows, ROWS), tl.cdiv(outputs, OUTPUTS)
+    """Each program takes many tiles, and loads the next one's operands while it stores a result.
+
+    The weight is `[2, half, inputs]`, and a tile takes the same rows of both halves. `out` is
+    `[rows, half]` if they are a gate and an up projection, and else `[rows, 2, half]`.
+    """
+    ROWS: tl.constexpr = x.block_shape[0]
+    COLUMNS: tl.constexpr = weight.block_shape[1]
+    INPUTS: tl.constexpr = weight.block_shape[2]
+    down, across = tl.cdiv(rows, ROWS), tl.cdiv(half, COLUMNS)
+    await_previous(OVERLAP)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
         top = tile // (across * BAND) * BAND
         index = tile - top * across
         height = tl.minimum(down - top, BAND)
-        row, output = (top + index % height) * ROWS, index // height * OUTPUTS
-        total = tl.zeros([ROWS, 2 * OUTPUTS], tl.float32)
+        row, output = (top + index % height) * ROWS, index // height * COLUMNS
+        total = empty_total(ROWS, 2 * COLUMNS, x.dtype, BLOCK_SCALED)
         for base in range(0, inputs, INPUTS):
             values = x.load([row, base])
-            weights = weight.load([0, output, base]).reshape(2 * OUTPUTS, INPUTS)
-            total = tl.dot(values, weights.T, total)
-        out.store([row, output], gate_halves(total).to(out.dtype))
+            weights = weight.load([0, output, base]).reshape(2 * COLUMNS, INPUTS)
+            if BLOCK_SCALED:
+                line = tl.arange(0, 2 * COLUMNS)
+                line = tl.minimum(output + line % COLUMNS, half - 1) + line // COLUMNS * half
+                scales = tl.load(weight_scales + base // GROUP * 2 * half + line)
+                total += tl.dot(values, weights.T) * scales[None, :]
+            else:
+                total = tl.dot(values, weights.T, total, out_dtype=total.dtype)
+
+        first, second = total.to(tl.float32).reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        column = tl.minimum(output + tl.arange(0, COLUMNS), half - 1)[None, :]
+        if x_scales is not None:
+            scale = tl.load(x_scales + tl.minimum(row + tl.arange(0, ROWS), rows - 1))[:, None]
+            first, second = first * scale, second * scale
+            if not BLOCK_SCALED:
+                first *= tl.load(weight_scales + column)
+                second *= tl.load(weight_scales + half + column)
+        if bias is not None:
+            first, second = first + tl.load(bias + column), second + tl.load(bias + half + column)
+        if len(out.block_shape) == 2:
+            out.store([row, output], (first * tl.sigmoid(first) * second).to(out.dtype))
+        else:
+            out.store([row, 0, output], first.to(out.dtype).reshape(ROWS, 1, COLUMNS))
+            out.store([row, 1, output], second.to(out.dtype).reshape(ROWS, 1, COLUMNS))
+    start_next(OVERLAP)
 
 
-def gate_many(x: Tensor, weight: Tensor, programs: int) -> Tensor:
-    """For 16-bit types, with inputs and outputs that are multiples of 8."""
-    (rows, inputs), outputs = x.shape, len(weight) // 2
-    out, halves = x.new_empty(rows, outputs), weight.view(2, outputs, inputs)
-    _gate_many[(programs,)](
-        TensorDescriptor.from_tensor(x, [ROWS.value, INPUTS.value]),
-        TensorDescriptor.from_tensor(halves, [2, OUTPUTS.value, INPUTS.value]),
-        TensorDescriptor.from_tensor(out, [ROWS.value, OUTPUTS.value]),
-        *(rows, outputs, inputs),
-        num_warps=8,
-        num_stages=4,
+def multiply_many(
+    operands: Operands, bias: Tensor | None, gated: bool, tile: Tile, processors: int
+) -> Tensor:
+    """For inputs and outputs that are multiples of 16."""
+    x, weight, out = operands.x, operands.weight, operands.empty_result(gated)
+    (rows, inputs), half, columns = x.shape, len(weight) // 2, tile.outputs // 2
+    target = (out, [tile.rows, columns])
+    if not gated:
+        target = (out.view(rows, 2, half), [tile.rows, 1, columns])
+    tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(half, columns)
+    _multiply_many[(min(tiles, processors),)](
+        TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
+        TensorDescriptor.from_tensor(weight.view(2, half, inputs), [2, columns, tile.inputs]),
+        TensorDescriptor.from_tensor(*target),
+        *(operands.x_scales, operands.weight_scales, bias, rows, half, inputs),
+        operands.is_block_scaled,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **overlap(x),
     )
     return out

@@ -3,14 +3,17 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels import linear_many_triton as many
+from baton.kernels import linear_w8a8_triton as w8a8
 from baton.kernels.activation_triton import activate
 from baton.kernels.linear_cublas import load_kernels
 from baton.kernels.linear_few_triton import Tile, multiply_few
-from baton.kernels.linear_many_triton import gate_many
 from baton.kernels.linear_packed_triton import choose_tile, in_order, multiply_packed
 from baton.kernels.overlap_triton import is_hopper, processors
 from baton.kernels.packed import Packed, Weight
 from baton.kernels.unpack_triton import expand
+from baton.kernels.w8a8 import W8A8, Input
+from baton.kernels.w8a8_triton import Operands
 
 # By the least outputs that they suit, widest first. Fewer outputs leave processors without a tile.
 TILES = {
@@ -23,30 +26,39 @@ TILES = {
     5120: [Tile(16, 64, 128, 5), Tile(32, 64, 128, 8), Tile(64, 64, 64, 8)],
     3072: [Tile(16, 32, 128, 7, parts=2), Tile(32, 32, 128, 6, parts=2), Tile(64, 32, 256, 4)],
 }
+GATED_TILE = many.Tile(128, 256, 64, 4, 8)
 _MANY_ROWS = 1024
-_TWO_FULL_TILES = range(225, 257)  # a full batch of decodes, where `gate_many` wins too
+_TWO_FULL_TILES = range(225, 257)  # a full batch of decodes, where `multiply_many` wins too
 # With more, it pays to write a quantised matrix out in 16 bits for one product.
 _MOST_FUSED_ROWS = 512
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+def linear(x: Input, weight: Weight, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, W8A8):
+        return w8a8.multiply(x, weight, bias, False)
+    assert isinstance(x, Tensor)
     if isinstance(weight, Packed):
         return _quantized(x, weight, bias, False)
     load_kernels(x, weight, bias, len(x))
     if tile := _tile(x, weight):
-        return multiply_few(x, weight, bias, False, tile)
+        return multiply_few(Operands.of(x, weight), bias, False, tile)
     return F.linear(x, weight, bias)
 
 
-def gated_linear(x: Tensor, weight: Weight) -> Tensor:
+def gated_linear(x: Input, weight: Weight) -> Tensor:
+    if isinstance(weight, W8A8):
+        return w8a8.multiply(x, weight, None, True)
+    assert isinstance(x, Tensor)
     if isinstance(weight, Packed):
         return _quantized(x, weight, None, True)
     is_many = (len(x) >= _MANY_ROWS or len(x) in _TWO_FULL_TILES) and _is_tuned(x, weight)
     load_kernels(x, weight, None, min(len(x), _MANY_ROWS) if is_many else len(x))
     if tile := _tile(x, weight):
-        return multiply_few(x, weight, None, True, tile)
+        return multiply_few(Operands.of(x, weight), None, True, tile)
     if is_many:
-        return gate_many(x, weight, processors(x.device))
+        return many.multiply_many(
+            Operands.of(x, weight), None, True, GATED_TILE, processors(x.device)
+        )
     return activate(F.linear(x, weight))
 
 
@@ -55,8 +67,7 @@ def _quantized(x: Tensor, weight: Packed, bias: Tensor | None, gated: bool) -> T
     if len(x) > _MOST_FUSED_ROWS:
         expanded = expand(weight, x.dtype)
         return gated_linear(x, expanded) if gated else linear(x, expanded, bias)
-    count = 4 if x.is_cpu else processors(x.device)  # for Triton's interpreter, any will do
-    tile = choose_tile(len(x), weight, count, is_hopper(x.device))
+    tile = choose_tile(len(x), weight, processors(x.device), is_hopper(x.device))
     return multiply_packed(x, weight, bias, gated, tile)
 
 

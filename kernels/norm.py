@@ -1,7 +1,10 @@
 """The residual add and the norm after it."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from baton.kernels.w8a8 import QuantizedInput, quantize_input
 
 
 def add_norm(
@@ -16,3 +19,16 @@ def add_norm(
         return F.layer_norm(total, weight.shape, weight, bias, eps), total
     normed = F.rms_norm(total.float(), weight.shape, eps=eps)
     return (normed.to(weight.dtype) * weight).to(x.dtype), total
+
+
+def add_norm_quantize(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    kind: torch.dtype,
+) -> tuple[QuantizedInput, Tensor]:
+    """`add_norm`, with the normalised sum quantised to `kind` for a W8A8 product."""
+    normed, total = add_norm(x, residual, weight, bias, eps)
+    return quantize_input(normed, kind), total

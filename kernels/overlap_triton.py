@@ -23,6 +23,8 @@ def is_hopper(device: torch.device) -> bool:
 
 @functools.cache
 def processors(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 4  # for Triton's interpreter, any will do
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 

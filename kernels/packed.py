@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.quantized import Matrix, Quantized, dense
+from baton.kernels.w8a8 import W8A8, as_w8a8, experts_as_w8a8
 
 BLOCK = 128  # columns that lie together
 MOST_SPLIT_TILES = 512
@@ -45,15 +46,19 @@ class Packed:
         return self.width // self.scales.shape[1]
 
 
-Weight = Tensor | Packed
+Weight = Tensor | Packed | W8A8
 
 
 def pack_weight(matrix: Matrix) -> Weight:
+    if w8a8 := as_w8a8(matrix):
+        return w8a8
     return _pack([matrix]) if _can_pack(matrix) else dense(matrix).contiguous()
 
 
 def pack_experts(matrices: Sequence[Matrix]) -> Weight:
     """They share a shape, and a type of codes if any."""
+    if w8a8 := experts_as_w8a8(matrices):
+        return w8a8
     if quantized := list(filter(_can_pack, matrices)):
         return _pack(quantized)
     return torch.stack([dense(matrix) for matrix in matrices])

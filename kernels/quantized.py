@@ -16,14 +16,15 @@ class Quantized:
     zeros: Tensor  # [outputs, groups] float32: values that a code can have, and 0 with float8
     groups: Tensor  # [inputs] int64, in any order
     dtype: torch.dtype  # of what it multiplies
+    quantize_input: bool = False  # whether that may be rounded to the type of the codes
 
     def __mul__(self, factor: float) -> "Quantized":
         return replace(self, scales=self.scales * factor)
 
     def part(self, rows: Tensor | slice, columns: slice) -> "Quantized":
         codes = self.codes.view(torch.uint8)[rows, columns].view(self.codes.dtype)
-        groups = self.groups[columns]
-        return Quantized(codes, self.scales[rows], self.zeros[rows], groups, self.dtype)
+        scales, zeros, groups = self.scales[rows], self.zeros[rows], self.groups[columns]
+        return replace(self, codes=codes, scales=scales, zeros=zeros, groups=groups)
 
 
 Matrix = Tensor | Quantized
@@ -40,7 +41,9 @@ def are_alike(first: Matrix, second: Matrix) -> bool:
     """Whether their rows can be stacked."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return isinstance(first, Tensor) and isinstance(second, Tensor)
-    forms = {(each.codes.dtype, each.scales.shape[1]) for each in (first, second)}
+    forms = {
+        (each.codes.dtype, each.scales.shape[1], each.quantize_input) for each in (first, second)
+    }
     return len(forms) == 1 and torch.equal(first.groups, second.groups)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton.kernels.attention_plan import Scoring
 from baton.kernels.rope import HeadNorm
+from baton.kernels.w8a8 import Input
 from baton.models.layers import Loader, Outputs, Tokens, norm_gain
 from baton.models.lora_linear import AdaptedColumns, AdaptedRows
 from baton.models.parallel import Heads
@@ -33,6 +34,7 @@ class Attention:
             self._norm = HeadNorm(torch.stack((query * k_scale, key / k_scale)), spec.norm_eps)
             scales[:2] = 1, 1
         self._qkv = AdaptedColumns(load, inputs, *_qkv_rows(spec, own, scales), bias=spec.qkv_bias)
+        self.input_type = self._qkv.input_type
         part = range(own.query.start * dim, own.query.stop * dim)
         output, hidden = load / spec.names.output, spec.hidden_size
         self.project = AdaptedRows(
@@ -47,7 +49,7 @@ class Attention:
         self._scoring = Scoring(spec.attention_scale, spec.attention_cap, slopes, window)
         self._kernels, self._rotations = load.kernels, rotations
 
-    def store(self, x: Tensor, tokens: Tokens, cache: Tensor) -> Tensor:
+    def store(self, x: Input, tokens: Tokens, cache: Tensor) -> Tensor:
         """Writes the tokens' keys and values, and returns their queries."""
         qkv = self._qkv(x, tokens.adapters)
         return self._kernels.rope_and_store(

@@ -90,10 +90,11 @@ class Decoder:
         for index, ((norm, layer), (planes, tokens)) in enumerate(
             zip(self._layers, places, strict=False)
         ):
-            x, residual = norm(x, residual)
+            input_type = layer.attention.input_type(tokens.adapters)
+            normed, residual = norm.for_product(x, residual, input_type)
             if index in taps:
                 tapped[index] = residual
-            queries = layer.attention.store(x, tokens, planes)
+            queries = layer.attention.store(normed, tokens, planes)
             if on_stored and (index + 1) % lanes == 0:
                 on_stored((index + 1) // lanes)
             kept = keep if self._is_last and index == len(self._layers) - 1 else None

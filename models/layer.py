@@ -20,10 +20,9 @@ class Layer:
         names, window = spec.names, spec.windows[index] if spec.windows else 0
         self.attention = Attention(load / names.attention, spec, rotations, inputs, window)
         self._mlp_norm, self._parallel = Norm(load / names.mlp_norm, spec), spec.parallel
-        self._mlp: Callable[[Tensor, Tensor | None], Tensor]
+        self._mlp: Mlp | MixtureMlp
         if spec.mixture and index in spec.mixture.layers:
-            experts = MixtureMlp(load / names.mlp, spec, spec.mixture)
-            self._mlp = lambda x, adapters: experts(x)  # no adapter may change them
+            self._mlp = MixtureMlp(load / names.mlp, spec, spec.mixture)
         else:
             self._mlp = Mlp(load / names.mlp, spec)
         self._after_attention = _adjustment(load, spec, names.attention_output_norm)
@@ -48,8 +47,8 @@ class Layer:
         x = self._after_attention(self.attention.project(attended, adapters))
         if self._parallel:
             return x + self._mlp(self._mlp_norm(residual)[0], adapters), residual
-        x, residual = self._mlp_norm(x, residual)
-        return self._after_mlp(self._mlp(x, adapters)), residual
+        normed, residual = self._mlp_norm.for_product(x, residual, self._mlp.input_type(adapters))
+        return self._after_mlp(self._mlp(normed, adapters)), residual
 
 
 def _adjustment(load: Loader, spec: ModelSpec, norm_name: str) -> Callable[[Tensor], Tensor]:

@@ -12,6 +12,7 @@ from baton.kernels.attention_plan import AttentionBatch
 from baton.kernels.backend import Kernels
 from baton.kernels.packed import Weight
 from baton.kernels.quantized import Matrix, are_alike, dense, stack
+from baton.kernels.w8a8 import W8A8, Input
 from baton.models.lora import AdapterStore
 from baton.models.parallel import Shard
 from baton.models.quantization.config import Quantization
@@ -118,6 +119,9 @@ class ColumnLinear:
         biases = (load.rows(f"{o.name}.bias", (o.total,), o.part) * o.scale for o in outputs)
         self.bias = torch.cat(list(biases)) if bias else None
         self._kernels = load.kernels
+        first, *others = self._weights
+        # The type that it quantises its input to, which the kernel that makes the input may do.
+        self.input_type = first.codes.dtype if isinstance(first, W8A8) and not others else None
 
     @classmethod
     def whole(
@@ -126,13 +130,13 @@ class ColumnLinear:
         """Every rank computes all outputs. Routers and heads are such, and are not rounded."""
         return cls(load.unrounded, inputs, Outputs(name, outputs, range(outputs)), bias=bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Input) -> Tensor:
         if len(self._weights) == 1:
             return self._kernels.linear(x, self._weights[0], self.bias)
         y = torch.cat([self._kernels.linear(x, weight, None) for weight in self._weights], dim=1)
         return y if self.bias is None else y.add_(self.bias)
 
-    def gated(self, x: Tensor) -> Tensor:
+    def gated(self, x: Input) -> Tensor:
         """`silu(first half) * second half` of the outputs, where there is no bias."""
         if len(self._weights) == 1:
             return self._kernels.gated_linear(x, self._weights[0])
@@ -198,11 +202,20 @@ class Norm:
     def __init__(self, load: Loader, spec: ModelSpec) -> None:
         self._weight, self._eps = norm_gain(load, spec, spec.hidden_size), spec.norm_eps
         self._bias = load.read("bias", (spec.hidden_size,)) if spec.norm == "layer" else None
-        self._add_norm = load.kernels.add_norm
+        self._kernels = load.kernels
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The normalised sum, and the sum."""
-        return self._add_norm(x, residual, self._weight, self._bias, self._eps)
+        return self._kernels.add_norm(x, residual, self._weight, self._bias, self._eps)
+
+    def for_product(
+        self, x: Tensor, residual: Tensor | None, input_type: torch.dtype | None
+    ) -> tuple[Input, Tensor]:
+        """Like a call, but quantises the normalised sum if the next product has an `input_type`."""
+        if input_type is None:
+            return self(x, residual)
+        norm = (self._weight, self._bias, self._eps)
+        return self._kernels.add_norm_quantize(x, residual, *norm, input_type)
 
 
 def norm_gain(load: Loader, spec: ModelSpec, size: int) -> Tensor:

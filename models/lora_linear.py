@@ -3,8 +3,10 @@
 The adapter's term is added to the finished product, so the weights may be stored in any form.
 """
 
+import torch
 from torch import Tensor
 
+from baton.kernels.w8a8 import Input
 from baton.models.layers import ColumnLinear, Loader, Outputs, RowLinear
 from baton.models.lora import Part
 
@@ -17,14 +19,20 @@ class AdaptedColumns:
             parts = [Part(load.prefix + each.name, each.part, each.scale) for each in outputs]
             self._stack = load.adapters.add(range(inputs), parts)
 
-    def __call__(self, x: Tensor, tiles: Tensor | None) -> Tensor:
+    def input_type(self, tiles: Tensor | None) -> torch.dtype | None:
+        """What the input may be quantised to beforehand. Adapters read it unrounded."""
+        return self._base.input_type if tiles is None else None
+
+    def __call__(self, x: Input, tiles: Tensor | None) -> Tensor:
         if tiles is None:
             return self._base(x)
+        assert isinstance(x, Tensor)
         return self._add(self._base(x), x, self._stack, tiles, False)
 
-    def gated(self, x: Tensor, tiles: Tensor | None) -> Tensor:
+    def gated(self, x: Input, tiles: Tensor | None) -> Tensor:
         if tiles is None:
             return self._base.gated(x)
+        assert isinstance(x, Tensor)
         return self._add(self._base(x), x, self._stack, tiles, True)
 
 

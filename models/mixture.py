@@ -5,6 +5,7 @@ from torch import Tensor
 from baton.kernels.experts import Experts
 from baton.kernels.packed import Weight
 from baton.kernels.quantized import Matrix, are_alike, stack
+from baton.kernels.w8a8 import Input
 from baton.models.families import Mixture
 from baton.models.layers import ColumnLinear, Loader
 from baton.models.spec import ModelSpec
@@ -27,7 +28,12 @@ class MixtureMlp:
         self._router = ColumnLinear.whole(load, "gate", hidden, mixture.experts)
         self._mix, self._shard = load.kernels.mix_experts, load.shard
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def input_type(self, adapters: Tensor | None) -> None:
+        """None: the router reads the input unrounded."""
+
+    def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
+        """No adapter may change the experts."""
+        assert isinstance(x, Tensor)
         return self._shard.sum(self._mix(x, self._router(x), self._experts))
 
 

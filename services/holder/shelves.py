@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.packed import MOST_SPLIT_TILES, Packed, Weight
+from baton.kernels.w8a8 import W8A8
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.models.shelf import Kept, Shelf
 from baton.proto.errors import SetupError
@@ -38,11 +39,19 @@ class _Packed(msgspec.Struct, tag=True):
     shape: tuple[int, int, int]
 
 
+class _W8A8(msgspec.Struct, tag=True):
+    codes: _Dense
+    scales: _Dense
+
+
+_Form = _Dense | _Packed | _W8A8
+
+
 class _Offer(msgspec.Struct):
     pid: int
     identity: str
     bytes_each: int  # the holder's memory, divided among its workers
-    weights: dict[str, list[_Dense | _Packed]]
+    weights: dict[str, list[_Form]]
 
 
 class Lending(Shelf):
@@ -50,7 +59,7 @@ class Lending(Shelf):
 
     def __init__(self) -> None:
         self._kept: list[Sequence[Weight]] = []
-        self._described: dict[str, list[_Dense | _Packed]] = {}
+        self._described: dict[str, list[_Form]] = {}
 
     def open(self, identity: str) -> None:
         self._identity = identity
@@ -88,9 +97,11 @@ class Borrowing(Shelf):
         except DriverError as error:
             _give_up(error)
 
-    def _weight(self, form: _Dense | _Packed) -> Weight:
+    def _weight(self, form: _Form) -> Weight:
         if isinstance(form, _Dense):
             return self._tensor(form)
+        if isinstance(form, _W8A8):
+            return W8A8(self._tensor(form.codes), self._tensor(form.scales))
         words, scales = self._tensor(form.words), self._tensor(form.scales)
         order = self._tensor(form.order) if form.order else None
         # Products count in this one, so workers that shared it would spoil each other's.
@@ -107,9 +118,11 @@ def worker_shelf() -> Shelf:
     return Borrowing(Path(path)) if path else Shelf()
 
 
-def _describe(weight: Weight) -> _Dense | _Packed:
+def _describe(weight: Weight) -> _Form:
     if isinstance(weight, Tensor):
         return _dense(weight)
+    if isinstance(weight, W8A8):
+        return _W8A8(_dense(weight.codes), _dense(weight.scales))
     order = None if weight.order is None else _dense(weight.order)
     return _Packed(_dense(weight.words), _dense(weight.scales), order, weight.kind, weight.shape)
 

@@ -19,6 +19,7 @@ from baton.kernels.experts import Experts
 from baton.kernels.lora import Stack, plan_tiles
 from baton.kernels.packed import Packed
 from baton.kernels.rope import HeadNorm
+from baton.kernels.w8a8 import W8A8
 from tests.kernels.support import make_batch, make_rows, make_samples
 
 META = torch.device("meta")
@@ -149,12 +150,28 @@ def use_quantized(kernels, tokens):
     kernels.mix_experts(empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, 8, True))
 
 
+def use_w8a8(kernels, tokens):
+    def weight(*shape, kind=torch.float8_e4m3fn, groups=1):
+        scales = empty(*shape[:-2], groups, shape[-2], dtype=torch.float32)
+        return W8A8(empty(*shape, dtype=kind), scales)
+
+    x = empty(tokens, 4096)
+    normed, _ = kernels.add_norm_quantize(x, x, empty(4096), None, 1e-5, torch.float8_e4m3fn)
+    kernels.gated_linear(normed, weight(28672, 4096))
+    kernels.linear(x, weight(4096, 4096, kind=torch.int8), empty(4096))
+    kernels.linear(x, weight(6144, 4096, groups=32), None)
+    weights = weight(128, 1536, 2048), weight(128, 2048, 768, groups=6)
+    kernels.mix_experts(empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, 8, True))
+
+
 def main(architecture):
     variants, kernels = compile_instead_of_launching(architecture), triton_kernels()
     for tokens in (16, 32, 64, 128, 256, 2048):
         step(kernels, tokens)
         mix(kernels, tokens)
         use_quantized(kernels, tokens)
+        if architecture == 90:
+            use_w8a8(kernels, tokens)
     mix(kernels, 16, torch.float32)
     for tokens in (16, 2048):
         adapt(kernels, tokens)
@@ -170,6 +187,8 @@ def main(architecture):
         adapt(kernels, tokens)
         mix(kernels, tokens)
         use_quantized(kernels, tokens)
+        if architecture == 90:
+            use_w8a8(kernels, tokens)
     for key, kernel in variants.items():
         facts = {"name": kernel.name, "shared": kernel.metadata.shared, "late": key not in warmed}
         print(json.dumps(facts))

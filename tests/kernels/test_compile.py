@@ -34,5 +34,5 @@ def test_kernels_compile_fit_and_need_no_variant_after_warm_up(architecture):
     source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*_triton.py"))
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
     if architecture < 90:
-        launched -= {"_multiply_few", "_gate_many"}  # cuBLAS does their work there
+        launched -= {"_multiply_few", "_multiply_many", "_quantize"}  # cuBLAS, and no W8A8
     assert {variant["name"] for variant in variants} == launched

@@ -48,12 +48,15 @@ def test_products_of_a_real_size(triton_twins, rows, shape):
 def test_every_tile_for_few_rows(dtype):
     from baton.kernels.linear_few_triton import multiply_few
     from baton.kernels.linear_triton import TILES
+    from baton.kernels.w8a8_triton import Operands
 
     for tile in {tile for tiles in TILES.values() for tile in tiles}:
         x, weight, bias, exact, gated = operands(tile.rows - 3, 176, 768, dtype)
         x[0] = torch.nan  # as a padding row may be
-        assert_close(multiply_few(x, weight, bias, False, tile)[1:], (exact + bias)[1:])
-        assert_close(multiply_few(x, weight, None, True, tile)[1:], gated[1:])
+        assert_close(
+            multiply_few(Operands.of(x, weight), bias, False, tile)[1:], (exact + bias)[1:]
+        )
+        assert_close(multiply_few(Operands.of(x, weight), None, True, tile)[1:], gated[1:])
 
 
 @SIXTEEN_BITS
@@ -61,7 +64,9 @@ def test_every_tile_for_few_rows(dtype):
 @pytest.mark.usefixtures("triton_twins")
 @pytest.mark.parametrize("rows", [1, 2200])
 def test_the_gated_product_for_many_rows(dtype, rows):
-    from baton.kernels.linear_many_triton import gate_many
+    from baton.kernels.linear_many_triton import multiply_many
+    from baton.kernels.linear_triton import GATED_TILE
+    from baton.kernels.w8a8_triton import Operands
 
     x, weight, _, _, gated = operands(rows, 272, 136, dtype)
-    assert_close(gate_many(x, weight, programs=5), gated)
+    assert_close(multiply_many(Operands.of(x, weight), None, True, GATED_TILE, 5), gated)
