@@ -70,6 +70,7 @@ def _root(
     options(EngineConfig, "Engine", omit=["gpus"]),
 )
 def _up(model: Model, **values: Any) -> None:
+    from baton.engine.cards import card_bytes
     from baton.services.gateway.adapters.names import named_adapters
     from baton.services.launcher.main import run_cluster
     from baton.services.launcher.plan import WorkerPlan
@@ -80,9 +81,11 @@ def _up(model: Model, **values: Any) -> None:
     # A bad one is found before the model is loaded.
     if named_adapters(gateway.lora_modules, gateway.model_names(model)):
         values["enable_lora"] = True
+    engine = build(EngineConfig, values)
+    launch = launch.fitted_to(engine, cards=0 if engine.device == "cpu" else len(card_bytes()))
     shared = [
         *options(build(WorkerSettings, values, ADDRESS), "Worker", omit=ADDRESS, from_env=False),
-        *options(build(EngineConfig, values), "Engine", from_env=False),
+        *options(engine, "Engine", from_env=False),
     ]
     workers = []
     for role, count in launch.counts.items():

@@ -18,7 +18,8 @@ class EngineConfig:
     ] = None
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
-        "Of weights and KV. auto is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
+        "Of weights and KV. auto is float32 on a CPU, and on a GPU the checkpoint's 16-bit type, or"
+        " float16 where the card has no bfloat16.",
     ] = "auto"
     load_format: Annotated[
         Literal["auto", "dummy"], "dummy makes random weights, for measuring speed."

@@ -10,6 +10,7 @@ import torch
 
 from baton.engine.budget import TOKEN_UNIT, Budget
 from baton.engine.config import EngineConfig
+from baton.engine.device import choose_dtype, take_device
 from baton.engine.graphs import bucket_sizes, prompt_bucket_sizes
 from baton.engine.guidance.guide import mask_of
 from baton.engine.guidance.processors import installed
@@ -59,24 +60,11 @@ class LoadedModel:
     costs: StepCosts | None  # measured only where they decide how much to draft
 
 
-def choose_device(config: EngineConfig, rank: int) -> torch.device:
-    """Without --gpus, ranks take consecutive cards, going round if there are too few."""
-    name = config.device
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    kind, _, index = name.partition(":")
-    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
-        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if (named := max(config.cards or [int(index or 0)])) >= (cards := torch.cuda.device_count()):
-        raise SetupError(f"cuda:{named} was asked for, but torch sees {cards} GPUs")
-    return torch.device("cuda", config.cards[rank] if config.cards else (named + rank) % cards)
-
-
 @torch.inference_mode()
 def load_weights(checkpoint: Checkpoint, config: EngineConfig, shelf: Shelf) -> torch.device:
     """Fills `shelf` as `load_model` would for a single rank, and does nothing else."""
-    spec, device = load_spec(checkpoint.folder), _take_device(config, 0)
-    dtype = _dtype(config, spec, device.type == "cuda")
+    spec, device = load_spec(checkpoint.folder), take_device(config, 0)
+    dtype = choose_dtype(config, spec, device)
     try:
         Decoder(_loader(checkpoint, config, device, dtype, Shard(), shelf)[0], spec, context=1)
     except torch.OutOfMemoryError as error:
@@ -94,7 +82,7 @@ def load_model(
     if context > spec.context:
         raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
     installed()  # a broken logits processor is refused before anything is loaded
-    device, shelf = _take_device(config, shard.process), shelf or Shelf()
+    device, shelf = take_device(config, shard.process), shelf or Shelf()
     gpu = device.type == "cuda"
 
     tokens = config.max_num_batched_tokens or (8192 if gpu else 512)
@@ -103,9 +91,7 @@ def load_model(
     # What a draft keeps in the cache lies in the target's blocks, and has no window.
     windows = lane_windows(() if config.drafts_with_weights else spec.windows)
     table = RowTable(rows, context, config.block_size, spec.vocab_size, device, len(windows))
-    dtype, fp8_kv = _dtype(config, spec, gpu), config.kv_cache_dtype == "fp8"
-    if fp8_kv and gpu and torch.cuda.get_device_capability(device) < (8, 9):
-        raise SetupError("--kv-cache-dtype fp8 needs an Ada, a Hopper or a later card")
+    dtype, fp8_kv = choose_dtype(config, spec, device), config.kv_cache_dtype == "fp8"
     rank = Rank(
         device, dtype, fp8_kv, kernels_for(device), shard, table, config.block_size, windows
     )
@@ -135,25 +121,6 @@ def load_model(
     _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
     _log.info("warmed up after %.1f s", time.monotonic() - started)
     return LoadedModel(runner, spec, fingerprint, context, rows, budget, costs)
-
-
-def _take_device(config: EngineConfig, rank: int) -> torch.device:
-    device = choose_device(config, rank)
-    if config.threads:
-        torch.set_num_threads(config.threads)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-    return device
-
-
-def _dtype(config: EngineConfig, spec: ModelSpec, gpu: bool) -> torch.dtype:
-    if config.dtype == "float16" and not spec.fits_float16:
-        raise SetupError(f"{spec.config.model_type} overflows in --dtype float16: use bfloat16")
-    half = "float16" if spec.dtype == "float16" and spec.fits_float16 else "bfloat16"
-    fitting = half if gpu else "float32"
-    dtype: torch.dtype = getattr(torch, fitting if config.dtype == "auto" else config.dtype)
-    return dtype
 
 
 def _loader(

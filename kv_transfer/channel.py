@@ -79,7 +79,6 @@ class Channel:
         self._socket.tcp_keepalive, self._socket.tcp_keepalive_idle = 1, _KEEPALIVE_SECONDS
         # Whoever listens there later has another pool, so a connection that ends stays ended.
         self._socket.reconnect_ivl = -1
-        secure_client(self._socket, options.curve_secret)
         ends = zmq.Event.CLOSED | zmq.Event.DISCONNECTED | FAILED_HANDSHAKES
         self._ends = self._socket.get_monitor_socket(ends, f"inproc://{uuid.uuid4()}")
 
@@ -90,6 +89,8 @@ class Channel:
     def open(self, receiver: Endpoint, choices: Choices) -> str:
         """Takes the first of `choices` that reaches the receiver, and describes it."""
         self._socket.routing_id = signed_name(self._options.secret, receiver.address)
+        curve_secret = self._options.curve_secret_for(receiver.address)
+        secure_client(self._socket, curve_secret)
         self._socket.connect(receiver.address)
         self._send(Hello())
         try:
@@ -100,7 +101,7 @@ class Channel:
             raise ValueError("it holds other layers or heads than it was said to")
         pairs = zip(self._pool.cache.groups, offers.parts, strict=True)
         groups = [Group(own.layout, range(*part.heads), range(*part.layers)) for own, part in pairs]
-        self._peer = Peer(groups, offers.blocks, offers.block_size)
+        self._peer = Peer(groups, offers.blocks, offers.block_size, curve_secret is not None)
         for name, connector in choices.items():
             try:
                 if isinstance(connector, str):

@@ -1,8 +1,11 @@
 """The interface of every way to move KV between two ranks."""
 
+import contextlib
+import ipaddress
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
+from urllib.parse import urlsplit
 
 from torch import Tensor
 
@@ -15,26 +18,39 @@ class UnavailableError(Exception):
     """This connector cannot serve here, or cannot reach that peer. The message says why."""
 
 
+def curve_secret(secret: str | None, encrypt: bool | None, host: str) -> str | None:
+    """The secret that encrypts the data socket advertised on `host`, or None for plain TCP.
+
+    By default only a loopback address is plain. Both ends must decide alike, so a name is never
+    resolved: a host's own name often stands for loopback there alone.
+    """
+    if encrypt is None:
+        encrypt = True
+        with contextlib.suppress(ValueError):
+            encrypt = not ipaddress.ip_address(host).is_loopback
+    return secret if encrypt else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     address: str  # of this rank's data socket, as others know it
     connector: str = "auto"
     timeout: float = 3.0
     secret: str | None = None
-    encrypt: bool = False
+    encrypt: bool | None = None  # as --encrypt-kv
     require_rdma: bool = False
 
-    @property
-    def curve_secret(self) -> str | None:
-        return self.secret if self.encrypt else None
+    def curve_secret_for(self, address: str) -> str | None:
+        return curve_secret(self.secret, self.encrypt, urlsplit(address).hostname or "")
 
 
 class Peer(NamedTuple):
-    """The form of a receiving rank's pool."""
+    """The form of a receiving rank's pool, and whether the connection to it is encrypted."""
 
     groups: list[Group]
     blocks: int
     block_size: int
+    encrypted: bool = False
 
     def shape(self, group: int) -> tuple[int, ...]:
         return self.groups[group].shape(self.blocks, self.block_size)

@@ -24,7 +24,10 @@ class _Handle(ctypes.Structure):
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:  # as on ROCm
+        raise DriverError(f"there is no CUDA driver: {error}") from error
 
 
 def _call(function: str, *arguments: Any) -> None:

@@ -139,6 +139,10 @@ def choose_transport(options: Options) -> tuple[Transport, str]:
     if options.require_rdma or not wanted:  # over TCP it is no faster than zmq, and less guarded
         among = "" if named == "all" else f" among UCX_NET_DEVICES={named}"
         raise UnavailableError(f"no RDMA port is up{among}")
+    if options.curve_secret_for(options.address):
+        raise UnavailableError(
+            "no RDMA port is up, and over TCP it cannot encrypt: use zmq, or pass --no-encrypt-kv"
+        )
     if named != "all":
         return "TCP", named
     # Or UCX would listen on every interface.

@@ -23,7 +23,7 @@ class ZmqConnector(Connector):
 
     def connect(self, offer: bytes, peer: Peer) -> Writer:
         writer = ZmqWriter(self.pool, self.pool.host_buffer)
-        writer.manner = "encrypted TCP" if self.options.encrypt else "TCP"
+        writer.manner = "encrypted TCP" if peer.encrypted else "TCP"
         return writer
 
     def read(self, payload: memoryview, size: int) -> Tensor:

@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 from baton.proto.errors import SetupError
 from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in
@@ -30,6 +31,9 @@ class ClusterSettings:
     redis_url: Annotated[str, "Where workers and gateways find each other."] = (
         "redis://127.0.0.1:6379"
     )
+    redis_password_file: Annotated[
+        str | None, "A file that holds Redis's password, for a --redis-url that has none."
+    ] = None
     namespace: Annotated[str, "A name that keeps fleets apart in one Redis."] = ""
     peer_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = 3.0
     drain_timeout: Annotated[float, "Seconds that requests get to move or end after SIGTERM."] = (
@@ -44,12 +48,17 @@ class ClusterSettings:
     ] = None
     insecure: Annotated[bool, "Listen beyond loopback even without a cluster secret."] = False
     encrypt_kv: Annotated[
-        bool, "Encrypt KV between workers too. It needs the secret, and rules out nixl."
-    ] = False
+        bool | None,
+        "Encrypt all KV on a network, which rules out nixl; or none. Default: with a secret, KV"
+        " over TCP beyond loopback is encrypted, and RDMA is allowed.",
+    ] = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.-]{0,64}", self.namespace, re.ASCII):
             raise SetupError("--namespace takes up to 64 letters, digits, dots, _ and -")
+        if self.redis_password_file and "@" not in self.redis_url:
+            url = _with_password(self.redis_url, Path(self.redis_password_file))
+            object.__setattr__(self, "redis_url", url)  # every client of Redis takes just a URL
 
     def secret(self) -> str | None:
         """Raises SetupError if the flags about it make no sense."""
@@ -74,6 +83,16 @@ class ClusterSettings:
                 f"--host {host} is beyond loopback, so the cluster needs a secret: give every "
                 "service the same BATON_CLUSTER_SECRET, or pass --insecure"
             )
+
+
+def _with_password(url: str, file: Path) -> str:
+    try:
+        password = file.read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot use --redis-password-file {file}: {error}") from error
+    if not password:
+        raise SetupError(f"--redis-password-file {file} is empty")
+    return url.replace("://", f"://:{quote(password, safe='')}@", 1)
 
 
 def _is_loopback(host: str) -> bool:

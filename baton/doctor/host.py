@@ -8,12 +8,17 @@ from importlib import metadata
 
 import baton
 from baton.doctor.findings import Finding
-from baton.services.launcher.host import card_bytes
+from baton.engine.cards import card_bytes
+from baton.proto.errors import SetupError
 from baton.services.launcher.plan import GB
 
 
 def check_host() -> Iterator[Finding]:
-    cards = card_bytes()
+    try:
+        cards = card_bytes()
+    except SetupError as error:
+        yield Finding("cards", str(error), "Run `nvidia-smi`, which may name the fault.")
+        return
     versions = {"Baton": baton.__version__, "Python": platform.python_version()}
     for name in ["torch", "transformers", *(["triton"] if cards else [])]:
         try:

@@ -1,7 +1,6 @@
-"""What this host has."""
+"""The cores that this host lets Baton use."""
 
 import contextlib
-import ctypes
 import math
 import os
 from pathlib import Path
@@ -32,27 +31,3 @@ def cgroup_quotas(root: Path, membership: str) -> list[int]:
                 if quota not in ("max", "-1"):
                     quotas.append(math.ceil(int(quota) / int(period)))
     return quotas
-
-
-def card_bytes(driver_library: str = "libcuda.so.1") -> list[int]:
-    """The memory of each visible card, in CUDA's order.
-
-    The workers wait for this, so it asks the driver: importing torch would take seconds. It makes
-    no CUDA context, and so takes none of that memory.
-    """
-    try:
-        driver = ctypes.CDLL(driver_library)
-    except OSError:
-        return []
-    count, device, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
-    # Each call returns 0 for success.
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    sizes = []
-    for card in range(count.value):
-        if driver.cuDeviceGet(ctypes.byref(device), card) or driver.cuDeviceTotalMem_v2(
-            ctypes.byref(size), device
-        ):
-            break
-        sizes.append(size.value)
-    return sizes

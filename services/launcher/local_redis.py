@@ -1,27 +1,45 @@
-"""A private Redis on loopback that stores nothing. Run as a module, it is the embedded stand-in."""
+"""A private Redis on loopback that stores nothing."""
 
+import contextlib
+import logging
+import secrets
 import shutil
 import socket
-import sys
+import threading
 import time
+from pathlib import Path
 
 from baton.proto.errors import SetupError
+from baton.services.directory.store import check_redis
+from baton.services.heartbeat import BEAT_SECONDS
 from baton.services.launcher.processes import Process, python_module
 
 START_SECONDS = 30
+
+_log = logging.getLogger(__name__)
 
 
 def installed_server() -> str | None:
     return shutil.which("redis-server") or shutil.which("valkey-server")
 
 
-def redis_command(port: int) -> list[str]:
+def write_config(path: Path) -> str:
+    """Makes a config file with a new password, which a command line would show. Returns that."""
+    password = secrets.token_hex(32)
+    path.touch(mode=0o600)
+    path.write_text(f"requirepass {password}\n")
+    return password
+
+
+def redis_command(port: int, config: Path | None = None) -> list[str]:
+    files = [str(config)] if config else []
     if server := installed_server():
         # In "/" it finds no dump.rdb of the user's to load.
         storage = ["--save", "", "--appendonly", "no", "--dir", "/"]
         chores = ["--hz", "1"]  # waking ten times a second for them would show in idle time
-        return [server, "--bind", "127.0.0.1", "--port", str(port), *storage, *chores]
-    return [*python_module(__name__), str(port)]
+        return [server, *files, "--bind", "127.0.0.1", "--port", str(port), *storage, *chores]
+    _log.warning("no redis-server or valkey-server on PATH: using fakeredis, which is slower")
+    return [*python_module("baton.services.launcher.embedded_redis"), str(port), *files]
 
 
 def wait_until_listening(process: Process, port: int) -> None:
@@ -36,7 +54,14 @@ def wait_until_listening(process: Process, port: int) -> None:
     raise SetupError("Redis did not start; name a running one with --redis-url")
 
 
-if __name__ == "__main__":
-    from fakeredis import TcpFakeServer
+def beat_for_redis(url: str, heartbeat: Path) -> None:
+    """Redis cannot touch a heartbeat file, so a thread does that whenever it answers a ping."""
 
-    TcpFakeServer(("127.0.0.1", int(sys.argv[1]))).serve_forever()
+    def beat() -> None:
+        while heartbeat.parent.exists():
+            with contextlib.suppress(SetupError, FileNotFoundError):
+                check_redis(url)
+                heartbeat.touch()
+            time.sleep(BEAT_SECONDS)
+
+    threading.Thread(target=beat, daemon=True).start()

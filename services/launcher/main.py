@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from baton.engine.cards import card_bytes
 from baton.engine.config import EngineConfig
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
@@ -21,6 +22,7 @@ from baton.proto.secret import new_secret
 from baton.services.cores import SEAT_VARIABLE, make_seats
 from baton.services.directory.store import check_redis
 from baton.services.flags import ENV_PREFIX, as_environment, variable
+from baton.services.heartbeat import HEARTBEAT_VARIABLE
 from baton.services.holder import terms
 from baton.services.launcher import host, local_redis
 from baton.services.launcher.plan import (
@@ -81,7 +83,8 @@ def run_cluster(
         ):
             raise SetupError(f"--min-{role} {least} is more than the workers that would start")
     if launch.redis_url:
-        check_redis(launch.redis_url)
+        cluster = replace(cluster, redis_url=launch.redis_url)
+        check_redis(cluster.redis_url)
     elif cluster.cluster_secret is None and cluster.cluster_secret_file is None:
         cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
     cluster.check_listening(gateway.host)
@@ -94,8 +97,11 @@ def run_cluster(
     ):
         # Restarts need its files, and systemd's cleaning of old ones spares a locked folder.
         fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
-        redis_url = launch.redis_url or _start_redis(supervisor, cluster)
-        cluster = replace(cluster, redis_url=redis_url, revision=checkpoint.commit)
+        cluster = replace(cluster, revision=checkpoint.commit)
+        own_redis = []
+        if not launch.redis_url:
+            redis, redis_url = _start_redis(supervisor, cluster, scratch)
+            own_redis, cluster = [redis], replace(cluster, redis_url=redis_url)
         groups = sharing_groups(layout.workers)
         holders, backs = _back_children(model, cluster, layout, groups, scratch)
         fronts = _gateway_children(model, cluster, gateway, launch.gateways, scratch)
@@ -105,6 +111,9 @@ def run_cluster(
                 # The model is in the cache by now. Only adapters that come later need the hub.
                 if not any(worker.engine.enable_lora for worker in workers):
                     child.env["HF_HUB_OFFLINE"] = "1"
+                if child not in holders:  # its workers need only its memory
+                    child.heartbeat = Path(scratch, f"{child.name}.heartbeat")
+                    child.env[HEARTBEAT_VARIABLE] = str(child.heartbeat)
                 supervisor.start(child)
 
         start(holders + backs + fronts)
@@ -130,7 +139,7 @@ def run_cluster(
             print(_greeting(url, model, keyed=bool(gateway.api_key)), flush=True)
             for front in fronts:  # once restarted, it must not wait for a worker that is gone
                 del front.env[variable("initial_workers")]
-            supervisor.keep_alive(fronts, backs, *([holder] for holder in holders))
+            supervisor.keep_alive(fronts, backs, *([child] for child in holders + own_redis))
 
 
 def _back_children(
@@ -193,7 +202,7 @@ def _prepare(
 ) -> tuple[Checkpoint, _Layout]:
     """Download all that the services will read, weights last, and give each worker its place."""
     engines = [worker.engine for worker in workers]
-    cards = host.card_bytes() if any(engine.device != "cpu" for engine in engines) else []
+    cards = card_bytes() if any(engine.device != "cpu" for engine in engines) else []
     workers = deal_cards(share_cores(workers, host.usable_cores()), len(cards))
     dealt = [card for worker in workers for card in set(worker.engine.cards)]
 
@@ -236,14 +245,18 @@ def _env(*settings: Any) -> dict[str, str]:
     return inherited | as_environment(*settings) | {"PYTHONUNBUFFERED": "1"}
 
 
-def _start_redis(supervisor: Supervisor, cluster: ClusterSettings) -> str:
-    if not local_redis.installed_server():
-        _log.warning("no redis-server or valkey-server on PATH: using fakeredis, which is slower")
-    port = free_port()
-    quiet = cluster.log_level != "debug"
-    child = supervisor.start(Child("redis", local_redis.redis_command(port), _env(), quiet=quiet))
-    local_redis.wait_until_listening(child.process, port)
-    return f"redis://127.0.0.1:{port}"
+def _start_redis(
+    supervisor: Supervisor, cluster: ClusterSettings, scratch: str
+) -> tuple[Child, str]:
+    """The child, and a URL that holds its password."""
+    port, config = free_port(), Path(scratch, "redis.conf")
+    url = f"redis://:{local_redis.write_config(config)}@127.0.0.1:{port}"
+    command = local_redis.redis_command(port, config)
+    child = Child("redis", command, _env(), quiet=cluster.log_level != "debug")
+    child.heartbeat = Path(scratch, "redis.heartbeat")
+    local_redis.wait_until_listening(supervisor.start(child).process, port)
+    local_redis.beat_for_redis(url, child.heartbeat)
+    return child, url
 
 
 def _url(gateway: GatewaySettings) -> str:

@@ -1,8 +1,9 @@
 """The launcher's settings. Each field is a flag, and its annotation holds the help text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
+from baton.engine.config import EngineConfig
 from baton.proto.control import Role
 from baton.proto.errors import SetupError
 
@@ -11,7 +12,11 @@ from baton.proto.errors import SetupError
 class LaunchSettings:
     prefill: Annotated[int | None, "Prefill workers. Default: 1, or 0 with --both alone."] = None
     decode: Annotated[int | None, "Decode workers. Default: 1, or 0 with --both alone."] = None
-    both: Annotated[int, "Workers that prefill and decode."] = 0
+    both: Annotated[
+        int | None,
+        "Workers that prefill and decode. Default: 0, but on one GPU 1 and no others, unless a flag"
+        " names the prefill or decode role.",
+    ] = None
     prefill_tp: Annotated[int | None, "--tensor-parallel-size of the prefill workers."] = None
     decode_tp: Annotated[int | None, "--tensor-parallel-size of the decode workers."] = None
     prefill_pp: Annotated[int | None, "--pipeline-parallel-size of the prefill workers."] = None
@@ -32,13 +37,24 @@ class LaunchSettings:
         if not any(self.counts.values()):
             raise SetupError("--prefill, --decode and --both are all 0: a cluster needs a worker")
 
+    def fitted_to(self, engine: EngineConfig, cards: int) -> "LaunchSettings":
+        """With no layout given, one `both` worker takes the place of a pair that lacks cards.
+
+        Two workers on one card take turns on it, which only delays first tokens.
+        """
+        counts = (self.prefill, self.decode, self.both)
+        if counts != (None, None, None) or self.args["prefill"] or self.args["decode"]:
+            return self
+        would_share = engine.device.startswith("cuda:") or cards < 2 * engine.ranks
+        return replace(self, both=1) if cards and would_share else self
+
     @property
     def counts(self) -> dict[Role, int]:
         default = 0 if self.both and self.prefill is None and self.decode is None else 1
         return {
             "prefill": default if self.prefill is None else self.prefill,
             "decode": default if self.decode is None else self.decode,
-            "both": self.both,
+            "both": self.both or 0,
         }
 
     @property

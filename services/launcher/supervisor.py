@@ -1,4 +1,4 @@
-"""Runs the services as children: shows their logs, restarts those that die, and stops them."""
+"""Runs the services as children: shows their logs, restarts the dead and frozen, and stops them."""
 
 import contextlib
 import logging
@@ -9,12 +9,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
 from baton.proto.errors import SetupError
 from baton.services.launcher.processes import ProcessGroup
+from baton.services.launcher.watchdog import Watchdog
 
 STOP_SECONDS = 10
+FROZEN_SECONDS = 60  # longer than a stream waits for a paused worker
 RESTART_DELAYS = (0.5, 2, 8)  # one for each restart in a row
 STABLE_SECONDS = 600  # a child that has lived this long has all its restarts again
 
@@ -35,11 +38,16 @@ class Child:
     ) -> None:
         self.name, self.env = name, dict(env)
         self.needs: Child | None = None
+        self.heartbeat: Path | None = None  # with none, it is never taken for frozen
         self._command, self._quiet = command, quiet
         self._restarts = 0
 
     def start(self, group: ProcessGroup) -> None:
+        if self.heartbeat:
+            self.heartbeat.unlink(missing_ok=True)  # of an earlier life
         self.process = group.spawn(self._command, subprocess.PIPE, self.env)
+        self._watchdog = Watchdog(self.process.pid, self.heartbeat) if self.heartbeat else None
+        self._was_frozen = False
         _log.info("started %s, pid %d", self.name, self.process.pid)
         self._started = time.monotonic()
         self._drain_at = math.inf
@@ -51,6 +59,12 @@ class Child:
     @property
     def runs(self) -> bool:
         return self.process.poll() is None
+
+    def kill_if_frozen(self) -> None:
+        """Call it often, while the child runs."""
+        if self._watchdog and self._watchdog.silent_seconds() > FROZEN_SECONDS:
+            self._was_frozen = True
+            self._watchdog.kill()
 
     def wind_down(self, delay: float, seconds: float) -> None:
         """Call it often. It asks for a drain after `delay`, and kills `seconds` after that."""
@@ -79,6 +93,8 @@ class Child:
     def describe_end(self) -> str:
         self.flush()
         status = self.process.returncode
+        if self._was_frozen:
+            return f"{self.name} was killed, having been frozen for {FROZEN_SECONDS:g} s"
         if status < 0:
             return f"{self.name} was killed by signal {-status} ({signal.strsignal(-status)})"
         if status == 0:
@@ -157,6 +173,7 @@ class Supervisor:
             for child in self._children:
                 if not child.runs:
                     raise EndedEarlyError(child)
+                child.kill_if_frozen()
             if ready():
                 return True
             time.sleep(0.1)
@@ -169,6 +186,7 @@ class Supervisor:
         while not self._signals:
             for child in list(self._children):
                 if child.runs:
+                    child.kill_if_frozen()
                     continue
                 users = [other for other in self._children if other.needs is child]
                 if serving := [other for other in users if other.runs]:

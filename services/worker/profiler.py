@@ -6,6 +6,8 @@ import time
 
 import torch
 
+from baton.services.heartbeat import heartbeat_suspended
+
 LONGEST_SECONDS = 60  # all events stay in memory until the end
 
 _log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ class Profiler:
         self._running.start()
         return self._path
 
+    @heartbeat_suspended()  # a long trace takes minutes to write
     def stop(self) -> str:
         if (running := self._running) is None:
             raise ValueError("the profiler is not running")

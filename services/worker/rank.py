@@ -5,6 +5,7 @@ Run as a module, this is a rank after the first. It does what comes down its pip
 
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -19,9 +20,10 @@ import torch
 import torch.distributed as dist
 
 from baton.engine.config import EngineConfig
+from baton.engine.device import choose_device
 from baton.engine.pending import PendingStep
-from baton.engine.startup import choose_device, load_model
-from baton.kv_transfer.connector import Options
+from baton.engine.startup import load_model
+from baton.kv_transfer.connector import Options, curve_secret
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.hub import fetch_checkpoint
@@ -52,15 +54,21 @@ class RankSetup:
     rank: int = 0
     rendezvous: str = ""  # a file through which the ranks find each other
 
+    def remove_rendezvous(self) -> None:
+        """Only when the worker ends: NCCL reads the file whenever a group is first used."""
+        if self.rendezvous:
+            shutil.rmtree(os.path.dirname(self.rendezvous), ignore_errors=True)
+
 
 class LocalRank:
     def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
         settings, cluster = setup.settings, setup.cluster
         if nics := split_list(settings.nics):
             os.environ["UCX_NET_DEVICES"] = nics[setup.rank % len(nics)]
-        socket = data_socket(cluster.secret() if cluster.encrypt_kv else None)
+        host = setup.advertised_host
+        socket = data_socket(curve_secret(cluster.secret(), cluster.encrypt_kv, host))
         port = settings.port and settings.port + 1 + setup.rank
-        address = listen(socket, settings.host, port, setup.advertised_host)
+        address = listen(socket, settings.host, port, host)
         real = setup.engine.load_format != "dummy"
         checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
         config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
@@ -139,6 +147,7 @@ def _follow(pipe: Connection) -> None:
             while True:
                 commands.put(decoder.decode(pipe.recv_bytes()))
         finally:  # the main thread may be stuck in a collective
+            setup.remove_rendezvous()  # the first rank has died
             os._exit(0)
 
     def notify(message: msgspec.Struct) -> None:

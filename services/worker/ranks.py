@@ -1,5 +1,6 @@
 """All ranks of a worker, as the first one sees them. Each gets every command, in one order."""
 
+import fcntl
 import logging
 import os
 import socket
@@ -36,14 +37,14 @@ class _Follower:
         self.pipe.send_bytes(msgspec.msgpack.encode(setup))
         self.endpoint: Future[Endpoint] = Future()
         self._stopping = False
-        threading.Thread(target=self._read, args=(setup.rank, notify), daemon=True).start()
+        threading.Thread(target=self._read, args=(setup, notify), daemon=True).start()
 
     def stop(self) -> None:
         self._stopping = True
         self._process.kill()
         self._process.wait(30)
 
-    def _read(self, rank: int, notify: Callable[[Event], None]) -> None:
+    def _read(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
         events: Decoder[Event] = Decoder(Event)
         try:
             self.endpoint.set_result(Decoder[Endpoint](Endpoint).decode(self.pipe.recv_bytes()))
@@ -51,7 +52,8 @@ class _Follower:
                 notify(events.decode(self.pipe.recv_bytes()))
         except (EOFError, OSError):
             if not self._stopping:  # the main thread may be stuck in a collective
-                _log.error("rank %d has ended, so this worker ends", rank)
+                _log.error("rank %d has ended, so this worker ends", setup.rank)
+                setup.remove_rendezvous()
                 os._exit(1)
 
 
@@ -61,14 +63,18 @@ class Ranks:
         self._followers: list[_Follower] = []
 
     def __enter__(self) -> Self:
+        if self._setup.engine.ranks > 1:
+            folder = tempfile.mkdtemp(prefix="baton-")
+            # systemd's cleaning of old files spares a locked folder.
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+            self._setup = replace(self._setup, rendezvous=os.path.join(folder, "ranks"))
+        setup = self._setup
         try:
-            with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-                setup = replace(self._setup, rendezvous=os.path.join(folder, "ranks"))
-                for rank in range(1, setup.engine.ranks):
-                    self._followers.append(_Follower(replace(setup, rank=rank), self._notify))
-                own = LocalRank(setup, self._notify)
-                seconds = COLLECTIVE_TIMEOUT.total_seconds()
-                others = [follower.endpoint.result(seconds) for follower in self._followers]
+            for rank in range(1, setup.engine.ranks):
+                self._followers.append(_Follower(replace(setup, rank=rank), self._notify))
+            own = LocalRank(setup, self._notify)
+            seconds = COLLECTIVE_TIMEOUT.total_seconds()
+            others = [follower.endpoint.result(seconds) for follower in self._followers]
         except BaseException:
             self.__exit__()
             raise
@@ -79,6 +85,7 @@ class Ranks:
     def __exit__(self, *_: object) -> None:
         for follower in self._followers:
             follower.stop()
+        self._setup.remove_rendezvous()
 
     def launch(self, plan: StepPlan) -> Pending:
         self._broadcast(plan)

@@ -55,9 +55,9 @@ def replace_driver(patch=setattr):
 if __name__ == "__main__":
     del sys.argv[0]
     if sys.argv[1] == "up":
-        from baton.services.launcher import host, main
+        from baton.services.launcher import main
 
-        host.card_bytes = lambda: [80 * 10**9]
+        main.card_bytes = lambda: [80 * 10**9]
         main.python_module = lambda name: [*COMMAND, name]
     elif sys.argv[1] != "gateway":
         replace_driver()

@@ -27,7 +27,8 @@ class Up(Launcher):
     def __init__(self, folder, model, *flags, env=(), **options):
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         env = clean_environment(PYTHONPATH=path, **dict(env))
-        super().__init__(folder, model, "--local-prefill-below", 0, *flags, env=env, **options)
+        flags = ("--prefill", 1, "--decode", 1, "--local-prefill-below", 0, *flags)
+        super().__init__(folder, model, *flags, env=env, **options)
 
     @property
     def http(self):

@@ -10,7 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 import zmq
+from redis.connection import parse_url
 
+from baton.kv_transfer import nixl_connector
+from baton.kv_transfer.connector import Options, UnavailableError
 from baton.proto.codec import encode
 from baton.proto.control import Cancel, Generate, Lend, Ping
 from baton.proto.errors import SetupError
@@ -64,10 +67,56 @@ def test_only_loopback_needs_no_secret():
         ClusterSettings(cluster_secret=SECRET).check_listening(host)
 
 
+@pytest.mark.parametrize(
+    ("address", "encrypt", "encrypted"),
+    [
+        ("tcp://10.0.0.2:7001", None, True),
+        ("tcp://[fd00::2]:7001", None, True),
+        ("tcp://host-b:7001", None, True),
+        ("tcp://127.0.0.1:7001", None, False),
+        ("tcp://[::1]:7001", None, False),
+        ("tcp://127.0.0.1:7001", True, True),
+        ("tcp://10.0.0.2:7001", False, False),
+    ],
+)
+def test_which_data_sockets_are_encrypted(address, encrypt, encrypted):
+    options = Options(address="tcp://127.0.0.1:7001", secret=SECRET, encrypt=encrypt)
+    assert options.curve_secret_for(address) == (SECRET if encrypted else None)
+
+
+def test_nixl_over_tcp_leaves_the_host_only_when_told_to(monkeypatch):
+    monkeypatch.setattr(nixl_connector, "rdma_ports", list)
+    monkeypatch.setenv("UCX_NET_DEVICES", "eth0")
+    remote = {"address": "tcp://192.0.2.7:7001", "secret": SECRET}
+    for connector, why in (("auto", "no RDMA port is up"), ("nixl", "cannot encrypt")):
+        with pytest.raises(UnavailableError, match=why):
+            nixl_connector.choose_transport(Options(connector=connector, **remote))
+    plain = Options(connector="nixl", encrypt=False, **remote)
+    assert nixl_connector.choose_transport(plain) == ("TCP", "eth0")
+    monkeypatch.setattr(nixl_connector, "rdma_ports", lambda: ["eth0"])
+    assert nixl_connector.choose_transport(Options(**remote)) == ("RDMA", "eth0")
+
+
+def test_a_password_file_completes_the_redis_url(tmp_path):
+    (path := tmp_path / "password").write_bytes("\ufeffa@b/c#\r\n".encode())
+    for url, password in (("redis://redis:6379", "a@b/c#"), ("redis://:own@redis:6379", "own")):
+        settings = ClusterSettings(redis_url=url, redis_password_file=str(path))
+        assert parse_url(settings.redis_url) == {
+            "host": "redis",
+            "port": 6379,
+            "password": password,
+        }
+    path.write_text("\n")
+    with pytest.raises(SetupError, match="is empty"):
+        ClusterSettings(redis_password_file=str(path))
+
+
 @pytest.fixture(scope="module")
 def cluster(tiny_model):
-    shared = ("--cluster-secret", SECRET, "--encrypt-kv")
-    with pair(tiny_model, both_get=(*shared, "--kv-connector", "zmq"), gateway=shared) as cluster:
+    shared = ("--cluster-secret", SECRET)
+    # It reaches loopback, but is to Baton a name like that of any other host.
+    remote = ("--advertise-host", "127.1", "--kv-connector", "zmq")
+    with pair(tiny_model, both_get=(*shared, *remote), gateway=shared) as cluster:
         yield cluster
 
 

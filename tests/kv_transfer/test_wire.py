@@ -182,6 +182,7 @@ def test_without_the_secret_a_peer_is_offered_and_granted_nothing(sides, context
         ({"secret": OTHER_SECRET, "timeout": 1}, {"secret": SECRET}),
         ({"secret": OTHER_SECRET, "encrypt": True}, {"secret": SECRET, "encrypt": True}),
         ({"secret": SECRET}, {"secret": SECRET, "encrypt": True}),
+        ({"secret": SECRET, "encrypt": True}, {"secret": SECRET}),
     ],
 )
 def test_a_sender_with_other_secrets_is_told_so(sides, own, other):

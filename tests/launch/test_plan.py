@@ -1,12 +1,9 @@
-import shutil
-import subprocess
-
 import pytest
 
 from baton.engine.config import EngineConfig
 from baton.proto.errors import SetupError
 from baton.services import cores
-from baton.services.launcher.host import card_bytes, cgroup_quotas
+from baton.services.launcher.host import cgroup_quotas
 from baton.services.launcher.main import _Layout
 from baton.services.launcher.plan import (
     GB,
@@ -76,22 +73,6 @@ def test_cgroup_quotas_of_both_versions(tmp_path):
     assert cgroup_quotas(tmp_path, "0::/\n") == []
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_card_sizes_come_from_a_stand_in_driver(tmp_path):
-    source = """
-    int cuInit(unsigned flags) { return STATUS; }
-    int cuDeviceGetCount(int *count) { *count = 2; return 0; }
-    int cuDeviceGet(int *device, int card) { *device = card + 1; return 0; }
-    int cuDeviceTotalMem_v2(__SIZE_TYPE__ *size, int device) { *size = device * 40e9; return 0; }
-    """
-    for status, sizes in [(0, [40 * GB, 80 * GB]), (100, [])]:
-        library = str(tmp_path / f"{status}.so")
-        command = ["cc", "-shared", "-fPIC", f"-DSTATUS={status}", "-xc", "-", "-o", library]
-        subprocess.run(command, input=source, text=True, check=True)
-        assert card_bytes(library) == sizes
-    assert card_bytes(str(tmp_path / "absent.so")) == []
-
-
 def wide(tp, role="decode", **engine):
     return worker(role, tensor_parallel_size=tp, **engine)
 
@@ -135,7 +116,7 @@ def test_cards_are_dealt(workers, count, dealt):
 
 
 def test_each_rank_takes_its_card(monkeypatch):
-    from baton.engine.startup import choose_device
+    from baton.engine.device import choose_device
 
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     config = EngineConfig(device="cuda", tensor_parallel_size=2, gpus="3, 1")

@@ -1,6 +1,8 @@
+import contextlib
 import logging
 import signal
 
+import psutil
 import pytest
 
 from baton.proto.errors import SetupError
@@ -71,3 +73,25 @@ def test_workers_end_before_their_dead_holder_starts_again(tmp_path, on_term):
     order = (tmp_path / "log").read_text().split()
     assert order == ["other", *["drained"] * bool(on_term), "holder"]
     assert holder.process.returncode == -signal.SIGKILL  # it was not asked: workers stop first
+
+
+@pytest.mark.parametrize(
+    "first_life",
+    [
+        pytest.param("touch beat; wait", id="silent"),
+        pytest.param("kill -s STOP $$", id="stopped-while-loading"),
+    ],
+)
+def test_a_frozen_child_is_restarted_and_its_ranks_end(monkeypatch, caplog, tmp_path, first_life):
+    monkeypatch.setattr(supervisor, "FROZEN_SECONDS", 0.3)
+    second_life = "sleep 1; kill $PPID; exec sleep 60"  # it loads for longer than that
+    script = f"if test -e rank; then {second_life}; fi; sleep 60 & echo $! >rank; {first_life}"
+    child = shell("worker", script)
+    child.heartbeat = tmp_path / "beat"
+    with Supervisor() as running:
+        running.keep_alive([running.start(child)])
+        with contextlib.suppress(psutil.NoSuchProcess):
+            rank = psutil.Process(int((tmp_path / "rank").read_text()))
+            assert rank.status() == psutil.STATUS_ZOMBIE
+    assert caplog.text.count("started worker") == 2
+    assert "worker was killed, having been frozen for 0.3 s" in caplog.text

@@ -12,6 +12,7 @@ import httpx
 import openai
 import psutil
 import pytest
+import redis
 
 from baton.services.launcher.processes import free_port
 from baton.services.probe import gateway_is_ready
@@ -37,6 +38,17 @@ def workers(url):
 
 def listening(process):
     return [c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+
+
+def assert_redis_is_guarded(up):
+    url = up.child("gateway-0").environ()["BATON_REDIS_URL"]
+    port, password = httpx.URL(url).port, httpx.URL(url).password
+    for guess in (None, "wrong"):
+        with pytest.raises(redis.AuthenticationError):
+            redis.Redis("127.0.0.1", port, password=guess, protocol=2, retry=None).ping()
+    assert redis.Redis.from_url(url, protocol=2).ping()
+    children = psutil.Process(up.process.pid).children()
+    assert password not in up.log() + "".join(word for c in children for word in c.cmdline())
 
 
 def probe(address):
@@ -73,6 +85,8 @@ def test_from_the_hub_to_a_streamed_chat_to_ctrl_c(hub, tiny_files, tmp_path):
             assert secret not in " ".join(child.cmdline()) + up.log()
             assert {address.ip for address in listening(child)} == {"127.0.0.1"}
 
+        assert_redis_is_guarded(up)
+
         text = stream_chat(url, "acme/tiny")
         wait_for(lambda: workers(url)["decode"]["kv_bytes_received"])
         assert httpx.get(f"{url}/v1/models").status_code == 401
@@ -97,6 +111,7 @@ def test_without_a_redis_server_and_then_killed(tiny_model, tmp_path):
         assert up.log().count("using fakeredis") == 1
         assert list(workers(url)) == ["both"]
         stream_chat(url, str(tiny_model))
+        assert_redis_is_guarded(up)
 
         up.child("both-0").suspend()
         up.process.kill()

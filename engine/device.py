@@ -1,0 +1,78 @@
+"""Chooses a rank's device, and the number type that the model runs in there."""
+
+import logging
+
+import torch
+
+from baton.engine.cards import card_bytes
+from baton.engine.config import EngineConfig
+from baton.models.spec import ModelSpec
+from baton.proto.errors import SetupError
+
+_BFLOAT16_FROM, _FP8_FROM = (8, 0), (8, 9)  # compute capabilities: Ampere and Ada
+
+_log = logging.getLogger(__name__)
+
+
+def choose_device(config: EngineConfig, rank: int) -> torch.device:
+    """Without --gpus, ranks take consecutive cards, going round if there are too few."""
+    name = config.device
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind not in ("auto", "cuda") or not (index or "0").isdecimal():
+        raise SetupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if not torch.cuda.is_available():
+        if card_bytes():
+            _try_card(torch.device("cuda"))  # for torch's own account of the cause
+        if name == "auto":
+            return torch.device("cpu")
+    if (named := max(config.cards or [int(index or 0)])) >= (cards := torch.cuda.device_count()):
+        raise SetupError(f"cuda:{named} was asked for, but torch sees {cards} GPUs")
+    return torch.device("cuda", config.cards[rank] if config.cards else (named + rank) % cards)
+
+
+def take_device(config: EngineConfig, rank: int) -> torch.device:
+    """Chooses the device, and makes it the calling thread's current one."""
+    device = choose_device(config, rank)
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    if device.type == "cuda":
+        _try_card(device)
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        if torch.version.hip:
+            _log.warning("ROCm is untested: Baton has never run on an AMD card")
+    return device
+
+
+def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    """The type of weights and activations. Raises SetupError if a flag asks for a wrong one."""
+    gpu, rocm = device.type == "cuda", bool(torch.version.hip)
+    capability = torch.cuda.get_device_capability(device) if gpu else (0, 0)
+    lacks_bfloat16 = gpu and not rocm and capability < _BFLOAT16_FROM
+    if config.kv_cache_dtype == "fp8" and gpu and (rocm or capability < _FP8_FROM):
+        raise SetupError("--kv-cache-dtype fp8 needs an Ada, a Hopper or a later card")
+    if config.dtype == "float16" and not spec.fits_float16:
+        raise SetupError(f"{spec.config.model_type} overflows in --dtype float16: use auto")
+    if config.dtype == "bfloat16" and lacks_bfloat16:
+        raise SetupError("--dtype bfloat16 needs an Ampere or a later card: use auto")
+
+    if config.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, config.dtype)
+        return dtype
+    if gpu and spec.fits_float16 and (spec.dtype == "float16" or lacks_bfloat16):
+        return torch.float16
+    return torch.bfloat16 if gpu and not lacks_bfloat16 else torch.float32
+
+
+def _try_card(device: torch.device) -> None:
+    """Runs one kernel, which also fails on a card that this build of torch has no code for."""
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError) as error:  # the latter from a build for the CPU
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise SetupError(
+            f"this host has a GPU, but torch {torch.__version__} cannot use it: {cause}. Install "
+            "a torch that suits the card and its driver, or pass --device cpu"
+        ) from error
