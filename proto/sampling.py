@@ -69,7 +69,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Lower goes first.
     priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
     # Equal for the jobs of one request, which then share rows as one. 0 for a request's only job.
-    request_id: Annotated[int, Meta(ge=0, lt=2**63)] = 0
+    request_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     adapter: Adapter | None = None
