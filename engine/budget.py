@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import chain
 
 from baton.engine.roster import Roster
 from baton.engine.sequence import Sequence
@@ -10,7 +10,7 @@ from baton.engine.sequence import Sequence
 TOKEN_UNIT = 256  # products are fastest at multiples of it
 _TILE_TOKENS = 128  # a step pays for whole multiples of it
 _DECODES_A_QUARTER = 64  # so many lengthen a step with prompts by a quarter
-_BACKLOG_STEPS = 24  # with more prompt work than this, getting through it matters more than gaps
+_BACKLOG_STEPS = 8  # steps grow so that this many get through the prompts that wait
 _OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
 
 
@@ -30,11 +30,13 @@ class Chunker:
     def __init__(self, roster: Roster, budget: Budget) -> None:
         self._roster, self._budget = roster, budget
         self._overtook = False  # in the last step with prompts
+        self._peak_backlog = 0  # in tokens, since there last were no prompts
 
     def cut(self, decodes: int) -> Iterator[tuple[Sequence, int]]:
         """The prompts of the next step, each with its number of tokens."""
         budget, prompts = self._budget, [seq for seq in self._roster.running if seq.prompt_left]
         if not prompts:
+            self._peak_backlog = 0
             return
         tokens, samples, time = budget.tokens - decodes, budget.samples - decodes, 0.0
         if decodes:
@@ -55,15 +57,21 @@ class Chunker:
                 return
 
     def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
-        usual = self._budget.tokens_beside_decodes
+        """The size of a step with decodes: short for even gaps, and longer as the queue grows."""
+        usual, most = self._budget.tokens_beside_decodes, self._budget.tokens
+        short = min(usual, max(usual // 2, TOKEN_UNIT))
         # A large batch has long steps anyway, and needs more prompts a step to stay full.
         if quarters := decodes // _DECODES_A_QUARTER:
-            return usual + round(usual * quarters / 4 / TOKEN_UNIT) * TOKEN_UNIT
+            short = usual + _in_units(usual * quarters / 4)
         waiting = (len(seq.tokens) - seq.computed for seq in self._roster.waiting)
-        backlog = accumulate(chain((seq.prompt_left for seq in prompts), waiting))
-        if any(tokens > _BACKLOG_STEPS * usual for tokens in backlog):
-            return usual
-        return min(usual, max(usual // 2, TOKEN_UNIT))
+        backlog = 0
+        for tokens in chain((seq.prompt_left for seq in prompts), waiting):
+            backlog += min(tokens, most)  # one very long prompt is no queue
+            if backlog >= most * _BACKLOG_STEPS:
+                break
+        # Steps that shrank with the backlog would make its last prompt wait longest.
+        self._peak_backlog = max(self._peak_backlog, backlog)
+        return max(short, _in_units(self._peak_backlog / _BACKLOG_STEPS))
 
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
         """Short prompts need not wait for a long one, which still leads every other step."""
@@ -75,6 +83,10 @@ class Chunker:
 
         self._overtook = not self._overtook and any(map(overtakes, prompts))
         return sorted(prompts, key=overtakes, reverse=True) if self._overtook else prompts
+
+
+def _in_units(tokens: float) -> int:
+    return round(tokens / TOKEN_UNIT) * TOKEN_UNIT
 
 
 def _filling(count: int, before: int) -> int:

@@ -27,6 +27,11 @@ class EngineConfig:
     quantization: Annotated[
         Literal["fp8"] | None, "Quantise the weights as they load. Default: as they are stored."
     ] = None
+    activation_quantization: Annotated[
+        Literal["auto", "on", "off"],
+        "Whether FP8 and INT8 weights get 8-bit activations where their scheme asks for them. auto"
+        " does that on Hopper. On a CPU, on is slow, and only shows the accuracy.",
+    ] = "auto"
     max_model_len: Annotated[
         int | None, "Most tokens of a prompt and its output. Default: the model's own limit."
     ] = None
@@ -80,7 +85,8 @@ class EngineConfig:
     def weights_form(self) -> str:
         """The flags that decide what a single rank makes of a checkpoint's matrices."""
         # The scales of fp8 KV are folded into them.
-        return f"{self.dtype} {self.load_format} {self.quantization} {self.kv_cache_dtype}"
+        quantization = f"{self.quantization} {self.activation_quantization}"
+        return f"{self.dtype} {self.load_format} {quantization} {self.kv_cache_dtype}"
 
     @property
     def ranks(self) -> int:

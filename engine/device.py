@@ -66,6 +66,16 @@ def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) ->
     return torch.bfloat16 if gpu and not lacks_bfloat16 else torch.float32
 
 
+def quantizes_activations(config: EngineConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    """True if weights whose scheme is W8A8 are to get 8-bit activations."""
+    gpu, choice = device.type == "cuda", config.activation_quantization
+    is_hopper = gpu and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+    has_kernels = is_hopper and dtype.itemsize == 2
+    if choice == "on" and gpu and not has_kernels:
+        raise SetupError("--activation-quantization on needs a Hopper card and a 16-bit --dtype")
+    return choice == "on" or (choice == "auto" and has_kernels)
+
+
 def _try_card(device: torch.device) -> None:
     """Runs one kernel, which also fails on a card that this build of torch has no code for."""
     try:

@@ -9,8 +9,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from baton.engine.batch import Batch
 
-# A longer step takes an 8B model on an H100 more time than the host needs to launch it eagerly.
-_MOST_PROMPT_TOKENS = 1024
+# A longer step takes an 8B model in FP8 on an H100 more time than an eager launch takes the host.
+_MOST_PROMPT_TOKENS = 2048
 
 _Result = TypeVar("_Result")
 
@@ -37,7 +37,8 @@ def bucket_sizes(most: int) -> list[int]:
 
 def prompt_bucket_sizes(most: int) -> list[int]:
     most = min(most, _MOST_PROMPT_TOKENS)
-    return [*(size for size in (32, *range(64, most, 64)) if size < most), most]
+    sizes = (32, *range(64, 1024, 64), *range(1024, most, 128))
+    return [*(size for size in sizes if size < most), most]
 
 
 class Graphs:

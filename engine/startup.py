@@ -10,7 +10,7 @@ import torch
 
 from baton.engine.budget import TOKEN_UNIT, Budget
 from baton.engine.config import EngineConfig
-from baton.engine.device import choose_dtype, take_device
+from baton.engine.device import choose_dtype, quantizes_activations, take_device
 from baton.engine.graphs import bucket_sizes, prompt_bucket_sizes
 from baton.engine.guidance.guide import mask_of
 from baton.engine.guidance.processors import installed
@@ -136,6 +136,8 @@ def _loader(
     weights = StoredWeights(source.folder, device, dtype) if real else RandomWeights(device, dtype)
     identity = f"{source.config_digest} {source.commit} {weights.digest()}"
     quantization = read_quantization(read_config(source.folder), config.quantization, not real)
+    if not quantizes_activations(config, device, dtype):
+        quantization = quantization.weights_only()
     shelf.open(f"{identity} {config.weights_form}")
     options = (shard, config.kv_cache_dtype == "fp8", config.enable_expert_parallel)
     load = Loader(weights, kernels_for(device), *options, quantization=quantization, shelf=shelf)
@@ -162,6 +164,8 @@ def _load_runner(
 
     def loader(role: str, source: Checkpoint, shelf: Shelf) -> Loader:
         load, identity[role] = _loader(source, config, rank.device, rank.dtype, rank.shard, shelf)
+        if load.quantization.has_w8a8:
+            identity[f"{role}_activations"] = "8 bits"
         return load
 
     if config.enable_lora:

@@ -18,6 +18,7 @@ class Scheme(NamedTuple):
     rows: int
     columns: int
     act_order: bool = False
+    w8a8: bool = False  # whether activations are quantised to the same type
 
     @property
     def bits(self) -> int:
@@ -29,6 +30,16 @@ class Quantization:
     layout: str = ""  # of the stored matrices: awq, gptq, gptq_v2, fp8 or compressed-tensors
     schemes: tuple[Scheme, ...] = ()  # that they may have
     at_load: Scheme | None = None  # what becomes of the other projections
+
+    @property
+    def has_w8a8(self) -> bool:
+        return any(scheme.w8a8 for scheme in (*self.schemes, self.at_load) if scheme)
+
+    def weights_only(self) -> "Quantization":
+        """The same weights, multiplied with activations that are not quantised."""
+        schemes = tuple(scheme._replace(w8a8=False) for scheme in self.schemes)
+        at_load = self.at_load and self.at_load._replace(w8a8=False)
+        return replace(self, schemes=schemes, at_load=at_load)
 
 
 # Makers add many keys that only record how a checkpoint was made, so unread keys are ignored.
@@ -92,7 +103,7 @@ def read_quantization(
     raw: dict[str, Any], at_load: str | None = None, dummy: bool = False
 ) -> Quantization:
     """`raw` is all of config.json, and `at_load` is --quantization."""
-    plan = Quantization(at_load=Scheme("float8", 1, 0) if at_load else None)
+    plan = Quantization(at_load=Scheme("float8", 1, 0, w8a8=True) if at_load else None)
     name = "quantization_config" if raw.get("quantization_config") else "compression_config"
     if not raw.get(name):
         return plan
@@ -137,7 +148,8 @@ def _fp8(keys: _Keys) -> tuple[str, list[Scheme]]:
     keys.one_of("scale_fmt", "float", "ue8m0")
     keys.one_of("expert_dtype", "fp8")
     keys.one_of("activation_scheme", "dynamic", "static")
-    return "fp8", [Scheme("float8", *keys.block("weight_block_size") or (0, 0))]
+    rows, columns = keys.block("weight_block_size") or (0, 0)
+    return "fp8", [Scheme("float8", rows, columns, w8a8=True)]
 
 
 def _compressed_tensors(keys: _Keys) -> tuple[str, list[Scheme]]:
@@ -150,14 +162,24 @@ def _compressed_tensors(keys: _Keys) -> tuple[str, list[Scheme]]:
         raise keys.refusal("config_groups", groups)
     for name, config in groups.items():
         group = _Keys(config, name)
-        # Activations are never rounded, so their schemes do not matter.
         own, weights = group.take("format", stored), group.take("weights")
         if weights and own not in formats:
             raise keys.refusal("format", own, f", only {', '.join(formats)}")
         if weights:
-            schemes.append(_compressed_weights(_Keys(weights, f"the weights of {name}")))
+            scheme = _compressed_weights(_Keys(weights, f"the weights of {name}"))
+            inputs = _Keys(group.take("input_activations", {}), f"the activations of {name}")
+            schemes.append(scheme._replace(w8a8=_is_w8a8(scheme, inputs)))
         group.refuse_unread_features()
     return "compressed-tensors", schemes
+
+
+def _is_w8a8(weights: Scheme, inputs: _Keys) -> bool:
+    """True if a symmetric scale for each token is at least as exact as what `inputs` asks for."""
+    kind = f"{inputs.take('type')}{inputs.take('num_bits')}"
+    if kind != weights.kind or weights.bits != 8 or not inputs.take("symmetric", True):
+        return False
+    # A finer scale makes FP8 no more exact, but it does integers.
+    return kind == "float8" or inputs.take("strategy") in ("tensor", "token")
 
 
 def _compressed_weights(keys: _Keys) -> Scheme:

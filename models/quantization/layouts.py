@@ -3,7 +3,7 @@
 A matrix is read whole and cut afterwards, so no rank's slice needs to respect a word or a group.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -126,7 +126,9 @@ def _compressed(module: _Module, schemes: tuple[Scheme, ...]) -> Quantized:
             raise SetupError(f"{module.prefix}weight_zero_point does not match its scales")
     own = torch.arange(outputs, device=scales.device) // (scheme.rows or outputs)
     scales, zeros = scales.float()[own], zeros.float().reshape(scales.shape)[own] + offset
-    return _matrix(module, codes, scales, zeros, module.groups("weight_g_idx", scheme), bits)
+    matrix = _matrix(module, codes, scales, zeros, module.groups("weight_g_idx", scheme), bits)
+    # Scales of one shape do not tell two schemes apart, so the more exact product is taken.
+    return replace(matrix, quantize_input=all(each.w8a8 for each in fitting))
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:

@@ -31,4 +31,4 @@ def round_to(scheme: Scheme, weight: Tensor) -> Quantized:
         codes = codes.round_().to(torch.int8)
     else:
         codes, zeros = codes.round_().add_(8).to(torch.uint8), zeros + 8
-    return Quantized(codes, scales, zeros, groups.to(weight.device), weight.dtype)
+    return Quantized(codes, scales, zeros, groups.to(weight.device), weight.dtype, scheme.w8a8)

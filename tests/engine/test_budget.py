@@ -13,7 +13,7 @@ BUDGET = Budget(tokens=8192, samples=512, tokens_beside_decodes=1024, attention_
 
 def steps(lengths, decodes, priorities=None):
     """For each step until all prompts are read, their tokens in it by their index."""
-    roster = Roster(BlockPool(10_000, 16), 64)
+    roster = Roster(BlockPool(10_000, 16), 128)
     for job, length in enumerate(lengths):
         params = SamplingParams(max_tokens=1, priority=priorities[job] if priorities else 0)
         fields = {"tokens": [job] * length, "prompt_length": length, "hash_root": b"root"}
@@ -33,20 +33,31 @@ def test_with_no_decodes_prompts_fill_the_budget_in_order():
 
 
 @pytest.mark.parametrize(
-    ("prompts", "decodes", "tokens"), [(2, 20, 512), (30, 20, 1024), (2, 64, 1280), (2, 256, 2048)]
+    ("prompts", "decodes", "tokens"),
+    [(2, 20, 512), (2, 64, 1280), (2, 256, 2048), (8, 20, 1024), (30, 20, 3840), (99, 20, 8192)],
 )
-def test_steps_are_shortest_for_a_small_batch_with_no_backlog(prompts, decodes, tokens):
+def test_steps_grow_with_the_batch_and_the_backlog(prompts, decodes, tokens):
     assert decodes + sum(next(steps([1000] * prompts, decodes)).values()) == tokens
 
 
+def test_one_long_prompt_is_no_backlog():
+    assert 20 + next(steps([100_000], 20))[0] == 1024
+
+
+def test_steps_stay_long_until_the_backlog_is_gone():
+    *sizes, _ = (20 + sum(step.values()) for step in steps([200] * 82, 20))
+    assert len(sizes) == 8
+    assert all(abs(size - 2048) <= 64 for size in sizes)
+
+
 def test_chunks_shrink_as_attention_grows_and_end_on_whole_tiles():
-    *counts, _ = (70 + sum(step.values()) for step in steps([20_000, 8000], 70) if 0 in step)
+    *counts, _ = (70 + sum(step.values()) for step in steps([20_000, 2000], 70) if 0 in step)
     assert counts == sorted(counts, reverse=True)
     assert (counts[0], counts[-1], {count % 128 for count in counts}) == (1280, 640, {0})
 
 
 def test_short_prompts_overtake_a_long_one_in_every_other_step():
-    leaders = [next(iter(step)) for step in steps([6000, 492, 492, 492, 5000], 20)]
+    leaders = [next(iter(step)) for step in steps([3000, 492, 492, 492], 20)]
     assert leaders[:8] == [1, 0, 2, 0, 3, 0, 0, 0]
 
 
