@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -13,8 +14,8 @@ from baton.engine.rank import Rank
 from baton.kernels.attention_plan import AttentionBatch, Ints, Spans, Tiling, expand, plan_work
 from baton.kernels.cache import staged, upload
 from baton.kernels.rows import MAX_RUN, Samples
-from baton.models.layers import Tokens
 from baton.models.spec import ModelSpec
+from baton.models.step import KVState, Step
 from baton.proto.steps import Span
 
 _ALIGNMENT = 4  # in entries: Triton compiles a kernel again for a pointer that is aligned less
@@ -89,13 +90,16 @@ class Batcher:
         adapters = self._adapters.load(slots, layout.counts, bucket) if self._adapters else None
         return Batch(bucket, layout, token_rows, offsets, keep, Samples(*rest[:4]), work, adapters)
 
-    def tokens(self, batch: Batch, lane: int = 0) -> Tokens:
+    def step(self, batch: Batch, name: str, layers: range) -> Step:
         """Looks the batch's tokens up in the rows, on the device."""
-        ids, positions, slots = self.look_up(batch, batch.offsets, lane)
-        table = self._rank.table.lanes[lane].block_table
         chunks = batch.bucket.chunks if batch.bucket else batch.spans.chunks
-        attention = AttentionBatch(batch.spans, self._tiling, table, positions, *batch.work, chunks)
-        return Tokens(ids, positions, slots, attention, batch.adapters)
+        lanes, cache = [], self._rank.cache[name]
+        for lane, rows in enumerate(self._rank.table.lanes):
+            ids, positions, slots = self.look_up(batch, batch.offsets, lane)
+            tables = (rows.block_table, positions, *batch.work)
+            lanes.append((slots, AttentionBatch(batch.spans, self._tiling, *tables, chunks)))
+        states = (KVState(planes, *lane) for planes, lane in product(cache, lanes))
+        return Step(ids, positions, dict(zip(layers, states, strict=False)), batch.adapters)
 
     def look_up(
         self, batch: Batch, offsets: Tensor, lane: int = 0

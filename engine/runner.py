@@ -126,12 +126,19 @@ class Runner:
         return self._states(batch, batch.keep)
 
     def _states(self, batch: Batch, keep: Tensor | None) -> Tensor:
-        tokens, *others = (self._batcher.tokens(batch, lane) for lane in range(self.rank.lanes))
-        cache, taps = self.rank.cache["target"], self.drafter.taps
+        rank = self.rank
+        layers = rank.shard.layers(self._model.spec.layers)
+        step = self._batcher.step(batch, "target", layers)
+        step.input_embeddings, step.keep, step.taps = self._received, keep, self.drafter.taps
+
+        def note_stored(layer: int) -> None:
+            if (count := layer + 1 - layers.start) % rank.lanes == 0:
+                rank.cache.progress.note_written(count // rank.lanes)
+
         # A graph cannot report on its way, but the steps that fit one are short.
-        on_stored = None if batch.bucket else self.rank.cache.progress.note_written
-        final, tapped = self._model(tokens, cache, keep, taps, others, self._received, on_stored)
-        self.drafter.observe(tokens.slots, final, tapped)
+        step.on_stored = None if batch.bucket else note_stored
+        final, tapped = self._model.forward(step)
+        self.drafter.observe(step.kv(layers.start).slots, final, tapped)
         return final
 
     def _sample(self, batch: Batch, hidden: Tensor) -> Tensor:

@@ -89,7 +89,7 @@ def load_model(
     rows = min(config.max_num_seqs or (256 if gpu else 32), tokens)
     samples = rows + max(rows, MAX_CHOICES)
     # What a draft keeps in the cache lies in the target's blocks, and has no window.
-    windows = lane_windows(() if config.drafts_with_weights else spec.windows)
+    windows = lane_windows(() if config.drafts_with_weights or shard.stages > 1 else spec.windows)
     table = RowTable(rows, context, config.block_size, spec.vocab_size, device, len(windows))
     dtype, fp8_kv = choose_dtype(config, spec, device), config.kv_cache_dtype == "fp8"
     rank = Rank(
@@ -172,7 +172,7 @@ def _load_runner(
         slots, most_rank = config.max_loras, config.max_lora_rank
         rank.adapters = AdapterStore(spec, slots, most_rank, rank.device, rank.dtype)
     target = replace(loader("target", checkpoint, shelf), adapters=rank.adapters)
-    model, drafter = Decoder(target, spec, context, rank.lanes), Drafter()
+    model, drafter = Decoder(target, spec, context), Drafter()
     if config.drafts_with_weights:
         draft = fetch_checkpoint(str(config.draft_model), weights=real)
         folders = (checkpoint.folder, draft.folder)

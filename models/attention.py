@@ -9,11 +9,13 @@ from torch import Tensor
 from baton.kernels.attention_plan import Scoring
 from baton.kernels.rope import HeadNorm
 from baton.kernels.w8a8 import Input
-from baton.models.layers import Loader, Outputs, Tokens, norm_gain
+from baton.models.layers import Loader, Outputs, norm_gain
 from baton.models.lora_linear import AdaptedColumns, AdaptedRows
 from baton.models.parallel import Heads
 from baton.models.positions import alibi_slopes, paired_order
 from baton.models.spec import ModelSpec
+from baton.models.state import KVSpec
+from baton.models.step import KVState, Step
 from baton.proto.errors import SetupError
 
 
@@ -49,16 +51,22 @@ class Attention:
         self._scoring = Scoring(spec.attention_scale, spec.attention_cap, slopes, window)
         self._kernels, self._rotations = load.kernels, rotations
 
-    def store(self, x: Input, tokens: Tokens, cache: Tensor) -> Tensor:
+    def store(self, x: Input, step: Step, state: KVState) -> Tensor:
         """Writes the tokens' keys and values, and returns their queries."""
-        qkv = self._qkv(x, tokens.adapters)
+        qkv = self._qkv(x, step.adapters)
         return self._kernels.rope_and_store(
-            qkv, self._rotations, tokens.positions, tokens.slots, cache, self._norm
+            qkv, self._rotations, step.positions, state.slots, state.cache, self._norm
         )
 
-    def attend(self, queries: Tensor, tokens: Tokens, cache: Tensor, first_key: int = 0) -> Tensor:
+    def attend(self, queries: Tensor, state: KVState, first_key: int = 0) -> Tensor:
         scoring = self._scoring._replace(first_key=first_key) if first_key else self._scoring
-        return self._kernels.paged_attention(queries, cache, tokens.attention, scoring)
+        return self._kernels.paged_attention(queries, state.cache, state.attention, scoring)
+
+
+def kv_specs(spec: ModelSpec) -> list[KVSpec]:
+    """The state spec of each layer of a model that has attention in all of them."""
+    windows = spec.windows or (0,) * spec.layers
+    return [KVSpec(spec.heads, spec.kv_heads, spec.head_dim, window) for window in windows]
 
 
 def _qkv_rows(spec: ModelSpec, own: Heads, scales: Sequence[float]) -> list[Outputs]:

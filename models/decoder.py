@@ -3,17 +3,19 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.models.attention import kv_specs
 from baton.models.layer import Layer, scaled
-from baton.models.layers import Embedding, Loader, Norm, Tokens, Unembedding, token_table
+from baton.models.layers import Embedding, Loader, Norm, Unembedding, token_table
 from baton.models.positions import rotation_tables
 from baton.models.spec import ModelSpec
+from baton.models.state import StateSpec
+from baton.models.step import Step
 from baton.proto.errors import SetupError
 
 _PROGRESS_SECONDS = 5
@@ -22,9 +24,10 @@ _log = logging.getLogger(__name__)
 
 
 class Decoder:
-    def __init__(self, load: Loader, spec: ModelSpec, context: int, lanes: int = 1) -> None:
+    def __init__(self, load: Loader, spec: ModelSpec, context: int) -> None:
         self.spec, shard = spec, load.shard
-        tiers, self._is_last = shard.layers(-(-spec.layers // lanes)), shard.samples
+        self.state_specs: Sequence[StateSpec | None] = kv_specs(spec)
+        self._stage, self._is_last = shard.layers(spec.layers), shard.samples
         vocab, hidden, names = spec.vocab_size, spec.hidden_size, spec.names
         body = load.find(names.body, f"{names.embedding}.weight")
         # Models for embeddings are published without a head. Their steps sample all the same.
@@ -58,7 +61,7 @@ class Decoder:
         self._layers: list[tuple[Norm, Layer]] = []
         reported = time.monotonic()
         for index, rotations in enumerate(rotation_tables(spec, context, load.weights.device)):
-            if index // lanes not in tiers:
+            if index not in self._stage:
                 continue
             part = replace(body / f"{names.layers}.{index}", transposed=spec.transposed)
             norm = Norm(part / names.attention_norm, spec)
@@ -67,47 +70,32 @@ class Decoder:
                 _log.info("loaded %d of %d layers", index + 1, spec.layers)
                 reported = time.monotonic()
 
-    def __call__(
-        self,
-        tokens: Tokens,
-        cache: Tensor,
-        keep: Tensor | None,
-        taps: Collection[int] = (),
-        other_lanes: Sequence[Tokens] = (),
-        states: Tensor | None = None,
-        on_stored: Callable[[int], None] | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The final states of the tokens at `keep` (None: all), and the inputs of layers `taps`.
+    def forward(self, step: Step) -> tuple[Tensor, list[Tensor]]:
+        """The final states of the tokens at `step.keep`, and the inputs of the layers `step.taps`.
 
-        Of a prompt chunk, only the last token may be kept.
-        cache: `[tiers, 2, blocks, kv_heads, block_size, head_dim]`. The layers of a tier are in
-        one lane each, and so use other blocks: `other_lanes` has the same tokens with those.
-        A pipeline's stage starts from the `states` that the one before returned, for all tokens.
-        `on_stored` is told how many tiers have had their KV enqueued.
+        A stage before the last returns the next stage's `input_embeddings` instead.
         """
-        x, residual, tapped = self._inputs(tokens) if states is None else states, None, {}
-        places, lanes = product(cache, (tokens, *other_lanes)), 1 + len(other_lanes)
-        for index, ((norm, layer), (planes, tokens)) in enumerate(
-            zip(self._layers, places, strict=False)
-        ):
-            input_type = layer.attention.input_type(tokens.adapters)
+        x, residual, tapped = self._inputs(step), None, {}
+        for index, (norm, layer) in zip(self._stage, self._layers, strict=True):
+            input_type = layer.attention.input_type(step.adapters)
             normed, residual = norm.for_product(x, residual, input_type)
-            if index in taps:
+            if index in step.taps:
                 tapped[index] = residual
-            queries = layer.attention.store(normed, tokens, planes)
-            if on_stored and (index + 1) % lanes == 0:
-                on_stored((index + 1) // lanes)
-            kept = keep if self._is_last and index == len(self._layers) - 1 else None
+            state = step.kv(index)
+            queries = layer.attention.store(normed, step, state)
+            if step.on_stored:
+                step.on_stored(index)
+            kept = step.keep if index == self.spec.layers - 1 else None
             if kept is not None and not len(kept):
-                return x[:0], [tapped[tap] for tap in taps]
+                return x[:0], [tapped[tap] for tap in step.taps]
             if kept is not None:
-                tokens = tokens._replace(attention=tokens.attention.ends_only())
-            x = layer.attention.attend(queries, tokens, planes)
-            x, residual = layer.finish(x, residual, tokens.adapters, kept)
+                state = state._replace(attention=state.attention.ends_only())
+            x = layer.attention.attend(queries, state)
+            x, residual = layer.finish(x, residual, step.adapters, kept)
         if not self._is_last:
             assert residual is not None
             return x + residual, []
-        return self._final_norm(x, residual)[0], [tapped[tap] for tap in taps]
+        return self._final_norm(x, residual)[0], [tapped[tap] for tap in step.taps]
 
     def unembed(self, states: Tensor) -> Tensor:
         logits = scaled(self._unembed(states), self.spec.logit_scale)
@@ -115,8 +103,11 @@ class Decoder:
             return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
         return logits
 
-    def _inputs(self, tokens: Tokens) -> Tensor:
-        x = scaled(self.embed(tokens.ids), self.spec.embedding_scale)
+    def _inputs(self, step: Step) -> Tensor:
+        if (x := step.input_embeddings) is None:
+            x = scaled(self.embed(step.token_ids), self.spec.embedding_scale)
+        if self._stage.start:
+            return x
         if self._positions is not None:
-            x += F.embedding(tokens.positions, self._positions)
+            x = x + F.embedding(step.positions, self._positions)
         return self._first_norm(x)[0] if self._first_norm else x

@@ -10,11 +10,13 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from baton.models.attention import kv_specs
 from baton.models.decoder import Decoder
 from baton.models.layer import Layer
-from baton.models.layers import ColumnLinear, Embedding, Loader, Norm, Tokens
+from baton.models.layers import ColumnLinear, Embedding, Loader, Norm
 from baton.models.positions import rotation_table
 from baton.models.spec import ModelSpec
+from baton.models.step import Step
 
 
 class Eagle(ABC):
@@ -22,6 +24,7 @@ class Eagle(ABC):
 
     def __init__(self, load: Loader, spec: ModelSpec, target: Decoder) -> None:
         self.spec, self._target, self._embed = spec, target, target.embed
+        self.state_specs = kv_specs(spec)
         if load.has("embed_tokens.weight"):
             self._embed = Embedding(load / "embed_tokens", spec.vocab_size, spec.hidden_size)
 
@@ -30,7 +33,7 @@ class Eagle(ABC):
         """The state that the head reads, from the target's."""
 
     @abstractmethod
-    def __call__(self, tokens: Tokens, before: Tensor, cache: Tensor) -> Tensor:
+    def forward(self, step: Step, before: Tensor) -> Tensor:
         """Its guess at each token's state."""
 
     @abstractmethod
@@ -51,10 +54,10 @@ class Eagle1(Eagle):
     def condense(self, final: Tensor, tapped: list[Tensor]) -> Tensor:
         return final
 
-    def __call__(self, tokens: Tokens, before: Tensor, cache: Tensor) -> Tensor:
-        state = self._mix(torch.cat((self._embed(tokens.ids), before), dim=-1))
-        for norm, layer, planes in zip(self._norms, self._layers, cache, strict=True):
-            state = _through(layer, norm(state)[0] if norm else state, state, tokens, planes)
+    def forward(self, step: Step, before: Tensor) -> Tensor:
+        state = self._mix(torch.cat((self._embed(step.token_ids), before), dim=-1))
+        for index, (norm, layer) in enumerate(zip(self._norms, self._layers, strict=True)):
+            state = _through(layer, norm(state)[0] if norm else state, state, step, index)
         return state
 
     def logits(self, states: Tensor) -> Tensor:
@@ -83,9 +86,9 @@ class Eagle3(Eagle):
     def condense(self, final: Tensor, tapped: list[Tensor]) -> Tensor:
         return self._fuse(torch.cat(tapped, dim=-1))
 
-    def __call__(self, tokens: Tokens, before: Tensor, cache: Tensor) -> Tensor:
-        parts = (self._token_norm(self._embed(tokens.ids))[0], self._state_norm(before)[0])
-        return _through(self._layer, torch.cat(parts, dim=-1), before, tokens, cache[0])
+    def forward(self, step: Step, before: Tensor) -> Tensor:
+        parts = (self._token_norm(self._embed(step.token_ids))[0], self._state_norm(before)[0])
+        return _through(self._layer, torch.cat(parts, dim=-1), before, step, 0)
 
     def logits(self, states: Tensor) -> Tensor:
         known = self._unembed(self._final_norm(states)[0])
@@ -93,9 +96,9 @@ class Eagle3(Eagle):
         return logits.index_copy_(1, self._ids, known)
 
 
-def _through(layer: Layer, x: Tensor, residual: Tensor, tokens: Tokens, cache: Tensor) -> Tensor:
-    queries = layer.attention.store(x, tokens, cache)
+def _through(layer: Layer, x: Tensor, residual: Tensor, step: Step, index: int) -> Tensor:
+    queries = layer.attention.store(x, step, step.kv(index))
     x, residual = layer.finish(
-        layer.attention.attend(queries, tokens, cache, first_key=1), residual
+        layer.attention.attend(queries, step.kv(index), first_key=1), residual
     )
     return x + residual

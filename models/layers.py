@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.attention_plan import AttentionBatch
 from baton.kernels.backend import Kernels
 from baton.kernels.packed import Weight
 from baton.kernels.quantized import Matrix, are_alike, dense, stack
@@ -83,16 +82,6 @@ class Loader:
     def unrounded(self) -> "Loader":
         """For what is not to be quantised as it loads."""
         return replace(self, quantization=replace(self.quantization, at_load=None))
-
-
-class Tokens(NamedTuple):
-    """The tokens of one forward pass."""
-
-    ids: Tensor
-    positions: Tensor
-    slots: Tensor
-    attention: AttentionBatch
-    adapters: Tensor | None = None  # as `plan_tiles` makes them; None if no token has one
 
 
 class Outputs(NamedTuple):

@@ -24,10 +24,11 @@ class ModelDrafter(StepwiseDrafter):
         return 2 if drafts else lag + 1
 
     def states(self, batch: Batch, depth: int) -> Tensor:
-        tokens = self._batcher.tokens(batch)
+        step = self._batcher.step(batch, "draft", range(self._model.spec.layers))
         if self._missing_ids > 0:
-            tokens.ids.clamp_(max=self._model.spec.vocab_size - 1)
-        return self._model(tokens, self._rank.cache["draft"], batch.keep)[0]
+            step.token_ids.clamp_(max=self._model.spec.vocab_size - 1)
+        step.keep = batch.keep
+        return self._model.forward(step)[0]
 
     def logits(self, states: Tensor, depth: int) -> Tensor:
         logits = self._model.unembed(states)

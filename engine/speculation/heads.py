@@ -62,8 +62,8 @@ class EagleDrafter(HeadDrafter):
         self._stored[slots] = self._head.condense(final, tapped)
 
     def states(self, batch: Batch, depth: int) -> Tensor:
-        tokens, before = self._batcher.tokens(batch), self._states_before(batch, depth)
-        return self._carry(batch, self._head(tokens, before, self._rank.cache["draft"]))
+        step = self._batcher.step(batch, "draft", range(self._head.spec.layers))
+        return self._carry(batch, self._head.forward(step, self._states_before(batch, depth)))
 
     def logits(self, states: Tensor, depth: int) -> Tensor:
         return self._head.logits(states)
