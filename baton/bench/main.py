@@ -20,6 +20,7 @@ from baton.bench.settings import Level, LoadSettings, Objectives, PaceSettings, 
 from baton.bench.table import print_results
 from baton.bench.words import COMMON_WORDS, words_of
 from baton.client import Client, ServerError
+from baton.models.tokenizer import tokenizer_file
 from baton.proto.errors import SetupError
 from baton.services.limits import allow_many_connections
 from baton.settings import ClientSettings
@@ -101,7 +102,7 @@ def _saver(report: ReportSettings, inputs: list[Path | None]) -> Callable[[Resul
 
 
 def _words(settings: LoadSettings, model: str) -> list[str]:
-    source = settings.tokenizer or (model if os.path.isfile(f"{model}/tokenizer.json") else None)
+    source = settings.tokenizer or (model if tokenizer_file(Path(model)) else None)
     return words_of(source) if source and not settings.prompts else COMMON_WORDS
 
 

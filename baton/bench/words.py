@@ -1,10 +1,7 @@
 """The pieces that made-up prompts are joined from. Each is one token."""
 
-from pathlib import Path
-
-from tokenizers import Tokenizer
-
 from baton.models.hub import fetch_checkpoint
+from baton.models.tokenizer import load_tokenizer
 from baton.proto.errors import SetupError
 
 _COMMON = """
@@ -24,7 +21,7 @@ _TOKENS_TRIED = 8192
 
 def words_of(model: str) -> list[str]:
     """Words that are one token for this tokenizer or, if it has hardly any, letters."""
-    tokenizer = _load(fetch_checkpoint(model, weights=False).folder / "tokenizer.json")
+    tokenizer = load_tokenizer(fetch_checkpoint(model, weights=False).folder).backend_tokenizer
 
     def length(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False))
@@ -40,12 +37,3 @@ def words_of(model: str) -> list[str]:
     if len(pieces := words if len(words) >= 50 else letters) < 10:
         raise SetupError(f"the tokenizer of {model} has too few words; use --prompts")
     return pieces
-
-
-def _load(path: Path) -> Tokenizer:
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # tokenizers raises the base class
-        raise SetupError(f"cannot use {path} as --tokenizer: {error}") from error
-    tokenizer.no_padding()
-    return tokenizer

@@ -10,6 +10,7 @@ from baton.engine.guidance.grammar import Grammar
 from baton.engine.guidance.guide import Guide, mask_of
 from baton.engine.guidance.processors import needs_processing
 from baton.models.spec import ModelSpec
+from baton.models.tokenizer import load_tokenizer
 from baton.proto.sampling import Ban, SamplingParams
 
 _CACHED_GRAMMARS = 64
@@ -27,8 +28,15 @@ class Guides:
         self._compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
         self._tokenizer: LLTokenizer | str
         try:
-            text, eos = _tokenizer_json(tokenizer_folder), list(spec.eos_ids) or None
-            self._tokenizer = LLTokenizer(text, n_vocab=spec.vocab_size, eos_token=eos)
+            tokenizer = load_tokenizer(tokenizer_folder)
+            # The gateway makes the tokenizer's EOS a stop token, so a grammar may end with it too.
+            own = tokenizer.eos_token_id
+            extra = [] if own is None or own in spec.eos_ids or own >= spec.vocab_size else [own]
+            self._tokenizer = LLTokenizer(
+                tokenizer.backend_tokenizer.to_str(),
+                n_vocab=spec.vocab_size,
+                eos_token=[*spec.eos_ids, *extra] or None,
+            )
         except Exception as error:  # such a model still serves everything else
             self._tokenizer = f"grammars do not work with this tokenizer: {error}"
 
@@ -56,11 +64,3 @@ class Guides:
         if (trial := matcher.deep_copy()).consume_token(first) and not trial.rollback(1):
             raise ValueError("a grammar with stop= or max_tokens= is not supported")
         return Grammar(matcher, LLMatcher(self._tokenizer, "", log_level=0))
-
-
-def _tokenizer_json(folder: Path) -> str:
-    if (folder / "tokenizer.json").exists():
-        return (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
-    from transformers import AutoTokenizer
-
-    return str(AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str())

@@ -1,0 +1,85 @@
+"""Loads a checkpoint's tokenizer. Everything that needs token ids gets it from here."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from baton.proto.errors import SetupError
+
+# Each of these describes a whole tokenizer. The first that a checkpoint has is used.
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model")
+# Tokens 0 to 19 of the first tekken.json files (Mistral NeMo, Pixtral), which do not list them.
+_TEKKEN_SPECIAL_TOKENS = """
+<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS]
+[TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT]
+[/SYSTEM_PROMPT] [TOOL_CONTENT]
+"""
+
+
+def tokenizer_file(folder: Path) -> Path | None:
+    """The first of `TOKENIZER_FILES` that `folder` has."""
+    return next((folder / name for name in TOKENIZER_FILES if (folder / name).is_file()), None)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """A `transformers` tokenizer, whose `backend_tokenizer` neither pads nor truncates."""
+    try:
+        tokenizer = _load(folder)
+        backend = tokenizer.backend_tokenizer
+        _name_special_tokens(tokenizer, folder / "config.json")
+    except Exception as error:  # tokenizers raises the base class
+        raise SetupError(
+            f"no usable tokenizer in {folder}; name one with --tokenizer ({error})"
+        ) from error
+    # Given a config.json and no tokenizer files, transformers makes up an empty tokenizer.
+    special = sum(entry.special for entry in backend.get_added_tokens_decoder().values())
+    if backend.get_vocab_size(with_added_tokens=False) <= special:
+        raise SetupError(f"no tokenizer files in {folder}; name a source with --tokenizer")
+    # A tokenizer.json may have been saved with either of these on.
+    backend.no_truncation()
+    backend.no_padding()
+    return tokenizer
+
+
+def _load(folder: Path) -> Any:
+    # Imported late, so that the gateway can first keep transformers from importing torch.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if (file := tokenizer_file(folder)) is None:  # such as vocab.json with merges.txt
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # AutoTokenizer would pick a class such as GPT2Tokenizer, which keeps the file's vocabulary but
+    # splits text by rules of its own. The model was trained on other ids than those.
+    load = PreTrainedTokenizerFast.from_pretrained
+    if file.name == "tokenizer.json":
+        return load(folder)
+    if file.name == "tokenizer.model":
+        tokenizer = load(folder, vocab_file=str(file))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            tekken = _with_special_tokens(file, Path(scratch))
+            tokenizer = load(folder, vocab_file=str(tekken), bos_token="<s>", eos_token="</s>")
+    # Neither format says whether a text begins with BOS. Llama's, Mistral's and Gemma's do.
+    if "add_bos_token" not in tokenizer.init_kwargs:
+        tokenizer.add_bos_token = True
+    return tokenizer
+
+
+def _with_special_tokens(tekken: Path, scratch: Path) -> Path:
+    """`tekken` if it lists its special tokens, or else a copy in `scratch` that does."""
+    content = json.loads(tekken.read_bytes())
+    if content.get("special_tokens"):
+        return tekken
+    names = enumerate(_TEKKEN_SPECIAL_TOKENS.split())
+    content["special_tokens"] = [{"rank": rank, "token_str": name} for rank, name in names]
+    copy = scratch / tekken.name
+    copy.write_text(json.dumps(content))
+    return copy
+
+
+def _name_special_tokens(tokenizer: Any, config_file: Path) -> None:
+    """Takes BOS and EOS from config.json if the tokenizer's files name none, as GPT-2's don't."""
+    config = json.loads(config_file.read_bytes()) if config_file.is_file() else {}
+    for name in ("bos_token", "eos_token"):
+        if getattr(tokenizer, name) is None and isinstance(token := config.get(f"{name}_id"), int):
+            setattr(tokenizer, name, tokenizer.added_tokens_decoder.get(token))
