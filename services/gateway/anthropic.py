@@ -25,10 +25,12 @@ from baton.services.gateway.chats import (
     ToolMode,
     ToolName,
     effort_variables,
+    joined,
     offer,
     text_of,
     text_of_part,
     tool_call,
+    tool_result,
 )
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.grammar.forms import Format, one_shape
@@ -77,6 +79,7 @@ class ContentBlock(TextPart):
     input: Json = field(default_factory=dict)
     tool_use_id: str = ""
     content: str | list[TextPart] | None = None
+    is_error: bool | None = None
 
 
 class Turn(Struct):
@@ -202,12 +205,13 @@ def _messages(path: str, turn: Turn) -> list[Json]:
     for number, block in enumerate(turn.content):
         if block.type == "tool_result":
             content = text_of(f"{path}[{number}].content", block.content)
+            content = tool_result(content, is_error=block.is_error)
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         elif block.type == "tool_use":
             call = tool_call(block.id, block.name, block.input)
             message.setdefault("tool_calls", []).append(call)
         elif block.type == "thinking":
-            message["reasoning_content"] = block.thinking
+            message["reasoning_content"] = joined(message.get("reasoning_content"), block.thinking)
         else:
             texts.append(text_of_part(f"{path}[{number}]", block))
     message["content"] = "\n".join(texts)

@@ -75,6 +75,15 @@ def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def tool_result(text: str, *, is_error: bool | None) -> str:
+    """No template has a place for `is_error`, so the text says it."""
+    return f"Error: {text}" if is_error else text
+
+
+def joined(earlier: str | None, text: str) -> str:
+    return f"{earlier}\n{text}" if earlier and text else earlier or text
+
+
 def effort_variables(effort: str | None) -> Json:
     """Only a template can act on a wish for more or less reasoning."""
     if effort is None:

@@ -2,25 +2,30 @@
 
 from baton.proto.control import Output
 from baton.services.gateway.detokenizer import Detokenizer
+from baton.services.gateway.prompts import Prompt
 from baton.services.gateway.request import Delta, Sampling
 from baton.services.gateway.stops import StopMatcher
+from baton.services.gateway.tokenizer import Tokenizer
 
 
 class Choice:
     """The result does not depend on how the tokens are grouped into outputs."""
 
-    def __init__(self, index: int, detokenizer: Detokenizer, sampling: Sampling) -> None:
-        stops = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop
+    def __init__(
+        self, index: int, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
+    ) -> None:
         self.finished = False
         self._index = index
-        self._detokenizer = detokenizer
+        before = prompt.tokens if prompt.is_continued else ()
+        self._detokenizer = Detokenizer(tokenizer, before, prompt.skipped_ids)
         self._include_stop = sampling.include_stop_str_in_output
-        self._stops = StopMatcher(stops, include=self._include_stop)
+        self._stop_strings = prompt.stops
+        self._stops = StopMatcher(list(prompt.stops.patterns), include=self._include_stop)
         self._min_tokens = sampling.min_tokens
         self._characters = 0
 
     def advance(self, output: Output) -> Delta:
-        stops, finish = self._stops, output.finish
+        stops, strings, finish = self._stops, self._stop_strings, output.finish
         text, offsets = "", []
         last = len(output.tokens) - 1 if finish else None
         for index, token in enumerate(output.tokens):
@@ -31,6 +36,8 @@ class Choice:
                 piece += self._detokenizer.flush()
             offsets.append(self._characters)
             self._characters += len(piece)
+            if not hidden:
+                piece += strings.stand_ins.get(token, "")
             text += stops.push(piece, may_stop=output.position + index >= self._min_tokens)
             if stops.matched:
                 finish = "stop"
@@ -41,6 +48,5 @@ class Choice:
         count = len(offsets)
         logprobs = output.logprobs[:count] if output.logprobs else []
         tokens = output.tokens[:count]
-        return Delta(
-            self._index, output.position, text, tokens, offsets, logprobs, finish, stops.matched
-        )
+        text, matched = strings.visible(text), strings.patterns.get(stops.matched or "")
+        return Delta(self._index, output.position, text, tokens, offsets, logprobs, finish, matched)

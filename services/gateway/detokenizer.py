@@ -4,9 +4,8 @@ from collections.abc import Container, Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from baton.services.gateway.tokenizer import Tokenizer
+from baton.services.gateway.tokenizer import REPLACEMENT, Tokenizer
 
-REPLACEMENT = "\ufffd"
 _CONTEXT_TOKENS = 16
 # Each step decodes all pending tokens again, so bytes that never become text must not pile up.
 _MAX_PENDING_TOKENS = 64

@@ -19,7 +19,7 @@ from baton.services.gateway.adapters.names import UNNAMED
 from baton.services.gateway.backend import Backend, Tokens
 from baton.services.gateway.beams import BeamSearch
 from baton.services.gateway.choice import Choice
-from baton.services.gateway.detokenizer import Detokenizer
+from baton.services.gateway.control_tokens import MarkedText, SplicedEncoding
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.grammar.compiler import GrammarCompiler
 from baton.services.gateway.grammar.parts import grammar_parts
@@ -112,14 +112,17 @@ class Pipeline:
 
     async def tokenize(
         self, name: str, source: str | Chat, add_special_tokens: bool | None = None
-    ) -> tuple[str, Encoding]:
+    ) -> tuple[str, Encoding | SplicedEncoding]:
         """The text and tokens of the field `name`, which need not fit the context."""
         special = isinstance(source, str) if add_special_tokens is None else add_special_tokens
 
-        def work() -> tuple[str, Encoding]:
-            text = source if isinstance(source, str) else self.template.render(source)
+        def work() -> tuple[str, Encoding | SplicedEncoding]:
+            prompt = MarkedText(source) if isinstance(source, str) else self.template.render(source)
+            text = prompt.text
             if len(text) > MAX_TOKENIZED_CHARACTERS:
                 raise bad_field(name, f"may have {MAX_TOKENIZED_CHARACTERS} characters at most")
+            if isinstance(source, Chat):
+                return text, self.template.control.encode(prompt, add_special_tokens=special)
             return text, self.tokenizer.backend.encode_batch([text], add_special_tokens=special)[0]
 
         return await asyncio.to_thread(work)
@@ -245,11 +248,7 @@ class Run:
         return backend.generate(prompt.tokens, params, n, self._admission)
 
     def _choice(self, prompt: Prompt, index: int) -> Choice:
-        tokenizer, sampling = self.pipeline.tokenizer, self.request.sampling
-        skipped = (
-            tokenizer.skipped_ids(prompt.rules.markers) if sampling.skip_special_tokens else ()
-        )
-        return Choice(index, Detokenizer(tokenizer, prompt.tokens, skipped), sampling)
+        return Choice(index, self.pipeline.tokenizer, prompt, self.request.sampling)
 
 
 def _one_a_choice(outputs: list[Output]) -> Iterable[Output]:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from baton.proto.errors import SetupError
-from baton.proto.sampling import MAX_LOGPROBS, Adapter, SamplingParams
+from baton.proto.sampling import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, Adapter, SamplingParams
+from baton.services.gateway.control_tokens import MarkedText
 from baton.services.gateway.detokenizer import Detokenizer
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.replies import PLAIN_CALLS, THINK, THINK_END, ReplyRules
@@ -23,6 +24,7 @@ from baton.services.gateway.request import (
     TextRequest,
 )
 from baton.services.gateway.steering import bans_of, processors_of
+from baton.services.gateway.stops import StopStrings
 from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import ModelLimits
@@ -92,6 +94,10 @@ class Prompt:
     tokens: list[int]
     params: SamplingParams
     rules: ReplyRules
+    stops: StopStrings
+    skipped_ids: frozenset[int]  # the special tokens that the reply's text leaves out
+    # False if the reply is a text of its own, whose first word has no space before it.
+    is_continued: bool
     # With `echo`: the prompt as text, and where each token starts in it.
     text: str = ""
     offsets: list[int] = field(default_factory=list)
@@ -122,7 +128,9 @@ class PromptBuilder:
         if request.beams:
             self._check_beams(request.beams)
         params = self._params()
-        prompts = [self._prompt(source, params) for source in request.prompts]
+        prompts: list[Prompt] = []
+        for source in request.prompts:
+            prompts.append(self._prompt(source, params, prompts[0].stops if prompts else None))
         if request.prompt_logprobs is not None:
             scored = sum(len(prompt.tokens) for prompt in prompts) * sampling.n
             if scored * (request.prompt_logprobs + 1) > MAX_PROMPT_LOGPROBS:
@@ -133,7 +141,20 @@ class PromptBuilder:
     def stop_ids(self) -> frozenset[int]:
         sampling = self.request.sampling
         eos_ids = [] if sampling.ignore_eos else self.defaults.eos_ids
-        return frozenset([*sampling.stop_token_ids, *eos_ids])
+        return frozenset([*self._stop_token_ids(), *eos_ids])
+
+    def _stop_token_ids(self) -> tuple[int, ...]:
+        """The client's, and the tokenizer's EOS: workers know only those of the model's configs."""
+        sampling, eos = self.request.sampling, self.tokenizer.eos_id
+        named = sampling.stop_token_ids
+        if sampling.ignore_eos or eos is None or eos >= self.limits.vocab_size:
+            return named
+        if eos in named or eos in self.defaults.eos_ids:
+            return named
+        if len(named) >= MAX_STOP_TOKEN_IDS:
+            problem = f"may have {MAX_STOP_TOKEN_IDS} ids at most, with the tokenizer's EOS ({eos})"
+            raise bad_field("stop_token_ids", problem)
+        return (*named, eos)
 
     def _check_beams(self, beams: Beams) -> None:
         sampling = self.request.sampling
@@ -144,21 +165,35 @@ class PromptBuilder:
         if beams.width > (most := MAX_LOGPROBS - len(self.stop_ids())):
             raise bad_field("use_beam_search", f"may have {max(most, 0)} beams at most")
 
-    def _prompt(self, source: PromptSource, params: SamplingParams) -> Prompt:
+    def _prompt(
+        self, source: PromptSource, params: SamplingParams, stops: StopStrings | None
+    ) -> Prompt:
+        """`stops` are those of the request's first prompt, once that is built."""
         name, special = self.request.prompt_field, self.request.sampling.add_special_tokens
-        rules = ReplyRules()
+        rules, continued = ReplyRules(), True
         if special is None:  # a template writes its own
             special = not isinstance(source, Chat)
         if isinstance(source, Chat):
-            chat, source = source, self.template.render(source)
-            rules = self._rules(chat, source)
-        whole = self._encode(name, source, special) if isinstance(source, str) else source
+            chat, rendered = source, self.template.render(source)
+            source, rules = rendered.text, self._rules(chat, rendered.text)
+            begun = not chat.add_generation_prompt and chat.messages[-1]["content"]
+            # A grammar counts a leading space as part of the text that it allows.
+            continued = bool(begun or self.request.shape)
+            whole = self.template.control.ids(self._cut(rendered), add_special_tokens=special)
+        elif isinstance(source, str):
+            text = self._cut(MarkedText(source)).text
+            whole = self.tokenizer.encode(text, add_special_tokens=special)
+        else:
+            whole = source
         if not source or not whole:
             raise bad_field(name, "must not be empty")
         tokens = self._truncate(whole)
         max_tokens = self._max_tokens(name, len(tokens))
         self._check_ids(name, whole)
-        prompt = Prompt(tokens, msgspec.structs.replace(params, max_tokens=max_tokens), rules)
+        params = msgspec.structs.replace(params, max_tokens=max_tokens)
+        skips = self.request.sampling.skip_special_tokens
+        skipped = self.tokenizer.skipped_ids(rules.markers) if skips else frozenset()
+        prompt = Prompt(tokens, params, rules, stops or self._stops(skipped), skipped, continued)
         if self.request.echo and isinstance(source, str) and self._kept() is None:
             prompt.text = source
             prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=special)
@@ -183,11 +218,18 @@ class PromptBuilder:
             return replace(rules, reasoning="begun" if begun else "maybe")
         return rules
 
-    def _encode(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
-        most = self.limits.max_model_len * MAX_CHARACTERS_PER_TOKEN
-        if len(text) > most and self._kept() is None:
-            raise self._too_long(name, f"has {len(text)} characters, and {most} is the limit")
-        return self.tokenizer.encode(text[-most:], add_special_tokens=add_special_tokens)
+    def _stops(self, skipped: frozenset[int]) -> StopStrings:
+        stop, texts = self.request.sampling.stop, self.tokenizer.special_texts
+        stops = [stop] if isinstance(stop, str) else stop
+        return StopStrings(stops, {token: texts[token] for token in skipped} if stops else {})
+
+    def _cut(self, prompt: MarkedText) -> MarkedText:
+        """As much of a prompt as is worth tokenizing."""
+        length, most = len(prompt.text), self.limits.max_model_len * MAX_CHARACTERS_PER_TOKEN
+        if length > most and self._kept() is None:
+            detail = f"has {length} characters, and {most} is the limit"
+            raise self._too_long(self.request.prompt_field, detail)
+        return prompt.tail(most)
 
     def _truncate(self, tokens: list[int]) -> list[int]:
         return tokens if (kept := self._kept()) is None else tokens[-kept:]
@@ -254,7 +296,7 @@ class PromptBuilder:
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             logit_bias=sampling.logit_bias,
-            stop_token_ids=sampling.stop_token_ids,
+            stop_token_ids=self._stop_token_ids(),
             ignore_eos=sampling.ignore_eos,
             logprobs=self.request.logprobs,
             prompt_logprobs=self.request.prompt_logprobs,

@@ -1,6 +1,34 @@
 """Stop strings in text that arrives in pieces."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+
+# No decoded text and no request has a lone surrogate, so one can stand in for a special token.
+_SURROGATES = range(0xD800, 0xE000)
+
+
+class StopStrings:
+    """A request's stop strings, which may spell special tokens that the text leaves out.
+
+    The matcher gets a stand-in character for such a token, and `visible` takes that out again.
+    """
+
+    def __init__(self, stops: Sequence[str], skipped: Mapping[int, str]) -> None:
+        joined = "\ud800".join(stops)
+        spelt = {text: token for token, text in skipped.items() if text in joined} if stops else {}
+        stand_ins = dict(zip(spelt, map(chr, _SURROGATES), strict=False))
+        self.stand_ins = {spelt[text]: character for text, character in stand_ins.items()}
+        # Each string to match, with the stop string that it stands for. The model may also spell a
+        # special token in ordinary tokens, so the stop strings stay as they are too.
+        self.patterns = {stop: stop for stop in stops}
+        if stand_ins:
+            longest_first = "|".join(map(re.escape, sorted(stand_ins, key=len, reverse=True)))
+            for stop in stops:
+                self.patterns[re.sub(longest_first, lambda match: stand_ins[match[0]], stop)] = stop
+        self._removal = dict.fromkeys(map(ord, stand_ins.values()))
+
+    def visible(self, text: str) -> str:
+        return text.translate(self._removal) if self._removal else text
 
 
 class StopMatcher:

@@ -9,14 +9,7 @@ import baton
 from baton.proto.sampling import Logprob
 from baton.services.gateway import events, schemas
 from baton.services.gateway.answer import Answer
-from baton.services.gateway.bodies import (
-    Unsupported,
-    convert,
-    event,
-    json_response,
-    read_fields,
-    refuse_unsupported,
-)
+from baton.services.gateway.bodies import convert, event, json_response, read_fields
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.grammar.forms import Format
 from baton.services.gateway.openapi import gives, takes
@@ -36,11 +29,8 @@ from baton.services.gateway.request import (
     TextRequest,
     TopCount,
 )
+from baton.services.gateway.unread import refuse_unread
 
-_UNSUPPORTED: Unsupported = {
-    "best_of": (1,),
-    "watermark": (False,),
-}
 # TGI does not read generation_config.json.
 _NEUTRAL = {
     "temperature": 1.0,
@@ -85,7 +75,9 @@ def tgi_routes(pipeline: Pipeline) -> APIRouter:
         """`stream` is None on the root route, where the body decides."""
         fields, at_root = await read_fields(request), stream is None
         body = convert(fields, RootBody)
-        refuse_unsupported(fields.get("parameters", {}), _UNSUPPORTED, "parameters.")
+        fields.pop("options", None)  # of Hugging Face's hosted API, about its cache and its queue
+        refuse_unread(fields, (RootBody,))
+        refuse_unread(fields.get("parameters", {}), (Parameters,), "parameters.")
         stream = body.stream if stream is None else stream
         if body.parameters.return_full_text is None:
             body.parameters.return_full_text = at_root

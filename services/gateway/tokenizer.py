@@ -1,35 +1,35 @@
 """Text to token ids and back. Every method may be called from any thread."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
 
-from baton.proto.errors import SetupError
+from baton.models.tokenizer import load_tokenizer
+
+REPLACEMENT = "\ufffd"
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
+# A byte-level vocabulary writes the printable bytes of Latin-1 as themselves, and the other bytes,
+# in order, as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 0x100)
+}
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        # Imported late, so that the gateway can first keep transformers from importing torch.
-        from transformers import AutoTokenizer
-
-        try:
-            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
-        except Exception as error:  # tokenizers raises the base class
-            raise SetupError(
-                f"no usable tokenizer in {folder}; name one with --tokenizer ({error})"
-            ) from error
+        self.pretrained = load_tokenizer(folder)
+        self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
+        self.eos_id: int | None = self.pretrained.eos_token_id
         added = self.backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
-        # Given a config.json and no tokenizer files, transformers makes up an empty tokenizer.
-        if self.backend.get_vocab_size() <= len(self.special_ids):
-            raise SetupError(f"no tokenizer files in {folder}; name a source with --tokenizer")
-        # A tokenizer.json may have been saved with either of these on.
-        self.backend.no_truncation()
-        self.backend.no_padding()
         self.added_ids = {entry.content: token for token, entry in added.items()}
-        self._token_texts: dict[int, str] = {}
+        self.special_texts: dict[int, str] = {
+            token: entry.content for token, entry in added.items() if entry.special
+        }
+        self.special_ids = frozenset(self.special_texts)
+        self._token_bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch methods release the GIL.
@@ -56,9 +56,26 @@ class Tokenizer:
         return self.special_ids - ids if ids else self.special_ids
 
     def token_text(self, token: int) -> str:
-        """How one token reads in the middle of a text."""
-        if (text := self._token_texts.get(token)) is None:
-            # Many decoders drop the space before a text's first token, so read a second copy.
-            text = self.decode([token, token])[len(self.decode([token])) :]
-            self._token_texts[token] = text
-        return text
+        r"""A token's name in log-probabilities. As at OpenAI, half a character is `bytes:\xe7`."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def token_bytes(self, token: int) -> bytes:
+        """The bytes that a token stands for in the middle of a text."""
+        if (data := self._token_bytes.get(token)) is None:
+            data = self._token_bytes[token] = self._read_bytes(token)
+        return data
+
+    def _read_bytes(self, token: int) -> bytes:
+        # Many decoders drop the space before a text's first token, so read a second copy.
+        text = self.decode([token, token])[len(self.decode([token])) :]
+        if REPLACEMENT in text:  # the decoder has lost bytes that the vocabulary's entry still has
+            piece = self.backend.id_to_token(token)
+            if match := _BYTE_PIECE.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if set(piece) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()

@@ -125,6 +125,9 @@ def test_refusals(agent, fields, param):
     assert refusal(agent, CHAT, **{"messages": BEGUN, "tools": TOOLS} | fields)["param"] == param
 
 
+CALLING = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}
+
+
 @pytest.fixture
 def template(tiny_model):
     def make(source, **flags):
@@ -140,7 +143,7 @@ def template(tiny_model):
     [
         (None, {}, "--chat-template"),
         ("{{ tools }}", {"tools": [WEATHER]}, "--tool-call-parser"),
-        ("{{ messages }}", {"messages": [HELLO[0] | {"tool_calls": [1]}]}, "their tool calls"),
+        ("{{ messages[0].content }}", {"messages": [CALLING]}, "their tool calls"),
         ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
         ("{{ messages + 1 }}", {}, "template refused"),
     ],
@@ -150,7 +153,24 @@ def test_a_chat_that_the_template_cannot_take(template, source, chat, advice):
         template(source).render(Chat(**{"messages": HELLO} | chat))
 
 
-@pytest.mark.parametrize(("source", "cause"), [("no.jinja", "cannot read"), ("{% if", "line 1")])
+def test_a_second_system_message_that_the_template_refuses_joins_the_first(template):
+    source = "{{ raise_exception('No') if messages[-1].role == 'system' }}{{ messages[0].content }}"
+    one, two = ({"role": "system", "content": text} for text in "12")
+    assert template(source).render(Chat(messages=[one, *HELLO, two])).text == "1\n\n2"
+
+
+def test_a_checkpoints_chat_template_json_with_named_templates(tiny_model, tmp_path):
+    named = [{"name": "tool_use", "template": "b"}, {"name": "default", "template": "a"}]
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": named}))
+    owner = AutoTokenizer.from_pretrained(tiny_model)
+    owner.chat_template, owner.name_or_path = None, str(tmp_path)
+    assert ChatTemplate(owner, GatewaySettings()).render(Chat(messages=HELLO)).text == "a"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("no.jinja", "cannot read"), ("{% if", "line 1"), ('{"template": "a"}', "has no template")],
+)
 def test_a_bad_template_stops_the_start(template, source, cause):
     with pytest.raises(SetupError, match=cause):
         template(source)

@@ -18,8 +18,8 @@ from baton.services.gateway.chats import (
     offer,
     text_of,
     tool_call,
+    tool_result,
 )
-from baton.services.gateway.detokenizer import REPLACEMENT
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.openai.fields import SharedFields, shared_options
 from baton.services.gateway.openai.wording import OpenAIFormat
@@ -57,6 +57,8 @@ class Message(Struct):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    is_error: bool | None = None
+    refusal: str | None = None
     function_call: None = None
     audio: None = None
 
@@ -137,7 +139,8 @@ def _message(path: str, message: Message) -> Json:
         "tool_calls": [tool_call(c.id, c.function.name, c.function.arguments) for c in calls],
         "tool_call_id": message.tool_call_id,
     }
-    content = text_of(f"{path}.content", message.content)
+    content = text_of(f"{path}.content", message.content) or message.refusal or ""
+    content = tool_result(content, is_error=message.is_error)
     return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
@@ -211,6 +214,5 @@ class ChatFormat(OpenAIFormat):
         return self._scored(token, logprob.value) | {"top_logprobs": top}
 
     def _scored(self, token: int, value: float) -> Json:
-        text = self._token_text(token)
-        data = None if REPLACEMENT in text else list(text.encode())
-        return {"token": text, "logprob": value, "bytes": data}
+        data = list(self._run.pipeline.tokenizer.token_bytes(token))
+        return {"token": self._token_text(token), "logprob": value, "bytes": data}

@@ -77,10 +77,15 @@ class CompletionFormat(OpenAIFormat):
         }
 
     def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
-        # Tokens that read alike share a key. The likeliest keeps it, since clients take the
-        # largest value to see whether a token was the greedy one.
+        """The likeliest tokens and the chosen one, each under a key of its own."""
+        count = self._run.request.logprobs
+        values = dict(zip(logprob.top_ids[:count], logprob.top_values, strict=False))
+        values.setdefault(token, logprob.value)
+        # Two tokens can have the same bytes, as SentencePiece's "A" and <0x41> do. The chosen one
+        # keeps its name, by which clients look it up.
+        owners = {self._token_text(token): token}
         top: dict[str, float] = {}
-        for place, other in enumerate(logprob.top_ids[: self._run.request.logprobs]):
-            top.setdefault(self._token_text(other), logprob.top_values[place])
-        top.setdefault(self._token_text(token), logprob.value)
+        for other, value in values.items():
+            name = self._token_text(other)
+            top[name if owners.setdefault(name, other) == other else f"token_id:{other}"] = value
         return top

@@ -17,9 +17,11 @@ from baton.services.gateway.chats import (
     ToolMode,
     ToolName,
     effort_variables,
+    joined,
     offer,
     text_of,
     tool_call,
+    tool_result,
 )
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.grammar.forms import Format, ShapeFields, one_shape
@@ -62,6 +64,7 @@ class Item(Struct):
     name: str = ""
     arguments: str = ""
     output: str | list[TextPart] = ""
+    is_error: bool | None = None
 
 
 class FunctionTool(Function, kw_only=True):
@@ -131,6 +134,7 @@ def _messages(items: list[Item]) -> list[Json]:
         text = text_of(f"input[{number}].content", item.content)
         if item.type == "function_call_output":
             output = text_of(f"input[{number}].output", item.output)
+            output = tool_result(output, is_error=item.is_error)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         elif item.type == "message" and item.role != "assistant":
             messages.append({"role": item.role, "content": text})
@@ -142,9 +146,9 @@ def _messages(items: list[Item]) -> list[Json]:
                 call = tool_call(item.call_id, item.name, item.arguments)
                 turn.setdefault("tool_calls", []).append(call)
             elif item.type == "reasoning":
-                turn["reasoning_content"] = text
+                turn["reasoning_content"] = joined(turn.get("reasoning_content"), text)
             else:
-                turn["content"] = f"{turn['content']}\n{text}" if turn["content"] else text
+                turn["content"] = joined(turn["content"], text)
     return messages
 
 
