@@ -12,10 +12,14 @@ x-baton: &baton
     - { path: .env, required: false } # any BATON_ variable
   environment:
     BATON_REDIS_URL: redis://redis:6379
+    BATON_REDIS_PASSWORD_FILE: /redis/password
     BATON_THREADS: ${BATON_THREADS:-2} # no container knows how many others share its cores
     BATON_CLUSTER_SECRET_FILE: /secret/cluster # the first service to start makes it
     BATON_CLUSTER_SECRET:
+    BATON_ENCRYPT_KV: ${BATON_ENCRYPT_KV:-false} # this network never leaves the host
+    BATON_ALLOWED_HOSTS: ${BATON_ALLOWED_HOSTS:-gateway,balancer,host.docker.internal}
     BATON_API_KEY:
+    VLLM_API_KEY:
     BATON_ADMIN_KEY:
     HF_TOKEN:
     HF_HUB_OFFLINE:
@@ -23,6 +27,7 @@ x-baton: &baton
     - ${MODEL_CACHE:-models}:/cache/huggingface
     - triton:/cache/triton
     - secret:/secret
+    - redis:/redis:ro
 
 x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
 
@@ -37,10 +42,21 @@ x-worker: &worker
 services:
   redis:
     image: ${REDIS_IMAGE:-redis:7-alpine}
-    command: [redis-server, --save, "", --appendonly, "no", --protected-mode, "no"]
+    # The first start makes a password. It goes in on stdin, as anyone can read a command line.
+    # Where the image has docker-entrypoint.sh, that drops root.
+    command:
+      - sh
+      - -ec
+      - |
+        test -s /redis/password || od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >/redis/password
+        exec $$(command -v docker-entrypoint.sh) redis-server - --save '' --appendonly no <<END
+        requirepass "$$(cat /redis/password)"
+        END
+    volumes:
+      - redis:/redis
     restart: unless-stopped
     healthcheck:
-      test: [CMD, redis-cli, ping]
+      test: [CMD-SHELL, 'REDISCLI_AUTH=$$(cat /redis/password) redis-cli ping | grep -q PONG']
       interval: 2s
 
   gateway:
@@ -60,5 +76,6 @@ services:
 
 volumes:
   models:
+  redis:
   secret:
   triton:

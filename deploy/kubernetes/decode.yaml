@@ -27,6 +27,7 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /cache }
             - { name: shm, mountPath: /dev/shm }
+            - { name: redis, mountPath: /redis }
           startupProbe: # 30 minutes to download and load
             httpGet: { path: /ready, port: probes }
             failureThreshold: 180
@@ -39,6 +40,8 @@ spec:
       volumes:
         - { name: cache, emptyDir: {} }
         - { name: shm, emptyDir: { medium: Memory } } # for NCCL
+        - name: redis
+          secret: { secretName: baton, items: [{ key: REDIS_PASSWORD, path: password }] }
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

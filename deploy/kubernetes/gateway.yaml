@@ -22,6 +22,8 @@ spec:
           ports: [{ name: http, containerPort: 8000 }]
           resources:
             requests: { cpu: "1", memory: 1Gi }
+          volumeMounts:
+            - { name: redis, mountPath: /redis }
           startupProbe:
             httpGet: { path: /health, port: http }
             failureThreshold: 30
@@ -34,6 +36,9 @@ spec:
           lifecycle:
             preStop: # until the Service has stopped sending here
               exec: { command: [sleep, "5"] }
+      volumes:
+        - name: redis
+          secret: { secretName: baton, items: [{ key: REDIS_PASSWORD, path: password }] }
 ---
 apiVersion: v1
 kind: Service

@@ -13,9 +13,23 @@ spec:
       containers:
         - name: redis
           image: redis:7-alpine
-          args: [--save, "", --appendonly, "no", --protected-mode, "no"]
+          # The password goes in on stdin, as anyone can read a command line. Where the image has
+          # docker-entrypoint.sh, that drops root.
+          args:
+            - sh
+            - -ec
+            - |
+              test -s /redis/password
+              exec `command -v docker-entrypoint.sh` redis-server - --save '' --appendonly no <<END
+              requirepass "`cat /redis/password`"
+              END
+          volumeMounts:
+            - { name: redis, mountPath: /redis }
           readinessProbe:
             tcpSocket: { port: 6379 }
+      volumes:
+        - name: redis
+          secret: { secretName: baton, items: [{ key: REDIS_PASSWORD, path: password }] }
 ---
 apiVersion: v1
 kind: Service

@@ -104,6 +104,8 @@ def test_compose_serves_and_scales(project):
     project.up(decoders=3)
     project.expect_traffic_everywhere()
     assert "over zmq" in project("logs", "prefill")
+    assert "NOAUTH" in project("exec", "-T", "redis", "sh", "-c", "redis-cli ping 2>&1 || true")
+    assert "workers listed: 4" in project("exec", "-T", "gateway", "baton", "doctor")
 
 
 @pytest.mark.parametrize("project", [["deploy/compose.tp.yaml"]], indirect=True)
