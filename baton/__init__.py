@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from baton.openmp import stop_spinning
+
 if TYPE_CHECKING:
     from baton.offline.llm import LLM
 
 __all__ = ["LLM"]
 __version__ = "0.1.0"
+
+stop_spinning()  # here, because every way to run a model passes here before it loads torch
 
 
 def __getattr__(name: str) -> object:
