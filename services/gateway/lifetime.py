@@ -8,6 +8,7 @@ from types import FrameType
 import uvicorn
 
 from baton.services.gateway.errors import ApiError
+from baton.services.heartbeat import start_heartbeat
 
 # A load balancer takes a while to see /ready fail. What it sends meanwhile is still served.
 GRACE_SECONDS = 5.0
@@ -50,6 +51,10 @@ class DrainingServer(uvicorn.Server):
             self._drain.begin()
         else:
             super().handle_exit(sig, frame)
+
+    async def main_loop(self) -> None:
+        start_heartbeat()
+        await super().main_loop()
 
     async def on_tick(self, counter: int) -> bool:
         if self._drain.begun:

@@ -28,6 +28,7 @@ from baton.proto.control import (
     ToWorker,
 )
 from baton.proto.secret import GuardedSocket
+from baton.services.heartbeat import start_heartbeat
 from baton.services.link import QUEUED_MESSAGES
 from baton.services.loop_socket import LoopSocket
 
@@ -80,6 +81,7 @@ class ControlServer:
 
     async def serve(self) -> None:
         """Cancels the jobs of clients that have fallen silent."""
+        start_heartbeat(lambda: self._status().state != "stalled")
         while True:
             await asyncio.sleep(1)
             with self._lock:

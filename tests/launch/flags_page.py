@@ -35,13 +35,14 @@ These belong to other programs, and keep the meaning that they have there. Compo
 |---|---|
 | `HF_TOKEN`, `HF_HOME`, `HF_HUB_OFFLINE` | [Downloading models](running.md#models) |
 | `CUDA_VISIBLE_DEVICES` | The cards that Baton may use |
+| `OMP_WAIT_POLICY` | Importing Baton sets it to `PASSIVE`, unless it is set |
 | `CC`, `TRITON_CACHE_DIR` | Triton's C compiler, which `baton doctor` looks for, and its cache |
 | `UCX_NET_DEVICES` | The [RDMA](kv-transfer.md#rdma) ports to use. Baton sets `UCX_TLS` itself |
 | `GLOO_SOCKET_IFNAME`, `NCCL_SOCKET_IFNAME` | Between a worker's ranks. Default: loopback |
 | `OTEL_SERVICE_NAME` and OpenTelemetry's others | [Spans](operating.md#spans) |
 
-`BATON_CORES_SEAT`, `BATON_WEIGHTS_OFFER` and `PROMETHEUS_MULTIPROC_DIR` are internal. `baton up` \
-sets them for its own processes: do not set them yourself.
+`BATON_CORES_SEAT`, `BATON_HEARTBEAT_FILE`, `BATON_WEIGHTS_OFFER` and `PROMETHEUS_MULTIPROC_DIR` \
+are internal. `baton up` sets them for its own processes: do not set them yourself.
 """
 SECTIONS = [
     (
@@ -91,6 +92,8 @@ def row(field):
     name = field.name.replace("_", "-")
     if kind is bool:
         return f"| `--{name}`, `--no-{name}` | {'on' if field.default else 'off'} | {text} |"
+    if kind == bool | None:
+        return f"| `--{name}`, `--no-{name}` | | {text} |"
     literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
     choices = "".join(" " + r"\|".join(get_args(each)) for each in literals)
     default = "" if field.default in (None, "") else f"`{field.default}`"
