@@ -62,7 +62,7 @@ class Batcher:
             size = _least_that_holds(graphs.buckets, tokens)
             return Bucket(size, size) if size else None
         size = _least_that_holds(graphs.prompt_buckets, tokens)
-        if not (size and self._pads_prompts) or any(span.scored for span in spans):
+        if not (size and self._pads_prompts) or any(span.needs_all_states for span in spans):
             return None
         bucket = Bucket.with_prompts(size)
         short = [span.count for span in spans if span.count <= MAX_RUN]

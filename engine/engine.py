@@ -80,6 +80,8 @@ class Engine:
             raise ValueError(f"token id {largest} is outside the vocabulary of {spec.vocab_size}")
         if not (params.embed or self.model.runner.generates):
             raise ValueError("this checkpoint has no output head, so it only gives embeddings")
+        if params.embed and (refusal := self.model.runner.embedding_head.refusal):
+            raise ValueError(refusal)
         if len(stop_ids) > STOP_IDS_WIDTH:
             raise ValueError(f"there are more than {STOP_IDS_WIDTH} stop tokens")
         if len(request.output) >= params.max_tokens:
@@ -100,6 +102,7 @@ class Engine:
             prompt_length=len(request.prompt),
             stop_ids=stop_ids,
             hash_root=chain_root(self.model.fingerprint, params.scope),
+            pools=params.embed and self.model.runner.embedding_head.reads_all_tokens,
             steered=needs_guide(params) or needs_processing(params),
             turn=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
             request_id=params.request_id or (request.job + 1 if request.choices[1:] else 0),

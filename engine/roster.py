@@ -95,7 +95,7 @@ class Roster:
         """Goes on from the KV that has arrived, and from any tokens that the source drew."""
         self.lanes.note_transfer(seq.blocks, seq.computed, arrived)
         if next_tokens is None:  # the last token must be fed here, to draw from its logits
-            arrived = 0 if seq.scores_prompt else min(arrived, len(seq.tokens) - 1)
+            arrived = 0 if seq.needs_all_states else min(arrived, len(seq.tokens) - 1)
         # Only a worker that computes a prompt vouches for the draft's part of what it sends.
         if _computed_elsewhere(seq) and seq.settled == seq.computed:
             seq.settled = arrived
@@ -261,7 +261,7 @@ class Roster:
         """Gives it blocks for all its tokens, or nothing."""
         pool, lanes, prefix = self.pool, self.lanes, Prefix()
         # A cold prompt is not hashed beyond its first block until its step has been launched.
-        may_reuse = not seq.blocks and (seq.source or not seq.scores_prompt)
+        may_reuse = not seq.blocks and (seq.source or not seq.needs_all_states)
         if may_reuse and lanes.may_know(seq.update_hashes(pool.block_size)):
             reusable = (len(seq.tokens) - 1) // pool.block_size
             prefix = lanes.find(seq.update_hashes(), reusable, pool.has)

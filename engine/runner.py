@@ -17,15 +17,18 @@ from baton.engine.relay import Relay
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.cache import upload
 from baton.models.decoder import Decoder
+from baton.models.embedding_head import EmbeddingHead
 from baton.proto.steps import Moves, Span, Steering, StepPlan
 
 _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabulary
 
 
 class Runner:
-    def __init__(self, rank: Rank, model: Decoder, drafter: Drafter, samples: int) -> None:
+    def __init__(
+        self, rank: Rank, model: Decoder, head: EmbeddingHead, drafter: Drafter, samples: int
+    ) -> None:
         self.rank, self.drafter, self._model = rank, drafter, model
-        self.generates = model.generates
+        self.generates, self.embedding_head = model.generates, head
         self.host_cache = HostCache(rank, 0)
         self._batcher = Batcher(rank, model.spec, pads_prompts=True)
         self._relay = Relay(rank, model.spec.hidden_size)
@@ -66,16 +69,17 @@ class Runner:
             pending.take_drafts(
                 rows.tokens[samples.rows, rows.length[samples.rows] + samples.offsets]
             )
-        if any(span.scored for span in spans):
-            self._hidden = self._score_prompts(spans, batch, pending)
+        if any(span.needs_all_states for span in spans):
+            self._hidden = self._read_all_states(spans, batch, pending)
         else:
             self._hidden = self._forward_stage(batch)
         self.drafter.follow(spans)
         if spans[-1].is_prompt:
             for span, end in zip(spans, accumulate(s.samples for s in spans), strict=True):
                 if span.embeds:
-                    state = self._hidden[first := end - span.samples].float()
-                    pending.embeddings[first] = state.to("cpu", non_blocking=True)
+                    state = self._hidden[first := end - span.samples]
+                    vector = self.embedding_head.embed(span.row, span.context, state)
+                    pending.embeddings[first] = vector.to("cpu", non_blocking=True)
 
         if not any(span.steered for span in spans):
             self.steer(Steering())
@@ -151,9 +155,13 @@ class Runner:
         tokens = kernels.sample(logits, rows, batch.samples)
         return torch.stack((tokens, kernels.accept(tokens, rows, batch.samples)))
 
-    def _score_prompts(self, spans: list[Span], batch: Batch, pending: PendingStep) -> Tensor:
+    def _read_all_states(self, spans: list[Span], batch: Batch, pending: PendingStep) -> Tensor:
+        """Like `_forward`, and also pools and scores the prompts that ask for it."""
         states = self._states(batch, None)
         for index, (span, first) in enumerate(zip(spans, batch.spans.starts.tolist(), strict=True)):
+            if span.pools:
+                chunk = states.narrow(0, first, span.count)
+                self.embedding_head.add(span.row, span.context - span.count, chunk)
             for start in range(0, len(span.scored), _SCORED_AT_ONCE):
                 tokens = np.array(span.scored[start : start + _SCORED_AT_ONCE])
                 logits = self._model.unembed(states.narrow(0, first + start, len(tokens)))

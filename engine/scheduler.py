@@ -187,6 +187,7 @@ class Scheduler:
             span = spans[seq] = Span(seq.row, -left, count, start + count, choices, is_prompt=True)
             span.logprobs, span.steered = seq.params.logprobs, seq.steered and bool(choices)
             span.embeds = seq.params.embed and bool(choices) and not seq.started
+            span.pools = seq.pools and not seq.started
             span.draft_lag, span.draft_reads = seq.draft_lag, self.speculator.reads_with(seq, span)
             if seq.scores_prompt:
                 span.scored = seq.tokens[start + 1 : min(start + count + 1, seq.prompt_length)]

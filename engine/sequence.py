@@ -38,6 +38,7 @@ class Sequence:
     forks: tuple[int, ...] = ()
     source: Source | None = None
     hands_over: bool = False  # it ends here after one token, and goes on elsewhere
+    pools: bool = False  # its embedding is pooled from the states of all prompt tokens
     steered: bool = False
     guide: Guide | None = None
     adapter: HeldAdapter | None = None
@@ -91,6 +92,11 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.params.prompt_logprobs is not None and not self.started
+
+    @property
+    def needs_all_states(self) -> bool:
+        """True if all of the prompt must be computed here, whatever KV is cached."""
+        return self.scores_prompt or (self.pools and not self.started)
 
     def reach(self, more_tokens: int) -> int:
         """The tokens that need blocks if that many more are fed."""

@@ -4,7 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
+from pathlib import Path
 
 import torch
 
@@ -27,6 +29,7 @@ from baton.engine.speculation.loading import load_drafter
 from baton.kernels.backend import kernels_for
 from baton.kernels.cache import Cache
 from baton.models.decoder import Decoder
+from baton.models.embedding_head import EmbeddingHead
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.models.layers import Loader
 from baton.models.lora import AdapterStore
@@ -34,7 +37,7 @@ from baton.models.parallel import Shard
 from baton.models.quantization.config import read_quantization
 from baton.models.shelf import Shelf
 from baton.models.spec import ModelSpec, load_spec, read_config
-from baton.models.weights import RandomWeights, StoredWeights
+from baton.models.weights import RandomWeights, StoredWeights, Weights
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.errors import SetupError
 from baton.proto.hashing import tagged_digest
@@ -54,6 +57,7 @@ class LoadedModel:
     runner: Runner
     spec: ModelSpec
     fingerprint: str  # of all that decides the KV of given tokens
+    weights: str  # the checkpoint's identity, whatever the ranks, the types and the draft
     context: int
     rows: int
     budget: Budget
@@ -96,7 +100,7 @@ def load_model(
         device, dtype, fp8_kv, kernels_for(device), shard, table, config.block_size, windows
     )
     try:
-        runner, fingerprint = _load_runner(checkpoint, spec, config, rank, shelf, context, samples)
+        runner, identity = _load_runner(checkpoint, spec, config, rank, shelf, context, samples)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
         useful_blocks = 2 * rows * rank.lanes * -(-context // config.block_size)
         _allocate_pool(runner, config, tokens, samples, useful_blocks, shelf.borrowed_bytes)
@@ -120,7 +124,18 @@ def load_model(
     costs = _measure_costs(runner, min(samples, tokens)) if config.speculate == "auto" else None
     _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
     _log.info("warmed up after %.1f s", time.monotonic() - started)
-    return LoadedModel(runner, spec, fingerprint, context, rows, budget, costs)
+    fingerprint = tagged_digest(**identity).hex()
+    head = " ".join(runner.embedding_head.identity)
+    weights = tagged_digest(checkpoint=identity["target"], embedding_head=head).hex()
+    return LoadedModel(runner, spec, fingerprint, weights, context, rows, budget, costs)
+
+
+def _open_weights(
+    folder: Path, config: EngineConfig, device: torch.device, dtype: torch.dtype
+) -> Weights:
+    if config.load_format == "dummy":
+        return RandomWeights(device, dtype)
+    return StoredWeights(folder, device, dtype)
 
 
 def _loader(
@@ -133,8 +148,8 @@ def _loader(
 ) -> tuple[Loader, str]:
     """With it comes what tells this checkpoint from others."""
     real = config.load_format != "dummy"
-    weights = StoredWeights(source.folder, device, dtype) if real else RandomWeights(device, dtype)
-    identity = f"{source.config_digest} {source.commit} {weights.digest()}"
+    weights = _open_weights(source.folder, config, device, dtype)
+    identity = f"{source.config_digest} {weights.digest()}"
     quantization = read_quantization(read_config(source.folder), config.quantization, not real)
     if not quantizes_activations(config, device, dtype):
         quantization = quantization.weights_only()
@@ -152,7 +167,8 @@ def _load_runner(
     shelf: Shelf,
     context: int,
     samples: int,
-) -> tuple[Runner, str]:
+) -> tuple[Runner, dict[str, str]]:
+    """Also returns, by name, all that decides the KV of given tokens."""
     real = config.load_format != "dummy"
     identity = {"dtype": rank.dtype_name, "kv_dtype": config.kv_cache_dtype}
     identity["protocol"] = str(PROTOCOL_VERSION)
@@ -184,7 +200,11 @@ def _load_runner(
     rank.cache = Cache(
         [rank.kv_group("target", spec), *drafter.groups], rank.block_size, rank.device
     )
-    return Runner(rank, model, drafter, samples), tagged_digest(**identity).hex()
+    open_weights = partial(_open_weights, config=config, device=rank.device, dtype=torch.float32)
+    head = EmbeddingHead(checkpoint.folder, spec.hidden_size, open_weights)
+    if head.refusal and not model.generates:
+        raise SetupError(head.refusal)
+    return Runner(rank, model, head, drafter, samples), identity
 
 
 def _allocate_pool(

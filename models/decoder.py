@@ -1,7 +1,6 @@
 """The decoder that serves every model."""
 
 import logging
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,9 +30,9 @@ class Decoder:
         vocab, hidden, names = spec.vocab_size, spec.hidden_size, spec.names
         body = load.find(names.body, f"{names.embedding}.weight")
         # Models for embeddings are published without a head. Their steps sample all the same.
-        is_bare = not re.search("CausalLM|LMHead", str(spec.config.architectures))
-        headless = is_bare and all(map(load.weights.lacks, names.head))
-        self.generates = spec.tied_embeddings or not headless
+        self.generates = spec.tied_embeddings or not all(map(load.weights.lacks, names.head))
+        if not self.generates:
+            _log.warning("the checkpoint has no %s, so it only gives embeddings", names.head[0])
         head = load.find(names.head, "weight")
         # As in transformers, a head that is stored counts even where the config ties it.
         has_head = head.has("weight") if spec.tied_embeddings else self.generates

@@ -50,7 +50,6 @@ _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "modules.json",
     "sentence_bert_config.json",
-    "config_sentence_transformers.json",
 )
 
 

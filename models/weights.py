@@ -5,6 +5,7 @@ import pickle
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from baton.models.digest_cache import DigestCache
 from baton.models.hub import WEIGHT_FILES, shard_names
 from baton.proto.errors import SetupError
+
+_HASHING_THREADS = 16
 
 
 class Weights(ABC):
@@ -80,7 +84,9 @@ class StoredWeights(Weights):
         super().__init__(device, dtype)
         self._folder = folder
         try:
-            self._tensors = _open_tensors(folder)
+            files, is_safetensors = _weight_files(folder)
+            self._digest_cache = DigestCache(files)
+            self._tensors = _open_tensors(files, is_safetensors)
         except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise SetupError(f"cannot read the weights in {folder}: {error}") from error
 
@@ -95,12 +101,20 @@ class StoredWeights(Weights):
         return not any(name.startswith(f"{module}.") for name in self._tensors)
 
     def digest(self) -> str:
-        """Of the first and last row of every tensor: reading all would double the load time."""
-        digest = hashlib.sha256()
-        for name, (shape, tensor) in sorted(self._tensors.items()):
-            for rows in (slice(1), slice(shape[0] - 1, None)) if shape else (...,):
-                digest.update(name.encode() + tensor[rows].float().numpy().tobytes())
-        return digest.hexdigest()
+        """Covers each tensor's name, type, shape and every byte, however files divide them."""
+        return self._digest_cache.get(self._hash_tensors)
+
+    def _hash_tensors(self) -> str:
+        def hash_one(name: str) -> bytes:
+            tensor = self._open(name, None)[...].detach()
+            digest = hashlib.sha256(f"{name} {tensor.dtype} {list(tensor.shape)} ".encode())
+            if tensor.numel():
+                digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
+            return digest.digest()
+
+        # hashlib releases the GIL. The pages that this reads stay cached for the load that follows.
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            return hashlib.sha256(b"".join(pool.map(hash_one, sorted(self._tensors)))).hexdigest()
 
     def _open(self, name: str, shape: tuple[int, ...] | None) -> Any:
         if name not in self._tensors:
@@ -111,13 +125,20 @@ class StoredWeights(Weights):
         return tensor
 
 
-def _open_tensors(folder: Path) -> dict[str, tuple[tuple[int, ...], Any]]:
+def _weight_files(folder: Path) -> tuple[list[Path], bool]:
+    """The files that hold the tensors, and whether they are safetensors."""
     found = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
     if found is None:
         raise SetupError(f"{folder} has no model.safetensors; --load-format dummy needs none")
+    return [folder / name for name in shard_names(folder / found)], "safetensors" in found
+
+
+def _open_tensors(
+    files: list[Path], is_safetensors: bool
+) -> dict[str, tuple[tuple[int, ...], Any]]:
     tensors: dict[str, tuple[tuple[int, ...], Any]] = {}
-    for path in (folder / name for name in shard_names(folder / found)):
-        if "safetensors" in found:
+    for path in files:
+        if is_safetensors:
             file: Any = safe_open(path, "pt")
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             tensors |= {name: (tuple(each.get_shape()), each) for name, each in slices.items()}

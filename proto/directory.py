@@ -27,3 +27,6 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     slides: bool = False  # if so, it may lack the windows of a prefix that the index lists
     version: str = ""  # of Baton
     kv_addresses: tuple[str, ...] = ()  # of each rank's data socket
+    # The identity of its checkpoint. A fleet serves one. Empty from a release that had none.
+    weights: str = ""
+    started: float = 0  # Unix time

@@ -43,9 +43,15 @@ class Span(Struct, array_like=True, gc=False):
     logprobs: int | None = None
     scored: list[int] = field(default_factory=list)  # next prompt tokens, for their logprobs
     scored_top: int = 0
-    embeds: bool = False  # the final state of its last token is wanted
+    embeds: bool = False  # it ends a prompt whose embedding is wanted
+    pools: bool = False  # the final states of all its tokens go into that embedding
     adapter: int = 0  # its slot, 0 for none
     draft_reads: int = 0  # how many of the `draft_lag` tokens it reads after the target has run
+
+    @property
+    def needs_all_states(self) -> bool:
+        """True if the step must return every token's final state, which no CUDA graph does."""
+        return self.pools or bool(self.scored)
 
     @property
     def samples(self) -> int:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 from tokenizers import Encoding
 
-from baton.models.hub import Checkpoint, fetch_checkpoint
+from baton.models.hub import Checkpoint, fetch_checkpoint, list_modules
 from baton.proto.control import Output
 from baton.proto.sampling import Adapter, Logprob
 from baton.services.gateway.adapters.names import UNNAMED
@@ -53,6 +53,7 @@ class Pipeline:
     defaults: GenerationConfig
     backend: Backend
     metrics: Metrics
+    normalizes_embeddings: bool = True  # as the checkpoint's modules.json says
     grammars: GrammarCompiler = field(default_factory=GrammarCompiler)
 
     @property
@@ -141,7 +142,11 @@ def load_pipeline(
     tokenizer, defaults = Tokenizer(source.folder), load_generation_config(checkpoint.folder)
     template = ChatTemplate(tokenizer.pretrained, settings)
     names = settings.model_names(checkpoint.name)
-    return Pipeline(names, adapters, tokenizer, template, defaults, backend, Metrics(names[0]))
+    modules = list_modules(checkpoint.folder)
+    normalizes = not modules or modules[-1][0] == "Normalize"
+    return Pipeline(
+        names, adapters, tokenizer, template, defaults, backend, Metrics(names[0]), normalizes
+    )
 
 
 class Run:

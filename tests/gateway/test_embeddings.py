@@ -12,6 +12,7 @@ from transformers import AutoModel
 from tests.gateway.support import post, refusal, scripted_cluster
 from tests.support.checkpoints import BOS, CONTEXT, save_byte_tokenizer
 from tests.support.cluster import Cluster
+from tests.support.embedders import about, dense, pooled, save_embedder, through_dense
 from tests.support.oracle import expected_embedding, reference_model
 
 EMBEDDINGS = "/v1/embeddings"
@@ -55,6 +56,22 @@ def test_a_checkpoint_without_a_head_embeds_and_refuses_to_generate(tiny_model, 
         assert "no output head" in refusal(cluster, prompt="Hi")["message"]
         (item,) = cluster.openai.embeddings.create(model="", input=ids).data
         assert item.embedding == expected_embedding(model, ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", ["--tensor-parallel-size", "--pipeline-parallel-size"])
+def test_mean_pooling_and_a_dense_module_over_two_ranks(tiny_model, tmp_path, ranks):
+    pooling = {"pooling_mode_mean_tokens": True}
+    model = save_embedder(tiny_model, tmp_path / "m", pooling, dense(64, 16))
+    prompts = [[BOS, *range(40, 40 + length)] for length in (90, 3, 70)]
+    vectors = [through_dense(model / "2_Dense", pooled(tiny_model, p, "mean")) for p in prompts]
+    with Cluster(model) as cluster:
+        cluster.add_worker("prefill", ranks, 2, "--max-num-batched-tokens", 32)
+        cluster.wait_ready()
+        answer = cluster.openai.embeddings.create(model="", input=prompts)
+        assert [each.embedding for each in answer.data] == [about(v.tanh()) for v in vectors]
+        (item,) = post(cluster, EMBEDDINGS, input=prompts[0], normalize=True)["data"]
+        assert item["embedding"] == about(vectors[0].tanh() / vectors[0].tanh().norm())
 
 
 def test_encodings_and_what_reaches_the_worker(scripted):

@@ -1,4 +1,4 @@
-"""/v1/embeddings: the final state of each input's last token."""
+"""/v1/embeddings: a vector for each input. Workers pool it; here it is cut and scaled."""
 
 import base64
 import time
@@ -29,6 +29,9 @@ class EmbeddingsBody(Struct, kw_only=True):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
+    # Both are vLLM's names for scaling to length 1, also where the checkpoint does not.
+    normalize: bool = False
+    use_activation: bool = False
     add_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
 
@@ -55,6 +58,9 @@ class EmbeddingsFormat:
     def __init__(self, run: Run, body: EmbeddingsBody) -> None:
         self._run, self._body = run, body
         config = run.pipeline.defaults
+        self._normalizes = (
+            run.pipeline.normalizes_embeddings or body.normalize or body.use_activation
+        )
         if body.dimensions is None:
             return
         if not (config.is_matryoshka or config.matryoshka_dimensions):
@@ -84,11 +90,12 @@ class EmbeddingsFormat:
     def _encoded(self, state: bytes) -> object:
         size = self._body.dimensions
         vector = np.frombuffer(state, _FLOAT32)[:size].astype(np.float64)
-        if not 0 < (length := np.linalg.norm(vector)) < np.inf:
+        length = np.linalg.norm(vector) if self._normalizes else 1
+        if not (len(vector) and np.isfinite(vector).all() and length):
             raise ApiError(500, "The worker gave no embedding that can be normalised.")
         if size and size > len(vector):
             raise bad_field("dimensions", f"may be {len(vector)} at most")
-        unit = (vector / length).astype(_FLOAT32)
+        scaled = (vector / length).astype(_FLOAT32)
         if self._body.encoding_format == "base64":
-            return base64.b64encode(unit.tobytes()).decode()
-        return unit.tolist()
+            return base64.b64encode(scaled.tobytes()).decode()
+        return scaled.tolist()
