@@ -12,6 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from baton.proto.errors import SetupError
+from baton.proto.secret import trim_key
+from baton.services.admin_key import find_admin_key
 
 Message = dict[str, Any]
 Answer = TypeVar("Answer")
@@ -87,7 +89,7 @@ class Client:
     """An async context manager. Whatever goes wrong with a request is a `ServerError`."""
 
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
-        self.url = _root(url)
+        self.url, key = _root(url), trim_key(key or "")
         if key and not (key.isascii() and key.isprintable()):
             raise SetupError("the key holds a line break or another character that HTTP forbids")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -153,6 +155,13 @@ class Client:
             raise ServerError(printable(f"the connection to {url} failed: {error}")) from error
         except (ValueError, aiohttp.http.HttpProcessingError) as error:
             raise ServerError(printable(f"cannot read the answer of {url}: {error}")) from error
+
+
+def admin_client(url: str, key: str | None, timeout: float) -> Client:
+    """A client for the admin routes. Without `key`, it takes the one that `baton up` made."""
+    if not key:
+        url, key = find_admin_key(_root(url))
+    return Client(url, key, timeout)
 
 
 async def _let_close(response: aiohttp.ClientResponse) -> None:

@@ -6,7 +6,7 @@ import sys
 from msgspec import Struct
 from rich.filesize import decimal
 
-from baton.client import Client
+from baton.client import Client, admin_client
 from baton.proto.control import Load
 from baton.tables import print_table
 
@@ -25,7 +25,7 @@ class _Workers(Struct):
 
 def show_status(url: str, admin_key: str | None) -> None:
     """Exits with 1 if no worker is ready."""
-    workers = asyncio.run(_fetch(Client(url, admin_key, TIMEOUT_SECONDS)))
+    workers = asyncio.run(_fetch(admin_client(url, admin_key, TIMEOUT_SECONDS)))
     print_table([_row(worker) for worker in workers])
     if not any(worker.state == "ready" for worker in workers):
         sys.exit("no worker is ready")

@@ -41,6 +41,11 @@ def new_secret() -> str:
     return secrets.token_urlsafe(32)
 
 
+def trim_key(text: str) -> str:
+    """A key or secret without the byte-order mark and white space that an editor put around it."""
+    return text.strip().removeprefix("\ufeff").strip()
+
+
 @functools.cache
 def secret_in(path: Path) -> str:
     """Makes the file if it is missing. Services that start together all get the same secret."""

@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import os
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
 import typer
@@ -20,7 +21,11 @@ def variable(name: str) -> str:
 def as_environment(*groups: Any) -> dict[str, str]:
     """The variables that give another process these settings."""
     values = {name: value for group in groups for name, value in vars(group).items()}
-    return {variable(name): str(value) for name, value in values.items() if value is not None}
+    return {
+        variable(name): "\n".join(value) if isinstance(value, list) else str(value)
+        for name, value in values.items()
+        if value is not None
+    }
 
 
 def options(
@@ -32,8 +37,13 @@ def options(
         if field.name not in omit:
             kind, text = get_args(field.type)
             envvar = variable(field.name) if from_env else None
+            verbatim = from_env and field.metadata.get("verbatim")
             option = typer.Option(
-                help=text, envvar=envvar, show_envvar=False, rich_help_panel=panel
+                help=text,
+                envvar=envvar,
+                show_envvar=False,
+                rich_help_panel=panel,
+                callback=_verbatim(field.name, list[str] in get_args(kind)) if verbatim else None,
             )
             parameters.append(
                 inspect.Parameter(
@@ -44,6 +54,21 @@ def options(
                 )
             )
     return parameters
+
+
+def _verbatim(name: str, repeatable: bool) -> Callable[..., Any]:
+    """A callback that reads a flag's variable as it is.
+
+    typer would take an empty variable for an unset one, and split a list's at every space.
+    """
+
+    def read(context: typer.Context, value: Any) -> Any:
+        source, text = context.get_parameter_source(name), os.environ.get(variable(name))
+        if text is None or (source is not None and source.name == "COMMANDLINE"):
+            return value
+        return [text] if repeatable else text
+
+    return read
 
 
 def declare(command: Any, parameters: list[inspect.Parameter]) -> None:

@@ -3,17 +3,20 @@
 import ipaddress
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import quote
 
 from baton.proto.errors import SetupError
-from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in
+from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in, trim_key
 
 Routing = Literal["ttft", "least-load", "round-robin"]
 ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral"]
 ReasoningParser = Literal["auto", "think", "off"]
+
+# For a key: its variable counts even if it is empty, so that the start can be refused.
+_VERBATIM = {"verbatim": True}
 
 
 def split_list(flag: str | None) -> list[str]:
@@ -69,7 +72,7 @@ class ClusterSettings:
             if self.encrypt_kv:
                 raise SetupError("--encrypt-kv needs BATON_CLUSTER_SECRET")
             return None
-        if len(secret := secret.strip()) < MIN_SECRET_CHARACTERS:
+        if len(secret := trim_key(secret)) < MIN_SECRET_CHARACTERS:
             raise SetupError(
                 f"the cluster secret must have at least {MIN_SECRET_CHARACTERS} characters: "
                 "`openssl rand -hex 32` makes a good one"
@@ -140,6 +143,11 @@ class GatewaySettings:
     allowed_origins: Annotated[
         str | None, "Origins whose web pages may call the API, with commas between, or `*`."
     ] = None
+    allowed_hosts: Annotated[
+        str | None,
+        "Names by which clients without a key reach the gateway, with commas between, or `*`."
+        " Default: on loopback only localhost and IP addresses, elsewhere any.",
+    ] = None
     served_model_name: Annotated[
         str | None, "Names for MODEL in the API, with commas between. Answers give the first."
     ] = None
@@ -157,10 +165,17 @@ class GatewaySettings:
         ReasoningParser,
         "think gives text in think tags its own field. auto does if the chat template has them.",
     ] = "auto"
-    api_key: Annotated[str | None, "The key that clients must send."] = None
+    api_key: Annotated[
+        list[str] | None, "A key that clients may send. Repeat the flag, or give one key a line."
+    ] = field(default=None, metadata=_VERBATIM)
+    api_key_file: Annotated[
+        str | None, "A file of more keys, which can also say which of them share a prefix cache."
+    ] = field(default=None, metadata=_VERBATIM)
     admin_key: Annotated[
-        str | None, "The bearer token for /admin routes. Without it they work on loopback only."
-    ] = None
+        str | None,
+        "The key for the admin routes. Without it they work only on loopback with no API key."
+        " With an API key, `baton up` makes one.",
+    ] = field(default=None, metadata=_VERBATIM)
     otlp_traces_endpoint: Annotated[
         str | None, "The URL of an OpenTelemetry collector's HTTP port, to send spans to."
     ] = None

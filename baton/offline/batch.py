@@ -3,11 +3,13 @@
 import asyncio
 import codecs
 import fcntl
+import gzip
 import hashlib
 import io
 import logging
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,19 +34,19 @@ _log = logging.getLogger(__name__)
 
 
 class _Request(Struct):
-    custom_id: Annotated[str, Meta(min_length=1, max_length=1024)]
+    custom_id: Annotated[str, Meta(min_length=1, max_length=1024)] | int
     url: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"]
     body: Json
     method: Literal["POST"] = "POST"
 
 
 class _Named(Struct):
-    custom_id: str
+    custom_id: str | int
 
 
 class _Row(Struct):
     id: str
-    custom_id: str | None
+    custom_id: str | int | None
     response: Json | None
     error: Json | None
 
@@ -53,7 +55,7 @@ class _Row(Struct):
 class _Line:
     number: int
     id: str = ""
-    custom_id: str | None = None
+    custom_id: str | int | None = None
     request: _Request | None = None
     problem: str = ""  # why there is no request
 
@@ -86,19 +88,21 @@ def run_batch(
 
 
 def _lines(source: Path, origin: str) -> Iterator[_Line]:
-    seen: dict[str, int] = {}
-    with source.open("rb") as raw:
-        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="surrogateescape")
+    seen: dict[str | int, int] = {}
+    with gzip.open(source) if source.suffix.lower() == ".gz" else source.open("rb") as raw:
         try:
+            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="surrogateescape")
             for number, content in enumerate(text, 1):
                 if content := content.removeprefix("\ufeff").strip():
                     yield _read(_Line(number), content, origin, seen)
         except UnicodeError as error:
             raise SetupError(f"{source} is not valid UTF-16: {error}") from error
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise SetupError(f"{source} is not a whole gzip file: {error}") from error
 
 
-def _read(line: _Line, content: str, origin: str, seen: dict[str, int]) -> _Line:
+def _read(line: _Line, content: str, origin: str, seen: dict[str | int, int]) -> _Line:
     try:
         if len(data := content.encode(errors="surrogateescape")) > MAX_BODY_BYTES:
             raise ValueError(f"a line may have {MAX_BODY_BYTES} bytes at most")

@@ -8,17 +8,19 @@ import baton
 from baton.services.gateway import anthropic, tgi
 from baton.services.gateway.adapters.registry import Registry
 from baton.services.gateway.adapters.routes import adapter_routes
-from baton.services.gateway.auth import admin_guard, key_guard
+from baton.services.gateway.auth import Guards
 from baton.services.gateway.bodies import json_response
 from baton.services.gateway.errors import ApiError, as_api_error
 from baton.services.gateway.journal import Journal, KeepJournal
 from baton.services.gateway.lifetime import Drain
 from baton.services.gateway.openai.routes import openai_routes
 from baton.services.gateway.openai.wording import error_body
-from baton.services.gateway.openapi import errors, offer_key
+from baton.services.gateway.openapi import errors, serve_schema
 from baton.services.gateway.operations import admin_routes, page_routes, probe_routes
 from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.tokenizing import tokenizer_routes
+from baton.services.http_policy import SitePolicy
+from baton.services.keys import Keys
 from baton.services.router import Router, ServingError
 from baton.services.settings import GatewaySettings, split_list
 
@@ -33,17 +35,20 @@ def create_app(
     journal: Journal,
     drain: Drain,
     settings: GatewaySettings,
+    keys: Keys,
     listen_address: str,
 ) -> FastAPI:
+    origins = split_list(settings.allowed_origins)
+    sites = SitePolicy(listen_address, origins, split_list(settings.allowed_hosts))
+    guards = Guards(keys, sites, listen_address)
     app = FastAPI(
         title="Baton",
         version=baton.__version__,
-        redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
+        openapi_url=None,  # FastAPI's own pages load scripts from other sites, and skip the guards
+        dependencies=[Depends(guards.site)],
         responses=errors(),
     )
-    user = Depends(key_guard(settings.api_key, "--api-key"))
-    admin = Depends(admin_guard(settings.admin_key, listen_address))
+    user, admin = Depends(guards.user), Depends(guards.admin)
     for routes in (openai_routes, anthropic.anthropic_routes, tgi.tgi_routes, tokenizer_routes):
         app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])
     app.include_router(admin_routes(router, journal), dependencies=[admin])
@@ -51,13 +56,13 @@ def create_app(
     app.include_router(probe_routes(router, registry, pipeline.metrics, drain))
     app.include_router(page_routes())
     app.add_middleware(KeepJournal, journal=journal)
-    if origins := split_list(settings.allowed_origins):
+    if origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
     for kind in (ApiError, ServingError, HTTPException, RecursionError, Exception):
         app.add_exception_handler(kind, _error_response)
-    offer_key(app)
+    serve_schema(app)
     return app
 
 

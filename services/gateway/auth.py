@@ -1,55 +1,65 @@
 """Who may call a route. Each guard is a FastAPI dependency."""
 
-import hmac
-import ipaddress
-from collections.abc import Awaitable, Callable
-from urllib.parse import urlsplit
+import hashlib
 
 from starlette.requests import Request
 
 from baton.services.gateway.errors import ApiError
+from baton.services.gateway.tenants import current_tenant
+from baton.services.http_policy import SitePolicy, host_name, is_loopback
+from baton.services.keys import Keys
 
-Guard = Callable[[Request], Awaitable[None]]
 
+class Guards:
+    def __init__(self, keys: Keys, sites: SitePolicy, listen_address: str) -> None:
+        # Keys are looked up by digest, so the time that takes says nothing about them.
+        self._tenants = {_digest(key.encode()): tenant for key, tenant in keys.api.items()}
+        self._admin = None if keys.admin is None else _digest(keys.admin.encode())
+        self._sites, self._on_loopback = sites, is_loopback(listen_address)
 
-def key_guard(key: str | None, flag: str) -> Guard:
-    async def guard(request: Request) -> None:
-        if key is None:
+    async def site(self, request: Request) -> None:
+        """Refuses other sites' pages. A request with a valid key is not from one."""
+        if refusal := self._sites.refusal(request.headers.get):
+            sent = _sent_keys(request)
+            if not any(key in self._tenants or key == self._admin for key in sent):
+                raise ApiError(403, refusal)
+
+    async def user(self, request: Request) -> None:
+        if not self._tenants:
             return
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        sent = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        # Starlette read the headers' bytes as Latin-1.
-        if not any(hmac.compare_digest(k.strip().encode("latin-1"), key.encode()) for k in sent):
-            message = f"Send the gateway's {flag} as `Authorization: Bearer KEY`."
-            raise ApiError(401, message, code="invalid_api_key")
+        for key in _sent_keys(request):
+            if key in self._tenants:
+                current_tenant.set(self._tenants[key])
+                return
+        raise _wrong_key("--api-key")
 
-    return guard
-
-
-def admin_guard(key: str | None, listen_address: str) -> Guard:
-    if key is not None:
-        return key_guard(key, "--admin-key")
-    local_only = _is_loopback(listen_address)
-
-    async def guard(request: Request) -> None:
-        if not local_only:
+    async def admin(self, request: Request) -> None:
+        if self._admin is not None:
+            if self._admin not in _sent_keys(request):
+                raise _wrong_key("--admin-key")
+        elif self._tenants:
+            raise ApiError(403, "Admin routes need --admin-key: the gateway has an API key.")
+        elif not self._on_loopback:
             raise ApiError(403, "Admin routes need --admin-key: the gateway is not on loopback.")
-        # A web page can reach loopback too. It then sends its Origin or, if it has pointed its
-        # own domain at 127.0.0.1, that domain as Host.
-        own_origin = f"{request.scope['scheme']}://{request.headers.get('host', '')}"
-        if request.headers.get("origin", own_origin) != own_origin or not _is_local(own_origin):
-            raise ApiError(403, "Admin routes need --admin-key for another Host or Origin.")
-
-    return guard
-
-
-def _is_local(url: str) -> bool:
-    try:
-        host = urlsplit(url).hostname or ""
-        return host == "localhost" or _is_loopback(host)
-    except ValueError:
-        return False
+        else:  # --allowed-origins and --allowed-hosts open only the API
+            host = request.headers.get("host", "")
+            own_origin = f"{request.scope['scheme']}://{host}"
+            foreign = request.headers.get("origin", own_origin) != own_origin
+            if foreign or not is_loopback(host_name(host)):
+                raise ApiError(403, "Admin routes need --admin-key for another Host or Origin.")
 
 
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+def _sent_keys(request: Request) -> list[bytes]:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    sent = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    # Starlette read the headers' bytes as Latin-1.
+    return [_digest(key.encode("latin-1").strip()) for key in sent]
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+def _wrong_key(flag: str) -> ApiError:
+    message = f"Send the gateway's {flag} as `Authorization: Bearer KEY`."
+    return ApiError(401, message, code="invalid_api_key")

@@ -23,6 +23,8 @@ class ApiError(Exception):
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
+        if self.status == 408:  # the rest of the body may never come
+            return {"Connection": "close"}
         return {"Retry-After": "1"} if self.status in (429, 503) else {}
 
 

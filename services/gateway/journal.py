@@ -35,14 +35,17 @@ class Journal:
     def note(self, scope: Scope, status: int, seconds: float) -> None:
         # Routes go by their pattern, so clients cannot add labels.
         route = getattr(scope.get("route"), "path", "other")
-        self._metrics.count_http(route, status)
+        run: Run | None = scope.get(RUN)
+        metrics = run.metrics if run else self._metrics.base
+        if run and run.failed_with:  # a stream's header says 200 however it ends
+            status = run.failed_with
+        metrics.count_http(route, status)
         if scope.get("method") != "POST":
             return
         record: Json = {"version": FORMAT_VERSION, "route": route, "status": status, "seconds": {}}
-        run: Run | None = scope.get(RUN)
         if run is not None:
-            record |= {"status": run.failed_with or status, **run.summary()}
-            self._metrics.count_run(record)
+            record |= run.summary()
+            metrics.count_run(record)
         record["seconds"]["total"] = round(seconds, 6)
         record["ended"] = round(time.time(), 6)
         headers = Headers(scope=scope)

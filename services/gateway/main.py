@@ -20,12 +20,14 @@ from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.adapters.registry import Registry
 from baton.services.gateway.adapters.table import SharedTable
 from baton.services.gateway.app import create_app
+from baton.services.gateway.connection import LimitedProtocol
 from baton.services.gateway.journal import Journal
 from baton.services.gateway.lifetime import Drain, DrainingServer
 from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.peers import Peers
 from baton.services.gateway.pipeline import load_pipeline
 from baton.services.gateway.worker_metrics import WorkerCollector
+from baton.services.keys import Keys, load_keys
 from baton.services.limits import allow_many_connections
 from baton.services.no_torch import keep_torch_out
 from baton.services.router import Router
@@ -47,9 +49,7 @@ _log = logging.getLogger(__name__)
 
 def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings) -> None:
     """Serves until SIGINT or SIGTERM."""
-    for flag, key in (("--api-key", settings.api_key), ("--admin-key", settings.admin_key)):
-        if key is not None and (not key or key != key.strip()):
-            raise SetupError(f"{flag} must not be empty, or begin or end with a space")
+    keys = load_keys(settings)
     _check_certificate(settings)
     keep_torch_out()
     allow_many_connections()
@@ -57,11 +57,15 @@ def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings)
     with _listen(settings.host, settings.port, settings.reuse_port) as listener:
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STUCK_SECONDS * 1000)
-        uvloop.run(_serve(model, cluster, settings, listener))
+        uvloop.run(_serve(model, cluster, settings, keys, listener))
 
 
 async def _serve(
-    model: str, cluster: ClusterSettings, settings: GatewaySettings, listener: socket.socket
+    model: str,
+    cluster: ClusterSettings,
+    settings: GatewaySettings,
+    keys: Keys,
+    listener: socket.socket,
 ) -> None:
     address, port = listener.getsockname()[:2]
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
@@ -85,8 +89,8 @@ async def _serve(
     journal, drain = Journal(pipeline.metrics, spans), Drain(cluster.drain_timeout)
     debug = cluster.log_level == "debug"
     config = uvicorn.Config(
-        create_app(pipeline, router, registry, journal, drain, settings, address),
-        http="httptools",
+        create_app(pipeline, router, registry, journal, drain, settings, keys, address),
+        http=LimitedProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -18,18 +18,62 @@ _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 1
 _STAGE_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, *_WAIT_BUCKETS[:-2])
 _TOKEN_BUCKETS = tuple(4**power for power in range(10))
 
+# Each name costs some 300 series, which stay until the gateway ends.
+MAX_LABELLED_MODELS = 64
+OTHER_ADAPTERS = "(other adapters)"
+
 
 class Metrics:
-    def __init__(self, model: str) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+    """The series of the model and of each adapter that has had a request, by `model_name`."""
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, ["model_name", *labels], registry=registry)
+    def __init__(self, model: str) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._families = _Families(self.registry)
+        self.base = ModelMetrics(model, self._families)
+        self._by_name = {model: self.base}
+
+    def of(self, name: str) -> "ModelMetrics":
+        if name not in self._by_name and len(self._by_name) >= MAX_LABELLED_MODELS:
+            name = OTHER_ADAPTERS
+        if name not in self._by_name:
+            self._by_name[name] = ModelMetrics(name, self._families)
+        return self._by_name[name]
+
+
+class _Families:
+    """Registers each metric once, however many models have a series in it."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+        self._counters: dict[str, Counter] = {}
+        self._histograms: dict[str, Histogram] = {}
+
+    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        if name not in self._counters:
+            self._counters[name] = Counter(
+                name, meaning, ["model_name", *labels], registry=self._registry
+            )
+        return self._counters[name]
+
+    def histogram(
+        self, name: str, meaning: str, buckets: Sequence[float], *labels: str
+    ) -> Histogram:
+        if name not in self._histograms:
+            self._histograms[name] = Histogram(
+                name, meaning, ["model_name", *labels], registry=self._registry, buckets=buckets
+            )
+        return self._histograms[name]
+
+
+class ModelMetrics:
+    """The series of one `model_name`."""
+
+    def __init__(self, model: str, families: _Families) -> None:
+        counter = families.counter
 
         def histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-            family = Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets)
-            return family.labels(model)
+            return families.histogram(name, meaning, buckets).labels(model)
 
         self._model = model
         self._http = counter("baton:http_requests", "HTTP requests.", "route", "status")
@@ -68,12 +112,11 @@ class Metrics:
         self.decode_time = histogram(
             "vllm:request_decode_time_seconds", "A choice's first token to its last.", _WAIT_BUCKETS
         )
-        stages = Histogram(
+        stages = families.histogram(
             "baton:request_stage_seconds",
             "A request's time in each stage before its first token.",
-            ["model_name", "stage"],
-            registry=registry,
-            buckets=_STAGE_BUCKETS,
+            _STAGE_BUCKETS,
+            "stage",
         )
         self._stages = {stage: stages.labels(model, stage) for stage in STAGES}
         self._routes = counter("baton:routes", "Requests, by the reason for the route.", "reason")
@@ -106,7 +149,7 @@ class Metrics:
 
 
 class ChoiceMeter:
-    def __init__(self, metrics: Metrics, arrived: float) -> None:
+    def __init__(self, metrics: ModelMetrics, arrived: float) -> None:
         self._metrics = metrics
         self._arrived = self._first = self._last = arrived
 

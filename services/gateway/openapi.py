@@ -3,8 +3,9 @@
 from typing import Any
 
 import msgspec
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 
+from baton.services.gateway.bodies import json_response
 from baton.services.gateway.events import Kinds
 from baton.services.gateway.request import Json
 from baton.services.gateway.schemas import Failure
@@ -72,9 +73,13 @@ def _schema(kind: object) -> Any:
     return inline(reference)
 
 
-def offer_key(app: FastAPI) -> None:
-    """Lets the page send a key. Call it once every route is there."""
+def serve_schema(app: FastAPI) -> None:
+    """Adds /openapi.json. Call it once every other route is there."""
     schema = app.openapi()
     schemes = {"key": {"type": "http", "scheme": "bearer"}}
     schema |= {"components": {"securitySchemes": schemes}, "security": [{"key": []}, {}]}
-    app.openapi = lambda: schema  # type: ignore[method-assign]
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi(request: Request) -> Response:
+        prefix = request.scope.get("root_path")
+        return json_response(schema | ({"servers": [{"url": prefix}]} if prefix else {}))

@@ -23,6 +23,8 @@ from baton.services.router import Router, WorkerView
 # By path: the file in page/, and its type.
 _PAGE = {
     "/": ("index.html", "text/html"),
+    "/docs": ("docs.html", "text/html"),
+    "/page/docs.js": ("docs.js", "text/javascript"),
     "/page/main.js": ("main.js", "text/javascript"),
     "/page/chat.js": ("chat.js", "text/javascript"),
     "/page/fleet.js": ("fleet.js", "text/javascript"),

@@ -32,6 +32,7 @@ from baton.services.gateway.prompts import (
 )
 from baton.services.gateway.request import Chat, Delta, Json, TextRequest, join_deltas
 from baton.services.gateway.template import ChatTemplate
+from baton.services.gateway.tenants import confine
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import Admission, ServingError, Trace
 from baton.services.settings import GatewaySettings
@@ -80,6 +81,7 @@ class Pipeline:
     async def prepare(self, request: TextRequest) -> "Run":
         """Checks and tokenizes. No worker hears of the request before `Run.deltas` is read."""
         arrived = time.monotonic()
+        request.handling = confine(request.handling)
         adapter = self.adapter_for(request.model, request.model_field)
         limits = self.backend.limits()
         builder = PromptBuilder(
@@ -107,7 +109,7 @@ class Pipeline:
         }
         for other in filter(clashes.get, clashes):
             raise bad_field(other, f"does not go with the grammar of `{name}`")
-        grammar = await self.grammars.compile(name, parts)
+        grammar = await self.grammars.compile(name, parts, request.handling.cache_salt)
         for prompt in prompts:
             prompt.params = msgspec.structs.replace(prompt.params, grammar=grammar)
 
@@ -166,6 +168,7 @@ class Run:
         self.request = request
         self.prompts = prompts
         self.model = request.model if prompts[0].params.adapter else pipeline.model
+        self.metrics = pipeline.metrics.of(self.model)
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.cached_tokens = 0
         self.completion_tokens = 0
@@ -213,9 +216,9 @@ class Run:
         return [join_deltas(by_choice[index]) for index in sorted(by_choice)]
 
     async def _prompt_deltas(self, number: int) -> AsyncGenerator[list[Delta], None]:
-        pipeline, prompt, n = self.pipeline, self.prompts[number], self.request.sampling.n
+        prompt, n = self.prompts[number], self.request.sampling.n
         choices = [self._choice(prompt, number * n + index) for index in range(n)]
-        meters = [pipeline.metrics.meter(self._arrived) for _ in choices]
+        meters = [self.metrics.meter(self._arrived) for _ in choices]
         scoring_only, started = self.request.max_tokens == 0, False
         generation = self._generate(prompt)
         self._traces.append(generation.trace)
@@ -227,7 +230,7 @@ class Run:
                     self.cached_tokens += generation.cached_tokens
                     self.prompt_logprobs[number] = generation.prompt_logprobs or []
                     self.embeddings[number] = outputs[0].embedding or b""
-                    pipeline.metrics.count_prompt(len(prompt.tokens), generation.cached_tokens)
+                    self.metrics.count_prompt(len(prompt.tokens), generation.cached_tokens)
                 deltas, now = [], time.monotonic()
                 for output in outputs if len(outputs) == 1 else _one_a_choice(outputs):
                     choice = choices[output.choice]

@@ -1,5 +1,6 @@
 """Checks what was asked, fetches the model once, and runs the cluster until told to stop."""
 
+import contextlib
 import fcntl
 import json
 import logging
@@ -7,7 +8,7 @@ import os
 import shlex
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,11 +20,13 @@ from baton.engine.config import EngineConfig
 from baton.models.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
+from baton.services.admin_key import new_admin_key
 from baton.services.cores import SEAT_VARIABLE, make_seats
 from baton.services.directory.store import check_redis
 from baton.services.flags import ENV_PREFIX, as_environment, variable
 from baton.services.heartbeat import HEARTBEAT_VARIABLE
 from baton.services.holder import terms
+from baton.services.keys import load_keys
 from baton.services.launcher import host, local_redis
 from baton.services.launcher.plan import (
     WorkerPlan,
@@ -75,6 +78,7 @@ def run_cluster(
     launch: LaunchSettings,
 ) -> None:
     # The quick checks come before any download.
+    keyed = bool(load_keys(gateway).api)
     gateway = replace(gateway, port=_check_address(gateway), initial_workers=len(workers))
     for role, least in (("prefill", gateway.min_prefill), ("decode", gateway.min_decode)):
         if (
@@ -92,6 +96,7 @@ def run_cluster(
     url = _url(gateway)
 
     with (
+        _with_admin_key(gateway, keyed) as gateway,
         tempfile.TemporaryDirectory(prefix="baton-") as scratch,
         Supervisor(cluster.drain_timeout, failover_seconds=cluster.peer_timeout + 2) as supervisor,
     ):
@@ -136,10 +141,25 @@ def run_cluster(
             start(backs)
             is_ready = supervisor.wait_until(ready)
         if is_ready:
-            print(_greeting(url, model, keyed=bool(gateway.api_key)), flush=True)
+            print(_greeting(url, model, keyed=keyed), flush=True)
             for front in fronts:  # once restarted, it must not wait for a worker that is gone
                 del front.env[variable("initial_workers")]
             supervisor.keep_alive(fronts, backs, *([child] for child in holders + own_redis))
+
+
+@contextlib.contextmanager
+def _with_admin_key(gateway: GatewaySettings, keyed: bool) -> Iterator[GatewaySettings]:
+    """Makes an admin key for a gateway that has API keys but was given no admin key."""
+    with contextlib.ExitStack() as stack:
+        if keyed and gateway.admin_key is None:
+            try:
+                key, path = stack.enter_context(new_admin_key(gateway.host, gateway.port))
+            except OSError as error:
+                _log.warning("cannot save an admin key, so give --admin-key: %s", error)
+            else:
+                _log.info("the admin key is in %s", path)
+                gateway = replace(gateway, admin_key=key)
+        yield gateway
 
 
 def _back_children(

@@ -1,7 +1,11 @@
 """A worker's own HTTP port, for Kubernetes and Prometheus. It answers while the model loads."""
 
+import contextlib
+import io
+import re
 import socket
 import threading
+import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,6 +21,7 @@ from baton.proto.control import Status
 from baton.proto.directory import WorkerInfo
 from baton.proto.errors import SetupError
 from baton.services.gateway.worker_metrics import WorkerCollector
+from baton.services.http_policy import HEAD_SECONDS, MAX_HEAD_BYTES, SitePolicy
 from baton.services.router import WorkerView
 
 
@@ -27,6 +32,7 @@ class Probes(ThreadingHTTPServer):
             super().__init__((host, port), _Handler)
         except (OSError, OverflowError) as error:
             raise SetupError(f"cannot listen on {host}, --probe-port {port}: {error}") from error
+        self.sites = SitePolicy(self.socket.getsockname()[0])
         self._worker: tuple[WorkerInfo, Callable[[], Status]] | None = None
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -48,10 +54,29 @@ class _Handler(BaseHTTPRequestHandler):
     server: Probes
     timeout = 5
 
+    def handle(self) -> None:
+        """Reads the headers first: `timeout` limits each read, and so not a client that drips."""
+        head, deadline = b"", time.monotonic() + HEAD_SECONDS
+        with contextlib.suppress(OSError):  # a timeout, or a client that has left
+            while not re.search(rb"\n\r?\n", head):
+                left = deadline - time.monotonic()
+                if left <= 0 or len(head) >= MAX_HEAD_BYTES:
+                    return
+                self.connection.settimeout(left)
+                if not (data := self.connection.recv(MAX_HEAD_BYTES - len(head))):
+                    return
+                head += data
+            self.connection.settimeout(self.timeout)
+            self.rfile.close()
+            self.rfile = io.BytesIO(head)
+            self.handle_one_request()
+
     def do_GET(self) -> None:
         state = next((view.state for view in self.server.views()), "loading")
         good = {"/health": state != "stalled", "/ready": state == "ready"}
-        if (path := self.path.partition("?")[0]) == "/metrics":
+        if self.server.sites.refusal(self.headers.get):
+            self._answer(403, b"{}")
+        elif (path := self.path.partition("?")[0]) == "/metrics":
             self._answer(200, generate_latest(self.server.registry), CONTENT_TYPE_LATEST)
         elif path in good:
             self._answer(200 if good[path] else 503, b'{"status":"%s"}' % state.encode())

@@ -80,7 +80,8 @@ def test_encodings_and_what_reaches_the_worker(scripted):
     (request,) = scripted.worker.requests
     assert request.prompt == scripted.encode("Hi")
     assert (request.params.embed, request.params.max_tokens) == (True, 1)
-    assert request.params.cache_salt == "team"
+    post(scripted, EMBEDDINGS, input="Hi")
+    assert request.params.scope != scripted.worker.requests[-1].params.scope
     (item,) = post(scripted, EMBEDDINGS, input="Hi", encoding_format="base64")["data"]
     assert base64.b64decode(item["embedding"]) == struct.pack("<3f", 0.6, 0, -0.8)
 

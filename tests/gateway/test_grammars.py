@@ -162,7 +162,7 @@ def test_the_parser_reads_what_the_grammar_allows_when_markers_are_text(scripted
 
 
 def test_the_other_limits_on_tokens_reach_the_worker(scripted):
-    fields = {"priority": -3, "cache_salt": "team", "typical_p": 0.5}
+    fields = {"priority": -3, "typical_p": 0.5}
     post(
         scripted,
         prompt="Hi",
@@ -197,6 +197,7 @@ def test_a_grammar_that_ends_its_compiler_is_refused(source, cause):
         assert refusal.value.status == 400
         good = [Part("answer", "regex", "a")]
         assert await compiler.compile("", good) is await compiler.compile("", good)
+        assert await compiler.compile("", good, "salt") is not await compiler.compile("", good)
 
     compiler = GrammarCompiler()
     asyncio.run(run())

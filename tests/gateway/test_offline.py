@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import gzip
 import json
 import os
 import shutil
@@ -165,6 +166,21 @@ def test_a_batch_file_with_bad_lines_is_mended_and_resumed(tiny_model, tmp_path,
         with pytest.raises(SetupError, match="line 1 of"):
             run()
         assert target.read_bytes() == content
+
+
+def test_a_gzipped_batch_with_integer_ids(tiny_model, tmp_path):
+    source, target = tmp_path / "in.jsonl.gz", tmp_path / "out.jsonl"
+    words = ["run-batch", tiny_model, "-i", source, "-o", target, *FLAGS]
+    packed = gzip.compress("\r\n".join(map(line, [0, 7, "7"])).encode("utf-8-sig"))
+    source.write_bytes(packed)
+    assert command(*words).exit_code == 0
+    answers = target.read_bytes()
+    assert {json.loads(row)["custom_id"] for row in answers.splitlines()} == {0, 7, "7"}
+    assert command(*words).exit_code == 0
+    source.write_bytes(packed[:-10])
+    with pytest.raises(SetupError, match="not a whole gzip file"):
+        command(*words)
+    assert target.read_bytes() == answers
 
 
 def test_a_batch_is_not_resumed_with_other_weights_or_settings(tiny_model, tmp_path, monkeypatch):

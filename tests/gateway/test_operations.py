@@ -11,8 +11,10 @@ from starlette.requests import Request
 
 import baton
 from baton.proto.control import Load
-from baton.services.gateway.auth import admin_guard
+from baton.services.gateway.auth import Guards
 from baton.services.gateway.errors import ApiError
+from baton.services.http_policy import SitePolicy
+from baton.services.keys import Keys
 from tests.gateway.support import (
     ADMIN_KEY,
     AGENT_TURN,
@@ -78,9 +80,10 @@ def test_a_gateway_with_no_workers_and_no_keys(tiny_model):
 
 def test_admin_routes_need_a_key_off_loopback():
     request = Request({"type": "http", "scheme": "http", "headers": [(b"host", b"localhost")]})
-    asyncio.run(admin_guard(None, "127.0.0.1")(request))
+    keyless = Keys({}, None), SitePolicy("127.0.0.1")
+    asyncio.run(Guards(*keyless, "127.0.0.1").admin(request))
     with pytest.raises(ApiError, match="--admin-key"):
-        asyncio.run(admin_guard(None, "0.0.0.0")(request))
+        asyncio.run(Guards(*keyless, "0.0.0.0").admin(request))
 
 
 def test_worker_rows(loaded):

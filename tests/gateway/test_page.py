@@ -15,18 +15,18 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 
 @contextlib.contextmanager
-def opened(url, **options):
+def opened(url, path="", **options):
     """The page must run without an error, and ask nothing of any other site."""
     from playwright.sync_api import sync_playwright
 
-    if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
+    if not (browser_path := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=browser_path, args=QUIET)
         page, errors, urls = browser.new_page(**options), [], []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: urls.append(request.url))
-        page.goto(url)
+        page.goto(url + path)
         yield page
         browser.close()
     assert not errors
@@ -59,6 +59,20 @@ def test_keys_are_asked_for_and_text_stays_text(scripted):
         assert f"[assistant] {MARKUP}\n[user] Again" in scripted.last_prompt
         page.get_by_role("button", name="Stop").click()
         page.get_by_role("button", name="Send").wait_for()
+
+
+def test_the_api_page_shows_schemas_and_calls_a_route(scripted):
+    scripted.say(MARKUP)
+    with opened(scripted.url, "/docs") as page:
+        page.get_by_text("POST /v1/completions", exact=True).click()
+        page.get_by_text("temperature", exact=True).wait_for()
+        page.get_by_label("Key").fill(API_KEY)
+        page.get_by_label("Body").fill('{"prompt": "Hi", "max_tokens": 99}')
+        page.get_by_role("button", name="Send").click()
+        page.locator("pre", has_text="<b>bold</b>").wait_for()
+        for summary in page.locator("section > details:not([open]) > summary").element_handles():
+            summary.dispatch_event("click")
+        page.get_by_text("lora_path", exact=True).wait_for()
 
 
 def test_a_hand_over_shows_as_a_line_and_in_the_plots(tiny):

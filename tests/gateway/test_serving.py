@@ -37,7 +37,7 @@ def test_cors(agent, scripted):
 
 
 def test_root_path(agent):
-    assert "/llm/openapi.json" in agent.http.get("/docs").text
+    assert '="/' not in agent.http.get("/docs").text  # its links are relative
     assert agent.http.get("/openapi.json").json()["servers"] == [{"url": "/llm"}]
 
 
@@ -61,7 +61,7 @@ def test_tls(tiny_model, redis_url, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", [{"ssl_keyfile": "key.pem"}, {"ssl_certfile": __file__}, {"api_key": ""}]
+    "flags", [{"ssl_keyfile": "key.pem"}, {"ssl_certfile": __file__}, {"api_key": [""]}]
 )
 def test_a_bad_flag_is_named(flags):
     with pytest.raises(SetupError, match=next(iter(flags)).replace("_", "-")):

@@ -24,6 +24,7 @@ from baton.services.gateway.lifetime import Drain
 from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.operations import page_routes
 from baton.services.gateway.worker_metrics import WorkerCollector
+from baton.services.keys import Keys
 from baton.services.router import WorkerView
 from baton.services.settings import GatewaySettings
 
@@ -47,7 +48,8 @@ def of_commands():
     for place, command in commands.items():
         for parameter in command.params:
             first, *others = parameter.opts + parameter.secondary_opts
-            choices = [f"{first}={each}" for each in get_args(parameter.type_descriptor.annotation)]
+            values = get_args(parameter.type_descriptor.annotation)  # or a repeated flag's type
+            choices = [f"{first}={each}" for each in values if isinstance(each, str)]
             yield place, [*(choices or [first]), *others]
             yield "variables", [parameter.envvar] if parameter.envvar else []
 
@@ -72,7 +74,8 @@ def fields(schema, definitions=None, above=""):
 
 def of_routes():
     pipeline, router, registry, journal = (MagicMock() for _ in range(4))
-    app = create_app(pipeline, router, registry, journal, Drain(0), GatewaySettings(), "127.0.0.1")
+    settings, keys = GatewaySettings(), Keys({}, None)
+    app = create_app(pipeline, router, registry, journal, Drain(0), settings, keys, "127.0.0.1")
     for route in (*app.routes, *page_routes().routes):
         if not getattr(route, "include_in_schema", True) and not route.path.startswith("/page/"):
             yield "GET routes", [route.path]
@@ -85,8 +88,8 @@ def of_routes():
 
 def of_metrics():
     metrics = Metrics("model")
-    metrics.count_http("/", 200)  # a series with labels shows once it has counted something
-    metrics.count_run({"seconds": {}, "reason": "load", "failovers": 0, "migrations": 0})
+    metrics.base.count_http("/", 200)  # a series with labels shows once it has counted something
+    metrics.base.count_run({"seconds": {}, "reason": "load", "failovers": 0, "migrations": 0})
     info = MagicMock(id="worker", role="both", block_size=16)
     worker = WorkerView(info, "ready", Load(drafted_by_position=[1], accepted_by_position=[1]))
     for family in [*metrics.registry.collect(), *WorkerCollector("m", lambda: [worker]).collect()]:

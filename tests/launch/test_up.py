@@ -59,7 +59,7 @@ def probe(address):
 def test_from_the_hub_to_a_streamed_chat_to_ctrl_c(hub, tiny_files, tmp_path):
     commit = hub.publish("acme/tiny", tiny_files)
     port = free_port()
-    env = hub.environment(BATON_PORT=str(port), BATON_API_KEY=KEY)
+    env = hub.environment(BATON_PORT=str(port), BATON_API_KEY=KEY, BATON_ADMIN_KEY=KEY)
     flags = ["--num-blocks", 40, "--decode-args", "--num-blocks 48"]
     with Launcher(tmp_path, "acme/tiny", *flags, env=env) as up:
         children = {

@@ -33,21 +33,24 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(CHILDREN, "grammar")
         self._children: dict[int, subprocess.Popen[bytes]] = {}  # by thread
-        self._verdicts: OrderedDict[bytes, Future[_Verdict]] = OrderedDict()
+        self._verdicts: OrderedDict[tuple[str, bytes], Future[_Verdict]] = OrderedDict()
 
-    async def compile(self, field: str, parts: list[Part]) -> str:
-        """Raises a 400 that names `field`, unless this makes a grammar that workers take."""
+    async def compile(self, field: str, parts: list[Part], salt: str = "") -> str:
+        """Raises a 400 that names `field`, unless this makes a grammar that workers take.
+
+        The cache is per `salt`, or a quick answer would show which schemas other clients use.
+        """
         line = msgspec.json.encode(parts)
         too_large = bad_field(field, f"its grammar may have {MAX_GRAMMAR_CHARACTERS} bytes at most")
         if len(line) > MAX_GRAMMAR_CHARACTERS:
             raise too_large
-        future = self._future(line)
+        future = self._future(salt, line)
         if not future.done():
             await asyncio.wait([asyncio.wrap_future(future)], timeout=WAIT_SECONDS)
         if not future.done():
             raise ApiError(429, "Too many new grammars are waiting to be compiled.")
         if future.exception() or not future.result().lasting:
-            self._verdicts.pop(line, None)
+            self._verdicts.pop((salt, line), None)
         verdict = future.result()
         if not verdict.grammar:
             raise bad_field(field, verdict.error[:500])
@@ -60,16 +63,16 @@ class GrammarCompiler:
         for thread in list(self._children):
             self._end_child(thread)
 
-    def _future(self, line: bytes) -> Future[_Verdict]:
-        verdicts = self._verdicts
-        if line not in verdicts:
+    def _future(self, salt: str, line: bytes) -> Future[_Verdict]:
+        verdicts, key = self._verdicts, (salt, line)
+        if key not in verdicts:
             if len(verdicts) == CACHED_GRAMMARS:
                 if not next(iter(verdicts.values())).done():
                     raise ApiError(429, "Too many new grammars are waiting to be compiled.")
                 verdicts.popitem(last=False)
-            verdicts[line] = self._threads.submit(self._ask_child, line)
-        verdicts.move_to_end(line)
-        return verdicts[line]
+            verdicts[key] = self._threads.submit(self._ask_child, line)
+        verdicts.move_to_end(key)
+        return verdicts[key]
 
     def _ask_child(self, line: bytes) -> _Verdict:
         thread = threading.get_ident()

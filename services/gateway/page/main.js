@@ -12,7 +12,7 @@ async function fleet() {
 
 async function plots() {
   const text = await (await call("metrics")).text();
-  byId("model").textContent = text.match(/model_name="([^"]*)"/)?.[1] ?? "";
+  byId("model").textContent = text.match(/^vllm:num_requests_running\{model_name="([^"]*)"/m)?.[1] ?? "";
   showPlots(text);
 }
 

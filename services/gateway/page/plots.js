@@ -39,12 +39,13 @@ export function showPlots(text) {
   byId("plots").replaceChildren(...PLOTS.map((plot, index) => figure(...plot, index, time)));
 }
 
-// A bucket's key is its metric's name, a space and its bound.
+// Sums over the model and its adapters. A bucket's key is its metric's name, a space and its bound.
 function parse(text) {
   const counters = new Map();
   for (const [, name, labels, value] of text.matchAll(/^(vllm:\w+)\{(.*)\} (\S+)$/gm)) {
     const bound = labels.match(/\ble="([^"]+)"/)?.[1];
-    counters.set(bound ? `${name} ${bound}` : name, Number(value));
+    const key = bound ? `${name} ${bound}` : name;
+    counters.set(key, (counters.get(key) ?? 0) + Number(value));
   }
   return counters;
 }

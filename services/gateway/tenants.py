@@ -1,0 +1,24 @@
+"""Keeps the requests of different API keys apart, in the prefix cache and in the queues."""
+
+from contextvars import ContextVar
+
+from baton.proto.hashing import tagged_digest
+from baton.services.gateway.errors import bad_field
+from baton.services.gateway.request import Handling
+from baton.services.keys import Tenant
+
+_KEYLESS = Tenant()
+# Set by the key's guard and read by the pipeline, so that no route can forget to pass it on.
+current_tenant: ContextVar[Tenant] = ContextVar("tenant", default=_KEYLESS)
+
+
+def confine(asked: Handling) -> Handling:
+    """The handling that the current request gets, given its API key."""
+    tenant = current_tenant.get()
+    if asked.priority < tenant.min_priority:
+        raise bad_field("priority", f"must be at least {tenant.min_priority} with this API key")
+    if not (tenant.cache or asked.cache_salt):
+        return asked
+    # A keyless client's salt is hashed too, or it could spell a tenant's.
+    salt = tagged_digest(tenant=tenant.cache, salt=asked.cache_salt).hex()
+    return Handling(priority=asked.priority, cache_salt=salt)
