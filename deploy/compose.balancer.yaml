@@ -26,6 +26,8 @@ configs:
         mode http
         bind :8000
         timeout connect 1s
+        timeout http-request 10s
+        timeout http-keep-alive 10m
         timeout client 10m
         timeout server 1h
         option abortonclose

@@ -44,14 +44,17 @@ class Guides:
         self, params: SamplingParams, stop_ids: tuple[int, ...], output: Sequence[int] = ()
     ) -> Guide:
         """With the mask that follows `output`. Raises ValueError if the grammar is not valid."""
-        grammar = None if params.grammar is None else self._compile(params.grammar).copy()
+        grammar = None
+        if params.grammar is not None:
+            grammar = self._compile(params.grammar, params.cache_salt).copy()
         allowed = mask_of(params.allowed_token_ids, self._vocab_size)
         early = [Ban((stop,), 0, params.min_tokens) for stop in stop_ids if params.min_tokens]
         guide = Guide(allowed, (*params.bans, *early), stop_ids, grammar)
         guide.complete(list(output))
         return guide
 
-    def _compile_anew(self, grammar: str) -> Grammar:
+    def _compile_anew(self, grammar: str, salt: str) -> Grammar:
+        """`salt` only divides the cache, or timing would show which grammars other keys use."""
         if isinstance(self._tokenizer, str):
             raise ValueError(self._tokenizer)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)

@@ -141,6 +141,13 @@ def test_a_dead_end_fails_its_request_alone_and_sends_no_wrong_token(deep_model,
     assert other.tokens == greedy_tokens(deep_model, [3], 20)
 
 
+def test_a_compiled_grammar_is_shared_only_under_one_salt(guides):
+    source, before = LLMatcher.grammar_from_regex("salted"), guides._compile.cache_info().misses
+    for salt in "aba":
+        guides.make(SamplingParams(max_tokens=1, grammar=source, cache_salt=salt), ())
+    assert guides._compile.cache_info().misses == before + 2
+
+
 def test_a_bad_grammar_is_refused(guides):
     with pytest.raises(ValueError, match="the grammar is not valid"):
         guides.make(SamplingParams(max_tokens=1, grammar="start: nowhere"), ())
