@@ -87,8 +87,10 @@ redis.call('ZADD', leases, 0, ARGV[1])
 redis.call('HDEL', updates, ARGV[1])
 """)
 
-# {how many leases have ended, the info of each worker whose lease has not}
+# {how many leases have ended, the info of each worker whose lease has not}. The ZREM changes
+# nothing, but a replica refuses it, so no reader stays with the stale list of a demoted primary.
 MEMBERS = _script("""
+redis.call('ZREM', leases, '')
 local time, infos = now(), {}
 for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, time + 1, '+inf')) do
     infos[#infos + 1] = redis.call('HGET', workers, id) or nil

@@ -78,6 +78,13 @@ class Store:
                 with contextlib.suppress(redis.ConnectionError):  # Redis may have closed it since
                     return await _exchange(connection, words)
             return await _exchange(connection, words)
+        except redis.ResponseError:
+            # After a failover the old primary answers READONLY and keeps its connections open.
+            # Only a new connection follows the address to the new primary.
+            stale, self._idle = [connection, *self._idle], []
+            for each in stale:
+                await each.disconnect(nowait=True)
+            raise
         finally:
             self._idle.append(connection)
 
