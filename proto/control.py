@@ -41,6 +41,8 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     # job names itself here. It says nothing, and ends when this one's fetch takes its work over.
     head_start: int | None = None
     admitted: bool = False  # its request has been let in already, so a full queue takes it too
+    # It ends as "busy" if nobody has begun to compute it this long after it arrived.
+    max_queue_seconds: float | None = None
     checksum: bool = False  # compare the KV that comes from `source` with what is there
 
     @property
@@ -168,6 +170,7 @@ class Load(Struct, kw_only=True):
     drafted_by_position: list[int] = []
     accepted_by_position: list[int] = []
     dropped_frames: int = 0
+    dropped_log_lines: int = 0
 
 
 class Status(Struct, frozen=True, tag=True):

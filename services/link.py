@@ -1,11 +1,13 @@
 """The client's end of a worker's control socket, for gateways and for other workers."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import math
 import secrets
 from collections.abc import Callable
+from urllib.parse import urlsplit
 
 import zmq
 
@@ -30,6 +32,7 @@ from baton.proto.secret import secure_client
 from baton.services.loop_socket import LoopSocket
 
 PING_SECONDS = 0.25
+PAUSE_SECONDS = 30.0  # how long jobs stay with a silent worker while no other worker answers
 QUEUED_MESSAGES = 100_000
 # Waking up costs several times what a ping does, so links ping in groups. A group is small enough
 # that no token waits long for it, and the groups take turns.
@@ -52,15 +55,24 @@ class WorkerLink:
     Each job's listener gets its outputs and then exactly one `Ended`, unless the job is cancelled.
     A worker that is silent for `timeout` seconds, or says that it has stalled or is stopping, ends
     its jobs as "lost". The link keeps pinging, and is alive again if the worker recovers.
+
+    When all workers fall silent together, their machine has probably paused, and the jobs have
+    nowhere to go. So silence counts only while `others_answer`, or once the worker's port is closed
+    or `PAUSE_SECONDS` have passed.
     """
 
     def __init__(self, address: str, timeout: float, secret: str | None = None) -> None:
         self.address = address
         self.status: Status | None = None
         self.on_status: Callable[[Status], None] = lambda _: None
+        self.others_answer: Callable[[], bool] = lambda: True
+        self.lost = False  # True once silence has ended its jobs, until it answers again
         self._timeout = timeout
         # Counted in pings, not by the clock: a pause of this process must not condemn the worker.
         self._unanswered = 0
+        self._unexcused = 0  # the latest of those in a row during which another worker answered
+        self._port_closed = False
+        self._port_check: asyncio.Task[None] | None = None
         self._phase = next(_serials) // _GROUP_SIZE % _GROUPS / _GROUPS * PING_SECONDS
         self._listeners: dict[int, Listener] = {}
         self._held: tuple[Generate | Lend | Operate, asyncio.TimerHandle] | None = None
@@ -84,6 +96,11 @@ class WorkerLink:
     @property
     def alive(self) -> bool:
         return self.status is not None and self.status.state == "ready" and not self.silent
+
+    @property
+    def answers(self) -> bool:
+        """True if it is alive, and not even halfway to `silent`."""
+        return self.alive and self._unanswered * PING_SECONDS <= self._timeout / 2
 
     @property
     def open_jobs(self) -> int:
@@ -115,6 +132,8 @@ class WorkerLink:
         if self._socket.closed:
             return
         self._timer.cancel()
+        if self._port_check:
+            self._port_check.cancel()
         self._lose(list(self._listeners), "is no longer in use")
         self._socket.close()
 
@@ -137,9 +156,30 @@ class WorkerLink:
 
     def _count_ping(self) -> None:
         self._unanswered += 1
-        if self.silent:
-            self._lose(list(self._listeners), f"was silent for {self._timeout:g} s")
+        self._unexcused += 1
+        seconds = self._unanswered * PING_SECONDS
+        quiet = self.status is not None and seconds > self._timeout / 2 and not self.lost
+        if quiet and not self.others_answer():
+            self._unexcused = 0
+            if self._port_check is None or self._port_check.done():
+                self._port_check = self._loop.create_task(self._check_port())
+        overdue = self._unexcused * PING_SECONDS > self._timeout or seconds > PAUSE_SECONDS
+        self.lost |= self.silent and (overdue or self._port_closed)
+        if self.lost:
+            self._lose(list(self._listeners), f"was silent for {seconds:g} s")
         self._ping()
+
+    async def _check_port(self) -> None:
+        """Tells a dead worker from a paused one, for which the kernel still takes connections."""
+        url = urlsplit(self.address)
+        with contextlib.suppress(OSError):  # a timeout, or no route: its host may be asleep
+            try:
+                async with asyncio.timeout(self._timeout):
+                    _, writer = await asyncio.open_connection(url.hostname, url.port)
+                writer.close()
+            except ConnectionRefusedError:
+                self._port_closed = True
+        await asyncio.sleep(self._timeout / 3)
 
     def _receive(self, frames: list[bytes]) -> None:
         try:
@@ -147,7 +187,8 @@ class WorkerLink:
         except BadFrameError as error:
             _log.warning("dropped a frame from %s: %s", self.address, error)
             return
-        self._unanswered = 0
+        self._unanswered = self._unexcused = 0
+        self.lost = self._port_closed = False
         if isinstance(message, Report):
             self._deliver(message)
             return

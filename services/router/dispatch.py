@@ -23,7 +23,7 @@ class Dispatcher:
         self, fleet: Fleet, directory: Directory, policy: Policy, max_queue_seconds: float
     ) -> None:
         self._fleet, self._policy, self._finder = fleet, policy, Finder(fleet, directory)
-        self._max_queue_seconds = max_queue_seconds
+        self.max_queue_seconds = max_queue_seconds
 
     async def look_up(self, prompt: list[int], scope: str) -> Prefix:
         if len(self._fleet.members) < 2 or not self._policy.uses_prefixes:
@@ -42,7 +42,7 @@ class Dispatcher:
     ) -> Booking:
         """The route adds to the request's workers at risk only as far as the bound allows."""
         refusals = [name for route in refused_by for name in (route.worker, route.source)]
-        limit, now = 0 if history.admitted else self._max_queue_seconds, time.monotonic()
+        limit, now = 0 if history.admitted else self.max_queue_seconds, time.monotonic()
         request, at_risk = history.request, history.request.at_risk
 
         def is_full(member: Member) -> bool:

@@ -75,12 +75,16 @@ class Fleet:
     def _admit(self, info: WorkerInfo) -> None:
         try:
             self._check(info)
-            self.members[info.id] = Member(info, self._peer_timeout, self._secret, self.unlisted)
+            member = Member(info, self._peer_timeout, self._secret, self.unlisted)
         except ValueError as error:
             self._ignored.add(info.id)
             _log.warning("ignoring %s worker %s: %s", info.role, info.id, error)
         else:
+            self.members[info.id], member.link.others_answer = member, self._any_answers
             _log.info("%s worker %s has joined at %s", info.role, info.id, info.address)
+
+    def _any_answers(self) -> bool:
+        return any(member.alive and member.link.answers for member in self.members.values())
 
     def _check(self, info: WorkerInfo) -> None:
         if info.config_digest != self._config_digest:

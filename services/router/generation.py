@@ -24,6 +24,7 @@ from baton.services.router.trace import Trace
 
 MAX_LOSSES = 8  # of one choice; it bounds the attempts at workers that lose jobs and live
 MAX_REFUSALS = 3
+MAX_OUTPUTS_AT_ONCE = 2048
 MOVE_SECONDS = 5.0  # the longest that a stream pauses for a move
 MOVE_RETRY_SECONDS = 1.0
 WATCH_SECONDS = 0.1  # between two looks at the source of a job that has no token yet
@@ -73,6 +74,7 @@ class Generation:
         self.prompt_logprobs: list[Logprob] | None = None
         self.trace = Trace()
         self._started, self._sent_at = False, 0.0
+        self._queue_deadline: float | None = None
 
         self._dispatcher = dispatcher
         self._prompt = prompt
@@ -88,6 +90,8 @@ class Generation:
 
     async def __aenter__(self) -> Self:
         began = time.monotonic()
+        if limit := self._dispatcher.max_queue_seconds:
+            self._queue_deadline = began + limit
         asyncio.get_running_loop().call_soon(self._encode_prompt)  # while the index is asked
         if self._params.prompt_logprobs is None:  # those are computed whatever is cached
             self._prefix = await self._dispatcher.look_up(self._prompt, self._params.scope)
@@ -111,7 +115,10 @@ class Generation:
                 raise StopAsyncIteration
             self._news.clear()
             await self._news.wait()
-        outputs, self._unread = self._unread, []
+        if len(self._unread) > MAX_OUTPUTS_AT_ONCE:
+            await asyncio.sleep(0)  # a reader that is far behind must not keep the event loop
+        outputs = self._unread[:MAX_OUTPUTS_AT_ONCE]
+        del self._unread[:MAX_OUTPUTS_AT_ONCE]
         return outputs
 
     def stop(self, choice: int) -> None:
@@ -131,6 +138,12 @@ class Generation:
         if self._encoded_prompt is None:
             self._encoded_prompt = encoded_once(self._prompt)
         return self._encoded_prompt
+
+    def _queue_seconds_left(self) -> float | None:
+        """None if the request is seen through, however long it waits."""
+        if self._queue_deadline is None or self._history.admitted or self._started:
+            return None
+        return max(self._queue_deadline - time.monotonic(), 0)
 
     def _demand(self, choices: list[int]) -> Demand:
         length, params = len(self._open[choices[0]]), self._params
@@ -160,6 +173,7 @@ class Generation:
             prompt=self._encode_prompt(),
             params=replace(params, prompt_logprobs=None) if self._started else params,
             admitted=self._history.admitted,
+            max_queue_seconds=self._queue_seconds_left(),
             output=output,
             choices=tuple(choices),
             source=booking.source.info.address if booking.route.source else None,
@@ -223,6 +237,7 @@ class Generation:
         self._prefix.matches[job.booking.source.id] = Match(length, length)
         if not self._started:
             self._started, self.trace.route = True, job.booking.route
+            self._admission.answered = True
             self._history.fingerprint = job.booking.worker.info.fingerprint
             self.cached_tokens = output.cached_tokens or 0
             self.prompt_logprobs = output.prompt_logprobs
@@ -266,11 +281,16 @@ class Generation:
         request, attempts = self._admission, job.attempts
         if ended.error == "invalid":
             raise ServingError("invalid", ended.message)
-        if ended.error == "busy":
+        if ended.error == "busy" and not request.answered:
+            if self._queue_seconds_left() == 0:
+                limit = self._dispatcher.max_queue_seconds
+                raise ServingError("busy", f"the request waited {limit:g} s in the workers' queues")
             if len(attempts.refused_by) + 1 == MAX_REFUSALS:
                 raise ServingError("busy", "the workers' queues are full")
             return Attempts(attempts.losses, (*attempts.refused_by, job.booking.route))
-        self._history.admitted = True
+        was_admitted, self._history.admitted = self._history.admitted, True
+        if ended.error == "busy" and not was_admitted:
+            return attempts
         if ended.error == "recalled":
             return Attempts(attempts.losses)
         _log.warning("worker %s lost a job: %s", culprit.id, ended.message or "it ended early")

@@ -16,6 +16,7 @@ class Admission:
     """Shared by the generations of one request: its prompts, or the steps of its beam search."""
 
     granted: bool = False  # only the first of them can be refused
+    answered: bool = False  # one of them has a token, so a late refusal would waste its work
     computing: Counter[Member] = field(default_factory=Counter)  # its jobs, by who works on them
     lost_by: set[str] = field(default_factory=set)
     suspects: set[str] = field(default_factory=set)  # all that were computing a job when it failed

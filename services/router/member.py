@@ -65,12 +65,12 @@ class Member:
 
     @property
     def gone(self) -> bool:
-        return self.link.silent or self.status is not self.link.status
+        return self.link.lost or self.status is not self.link.status
 
     @property
     def failed(self) -> bool:
         """It will finish no job that it holds."""
-        return self.gone or not (self.alive or self.draining)
+        return self.gone or self.status is None or self.status.state not in ("ready", "draining")
 
     def view(self) -> WorkerView:
         status = self.status

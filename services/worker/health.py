@@ -1,6 +1,7 @@
 """What a worker says about itself, and when a draining one is done."""
 
 import logging
+import math
 import time
 
 from baton.proto.control import Load, Role, State, Status
@@ -9,6 +10,7 @@ LEAST_STALL_SECONDS = 30.0
 STALL_STEPS = 10
 # Gateways hear of a drain with their next ping. Whatever they sent before that is still served.
 _QUIET_SECONDS = 1.0
+_PAUSED_SECONDS = 5.0  # a longer gap between two beats means that the whole process was paused
 
 _log = logging.getLogger(__name__)
 
@@ -30,12 +32,16 @@ class Health:
         self._drain_deadline: float | None = None
         self._load, self._rows, self._queue = Load(), rows, 0
         self.adapters: list[str] | None = None
-        self.updated = self._last_busy = time.monotonic()
+        self.updated = self._last_busy = self._woke = time.monotonic()
+        self._last_beat = math.inf
 
     def status(self) -> Status:
         longest_step = self._step_tokens / rate if (rate := self._load.prefill_rate) else 0
         state: State = "ready" if self._drain_deadline is None else "draining"
-        if time.monotonic() - self.updated > max(STALL_STEPS * longest_step, LEAST_STALL_SECONDS):
+        now = time.monotonic()
+        # The engine is not to blame for a pause, whose end the next beat may not have noted yet.
+        since = now if now - self._last_beat > _PAUSED_SECONDS else max(self.updated, self._woke)
+        if now - since > max(STALL_STEPS * longest_step, LEAST_STALL_SECONDS):
             state = "stalled"
         return Status(
             self._name,
@@ -47,6 +53,13 @@ class Health:
             queue=self._queue,
             adapters=self.adapters,
         )
+
+    def beat(self) -> None:
+        """The network's thread calls this every second, to show that the process runs."""
+        now = time.monotonic()
+        if now - self._last_beat > _PAUSED_SECONDS:
+            self._woke = now
+        self._last_beat = now
 
     def update(self, load: Load, busy: bool, queue: int = 0) -> None:
         self._load, self._queue, self.updated = load, queue, time.monotonic()

@@ -17,6 +17,7 @@ from baton.models.hub import fetch_checkpoint
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.control import Drain, Role
 from baton.proto.directory import WorkerInfo
+from baton.services.logs import flush_log
 from baton.services.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import advertised_host, listen
 from baton.services.worker.control import ToEngine, control_socket
@@ -109,7 +110,7 @@ def run_worker(
                 deadline.start()
             worker.submit(message)
 
-        network.start(submit, health.status)
+        network.start(submit, health)
         if probes:
             probes.watch(info, health.status)
         _log.info("worker %s is ready at %s", info.id, address)
@@ -122,6 +123,7 @@ def run_worker(
             signal.signal(signal.SIGTERM, drain)
             worker.run()
         network.stop()
+    flush_log()
     os._exit(0)  # the threads that move KV may be inside torch, which an orderly exit would abort
 
 

@@ -15,8 +15,10 @@ from baton.proto.directory import Tier, WorkerInfo
 from baton.proto.secret import GuardedSocket
 from baton.services.directory import Publisher
 from baton.services.link import Listener, WorkerLink
+from baton.services.logs import dropped_lines
 from baton.services.settings import ClusterSettings
 from baton.services.worker.control import ControlServer, ToEngine
+from baton.services.worker.health import Health
 
 _SWEEP_SECONDS = 1.0
 _START_SECONDS, _LEAVE_SECONDS = 60.0, 2.0
@@ -36,8 +38,8 @@ class Network:
         self._loop = uvloop.new_event_loop()
         self._started, self._stopping = threading.Event(), asyncio.Event()
 
-    def start(self, submit: Callable[[ToEngine], None], status: Callable[[], Status]) -> None:
-        self._submit, self._status = submit, status
+    def start(self, submit: Callable[[ToEngine], None], health: Health) -> None:
+        self._submit, self._status, self._beat = submit, health.status, health.beat
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         if not self._started.wait(_START_SECONDS):
@@ -89,7 +91,8 @@ class Network:
         status = self._status()
         dropped = status.load.dropped_frames + self._control.dropped_frames
         state = "stopping" if self._stopping.is_set() else status.state
-        return replace(status, state=state, load=replace(status.load, dropped_frames=dropped))
+        load = replace(status.load, dropped_frames=dropped, dropped_log_lines=dropped_lines())
+        return replace(status, state=state, load=load)
 
     def _record_oldest(self) -> None:
         self._publisher.record(self._changes.popleft())
@@ -111,6 +114,7 @@ class Network:
 
     async def _sweep(self) -> None:
         while True:
+            self._beat()
             await asyncio.sleep(_SWEEP_SECONDS)
             for address in [address for address, link in self._links.items() if link.silent]:
                 self._links.pop(address).close()

@@ -184,7 +184,8 @@ class HandOver(Pull):
 
     def _request(self, here: Destination) -> Generate:
         here = replace(here, checksum=self._generate.checksum)
-        return replace(self._generate, job=self._attempt, source=None, destination=here)
+        fetch = replace(self._generate, max_queue_seconds=self._job.queue_seconds_left)
+        return replace(fetch, job=self._attempt, source=None, destination=here)
 
     def _is_complete(self) -> bool:
         return self._has_tokens and self._arrived == self._end

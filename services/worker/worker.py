@@ -139,6 +139,7 @@ class Worker:
         for output in outputs:
             if (job := self._jobs.get(output.job)) is None:
                 continue
+            job.seq = job.queue_deadline = None
             if job.head_start:
                 job.head_start.outputs.append(output)
                 continue
@@ -221,6 +222,8 @@ class Worker:
             request = replace(request, params=replace(request.params, max_tokens=room))
         seq = self.engine.sequence_for(request)
         seq.stage_start = arrived
+        if request.max_queue_seconds is not None:
+            job.seq, job.queue_deadline = seq, arrived + request.max_queue_seconds
         seq.cached_tokens = self._misses.cached_tokens(request.head_start)
         if request.destination:
             job.push = Push(self, job.id, request.destination, len(seq.tokens))
@@ -323,6 +326,7 @@ class Worker:
             if job.head_start and job.head_start.overdue and self.inbox.empty():
                 self._misses.note_expired(job.id, job.head_start)
                 self.end(job, "lost", "nobody fetched it")
+        self._refuse_overdue()
         self._pass_on_if_blocked()
         if changes := self.engine.pool.take_changes():
             self.network.publish(changes)
@@ -336,6 +340,15 @@ class Worker:
         queue = load.waiting - len(self.engine.roster.receiving)
         self._health.adapters = self.engine.adapters.digests if self.engine.adapters else None
         self._health.update(load, busy=bool(self._jobs), queue=queue)
+
+    def _refuse_overdue(self) -> None:
+        """Ends the jobs that still wait at their deadline. Computing a prompt is not waiting."""
+        roster, now = self.engine.roster, time.monotonic()
+        for job in [job for job in self._jobs.values() if now > (job.queue_deadline or now)]:
+            # A source keeps the deadline of a prompt that it has been asked for.
+            at_source = job.seq in roster.receiving and job.pull and job.pull.computes
+            if not (job.ending or at_source or job.seq in roster.running):
+                self.end(job, "busy", "it waited too long in the queue")
 
     def _pass_on_if_blocked(self) -> None:
         """A quarantine has no deadline, so a request that only lacks its blocks goes elsewhere."""

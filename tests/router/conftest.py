@@ -28,6 +28,7 @@ def cluster(shared_cluster):
 @pytest.fixture
 async def stage(redis_url, monkeypatch):
     monkeypatch.setattr(link, "PING_SECONDS", 0.02)
+    monkeypatch.setattr(link, "PAUSE_SECONDS", 1)
     monkeypatch.setattr(router_module, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(router_module, "RESEND_SECONDS", 0.02)
     monkeypatch.setattr(reader, "LOOKUP_SECONDS", 10)  # a busy host is not a lost Redis

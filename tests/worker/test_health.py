@@ -47,3 +47,15 @@ def test_decoding_pauses_only_for_a_backlog_of_prompts(wait):
     assert pacer.pause > 0
     wait(0.05)
     assert pacer.pause == 0
+
+
+def test_a_pause_of_the_whole_process_is_no_stall(wait):
+    health = Health("w", "both", None, step_tokens=500, drain_timeout=5)
+    health.beat()
+    wait(600)
+    for _ in range(30):
+        assert health.status().state == "ready"
+        health.beat()
+        wait(1)
+    wait(1)
+    assert health.status().state == "stalled"
