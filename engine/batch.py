@@ -11,7 +11,7 @@ from torch import Tensor
 from baton.engine.adapter_tiles import AdapterTiles
 from baton.engine.graphs import Bucket
 from baton.engine.rank import Rank
-from baton.kernels.attention_plan import AttentionBatch, Ints, Spans, Tiling, expand, plan_work
+from baton.kernels.attention_plan import AttentionBatch, Ints, Spans, expand, plan_work
 from baton.kernels.cache import staged, upload
 from baton.kernels.rows import MAX_RUN, Samples
 from baton.models.spec import ModelSpec
@@ -41,7 +41,7 @@ class Batcher:
     def __init__(self, rank: Rank, spec: ModelSpec, pads_prompts: bool = False) -> None:
         heads = rank.shard.heads(spec.heads, spec.kv_heads)
         self._rank, self._pads_prompts = rank, pads_prompts
-        self._tiling = Tiling.fit(len(heads.query), len(heads.kv), rank.processors)
+        self._tiling = rank.attention_tiling(len(heads.query), len(heads.kv))
         self._buffers: dict[Bucket, Tensor] = {}
         self._loaded: dict[Bucket, tuple[object, Batch]] = {}  # what each buffer holds
         self._adapters = rank.adapters and AdapterTiles(rank.adapters.slots, rank.device)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton.engine.graphs import Graphs
 from baton.engine.row_table import RowTable
+from baton.kernels.attention_plan import Tiling
 from baton.kernels.backend import Kernels
 from baton.kernels.cache import Cache, Group, slots_of, upload
 from baton.models.lora import AdapterStore
@@ -35,12 +36,13 @@ class Rank:
     def lanes(self) -> int:
         return len(self.windows)
 
-    @property
-    def processors(self) -> int:
+    def attention_tiling(self, heads: int, kv_heads: int) -> Tiling:
         if self.device.type != "cuda":
-            return 1
-        count: int = torch.cuda.get_device_properties(self.device).multi_processor_count
-        return count
+            return Tiling.fit(heads, kv_heads, 1)
+        from baton.kernels.overlap_triton import has_little_shared_memory, processors
+
+        small = has_little_shared_memory(self.device)
+        return Tiling.fit(heads, kv_heads, processors(self.device), small)
 
     @property
     def card(self) -> str | None:

@@ -48,11 +48,13 @@ class Tiling:
     min_split_tokens: int = 64
 
     @classmethod
-    def fit(cls, heads: int, kv_heads: int, processors: int) -> "Tiling":
+    def fit(cls, heads: int, kv_heads: int, processors: int, small: bool = False) -> "Tiling":
+        """`small` is for a card with 64 KB of shared memory, which a tall tile would overflow."""
         group = heads // kv_heads
         height = 1 << (group - 1).bit_length()
         items = max(2 * processors // kv_heads, 2)
-        return cls(group, items, max(cls.short_height, height), max(cls.tall_height, height))
+        tall = cls.short_height if small else cls.tall_height
+        return cls(group, items, max(cls.short_height, height), max(tall, height))
 
     def most_short_items(self, tokens: int) -> int:
         return min(tokens + self.split_items, tokens * MAX_SPLITS)

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from baton.kernels import attention_plan
 from baton.kernels.attention_plan import AttentionBatch, Scoring
-from baton.kernels.overlap_triton import await_previous, is_hopper, overlap, start_next
+from baton.kernels.overlap_triton import (
+    await_previous,
+    has_little_shared_memory,
+    is_hopper,
+    overlap,
+    start_next,
+)
 
 WORK_WIDTH = tl.constexpr(attention_plan.WORK_WIDTH)
 MERGE_WIDTH = tl.constexpr(attention_plan.MERGE_WIDTH)
@@ -31,7 +37,7 @@ class Launch(NamedTuple):
 def launch_config(queries: Tensor, tall: bool) -> Launch:
     """Other cards than Hopper get tiles that fit Ada's 99 KB of shared memory."""
     vector_bytes = queries.shape[-1] * queries.element_size()
-    if vector_bytes > 256:
+    if vector_bytes > 256 or has_little_shared_memory(queries.device):
         return Launch(16, 8 if tall else 4, 1)
     return Launch(64, 8 if tall else 4, 3 if is_hopper(queries.device) else 2)
 

@@ -13,7 +13,13 @@ from torch import Tensor
 
 from baton.kernels.activation_triton import gate_halves
 from baton.kernels.experts import Experts
-from baton.kernels.overlap_triton import await_previous, is_hopper, overlap, start_next
+from baton.kernels.overlap_triton import (
+    await_previous,
+    has_little_shared_memory,
+    is_hopper,
+    overlap,
+    start_next,
+)
 from baton.kernels.packed import Packed, Weight
 from baton.kernels.unpack_triton import BLOCK, multiply_tiles
 from baton.kernels.w8a8 import W8A8
@@ -31,6 +37,9 @@ class Tile(NamedTuple):
     input_bytes: int
     stages: int
     warps: int
+
+
+_SMALL_TILE = Tile(16, 64, 128, 1, 4)
 
 
 def _tile(pairs_an_expert: float) -> Tile:
@@ -255,7 +264,9 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     # The pairs of another rank's experts stay unwritten.
     outputs = x.new_zeros(pairs, hidden) if held < every else x.new_empty(pairs, hidden)
     for source, weight, target in (x, experts.gate_up, middle), (middle, experts.down, outputs):
-        if isinstance(weight, Packed):
+        if has_little_shared_memory(x.device):
+            tile = _SMALL_TILE
+        elif isinstance(weight, Packed):
             tile = _packed_tile(pairs / every, is_hopper(x.device))
         elif isinstance(weight, W8A8) and weight.is_block_scaled:
             tile = _block_scaled_tile(pairs / every)

@@ -14,7 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.lora import SHORT, TALL, Stack
-from baton.kernels.overlap_triton import await_previous, overlap, start_next
+from baton.kernels.overlap_triton import (
+    await_previous,
+    has_little_shared_memory,
+    overlap,
+    start_next,
+)
 
 
 class Tuning(NamedTuple):
@@ -153,6 +158,8 @@ def _expand(
 def add_adapters(y: Tensor, x: Tensor, stack: Stack, tiles: Tensor, gated: bool) -> Tensor:
     (_, ranks, inputs), rank, height = stack.a.shape, stack.b.shape[2], tiles.shape[1] - 1
     tuning = TUNINGS[height]
+    if has_little_shared_memory(x.device):
+        tuning = tuning._replace(ranks=16)
     # A loop that waits must not be pipelined, or its loads could be moved ahead of the wait.
     options = {**overlap(x), "num_stages": 1} if height == SHORT else {"OVERLAP": False}
 

@@ -22,6 +22,15 @@ def is_hopper(device: torch.device) -> bool:
 
 
 @functools.cache
+def has_little_shared_memory(device: torch.device) -> bool:
+    """True if a program gets only 64 KB of it, as on Turing and on AMD's cards."""
+    if device.type == "cpu":
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return bool(target.backend == "hip" or target.arch < 80)
+
+
+@functools.cache
 def processors(device: torch.device) -> int:
     if device.type == "cpu":
         return 4  # for Triton's interpreter, any will do

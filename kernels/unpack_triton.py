@@ -10,13 +10,13 @@ from baton.kernels.packed import Packed
 
 BLOCK = tl.constexpr(packed.BLOCK)
 _EXPANDED = tl.constexpr(64)  # rows in one program
-# Left to itself, the compiler takes twice the instructions. The interpreter knows no assembly.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Left to itself, the compiler takes twice the instructions. The interpreter and ROCm know no PTX.
+_NO_PTX = tl.constexpr(triton.knobs.runtime.interpret or torch.version.hip is not None)
 
 
 @triton.jit
 def _and_or(x: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:
+    if _NO_PTX:
         y = x & mask | bits
     else:
         code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
@@ -26,7 +26,7 @@ def _and_or(x: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:
+    if _NO_PTX:
         y = x * factor + term
     else:
         kind: tl.constexpr = "bf16x2" if x.dtype == tl.bfloat16 else "f16x2"

@@ -1,6 +1,7 @@
 """Compiles what the Triton kernels would launch on a given card, with no card.
 
-`python -m tests.kernels.offline_compiler 90` prints a JSON line for each variant.
+`python -m tests.kernels.offline_compiler 90` prints a JSON line for each variant. An AMD
+card is named like `gfx942`.
 """
 
 import json
@@ -17,6 +18,7 @@ from baton.kernels.backend import triton_kernels
 from baton.kernels.blend_triton import blend
 from baton.kernels.experts import Experts
 from baton.kernels.lora import Stack, plan_tiles
+from baton.kernels.overlap_triton import has_little_shared_memory
 from baton.kernels.packed import Packed
 from baton.kernels.rope import HeadNorm
 from baton.kernels.w8a8 import W8A8
@@ -27,7 +29,8 @@ META = torch.device("meta")
 
 class AbsentCard:
     def __init__(self, architecture):
-        self.target = GPUTarget("cuda", architecture, 32)
+        backend, lanes = ("hip", 64) if isinstance(architecture, str) else ("cuda", 32)
+        self.target = GPUTarget(backend, architecture, lanes)
 
     def get_current_target(self):
         return self.target
@@ -53,12 +56,16 @@ def compile_instead_of_launching(architecture):
     return variants
 
 
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device=META)
+def empty(*shape, dtype=None):
+    """By default in the 16-bit type that the engine takes on this card."""
+    is_turing = triton.runtime.driver.active.get_current_target().arch == 75
+    half = torch.float16 if is_turing else torch.bfloat16
+    return torch.empty(shape, dtype=dtype or half, device=META)
 
 
-def attend(kernels, rows, shapes, dim=128, dtype=torch.bfloat16, stored=None, **scoring):
-    batch = make_batch(shapes, Tiling.fit(32, 8, 132), rows.block_table)
+def attend(kernels, rows, shapes, dim=128, dtype=None, stored=None, **scoring):
+    tiling = Tiling.fit(32, 8, 132, has_little_shared_memory(META))
+    batch = make_batch(shapes, tiling, rows.block_table)
     queries = empty(len(batch.positions), 48, dim, dtype=dtype)[:, :32]
     kernels.paged_attention(
         queries, empty(2, 64, 8, 16, dim, dtype=stored or dtype), batch, Scoring(**scoring)
@@ -116,14 +123,14 @@ def use_other_families(kernels):
         kernels.activate(x, function, function == "gelu_tanh")
 
 
-def mix(kernels, tokens, dtype=torch.bfloat16):
+def mix(kernels, tokens, dtype=None):
     """At the shape of Qwen3-30B-A3B."""
     weights = (empty(128, *shape, dtype=dtype) for shape in ((1536, 2048), (2048, 768)))
     x, logits = empty(tokens, 2048, dtype=dtype), empty(tokens, 128, dtype=dtype)
     kernels.mix_experts(x, logits, Experts(*weights, 0, 8, True))
 
 
-def adapt(kernels, tokens, rank=16, dtype=torch.bfloat16):
+def adapt(kernels, tokens, rank=16, dtype=None):
     tiles = empty(*plan_tiles(np.arange(tokens) % 9).shape, dtype=torch.int32)
     for inputs, *widths in (4096, 4096, 1024, 1024), (4096, 14336, 14336), (14336, 4096):
         shapes = (8, len(widths) * rank, inputs), (8, sum(widths), rank)
@@ -165,6 +172,8 @@ def use_w8a8(kernels, tokens):
 
 
 def main(architecture):
+    if isinstance(architecture, str):
+        torch.version.hip = "stand-in"  # before the kernels that look at it are imported
     variants, kernels = compile_instead_of_launching(architecture), triton_kernels()
     for tokens in (16, 32, 64, 128, 256, 2048):
         step(kernels, tokens)
@@ -176,10 +185,10 @@ def main(architecture):
     for tokens in (16, 2048):
         adapt(kernels, tokens)
         adapt(kernels, tokens, 128, torch.float32)
-    for dim, dtype in [(256, torch.bfloat16), (128, torch.float32)]:
+    for dim, dtype in [(256, None), (128, torch.float32)]:
         attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
     use_other_families(kernels)
-    if architecture >= 89:
+    if architecture in (89, 90):
         use_float8(kernels)
     warmed = set(variants)
     for tokens in (1, 5, 17, 33, 80, 129, 300, 1025):
@@ -195,4 +204,4 @@ def main(architecture):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]) if sys.argv[1].isdecimal() else sys.argv[1])

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# The most shared memory that one program may have, from the CUDA programming guide.
-SHARED_KIB = {80: 163, 89: 99, 90: 227}
+# The most shared memory that one program may have, from the CUDA programming guide and
+# AMD's for the MI300.
+SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, "gfx942": 64}
 
 
 @pytest.mark.slow
@@ -33,6 +34,6 @@ def test_kernels_compile_fit_and_need_no_variant_after_warm_up(architecture):
 
     source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*_triton.py"))
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
-    if architecture < 90:
+    if architecture != 90:
         launched -= {"_multiply_few", "_multiply_many", "_quantize"}  # cuBLAS, and no W8A8
     assert {variant["name"] for variant in variants} == launched
