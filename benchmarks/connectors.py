@@ -209,7 +209,7 @@ def main() -> None:
         parser.error(f"--tokens must be whole blocks of {BLOCK_SIZE}, and --rounds at least 1")
     bench = Bench(arguments.device, arguments.tokens)
     print(f"{arguments.tokens} tokens, {len(bench.own.flat) / 2**20:.0f} MiB, {arguments.device}")
-    for way in arguments.ways or [way for way in WAYS if way != "zmq-encrypted"]:
+    for way in arguments.ways or WAYS:
         try:
             bench.compare(way, arguments.rounds)
         except SetupError as error:
