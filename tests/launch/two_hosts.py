@@ -77,7 +77,7 @@ def main(model, folder, version):
         subprocess.run(shell(f"baton status {url}", b), env=env, check=True)
         report = doctor()
         assert "FAIL" not in report
-        assert report.count(": zmq (TCP), ") == 2
+        assert report.count(": zmq (encrypted TCP), ") == 2
         assert doctor("BATON_CLUSTER_SECRET=another-long-secret").count("another secret") == 2
         run(f"ip -{version} rule add ipproto tcp sport 7001 blackhole", b)
         assert re.search("FAIL  decode.*port 7001 of .* is blocked", doctor())
