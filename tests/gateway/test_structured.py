@@ -88,7 +88,7 @@ def test_anthropics_client_gets_a_forced_call_streamed_and_whole(tiny):
         "name": "pet",
         "input_schema": Pet.model_json_schema() | {"additionalProperties": False},
     }
-    fields = {"model": "", "messages": HELLO, "max_tokens": 200, "extra_body": {"temperature": 0}}
+    fields = {"model": "", "messages": HELLO, "max_tokens": 150, "extra_body": {"temperature": 0}}
     fields |= {"tools": [tool], "tool_choice": {"type": "tool", "name": "pet"}}
     with anthropic.Anthropic(base_url=tiny.url, api_key="unused", max_retries=0) as client:
         whole = client.messages.create(**fields)

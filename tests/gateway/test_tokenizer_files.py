@@ -1,6 +1,7 @@
 """Each form in which a checkpoint may bring its tokenizer."""
 
 import base64
+import dataclasses
 import io
 import json
 import shutil
@@ -16,7 +17,7 @@ from baton.models.hub import fetch_checkpoint
 from baton.models.spec import load_spec
 from baton.proto.sampling import SamplingParams
 from baton.services.gateway.tokenizer import Tokenizer
-from tests.support.checkpoints import SMOL_135M
+from tests.support.checkpoints import BOS, EOS, SMOL_135M
 
 TEXTS = ["a    b", "a\n\n\n1", "x =  12345 +\t 6", "  1.\n\n  2.", "Köln 猫🦊"]
 
@@ -89,6 +90,14 @@ def test_a_checkpoint_without_tokenizer_json(tiny_model, tmp_path, save):
     (mask,) = guide.masks([], [])
     allowed = [token for token in range(320) if mask[token // 8] >> token % 8 & 1]
     assert {tokenizer.token_text(token) for token in allowed} == {"x", "z"}
+
+
+def test_a_grammar_may_end_with_the_tokenizers_eos(tiny_model):
+    spec = dataclasses.replace(load_spec(tiny_model), eos_ids=(BOS,))
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /x*/"}]})
+    params = SamplingParams(max_tokens=1, grammar=grammar)
+    (mask,) = Guides(tiny_model, spec).make(params, (BOS, EOS)).masks([], [])
+    assert mask[EOS // 8] >> EOS % 8 & 1
 
 
 def test_the_gateway_reads_them_without_torch(tmp_path):
