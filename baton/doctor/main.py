@@ -57,6 +57,9 @@ async def _examine(cluster: ClusterSettings) -> AsyncIterator[Finding]:
     if len({info.config_digest for info in workers}) > 1:
         remedy = "Start all with one MODEL and --revision, or give each model a --namespace."
         yield Finding("models", "the workers differ in config.json", remedy)
+    elif len({info.weights for info in workers} - {""}) > 1:
+        remedy = "Stop those with the wrong weights. `baton status` shows which are on standby."
+        yield Finding("models", "the workers differ in weights", remedy)
 
     with contextlib.ExitStack() as links:
         ready = []

@@ -42,7 +42,7 @@ class EngineBackend:
     def generate(
         self, prompt: list[int], params: SamplingParams, n: int, admission: Admission
     ) -> "Job":
-        choices = tuple(range(n))
+        admission.weights, choices = self.engine.model.weights, tuple(range(n))
         return Job(
             self, Generate(job=next(self._ids), prompt=prompt, params=params, choices=choices)
         )

@@ -23,11 +23,12 @@ _Result = TypeVar("_Result")
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """The answer to one prompt or chat. `choices` and `usage` are as in the HTTP API."""
+    """The answer to one prompt or chat. All but `text` is as in the HTTP API."""
 
     text: str  # of the first choice
     choices: list[Json]
     usage: Json
+    system_fingerprint: str
 
 
 class LLM:
@@ -111,7 +112,7 @@ async def _answer_all(local: Local, url: str, bodies: list[Json], progress: bool
             whole: Any = wording.whole(await run.choices())
         first = whole["choices"][0]
         text = first["text"] if url == COMPLETIONS else first["message"]["content"] or ""
-        results[index] = Result(text, whole["choices"], whole["usage"])
+        results[index] = Result(text, whole["choices"], whole["usage"], whole["system_fingerprint"])
 
     await local.each(range(len(bodies)), answer, len(bodies) if progress else None)
     return [results[index] for index in range(len(bodies))]

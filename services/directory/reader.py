@@ -68,6 +68,15 @@ class Directory:
                 self._unreadable.add(entry)
         return infos
 
+    async def agree_on_weights(self, config_digest: str, expected: str, proposal: str) -> str:
+        """The weights in service: `proposal`, unless a gateway has named others than `expected`."""
+        if not self._store.away:
+            with contextlib.suppress(RedisAwayError):
+                script = scripts.AGREE_ON_WEIGHTS
+                agreed: bytes = await self._store.run(script, config_digest, expected, proposal)
+                return agreed.decode(errors="replace")
+        return proposal
+
     async def matches(
         self, chains: Sequence[Sequence[bytes]], named: Sequence[str] = (), runs: Sequence[int] = ()
     ) -> dict[str, Match]:

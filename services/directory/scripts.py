@@ -5,6 +5,7 @@
     updates         hash        worker id -> the number of its last update
     held:ID         set         a worker's entries
     holders:ENTRY   set         the workers that have an entry
+    weights:CONFIG  string      the weights that the gateways of one config.json serve
 
 An entry is a mark and a prefix hash. A block has one marked `ANYWHERE`, and while it is only in
 host memory a second one marked `ON_HOST`.
@@ -96,6 +97,16 @@ for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, time + 1, '+inf')) do
     infos[#infos + 1] = redis.call('HGET', workers, id) or nil
 end
 return {redis.call('ZCOUNT', leases, '-inf', time), infos}
+""")
+
+# Compare and set: the weights in service. The key outlasts its last gateway by a minute.
+AGREE_ON_WEIGHTS = _script("""
+local config, expected, proposal = unpack(ARGV)
+local key = prefix .. 'weights:' .. config
+local weights = redis.call('GET', key)
+if not weights or weights == expected then weights = proposal end
+redis.call('SET', key, weights, 'PX', 60000)
+return weights
 """)
 
 # Removes one batch of one departed worker's entries, and its lease last. 0 if there was none.

@@ -142,4 +142,5 @@ def _row(worker: WorkerView) -> dict[str, object]:
     info = worker.info
     row = {"id": info.id, "role": info.role, "state": worker.state, "pid": info.pid}
     row |= {"tp": info.tp, "pp": info.pp, "version": info.version, "fingerprint": info.fingerprint}
+    row["weights"] = info.weights
     return row | msgspec.structs.asdict(worker.load)

@@ -181,6 +181,11 @@ class Run:
         self._traces: list[Trace] = []
         self._admission = Admission()
 
+    @property
+    def system_fingerprint(self) -> str | None:
+        """Names the weights that answer, from the first delta on. None if no worker names any."""
+        return f"fp_{weights[:16]}" if (weights := self._admission.weights) else None
+
     def summary(self) -> Json:
         """Where it went and how long that took. Of several prompts, the route is the first's."""
         traces, seconds = self._traces, dict(self._seconds)

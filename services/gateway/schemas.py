@@ -29,6 +29,7 @@ class Worker(Load, kw_only=True):
     pid: int
     version: str
     fingerprint: str
+    weights: str
 
 
 class Workers(Struct):
@@ -117,6 +118,7 @@ class Answer(Struct, kw_only=True):
     id: str
     created: int
     model: str
+    system_fingerprint: str | None
     usage: Usage
     trace: Trace | UnsetType = UNSET
 
@@ -176,6 +178,7 @@ class Embeddings(Struct):
     object: Literal["list"]
     created: int
     model: str
+    system_fingerprint: str | None
     data: list[Embedding]
     usage: dict[str, int | dict[str, int]]
 

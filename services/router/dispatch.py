@@ -68,6 +68,8 @@ class Dispatcher:
                     continue
                 if route in refused_by or is_full(self._fleet.members[route.worker]):
                     raise ServingError("busy", "the workers' queues are full")
+                if not request.claim_weights(self._fleet.members[route.worker].info.weights):
+                    raise ServingError("unavailable", "the weights that began this answer are gone")
                 self._policy.note(route)
                 return Booking(route, self._fleet.members, wanted, prefix, request)
         raise self._why_not(demand, request)

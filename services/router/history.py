@@ -17,10 +17,18 @@ class Admission:
 
     granted: bool = False  # only the first of them can be refused
     answered: bool = False  # one of them has a token, so a late refusal would waste its work
+    weights: str = ""  # the identity of those that compute it, once a worker has named one
     computing: Counter[Member] = field(default_factory=Counter)  # its jobs, by who works on them
     lost_by: set[str] = field(default_factory=set)
     suspects: set[str] = field(default_factory=set)  # all that were computing a job when it failed
     replacement: str | None = None  # takes every lost choice, for as long as it lasts
+
+    def claim_weights(self, weights: str) -> bool:
+        """Binds the request to a worker's weights. False if that would mix two in one answer."""
+        if not (self.answered or any(self.computing.values())):
+            self.weights = ""
+        self.weights = self.weights or weights
+        return weights in ("", self.weights)
 
     @property
     def at_risk(self) -> set[str]:
@@ -35,7 +43,7 @@ class History:
 
     request: Admission
     admitted: bool = False  # it is seen through, however long the queues are
-    fingerprint: str | None = None  # of the weights that gave its first token
+    fingerprint: str | None = None  # of the worker that gave its first token
 
 
 @dataclass(frozen=True)

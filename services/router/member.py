@@ -19,7 +19,7 @@ from baton.services.router.unlisted import Openings, Prefixes
 @dataclass(frozen=True)
 class WorkerView:
     info: WorkerInfo
-    state: str  # ready, draining, stalled, stopping or unreachable
+    state: str  # ready, standby, draining, stalled, stopping or unreachable
     load: Load
     adapters: list[str] | None = None  # as in its status
 
@@ -36,6 +36,8 @@ class Member:
     ) -> None:
         self.id, self.info = info.id, info  # with the role that the worker itself last named
         self.status: Status | None = None  # None too if another incarnation has taken its address
+        # True if its weights are not those that the fleet serves, or have yet to be checked.
+        self.standby = bool(info.weights)
         self.link = WorkerLink(info.address, peer_timeout, secret)
         self.link.on_status = self.note_status
         # A status is up to a ping old, which is too old for a burst. So it is used only for the
@@ -52,7 +54,11 @@ class Member:
 
     @property
     def alive(self) -> bool:
-        return self.link.alive and self.status is not None
+        return self.link.alive and self.status is not None and not self.standby
+
+    @property
+    def leaving(self) -> bool:
+        return self.status is not None and self.status.state in ("draining", "stopping")
 
     @property
     def draining(self) -> bool:
@@ -75,7 +81,8 @@ class Member:
     def view(self) -> WorkerView:
         status = self.status
         if status is not None and not self.link.silent:
-            return WorkerView(self.info, status.state, status.load, status.adapters)
+            state = "standby" if self.standby and status.state == "ready" else status.state
+            return WorkerView(self.info, state, status.load, status.adapters)
         # Old counters are still true. Old gauges are not.
         load = replace(
             status.load if status else Load(), running=0, waiting=0, queued_tokens=0, blocks_held=0

@@ -10,6 +10,7 @@ from baton.proto.sampling import Adapter, SamplingParams
 from baton.services.directory import Directory
 from baton.services.link import new_job_id
 from baton.services.router.dispatch import Dispatcher
+from baton.services.router.election import WeightsElection
 from baton.services.router.errors import NO_ADAPTERS, ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.generation import Generation
@@ -52,6 +53,7 @@ class Router:
     ) -> None:
         self._directory = Directory(cluster.redis_url, cluster.namespace)
         self._fleet = Fleet(config_digest, cluster.peer_timeout, cluster.secret())
+        self._election = WeightsElection(self._directory, config_digest)
         policy = Policy(routing, local_prefill_below)
         self._dispatcher = Dispatcher(self._fleet, self._directory, policy, max_queue_seconds)
         self._least: dict[Role, int] = {"prefill": min_prefill, "decode": min_decode}
@@ -150,6 +152,7 @@ class Router:
         while True:
             if (listed := await self._directory.members()) is not None:
                 self._fleet.update(listed)
+            await self._election.run(list(self._fleet.members.values()))
             self._note_initial_workers()
             await asyncio.sleep(POLL_SECONDS)
 

@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import sys
+import time
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import NoReturn
@@ -78,6 +79,8 @@ def run_worker(
             block_size=engine.block_size,
             slides=any(0 < w < ranks.model.context for w in ranks.model.runner.rank.windows),
             version=__version__,
+            weights=ranks.model.weights,
+            started=time.time(),
             kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
         )
         network = Network(socket, info, cluster)

@@ -231,7 +231,7 @@ class Worker:
             job.head_start = HeadStart(self.lanes, seq)
         if request.source and not request.hands_over:
             seq.source = job.pull = HandOver(self, job, seq, request)
-        elif request.prefix_from and not seq.scores_prompt:
+        elif request.prefix_from and not seq.needs_all_states:
             seq.source = job.pull = Borrow(self, seq, request.prefix_from)
         self._jobs[job.id] = job
         self._prepare(seq)

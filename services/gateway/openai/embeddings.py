@@ -76,6 +76,7 @@ class EmbeddingsFormat:
             "object": "list",
             "created": int(time.time()),
             "model": run.model,
+            "system_fingerprint": run.system_fingerprint,
             "data": [
                 {"object": "embedding", "index": index, "embedding": self._encoded(state)}
                 for index, state in enumerate(run.embeddings)

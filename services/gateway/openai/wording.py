@@ -43,13 +43,13 @@ class OpenAIFormat(ABC):
     def _add_choice(self, answer: Json, delta: Delta) -> None: ...
 
     def whole(self, choices: list[Delta]) -> Json:
-        answer = {**self._head, "choices": [], "usage": self._usage(), **self._trace()}
+        answer = {**self._start(), "usage": self._usage(), **self._trace()}
         for delta in choices:
             self._add_choice(answer, delta)
         return answer
 
     def chunk(self, delta: Delta) -> bytes:
-        answer: Json = {**self._head, "choices": []}
+        answer = self._start()
         self._add_choice(answer, delta)
         if self._body.stream_options.continuous_usage_stats:
             prompt = self._run.prompts[delta.choice // self._body.n]
@@ -65,6 +65,9 @@ class OpenAIFormat(ABC):
 
     def failure(self, error: ApiError) -> bytes:
         return event(error_body(error)) + _DONE
+
+    def _start(self) -> Json:
+        return {**self._head, "system_fingerprint": self._run.system_fingerprint, "choices": []}
 
     def _trace(self) -> Json:
         return {"trace": self._run.summary()} if self._body.return_trace else {}
