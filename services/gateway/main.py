@@ -23,6 +23,7 @@ from baton.services.gateway.app import create_app
 from baton.services.gateway.connection import LimitedProtocol
 from baton.services.gateway.journal import Journal
 from baton.services.gateway.lifetime import Drain, DrainingServer
+from baton.services.gateway.log_metrics import LogCollector
 from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.peers import Peers
 from baton.services.gateway.pipeline import load_pipeline
@@ -85,6 +86,7 @@ async def _serve(
     registry = Registry(SharedTable(cluster, checkpoint.config_digest), router, flagged)
     pipeline = load_pipeline(checkpoint, cluster.tokenizer, settings, router, registry)
     _export_workers(pipeline.metrics, WorkerCollector(pipeline.model, router.workers, peers))
+    pipeline.metrics.registry.register(LogCollector(pipeline.model))
     spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
     journal, drain = Journal(pipeline.metrics, spans), Drain(cluster.drain_timeout)
     debug = cluster.log_level == "debug"

@@ -29,6 +29,7 @@ _COUNTERS = {
     "generated_tokens": ("baton:worker_generated_tokens", "Tokens sampled."),
     "kv_bytes_received": ("baton:worker_kv_received_bytes", "KV received from other workers."),
     "dropped_frames": ("baton:worker_dropped_frames", "Malformed frames dropped."),
+    "dropped_log_lines": ("baton:worker_dropped_log_lines", "Log lines that nobody read in time."),
     "preemptions": ("vllm:num_preemptions", "Sequences preempted."),
     "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens drafted."),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted."),

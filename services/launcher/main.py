@@ -39,6 +39,7 @@ from baton.services.launcher.plan import (
 from baton.services.launcher.processes import free_port, python_module
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.launcher.supervisor import Child, EndedEarlyError, Supervisor
+from baton.services.logs import share_dropped_lines
 from baton.services.no_torch import keep_torch_out
 from baton.services.probe import gateway_is_ready
 from baton.services.settings import ClusterSettings, GatewaySettings
@@ -203,7 +204,7 @@ def _gateway_children(
     model: str, cluster: ClusterSettings, gateway: GatewaySettings, count: int, scratch: str
 ) -> list[Child]:
     command = [*python_module("baton"), "gateway", model]
-    env = _env(cluster, gateway)
+    env = _env(cluster, gateway) | share_dropped_lines(Path(scratch, "dropped-log-lines"))
     if count > 1:  # a scrape reaches any one of them, so each must report the sum
         env |= {variable("reuse_port"): "true", "PROMETHEUS_MULTIPROC_DIR": scratch}
     return [Child(f"gateway-{number}", command, env) for number in range(count)]
