@@ -1,8 +1,9 @@
 """What a KV cache in fp8, or quantised weights, do to perplexity, on real weights.
 
-    python -m benchmarks.perplexity GSM8K.jsonl [--model MODEL] [--formats]
+    python -m benchmarks.perplexity GSM8K.jsonl [--model MODEL] [--formats [NAME ...]]
 
 --formats writes the model in each format, with the packages that `tests/models/makers.py` names.
+A W8A8 format is scored twice, the second time with quantised activations.
 The text is the questions and answers of OpenAI's GSM8K (MIT), joined and cut into windows.
 """
 
@@ -19,6 +20,8 @@ from baton.engine.engine import Engine
 from baton.engine.startup import load_model
 from baton.models.hub import fetch_checkpoint
 from baton.models.parallel import Shard
+from baton.models.quantization.config import read_quantization
+from baton.models.spec import read_config
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams
 from benchmarks.speculation import read_rows
@@ -42,7 +45,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--length", type=int, default=1024)
-    parser.add_argument("--formats", action="store_true")
+    parser.add_argument("--formats", nargs="*", choices=list(REAL))
     args = parser.parse_args()
 
     text = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in read_rows(args.gsm8k))
@@ -54,14 +57,17 @@ def main() -> None:
         print(f"{name}: {perplexity(model, config, windows[: args.windows]):.4f}", flush=True)
 
     report("as stored", args.model)
-    if not args.formats:
+    if args.formats is None:
         report("KV in fp8", args.model, kv_cache_dtype="fp8")
         return
     report("--quantization fp8", args.model, quantization="fp8")
+    report("  as W8A8", args.model, quantization="fp8", activation_quantization="on")
     source = fetch_checkpoint(args.model, weights=True).folder
-    for name, write in REAL.items():
+    for name in args.formats or REAL:
         with tempfile.TemporaryDirectory() as folder:
-            report(name, str(write(source, Path(folder))[0]))
+            report(name, str(written := REAL[name](source, Path(folder))[0]))
+            if read_quantization(read_config(written)).has_w8a8:
+                report("  as W8A8", str(written), activation_quantization="on")
 
 
 if __name__ == "__main__":

@@ -39,28 +39,29 @@ class Tile(NamedTuple):
     warps: int
 
 
-_SMALL_TILE = Tile(16, 64, 128, 1, 4)
-
-
-def _tile(pairs_an_expert: float) -> Tile:
+def choose_tile(weight: Weight, pairs_an_expert: float, gated: bool, device: torch.device) -> Tile:
+    """The tile that was fastest on Hopper. Other cards get one that fits their shared memory."""
+    if has_little_shared_memory(device):
+        return Tile(16, 64, 128, 1, 4)
+    if isinstance(weight, Packed):
+        if pairs_an_expert <= 12:
+            return Tile(16, 64, 256, 4, 4)
+        if not is_hopper(device):
+            return Tile(32, 64, 256, 3, 4)
+        return Tile(64 if pairs_an_expert <= 96 else 128, 128, 256, 3, 8)
+    # A block-scaled product takes one group of inputs a turn, and needs a second accumulator.
+    block_scaled = isinstance(weight, W8A8) and weight.is_block_scaled
     if pairs_an_expert <= 12:
-        return Tile(16, 64, 256, 4, 4)
-    return Tile(64, 128, 128, 4, 4) if pairs_an_expert <= 96 else Tile(128, 256, 128, 3, 8)
-
-
-def _block_scaled_tile(pairs_an_expert: float) -> Tile:
-    """A turn of the loop takes one group of inputs, and needs a second accumulator."""
-    if pairs_an_expert <= 12:
-        return Tile(16, 64, 128, 6, 4)
-    return Tile(64, 128, 128, 4, 4) if pairs_an_expert <= 96 else Tile(128, 128, 128, 4, 8)
-
-
-def _packed_tile(pairs_an_expert: float, hopper: bool) -> Tile:
-    if pairs_an_expert <= 12:
-        return Tile(16, 64, 256, 4, 4)
-    if not hopper:  # others lack the shared memory for more
-        return Tile(32, 64, 256, 3, 4)
-    return Tile(64 if pairs_an_expert <= 96 else 128, 128, 256, 3, 8)
+        if block_scaled:
+            return Tile(16, 64, 128, 4, 4)
+        if gated:
+            return Tile(16, 64, 128, 6, 4)
+        return Tile(16, 64, 256, 4, 4) if pairs_an_expert < 0.5 else Tile(16, 128, 128, 4, 4)
+    if pairs_an_expert <= 48 or block_scaled:
+        return Tile(64, 128, 128, 3, 4)
+    if is_hopper(device) and isinstance(weight, Tensor):
+        return Tile(128, 256, 128, 4, 8)
+    return Tile(128, 128, 128, 3, 8)
 
 
 @triton.jit
@@ -134,6 +135,7 @@ def _multiply_pairs(
     INPUTS: tl.constexpr,
     SLAB: tl.constexpr,
     KIND: tl.constexpr,
+    STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """`[pairs, WIDTH]` from rows of `DEPTH`: times `shares`, or else gated.
@@ -171,7 +173,7 @@ def _multiply_pairs(
         x = x[:, None] + column
         shape: tl.constexpr = (OUTPUTS, PAIRS) if flipped else (PAIRS, OUTPUTS)
         total = empty_total(shape[0], shape[1], x.dtype.element_ty, block_scaled)
-        for base in range(0, DEPTH, INPUTS):
+        for base in tl.range(0, DEPTH, INPUTS, num_stages=STAGES if block_scaled else None):
             inside = column < (DEPTH - base if DEPTH % INPUTS else INPUTS)
             values = tl.load(x + base, live[:, None] & inside, 0.0)
             weights = tl.load(weight + base, inside, 0.0)
@@ -250,7 +252,7 @@ def multiply_pairs(
     _multiply_pairs[(bands * BAND.value * triton.cdiv(weight.shape[1], tile.outputs),)](
         *(x, *stored, None if gated else routing.shares, out, routing.lists, routing.counts),
         *(tokens, held, triton.next_power_of_2(held), pairs // len(x), out.shape[1], x.shape[1]),
-        *(tile.pairs, tile.outputs, tile.input_bytes // x.element_size(), *form),
+        *(tile.pairs, tile.outputs, tile.input_bytes // x.element_size(), *form, tile.stages),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlap(x),
@@ -264,14 +266,7 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     # The pairs of another rank's experts stay unwritten.
     outputs = x.new_zeros(pairs, hidden) if held < every else x.new_empty(pairs, hidden)
     for source, weight, target in (x, experts.gate_up, middle), (middle, experts.down, outputs):
-        if has_little_shared_memory(x.device):
-            tile = _SMALL_TILE
-        elif isinstance(weight, Packed):
-            tile = _packed_tile(pairs / every, is_hopper(x.device))
-        elif isinstance(weight, W8A8) and weight.is_block_scaled:
-            tile = _block_scaled_tile(pairs / every)
-        else:
-            tile = _tile(pairs / every)
+        tile = choose_tile(weight, pairs / every, target is middle, x.device)
         multiply_pairs(source, weight, routing, target is middle, target, tile)
     _add_choices[(tokens, triton.cdiv(hidden, _ADDED_AT_ONCE.value))](
         outputs, out, hidden, experts.chosen, **overlap(x)

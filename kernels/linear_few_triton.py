@@ -52,6 +52,7 @@ def _multiply_few(
     PARTS: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_SCALED: tl.constexpr,
+    STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     if OVERLAP and ahead > 0:
@@ -86,7 +87,8 @@ def _multiply_few(
     row = tl.arange(0, ROWS)[:, None]
     if x_scales is not None:
         x_scale = tl.load(x_scales + row, row < rows, 0.0)
-    for base in range(0, inputs, PARTS * INPUTS):
+    # Only a loop that is told its stages loads the scales ahead too.
+    for base in tl.range(0, inputs, PARTS * INPUTS, num_stages=STAGES if BLOCK_SCALED else None):
         weights, values = tl.load(weight + base), tl.load(x + base, x_line % ROWS < rows, 0.0)
         left, right = (weights, values.T) if flipped else (values, weights.T)
         if BLOCK_SCALED:  # a part is one group
@@ -123,7 +125,7 @@ def multiply_few(operands: Operands, bias: Tensor | None, gated: bool, tile: Til
     _multiply_few[(triton.cdiv(len(weight), tile.outputs),)](
         *(x, weight, operands.x_scales, operands.weight_scales, bias, out),
         *(rows, out.shape[1], inputs, ahead, tile.rows, tile.outputs, tile.inputs, tile.parts),
-        *(gated, operands.is_block_scaled),
+        *(gated, operands.is_block_scaled, tile.stages),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlap(x),

@@ -37,6 +37,7 @@ def _multiply_many(
     half: tl.tensor,
     inputs: tl.tensor,
     BLOCK_SCALED: tl.constexpr,
+    STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Each program takes many tiles, and loads the next one's operands while it stores a result.
@@ -49,21 +50,27 @@ def _multiply_many(
     INPUTS: tl.constexpr = weight.block_shape[2]
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(half, COLUMNS)
     await_previous(OVERLAP)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+    for tile in tl.range(
+        tl.program_id(0), down * across, tl.num_programs(0), flatten=not BLOCK_SCALED
+    ):
         top = tile // (across * BAND) * BAND
         index = tile - top * across
         height = tl.minimum(down - top, BAND)
         row, output = (top + index % height) * ROWS, index // height * COLUMNS
-        total = empty_total(ROWS, 2 * COLUMNS, x.dtype, BLOCK_SCALED)
-        for base in range(0, inputs, INPUTS):
-            values = x.load([row, base])
-            weights = weight.load([0, output, base]).reshape(2 * COLUMNS, INPUTS)
-            if BLOCK_SCALED:
-                line = tl.arange(0, 2 * COLUMNS)
-                line = tl.minimum(output + line % COLUMNS, half - 1) + line // COLUMNS * half
+        if BLOCK_SCALED:  # with the weights on the left, a thread needs only a few of the scales
+            line = tl.arange(0, 2 * COLUMNS)
+            line = tl.minimum(output + line % COLUMNS, half - 1) + line // COLUMNS * half
+            flipped = tl.zeros([2 * COLUMNS, ROWS], tl.float32)
+            for base in tl.range(0, inputs, INPUTS, num_stages=STAGES):
+                weights = weight.load([0, output, base]).reshape(2 * COLUMNS, INPUTS)
                 scales = tl.load(weight_scales + base // GROUP * 2 * half + line)
-                total += tl.dot(values, weights.T) * scales[None, :]
-            else:
+                flipped += tl.dot(weights, x.load([row, base]).T) * scales[:, None]
+            total = flipped.T
+        else:
+            total = empty_total(ROWS, 2 * COLUMNS, x.dtype, False)
+            for base in range(0, inputs, INPUTS):
+                values = x.load([row, base])
+                weights = weight.load([0, output, base]).reshape(2 * COLUMNS, INPUTS)
                 total = tl.dot(values, weights.T, total, out_dtype=total.dtype)
 
         first, second = total.to(tl.float32).reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
@@ -94,12 +101,12 @@ def multiply_many(
     if not gated:
         target = (out.view(rows, 2, half), [tile.rows, 1, columns])
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(half, columns)
-    _multiply_many[(min(tiles, processors),)](
+    _multiply_many[(tiles if operands.is_block_scaled else min(tiles, processors),)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
         TensorDescriptor.from_tensor(weight.view(2, half, inputs), [2, columns, tile.inputs]),
         TensorDescriptor.from_tensor(*target),
         *(operands.x_scales, operands.weight_scales, bias, rows, half, inputs),
-        operands.is_block_scaled,
+        *(operands.is_block_scaled, tile.stages),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlap(x),

@@ -13,21 +13,22 @@ from baton.kernels.w8a8_triton import Operands
 
 # By the least outputs that they suit, widest first. Fewer outputs leave processors without a tile.
 FEW_TILES = {
-    12288: [few.Tile(rows, 64, 256, 4) for rows in (16, 32, 64)],
-    5120: [few.Tile(rows, 64, 128, 8) for rows in (16, 32, 64, 128)],
-    0: [few.Tile(16, 32, 256, 6, parts=2), few.Tile(32, 32, 256, 4, parts=2)],
+    12288: [few.Tile(16, 64, 256, 4), few.Tile(32, 128, 128, 4), few.Tile(64, 128, 128, 4)],
+    8512: [few.Tile(16, 64, 256, 4), few.Tile(32, 64, 256, 4), few.Tile(64, 128, 128, 5, 8)],
+    5120: [*(few.Tile(rows, 64, 256, 6) for rows in (16, 32, 64)), few.Tile(128, 64, 128, 8)],
+    0: [few.Tile(16, 32, 256, 6, parts=2), few.Tile(32, 32, 128, 8, parts=2)],
 }
 FEW_BLOCK_SCALED_TILES = {
-    5120: [few.Tile(rows, 64, 128, 6) for rows in (16, 32, 64)],
-    0: [few.Tile(16, 32, 128, 8, parts=2), few.Tile(32, 32, 128, 8, parts=2)],
+    12288: [few.Tile(16, 64, 128, 4), few.Tile(32, 64, 128, 4), few.Tile(64, 128, 128, 4, 8)],
+    0: [few.Tile(16, 32, 128, 6, parts=2), few.Tile(32, 32, 128, 6, parts=2)],
 }
-# With each, the microseconds that an H100 takes for one tile a processor, at 4,096 inputs.
+# With each, the microseconds that Hopper takes for one tile a processor, at 4,096 inputs.
 MANY_TILES = {
-    many.Tile(128, 256, 128, 4, 8): 23.5,
-    many.Tile(128, 128, 128, 5, 4): 12.7,
-    many.Tile(64, 128, 256, 4, 4): 9.5,
-    many.Tile(64, 64, 256, 6, 4): 7.5,
-    many.Tile(64, 32, 512, 4, 4): 6.5,
+    many.Tile(128, 256, 128, 4, 8): 22.5,
+    many.Tile(128, 128, 128, 5, 4): 12.3,
+    many.Tile(64, 128, 256, 4, 4): 8.0,
+    many.Tile(64, 64, 256, 6, 4): 6.0,
+    many.Tile(64, 32, 512, 4, 4): 5.3,
 }
 MANY_BLOCK_SCALED_TILES = {
     many.Tile(128, 128, 128, 5, 8): 18.0,
