@@ -1,12 +1,17 @@
 """Adapters in host memory. They are read on other threads, when a request first names them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from baton.proto.adapters import Factors
+from baton.proto.control import AdapterUse
 from baton.proto.sampling import Adapter
+
+if TYPE_CHECKING:
+    from baton.engine.sequence import Sequence
 
 _READING_THREADS = 2
 _KEPT_A_SLOT = 4
@@ -25,6 +30,7 @@ class AdapterCache:
 
     def __init__(self, read_factors: Callable[[Adapter], list[Factors]], slots: int) -> None:
         self._read_factors, self._size = read_factors, _KEPT_A_SLOT * slots
+        self._slots = slots
         self._readers = ThreadPoolExecutor(_READING_THREADS)
         self._reads: dict[str, Future[HeldAdapter]] = {}  # the least recently used first
         self._alive: WeakValueDictionary[str, HeldAdapter] = WeakValueDictionary()
@@ -32,6 +38,14 @@ class AdapterCache:
     @property
     def digests(self) -> list[str]:
         return [digest for digest, read in self._reads.items() if _succeeded(read)]
+
+    def use_by(self, sequences: Iterable["Sequence"]) -> AdapterUse:
+        running: set[str] = set()
+        waiting: set[str] = set()
+        for seq in sequences:
+            if seq.params.adapter:
+                (waiting if seq.row is None else running).add(seq.params.adapter.digest)
+        return AdapterUse(self._slots, list(running), list(waiting))
 
     def read(self, adapter: Adapter) -> Future[HeldAdapter]:
         """All who ask share the future, so none may cancel it. It may raise SetupError."""

@@ -173,6 +173,14 @@ class Load(Struct, kw_only=True):
     dropped_log_lines: int = 0
 
 
+class AdapterUse(Struct, frozen=True):
+    """The adapters that a worker's requests need, by digest."""
+
+    slots: int  # how many adapters one step can have
+    running: list[str]
+    waiting: list[str]
+
+
 class Status(Struct, frozen=True, tag=True):
     """The answer to a `Ping`."""
 
@@ -185,6 +193,7 @@ class Status(Struct, frozen=True, tag=True):
     rows: int | None = None  # how many sequences it can run at once
     queue: int = 0  # sequences that wait for a row, for blocks or for their turn
     adapters: list[str] | None = None  # the digests of those it holds; None without --enable-lora
+    adapter_use: AdapterUse | None = None
 
 
 ToWorker = Generate | Lend | Operate | Cancel | Recall | Ping | Drain | SetRole

@@ -16,6 +16,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from baton.models.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
+from baton.services.gateway.adapters.metrics import AdapterCollector
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.adapters.registry import Registry
 from baton.services.gateway.adapters.table import SharedTable
@@ -86,6 +87,7 @@ async def _serve(
     registry = Registry(SharedTable(cluster, checkpoint.config_digest), router, flagged)
     pipeline = load_pipeline(checkpoint, cluster.tokenizer, settings, router, registry)
     _export_workers(pipeline.metrics, WorkerCollector(pipeline.model, router.workers, peers))
+    pipeline.metrics.registry.register(AdapterCollector(pipeline.model, router.workers, registry))
     pipeline.metrics.registry.register(LogCollector(pipeline.model))
     spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
     journal, drain = Journal(pipeline.metrics, spans), Drain(cluster.drain_timeout)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from baton.proto.control import Load, Status
+from baton.proto.control import AdapterUse, Load, Status
 from baton.proto.directory import WorkerInfo
 from baton.services.directory import Match
 from baton.services.link import WorkerLink
@@ -22,6 +22,7 @@ class WorkerView:
     state: str  # ready, standby, draining, stalled, stopping or unreachable
     load: Load
     adapters: list[str] | None = None  # as in its status
+    adapter_use: AdapterUse | None = None
 
 
 class Work(NamedTuple):
@@ -82,7 +83,7 @@ class Member:
         status = self.status
         if status is not None and not self.link.silent:
             state = "standby" if self.standby and status.state == "ready" else status.state
-            return WorkerView(self.info, state, status.load, status.adapters)
+            return WorkerView(self.info, state, status.load, status.adapters, status.adapter_use)
         # Old counters are still true. Old gauges are not.
         load = replace(
             status.load if status else Load(), running=0, waiting=0, queued_tokens=0, blocks_held=0

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from baton.proto.control import Load, Role, State, Status
+from baton.proto.control import AdapterUse, Load, Role, State, Status
 
 LEAST_STALL_SECONDS = 30.0
 STALL_STEPS = 10
@@ -32,6 +32,7 @@ class Health:
         self._drain_deadline: float | None = None
         self._load, self._rows, self._queue = Load(), rows, 0
         self.adapters: list[str] | None = None
+        self.adapter_use: AdapterUse | None = None
         self.updated = self._last_busy = self._woke = time.monotonic()
         self._last_beat = math.inf
 
@@ -52,6 +53,7 @@ class Health:
             rows=self._rows,
             queue=self._queue,
             adapters=self.adapters,
+            adapter_use=self.adapter_use,
         )
 
     def beat(self) -> None:

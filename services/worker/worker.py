@@ -338,7 +338,9 @@ class Worker:
         load.transfer_rate, load.kv_routes = self.transfer_rate.value, self.kv_routes
         load.borrowed_tokens = self.borrowed_tokens
         queue = load.waiting - len(self.engine.roster.receiving)
-        self._health.adapters = self.engine.adapters.digests if self.engine.adapters else None
+        if adapters := self.engine.adapters:
+            self._health.adapters = adapters.digests
+            self._health.adapter_use = adapters.use_by(self.engine.roster)
         self._health.update(load, busy=bool(self._jobs), queue=queue)
 
     def _refuse_overdue(self) -> None:

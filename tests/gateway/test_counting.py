@@ -1,11 +1,13 @@
 """Whose traffic a request counts as, and with which status."""
 
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.gateway.support import ADMIN_KEY, COMPLETIONS, metric, post
-from tests.support.cluster import wait_for
+from tests.support.cluster import Cluster, wait_for
 
 ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
 
@@ -54,3 +56,35 @@ def test_an_adapters_traffic_is_its_own(scripted, tmp_path):
         post(scripted, model="counted", prompt="Hi")
     assert counts("counted") == pytest.approx(growth)
     assert counts(scripted.model) == before
+
+
+@pytest.mark.slow
+def test_running_and_waiting_adapters_are_named(tiny_model, tmp_path):
+    from tests.models.adapters import save_adapter
+
+    modules = [
+        f"{name}={save_adapter(tiny_model, tmp_path / name, ord(name)).source}" for name in "abc"
+    ]
+    with Cluster(tiny_model, ["--lora-modules", ",".join(modules)]) as cluster:
+        cluster.add_worker("both", "--enable-lora", "--max-loras", 1, "--max-num-seqs", 2)
+        cluster.wait_ready()
+        wait_for(lambda: cluster.http.get("/ready").is_success)
+
+        def info(running, waiting):
+            labels = {"running_lora_adapters": running, "waiting_lora_adapters": waiting}
+            return metric(cluster, "vllm:lora_requests_info", max_lora="1", **labels)
+
+        def keep_asking(name):
+            while not seen:
+                post(cluster, model=name, prompt="Hi", max_tokens=200, ignore_eos=True)
+
+        assert info("", "") == pytest.approx(time.time(), abs=30)
+        seen = []
+        with ThreadPoolExecutor() as pool:  # one slot, so each waits while the other runs
+            clients = [pool.submit(keep_asking, name) for name in "ab"]
+            try:
+                wait_for(lambda: info("a", "b") or info("b", "a"))
+            finally:
+                seen.append(True)
+        assert not any(client.exception() for client in clients)
+        wait_for(lambda: info("", ""))

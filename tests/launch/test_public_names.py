@@ -17,8 +17,9 @@ from baton import cli
 from baton.bench.results import Results
 from baton.engine.guidance import processors
 from baton.offline.llm import Result
-from baton.proto.control import Load
+from baton.proto.control import AdapterUse, Load
 from baton.services import probe
+from baton.services.gateway.adapters.metrics import AdapterCollector
 from baton.services.gateway.app import create_app
 from baton.services.gateway.lifetime import Drain
 from baton.services.gateway.metrics import Metrics
@@ -91,8 +92,10 @@ def of_metrics():
     metrics.base.count_http("/", 200)  # a series with labels shows once it has counted something
     metrics.base.count_run({"seconds": {}, "reason": "load", "failovers": 0, "migrations": 0})
     info = MagicMock(id="worker", role="both", block_size=16)
-    worker = WorkerView(info, "ready", Load(drafted_by_position=[1], accepted_by_position=[1]))
-    for family in [*metrics.registry.collect(), *WorkerCollector("m", lambda: [worker]).collect()]:
+    load = Load(drafted_by_position=[1], accepted_by_position=[1])
+    workers = [WorkerView(info, "ready", load, adapter_use=AdapterUse(1, [], []))].copy
+    collectors = metrics.registry, WorkerCollector("m", workers), AdapterCollector("m", workers, {})
+    for family in (family for collector in collectors for family in collector.collect()):
         if not family.name.startswith("process_"):
             labels = ",".join(sorted(family.samples[0].labels.keys() - {"le"}))
             name = family.name + "_total" * (family.type == "counter")
