@@ -38,6 +38,6 @@ class OfflineSettings:
     lora_modules: Annotated[
         str | None, "LoRA adapters that requests may name, as NAME=SOURCE[@REVISION] with commas."
     ] = None
-    chat_template: Annotated[str | None, "A Jinja file, or its text."] = None
+    chat_template: Annotated[str | None, "A Jinja file, its text, or a chat_template.json."] = None
     tool_call_parser: Annotated[ToolCallParser, "How the model writes tool calls."] = "auto"
     reasoning_parser: Annotated[ReasoningParser, "How it marks its reasoning."] = "auto"

@@ -154,9 +154,9 @@ class GatewaySettings:
     lora_modules: Annotated[
         str | None, "LoRA adapters to serve, as NAME=SOURCE[@REVISION] with commas between."
     ] = None
-    chat_template: Annotated[str | None, "A Jinja file, or its text. Default: the tokenizer's."] = (
-        None
-    )
+    chat_template: Annotated[
+        str | None, "A Jinja file, its text, or a chat_template.json. Default: the checkpoint's."
+    ] = None
     tool_call_parser: Annotated[
         ToolCallParser,
         "How the model writes tool calls. auto tells from the chat template.",

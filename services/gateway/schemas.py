@@ -131,7 +131,7 @@ class Completion(Answer, kw_only=True):
 class ScoredToken(Struct):
     token: str
     logprob: float
-    bytes: list[int] | None
+    bytes: list[int]
 
 
 class ChosenToken(ScoredToken):

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from tests.gateway.support import both_ways
+from tests.gateway.support import both_ways, post
 from tests.support.checkpoints import SMOL_135M
 from tests.support.oracle import greedy_tokens
 
@@ -29,6 +29,11 @@ def test_a_streamed_chat_is_transformers_text(smol):
     expected = tokenizer.decode(greedy_tokens(SMOL_135M, prompt, 6))
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(prompt), 6)
+
+
+def test_each_of_the_likeliest_tokens_has_an_entry(smol):
+    (choice,) = post(smol, prompt="猫🦊猫🦊猫", temperature=0, max_tokens=3, logprobs=20)["choices"]
+    assert [len(top) for top in choice["logprobs"]["top_logprobs"]] == [20, 20, 20]
 
 
 def test_a_stop_string_over_several_tokens(smol):
