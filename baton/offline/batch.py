@@ -23,6 +23,7 @@ from baton.offline.origin import origin_digest
 from baton.proto.errors import SetupError
 from baton.services.gateway.bodies import MAX_BODY_BYTES
 from baton.services.gateway.errors import ApiError, as_api_error
+from baton.services.gateway.lazy_json import materialized
 from baton.services.gateway.request import Json
 from baton.services.router import ServingError
 from baton.settings import OfflineSettings
@@ -182,7 +183,7 @@ async def _answer(
             if line.request is None:
                 raise ApiError(400, line.problem)
             run, wording = await local.prepare(line.request.url, line.request.body)
-            body = wording.whole(await run.choices())
+            body = materialized(wording.whole(await run.choices()))
             row.response = {"status_code": 200, "request_id": run.id, "body": body}
         except (ApiError, ServingError, RecursionError) as error:
             failure, failed = as_api_error(error), failed + 1

@@ -13,6 +13,7 @@ import msgspec
 from baton.engine.config import EngineConfig
 from baton.offline.local import Local
 from baton.services.gateway.errors import ApiError
+from baton.services.gateway.lazy_json import materialized
 from baton.services.gateway.openai.routes import CHAT, COMPLETIONS, FIELDS
 from baton.services.gateway.request import Json
 from baton.services.router import ServingError
@@ -109,7 +110,7 @@ async def _answer_all(local: Local, url: str, bodies: list[Json], progress: bool
     async def answer(index: int) -> None:
         run, wording = prepared[index]
         with _blaming(index):
-            whole: Any = wording.whole(await run.choices())
+            whole = materialized(wording.whole(await run.choices()))
         first = whole["choices"][0]
         text = first["text"] if url == COMPLETIONS else first["message"]["content"] or ""
         results[index] = Result(text, whole["choices"], whole["usage"], whole["system_fingerprint"])

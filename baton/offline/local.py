@@ -14,7 +14,7 @@ from baton.offline.backend import EngineBackend
 from baton.proto.errors import SetupError
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.answer import Format
-from baton.services.gateway.openai.routes import begin
+from baton.services.gateway.openai.routes import parse_request
 from baton.services.gateway.pipeline import Run, load_pipeline
 from baton.services.gateway.request import Json
 from baton.services.settings import GatewaySettings
@@ -53,7 +53,9 @@ class Local:
     async def prepare(self, url: str, fields: Json) -> tuple[Run, Format]:
         fields = {name: value for name, value in fields.items() if value is not None}
         async with self._preparing:
-            run, wording, _ = await begin(self.pipeline, url, fields | {"stream": False})
+            parsed = parse_request(url, fields | {"stream": False})
+            run = await self.pipeline.prepare(parsed.request)
+            wording = parsed.wording(run)
         return run, wording
 
     async def each(

@@ -14,7 +14,7 @@ from baton.services.gateway.bodies import (
     Unsupported,
     convert,
     json_response,
-    read_fields,
+    read_body,
     refuse_unsupported,
 )
 from baton.services.gateway.chats import (
@@ -139,9 +139,8 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
         pipeline.adapter_for(body.model)
         return body
 
-    @routes.post("/v1/messages", **takes(_FIELDS, answer=schemas.Message, events=events.MESSAGE))
-    async def messages(request: Request) -> Response:
-        fields = await read_fields(request)
+    def parse(fields: Json) -> tuple[TextRequest, bool]:
+        """The request, and whether to stream its answer."""
         refuse_unread(fields, _FIELDS)
         options, chosen = convert(fields, Options), convert(fields, ModelDefaults)
         body = read(fields)
@@ -149,22 +148,27 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
             "output_config.format": body.output_config.format,
             "output_format": body.output_format,
         }
-        run = await pipeline.prepare(
-            TextRequest(
-                model=body.model,
-                prompts=[_chat(body)],
-                prompt_field="messages",
-                sampling=Sampling(stop=options.stop_sequences, **structs.asdict(chosen)),
-                handling=convert(fields, Handling),
-                shape=one_shape(*(each.shape(name) for name, each in formats.items() if each)),
-                max_tokens=options.max_tokens,
-            )
+        request = TextRequest(
+            model=body.model,
+            prompts=[_chat(body)],
+            prompt_field="messages",
+            sampling=Sampling(stop=options.stop_sequences, **structs.asdict(chosen)),
+            handling=convert(fields, Handling),
+            shape=one_shape(*(each.shape(name) for name, each in formats.items() if each)),
+            max_tokens=options.max_tokens,
         )
-        return Answer(run, MessageFormat(run), stream=options.stream)
+        return request, options.stream
+
+    @routes.post("/v1/messages", **takes(_FIELDS, answer=schemas.Message, events=events.MESSAGE))
+    async def messages(request: Request) -> Response:
+        parsed, stream = await read_body(request, parse)
+        run = await pipeline.prepare(parsed)
+        return Answer(run, MessageFormat(run), stream=stream)
 
     @routes.post("/v1/messages/count_tokens", **takes(Conversation, answer=schemas.TokenCount))
     async def count_tokens(request: Request) -> Response:
-        _, encoding = await pipeline.tokenize("messages", _chat(read(await read_fields(request))))
+        chat = await read_body(request, lambda fields: _chat(read(fields)))
+        _, encoding = await pipeline.tokenize("messages", chat)
         return json_response({"input_tokens": len(encoding)})
 
     return routes
@@ -201,7 +205,7 @@ def _messages(path: str, turn: Turn) -> list[Json]:
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
     message: Json = {"role": turn.role}
-    results, texts = [], []
+    results, texts, thoughts = [], [], []
     for number, block in enumerate(turn.content):
         if block.type == "tool_result":
             content = text_of(f"{path}[{number}].content", block.content)
@@ -211,9 +215,11 @@ def _messages(path: str, turn: Turn) -> list[Json]:
             call = tool_call(block.id, block.name, block.input)
             message.setdefault("tool_calls", []).append(call)
         elif block.type == "thinking":
-            message["reasoning_content"] = joined(message.get("reasoning_content"), block.thinking)
+            thoughts.append(block.thinking)
         else:
             texts.append(text_of_part(f"{path}[{number}]", block))
+    if thoughts:
+        message["reasoning_content"] = joined(thoughts)
     message["content"] = "\n".join(texts)
     return [*results, message] if texts or not results else results
 

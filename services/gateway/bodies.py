@@ -11,28 +11,49 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from baton.services.gateway.errors import HUNG_UP, ApiError, bad_field
+from baton.services.gateway.lazy_json import json_pieces, next_block
+from baton.services.gateway.offload import offload
 
 MAX_BODY_BYTES = 16 * 2**20
 BODY_SECONDS = 60
+# Objects, arrays and strings. Decoding and checking are single C calls, whose time and memory go
+# by these and not by bytes.
+MAX_BODY_PARTS = 500_000
+INLINE_BODY_BYTES = 2**16  # a larger body is parsed in a thread
+BODY_SIZE = "baton.body_size"  # its key in the ASGI scope
 
 # Fields that would change the answer if they were honoured, each with the values that ask for
 # nothing and so are accepted.
 Unsupported = Mapping[str, tuple[object, ...]]
 
 _Body = TypeVar("_Body")
-_NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 _FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.*)`$")
 _type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 _MENDABLE = re.compile(r", got `(?:null|float)`")
 _MISSING_FIELD = re.compile(r"Object missing required field `(.*)`$")
 
 
-async def read_fields(request: Request) -> dict[str, Any]:
-    """The body's JSON object, whatever the Content-Type says. A null field counts as absent."""
+async def read_body(request: Request, parse: Callable[[dict[str, Any]], _Body]) -> _Body:
+    """What `parse` makes of the body's JSON object. It may be called in another thread."""
     data = await _read(request)
+    request.scope[BODY_SIZE] = len(data)
+    if len(data) <= INLINE_BODY_BYTES:
+        return parse(_fields(data))
+    return await offload(lambda: parse(_fields(data)), len(data))
+
+
+async def read_struct(request: Request, kind: type[_Body]) -> _Body:
+    return await read_body(request, lambda fields: convert(fields, kind))
+
+
+def _fields(data: bytearray) -> dict[str, Any]:
+    """The body's JSON object, whatever the Content-Type says. A null field counts as absent."""
+    if len(data) > MAX_BODY_PARTS and _count_parts(data) > MAX_BODY_PARTS:
+        problem = f"{MAX_BODY_PARTS} objects, arrays and strings at most, counting JSON in strings"
+        raise ApiError(413, f"The body may have {problem}.")
     try:
         fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -40,6 +61,12 @@ async def read_fields(request: Request) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.")
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _count_parts(data: bytearray) -> int:
+    """Those inside strings count too: tool calls' arguments and schemas are decoded in turn."""
+    openings = sum(map(data.count, (b"{", b"[", rb"\u007b", rb"\u007B", rb"\u005b", rb"\u005B")))
+    return openings + (data.count(b'"') + data.count(rb"\u0022")) // 2
 
 
 async def _read(request: Request) -> bytearray:
@@ -93,7 +120,7 @@ def _convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
 def _mended(value: Any, kind: inspect.Type) -> Any:
     """Without the null fields of structs, and with 2 for 2.0. Free JSON stays, as a schema must."""
     for option in kind.types if isinstance(kind, inspect.UnionType) else (kind,):
-        if isinstance(option, inspect.StructType) and isinstance(value, dict):
+        if isinstance(option, inspect.StructType) and isinstance(value, dict) and value:
             given = {name: each for name, each in value.items() if each is not None}
             known = (field for field in option.fields if field.name in given)
             return given | {field.name: _mended(given[field.name], field.type) for field in known}
@@ -111,9 +138,23 @@ def json_response(
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
+def long_json_response(value: object) -> Response:
+    """For a value with iterators in it, which threads encode as fast as the client takes it."""
+    pieces = json_pieces(value)
+    return StreamingResponse(iter(lambda: next_block(pieces), b""), media_type="application/json")
+
+
 def event(value: object) -> bytes:
     """A server-sent event, in ASCII: some clients decode each network read on its own."""
-    data = msgspec.json.encode(value)
-    if not data.isascii():
-        data = _NON_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], data.decode()).encode()
-    return b"data: %b\n\n" % data
+    try:
+        return b"data: %b\n\n" % _in_ascii(msgspec.json.encode(value))
+    except TypeError:  # it has an iterator, as few events do
+        return b"".join([b"data: ", *map(_in_ascii, json_pieces(value)), b"\n\n"])
+
+
+def _in_ascii(data: bytes) -> bytes:
+    if data.isascii():
+        return data
+    # Quoting it escapes all that is not ASCII, and its quotes and backslashes, which is undone.
+    quoted = json.dumps(data.decode()).encode()[1:-1]
+    return quoted.replace(b"\\\\", b"\0").replace(b'\\"', b'"').replace(b"\0", b"\\")

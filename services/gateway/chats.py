@@ -80,8 +80,8 @@ def tool_result(text: str, *, is_error: bool | None) -> str:
     return f"Error: {text}" if is_error else text
 
 
-def joined(earlier: str | None, text: str) -> str:
-    return f"{earlier}\n{text}" if earlier and text else earlier or text
+def joined(texts: Sequence[str]) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def effort_variables(effort: str | None) -> Json:

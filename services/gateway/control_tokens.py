@@ -20,6 +20,7 @@ from tokenizers import Encoding, Tokenizer, models
 from baton.services.gateway.errors import bad_field
 
 MAX_MARKS = 65_536
+MAX_ITEMS = 500_000  # of a chat's arrays, which a template's `tojson` writes with the GIL held
 # A mark says that the character before it is the client's. Digits pass unchanged through a
 # template's `tojson`, `string` and `upper`. With one 9 only, no digits beside it can shift a match.
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))
@@ -179,13 +180,16 @@ class Marker:
 
     def __init__(self, control: ControlTokens) -> None:
         self._control = control
-        self._count = 0
+        self._count = self._items = 0
 
     def mark(self, value: Any, allowed: Collection[str] = ()) -> Any:
         """A copy of a JSON value with marks in its strings and keys, except at `allowed` tokens."""
         if isinstance(value, str):
             return self._insert(value, self._control.positions(value, allowed))
         if isinstance(value, list):
+            self._items += len(value)
+            if self._items > MAX_ITEMS:
+                raise bad_field("messages", f"they and `tools` may hold {MAX_ITEMS} array items")
             return [self.mark(each) for each in value]
         if isinstance(value, dict):
             return {self._mark_key(key): self.mark(each) for key, each in value.items()}

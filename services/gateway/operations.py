@@ -12,7 +12,7 @@ import baton
 from baton.proto.control import Chore, Role
 from baton.services.gateway import schemas
 from baton.services.gateway.adapters.registry import Registry
-from baton.services.gateway.bodies import convert, json_response, read_fields
+from baton.services.gateway.bodies import json_response, read_struct
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.journal import Journal
 from baton.services.gateway.lifetime import Drain
@@ -105,7 +105,7 @@ def admin_routes(router: Router, journal: Journal) -> APIRouter:
 
     @routes.post("/admin/workers/{id}/role", **takes(NewRole, answer=schemas.Workers))
     async def role(id: str, request: Request) -> Response:
-        body = convert(await read_fields(request), NewRole)
+        body = await read_struct(request, NewRole)
         return await command(id, router.set_role(id, body.role))
 
     async def profile(worker_id: str, chore: Chore) -> Response:

@@ -24,6 +24,7 @@ from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.grammar.compiler import GrammarCompiler
 from baton.services.gateway.grammar.parts import grammar_parts
 from baton.services.gateway.metrics import Metrics
+from baton.services.gateway.offload import offload
 from baton.services.gateway.prompts import (
     GenerationConfig,
     Prompt,
@@ -40,7 +41,9 @@ from baton.services.settings import GatewaySettings
 # Prompts up to this size take about a millisecond, which is less than a busy loop's detour through
 # a thread.
 INLINE_BYTES = 4096
-MAX_TOKENIZED_CHARACTERS = 2_000_000
+MAX_TOKENIZED_CHARACTERS = MAX_TOKENIZED_TOKENS = 2_000_000
+# How much of one request the event loop handles before it turns to the others.
+_TOKENS_PER_TURN, _ARRIVALS_PER_TURN, _DELTAS_PER_JOIN = 2**16, 16, 256
 
 _Item = TypeVar("_Item")
 
@@ -89,8 +92,8 @@ class Pipeline:
         )
         sampling = request.sampling
         sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids]
-        small = len(msgspec.json.encode(sources)) <= INLINE_BYTES
-        prompts = builder.build() if small else await asyncio.to_thread(builder.build)
+        size = len(msgspec.json.encode(sources))
+        prompts = builder.build() if size <= INLINE_BYTES else await offload(builder.build, size)
         await self._add_grammar(request, prompts)
         return Run(self, request, prompts, builder.stop_ids(), arrived)
 
@@ -124,11 +127,13 @@ class Pipeline:
             text = prompt.text
             if len(text) > MAX_TOKENIZED_CHARACTERS:
                 raise bad_field(name, f"may have {MAX_TOKENIZED_CHARACTERS} characters at most")
+            if self.tokenizer.surplus(text, MAX_TOKENIZED_TOKENS):
+                raise bad_field(name, f"may have {MAX_TOKENIZED_TOKENS} tokens at most")
             if isinstance(source, Chat):
                 return text, self.template.control.encode(prompt, add_special_tokens=special)
             return text, self.tokenizer.backend.encode_batch([text], add_special_tokens=special)[0]
 
-        return await asyncio.to_thread(work)
+        return await offload(work, len(msgspec.json.encode(source)))
 
 
 def load_pipeline(
@@ -209,16 +214,23 @@ class Run:
     def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Whatever has arrived, never empty. Closing it early cancels the rest."""
         streams = [self._prompt_deltas(number) for number in range(len(self.prompts))]
-        return streams[0] if len(streams) == 1 else _merge(streams)
+        if len(streams) == 1:
+            return streams[0]
+        allowed = len(self.request.sampling.allowed_token_ids or ())
+        return _merge(streams, [len(prompt.tokens) + allowed for prompt in self.prompts])
 
     async def choices(self) -> list[Delta]:
         """All of `deltas`, as one for each choice."""
-        by_choice: dict[int, list[Delta]] = defaultdict(list)
+        # Joined as they come: a million small deltas would make each garbage collection a pause.
+        joined: dict[int, list[Delta]] = defaultdict(list)
+        recent: dict[int, list[Delta]] = defaultdict(list)
         async with aclosing(self.deltas()) as arrivals:
             async for deltas in arrivals:
                 for delta in deltas:
-                    by_choice[delta.choice].append(delta)
-        return [join_deltas(by_choice[index]) for index in sorted(by_choice)]
+                    if len(recent[delta.choice]) == _DELTAS_PER_JOIN:
+                        joined[delta.choice].append(join_deltas(recent.pop(delta.choice)))
+                    recent[delta.choice].append(delta)
+        return [join_deltas(joined[index] + recent[index]) for index in sorted(recent)]
 
     async def _prompt_deltas(self, number: int) -> AsyncGenerator[list[Delta], None]:
         prompt, n = self.prompts[number], self.request.sampling.n
@@ -276,8 +288,13 @@ def _one_a_choice(outputs: list[Output]) -> Iterable[Output]:
     return joined.values()
 
 
-async def _merge(streams: list[AsyncGenerator[_Item, None]]) -> AsyncGenerator[_Item, None]:
-    """The items of all streams as they come. The first failure ends them all."""
+async def _merge(
+    streams: list[AsyncGenerator[_Item, None]], sizes: list[int]
+) -> AsyncGenerator[_Item, None]:
+    """The items of all streams as they come. The first failure ends them all.
+
+    `sizes` are the tokens that each stream hashes and sends when it starts.
+    """
     arrivals: asyncio.Queue[_Item | Exception | None] = asyncio.Queue()
 
     async def pump(stream: AsyncGenerator[_Item, None]) -> None:
@@ -289,13 +306,20 @@ async def _merge(streams: list[AsyncGenerator[_Item, None]]) -> AsyncGenerator[_
         except Exception as error:
             arrivals.put_nowait(error)
 
-    pumps = [asyncio.create_task(pump(stream)) for stream in streams]
+    pumps, started = [], 0
     try:
+        for stream, size in zip(streams, sizes, strict=True):
+            pumps.append(asyncio.create_task(pump(stream)))
+            if (started := started + size) > _TOKENS_PER_TURN:
+                started = 0
+                await asyncio.sleep(0)
         for _ in pumps:
             while (arrival := await arrivals.get()) is not None:
                 if isinstance(arrival, Exception):
                     raise arrival
                 yield arrival
+                if arrivals.qsize() % _ARRIVALS_PER_TURN == _ARRIVALS_PER_TURN - 1:
+                    await asyncio.sleep(0)
     finally:
         for task in pumps:
             task.cancel()

@@ -32,6 +32,7 @@ from baton.services.router import ModelLimits
 MAX_REQUEST_CHOICES = 1024
 MAX_EMBEDDED_INPUTS = 2048  # as at OpenAI
 MAX_PROMPT_LOGPROBS = 4_000_000
+MAX_ALLOWED_IDS = 2**23  # over all prompts, since the job of each has its own copy
 # Text with more characters than this for each token of the context is refused untokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
 GREEDY_BELOW = 1e-5
@@ -121,6 +122,9 @@ class PromptBuilder:
             raise bad_field("input", f"may have {MAX_EMBEDDED_INPUTS} items at most")
         if not request.embed and len(request.prompts) * width > MAX_REQUEST_CHOICES:
             raise bad_field("prompt", f"prompts times `n` may be {MAX_REQUEST_CHOICES} at most")
+        if len(request.prompts) * len(sampling.allowed_token_ids or ()) > MAX_ALLOWED_IDS:
+            problem = f"their number times that of the prompts may be {MAX_ALLOWED_IDS} at most"
+            raise bad_field("allowed_token_ids", problem)
         self._check_ids("logit_bias", list(sampling.logit_bias))
         self._check_ids("stop_token_ids", list(sampling.stop_token_ids))
         self._check_ids("allowed_token_ids", sampling.allowed_token_ids or [])
@@ -229,7 +233,12 @@ class PromptBuilder:
         if length > most and self._kept() is None:
             detail = f"has {length} characters, and {most} is the limit"
             raise self._too_long(self.request.prompt_field, detail)
-        return prompt.tail(most)
+        prompt, context = prompt.tail(most), self.limits.max_model_len
+        if not (surplus := self.tokenizer.surplus(prompt.text, context)):
+            return prompt
+        if self._kept() is None:
+            raise self._too_long(self.request.prompt_field, f"has more than {context} tokens")
+        return prompt.tail(len(prompt.text) - surplus)
 
     def _truncate(self, tokens: list[int]) -> list[int]:
         return tokens if (kept := self._kept()) is None else tokens[-kept:]

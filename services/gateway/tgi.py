@@ -1,5 +1,6 @@
 """The routes of Text Generation Inference."""
 
+from functools import partial
 from itertools import pairwise
 
 from fastapi import APIRouter, Request, Response
@@ -9,9 +10,10 @@ import baton
 from baton.proto.sampling import Logprob
 from baton.services.gateway import events, schemas
 from baton.services.gateway.answer import Answer
-from baton.services.gateway.bodies import convert, event, json_response, read_fields
+from baton.services.gateway.bodies import convert, event, json_response, read_body
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.grammar.forms import Format
+from baton.services.gateway.lazy_json import lazy_map
 from baton.services.gateway.openapi import gives, takes
 from baton.services.gateway.pipeline import Pipeline, Run
 from baton.services.gateway.prompts import MAX_REQUEST_CHOICES
@@ -73,16 +75,9 @@ def tgi_routes(pipeline: Pipeline) -> APIRouter:
 
     async def answer(request: Request, stream: bool | None) -> Response:
         """`stream` is None on the root route, where the body decides."""
-        fields, at_root = await read_fields(request), stream is None
-        body = convert(fields, RootBody)
-        fields.pop("options", None)  # of Hugging Face's hosted API, about its cache and its queue
-        refuse_unread(fields, (RootBody,))
-        refuse_unread(fields.get("parameters", {}), (Parameters,), "parameters.")
-        stream = body.stream if stream is None else stream
-        if body.parameters.return_full_text is None:
-            body.parameters.return_full_text = at_root
-        run = await pipeline.prepare(_request(body, stream))
-        return Answer(run, GenerateFormat(run, body, in_list=at_root), stream=stream)
+        body, parsed = await read_body(request, partial(_parse, stream))
+        run = await pipeline.prepare(parsed)
+        return Answer(run, GenerateFormat(run, body, in_list=stream is None), stream=body.stream)
 
     @routes.post("/generate", **takes(GenerateBody, answer=schemas.Generated))
     async def generate(request: Request) -> Response:
@@ -118,6 +113,18 @@ def tgi_routes(pipeline: Pipeline) -> APIRouter:
 
 def error_body(error: ApiError) -> Json:
     return {"error": error.message, "error_type": _ERROR_TYPES.get(error.status, "validation")}
+
+
+def _parse(stream: bool | None, fields: Json) -> tuple[RootBody, TextRequest]:
+    body = convert(fields, RootBody)
+    fields.pop("options", None)  # of Hugging Face's hosted API, about its cache and its queue
+    refuse_unread(fields, (RootBody,))
+    refuse_unread(fields.get("parameters", {}), (Parameters,), "parameters.")
+    if stream is not None:
+        body.stream = stream
+    if body.parameters.return_full_text is None:
+        body.parameters.return_full_text = stream is None
+    return body, _request(body, body.stream)
 
 
 def _request(body: GenerateBody, stream: bool) -> TextRequest:
@@ -169,7 +176,7 @@ class GenerateFormat:
             tokens = {"prefill": self._prefill(), "tokens": self._tokens(delta)}
             answer["details"] = self._details(delta) | tokens
             if self._asked.top_n_tokens:
-                answer["details"]["top_tokens"] = list(map(self._top, delta.logprobs))
+                answer["details"]["top_tokens"] = lazy_map(self._top, delta.logprobs)
         return [answer] if self._in_list else answer
 
     def chunk(self, delta: Delta) -> bytes:

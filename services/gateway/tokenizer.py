@@ -8,6 +8,11 @@ import tokenizers
 
 from baton.models.tokenizer import load_tokenizer
 
+# Tokenizing takes some 400 bytes of memory for each token, and each byte of text may be a token.
+_UNMEASURED_BYTES = 2**20
+_SLICE_CHARACTERS = 2**15
+_CUT_TOKENS = 32  # more than a cut through a word adds to the count
+
 REPLACEMENT = "\ufffd"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
 # A byte-level vocabulary writes the printable bytes of Latin-1 as themselves, and the other bytes,
@@ -35,6 +40,22 @@ class Tokenizer:
         # Only the batch methods release the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def surplus(self, text: str, tokens: int) -> int:
+        """The length of a start of `text` without which it still has more than `tokens` tokens.
+
+        It counts slice by slice, in little memory. It gives 0 for a text that is small enough to
+        tokenize whole, so it is no exact check of the limit.
+        """
+        if 4 * len(text) <= _UNMEASURED_BYTES or len(text.encode()) <= max(
+            _UNMEASURED_BYTES, tokens
+        ):
+            return 0
+        start = len(text)
+        while start and tokens >= 0:
+            start, end = max(start - _SLICE_CHARACTERS, 0), start
+            tokens -= len(self.encode(text[start:end], add_special_tokens=False)) - _CUT_TOKENS
+        return start
 
     def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Where in `text` each token of `encode` starts."""

@@ -124,6 +124,9 @@ class ScriptedWorker:
                 finish = "stop" if tokens[-1] == self._eos else "length" if end == limit else None
                 scores = None if request.params.logprobs is None else [CERTAIN] * len(tokens)
                 report.outputs.append(Output(request.job, choice, position, tokens, finish, scores))
+                if (count := request.params.prompt_logprobs) is not None and not position + choice:
+                    row = Logprob(-1.5, list(range(count)), [-2.5] * count)
+                    report.outputs[-1].prompt_logprobs = [row] * (len(request.prompt) - 1)
                 if request.params.embed:
                     report.outputs[-1].embedding = struct.pack(f"<{len(self.state)}f", *self.state)
                 if finish:

@@ -11,7 +11,7 @@ from baton.models.adapter_files import resolve_adapter
 from baton.proto.errors import SetupError
 from baton.services.gateway.adapters.names import UNNAMED, Name, Source
 from baton.services.gateway.adapters.registry import Registry
-from baton.services.gateway.bodies import convert, read_fields
+from baton.services.gateway.bodies import read_struct
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.openapi import takes
 
@@ -31,7 +31,7 @@ def adapter_routes(registry: Registry, model_names: Collection[str]) -> APIRoute
 
     @routes.post("/v1/load_lora_adapter", **takes(Load, answer=None))
     async def load_lora_adapter(request: Request) -> Response:
-        body = convert(await read_fields(request), Load)
+        body = await read_struct(request, Load)
         if body.lora_name in (*model_names, *UNNAMED):
             raise bad_field("lora_name", f"{body.lora_name!r} stands for the model itself")
         try:
@@ -43,7 +43,7 @@ def adapter_routes(registry: Registry, model_names: Collection[str]) -> APIRoute
 
     @routes.post("/v1/unload_lora_adapter", **takes(Unload, answer=None))
     async def unload_lora_adapter(request: Request) -> Response:
-        body = convert(await read_fields(request), Unload)
+        body = await read_struct(request, Unload)
         await registry.unload(body.lora_name)
         return PlainTextResponse(f"Success: {body.lora_name} is unloaded.")
 

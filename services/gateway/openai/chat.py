@@ -21,6 +21,7 @@ from baton.services.gateway.chats import (
     tool_result,
 )
 from baton.services.gateway.errors import bad_field
+from baton.services.gateway.lazy_json import lazy_map
 from baton.services.gateway.openai.fields import SharedFields, shared_options
 from baton.services.gateway.openai.wording import OpenAIFormat
 from baton.services.gateway.pipeline import Run
@@ -178,7 +179,7 @@ class ChatFormat(OpenAIFormat):
             "finish_reason": finish,
         }
         if self._run.request.logprobs is not None:
-            choice["logprobs"] = {"content": list(map(self._entry, delta.tokens, delta.logprobs))}
+            choice["logprobs"] = {"content": lazy_map(self._entry, delta.tokens, delta.logprobs)}
         if self._body.return_token_ids:
             choice["token_ids"] = delta.tokens
         answer["choices"].append(choice)

@@ -7,6 +7,7 @@ from msgspec import Meta
 from baton.proto.sampling import Logprob
 from baton.services.gateway.bodies import convert
 from baton.services.gateway.errors import bad_field
+from baton.services.gateway.lazy_json import lazy_map
 from baton.services.gateway.openai.fields import Prompts, SharedFields, prompts_of, shared_options
 from baton.services.gateway.openai.wording import OpenAIFormat
 from baton.services.gateway.request import Delta, Json, Positive, TextRequest, TopCount
@@ -69,15 +70,14 @@ class CompletionFormat(OpenAIFormat):
         return {
             "tokens": [self._token_text(token) for token in tokens],
             "token_logprobs": [None if logprob is None else logprob.value for logprob in logprobs],
-            "top_logprobs": [
-                None if logprob is None else self._top(token, logprob)
-                for token, logprob in zip(tokens, logprobs, strict=True)
-            ],
+            "top_logprobs": lazy_map(self._top, tokens, logprobs),
             "text_offset": offsets,
         }
 
-    def _top(self, token: int, logprob: Logprob) -> dict[str, float]:
+    def _top(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
         """The likeliest tokens and the chosen one, each under a key of its own."""
+        if logprob is None:
+            return None
         count = self._run.request.logprobs
         values = dict(zip(logprob.top_ids[:count], logprob.top_values, strict=False))
         values.setdefault(token, logprob.value)

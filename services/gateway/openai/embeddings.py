@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from baton.services.gateway.bodies import Unsupported, convert, refuse_unsupported
 from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.lazy_json import lazy_map
 from baton.services.gateway.openai.fields import Prompts, prompts_of
 from baton.services.gateway.pipeline import Run
 from baton.services.gateway.request import Delta, Handling, Json, Positive, Sampling, TextRequest
@@ -71,16 +73,14 @@ class EmbeddingsFormat:
 
     def whole(self, choices: list[Delta]) -> Json:
         run = self._run
+        vectors = list(map(self._scaled, run.embeddings))  # any error comes before the answer does
         return {
             "id": f"embd-{run.id}",
             "object": "list",
             "created": int(time.time()),
             "model": run.model,
             "system_fingerprint": run.system_fingerprint,
-            "data": [
-                {"object": "embedding", "index": index, "embedding": self._encoded(state)}
-                for index, state in enumerate(run.embeddings)
-            ],
+            "data": lazy_map(self._item, range(len(vectors)), vectors),
             "usage": {
                 "prompt_tokens": run.prompt_tokens,
                 "total_tokens": run.prompt_tokens,
@@ -88,7 +88,7 @@ class EmbeddingsFormat:
             },
         }
 
-    def _encoded(self, state: bytes) -> object:
+    def _scaled(self, state: bytes) -> NDArray[np.float32]:
         size = self._body.dimensions
         vector = np.frombuffer(state, _FLOAT32)[:size].astype(np.float64)
         length = np.linalg.norm(vector) if self._normalizes else 1
@@ -96,7 +96,9 @@ class EmbeddingsFormat:
             raise ApiError(500, "The worker gave no embedding that can be normalised.")
         if size and size > len(vector):
             raise bad_field("dimensions", f"may be {len(vector)} at most")
-        scaled = (vector / length).astype(_FLOAT32)
-        if self._body.encoding_format == "base64":
-            return base64.b64encode(scaled.tobytes()).decode()
-        return scaled.tolist()
+        return (vector / length).astype(_FLOAT32)
+
+    def _item(self, index: int, vector: NDArray[np.float32]) -> Json:
+        as_text = self._body.encoding_format == "base64"
+        embedding = base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": embedding}

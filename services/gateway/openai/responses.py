@@ -140,15 +140,21 @@ def _messages(items: list[Item]) -> list[Json]:
             messages.append({"role": item.role, "content": text})
         else:
             if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
+                messages.append({"role": "assistant", "content": []})
             turn = messages[-1]
             if item.type == "function_call":
                 call = tool_call(item.call_id, item.name, item.arguments)
                 turn.setdefault("tool_calls", []).append(call)
             elif item.type == "reasoning":
-                turn["reasoning_content"] = joined(turn.get("reasoning_content"), text)
+                turn.setdefault("reasoning_content", []).append(text)
             else:
-                turn["content"] = joined(turn["content"], text)
+                turn["content"].append(text)
+    # Joined only now: adding each item to a string takes time in the square of their number.
+    for turn in messages:
+        if turn["role"] == "assistant":
+            turn |= {
+                key: joined(turn[key]) for key in ("content", "reasoning_content") if key in turn
+            }
     return messages
 
 

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
 from baton.services.gateway import events, schemas
 from baton.services.gateway.answer import Answer, Format
-from baton.services.gateway.bodies import json_response, read_fields
+from baton.services.gateway.bodies import json_response, read_body
 from baton.services.gateway.grammar.forms import ShapeFields
 from baton.services.gateway.openai.chat import ChatBody, ChatFields, ChatFormat, parse_chat
 from baton.services.gateway.openai.completions import (
@@ -44,13 +45,17 @@ _PROTOCOLS: dict[str, tuple[Callable[[Json], tuple[Any, TextRequest]], Callable[
 }
 
 
-async def begin(pipeline: Pipeline, path: str, fields: Json) -> tuple[Run, Format, bool]:
-    """A checked request, how to word its answer, and whether to stream that."""
+class Parsed(NamedTuple):
+    request: TextRequest
+    wording: Callable[[Run], Format]
+    stream: bool
+
+
+def parse_request(path: str, fields: Json) -> Parsed:
     parse, wording = _PROTOCOLS[path]
     refuse_unread(fields, FIELDS[path])
     body, request = parse(fields)
-    run = await pipeline.prepare(request)
-    return run, wording(run, body), bool(fields.get("stream"))
+    return Parsed(request, lambda run: wording(run, body), bool(fields.get("stream")))
 
 
 def openai_routes(pipeline: Pipeline) -> APIRouter:
@@ -65,8 +70,9 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
     def add(path: str, name: str, schema: type, kinds: events.Kinds = ()) -> None:
         @routes.post(path, name=name, **takes(FIELDS[path], answer=schema, events=kinds))
         async def generate(request: Request) -> Response:
-            run, wording, stream = await begin(pipeline, path, await read_fields(request))
-            return Answer(run, wording, stream=stream)
+            parsed = await read_body(request, partial(parse_request, path))
+            run = await pipeline.prepare(parsed.request)
+            return Answer(run, parsed.wording(run), stream=parsed.stream)
 
     add(COMPLETIONS, "completions", schemas.Completion, events.COMPLETION)
     add(CHAT, "chat", schemas.ChatCompletion, events.CHAT)

@@ -2,9 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
+from itertools import chain
 
+from baton.proto.sampling import Logprob
 from baton.services.gateway.bodies import event
 from baton.services.gateway.errors import ApiError
+from baton.services.gateway.lazy_json import lazy_map
 from baton.services.gateway.openai.fields import SharedFields
 from baton.services.gateway.pipeline import Run
 from baton.services.gateway.request import Delta, Json
@@ -44,9 +47,16 @@ class OpenAIFormat(ABC):
 
     def whole(self, choices: list[Delta]) -> Json:
         answer = {**self._start(), "usage": self._usage(), **self._trace()}
-        for delta in choices:
-            self._add_choice(answer, delta)
+        if choices:  # only the first adds anything but itself to the answer
+            self._add_choice(answer, choices[0])
+        if len(choices) > 1:
+            answer["choices"] = chain(answer["choices"], map(self._choice, choices[1:]))
         return answer
+
+    def _choice(self, delta: Delta) -> object:
+        answer: Json = {"choices": []}
+        self._add_choice(answer, delta)
+        return answer["choices"][0]
 
     def chunk(self, delta: Delta) -> bytes:
         answer = self._start()
@@ -83,15 +93,18 @@ class OpenAIFormat(ABC):
         tokens = self._run.prompts[number].tokens
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = tokens
-        if (count := self._body.prompt_logprobs) is not None:
-            rows: list[dict[int, Json] | None] = [None]
-            for token, logprob in zip(tokens[1:], self._run.prompt_logprobs[number], strict=True):
-                row = {token: self._ranked(token, logprob.value, None)}
-                for place, other in enumerate(logprob.top_ids[:count]):
-                    row[other] = self._ranked(other, logprob.top_values[place], place + 1)
-                rows.append(row)
-            fields["prompt_logprobs"] = rows
+        if self._body.prompt_logprobs is not None:
+            logprobs = [None, *self._run.prompt_logprobs[number]]
+            fields["prompt_logprobs"] = lazy_map(self._prompt_row, tokens, logprobs)
         return fields
+
+    def _prompt_row(self, token: int, logprob: Logprob | None) -> dict[int, Json] | None:
+        if logprob is None:
+            return None
+        row = {token: self._ranked(token, logprob.value, None)}
+        for place, other in enumerate(logprob.top_ids[: self._body.prompt_logprobs]):
+            row[other] = self._ranked(other, logprob.top_values[place], place + 1)
+        return row
 
     def _ranked(self, token: int, value: float, rank: int | None) -> Json:
         return {"logprob": value, "rank": rank, "decoded_token": self._token_text(token)}

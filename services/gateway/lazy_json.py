@@ -1,0 +1,62 @@
+"""JSON in which a long array is an iterator, so that it is made and encoded a little at a time.
+
+Encoding a value is one C call that keeps the GIL, and millions of log-probabilities as Python
+objects take gigabytes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, starmap
+from typing import Any
+
+import msgspec
+
+BLOCK_BYTES = 2**20  # a longer answer is made only as fast as the client takes it
+
+_EAGER_ITEMS = 64
+_BATCH_ITEMS = 16
+_HOLE = b"\0"  # stands for an iterator; valid JSON never has this byte
+
+
+def lazy_map(make: Callable[..., object], *columns: Sequence[Any]) -> Iterable[object]:
+    """Like `map`, but gives a list if that is short, which is quicker to encode."""
+    items = starmap(make, zip(*columns, strict=True))
+    return list(items) if len(columns[0]) <= _EAGER_ITEMS else items
+
+
+def json_pieces(value: object) -> Iterator[bytes]:
+    """The JSON of `value` in pieces, each of which is valid UTF-8."""
+    return _pieces(value, slice(None))
+
+
+def _pieces(value: object, kept: slice) -> Iterator[bytes]:
+    arrays: list[Iterator[object]] = []
+
+    def leave_hole(array: Iterator[object]) -> msgspec.Raw:
+        arrays.append(array)
+        return msgspec.Raw(_HOLE)
+
+    first, *rest = msgspec.json.encode(value, enc_hook=leave_hole)[kept].split(_HOLE)
+    yield first
+    for array, after in zip(arrays, rest, strict=True):
+        yield b"["
+        separator = b""
+        while batch := list(islice(array, _BATCH_ITEMS)):
+            yield separator
+            yield from _pieces(batch, slice(1, -1))  # without its own brackets
+            separator = b","
+        yield b"]" + after
+
+
+def next_block(pieces: Iterator[bytes]) -> bytes:
+    """The next pieces, joined. It has under `BLOCK_BYTES` only if none is left."""
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        if (size := size + len(piece)) >= BLOCK_BYTES:
+            break
+    return b"".join(taken)
+
+
+def materialized(value: object) -> Any:
+    """`value` with a list in place of each iterator."""
+    return msgspec.to_builtins(value, enc_hook=list)
