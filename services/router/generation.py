@@ -281,16 +281,17 @@ class Generation:
         request, attempts = self._admission, job.attempts
         if ended.error == "invalid":
             raise ServingError("invalid", ended.message)
-        if ended.error == "busy" and not request.answered:
+        if ended.error == "busy":
+            if request.answered and not self._history.admitted:
+                self._history.admitted = True
+                return attempts
             if self._queue_seconds_left() == 0:
                 limit = self._dispatcher.max_queue_seconds
                 raise ServingError("busy", f"the request waited {limit:g} s in the workers' queues")
             if len(attempts.refused_by) + 1 == MAX_REFUSALS:
                 raise ServingError("busy", "the workers' queues are full")
             return Attempts(attempts.losses, (*attempts.refused_by, job.booking.route))
-        was_admitted, self._history.admitted = self._history.admitted, True
-        if ended.error == "busy" and not was_admitted:
-            return attempts
+        self._history.admitted = True
         if ended.error == "recalled":
             return Attempts(attempts.losses)
         _log.warning("worker %s lost a job: %s", culprit.id, ended.message or "it ended early")
