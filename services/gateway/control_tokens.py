@@ -147,7 +147,8 @@ class ControlTokens:
             else:
                 stretch.append((token, span))
         del ids[-1], offsets[-1]
-        return SplicedEncoding(ids, offsets, list(map(self._backend.id_to_token, ids)))
+        names = [self._backend.id_to_token(token) or "" for token in ids]
+        return SplicedEncoding(ids, offsets, names)
 
     def _is_forged(self, prompt: MarkedText, token: int, span: Span) -> bool:
         start, end = span

@@ -94,7 +94,7 @@ class Tokenizer:
         # Many decoders drop the space before a text's first token, so read a second copy.
         text = self.decode([token, token])[len(self.decode([token])) :]
         if REPLACEMENT in text:  # the decoder has lost bytes that the vocabulary's entry still has
-            piece = self.backend.id_to_token(token)
+            piece = self.backend.id_to_token(token) or ""
             if match := _BYTE_PIECE.fullmatch(piece):
                 return bytes.fromhex(match[1])
             if set(piece) <= _BYTE_OF.keys():
