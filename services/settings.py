@@ -185,7 +185,7 @@ class GatewaySettings:
         " Default: when that is predicted to be clearly quicker.",
     ] = None
     max_queue_seconds: Annotated[
-        float, "A request that would wait longer for its first token gets a 429. 0 means no limit."
+        float, "A request that waits longer in a queue, or would, gets a 429. 0 means no limit."
     ] = 30.0
     routing: Annotated[
         Routing, "ttft goes by predicted time to first token. The others ignore what is cached."

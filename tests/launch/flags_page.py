@@ -43,8 +43,9 @@ These belong to other programs, and keep the meaning that they have there. Compo
 | `GLOO_SOCKET_IFNAME`, `NCCL_SOCKET_IFNAME` | Between a worker's ranks. Default: loopback |
 | `OTEL_SERVICE_NAME` and OpenTelemetry's others | [Spans](operating.md#spans) |
 
-`BATON_CORES_SEAT`, `BATON_HEARTBEAT_FILE`, `BATON_WEIGHTS_OFFER` and `PROMETHEUS_MULTIPROC_DIR` \
-are internal. `baton up` sets them for its own processes: do not set them yourself.
+`BATON_CORES_SEAT`, `BATON_HEARTBEAT_FILE`, `BATON_LOG_DROPS_FILE`, `BATON_WEIGHTS_OFFER` and \
+`PROMETHEUS_MULTIPROC_DIR` are internal. `baton up` sets them for its own processes: do not set \
+them yourself.
 """
 SECTIONS = [
     (
