@@ -21,6 +21,7 @@ class Chunk(Struct, kw_only=True):
     id: str
     created: int
     model: str
+    system_fingerprint: str | None
     usage: Counts | UnsetType | None = UNSET
     trace: schemas.Trace | UnsetType = UNSET
 
