@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.attention_plan import AttentionBatch, Scoring, Tiling
-from baton.models.quantization.config import Scheme
 from baton.models.quantization.rounding import round_to
+from baton.models.quantization.scheme import Scheme
 from benchmarks import kernels_small
 from benchmarks.kernels_timing import (
     BLOCK_SIZE,

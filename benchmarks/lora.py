@@ -22,11 +22,10 @@ from baton.engine.adapter_cache import HeldAdapter
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.startup import load_model
-from baton.models.adapter_files import resolve_adapter
-from baton.models.adapter_weights import projections
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
+from baton.models.lora.files import resolve_adapter
 from baton.models.parallel import Shard
-from baton.models.spec import ModelSpec
+from baton.models.traits import DecoderSpec
 from baton.proto.adapters import Install
 from baton.proto.control import Generate
 from baton.proto.sampling import Adapter, SamplingParams
@@ -37,13 +36,13 @@ ADAPTERS, CONTEXT, STEPS = 8, 1024, 60
 Chosen = list[tuple[Adapter, HeldAdapter]]
 
 
-def save_random(folder: Path, spec: ModelSpec, rank: int) -> Adapter:
+def save_random(folder: Path, spec: DecoderSpec, rank: int) -> Adapter:
     tensors = {
         f"base_model.model.model.layers.{layer}.{name}.lora_{kind}.weight": (
             torch.randn(shape, dtype=torch.bfloat16, device="cuda") / 50
         )
         for layer in range(spec.layers)
-        for name, (outputs, inputs) in projections(spec, layer).items()
+        for name, (outputs, inputs) in spec.projections(layer).items()
         for kind, shape in (("A", (rank, inputs)), ("B", (outputs, rank)))
     }
     save_file(tensors, folder / "adapter_model.safetensors")

@@ -27,7 +27,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.guidance.guides import Guides
 from baton.engine.startup import load_model
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
 from baton.proto.control import Generate

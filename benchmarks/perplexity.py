@@ -18,10 +18,10 @@ from transformers import AutoTokenizer
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.startup import load_model
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.config_files import read_config
+from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
-from baton.models.quantization.config import read_quantization
-from baton.models.spec import read_config
+from baton.models.quantization.formats import read_quantization
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams
 from benchmarks.speculation import read_rows

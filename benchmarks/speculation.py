@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.startup import load_model
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams

@@ -20,7 +20,7 @@ from baton.engine.sequence import Sequence
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Offer, Proposer
 from baton.engine.startup import load_model
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams

@@ -11,7 +11,7 @@ from baton.engine.row_table import RowTable
 from baton.kernels.attention_plan import Tiling
 from baton.kernels.backend import Kernels
 from baton.kernels.cache import Cache, Group, slots_of, upload
-from baton.models.lora import AdapterStore
+from baton.models.lora.slots import AdapterSlots
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
 from baton.proto.kv import GroupLayout
@@ -28,7 +28,7 @@ class Rank:
     table: RowTable
     block_size: int
     windows: tuple[int, ...] = (0,)  # by lane
-    adapters: AdapterStore | None = None
+    adapters: AdapterSlots | None = None
     graphs: Graphs = field(default_factory=Graphs)
     cache: Cache = field(init=False)  # made when the models have said what groups they need
 

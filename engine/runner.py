@@ -16,8 +16,8 @@ from baton.engine.rank import Rank
 from baton.engine.relay import Relay
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.cache import upload
-from baton.models.decoder import Decoder
-from baton.models.embedding_head import EmbeddingHead
+from baton.models.heads.pooling import EmbeddingHead
+from baton.models.model import Model
 from baton.proto.steps import Moves, Span, Steering, StepPlan
 
 _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabulary
@@ -25,7 +25,7 @@ _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabul
 
 class Runner:
     def __init__(
-        self, rank: Rank, model: Decoder, head: EmbeddingHead, drafter: Drafter, samples: int
+        self, rank: Rank, model: Model, head: EmbeddingHead, drafter: Drafter, samples: int
     ) -> None:
         self.rank, self.drafter, self._model = rank, drafter, model
         self.generates, self.embedding_head = model.generates, head

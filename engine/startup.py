@@ -28,16 +28,17 @@ from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.loading import load_drafter
 from baton.kernels.backend import kernels_for
 from baton.kernels.cache import Cache
-from baton.models.decoder import Decoder
-from baton.models.embedding_head import EmbeddingHead
-from baton.models.hub import Checkpoint, fetch_checkpoint
-from baton.models.layers import Loader
-from baton.models.lora import AdapterStore
+from baton.models.heads.pooling import EmbeddingHead
+from baton.models.layers.loader import Loader
+from baton.models.loading.config_files import read_config
+from baton.models.loading.hub import Checkpoint, fetch_checkpoint
+from baton.models.loading.sources import CheckpointWeights, RandomWeights, WeightSource
+from baton.models.loading.store import WeightStore
+from baton.models.lora.slots import AdapterSlots
 from baton.models.parallel import Shard
-from baton.models.quantization.config import read_quantization
-from baton.models.shelf import Shelf
-from baton.models.spec import ModelSpec, load_spec, read_config
-from baton.models.weights import RandomWeights, StoredWeights, Weights
+from baton.models.quantization.formats import read_quantization
+from baton.models.registry import build_model, load_spec
+from baton.models.spec import ModelSpec
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.errors import SetupError
 from baton.proto.hashing import tagged_digest
@@ -65,12 +66,12 @@ class LoadedModel:
 
 
 @torch.inference_mode()
-def load_weights(checkpoint: Checkpoint, config: EngineConfig, shelf: Shelf) -> torch.device:
-    """Fills `shelf` as `load_model` would for a single rank, and does nothing else."""
+def load_weights(checkpoint: Checkpoint, config: EngineConfig, store: WeightStore) -> torch.device:
+    """Fills `store` as `load_model` would for a single rank, and does nothing else."""
     spec, device = load_spec(checkpoint.folder), take_device(config, 0)
     dtype = choose_dtype(config, spec, device)
     try:
-        Decoder(_loader(checkpoint, config, device, dtype, Shard(), shelf)[0], spec, context=1)
+        build_model(_loader(checkpoint, config, device, dtype, Shard(), store)[0], spec, context=1)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
     return device
@@ -78,7 +79,7 @@ def load_weights(checkpoint: Checkpoint, config: EngineConfig, shelf: Shelf) -> 
 
 @torch.inference_mode()
 def load_model(
-    checkpoint: Checkpoint, config: EngineConfig, shard: Shard, shelf: Shelf | None = None
+    checkpoint: Checkpoint, config: EngineConfig, shard: Shard, store: WeightStore | None = None
 ) -> LoadedModel:
     """Every rank of a worker must call this. The calling thread must also run the steps."""
     started, spec = time.monotonic(), load_spec(checkpoint.folder)
@@ -86,7 +87,7 @@ def load_model(
     if context > spec.context:
         raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
     installed()  # a broken logits processor is refused before anything is loaded
-    device, shelf = take_device(config, shard.process), shelf or Shelf()
+    device, store = take_device(config, shard.process), store or WeightStore()
     gpu = device.type == "cuda"
 
     tokens = config.max_num_batched_tokens or (8192 if gpu else 512)
@@ -100,10 +101,10 @@ def load_model(
         device, dtype, fp8_kv, kernels_for(device), shard, table, config.block_size, windows
     )
     try:
-        runner, identity = _load_runner(checkpoint, spec, config, rank, shelf, context, samples)
+        runner, identity = _load_runner(checkpoint, spec, config, rank, store, context, samples)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
         useful_blocks = 2 * rows * rank.lanes * -(-context // config.block_size)
-        _allocate_pool(runner, config, tokens, samples, useful_blocks, shelf.borrowed_bytes)
+        _allocate_pool(runner, config, tokens, samples, useful_blocks, store.borrowed_bytes)
         context = fitting_context(
             config, context, rank.cache.blocks // rank.lanes * config.block_size
         )
@@ -132,10 +133,10 @@ def load_model(
 
 def _open_weights(
     folder: Path, config: EngineConfig, device: torch.device, dtype: torch.dtype
-) -> Weights:
+) -> WeightSource:
     if config.load_format == "dummy":
         return RandomWeights(device, dtype)
-    return StoredWeights(folder, device, dtype)
+    return CheckpointWeights(folder, device, dtype)
 
 
 def _loader(
@@ -144,7 +145,7 @@ def _loader(
     device: torch.device,
     dtype: torch.dtype,
     shard: Shard,
-    shelf: Shelf,
+    store: WeightStore,
 ) -> tuple[Loader, str]:
     """With it comes what tells this checkpoint from others."""
     real = config.load_format != "dummy"
@@ -153,9 +154,9 @@ def _loader(
     quantization = read_quantization(read_config(source.folder), config.quantization, not real)
     if not quantizes_activations(config, device, dtype):
         quantization = quantization.weights_only()
-    shelf.open(f"{identity} {config.weights_form}")
+    store.open(f"{identity} {config.weights_form}")
     options = (shard, config.kv_cache_dtype == "fp8", config.enable_expert_parallel)
-    load = Loader(weights, kernels_for(device), *options, quantization=quantization, shelf=shelf)
+    load = Loader(weights, kernels_for(device), *options, quantization=quantization, store=store)
     return load, identity
 
 
@@ -164,7 +165,7 @@ def _load_runner(
     spec: ModelSpec,
     config: EngineConfig,
     rank: Rank,
-    shelf: Shelf,
+    store: WeightStore,
     context: int,
     samples: int,
 ) -> tuple[Runner, dict[str, str]]:
@@ -178,22 +179,22 @@ def _load_runner(
     if config.quantization:
         identity["quantization"] = config.quantization
 
-    def loader(role: str, source: Checkpoint, shelf: Shelf) -> Loader:
-        load, identity[role] = _loader(source, config, rank.device, rank.dtype, rank.shard, shelf)
+    def loader(role: str, source: Checkpoint, store: WeightStore) -> Loader:
+        load, identity[role] = _loader(source, config, rank.device, rank.dtype, rank.shard, store)
         if load.quantization.has_w8a8:
             identity[f"{role}_activations"] = "8 bits"
         return load
 
     if config.enable_lora:
         slots, most_rank = config.max_loras, config.max_lora_rank
-        rank.adapters = AdapterStore(spec, slots, most_rank, rank.device, rank.dtype)
-    target = replace(loader("target", checkpoint, shelf), adapters=rank.adapters)
-    model, drafter = Decoder(target, spec, context), Drafter()
+        rank.adapters = AdapterSlots(spec, slots, most_rank, rank.device, rank.dtype)
+    target = replace(loader("target", checkpoint, store), adapters=rank.adapters)
+    model, drafter = build_model(target, spec, context), Drafter()
     if config.drafts_with_weights:
         draft = fetch_checkpoint(str(config.draft_model), weights=real)
         folders = (checkpoint.folder, draft.folder)
         try:
-            load = loader("draft", draft, Shelf())
+            load = loader("draft", draft, WeightStore())
             drafter = load_drafter(config, rank, load, folders, model, context)
         except SetupError as error:
             raise SetupError(f"cannot draft with {draft.name}: {error}") from error

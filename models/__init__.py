@@ -1,1 +1,1 @@
-"""Checkpoints and the decoder that runs them."""
+"""Checkpoints, and the models that run them. Start at `model.py` and `registry.py`."""

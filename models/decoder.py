@@ -1,20 +1,24 @@
-"""The decoder that serves every model."""
+"""The `Model` of every family that a `DecoderSpec` describes."""
 
 import logging
+import pkgutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.models.attention import kv_specs
-from baton.models.layer import Layer, scaled
-from baton.models.layers import Embedding, Loader, Norm, Unembedding, token_table
-from baton.models.positions import rotation_tables
-from baton.models.spec import ModelSpec
-from baton.models.state import StateSpec
+from baton.models.heads.lm_head import LMHead
+from baton.models.layers.embedding import Embedding, read_table
+from baton.models.layers.loader import Loader
+from baton.models.layers.norm import Norm
+from baton.models.layers.positions import RotaryTables
+from baton.models.mixers.base import Mixer
+from baton.models.mlp.base import Mlp
+from baton.models.model import Model
 from baton.models.step import Step
+from baton.models.traits import BlockSpec, DecoderSpec
 from baton.proto.errors import SetupError
 
 _PROGRESS_SECONDS = 5
@@ -22,91 +26,154 @@ _PROGRESS_SECONDS = 5
 _log = logging.getLogger(__name__)
 
 
-class Decoder:
-    def __init__(self, load: Loader, spec: ModelSpec, context: int) -> None:
-        self.spec, shard = spec, load.shard
-        self.state_specs: Sequence[StateSpec | None] = kv_specs(spec)
-        self._stage, self._is_last = shard.layers(spec.layers), shard.samples
-        vocab, hidden, names = spec.vocab_size, spec.hidden_size, spec.names
+class Decoder(Model):
+    spec: DecoderSpec
+
+    def __init__(self, load: Loader, spec: DecoderSpec, context: int) -> None:
+        self.spec, shard, names = spec, load.shard, spec.names
+        self.state_specs = [_mixer_class(each).state_spec(each, shard) for each in spec.mixers]
+        self._is_first, self._is_last = shard.embeds, shard.samples
         body = load.find(names.body, f"{names.embedding}.weight")
-        # Models for embeddings are published without a head. Their steps sample all the same.
+        self._load_tables(load, body)
+
+        def norm(name: str) -> Norm:
+            return Norm(body / name, spec.norm, spec.hidden_size)
+
+        self._first_norm = norm(names.embedding_norm) if names.embedding_norm else None
+        self._final_norm = norm(names.final_norm)
+        self._positions = _learned_positions(body, spec, context) if names.positions else None
+
+        self._layers: dict[int, DecoderLayer] = {}
+        rotary, reported = RotaryTables(spec, context, load.weights.device), time.monotonic()
+        for index in shard.layers(spec.layers):
+            layer = replace(body / f"{names.layers}.{index}", transposed=spec.transposed)
+            self._layers[index] = DecoderLayer(layer, spec, index, rotary)
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                _log.info("loaded %d of %d layers", index + 1, spec.layers)
+                reported = time.monotonic()
+
+    def _load_tables(self, load: Loader, body: Loader) -> None:
+        """Loads the embedding and the LM head, as far as this pipeline stage needs them."""
+        spec, names = self.spec, self.spec.names
+        shape = spec.vocab_size, spec.hidden_size
+        # Embedding models are published without a head. Their steps sample all the same.
         self.generates = spec.tied_embeddings or not all(map(load.weights.lacks, names.head))
         if not self.generates:
             _log.warning("the checkpoint has no %s, so it only gives embeddings", names.head[0])
         head = load.find(names.head, "weight")
         # As in transformers, a head that is stored counts even where the config ties it.
         has_head = head.has("weight") if spec.tied_embeddings else self.generates
-        if shard.embeds or (shard.samples and not has_head):
-            self.embed = Embedding(body / names.embedding, vocab, hidden)
+        if self._is_first or (self._is_last and not has_head):
+            self._embedding = Embedding(body / names.embedding, *shape)
 
         def head_table() -> Tensor:
             if not has_head:
-                return self.embed.weight
-            table = token_table(head, vocab, hidden)
-            return self.embed.weight if shard.embeds and table.equal(self.embed.weight) else table
+                return self._embedding.weight
+            table = read_table(head, *shape)
+            is_copy = self._is_first and table.equal(self._embedding.weight)
+            return self._embedding.weight if is_copy else table
 
-        if shard.samples:
-            self._unembed = Unembedding(load, head_table, vocab)
-        self._first_norm = Norm(body / names.embedding_norm, spec) if names.embedding_norm else None
-        self._final_norm = Norm(body / names.final_norm, spec)
+        if self._is_last:
+            self._lm_head = LMHead(load, head_table, spec.vocab_size)
 
-        self._positions = None
-        if spec.positions == "learned":
-            if context > spec.context:
-                raise SetupError(f"it has {spec.context} positions, and the context is {context}")
-            rows = range(spec.first_position, spec.first_position + spec.context)
-            self._positions = (body / names.positions).read("weight", (rows.stop, hidden), rows)
-
-        self._layers: list[tuple[Norm, Layer]] = []
-        reported = time.monotonic()
-        for index, rotations in enumerate(rotation_tables(spec, context, load.weights.device)):
-            if index not in self._stage:
-                continue
-            part = replace(body / f"{names.layers}.{index}", transposed=spec.transposed)
-            norm = Norm(part / names.attention_norm, spec)
-            self._layers.append((norm, Layer(part, spec, rotations, hidden, index)))
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
-                _log.info("loaded %d of %d layers", index + 1, spec.layers)
-                reported = time.monotonic()
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._embedding(token_ids)
 
     def forward(self, step: Step) -> tuple[Tensor, list[Tensor]]:
-        """The final states of the tokens at `step.keep`, and the inputs of the layers `step.taps`.
-
-        A stage before the last returns the next stage's `input_embeddings` instead.
-        """
+        keep, last = step.keep if self._is_last else None, self.spec.layers - 1
+        # The last layer drops the other tokens, unless adapters name tokens by their places.
+        drops_early = keep is not None and (step.adapters is None or not len(keep))
         x, residual, tapped = self._inputs(step), None, {}
-        for index, (norm, layer) in zip(self._stage, self._layers, strict=True):
-            input_type = layer.attention.input_type(step.adapters)
-            normed, residual = norm.for_product(x, residual, input_type)
+        for index, layer in self._layers.items():
             if index in step.taps:
-                tapped[index] = residual
-            state = step.kv(index)
-            queries = layer.attention.store(normed, step, state)
-            if step.on_stored:
-                step.on_stored(index)
-            kept = step.keep if index == self.spec.layers - 1 else None
-            if kept is not None and not len(kept):
-                return x[:0], [tapped[tap] for tap in step.taps]
-            if kept is not None:
-                state = state._replace(attention=state.attention.ends_only())
-            x = layer.attention.attend(queries, state)
-            x, residual = layer.finish(x, residual, step.adapters, kept)
+                tapped[index] = x if residual is None else x + residual
+            x, residual = layer(x, residual, step, keep if drops_early and index == last else None)
+        assert residual is not None
         if not self._is_last:
-            assert residual is not None
             return x + residual, []
-        return self._final_norm(x, residual)[0], [tapped[tap] for tap in step.taps]
+        if len(x):
+            x = self._final_norm(x, residual)[0]
+        if keep is not None and not drops_early:
+            x = x.index_select(0, keep)
+        return x, [tapped[tap] for tap in step.taps]
 
     def unembed(self, states: Tensor) -> Tensor:
-        logits = scaled(self._unembed(states), self.spec.logit_scale)
-        if cap := self.spec.logit_cap:
+        logits = _scaled(self._lm_head(states), self.spec.logit_scale)
+        if cap := self.spec.logit_softcap:
             return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
         return logits
 
     def _inputs(self, step: Step) -> Tensor:
         if (x := step.input_embeddings) is None:
-            x = scaled(self.embed(step.token_ids), self.spec.embedding_scale)
-        if self._stage.start:
+            x = _scaled(self._embedding(step.token_ids), self.spec.embedding_scale)
+        if not self._is_first:
             return x
         if self._positions is not None:
             x = x + F.embedding(step.positions, self._positions)
         return self._first_norm(x)[0] if self._first_norm else x
+
+
+class DecoderLayer:
+    """Its input, and its output, is the sum of two tensors. The next norm's kernel adds them."""
+
+    def __init__(self, load: Loader, spec: DecoderSpec, index: int, rotary: RotaryTables) -> None:
+        names, hidden, mixer = spec.names, spec.hidden_size, spec.mixers[index]
+        self._mixer_norm = Norm(load / names.mixer_norm, spec.norm, hidden)
+        self._mixer = _mixer_class(mixer)(load / mixer.name, mixer, hidden, index, rotary)
+        self._after_mixer = _output_transform(load, spec, names.mixer_output_norm)
+        self._mlp: Mlp | None = None
+        if mlp := spec.mlps[index]:
+            self._mlp_norm = Norm(load / names.mlp_norm, spec.norm, hidden)
+            self._mlp = pkgutil.resolve_name(mlp.implementation)(load / mlp.name, mlp, hidden)
+            self._after_mlp = _output_transform(load, spec, names.mlp_output_norm)
+        self._parallel = spec.parallel
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, step: Step, keep: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Updates the state for all tokens, and returns the outputs at `keep` (None: all)."""
+        mixer, mlp, adapters = self._mixer, self._mlp, step.adapters
+        # Adapters read the input unrounded, so with them the norm must not quantise it.
+        input_type = mixer.input_type if adapters is None else None
+        normed, residual = self._mixer_norm.for_product(x, residual, input_type)
+        x = mixer(normed, step, keep)
+        if keep is not None:
+            if not len(keep):
+                return x, x
+            residual = residual.index_select(0, keep)
+        if self._after_mixer:
+            x = self._after_mixer(x)
+        if mlp is None:
+            return x, residual
+        if self._parallel:
+            return x + mlp(self._mlp_norm(residual)[0], adapters), residual
+        input_type = mlp.input_type if adapters is None else None
+        normed, residual = self._mlp_norm.for_product(x, residual, input_type)
+        x = mlp(normed, adapters)
+        return self._after_mlp(x) if self._after_mlp else x, residual
+
+
+def _mixer_class(spec: BlockSpec) -> type[Mixer[BlockSpec]]:
+    found: type[Mixer[BlockSpec]] = pkgutil.resolve_name(spec.implementation)
+    return found
+
+
+def _output_transform(
+    load: Loader, spec: DecoderSpec, norm_name: str
+) -> Callable[[Tensor], Tensor] | None:
+    """The norm or scale, if any, between a mixer or an MLP and the residual."""
+    if norm_name:
+        norm = Norm(load / norm_name, spec.norm, spec.hidden_size)
+        return lambda x: norm(x)[0]
+    return None if spec.residual_scale == 1 else lambda x: x * spec.residual_scale
+
+
+def _learned_positions(body: Loader, spec: DecoderSpec, context: int) -> Tensor:
+    if context > spec.context:
+        raise SetupError(f"it has {spec.context} positions, and the context is {context}")
+    rows = range(spec.first_position, spec.first_position + spec.context)
+    return (body / spec.names.positions).read("weight", (rows.stop, spec.hidden_size), rows)
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale

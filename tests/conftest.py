@@ -57,7 +57,7 @@ def tiny_cluster(tiny_model):
 
 @pytest.fixture(scope="session")
 def smol_cluster():
-    from baton.models.hub import fetch_checkpoint
+    from baton.models.loading.hub import fetch_checkpoint
     from tests.support.checkpoints import SMOL_135M
 
     fetch_checkpoint(SMOL_135M, weights=True)  # the download is no part of the start-up deadline

@@ -20,7 +20,7 @@ from baton.bench.settings import Level, LoadSettings, Objectives, PaceSettings, 
 from baton.bench.table import print_results
 from baton.bench.words import COMMON_WORDS, words_of
 from baton.client import Client, ServerError
-from baton.models.tokenizer import tokenizer_file
+from baton.models.loading.tokenizer import tokenizer_file
 from baton.proto.errors import SetupError
 from baton.services.limits import allow_many_connections
 from baton.settings import ClientSettings

@@ -1,7 +1,7 @@
 """The pieces that made-up prompts are joined from. Each is one token."""
 
-from baton.models.hub import fetch_checkpoint
-from baton.models.tokenizer import load_tokenizer
+from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.tokenizer import load_tokenizer
 from baton.proto.errors import SetupError
 
 _COMMON = """

@@ -12,7 +12,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.guidance.guides import Guides, needs_guide
 from baton.engine.startup import load_model
-from baton.models.hub import Checkpoint
+from baton.models.loading.hub import Checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate, Output
 from baton.proto.errors import SetupError

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from baton.engine.config import EngineConfig
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.offline.backend import EngineBackend
 from baton.proto.errors import SetupError
 from baton.services.gateway.adapters.names import named_adapters

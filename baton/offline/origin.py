@@ -5,7 +5,7 @@ import hashlib
 import msgspec
 
 from baton.engine.config import EngineConfig
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.template import read_template
 from baton.settings import OfflineSettings

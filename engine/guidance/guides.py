@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLTokenizer
 from baton.engine.guidance.grammar import Grammar
 from baton.engine.guidance.guide import Guide, mask_of
 from baton.engine.guidance.processors import needs_processing
+from baton.models.loading.tokenizer import load_tokenizer
 from baton.models.spec import ModelSpec
-from baton.models.tokenizer import load_tokenizer
 from baton.proto.sampling import Ban, SamplingParams
 
 _CACHED_GRAMMARS = 64

@@ -8,13 +8,11 @@ from torch import Tensor
 from baton.engine.batch import Batch
 from baton.engine.rank import Rank
 from baton.engine.speculation.drafter import StepwiseDrafter
-from baton.models.decoder import Decoder
+from baton.models.model import Model
 
 
 class ModelDrafter(StepwiseDrafter):
-    def __init__(
-        self, rank: Rank, model: Decoder, vocab_size: int, most_drafts: int | None
-    ) -> None:
+    def __init__(self, rank: Rank, model: Model, vocab_size: int, most_drafts: int | None) -> None:
         super().__init__(rank, model.spec, most_drafts, kinds=1)
         self.groups = (rank.kv_group("draft", model.spec),)
         self._model, self._missing_ids = model, vocab_size - model.spec.vocab_size

@@ -11,8 +11,8 @@ from baton.engine.batch import Batch
 from baton.engine.rank import Rank
 from baton.engine.speculation.drafter import StepwiseDrafter
 from baton.kernels.cache import Group
-from baton.models.eagle import Eagle
-from baton.models.mlp_speculator import MlpSpeculator
+from baton.models.heads.eagle import Eagle
+from baton.models.heads.mlp_speculator import MlpSpeculator
 from baton.models.spec import ModelSpec
 from baton.proto.kv import GroupLayout
 

@@ -9,11 +9,13 @@ from baton.engine.rank import Rank
 from baton.engine.speculation.draft_model import ModelDrafter
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.heads import EagleDrafter, MlpDrafter
-from baton.models.decoder import Decoder
-from baton.models.eagle import Eagle1, Eagle3
-from baton.models.layers import Loader
-from baton.models.mlp_speculator import MlpSpeculator
-from baton.models.spec import load_spec, read_config
+from baton.models.heads.eagle import Eagle1, Eagle3
+from baton.models.heads.mlp_speculator import MlpSpeculator
+from baton.models.layers.loader import Loader
+from baton.models.loading.config_files import read_config
+from baton.models.model import Model
+from baton.models.registry import build_model, load_spec
+from baton.models.traits import DecoderSpec
 from baton.proto.errors import SetupError
 
 _NAMES = {"draft": "a draft model", "eagle": "an EAGLE head", "mlp": "an MLP speculator"}
@@ -24,7 +26,7 @@ def load_drafter(
     rank: Rank,
     load: Loader,
     folders: tuple[Path, Path],
-    target: Decoder,
+    target: Model,
     context: int,
 ) -> Drafter:
     """`folders` are the target's and the draft's."""
@@ -43,8 +45,8 @@ def load_drafter(
 
     spec = load_spec(folders[1])
     if kind == "draft":
-        return ModelDrafter(rank, Decoder(load, spec, context), target.spec.vocab_size, most)
-    if raw["model_type"] != "llama":
+        return ModelDrafter(rank, build_model(load, spec, context), target.spec.vocab_size, most)
+    if raw["model_type"] != "llama" or not isinstance(spec, DecoderSpec):
         raise SetupError(f"an EAGLE head must be of the type 'llama', not {raw['model_type']!r}")
     _require("hidden size", spec.hidden_size, target.spec.hidden_size)
     if "draft_vocab_size" not in raw:

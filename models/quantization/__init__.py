@@ -1,1 +1,1 @@
-"""Quantised checkpoints: what their configs say, and how their matrices are stored."""
+"""Number formats. Each is one `LinearMethod` in a file of its own, listed in `formats.py`."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.quantized import Quantized
-from baton.models.quantization.config import Scheme
+from baton.models.quantization.scheme import Scheme
 
 _LARGEST = {"int4": 7, "int8": 127, "float8": 448}
 

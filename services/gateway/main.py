@@ -14,7 +14,7 @@ import uvicorn
 import uvloop
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.services.gateway.adapters.metrics import AdapterCollector
 from baton.services.gateway.adapters.names import named_adapters

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 from tokenizers import Encoding
 
-from baton.models.hub import Checkpoint, fetch_checkpoint, list_modules
+from baton.models.loading.hub import Checkpoint, fetch_checkpoint, list_modules
 from baton.proto.control import Output
 from baton.proto.sampling import Adapter, Logprob
 from baton.services.gateway.adapters.names import UNNAMED

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tokenizers
 
-from baton.models.tokenizer import load_tokenizer
+from baton.models.loading.tokenizer import load_tokenizer
 
 # Tokenizing takes some 400 bytes of memory for each token, and each byte of text may be a token.
 _UNMEASURED_BYTES = 2**20

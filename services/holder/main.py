@@ -9,9 +9,9 @@ import msgspec
 
 from baton.engine.memory import GB, settled_bytes
 from baton.engine.startup import load_weights
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
-from baton.services.holder.shelves import Lending
+from baton.services.holder.stores import Lending
 from baton.services.holder.terms import CONTEXT_BYTES, HolderSetup
 from baton.services.logs import set_up_logging
 
@@ -20,12 +20,12 @@ _log = logging.getLogger("baton.services.holder.main")
 
 def run_holder(setup: HolderSetup) -> None:
     set_up_logging(setup.log_level)
-    real, shelf = setup.engine.load_format != "dummy", Lending()
+    real, store = setup.engine.load_format != "dummy", Lending()
     checkpoint = fetch_checkpoint(setup.model, setup.revision, weights=real)
-    device = load_weights(checkpoint, setup.engine, shelf)
+    device = load_weights(checkpoint, setup.engine, store)
     # Before the offer: on seeing it, workers read the weights and measure the card's free memory.
     size = settled_bytes(device)
-    shelf.publish(Path(setup.offer_path), (size + CONTEXT_BYTES) // setup.workers)
+    store.publish(Path(setup.offer_path), (size + CONTEXT_BYTES) // setup.workers)
     _log.info("holding %.2f GB of weights on %s for %d workers", size / GB, device, setup.workers)
     while True:
         signal.pause()

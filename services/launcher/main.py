@@ -17,7 +17,7 @@ import msgspec
 
 from baton.engine.cards import card_bytes
 from baton.engine.config import EngineConfig
-from baton.models.hub import Checkpoint, fetch_checkpoint
+from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
 from baton.services.admin_key import new_admin_key
@@ -246,7 +246,7 @@ def _prepare(
 
 def _spec(checkpoint: Checkpoint) -> "ModelSpec":
     keep_torch_out()
-    from baton.models.spec import load_spec
+    from baton.models.registry import load_spec
 
     return load_spec(checkpoint.folder)
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from baton import __version__
 from baton.engine.config import EngineConfig
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.control import Drain, Role
 from baton.proto.directory import WorkerInfo

@@ -26,14 +26,14 @@ from baton.engine.startup import load_model
 from baton.kv_transfer.connector import Options, curve_secret
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.codec import Decoder, encode
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Command, Event, Expect
 from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.cores import Seat
-from baton.services.holder.shelves import worker_shelf
+from baton.services.holder.stores import worker_store
 from baton.services.logs import set_up_logging
 from baton.services.settings import ClusterSettings, WorkerSettings, split_list
 from baton.services.worker.addresses import listen
@@ -72,7 +72,7 @@ class LocalRank:
         real = setup.engine.load_format != "dummy"
         checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
         config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
-        self.model = load_model(checkpoint, config, shard, worker_shelf())
+        self.model = load_model(checkpoint, config, shard, worker_store())
         rank = self.model.runner.rank
         self._seat = Seat.of_process(torch.get_num_threads())
         options = Options(

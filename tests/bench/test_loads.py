@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from baton.bench.loads import Load
 from baton.bench.settings import Level, LoadSettings
 from baton.bench.words import COMMON_WORDS, words_of
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from tests.support.checkpoints import SMOL_135M
 
 

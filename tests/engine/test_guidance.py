@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, TypicalLogitsWarper
 
 from baton.engine.guidance import grammar, guide, processors
 from baton.engine.guidance.guides import Guides
-from baton.models.spec import load_spec
+from baton.models.registry import load_spec
 from baton.proto.control import Generate
 from baton.proto.sampling import Ban, Processor, SamplingParams
 from baton.proto.steps import Processing

@@ -7,7 +7,7 @@ from collections import defaultdict
 import zmq
 import zmq.asyncio
 
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.codec import Decoder, encode
 from baton.proto.control import (
     Cancel,

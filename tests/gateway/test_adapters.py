@@ -7,7 +7,7 @@ import httpx
 import pytest
 import redis
 
-from baton.models.adapter_files import resolve_adapter
+from baton.models.lora.files import resolve_adapter
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 from baton.services.gateway.adapters import names

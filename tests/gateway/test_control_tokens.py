@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from baton.models.hub import fetch_checkpoint
-from baton.models.tokenizer import load_tokenizer
+from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.tokenizer import load_tokenizer
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.request import Chat
 from baton.services.gateway.template import ChatTemplate

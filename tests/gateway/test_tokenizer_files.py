@@ -13,8 +13,8 @@ import sentencepiece
 import tokenizers
 
 from baton.engine.guidance.guides import Guides
-from baton.models.hub import fetch_checkpoint
-from baton.models.spec import load_spec
+from baton.models.loading.hub import fetch_checkpoint
+from baton.models.registry import load_spec
 from baton.proto.sampling import SamplingParams
 from baton.services.gateway.tokenizer import Tokenizer
 from tests.support.checkpoints import BOS, EOS, SMOL_135M

@@ -45,11 +45,11 @@ class Mapping:
 
 def replace_driver(patch=setattr):
     from baton.kernels import linear
-    from baton.services.holder import shelves
+    from baton.services.holder import stores
 
     patch(linear, "_CAN_PACK", False)  # oneDNN's tensors have no bytes to share
-    patch(shelves, "export", export)
-    patch(shelves, "Mapping", Mapping)
+    patch(stores, "export", export)
+    patch(stores, "Mapping", Mapping)
 
 
 if __name__ == "__main__":

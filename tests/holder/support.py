@@ -13,8 +13,8 @@ import torch
 from baton.engine.memory import settled_bytes
 from baton.engine.startup import load_weights
 from baton.kernels.packed import Packed
-from baton.models.hub import fetch_checkpoint
-from baton.models.shelf import Shelf
+from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.store import WeightStore
 from tests.launch.launcher import Launcher
 from tests.support.cluster import START_SECONDS, clean_environment, wait_for
 
@@ -73,15 +73,15 @@ def tokens_in(lines):
     return [token for chunk in chunks for token in chunk["choices"][0].get("token_ids") or ()]
 
 
-def weights_on(shelf, model, config):
-    """By name, all that a model takes from `shelf`."""
+def weights_on(store, model, config):
+    """By name, all that a model takes from `store`."""
     taken = {}
 
-    class Noting(Shelf):
-        open = shelf.open
+    class Noting(WeightStore):
+        open = store.open
 
-        def take(self, name, make):
-            taken[name] = shelf.take(name, make)
+        def get(self, name, make):
+            taken[name] = store.get(name, make)
             return taken[name]
 
     checkpoint = fetch_checkpoint(str(model), weights=True)

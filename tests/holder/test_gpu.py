@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from baton.engine.config import EngineConfig
-from baton.models.shelf import Shelf
-from baton.models.spec import load_spec
-from baton.services.holder.shelves import Borrowing
+from baton.models.loading.store import WeightStore
+from baton.models.registry import load_spec
+from baton.services.holder.stores import Borrowing
 from baton.services.holder.terms import HolderSetup
 from baton.services.launcher.processes import python_module
 from tests.engine.support import random_prompt
@@ -117,7 +117,7 @@ def test_after_a_death(up, victim, more_lives):
 def test_quantised_weights_arrive_whole_and_outlive_their_holder(holders, name):
     setup, holder = holders[name]
     wait_for(Path(setup.offer_path).exists, START_SECONDS, holder.log)
-    own = weights_on(Shelf(), setup.model, setup.engine)
+    own = weights_on(WeightStore(), setup.model, setup.engine)
     borrowed = weights_on(Borrowing(Path(setup.offer_path)), setup.model, setup.engine)
     assert_same_weights(own, borrowed)
     holder.kill()

@@ -14,7 +14,7 @@ import httpx
 import openai
 import pytest
 
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from tests.support.checkpoints import SMOL_135M
 from tests.support.cluster import clean_environment, wait_for
 

@@ -21,7 +21,7 @@ prepare() {
     # redis needs async-timeout on Debian 12's Python, 3.11.2.
     .venv/bin/pip download --quiet --constraint constraints.txt --dest "$base/wheels" \
         . setuptools async-timeout
-    .venv/bin/python -c 'from baton.models.hub import fetch_checkpoint
+    .venv/bin/python -c 'from baton.models.loading.hub import fetch_checkpoint
 from tests.support.checkpoints import SMOL_135M
 fetch_checkpoint(SMOL_135M, weights=True)'
 }

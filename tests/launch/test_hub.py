@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
 from tests.launch.mock_hub import TOKEN
 
 FETCH = """
 import json, sys
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
 try:
     checkpoint = fetch_checkpoint(**json.loads(sys.argv[1]))

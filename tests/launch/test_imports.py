@@ -42,12 +42,16 @@ def modules_of(part):
 
 
 @functools.cache
-def imports(module):
+def imports(module, for_types=True):
     """What `module` names in any import statement, with the packages above each."""
     path = FILES[module]
     package = module if path.name == "__init__.py" else module.rpartition(".")[0]
     names = [package]
-    for node in ast.walk(ast.parse(path.read_text())):
+    tree = ast.parse(path.read_text())
+    for node in tree.body:
+        if not for_types and isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = []
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -71,7 +75,7 @@ def test_no_torch(part):
     seen = set()
     while chains:
         chain = chains.pop()
-        found = imports(chain[-1])
+        found = imports(chain[-1], for_types=False)
         assert not found & {"torch", "triton"}, " imports ".join([*chain, "torch or triton"])
         chains += [[*chain, module] for module in found & FILES.keys() - seen]
         seen |= found

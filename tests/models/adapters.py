@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from baton.models.adapter_files import resolve_adapter
+from baton.models.lora.files import resolve_adapter
 from baton.proto.control import Generate
 from tests.engine.support import Answer
 

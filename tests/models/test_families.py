@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import Gemma3Config
 
-from baton.models.spec import load_spec
+from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.models.support import (
@@ -219,7 +219,7 @@ def test_specs_load_without_torch(saved):
         import pathlib, sys
         from baton.services.no_torch import keep_torch_out
         keep_torch_out()
-        from baton.models.spec import load_spec
+        from baton.models.registry import load_spec
         print([load_spec(pathlib.Path(folder)).parameter_count for folder in sys.argv[1:]])"""
     folders = [saved(case) for case in CONFIGS]
     printed = subprocess.check_output([sys.executable, "-c", code, *folders], text=True)

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from baton.models.hub import fetch_checkpoint
+from baton.models.loading.hub import fetch_checkpoint
 from tests.engine.support import random_prompt
 from tests.models.support import CONFIGS, assert_logprobs_match
 from tests.support.oracle import greedy_tokens

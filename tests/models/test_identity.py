@@ -8,14 +8,14 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from baton.models.weights import StoredWeights
+from baton.models.loading.sources import CheckpointWeights
 from tests.engine.support import make_engine
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.embedders import save_embedder
 
 
 def digest(folder):
-    return StoredWeights(folder, torch.device("cpu"), torch.float32).digest()
+    return CheckpointWeights(folder, torch.device("cpu"), torch.float32).digest()
 
 
 def flip_a_bit(file):
@@ -36,9 +36,9 @@ def copy(tiny_model, tmp_path):
 def hashed(tmp_path, monkeypatch):
     """Lets the cache take tiny files, and lists the weights that are read in full."""
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.setattr("baton.models.digest_cache.MIN_BYTES", 0)
-    calls, compute = [], StoredWeights._hash_tensors
-    monkeypatch.setattr(StoredWeights, "_hash_tensors", lambda s: calls.append(s) or compute(s))
+    monkeypatch.setattr("baton.models.loading.digest_cache.MIN_BYTES", 0)
+    calls, compute = [], CheckpointWeights._hash_tensors
+    monkeypatch.setattr(CheckpointWeights, "_hash_tensors", lambda s: calls.append(s) or compute(s))
     return calls
 
 
@@ -73,7 +73,7 @@ def test_scalars_empty_tensors_and_types_that_numpy_lacks(tmp_path):
 
 
 def test_a_stored_digest_is_used_until_the_file_changes(copy, hashed, tmp_path, monkeypatch):
-    monkeypatch.setattr("baton.models.digest_cache.MIN_AGE_SECONDS", 0)
+    monkeypatch.setattr("baton.models.loading.digest_cache.MIN_AGE_SECONDS", 0)
     first = digest(copy)
     assert (digest(copy), len(hashed)) == (first, 1)
     (entry,) = (tmp_path / "assets/baton/weight-digests-v1").glob("?" * 64)
@@ -84,12 +84,12 @@ def test_a_stored_digest_is_used_until_the_file_changes(copy, hashed, tmp_path, 
 
 
 def test_the_digest_of_a_file_that_was_just_written_is_not_stored(copy, hashed, monkeypatch):
-    monkeypatch.setattr("baton.models.digest_cache.MIN_AGE_SECONDS", 600)
+    monkeypatch.setattr("baton.models.loading.digest_cache.MIN_AGE_SECONDS", 600)
     assert digest(copy) == digest(copy)
     assert len(hashed) == 2
 
 
 def test_a_cache_that_cannot_be_written(tiny_model, copy, hashed, tmp_path, monkeypatch):
-    monkeypatch.setattr("baton.models.digest_cache.MIN_AGE_SECONDS", 0)
+    monkeypatch.setattr("baton.models.loading.digest_cache.MIN_AGE_SECONDS", 0)
     (tmp_path / "assets").write_text("not a folder")
     assert digest(copy) == digest(tiny_model)

@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 
 from baton.kernels.backend import kernels_for
 from baton.models.decoder import Decoder
-from baton.models.layers import Loader
+from baton.models.layers.loader import Loader
+from baton.models.loading.sources import CheckpointWeights
 from baton.models.parallel import Shard
-from baton.models.spec import load_spec
-from baton.models.weights import StoredWeights
+from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models.support import edit_json
@@ -131,7 +131,7 @@ def test_ranks_cover_each_query_head_once_and_hold_its_kv_head(heads, kv_heads):
         Shard(0, heads + 1).heads(heads, kv_heads)
 
 
-class CountedWeights(StoredWeights):
+class CountedWeights(CheckpointWeights):
     """Counts how often each number of each matrix is taken from its file."""
 
     def __init__(self, folder):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from baton.engine.graphs import Graphs
-from baton.models.adapter_files import read_adapter, resolve_adapter
+from baton.models.lora.files import read_adapter, resolve_adapter
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 from tests.engine.support import DEVICES, make_engine, random_prompt, request

@@ -9,12 +9,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Conf
 
 from baton.kernels.backend import torch_kernels
 from baton.kernels.quantized import dense
-from baton.models.hub import fetch_checkpoint
-from baton.models.layers import Loader
+from baton.models.layers.loader import Loader
+from baton.models.loading.config_files import read_config
+from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.sources import CheckpointWeights
 from baton.models.parallel import Shard
-from baton.models.quantization.config import read_quantization
-from baton.models.spec import load_spec, read_config
-from baton.models.weights import StoredWeights
+from baton.models.quantization.formats import read_quantization
+from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models.makers import MAKERS, REAL
@@ -113,7 +114,7 @@ def test_a_slice_may_cut_through_words_and_groups(llama, tmp_path, name):
     folder, plain = write(llama, tmp_path, *FORMATS[name or "fp8 by channel"])
     folder, module = folder if name else llama, "model.layers.1.mlp.down_proj"
     load = Loader(
-        *(StoredWeights(folder, torch.device("cpu"), torch.float32), torch_kernels(), Shard()),
+        *(CheckpointWeights(folder, torch.device("cpu"), torch.float32), torch_kernels(), Shard()),
         quantization=read_quantization(read_config(folder), "fp8"),
     )
     whole, rows = load_file(plain / "model.safetensors")[f"{module}.weight"], [29, 3, 4, 50]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from baton.models.quantization.config import read_quantization
+from baton.models.quantization.formats import read_quantization
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models.quantized import FORMATS, write
 from tests.support.checkpoints import save_tiny_llama

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from baton.models.adapter_files import resolve_adapter
+from baton.models.lora.files import resolve_adapter
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 from baton.services.settings import split_list

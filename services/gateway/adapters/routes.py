@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Struct
 
-from baton.models.adapter_files import resolve_adapter
+from baton.models.lora.files import resolve_adapter
 from baton.proto.errors import SetupError
 from baton.services.gateway.adapters.names import UNNAMED, Name, Source
 from baton.services.gateway.adapters.registry import Registry

@@ -1,0 +1,1 @@
+"""Model families: each turns a config into a `ModelSpec`. Nothing here imports torch."""

@@ -1,0 +1,123 @@
+"""Reads the config keys that most families share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from baton.models.rope_config import read_ropes, rotary_dim
+from baton.models.traits import (
+    AttentionSpec,
+    BlockSpec,
+    DecoderSpec,
+    DenseMlpSpec,
+    ExpertsSpec,
+    NormSpec,
+)
+from baton.proto.errors import SetupError
+
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+    "gelu": "gelu",
+    "relu": "relu",
+}
+
+
+def require(config: Any, **wanted: object) -> None:
+    """Refuses, by name, a config switch that has another value than the one implemented."""
+    for name, value in wanted.items():
+        if (found := getattr(config, name)) != value:
+            raise SetupError(
+                f"{name} {found} is not supported in {config.model_type}, only {value}"
+            )
+
+
+def activation(name: str) -> str:
+    """The kernels' name for one of transformers' activations."""
+    if name not in _ACTIVATIONS:
+        raise SetupError(f"the activation {name!r} is not supported")
+    return _ACTIVATIONS[name]
+
+
+def attention(config: Any, bias: bool = False, **traits: Any) -> AttentionSpec:
+    """Attention with the config's heads. `bias` is for all four projections."""
+    heads = config.num_attention_heads
+    defaults = {
+        "num_heads": heads,
+        "num_kv_heads": getattr(config, "num_key_value_heads", heads),
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "qkv_bias": bias,
+        "output_bias": bias,
+    }
+    spec = AttentionSpec(**defaults | traits)
+    if heads % spec.num_kv_heads:
+        raise SetupError("num_attention_heads is not a multiple of num_key_value_heads")
+    return spec
+
+
+def windowed(config: Any, spec: AttentionSpec, by_layer: bool = True) -> list[AttentionSpec]:
+    """`spec` for each layer, with its sliding window. Without `layer_types`, all layers have one.
+
+    `by_layer` is False for a family in which transformers ignores `layer_types`.
+    """
+    if (window := config.sliding_window) is not None and window < 1:
+        raise SetupError(f"sliding_window {window} is not supported")
+    sizes = {"sliding_attention": window or 0, "full_attention": 0}
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if unknown := set(kinds) - set(sizes):
+        raise SetupError(f"the layer type {unknown.pop()!r} is not supported")
+    if not by_layer and window and "full_attention" in kinds:
+        raise SetupError("layer_types is not supported in this family")
+    return [replace(spec, window=sizes[kind]) for kind in kinds]
+
+
+def gated_mlp(config: Any, **traits: Any) -> DenseMlpSpec:
+    function = activation(config.hidden_act)
+    return DenseMlpSpec(intermediate_size=config.intermediate_size, activation=function, **traits)
+
+
+def plain_mlp(size: int, function: str, up: str, down: str, **traits: Any) -> DenseMlpSpec:
+    """An MLP with no gate."""
+    return DenseMlpSpec(
+        intermediate_size=size, activation=activation(function), gate="", up=up, down=down, **traits
+    )
+
+
+def experts(config: Any, **traits: Any) -> ExpertsSpec:
+    require(config, hidden_act="silu")
+    count, top_k = config.num_experts, config.num_experts_per_tok
+    if not 0 < top_k <= count:
+        raise SetupError(f"num_experts_per_tok is {top_k}, and there are {count} experts")
+    return ExpertsSpec(num_experts=count, top_k=top_k, **traits)
+
+
+def rms_norm(config: Any) -> NormSpec:
+    return NormSpec("rms", config.rms_norm_eps)
+
+
+def decoder(
+    config: Any,
+    mixers: BlockSpec | Sequence[BlockSpec],
+    mlps: BlockSpec | Sequence[BlockSpec | None] | None,
+    **traits: Any,
+) -> DecoderSpec:
+    """`mixers` and `mlps` are each one for all layers, or a list with one for each.
+
+    Unless `traits` give `norm`, `ropes` and `max_positions`, they are read as for Llama.
+    """
+
+    def by_layer(blocks: Any) -> tuple[Any, ...]:
+        is_list = isinstance(blocks, Sequence)
+        return tuple(blocks) if is_list else (blocks,) * config.num_hidden_layers
+
+    if "norm" not in traits:
+        traits["norm"] = rms_norm(config)
+    if "ropes" not in traits:
+        traits["ropes"] = read_ropes(config)
+    if "max_positions" not in traits:
+        traits["max_positions"] = config.max_position_embeddings
+    spec = DecoderSpec(config=config, mixers=by_layer(mixers), mlps=by_layer(mlps), **traits)
+    for dim in {each.head_dim for each in spec.mixers if isinstance(each, AttentionSpec)}:
+        if (rotary := rotary_dim(spec.ropes, dim)) % 2 or dim % 2 or rotary > dim:
+            raise SetupError(f"heads of {dim}, {rotary} rotary, are not supported")
+    return spec

@@ -1,0 +1,47 @@
+"""Gemma 2 and 3: windows in some layers, four norms a layer, and soft-capping or QK-norm."""
+
+from typing import Any
+
+from baton.models.families.common import activation, attention, decoder, require, windowed
+from baton.models.traits import DecoderSpec, DenseMlpSpec, Names, NormSpec
+
+_NAMES = Names(
+    # A checkpoint that also holds a vision tower has its decoder further down.
+    body=("model", "language_model.model", "model.language_model", ""),
+    head=("lm_head", "language_model.lm_head"),
+    mixer_output_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)
+
+
+def gemma2(config: Any, qk_norm: bool = False) -> DecoderSpec:
+    norm, function = NormSpec("rms_plus_one", config.rms_norm_eps), config.hidden_activation
+    mixer = attention(
+        config,
+        bias=config.attention_bias,
+        qk_norm=norm if qk_norm else None,
+        scale=config.query_pre_attn_scalar**-0.5,
+        softcap=config.attn_logit_softcapping or 0,
+    )
+    return decoder(
+        config,
+        windowed(config, mixer),
+        DenseMlpSpec(intermediate_size=config.intermediate_size, activation=activation(function)),
+        norm=norm,
+        names=_NAMES,
+        embedding_scale=config.hidden_size**0.5,
+        logit_softcap=config.final_logit_softcapping or 0,
+        fits_float16=False,
+    )
+
+
+def gemma3_text(config: Any) -> DecoderSpec:
+    require(config, attn_logit_softcapping=None)  # transformers reads it, and caps nothing
+    return gemma2(config, qk_norm=True)
+
+
+def gemma3(config: Any) -> DecoderSpec:
+    """The text model of a checkpoint with a vision tower."""
+    require(config, model_type="gemma3_text", final_logit_softcapping=None)
+    return gemma3_text(config)

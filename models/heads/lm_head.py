@@ -1,0 +1,23 @@
+"""The LM head. Each rank holds a range of the vocabulary."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.models.layers.loader import Loader
+
+
+class LMHead:
+    """Gives every rank the logits of the whole vocabulary, so that all ranks sample alike."""
+
+    def __init__(self, load: Loader, table: Callable[[], Tensor], vocab_size: int) -> None:
+        """`table` reads this rank's rows. It is not called if the weight store has them."""
+        (self._weight,) = load.stored("head", lambda: [load.kernels.pack_weight(table())])
+        self._linear, self._shard = load.kernels.linear, load.shard
+        part = load.shard.part(vocab_size)
+        self._padding = (part.start, vocab_size - part.stop)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        logits = self._linear(states, self._weight, None)
+        return self._shard.sum(F.pad(logits, self._padding)) if self._shard.size > 1 else logits

@@ -1,0 +1,57 @@
+"""Position encodings inside attention: RoPE's angles, and ALiBi's slopes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from baton.models.rope_config import rotary_dim
+from baton.models.spec import ModelSpec
+
+
+class RotaryTables:
+    """A model's tables of cosines and sines. Layers of one type and head size share a table."""
+
+    def __init__(self, spec: ModelSpec, context: int, device: torch.device) -> None:
+        self.context, self._spec, self._device = context, spec, device
+        self._tables: dict[tuple[str | None, int], Tensor] = {}
+
+    def table(self, layer: int, head_dim: int) -> Tensor:
+        """`[context, head_dim]` in float32: cosines, then sines. Unrotated pairs have angle 0."""
+        layer_type = self._spec.config.layer_types[layer] if any(self._spec.ropes) else None
+        if (key := (layer_type, head_dim)) not in self._tables:
+            frequencies, scale = self._frequencies(*key)
+            angles = torch.outer(torch.arange(self.context).float(), frequencies).to(self._device)
+            unrotated = (0, head_dim // 2 - len(frequencies))
+            cos = F.pad(angles.cos() * scale, unrotated, value=1)
+            self._tables[key] = torch.cat((cos, F.pad(angles.sin() * scale, unrotated)), dim=-1)
+        return self._tables[key]
+
+    def paired_order(self, head_dim: int) -> list[int]:
+        """The order in which to keep a query's or key's values. Their product is the same in any.
+
+        The kernel rotates each value with the one half a head further on. Under partial rotary,
+        this order puts the rotating pairs that far apart.
+        """
+        rotating = rotary_dim(self._spec.ropes, head_dim)
+        half, rest = rotating // 2, range(rotating, head_dim)
+        middle = len(rest) // 2
+        return [*range(half), *rest[:middle], *range(half, rotating), *rest[middle:]]
+
+    def _frequencies(self, layer_type: str | None, head_dim: int) -> tuple[Tensor, float]:
+        """The angle that each rotating pair turns by a position, and a factor for the table."""
+        spec = self._spec
+        if not spec.ropes:
+            return torch.empty(0), 1
+        rope, rotating = spec.ropes[layer_type], rotary_dim(spec.ropes, head_dim)
+        if (kind := rope["rope_type"]) == "default":
+            return 1.0 / rope["rope_theta"] ** (torch.arange(0, rotating, 2).float() / rotating), 1
+        # Scalings that depend on a length get the server's context, so that cached keys suit all.
+        return ROPE_INIT_FUNCTIONS[kind](spec.config, seq_len=self.context, layer_type=layer_type)
+
+
+def alibi_slopes(heads: int) -> list[float]:
+    """A geometric series down to 2**-8. Heads beyond a power of two go between its first terms."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [*range(1, whole + 1), *(index + 0.5 for index in range(heads - whole))]
+    return [2 ** (-8 * step / whole) for step in steps]

@@ -1,0 +1,1 @@
+"""From a model's name to its files, its config, its tokenizer and its tensors."""

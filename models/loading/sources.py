@@ -1,0 +1,151 @@
+"""Weight sources: where named tensors come from. Only the part that is asked for is read."""
+
+import hashlib
+import pickle
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from baton.models.loading.digest_cache import DigestCache
+from baton.models.loading.hub import WEIGHT_FILES, shard_names
+from baton.proto.errors import SetupError
+
+_HASHING_THREADS = 16
+
+
+class WeightSource(ABC):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0
+    ) -> Tensor:
+        """The indices `part` along `dim` of a parameter whose whole shape must be `shape`."""
+        index = (slice(None),) * dim + (
+            slice(None) if part is None else slice(part.start, part.stop),
+        )
+        tensor = self._open(name, shape)[index]
+        if tensor.dtype.itemsize == 1:
+            raise SetupError(f"{name} is {tensor.dtype}, and there are no scales for it")
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        # A copy, so that nothing stays mapped to a file that may be replaced.
+        copy: Tensor = tensor.to(self.device, dtype, copy=True).contiguous()
+        return copy
+
+    def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """A whole tensor in its own type, and of any shape if none is given."""
+        raise KeyError(name)
+
+    def largest(self, name: str) -> float:
+        return float(self.stored(name).max())
+
+    def lacks(self, module: str) -> bool:
+        """True if no tensor of `module` is stored. Random weights lack nothing."""
+        return False
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def digest(self) -> str:
+        """An identity that tells these weights from others of the same shape."""
+
+    @abstractmethod
+    def _open(self, name: str, shape: tuple[int, ...]) -> Any:
+        """The parameter `name`, as an object that gives a tensor when sliced."""
+
+
+class RandomWeights(WeightSource):
+    """Random weights, seeded by name, so that every worker and rank has the same model."""
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def digest(self) -> str:
+        return f"random on {self.device.type}"
+
+    def _open(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
+        if len(shape) == 1:
+            return tensor.fill_(name.endswith("weight"))
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.normal_(std=0.02, generator=generator)
+
+
+class CheckpointWeights(WeightSource):
+    """The safetensors or PyTorch files of a checkpoint."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._folder = folder
+        try:
+            files, is_safetensors = _weight_files(folder)
+            self._digest_cache = DigestCache(files)
+            self._tensors = _open_tensors(files, is_safetensors)
+        except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise SetupError(f"cannot read the weights in {folder}: {error}") from error
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        tensor: Tensor = self._open(name, shape)[...].to(self.device, copy=True)
+        return tensor
+
+    def lacks(self, module: str) -> bool:
+        return not any(name.startswith(f"{module}.") for name in self._tensors)
+
+    def digest(self) -> str:
+        """Covers each tensor's name, type, shape and every byte, however files divide them."""
+        return self._digest_cache.get(self._hash_tensors)
+
+    def _hash_tensors(self) -> str:
+        def hash_one(name: str) -> bytes:
+            tensor = self._open(name, None)[...].detach()
+            digest = hashlib.sha256(f"{name} {tensor.dtype} {list(tensor.shape)} ".encode())
+            if tensor.numel():
+                digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
+            return digest.digest()
+
+        # hashlib releases the GIL. The pages that this reads stay cached for the load that follows.
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            return hashlib.sha256(b"".join(pool.map(hash_one, sorted(self._tensors)))).hexdigest()
+
+    def _open(self, name: str, shape: tuple[int, ...] | None) -> Any:
+        if name not in self._tensors:
+            raise SetupError(f"the weights in {self._folder} lack {name}")
+        stored, tensor = self._tensors[name]
+        if shape is not None and stored != shape:
+            raise SetupError(f"{name} in {self._folder} is {list(stored)}, not {list(shape)}")
+        return tensor
+
+
+def _weight_files(folder: Path) -> tuple[list[Path], bool]:
+    """The files that hold the tensors, and whether they are safetensors."""
+    found = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if found is None:
+        raise SetupError(f"{folder} has no model.safetensors; --load-format dummy needs none")
+    return [folder / name for name in shard_names(folder / found)], "safetensors" in found
+
+
+def _open_tensors(
+    files: list[Path], is_safetensors: bool
+) -> dict[str, tuple[tuple[int, ...], Any]]:
+    tensors: dict[str, tuple[tuple[int, ...], Any]] = {}
+    for path in files:
+        if is_safetensors:
+            file: Any = safe_open(path, "pt")
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            tensors |= {name: (tuple(each.get_shape()), each) for name, each in slices.items()}
+        else:
+            mappable = zipfile.is_zipfile(path)  # torch's older format is not
+            loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            tensors |= {name: (tuple(each.shape), each) for name, each in loaded.items()}
+    return tensors

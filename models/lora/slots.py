@@ -1,0 +1,89 @@
+"""The slots that hold adapters on a device. A rank keeps the slices that match its weights."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.kernels.lora import Stack
+from baton.models.lora.factors import layer_module, read_factors
+from baton.models.spec import ModelSpec
+from baton.models.traits import DecoderSpec
+from baton.proto.adapters import Factors, Install
+from baton.proto.errors import SetupError
+from baton.proto.sampling import Adapter
+
+_MIN_RANK = 16  # of a product in Triton
+
+
+class Target(NamedTuple):
+    """The rows that this rank holds of a projection that adapters may change."""
+
+    module: str
+    rows: Sequence[int]
+    scale: float  # that was folded into the weight
+
+
+class _Destination(NamedTuple):
+    """Where a target's factors go in every slot, and which part of them."""
+
+    a: Tensor  # views of a stack
+    b: Tensor
+    columns: slice
+    rows: slice | Tensor
+    scale: float
+
+
+class AdapterSlots:
+    def __init__(
+        self, spec: ModelSpec, slots: int, max_rank: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        if not isinstance(spec, DecoderSpec):
+            raise SetupError(f"--enable-lora is not supported for {spec.config.model_type}")
+        self.slots, self._spec, self._device, self._dtype = slots, spec, device, dtype
+        self._max_rank = max_rank
+        self._rank = max(1 << (max_rank - 1).bit_length(), _MIN_RANK)
+        self._stacks: list[Stack] = []
+        self._destinations: dict[tuple[int, str], list[_Destination]] = {}  # by layer and module
+
+    def add(self, columns: range, targets: Sequence[Target]) -> Stack:
+        """Makes room in every slot for projections that are computed as one product."""
+        widths = tuple(len(target.rows) for target in targets)
+        a, b = (
+            torch.zeros(self.slots, *shape, device=self._device, dtype=self._dtype)
+            for shape in ((len(targets) * self._rank, len(columns)), (sum(widths), self._rank))
+        )
+        views = zip(a.chunk(len(targets), dim=1), b.split_with_sizes(widths, dim=1), strict=True)
+        for target, view in zip(targets, views, strict=True):
+            held = slice(columns.start, columns.stop), _index(target.rows)
+            found = self._destinations.setdefault(layer_module(self._spec, target.module), [])
+            found.append(_Destination(*view, *held, target.scale))
+        self._stacks.append(Stack(a, b, widths))
+        return self._stacks[-1]
+
+    def read(self, adapter: Adapter) -> list[Factors]:
+        """Reads an adapter into host memory, on any thread. Raises SetupError if it doesn't fit."""
+        return read_factors(adapter, self._spec, self._max_rank, self._dtype)
+
+    def install(self, installs: Iterable[Install]) -> None:
+        """Copies adapters into their slots, behind the steps that have been launched."""
+        for install in installs:
+            self._fill(install.slot - 1, install.factors)
+
+    def _fill(self, slot: int, adapter: list[Factors]) -> None:
+        torch._foreach_zero_([each[slot] for stack in self._stacks for each in (stack.a, stack.b)])
+        for factors in adapter:
+            rank = factors.rank
+            a = torch.frombuffer(factors.a, dtype=self._dtype).view(rank, -1)
+            b = torch.frombuffer(factors.b, dtype=self._dtype).view(-1, rank)
+            # A pipeline stage has no destination for the layers of other stages.
+            for to in self._destinations.get((factors.layer, factors.module), ()):
+                rows = b[to.rows] if to.scale == 1 else b[to.rows] * to.scale
+                to.a[slot, :rank].copy_(a[:, to.columns], non_blocking=True)
+                to.b[slot, :, :rank].copy_(rows, non_blocking=True)
+
+
+def _index(rows: Sequence[int]) -> slice | Tensor:
+    start, stop = rows[0], rows[0] + len(rows)
+    return slice(start, stop) if list(rows) == list(range(start, stop)) else torch.tensor(rows)

@@ -1,0 +1,122 @@
+"""Causal attention over paged KV, with its projections, however a checkpoint lays them out."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton.kernels.attention_plan import Scoring
+from baton.kernels.rope import HeadNorm
+from baton.kernels.w8a8 import Input
+from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
+from baton.models.layers.loader import Loader
+from baton.models.layers.norm import read_gain
+from baton.models.layers.positions import RotaryTables, alibi_slopes
+from baton.models.mixers.base import Mixer
+from baton.models.parallel import Heads, Shard
+from baton.models.state import KVSpec
+from baton.models.step import Step
+from baton.models.traits import AttentionSpec
+from baton.proto.errors import SetupError
+
+
+class Attention(Mixer[AttentionSpec]):
+    def __init__(
+        self,
+        load: Loader,
+        spec: AttentionSpec,
+        hidden_size: int,
+        layer: int,
+        rotary: RotaryTables,
+        input_size: int | None = None,
+        first_key: int = 0,
+    ) -> None:
+        """`input_size`, if not `hidden_size`, and `Scoring.first_key` are for EAGLE heads."""
+        dim, own = spec.head_dim, load.shard.heads(spec.num_heads, spec.num_kv_heads)
+        # The cache holds keys and values divided by their scales. Queries and outputs undo that.
+        k_scale, v_scale = (_kv_scale(load, plane) for plane in "kv")
+        scales, self._qk_norm = [k_scale, 1 / k_scale, 1 / v_scale], None
+        if norm := spec.qk_norm:  # it would cancel a scale that came before it
+            query, key = (read_gain(load / f"{each}_norm", norm, dim).float() for each in "qk")
+            self._qk_norm = HeadNorm(torch.stack((query * k_scale, key / k_scale)), norm.eps)
+            scales[:2] = 1, 1
+        qkv = _qkv_projections(spec, own, scales, rotary.paired_order(dim))
+        self._qkv = ColumnLinear(load, input_size or hidden_size, *qkv, bias=spec.qkv_bias)
+        self.input_type = self._qkv.input_type
+        width, part = spec.num_heads * dim, range(own.query.start * dim, own.query.stop * dim)
+        self._output = RowLinear(
+            load / spec.output, width, part, hidden_size, spec.output_bias, v_scale
+        )
+
+        self._rotations, slopes = rotary.table(layer, dim), None
+        if spec.alibi:
+            slopes = self._rotations.new_tensor(alibi_slopes(spec.num_heads))[list(own.query)]
+        # A window that holds the whole context hides nothing, and attention is faster with none.
+        window = spec.window if spec.window < rotary.context else 0
+        self._scoring = Scoring(spec.scale, spec.softcap, slopes, window, first_key)
+        self._kernels, self._layer, self._hidden_size = load.kernels, layer, hidden_size
+
+    @staticmethod
+    def state_spec(spec: AttentionSpec, shard: Shard) -> KVSpec:
+        return KVSpec(spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.window)
+
+    def __call__(self, x: Input, step: Step, keep: Tensor | None) -> Tensor:
+        kernels, (cache, slots, batch) = self._kernels, step.kv(self._layer)
+        qkv = self._qkv(x, step.adapters)
+        queries = kernels.rope_and_store(
+            qkv, self._rotations, step.positions, slots, cache, self._qk_norm
+        )
+        if step.on_stored:
+            step.on_stored(self._layer)
+        if keep is None:
+            attended = kernels.paged_attention(queries, cache, batch, self._scoring)
+        elif len(keep):
+            attended = kernels.paged_attention(queries, cache, batch.ends_only(), self._scoring)
+            attended = attended.index_select(0, keep)
+        else:
+            return qkv.new_empty(0, self._hidden_size)
+        return self._output(attended, step.adapters)
+
+
+def _qkv_projections(
+    spec: AttentionSpec, own: Heads, scales: Sequence[float], paired_order: list[int]
+) -> list[Projection]:
+    """Where a checkpoint keeps this rank's queries, keys and values."""
+    dim, heads, kv_heads = spec.head_dim, spec.num_heads, spec.num_kv_heads
+    names, counts = ["q_proj", "k_proj", "v_proj"], [heads, kv_heads, kv_heads]
+    places: list[Sequence[int]] = [own.query, own.kv, own.kv]  # in heads
+    if spec.qkv:
+        names, counts, group = [spec.qkv] * 3, [sum(counts)] * 3, heads // kv_heads
+        if spec.grouped_qkv:
+            places[0] = [head + head // group * 2 for head in own.query]
+            keys, to_value = [head * (group + 2) + group for head in own.kv], 1
+        else:
+            keys, to_value = [heads + head for head in own.kv], kv_heads
+        places[1:] = keys, [key + to_value for key in keys]
+    orders = [paired_order, paired_order, list(range(dim))]
+    return [
+        Projection(name, count * dim, [head * dim + row for head in held for row in order], scale)
+        for name, count, held, order, scale in zip(
+            names, counts, places, orders, scales, strict=True
+        )
+    ]
+
+
+def _kv_scale(load: Loader, plane: str) -> float:
+    """The checkpoint's scale for fp8 keys ("k") or values ("v"), rounded up to a power of two.
+
+    A power of two folds into the weights exactly, and costs a floating-point format no precision.
+    """
+    names = (
+        f"{plane}_scale",
+        f"{plane}_proj.{plane}_scale",
+        f"{plane}_proj.output_scale",
+        "kv_scale",
+    )
+    name = next(filter(load.has, names), None) if load.fp8_kv else None
+    if name is None:
+        return 1
+    if not 0 < (scale := load.weights.largest(load.prefix + name)) < math.inf:
+        raise SetupError(f"{load.prefix}{name} is {scale}, which is no scale")
+    return 2.0 ** math.ceil(math.log2(scale))

@@ -1,0 +1,1 @@
+"""MLPs: the part of a layer that works on each token alone."""

@@ -1,0 +1,53 @@
+"""A mixture of experts."""
+
+from torch import Tensor
+
+from baton.kernels.experts import Experts
+from baton.kernels.packed import Weight
+from baton.kernels.quantized import Matrix, are_alike, stack
+from baton.kernels.w8a8 import Input
+from baton.models.layers.linear import ColumnLinear
+from baton.models.layers.loader import Loader
+from baton.models.mlp.base import Mlp
+from baton.models.traits import ExpertsSpec
+from baton.proto.errors import SetupError
+
+
+class ExpertsMlp(Mlp):
+    """Every rank routes every token, and holds either a slice of each expert or some whole ones."""
+
+    def __init__(self, load: Loader, spec: ExpertsSpec, hidden_size: int) -> None:
+        held, part = range(spec.num_experts), load.shard.part(spec.intermediate_size)
+        if load.expert_parallel:
+            if load.shard.size > len(held):
+                raise SetupError(f"{load.shard.size} ranks are too many for {len(held)} experts")
+            held, part = load.shard.part(spec.num_experts), range(spec.intermediate_size)
+
+        weights = load.stored("experts", lambda: _read_experts(load, spec, hidden_size, held, part))
+        self._experts = Experts(*weights, held.start, spec.top_k, spec.renormalize)
+        self._router = ColumnLinear.replicated(load, "gate", hidden_size, spec.num_experts)
+        self._mix, self._shard = load.products.mix_experts, load.shard
+
+    def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
+        assert isinstance(x, Tensor)  # it has no `input_type`: the router reads it unrounded
+        return self._shard.sum(self._mix(x, self._router(x), self._experts))
+
+
+def _read_experts(
+    load: Loader, spec: ExpertsSpec, hidden: int, held: range, part: range
+) -> tuple[Weight, Weight]:
+    """The gate and up matrices of the experts `held`, and their down matrices."""
+    inner, gates_and_ups, downs = spec.intermediate_size, [], []
+    for expert in (load / f"experts.{number}" for number in held):
+        gate, up = ((expert / name).matrix(inner, hidden, part) for name in (spec.gate, spec.up))
+        if not are_alike(gate, up):
+            raise SetupError(f"{expert.prefix}{spec.gate} and {spec.up} are quantised differently")
+        gates_and_ups.append(stack((gate, up)))
+        downs.append((expert / spec.down).matrix(hidden, inner, range(hidden), part))
+    return _packed(load, gates_and_ups), _packed(load, downs)
+
+
+def _packed(load: Loader, matrices: list[Matrix]) -> Weight:
+    if len({None if isinstance(each, Tensor) else each.codes.dtype for each in matrices}) > 1:
+        raise SetupError(f"{load.prefix}experts are not all quantised to the same type")
+    return load.products.pack_experts(matrices)

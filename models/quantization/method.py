@@ -1,0 +1,64 @@
+"""`LinearMethod`: one number format, from its config through its tensors to its product.
+
+The launcher reads configs without torch. So this file and each format's import torch, and anything
+that needs it, only for types. `StoredLinear` has the tensor operations.
+"""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+from baton.models.quantization.config_keys import ConfigKeys
+from baton.models.quantization.scheme import Scheme
+from baton.proto.errors import SetupError
+
+if TYPE_CHECKING:
+    from baton.kernels.backend import Kernels
+    from baton.kernels.quantized import Quantized
+    from baton.models.quantization.stored import StoredLinear
+
+
+@dataclass(frozen=True)
+class LinearMethod:
+    """This base class is the method of a checkpoint that is not quantised."""
+
+    schemes: tuple[Scheme, ...] = ()  # that the stored matrices may have
+    at_load: Scheme | None = None  # what the other projections are rounded to as they load
+
+    @classmethod
+    def from_config(cls, keys: ConfigKeys) -> Self:
+        """Reads `quantization_config`, and refuses by name whatever the method cannot follow."""
+        return cls()
+
+    def read(self, module: "StoredLinear") -> "Quantized | None":
+        """The module's whole matrix, or None if it is stored unquantised.
+
+        Its tensors tell which, not the config. The caller slices the result, so a rank's part
+        need not respect a word or a group.
+        """
+        if (marker := module.marker()) and not self.schemes:
+            raise SetupError(
+                f"there is {module.prefix}{marker}, but config.json does not say how to read it"
+            )
+        return self.unpack(module) if marker else None
+
+    def unpack(self, module: "StoredLinear") -> "Quantized":
+        """The matrix of a module that is stored quantised."""
+        raise NotImplementedError
+
+    def products(self, kernels: "Kernels") -> "Kernels":
+        """The kernels that pack and multiply the layers' matrices. It is asked only at load.
+
+        The device's own take any `Quantized`. A format with other arithmetic replaces
+        `pack_weight`, `linear`, `gated_linear`, `pack_experts` and `mix_experts`.
+        """
+        return kernels
+
+    @property
+    def has_w8a8(self) -> bool:
+        return any(scheme.w8a8 for scheme in (*self.schemes, self.at_load) if scheme)
+
+    def weights_only(self) -> Self:
+        """The same weights, multiplied with activations that are not quantised."""
+        schemes = tuple(scheme._replace(w8a8=False) for scheme in self.schemes)
+        at_load = self.at_load and self.at_load._replace(w8a8=False)
+        return replace(self, schemes=schemes, at_load=at_load)

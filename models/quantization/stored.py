@@ -1,0 +1,75 @@
+"""`StoredLinear`: one linear layer's tensors in a checkpoint, with helpers to unpack them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.kernels.quantized import Quantized
+from baton.models.loading.sources import WeightSource
+from baton.models.quantization.scheme import Scheme
+from baton.proto.errors import SetupError
+
+_MARKERS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+
+
+@dataclass(frozen=True)
+class StoredLinear:
+    weights: WeightSource
+    prefix: str
+    outputs: int
+    inputs: int
+
+    def has(self, name: str) -> bool:
+        return self.weights.has(self.prefix + name)
+
+    def marker(self) -> str | None:
+        """The name of a tensor that only a quantised module has, if this one has any."""
+        return next(filter(self.has, _MARKERS), None)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """A tensor in its stored type. If a shape is given, it must have it."""
+        return self.weights.stored(self.prefix + name, shape or None)
+
+    def words(self, name: str, *shape: int) -> Tensor:
+        """A tensor of int32 words, each of which packs several numbers."""
+        if (tensor := self.read(name, *shape)).dtype != torch.int32:
+            raise SetupError(f"{self.prefix}{name} is {tensor.dtype}, not torch.int32")
+        return tensor
+
+    def byte_codes(self, name: str) -> Tensor:
+        """A matrix of one byte a weight."""
+        codes = self.read(name, self.outputs, self.inputs)
+        if codes.dtype not in (torch.int8, torch.float8_e4m3fn):
+            raise SetupError(f"{self.prefix}{name} is {codes.dtype}, not int8 or float8_e4m3fn")
+        return codes
+
+    @staticmethod
+    def fields(words: Tensor, bits: int) -> Tensor:
+        """The unsigned numbers in int32 words, lowest bits first, along the last dimension."""
+        octets = words.reshape(-1).view(torch.uint8).view(len(words), -1)
+        return torch.stack((octets & 15, octets >> 4), dim=-1).flatten(1) if bits == 4 else octets
+
+    def grid(self, scheme: Scheme) -> tuple[int, int]:
+        """How many scales there are under `scheme`, down and across."""
+        down = -(-self.outputs // (scheme.rows or self.outputs))
+        return down, -(-self.inputs // (scheme.columns or self.inputs))
+
+    def groups(self, name: str, scheme: Scheme) -> Tensor:
+        """Each input's group. With act-order it is stored under `name`."""
+        if not self.has(name):
+            inputs = torch.arange(self.inputs, device=self.weights.device)
+            return inputs // (scheme.columns or self.inputs)
+        groups = self.read(name, self.inputs).long()
+        if groups.min() < 0 or groups.max() >= self.grid(scheme)[1]:
+            raise SetupError(f"{self.prefix}{name} names a group that has no scales")
+        return groups
+
+    def matrix(
+        self, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int
+    ) -> Quantized:
+        """The matrix `(codes - zeros) * scales`, with the shapes that `Quantized` states."""
+        zeros = zeros.float()
+        if codes.dtype == torch.uint8 and bits == 8:  # the kernels take eight bits with a sign
+            codes, zeros = (codes ^ 128).view(torch.int8), zeros - 128
+        return Quantized(codes, scales.float(), zeros, groups, self.weights.dtype)

@@ -1,0 +1,153 @@
+"""The traits from which a family describes its decoder, layer by layer. Nothing here needs torch.
+
+Defaults are Llama's. A name is a module's path in the checkpoint, and "" is an absent module.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from baton.models.spec import ModelSpec
+
+Shapes = dict[str, tuple[int, int]]  # by name within a layer: a matrix's outputs and inputs
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    kind: Literal["rms", "rms_plus_one", "layer"]
+    eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec(ABC):
+    """Describes a layer's mixer or its MLP."""
+
+    implementation: ClassVar[str]  # its `Mixer` or `Mlp`, as "module:class"
+    name: str  # within a layer; "" if its projections lie in the layer itself
+
+    @abstractmethod
+    def projections(self, hidden_size: int) -> Shapes:
+        """The matrices that a LoRA adapter may change."""
+
+    def parameters(self, hidden_size: int, active: bool) -> int:
+        """About how many parameters it has. If `active`, those that one token meets."""
+        return sum(outputs * inputs for outputs, inputs in self.projections(hidden_size).values())
+
+    def path(self, module: str) -> str:
+        return f"{self.name}.{module}" if self.name else module
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(BlockSpec):
+    implementation = "baton.models.mixers.attention:Attention"
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int = 0  # 0 is none
+    alibi: bool = False
+    qk_norm: NormSpec | None = None  # of each query and key head
+    scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
+    softcap: float = 0
+    qkv_bias: bool = False
+    output_bias: bool = False
+    name: str = "self_attn"
+    qkv: str = ""  # one matrix in place of q_proj, k_proj and v_proj
+    grouped_qkv: bool = False  # `qkv` goes KV head by KV head: its queries, its key, its value
+    output: str = "o_proj"
+
+    def projections(self, hidden_size: int) -> Shapes:
+        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        if self.qkv:
+            widths = {self.qkv: sum(widths.values())}
+        shapes = {self.path(name): (width, hidden_size) for name, width in widths.items()}
+        return shapes | {self.path(self.output): (hidden_size, queries)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseMlpSpec(BlockSpec):
+    implementation = "baton.models.mlp.dense:DenseMlp"
+
+    intermediate_size: int
+    activation: str  # a key of `kernels.activation.FUNCTIONS`
+    bias: bool = False
+    name: str = "mlp"
+    gate: str = "gate_proj"  # if it equals `up`, the first half of that matrix
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+    def projections(self, hidden_size: int) -> Shapes:
+        inner, ups = self.intermediate_size, [self.gate, self.up]
+        shapes = {self.path(name): (inner * ups.count(name), hidden_size) for name in ups if name}
+        return shapes | {self.path(self.down): (hidden_size, inner)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec(BlockSpec):
+    """A mixture of experts, each a SiLU-gated MLP."""
+
+    implementation = "baton.models.mlp.experts:ExpertsMlp"
+
+    num_experts: int
+    top_k: int  # experts for each token
+    intermediate_size: int
+    renormalize: bool  # True if the weights of a token's experts are scaled to add up to one
+    name: str = "mlp"
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+    def projections(self, hidden_size: int) -> Shapes:
+        return {}
+
+    def parameters(self, hidden_size: int, active: bool) -> int:
+        experts = self.top_k if active else self.num_experts
+        return experts * 3 * hidden_size * self.intermediate_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    """Where a checkpoint keeps the modules around its mixers and MLPs."""
+
+    body: tuple[str, ...] = ("model", "")  # alternatives; here, "" is the top level
+    head: tuple[str, ...] = ("lm_head",)
+    # In the body:
+    embedding: str = "embed_tokens"
+    embedding_norm: str = ""
+    positions: str = ""  # a table of learned positions
+    layers: str = "layers"
+    final_norm: str = "norm"
+    # In a layer:
+    mixer_norm: str = "input_layernorm"
+    mixer_output_norm: str = ""
+    mlp_norm: str = "post_attention_layernorm"
+    mlp_output_norm: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec(ModelSpec):
+    """A stack of pre-norm residual layers, each with a mixer and usually an MLP."""
+
+    implementation = "baton.models.decoder:Decoder"
+
+    mixers: tuple[BlockSpec, ...]  # by layer
+    mlps: tuple[BlockSpec | None, ...]
+    norm: NormSpec
+    names: Names = field(default_factory=Names)
+    transposed: bool = False  # the layers' matrices are stored as [inputs, outputs]
+    parallel: bool = False  # the MLP reads the layer's input, as the mixer does
+    first_position: int = 0  # the row of position 0 in the table of learned positions
+    embedding_scale: float = 1
+    residual_scale: float = 1  # of what the mixer and the MLP add
+    logit_scale: float = 1
+    logit_softcap: float = 0
+
+    def layer_parameters(self, active: bool) -> int:
+        blocks = filter(None, self.mixers + self.mlps)
+        return sum(block.parameters(self.hidden_size, active) for block in blocks)
+
+    def projections(self, layer: int) -> Shapes:
+        """The matrices of a layer that a LoRA adapter may change."""
+        shapes, mlp = self.mixers[layer].projections(self.hidden_size), self.mlps[layer]
+        return shapes | mlp.projections(self.hidden_size) if mlp else shapes

@@ -1,0 +1,150 @@
+"""The weight stores of the holder and of its workers, and the offer file that connects them."""
+
+import functools
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn, cast
+
+import msgspec
+import psutil
+import torch
+from torch import Tensor
+
+from baton.kernels.packed import MOST_SPLIT_TILES, Packed, Weight
+from baton.kernels.w8a8 import W8A8
+from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
+from baton.models.loading.store import Weights, WeightStore
+from baton.proto.errors import SetupError
+from baton.services.holder.terms import CANNOT_SHARE, LOAD_SECONDS, OFFER_VARIABLE
+
+_log = logging.getLogger(__name__)
+
+
+class _Dense(msgspec.Struct, tag=True):
+    handle: bytes
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class _Packed(msgspec.Struct, tag=True):
+    words: _Dense
+    scales: _Dense
+    order: _Dense | None
+    kind: str
+    shape: tuple[int, int, int]
+
+
+class _W8A8(msgspec.Struct, tag=True):
+    codes: _Dense
+    scales: _Dense
+
+
+_Form = _Dense | _Packed | _W8A8
+
+
+class _Offer(msgspec.Struct):
+    pid: int
+    identity: str
+    bytes_each: int  # the holder's memory, divided among its workers
+    weights: dict[str, list[_Form]]
+
+
+class Lending(WeightStore):
+    """The weights stay allocated for as long as this lives."""
+
+    def __init__(self) -> None:
+        self._kept: list[Sequence[Weight]] = []
+        self._described: dict[str, list[_Form]] = {}
+
+    def open(self, identity: str) -> None:
+        self._identity = identity
+
+    def get(self, name: str, make: Callable[[], Weights]) -> Weights:
+        assert name not in self._described, name
+        self._kept.append(weights := make())
+        try:  # at once, so that a host without IPC does not load a whole model to find that out
+            self._described[name] = [_describe(weight) for weight in weights]
+        except DriverError as error:
+            _give_up(error)
+        return weights
+
+    def publish(self, path: Path, bytes_each: int) -> None:
+        offer = _Offer(os.getpid(), self._identity, bytes_each, self._described)
+        partial = path.with_suffix(".partial")
+        partial.write_bytes(msgspec.msgpack.encode(offer))
+        partial.replace(path)
+
+
+class Borrowing(WeightStore):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._mapping = functools.cache(Mapping)  # torch puts several tensors in one allocation
+
+    def open(self, identity: str) -> None:
+        self._offer = _await_offer(self._path)
+        if self._offer.identity != identity:
+            raise SetupError("the checkpoint has changed since it was loaded: restart `baton up`")
+        self.borrowed_bytes = self._offer.bytes_each
+
+    def get(self, name: str, make: Callable[[], Weights]) -> Weights:
+        try:
+            return cast(Weights, [self._weight(each) for each in self._offer.weights[name]])
+        except DriverError as error:
+            _give_up(error)
+
+    def _weight(self, form: _Form) -> Weight:
+        if isinstance(form, _Dense):
+            return self._tensor(form)
+        if isinstance(form, _W8A8):
+            return W8A8(self._tensor(form.codes), self._tensor(form.scales))
+        words, scales = self._tensor(form.words), self._tensor(form.scales)
+        order = self._tensor(form.order) if form.order else None
+        # Products count in this one, so workers that shared it would spoil each other's.
+        arrivals = words.new_zeros(MOST_SPLIT_TILES)
+        return Packed(words, scales, order, arrivals, form.kind, form.shape)
+
+    def _tensor(self, form: _Dense) -> Tensor:
+        dtype = getattr(torch, form.dtype)
+        return self._mapping(form.handle).tensor(form.offset, form.shape, dtype)
+
+
+def worker_store() -> WeightStore:
+    path = os.environ.get(OFFER_VARIABLE)
+    return Borrowing(Path(path)) if path else WeightStore()
+
+
+def _describe(weight: Weight) -> _Form:
+    if isinstance(weight, Tensor):
+        return _dense(weight)
+    if isinstance(weight, W8A8):
+        return _W8A8(_dense(weight.codes), _dense(weight.scales))
+    order = None if weight.order is None else _dense(weight.order)
+    return _Packed(_dense(weight.words), _dense(weight.scales), order, weight.kind, weight.shape)
+
+
+def _dense(tensor: Tensor) -> _Dense:
+    handle, offset = export(tensor)
+    assert tensor.is_contiguous()
+    return _Dense(handle, offset, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+
+def _await_offer(path: Path) -> _Offer:
+    deadline = time.monotonic() + LOAD_SECONDS
+    while time.monotonic() < deadline:
+        if path.exists():
+            offer = msgspec.msgpack.decode(path.read_bytes(), type=_Offer)
+            if psutil.pid_exists(offer.pid):  # or else its successor is still loading
+                return offer
+        time.sleep(0.05)
+    raise SetupError(f"the shared weights were not loaded after {LOAD_SECONDS} s")
+
+
+def _give_up(error: DriverError) -> NoReturn:
+    """Copies of their own may not fit the workers' shares, so the launcher must divide anew."""
+    _log.warning("the weights cannot be shared: %s", error)
+    sys.exit(CANNOT_SHARE)
