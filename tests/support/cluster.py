@@ -10,6 +10,7 @@ from pathlib import Path
 from baton.services.flags import ENV_PREFIX
 from baton.services.launcher.local_redis import redis_command, wait_until_listening
 from baton.services.launcher.processes import ProcessGroup, free_port, python_module
+from tests.support.forks import ForkingGroup
 
 START_SECONDS = 180
 STATUS_AGE = 0.5  # the most that a row of /admin/workers lags
@@ -62,9 +63,11 @@ class Service:
 class Processes:
     """Starts services, keeps their logs, and kills them all on leaving."""
 
+    forks = True  # False starts gateways and workers in new interpreters, as users do
+
     def __enter__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="baton-test-")
-        self._group = ProcessGroup()
+        self._group = ForkingGroup() if self.forks else ProcessGroup()
         self.services = []
         return self
 

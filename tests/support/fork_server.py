@@ -1,0 +1,85 @@
+"""Imports what a gateway or a worker needs, once, and forks a process for each request.
+
+`forks.py` runs it as `python -m tests.support.fork_server KIND DESCRIPTOR`.
+"""
+
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import runpy
+import socket
+import sys
+import tempfile
+
+MESSAGE_BYTES = 2**17
+_LIBRARIES = (  # what a service imports only when it loads a model
+    "numpy.ma",
+    "numpy.random",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.configuration_llama",
+    "transformers.tokenization_utils_tokenizers",
+)
+
+
+def _preload(kind):
+    if kind == "gateway":
+        from baton.services.no_torch import keep_torch_out
+
+        keep_torch_out()
+        names = ["baton.services.gateway.main", "pydantic.v1"]
+    else:
+        package = importlib.import_module("baton.services.worker")
+        modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        names = [*(module.name for module in modules), "transformers.activations"]
+    for name in ("baton.cli", "typer._adapters", *names, *_LIBRARIES):
+        importlib.import_module(name)
+    gc.freeze()  # or a collection in a fork would copy every page
+
+
+def _serve(channel):
+    """Returns only in a fork, with its request. The server ends when its client has gone."""
+    channel.send(b"ready")
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(channel, MESSAGE_BYTES, 1)
+        if not message:
+            os._exit(0)
+        request = json.loads(message)
+        reader, writer = os.pipe()
+        # Two forks, so that the second is an orphan, which the client adopts.
+        if not (middle := os.fork()):
+            if pid := os.fork():
+                os.setpgid(pid, request["group"])
+                os.write(writer, b"%d" % pid)
+                os._exit(0)
+            os.close(reader)
+            os.close(writer)
+            channel.close()
+            return request, descriptors[0]
+        os.close(writer)
+        os.waitpid(middle, 0)
+        channel.send(os.read(reader, 32) or b"failed")
+        os.close(reader)
+        os.close(descriptors[0])
+
+
+def _become(request, output):
+    """Gives this fork the state of a new process, and runs its command."""
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    os.chdir(request["folder"])
+    os.environ.update(request["env"])
+    sys.path[1:1] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    tempfile.tempdir = None
+    sys.modules["numpy.random"].seed()  # `random` seeds itself after a fork
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    sys.argv = request["words"]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    _preload(sys.argv[1])
+    _become(*_serve(socket.socket(fileno=int(sys.argv[2]))))
