@@ -7,7 +7,7 @@ from redis import Redis
 
 from baton.proto.errors import SetupError
 from baton.services.directory import Directory, Publisher, publisher, reader, scripts
-from baton.services.launcher import local_redis
+from baton.services.launcher import embedded_redis, local_redis
 from baton.services.launcher.processes import free_port, python_module
 from tests.router.support import chain, eventually, worker_info
 from tests.support.cluster import Processes
@@ -67,7 +67,7 @@ async def test_workers_join_store_evict_and_leave_nothing_behind(redis_url):
 async def test_the_embedded_redis_runs_the_same_scripts():
     with Processes() as processes:
         port = free_port()
-        server = processes.start("fakeredis", [*python_module(local_redis.__name__), port])
+        server = processes.start("fakeredis", [*python_module(embedded_redis.__name__), port])
         local_redis.wait_until_listening(server.process, port)
         await join_store_evict_and_leave(f"redis://127.0.0.1:{port}")
 
