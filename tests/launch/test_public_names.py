@@ -22,6 +22,7 @@ from baton.services import probe
 from baton.services.gateway.adapters.metrics import AdapterCollector
 from baton.services.gateway.app import create_app
 from baton.services.gateway.lifetime import Drain
+from baton.services.gateway.log_metrics import LogCollector
 from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.operations import page_routes
 from baton.services.gateway.worker_metrics import WorkerCollector
@@ -94,6 +95,7 @@ def of_metrics():
     info = MagicMock(id="worker", role="both", block_size=16)
     load = Load(drafted_by_position=[1], accepted_by_position=[1])
     workers = [WorkerView(info, "ready", load, adapter_use=AdapterUse(1, [], []))].copy
+    metrics.registry.register(LogCollector("m"))
     collectors = metrics.registry, WorkerCollector("m", workers), AdapterCollector("m", workers, {})
     for family in (family for collector in collectors for family in collector.collect()):
         if not family.name.startswith("process_"):
