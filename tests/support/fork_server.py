@@ -5,15 +5,19 @@
 
 import gc
 import importlib
+import itertools
 import json
+import math
 import os
 import pkgutil
 import runpy
 import socket
+import subprocess
 import sys
 import tempfile
 
-MESSAGE_BYTES = 2**17
+_MESSAGE_BYTES = 2**17
+_RANK_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _LIBRARIES = (  # what a service imports only when it loads a model
     "numpy.ma",
     "numpy.random",
@@ -42,7 +46,7 @@ def _serve(channel):
     """Returns only in a fork, with its request. The server ends when its client has gone."""
     channel.send(b"ready")
     while True:
-        message, descriptors, _, _ = socket.recv_fds(channel, MESSAGE_BYTES, 1)
+        message, descriptors, _, _ = socket.recv_fds(channel, _MESSAGE_BYTES, 1)
         if not message:
             os._exit(0)
         request = json.loads(message)
@@ -73,11 +77,51 @@ def _become(request, output):
     os.environ.update(request["env"])
     sys.path[1:1] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     tempfile.tempdir = None
+    _run(_fork_ranks(request["words"]))
+
+
+def _fork_ranks(words):
+    """Forks a worker's further ranks now, before it has threads. They wait for its `Popen`.
+
+    Returns the module and arguments to run: `words` in the worker, and its command in a rank.
+    """
+    values = dict(itertools.pairwise(words))
+    waiting = []
+    for _ in range(math.prod(int(values.get(flag, 1)) for flag in _RANK_FLAGS) - 1):
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if not (pid := os.fork()):
+            for channel in (ours, *(channel for _, channel in waiting)):
+                channel.close()
+            with theirs:
+                module, descriptors, _, _ = socket.recv_fds(theirs, _MESSAGE_BYTES, 1)
+            if not module:  # the worker has ended without starting it
+                os._exit(0)
+            return [module.decode(), str(descriptors[0])]
+        theirs.close()
+        waiting.append((pid, ours))
+
+    class Popen(subprocess.Popen):
+        def _execute_child(self, command, executable, preexec_fn, close_fds, pass_fds, *rest):
+            if not (waiting and pass_fds and command[-3] == "-m"):  # not `-m MODULE DESCRIPTOR`
+                super()._execute_child(command, executable, preexec_fn, close_fds, pass_fds, *rest)
+                return
+            (self.pid, channel), self._child_created = waiting.pop(0), True
+            with channel:
+                socket.send_fds(channel, [command[-2].encode()], pass_fds)
+
+    if waiting:
+        subprocess.Popen = Popen
+    return words
+
+
+def _run(words):
     sys.modules["numpy.random"].seed()  # `random` seeds itself after a fork
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-    sys.argv = request["words"]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    sys.argv = words
+    if words[0] != "baton":
+        sys.modules.pop(words[0], None)  # or `runpy` warns that it has been imported
+    runpy.run_module(words[0], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":
