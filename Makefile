@@ -25,16 +25,16 @@ test-all: $(RDMA)
 
 SEED = 0
 chaos: install
-	SEED=$(SEED) $(BIN)/pytest -s tests/router/test_faults.py::test_long_chaos $(ARGS)
+	SEED=$(SEED) $(BIN)/pytest -s tests/services/router/test_faults.py::test_long_chaos $(ARGS)
 
 test-rdma: $(RDMA)
 	$(BIN)/python tests/kv_transfer/rdma_guest.py $(BIN)/pytest -sv --timeout 900 \
 		-p no:cacheprovider -p no:hypothesispytest tests/kv_transfer/rdma_check.py $(ARGS)
 
 # With ENGINE= it uses this host's Docker engine and the usual base images.
-ENGINE = tests/launch/private_docker.sh
+ENGINE = tests/deploy/private_docker.sh
 test-compose: install
-	$(ENGINE) $(BIN)/pytest -s tests/launch/compose_check.py $(ARGS)
+	$(ENGINE) $(BIN)/pytest -s tests/deploy/compose_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,10 +14,10 @@ from baton.engine.config import EngineConfig
 from baton.plan.settings import PlanSettings
 from baton.proto.control import Role
 from baton.proto.errors import SetupError
-from baton.services.flags import build, declare, options, parse
+from baton.services.common.flags import build, declare, options, parse
+from baton.services.common.logs import set_up_logging
+from baton.services.common.settings import ClusterSettings, GatewaySettings, WorkerSettings
 from baton.services.launcher.settings import LaunchSettings
-from baton.services.logs import set_up_logging
-from baton.services.settings import ClusterSettings, GatewaySettings, WorkerSettings
 from baton.settings import ChatSettings, ClientSettings, OfflineSettings, StatusSettings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from baton.proto.errors import SetupError
 from baton.proto.secret import trim_key
-from baton.services.admin_key import find_admin_key
+from baton.services.common.admin_key import find_admin_key
 
 Message = dict[str, Any]
 Answer = TypeVar("Answer")

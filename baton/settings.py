@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from baton.proto.errors import SetupError
-from baton.services.settings import ReasoningParser, ToolCallParser
+from baton.services.common.settings import ReasoningParser, ToolCallParser
 
 
 @dataclass(frozen=True, kw_only=True)

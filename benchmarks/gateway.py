@@ -17,7 +17,7 @@ import uvloop
 from tokenizers import Tokenizer
 
 from baton.models.loading.hub import fetch_checkpoint
-from tests.gateway.scripted import ScriptedWorker
+from tests.services.gateway.scripted import ScriptedWorker
 from tests.support.checkpoints import SMOL_135M
 from tests.support.cluster import Cluster, wait_for
 

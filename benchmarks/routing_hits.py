@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import get_args
 
 from baton.bench.files import TRACE_BLOCK_TOKENS, read_trace
+from baton.services.common.settings import Routing
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.policy import Policy
-from baton.services.settings import Routing
-from tests.router.support import worker_info
+from tests.services.router.support import worker_info
 
 TRANSFER_SPEEDUP = 4
 

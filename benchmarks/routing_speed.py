@@ -15,12 +15,12 @@ import uvloop
 from redis import Redis
 
 from baton.proto.sampling import SamplingParams
+from baton.services.common.limits import allow_many_connections
+from baton.services.common.processes import free_port
+from baton.services.common.settings import ClusterSettings
 from baton.services.directory.scripts import KEY_PREFIX
-from baton.services.launcher.processes import free_port
-from baton.services.limits import allow_many_connections
 from baton.services.router import Router
-from baton.services.settings import ClusterSettings
-from tests.router.support import Puppet, chain, eventually
+from tests.services.router.support import Puppet, chain, eventually
 from tests.support.cluster import Processes
 
 WORKERS, BLOCKS_EACH, PROMPT_TOKENS, ROUNDS = 256, 4096, 8192, 300

@@ -10,9 +10,9 @@ import ssl
 import sys
 from urllib.parse import urlsplit
 
-from baton.services.flags import build, variable
-from baton.services.link import WorkerLink
-from baton.services.settings import ClusterSettings
+from baton.services.common.flags import build, variable
+from baton.services.common.link import WorkerLink
+from baton.services.common.settings import ClusterSettings
 
 SECONDS = 3.0
 

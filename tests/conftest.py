@@ -26,8 +26,8 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def redis_url():
     """An empty, real Redis."""
+    from baton.services.common.processes import free_port
     from baton.services.launcher.local_redis import installed_server
-    from baton.services.launcher.processes import free_port
     from tests.support.cluster import Processes
 
     if not installed_server():
@@ -87,3 +87,22 @@ def drafts(tmp_path_factory, deep_model):
     from tests.engine.heads import save_drafts
 
     return save_drafts(tmp_path_factory.mktemp("drafts"), deep_model)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    from tests.support.mock_hub import MockHub
+
+    hub = MockHub(tmp_path / "hf-home")
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def tiny_files(tiny_model):
+    return {path.name: path.read_bytes() for path in tiny_model.iterdir()}

@@ -22,7 +22,7 @@ from baton.bench.words import COMMON_WORDS, words_of
 from baton.client import Client, ServerError
 from baton.models.loading.tokenizer import tokenizer_file
 from baton.proto.errors import SetupError
-from baton.services.limits import allow_many_connections
+from baton.services.common.limits import allow_many_connections
 from baton.settings import ClientSettings
 
 

@@ -14,10 +14,10 @@ from baton.doctor.reach import check_worker
 from baton.doctor.transfer import Reached, check_pair
 from baton.proto.directory import WorkerInfo
 from baton.proto.errors import SetupError
+from baton.services.common.link import WorkerLink
+from baton.services.common.settings import ClusterSettings
 from baton.services.directory import Directory
 from baton.services.directory.store import check_redis
-from baton.services.link import WorkerLink
-from baton.services.settings import ClusterSettings
 
 
 def run_doctor(cluster: ClusterSettings) -> None:

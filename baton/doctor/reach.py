@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from baton.doctor.findings import Finding
 from baton.proto.directory import WorkerInfo
-from baton.services.link import WorkerLink
+from baton.services.common.link import WorkerLink
 
 _ADVERTISE = "Start it with --advertise-host set to an address that the other hosts reach"
 

@@ -10,7 +10,7 @@ from baton.doctor.reach import wait_for
 from baton.proto.control import Ended, Generate, Output
 from baton.proto.directory import WorkerInfo
 from baton.proto.sampling import SamplingParams
-from baton.services.link import WorkerLink, new_job_id
+from baton.services.common.link import WorkerLink, new_job_id
 
 PROMPT_TOKENS = 512
 JOB_SECONDS = 120

@@ -12,12 +12,12 @@ from baton.engine.config import EngineConfig
 from baton.models.loading.hub import fetch_checkpoint
 from baton.offline.backend import EngineBackend
 from baton.proto.errors import SetupError
+from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.answer import Format
 from baton.services.gateway.openai.routes import parse_request
 from baton.services.gateway.pipeline import Run, load_pipeline
 from baton.services.gateway.request import Json
-from baton.services.settings import GatewaySettings
 from baton.settings import OfflineSettings
 
 PREPARING = 16  # requests that are tokenized, or have their grammar compiled, at once

@@ -5,6 +5,9 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import baton
+from baton.services.common.http_policy import SitePolicy
+from baton.services.common.keys import Keys
+from baton.services.common.settings import GatewaySettings, split_list
 from baton.services.gateway import anthropic, tgi
 from baton.services.gateway.adapters.registry import Registry
 from baton.services.gateway.adapters.routes import adapter_routes
@@ -19,10 +22,7 @@ from baton.services.gateway.openapi import errors, serve_schema
 from baton.services.gateway.operations import admin_routes, page_routes, probe_routes
 from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.tokenizing import tokenizer_routes
-from baton.services.http_policy import SitePolicy
-from baton.services.keys import Keys
 from baton.services.router import Router, ServingError
-from baton.services.settings import GatewaySettings, split_list
 
 # By a route's tag. Any other has OpenAI's.
 _ENVELOPES = {"Anthropic": anthropic.error_body, "TGI": tgi.error_body}

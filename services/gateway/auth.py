@@ -4,10 +4,10 @@ import hashlib
 
 from starlette.requests import Request
 
+from baton.services.common.http_policy import SitePolicy, host_name, is_loopback
+from baton.services.common.keys import Keys
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.tenants import current_tenant
-from baton.services.http_policy import SitePolicy, host_name, is_loopback
-from baton.services.keys import Keys
 
 
 class Guards:

@@ -6,9 +6,9 @@ from http import HTTPStatus
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from baton.services.common.http_policy import HEAD_SECONDS, MAX_HEAD_BYTES
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.openai.wording import error_body
-from baton.services.http_policy import HEAD_SECONDS, MAX_HEAD_BYTES
 
 MAX_PIPELINED_REQUESTS = 64
 # The parser does not say where in its input the headers ended, so it is fed this much at a time.

@@ -7,8 +7,8 @@ from types import FrameType
 
 import uvicorn
 
+from baton.services.common.heartbeat import start_heartbeat
 from baton.services.gateway.errors import ApiError
-from baton.services.heartbeat import start_heartbeat
 
 # A load balancer takes a while to see /ready fail. What it sends meanwhile is still served.
 GRACE_SECONDS = 5.0

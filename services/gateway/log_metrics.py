@@ -6,7 +6,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from baton.services import logs
+from baton.services.common import logs
 
 
 class LogCollector(Collector):

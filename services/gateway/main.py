@@ -16,6 +16,10 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
+from baton.services.common.keys import Keys, load_keys
+from baton.services.common.limits import allow_many_connections
+from baton.services.common.no_torch import keep_torch_out
+from baton.services.common.settings import ClusterSettings, GatewaySettings
 from baton.services.gateway.adapters.metrics import AdapterCollector
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.adapters.registry import Registry
@@ -29,11 +33,7 @@ from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.peers import Peers
 from baton.services.gateway.pipeline import load_pipeline
 from baton.services.gateway.worker_metrics import WorkerCollector
-from baton.services.keys import Keys, load_keys
-from baton.services.limits import allow_many_connections
-from baton.services.no_torch import keep_torch_out
 from baton.services.router import Router
-from baton.services.settings import ClusterSettings, GatewaySettings
 
 if TYPE_CHECKING:
     from baton.services.gateway.spans import Spans

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from typing import Self
 
+from baton.services.common.settings import ClusterSettings
 from baton.services.directory.store import RedisAwayError, Store
-from baton.services.settings import ClusterSettings
 
 RENEW_SECONDS = 1.0
 LEASE_SECONDS = 5

@@ -15,6 +15,7 @@ from tokenizers import Encoding
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint, list_modules
 from baton.proto.control import Output
 from baton.proto.sampling import Adapter, Logprob
+from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.adapters.names import UNNAMED
 from baton.services.gateway.backend import Backend, Tokens
 from baton.services.gateway.beams import BeamSearch
@@ -36,7 +37,6 @@ from baton.services.gateway.template import ChatTemplate
 from baton.services.gateway.tenants import confine
 from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import Admission, ServingError, Trace
-from baton.services.settings import GatewaySettings
 
 # Prompts up to this size take about a millisecond, which is less than a busy loop's detour through
 # a thread.

@@ -10,12 +10,12 @@ import jinja2
 from msgspec import structs
 
 from baton.proto.errors import SetupError
+from baton.services.common.settings import GatewaySettings
 from baton.services.gateway import omissions
 from baton.services.gateway.control_tokens import MARK, ControlTokens, MarkedText, Marker
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.replies import CALL_SYNTAXES, THINK_END, ReplyRules
 from baton.services.gateway.request import Chat, Json
-from baton.services.settings import GatewaySettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

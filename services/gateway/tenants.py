@@ -3,9 +3,9 @@
 from contextvars import ContextVar
 
 from baton.proto.hashing import tagged_digest
+from baton.services.common.keys import Tenant
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.request import Handling
-from baton.services.keys import Tenant
 
 _KEYLESS = Tenant()
 # Set by the key's guard and read by the pipeline, so that no route can forget to pass it on.

@@ -11,9 +11,9 @@ from baton.engine.memory import GB, settled_bytes
 from baton.engine.startup import load_weights
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
+from baton.services.common.logs import set_up_logging
 from baton.services.holder.stores import Lending
 from baton.services.holder.terms import CONTEXT_BYTES, HolderSetup
-from baton.services.logs import set_up_logging
 
 _log = logging.getLogger("baton.services.holder.main")
 

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from baton.proto.errors import SetupError
+from baton.services.common.heartbeat import BEAT_SECONDS
+from baton.services.common.processes import Process, python_module
 from baton.services.directory.store import check_redis
-from baton.services.heartbeat import BEAT_SECONDS
-from baton.services.launcher.processes import Process, python_module
 
 START_SECONDS = 30
 

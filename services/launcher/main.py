@@ -20,13 +20,17 @@ from baton.engine.config import EngineConfig
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
-from baton.services.admin_key import new_admin_key
-from baton.services.cores import SEAT_VARIABLE, make_seats
+from baton.services.common.admin_key import new_admin_key
+from baton.services.common.cores import SEAT_VARIABLE, make_seats
+from baton.services.common.flags import ENV_PREFIX, as_environment, variable
+from baton.services.common.heartbeat import HEARTBEAT_VARIABLE
+from baton.services.common.keys import load_keys
+from baton.services.common.logs import share_dropped_lines
+from baton.services.common.no_torch import keep_torch_out
+from baton.services.common.processes import free_port, python_module
+from baton.services.common.settings import ClusterSettings, GatewaySettings
 from baton.services.directory.store import check_redis
-from baton.services.flags import ENV_PREFIX, as_environment, variable
-from baton.services.heartbeat import HEARTBEAT_VARIABLE
 from baton.services.holder import terms
-from baton.services.keys import load_keys
 from baton.services.launcher import host, local_redis
 from baton.services.launcher.plan import (
     WorkerPlan,
@@ -36,13 +40,9 @@ from baton.services.launcher.plan import (
     share_cores,
     sharing_groups,
 )
-from baton.services.launcher.processes import free_port, python_module
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.launcher.supervisor import Child, EndedEarlyError, Supervisor
-from baton.services.logs import share_dropped_lines
-from baton.services.no_torch import keep_torch_out
 from baton.services.probe import gateway_is_ready
-from baton.services.settings import ClusterSettings, GatewaySettings
 
 if TYPE_CHECKING:
     from baton.models.spec import ModelSpec

@@ -8,7 +8,7 @@ from typing import Any
 from baton.engine.config import EngineConfig
 from baton.proto.control import Role
 from baton.proto.errors import SetupError
-from baton.services.settings import WorkerSettings
+from baton.services.common.settings import WorkerSettings
 
 GB = 10**9
 WORKING_BYTES = 4 * GB  # a CUDA context, activations and graphs

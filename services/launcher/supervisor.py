@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from baton.proto.errors import SetupError
-from baton.services.launcher.processes import ProcessGroup
+from baton.services.common.processes import ProcessGroup
 from baton.services.launcher.watchdog import Watchdog
 
 STOP_SECONDS = 10

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from baton.proto.control import Generate
-from baton.services.link import Listener, new_job_id
+from baton.services.common.link import Listener, new_job_id
 from baton.services.router.costs import Demand
 from baton.services.router.history import Admission
 from baton.services.router.member import Member, Work

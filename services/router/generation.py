@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from baton.proto.codec import encoded_once
 from baton.proto.control import Ended, Generate, Output, Recall
 from baton.proto.sampling import Logprob, SamplingParams
+from baton.services.common.link import new_job_id
 from baton.services.directory import Match
-from baton.services.link import new_job_id
 from baton.services.router.booking import Booking
 from baton.services.router.costs import Demand
 from baton.services.router.dispatch import Dispatcher

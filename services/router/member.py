@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from baton.proto.control import AdapterUse, Load, Status
 from baton.proto.directory import WorkerInfo
+from baton.services.common.link import WorkerLink
 from baton.services.directory import Match
-from baton.services.link import WorkerLink
 from baton.services.router.backlog import Backlog
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.unlisted import Openings, Prefixes

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from baton.proto.directory import WorkerInfo
+from baton.services.common.settings import Routing
 from baton.services.router.costs import HAND_OVER_SECONDS, Candidate, Costs, Demand, Prefill
 from baton.services.router.recent import Recent
-from baton.services.settings import Routing
 
 LOCAL_MARGIN = 2.0  # how many times quicker a prefill on a decode worker must be
 LOCAL_MOST_TOKENS = 512

@@ -7,8 +7,9 @@ from typing import Self
 
 from baton.proto.control import Chore, Drain, Ended, Operate, Output, Role, SetRole, Status
 from baton.proto.sampling import Adapter, SamplingParams
+from baton.services.common.link import new_job_id
+from baton.services.common.settings import ClusterSettings, Routing
 from baton.services.directory import Directory
-from baton.services.link import new_job_id
 from baton.services.router.dispatch import Dispatcher
 from baton.services.router.election import WeightsElection
 from baton.services.router.errors import NO_ADAPTERS, ServingError
@@ -17,7 +18,6 @@ from baton.services.router.generation import Generation
 from baton.services.router.history import Admission
 from baton.services.router.member import WorkerView
 from baton.services.router.policy import Policy
-from baton.services.settings import ClusterSettings, Routing
 
 POLL_SECONDS = 0.5
 COMMAND_SECONDS = 5.0

@@ -28,9 +28,9 @@ from baton.proto.control import (
     ToWorker,
 )
 from baton.proto.secret import GuardedSocket
-from baton.services.heartbeat import start_heartbeat
-from baton.services.link import QUEUED_MESSAGES
-from baton.services.loop_socket import LoopSocket
+from baton.services.common.heartbeat import start_heartbeat
+from baton.services.common.link import QUEUED_MESSAGES
+from baton.services.common.loop_socket import LoopSocket
 
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10

@@ -18,8 +18,8 @@ from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.control import Drain, Role
 from baton.proto.directory import WorkerInfo
-from baton.services.logs import flush_log
-from baton.services.settings import ClusterSettings, WorkerSettings
+from baton.services.common.logs import flush_log
+from baton.services.common.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import advertised_host, listen
 from baton.services.worker.control import ToEngine, control_socket
 from baton.services.worker.deadline import DrainDeadline

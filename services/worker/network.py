@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from baton.proto.control import Ended, Generate, Lend, Report, Status
 from baton.proto.directory import Tier, WorkerInfo
 from baton.proto.secret import GuardedSocket
+from baton.services.common.link import Listener, WorkerLink
+from baton.services.common.logs import dropped_lines
+from baton.services.common.settings import ClusterSettings
 from baton.services.directory import Publisher
-from baton.services.link import Listener, WorkerLink
-from baton.services.logs import dropped_lines
-from baton.services.settings import ClusterSettings
 from baton.services.worker.control import ControlServer, ToEngine
 from baton.services.worker.health import Health
 

@@ -20,8 +20,8 @@ from prometheus_client import (
 from baton.proto.control import Status
 from baton.proto.directory import WorkerInfo
 from baton.proto.errors import SetupError
+from baton.services.common.http_policy import HEAD_SECONDS, MAX_HEAD_BYTES, SitePolicy
 from baton.services.gateway.worker_metrics import WorkerCollector
-from baton.services.http_policy import HEAD_SECONDS, MAX_HEAD_BYTES, SitePolicy
 from baton.services.router import WorkerView
 
 

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from baton.services.heartbeat import heartbeat_suspended
+from baton.services.common.heartbeat import heartbeat_suspended
 
 LONGEST_SECONDS = 60  # all events stay in memory until the end
 

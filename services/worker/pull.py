@@ -13,7 +13,7 @@ from baton.engine.sequence import Sequence
 from baton.proto.control import Ended, Generate, Lend, Output
 from baton.proto.kv import Destination
 from baton.proto.ranks import Arrived, Expect, Forget, Released
-from baton.services.link import new_job_id
+from baton.services.common.link import new_job_id
 
 if TYPE_CHECKING:
     from baton.services.worker.job import Job

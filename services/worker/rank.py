@@ -32,10 +32,10 @@ from baton.proto.codec import Decoder, encode
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Command, Event, Expect
 from baton.proto.steps import Moves, Steering, StepPlan
-from baton.services.cores import Seat
+from baton.services.common.cores import Seat
+from baton.services.common.logs import set_up_logging
+from baton.services.common.settings import ClusterSettings, WorkerSettings, split_list
 from baton.services.holder.stores import worker_store
-from baton.services.logs import set_up_logging
-from baton.services.settings import ClusterSettings, WorkerSettings, split_list
 from baton.services.worker.addresses import listen
 
 # Ranks load at their own pace. A rank that dies is noticed at once, by its pipe.

@@ -20,7 +20,7 @@ from baton.proto.codec import Decoder, encode
 from baton.proto.kv import Endpoint
 from baton.proto.ranks import Command, Event, TransferCommand
 from baton.proto.steps import Moves, Steering, StepPlan
-from baton.services.launcher.processes import python_module
+from baton.services.common.processes import python_module
 from baton.services.worker.lagging import LaggingRank
 from baton.services.worker.rank import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
 

@@ -5,11 +5,11 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests import ROOT
+
 # The most shared memory that one program may have, from the CUDA programming guide and
 # AMD's for the MI300.
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, "gfx942": 64}

@@ -18,13 +18,13 @@ from baton.proto.codec import encode
 from baton.proto.control import Cancel, Generate, Lend, Ping
 from baton.proto.errors import SetupError
 from baton.proto.secret import GuardedSocket, secret_in, secure_client
-from baton.services.link import WorkerLink
-from baton.services.settings import ClusterSettings
+from baton.services.common.link import WorkerLink
+from baton.services.common.settings import ClusterSettings
 from tests.engine.support import random_prompt, request
 from tests.kv_transfer.test_wire import ODD_VALUES, OTHER_SECRET, SECRET
+from tests.services.worker.support import address_of, growth, pair, row_of, tokens_of
 from tests.support.cluster import wait_for
 from tests.support.oracle import greedy_tokens
-from tests.worker.support import address_of, growth, pair, row_of, tokens_of
 
 
 def test_services_that_start_together_make_one_private_file(tmp_path):

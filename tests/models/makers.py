@@ -7,7 +7,6 @@ import importlib
 import importlib.util
 import sys
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests import ROOT
 from tests.models.quantized import (
     AWQ,
     FORMATS,
@@ -72,7 +72,7 @@ def autogptq(source, folder):
     for name, module in model.named_modules():
         if name.endswith("_proj"):
             module.register_forward_pre_hook(lambda _, x, name=name: inputs.update({name: x[0]}))
-    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    text = (ROOT / "LICENSE").read_text()
     model.model(
         AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids[:, :2048]
     )

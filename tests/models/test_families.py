@@ -217,7 +217,7 @@ def test_a_draft_with_too_few_learned_positions_is_refused(saved):
 def test_specs_load_without_torch(saved):
     code = """if True:
         import pathlib, sys
-        from baton.services.no_torch import keep_torch_out
+        from baton.services.common.no_torch import keep_torch_out
         keep_torch_out()
         from baton.models.registry import load_spec
         print([load_spec(pathlib.Path(folder)).parameter_count for folder in sys.argv[1:]])"""

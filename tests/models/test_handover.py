@@ -6,8 +6,8 @@ from transformers import AutoTokenizer
 from baton.models.loading.hub import fetch_checkpoint
 from tests.engine.support import random_prompt
 from tests.models.support import CONFIGS, assert_logprobs_match
+from tests.services.worker.support import complete, growth, pair
 from tests.support.oracle import greedy_tokens
-from tests.worker.support import complete, growth, pair
 
 pytestmark = pytest.mark.slow
 TP = "--tensor-parallel-size"

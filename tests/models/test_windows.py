@@ -6,7 +6,7 @@ from baton.engine.lanes import lane_windows
 from baton.proto.control import Generate
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models.support import assert_logprobs_match, config_of, save_random
-from tests.worker.support import address_of, complete, growth, pair, run_job
+from tests.services.worker.support import address_of, complete, growth, pair, run_job
 
 WINDOW, SLIDES, FULL = 21, "sliding_attention", "full_attention"
 LAYER_BYTES = 2 * 2 * 32 * 4  # for a token: keys and values, KV heads, their size, float32

@@ -7,9 +7,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from baton.services.flags import ENV_PREFIX
+from baton.services.common.flags import ENV_PREFIX
+from baton.services.common.processes import ProcessGroup, free_port, python_module
 from baton.services.launcher.local_redis import redis_command, wait_until_listening
-from baton.services.launcher.processes import ProcessGroup, free_port, python_module
 from tests.support.forks import ForkingGroup
 
 START_SECONDS = 180

@@ -29,7 +29,7 @@ _LIBRARIES = (  # what a service imports only when it loads a model
 
 def _preload(kind):
     if kind == "gateway":
-        from baton.services.no_torch import keep_torch_out
+        from baton.services.common.no_torch import keep_torch_out
 
         keep_torch_out()
         names = ["baton.services.gateway.main", "pydantic.v1"]

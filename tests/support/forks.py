@@ -16,10 +16,10 @@ import sys
 import tempfile
 import threading
 import weakref
-from pathlib import Path
 
-from baton.services.flags import ENV_PREFIX
-from baton.services.launcher.processes import ProcessGroup, python_module
+from baton.services.common.flags import ENV_PREFIX
+from baton.services.common.processes import ProcessGroup, python_module
+from tests import ROOT
 
 _PRELOAD_SECONDS = 180
 _PR_SET_CHILD_SUBREAPER = 36
@@ -73,7 +73,7 @@ class _Server:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-m", "tests.support.fork_server", kind, str(theirs.fileno())],
-                cwd=Path(__file__).parents[2],
+                cwd=ROOT,
                 env=dict(env),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

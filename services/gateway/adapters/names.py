@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from baton.models.lora.files import resolve_adapter
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
-from baton.services.settings import split_list
+from baton.services.common.settings import split_list
 
 # These stand for the model. huggingface_hub's InferenceClient sends "dummy" when it has only a URL.
 UNNAMED = ("", "dummy")

@@ -19,8 +19,8 @@ from msgspec import Struct
 
 from baton.proto.sampling import Adapter
 from baton.proto.secret import is_signed, signed_name
+from baton.services.common.settings import ClusterSettings
 from baton.services.directory.store import RedisAwayError, Store
-from baton.services.settings import ClusterSettings
 
 FORMAT_VERSION = 1
 EXCHANGE_SECONDS = 1.0

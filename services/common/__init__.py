@@ -1,0 +1,1 @@
+"""What two or more services share: settings, logs, links and processes."""

@@ -1,0 +1,212 @@
+"""The client's end of a worker's control socket, for gateways and for other workers."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import secrets
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+import zmq
+
+from baton.proto.codec import BadFrameError, Decoder, encode
+from baton.proto.control import (
+    Cancel,
+    Drain,
+    Ended,
+    FromWorker,
+    Generate,
+    Lend,
+    Operate,
+    Output,
+    Ping,
+    Recall,
+    Report,
+    SetRole,
+    Status,
+    ToWorker,
+)
+from baton.proto.secret import secure_client
+from baton.services.common.loop_socket import LoopSocket
+
+PING_SECONDS = 0.25
+PAUSE_SECONDS = 30.0  # how long jobs stay with a silent worker while no other worker answers
+QUEUED_MESSAGES = 100_000
+# Waking up costs several times what a ping does, so links ping in groups. A group is small enough
+# that no token waits long for it, and the groups take turns.
+_GROUP_SIZE, _GROUPS = 32, 8
+
+Listener = Callable[[Output | Ended], None]
+
+_serials = itertools.count()
+_log = logging.getLogger(__name__)
+_decoder: Decoder[FromWorker] = Decoder(FromWorker)
+
+
+def new_job_id() -> int:
+    return secrets.randbits(63)
+
+
+class WorkerLink:
+    """Sends jobs to one worker and watches that it lives. Use it on one event loop.
+
+    Each job's listener gets its outputs and then exactly one `Ended`, unless the job is cancelled.
+    A worker that is silent for `timeout` seconds, or says that it has stalled or is stopping, ends
+    its jobs as "lost". The link keeps pinging, and is alive again if the worker recovers.
+
+    When all workers fall silent together, their machine has probably paused, and the jobs have
+    nowhere to go. So silence counts only while `others_answer`, or once the worker's port is closed
+    or `PAUSE_SECONDS` have passed.
+    """
+
+    def __init__(self, address: str, timeout: float, secret: str | None = None) -> None:
+        self.address = address
+        self.status: Status | None = None
+        self.on_status: Callable[[Status], None] = lambda _: None
+        self.others_answer: Callable[[], bool] = lambda: True
+        self.lost = False  # True once silence has ended its jobs, until it answers again
+        self._timeout = timeout
+        # Counted in pings, not by the clock: a pause of this process must not condemn the worker.
+        self._unanswered = 0
+        self._unexcused = 0  # the latest of those in a row during which another worker answered
+        self._port_closed = False
+        self._port_check: asyncio.Task[None] | None = None
+        self._phase = next(_serials) // _GROUP_SIZE % _GROUPS / _GROUPS * PING_SECONDS
+        self._listeners: dict[int, Listener] = {}
+        self._held: tuple[Generate | Lend | Operate, asyncio.TimerHandle] | None = None
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        socket = context.socket(zmq.DEALER)
+        socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
+        socket.linger, socket.ipv6, socket.hwm = 0, True, QUEUED_MESSAGES
+        secure_client(socket, secret)
+        try:
+            socket.connect(address)
+        except zmq.ZMQError as error:
+            socket.close()
+            raise ValueError(f"{address!r} is not a worker's address: {error}") from error
+        self._socket, self._loop = LoopSocket(socket, self._receive), asyncio.get_running_loop()
+        self._ping()
+
+    @property
+    def silent(self) -> bool:
+        return self._unanswered * PING_SECONDS > self._timeout
+
+    @property
+    def alive(self) -> bool:
+        return self.status is not None and self.status.state == "ready" and not self.silent
+
+    @property
+    def answers(self) -> bool:
+        """True if it is alive, and not even halfway to `silent`."""
+        return self.alive and self._unanswered * PING_SECONDS <= self._timeout / 2
+
+    @property
+    def open_jobs(self) -> int:
+        return len(self._listeners)
+
+    def submit(
+        self, request: Generate | Lend | Operate, listener: Listener, delay: float = 0.0
+    ) -> None:
+        """It leaves after `delay` seconds, or sooner if that keeps the messages in order."""
+        self._send_held()
+        self._listeners[request.job] = listener
+        if delay:
+            self._held = request, self._loop.call_later(delay, self._send_held)
+        else:
+            self._send(request)
+
+    def cancel(self, job: int, choice: int | None = None) -> None:
+        """Stop one choice, or the whole job, whose listener then hears nothing more."""
+        if job in self._listeners:
+            if choice is None:
+                del self._listeners[job]
+            self._send(Cancel(job, choice))
+
+    def command(self, message: Drain | SetRole | Recall) -> None:
+        """It may be lost, so repeat it until it has taken effect."""
+        self._send(message)
+
+    def close(self) -> None:
+        if self._socket.closed:
+            return
+        self._timer.cancel()
+        if self._port_check:
+            self._port_check.cancel()
+        self._lose(list(self._listeners), "is no longer in use")
+        self._socket.close()
+
+    def _send_held(self) -> None:
+        if self._held:
+            (request, timer), self._held = self._held, None
+            timer.cancel()  # or it would cut short the delay of the next
+            if request.job in self._listeners:
+                self._send(request)
+
+    def _send(self, message: ToWorker) -> None:
+        self._send_held()
+        # A message that does not fit is dropped; the next ping that arrives brings that to light.
+        self._socket.send(encode(message))
+
+    def _ping(self) -> None:
+        self._send(Ping(list(self._listeners)))
+        late = math.remainder(self._loop.time() - self._phase, PING_SECONDS)
+        self._timer = self._loop.call_later(PING_SECONDS - late, self._count_ping)
+
+    def _count_ping(self) -> None:
+        self._unanswered += 1
+        self._unexcused += 1
+        seconds = self._unanswered * PING_SECONDS
+        quiet = self.status is not None and seconds > self._timeout / 2 and not self.lost
+        if quiet and not self.others_answer():
+            self._unexcused = 0
+            if self._port_check is None or self._port_check.done():
+                self._port_check = self._loop.create_task(self._check_port())
+        overdue = self._unexcused * PING_SECONDS > self._timeout or seconds > PAUSE_SECONDS
+        self.lost |= self.silent and (overdue or self._port_closed)
+        if self.lost:
+            self._lose(list(self._listeners), f"was silent for {seconds:g} s")
+        self._ping()
+
+    async def _check_port(self) -> None:
+        """Tells a dead worker from a paused one, for which the kernel still takes connections."""
+        url = urlsplit(self.address)
+        with contextlib.suppress(OSError):  # a timeout, or no route: its host may be asleep
+            try:
+                async with asyncio.timeout(self._timeout):
+                    _, writer = await asyncio.open_connection(url.hostname, url.port)
+                writer.close()
+            except ConnectionRefusedError:
+                self._port_closed = True
+        await asyncio.sleep(self._timeout / 3)
+
+    def _receive(self, frames: list[bytes]) -> None:
+        try:
+            message = _decoder.decode(frames[0])
+        except BadFrameError as error:
+            _log.warning("dropped a frame from %s: %s", self.address, error)
+            return
+        self._unanswered = self._unexcused = 0
+        self.lost = self._port_closed = False
+        if isinstance(message, Report):
+            self._deliver(message)
+            return
+        self.status = message
+        self.on_status(message)
+        self._lose(message.unknown_jobs, "does not hold the job")
+        if message.state not in ("ready", "draining"):
+            self._lose(list(self._listeners), f"is {message.state}")
+
+    def _deliver(self, report: Report) -> None:
+        for output in report.outputs:
+            if listener := self._listeners.get(output.job):
+                listener(output)
+        for ended in report.ended:
+            if listener := self._listeners.pop(ended.job, None):
+                listener(ended)
+
+    def _lose(self, jobs: list[int], why: str) -> None:
+        if jobs:
+            message = f"the worker at {self.address} {why}"
+            self._deliver(Report(ended=[Ended(job, "lost", message) for job in jobs]))

@@ -1,0 +1,85 @@
+"""The page at /, in Chromium."""
+
+import contextlib
+import shutil
+
+import pytest
+
+from baton.proto.control import Load
+from tests.services.gateway.support import ADMIN_KEY, API_KEY, post
+
+pytestmark = pytest.mark.slow
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> & é'
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+
+
+@contextlib.contextmanager
+def opened(url, path="", **options):
+    """The page must run without an error, and ask nothing of any other site."""
+    from playwright.sync_api import sync_playwright
+
+    if not (browser_path := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=browser_path, args=QUIET)
+        page, errors, urls = browser.new_page(**options), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: urls.append(request.url))
+        page.goto(url + path)
+        yield page
+        browser.close()
+    assert not errors
+    assert all(each.startswith(url) for each in urls)
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_role("button", name="Send").click()
+
+
+def test_keys_are_asked_for_and_text_stays_text(scripted):
+    scripted.say(MARKUP)
+    scripted.worker.load = Load(running=3, blocks_total=100_000)
+    with opened(scripted.url) as page:
+        page.get_by_label("Admin key").fill(ADMIN_KEY)
+        page.get_by_text("3 running, 0 waiting").wait_for()
+        scripted.worker.load = Load(blocks_total=100_000)
+        say(page, "Hi")
+        page.get_by_label("API key").fill(API_KEY)
+        say(page, MARKUP)
+        page.get_by_text("First token after").wait_for()
+        assert page.locator(".answer").last.text_content() == MARKUP
+        assert page.locator("#turns img, #turns b").count() == 0
+        assert page.title() == "Baton"
+
+        scripted.say("Never end", end=False)
+        say(page, "Again")
+        page.get_by_text("Never end").wait_for()
+        assert f"[assistant] {MARKUP}\n[user] Again" in scripted.last_prompt
+        page.get_by_role("button", name="Stop").click()
+        page.get_by_role("button", name="Send").wait_for()
+
+
+def test_the_api_page_shows_schemas_and_calls_a_route(scripted):
+    scripted.say(MARKUP)
+    with opened(scripted.url, "/docs") as page:
+        page.get_by_text("POST /v1/completions", exact=True).click()
+        page.get_by_text("temperature", exact=True).wait_for()
+        page.get_by_label("Key").fill(API_KEY)
+        page.get_by_label("Body").fill('{"prompt": "Hi", "max_tokens": 99}')
+        page.get_by_role("button", name="Send").click()
+        page.locator("pre", has_text="<b>bold</b>").wait_for()
+        for summary in page.locator("section > details:not([open]) > summary").element_handles():
+            summary.dispatch_event("click")
+        page.get_by_text("lora_path", exact=True).wait_for()
+
+
+def test_a_hand_over_shows_as_a_line_and_in_the_plots(tiny):
+    with opened(tiny.url) as page:
+        page.get_by_text("decode, ready").wait_for()
+        page.get_by_text("median –").first.wait_for()  # noqa: RUF001
+        assert page.locator("#flows path").count() == 0
+        post(tiny, prompt="Hello there", ignore_eos=True)
+        page.locator("#flows path.handed").wait_for(state="attached")
+        page.locator("figure .series0", has_text="ms").first.wait_for()

@@ -1,0 +1,129 @@
+"""What is done to a cluster while it serves. Each fault is a context manager."""
+
+import contextlib
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.services.router import chaos
+from tests.services.router.fleet import living, replenish
+from tests.support.cluster import wait_for
+
+
+@contextlib.contextmanager
+def kill(cluster, victim, rng):
+    victim.kill()
+    yield
+
+
+@contextlib.contextmanager
+def terminate(cluster, victim, rng):
+    assert victim.stop() == 0
+    yield
+
+
+@contextlib.contextmanager
+def drain(cluster, victim, rng):
+    victim.expected = False
+    command(cluster, victim, "drain")
+    yield
+    assert victim.process.wait(60) == 0
+
+
+@contextlib.contextmanager
+def drain_under_a_stream(cluster, _, rng):
+    """Whether other streams move is a race. This one is too slow to end where it began."""
+
+    def ask(**fields):
+        reply = cluster.http.post("/v1/completions", json=body | fields).raise_for_status().json()
+        return reply["choices"][0]["token_ids"], reply["trace"]
+
+    body = {"prompt": [1, 2, 3], "max_tokens": 300, "temperature": 0, "ignore_eos": True}
+    body |= {"return_token_ids": True, "return_trace": True}
+    mark = cluster.folder / f"crawling-{len(cluster.services)}"
+    crawl = {"qualname": "crawl", "kwargs": {"mark": str(mark)}}
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask, logits_processors=[crawl])
+        wait_for(mark.is_symlink)
+        (victim,) = (each for each in cluster.services if each.pid == int(os.readlink(mark)))
+        with drain(cluster, victim, rng):
+            yield
+        tokens, trace = answer.result()
+    assert (trace["migrations"], trace["failovers"]) == (1, 0)
+    assert tokens == ask()[0]
+
+
+@contextlib.contextmanager
+def change_role(cluster, victim, rng):
+    other = "prefill" if victim.name == "decode" else "decode"
+    command(cluster, victim, "role", json={"role": rng.choice([other, other, "both"])})
+    try:
+        yield
+    finally:
+        command(cluster, victim, "role", json={"role": victim.name})
+
+
+def command(cluster, worker, name, **body):
+    (row,) = (row for row in cluster.workers() if row["pid"] == worker.pid)
+    cluster.http.post(f"/admin/workers/{row['id']}/{name}", **body).raise_for_status()
+
+
+@contextlib.contextmanager
+def freeze(cluster, victim, rng):
+    """Until every request has ended."""
+    victim.freeze()
+    try:
+        yield
+    finally:
+        victim.thaw()
+
+
+@contextlib.contextmanager
+def pause(cluster, victim, rng):
+    """For less than it takes to be given up, or a little more."""
+    victim.freeze()
+    timer = threading.Timer(rng.uniform(0.5, 2.5), victim.thaw)
+    timer.start()
+    yield
+    timer.join()
+
+
+@contextlib.contextmanager
+def restart_redis(cluster, victim, rng):
+    cluster.redis.kill()
+    try:
+        yield
+    finally:
+        cluster.restart_redis()
+
+
+def freeze_redis(cluster, victim, rng):
+    return freeze(cluster, cluster.redis, rng)
+
+
+@contextlib.contextmanager
+def together(faults):
+    with contextlib.ExitStack() as stack:
+        for fault in faults:
+            stack.enter_context(fault)
+        yield
+
+
+def run_rounds(cluster, rng, rounds, size):
+    """A round is a list of (fault, the role of its victim), all of which strike at once."""
+    requests = chaos.mixed_requests(rng, size * len(rounds))
+    expected, before = chaos.answers(cluster, requests), chaos.continued_jobs(cluster)
+    actual, moved_before = [], chaos.migrations(cluster)
+    for number, faults in enumerate(rounds):
+        replenish(cluster)
+        victims = {role: rng.choice(living(cluster, role)) for role in ("prefill", "decode")}
+        strike = together([fault(cluster, victims.get(role), rng) for fault, role in faults])
+        actual += chaos.answers(cluster, requests[number * size : (number + 1) * size], strike)
+        print(*(f"{fault.__name__} {role or ''}".strip() for fault, role in faults), sep=" + ")
+        chaos.assert_nothing_leaked(cluster)  # now, as a later round may replace the worker
+    ties = chaos.count_near_ties(cluster.model, requests, expected, actual)
+    continued = chaos.continued_jobs(cluster) - before
+    moved = chaos.migrations(cluster) - moved_before
+    print(f"{len(actual)} requests, {continued} failovers, {moved} moves, {ties} near-ties")
+    assert continued
+    assert moved
