@@ -26,17 +26,18 @@ import numpy as np
 import torch
 
 from baton.kernels.backend import kernels_for
-from baton.kernels.cache import Cache, Group
+from baton.kernels.cache import Cache
+from baton.kernels.pool_layout import PoolLayout, StateShard
 from baton.kv_transfer.connector import Options
 from baton.kv_transfer.nixl_agent import Agent
 from baton.kv_transfer.nixl_connector import choose_transport
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.proto.errors import SetupError
-from baton.proto.kv import Destination, Endpoint, GroupLayout
+from baton.proto.kv import Destination, Endpoint, StateLayout
 from baton.proto.ranks import Arrived, Event, Expect, Send, Sent
 
-LAYOUT = GroupLayout("target", layers=32, planes=2, heads=8, head_dim=128, dtype="bfloat16")
+LAYOUT = StateLayout("target", layers=32, planes=2, heads=8, head_dim=128, dtype="bfloat16")
 BLOCK_SIZE, SECONDS = 16, 60
 STEP_CYCLES = 50_000_000  # about 30 ms
 WAYS = ["zmq", "zmq-encrypted", "shm", "cuda-ipc", "nixl"]
@@ -49,12 +50,12 @@ class Side:
     def __init__(self, device: str, tokens: int, seed: int) -> None:
         torch.set_num_threads(1)
         where = torch.device("cuda:0" if device == "cuda" else device)
-        cache = Cache([Group(LAYOUT, range(LAYOUT.heads))], BLOCK_SIZE, where)
+        cache = Cache(PoolLayout((StateShard(LAYOUT, range(LAYOUT.heads)),), BLOCK_SIZE), where)
         cache.allocate(tokens // BLOCK_SIZE)
         self.pool, self.tokens = Pool(cache, kernels_for(where)), tokens
         self.kv = cache.tensors[0].view(torch.int32).zero_()
-        self.blocks = (np.random.default_rng(seed).permutation(cache.blocks) + 1).tolist()
-        self.flat = np.ones(cache.blocks * cache.block_bytes, np.uint8)
+        self.blocks = (np.random.default_rng(seed).permutation(cache.layout.num_slabs) + 1).tolist()
+        self.flat = np.ones(cache.layout.num_slabs * cache.layout.slab_bytes, np.uint8)
         self.events: SimpleQueue[tuple[float, Event]] = SimpleQueue()
 
     def open_port(self, way: str) -> Endpoint:

@@ -18,10 +18,10 @@ import torch
 from safetensors.torch import save_file
 from torch.profiler import ProfilerActivity, profile
 
-from baton.engine.adapter_cache import HeldAdapter
+from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
-from baton.engine.startup import load_model
+from baton.engine.execution.startup import load_model
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.lora.files import resolve_adapter
 from baton.models.parallel import Shard
@@ -73,8 +73,8 @@ def make_adapters(engine: Engine, rank: int) -> Chosen:
 
 
 def start(engine: Engine, batch: int, context: int, max_tokens: int, adapters: Chosen) -> None:
-    for seq in list(engine.roster):
-        engine.roster.finish(seq)
+    for seq in list(engine.queues):
+        engine.queues.finish(seq)
     while engine.advance() is not None:
         pass
     for job in range(batch):
@@ -85,12 +85,12 @@ def start(engine: Engine, batch: int, context: int, max_tokens: int, adapters: C
         prompt = random.choices(range(1, engine.model.spec.vocab_size), k=context)
         seq = engine.sequence_for(Generate(job=job, prompt=prompt, params=params))
         seq.adapter = held
-        engine.roster.add(seq)
+        engine.queues.add(seq)
 
 
 def decode_seconds(engine: Engine, batch: int, adapters: Chosen, show: bool) -> float:
     start(engine, batch, CONTEXT, 1000, adapters)
-    while any(len(seq.tokens) == CONTEXT for seq in engine.roster):
+    while any(len(seq.tokens) == CONTEXT for seq in engine.queues):
         engine.advance()
     run_steps(engine, 10)
     seconds = run_steps(engine, STEPS)

@@ -25,8 +25,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
+from baton.engine.execution.startup import load_model
 from baton.engine.guidance.guides import Guides
-from baton.engine.startup import load_model
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
@@ -97,8 +97,8 @@ def measure(engine: Engine, guides: Guides, case: Case, steps: int) -> None:
         prompt = random.choices(range(engine.model.spec.vocab_size), k=PROMPT_TOKENS)
         seq = engine.sequence_for(Generate(job=job, prompt=prompt, params=params))
         seq.guide = guides.make(params, seq.stop_ids) if grammar else None
-        engine.roster.add(seq)
-    while not all(seq.started for seq in engine.roster):
+        engine.queues.add(seq)
+    while not all(seq.started for seq in engine.queues):
         engine.advance()
     times: list[float] = []
     while len(times) <= steps:
@@ -108,8 +108,8 @@ def measure(engine: Engine, guides: Guides, case: Case, steps: int) -> None:
         if len(times) > 1:
             case.neighbour_tokens += sum(len(out.tokens) for out in outputs if out.job >= WATCHED)
     case.gaps += np.diff(times).tolist()
-    for seq in list(engine.roster):
-        engine.roster.finish(seq)
+    for seq in list(engine.queues):
+        engine.queues.finish(seq)
     while engine.advance() is not None:
         pass
     while engine.failures:

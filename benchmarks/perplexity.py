@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
-from baton.engine.startup import load_model
+from baton.engine.execution.startup import load_model
 from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
@@ -33,7 +33,7 @@ def perplexity(model: str, config: EngineConfig, windows: list[list[int]]) -> fl
     engine, scores = Engine(loaded, config, loaded.runner), []
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
     for job, window in enumerate(windows):
-        engine.roster.add(engine.sequence_for(Generate(job=job, prompt=window, params=params)))
+        engine.queues.add(engine.sequence_for(Generate(job=job, prompt=window, params=params)))
     while (outputs := engine.advance()) is not None:
         scores += [score.value for output in outputs for score in output.prompt_logprobs or []]
     return math.exp(-sum(scores) / len(scores))

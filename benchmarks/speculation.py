@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
-from baton.engine.startup import load_model
+from baton.engine.execution.startup import load_model
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate
@@ -78,7 +78,7 @@ class Contestant:
 
     def add(self, prompt: list[int], params: SamplingParams) -> None:
         request = Generate(job=len(self.answers), prompt=prompt, params=params)
-        self.engine.roster.add(self.engine.sequence_for(request))
+        self.engine.queues.add(self.engine.sequence_for(request))
         self.answers.append([])
 
     def take_turn(self) -> bool:

@@ -16,10 +16,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
-from baton.engine.sequence import Sequence
+from baton.engine.execution.startup import load_model
+from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Offer, Proposer
-from baton.engine.startup import load_model
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate
@@ -41,13 +41,13 @@ def add(engine: Engine, job: int, context: int, max_tokens: int, temperature: fl
         max_tokens=max_tokens, temperature=temperature, top_p=0.9, ignore_eos=True
     )
     prompt = random.choices(range(1, engine.model.spec.vocab_size), k=context)
-    engine.roster.add(seq := engine.sequence_for(Generate(job=job, prompt=prompt, params=params)))
+    engine.queues.add(seq := engine.sequence_for(Generate(job=job, prompt=prompt, params=params)))
     return seq
 
 
 def start(engine: Engine, batch: int, context: int, max_tokens: int, temperature: float) -> None:
-    for seq in list(engine.roster):
-        engine.roster.finish(seq)
+    for seq in list(engine.queues):
+        engine.queues.finish(seq)
     for job in range(batch):
         add(engine, job, context, max_tokens, temperature)
 
@@ -80,7 +80,7 @@ def measure_decode(
 ) -> float:
     engine.scheduler.speculator = Speculator(Proposer())
     start(engine, batch, context, 1000, temperature)
-    while any(len(seq.tokens) == context for seq in engine.roster):
+    while any(len(seq.tokens) == context for seq in engine.queues):
         engine.advance()
     run_steps(engine, 10)
     engine.scheduler.speculator = Speculator(WrongDrafts(drafts))
@@ -105,7 +105,7 @@ def profile_prefill(engine: Engine, batch: int, context: int) -> None:
 
 def profile_prompt_beside(engine: Engine, context: int) -> None:
     """Beside the sequences that are decoding."""
-    decodes, steps = len(engine.roster.running), 0
+    decodes, steps = len(engine.queues.running), 0
     prompt = add(engine, decodes, context, 1, 0)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         while not prompt.done:

@@ -4,20 +4,20 @@ import time
 from collections import deque
 from typing import Protocol
 
-from baton.engine.adapter_cache import AdapterCache
-from baton.engine.block_pool import BlockPool
+from baton.engine.adapters.cache import AdapterCache
+from baton.engine.cache.block_table import BlockTable
+from baton.engine.cache.manager import CacheManager
 from baton.engine.config import EngineConfig
+from baton.engine.execution.startup import LoadedModel
 from baton.engine.guidance.guides import needs_guide
 from baton.engine.guidance.processors import installed, needs_processing
 from baton.engine.guidance.steering import failed_sequences, steer
-from baton.engine.lanes import Blocks
-from baton.engine.roster import Roster
-from baton.engine.scheduler import Scheduler, Step
-from baton.engine.sequence import Sequence
+from baton.engine.scheduling.queues import RequestQueues
+from baton.engine.scheduling.scheduler import ScheduledStep, Scheduler
+from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.ngram import NgramProposer
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Proposer
-from baton.engine.startup import LoadedModel
 from baton.kernels.rows import STOP_IDS_WIDTH
 from baton.proto.control import Generate, Load, Output
 from baton.proto.hashing import chain_hashes, chain_root
@@ -50,18 +50,21 @@ class Engine:
 
     def __init__(self, model: LoadedModel, config: EngineConfig, executor: Executor) -> None:
         self.model, self._executor = model, executor
-        blocks = model.runner.rank.cache.blocks
-        self.pool = BlockPool(
-            blocks, config.block_size, config.enable_prefix_caching, model.runner.host_cache.blocks
+        self.cache = CacheManager(
+            model.runner.rank.plan.cache,
+            model.runner.rank.cache.layout.num_slabs,
+            model.runner.host_cache.num_slabs,
+            caching=config.enable_prefix_caching,
+            has_draft=model.runner.drafter.keeps_kv,
         )
-        self.roster = Roster(self.pool, model.rows, model.runner.rank.windows, config.max_loras)
+        self.queues = RequestQueues(self.cache, model.rows, config.max_loras)
         store = model.runner.rank.adapters
         self.adapters = AdapterCache(store.read, store.slots) if store else None
         proposer: Proposer = model.runner.drafter
-        if config.speculate in ("auto", "ngram") and not config.draft_model:
+        if model.speculates and not config.draft_model:
             proposer = NgramProposer(config.draft_tokens)
-        self.scheduler = Scheduler(self.roster, model.budget, Speculator(proposer, model.costs))
-        self._in_flight: deque[tuple[Step, Pending]] = deque()
+        self.scheduler = Scheduler(self.queues, model.budget, Speculator(proposer, model.costs))
+        self._in_flight: deque[tuple[ScheduledStep, Pending]] = deque()
         self._unsteered = False  # whether the last step in flight still waits to be steered
         # By job, for the caller to take. These have no more output.
         self.failures: dict[int, str] = {}
@@ -104,7 +107,7 @@ class Engine:
             hash_root=chain_root(self.model.fingerprint, params.scope),
             pools=params.embed and self.model.runner.embedding_head.reads_all_tokens,
             steered=needs_guide(params) or needs_processing(params),
-            turn=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
+            queue_order=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
             request_id=params.request_id or (request.job + 1 if request.choices[1:] else 0),
             hands_over=request.hands_over,
         )
@@ -112,25 +115,21 @@ class Engine:
             raise ValueError(f"the maximum context length is {context} tokens, not {seq.limit}")
         return seq
 
-    def find_kv(self, tokens: list[int], scope: str) -> tuple[Blocks, int]:
+    def find_kv(self, tokens: list[int], scope: str) -> tuple[BlockTable, int]:
         """The blocks that hold the longest prefix of `tokens` that is here, and its length.
 
         They are not held, and `move_blocks` may have yet to fill them.
         """
-        root, size = chain_root(self.model.fingerprint, scope), self.pool.block_size
+        root, size = chain_root(self.model.fingerprint, scope), self.cache.block_size
         hashes, most = chain_hashes(root, tokens), len(tokens) // size
-        if self.model.runner.host_cache.blocks:
-            self.roster.bring_back(hashes, most)
-        blocks = self.roster.lanes.cached(hashes, most)
-        best = blocks, blocks.length * size
-        for seq in self.roster:  # these have the tokens of a last, partial block too
-            count = min(seq.computed, len(tokens))
-            if self.roster.lanes.has_passed(seq.blocks, count) or count <= best[1]:
-                continue
-            if seq.blocks.epoch != self.pool.epoch:
+        table = self.cache.find_to_lend(hashes, most, self.queues.headroom())
+        best = table, table.length * size
+        for seq in self.queues:  # these have the tokens of a last, partial block too
+            count = min(seq.num_computed_tokens, len(tokens))
+            if count <= best[1] or not self.cache.can_lend(seq.block_table, count):
                 continue
             if seq.hash_root == root and seq.tokens[:count] == tokens[:count]:
-                best = seq.blocks, count
+                best = seq.block_table, count
         return best
 
     def advance(self, launch: bool = True) -> list[Output] | None:
@@ -139,7 +138,7 @@ class Engine:
         # Its forward pass is running meanwhile. In a pipeline, its tokens were all known at launch.
         if self._unsteered and (len(flying) == 1 or stages > 1):
             step, pending = flying[-1]
-            self._executor.steer(steer(step, pending.drafts()))
+            self._executor.steer(steer(step, pending.drafts(), not self.cache.writes_in_place))
             self._unsteered = False
         # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
         may_launch = not flying or (len(flying) < max(stages, 2) and not flying[0][1].ready())
@@ -155,7 +154,7 @@ class Engine:
         result = pending.result()
         for seq, why in failed_sequences(step, result).items() if result.failures else ():
             self.failures[seq.job] = why
-            self.roster.finish(seq)
+            self.queues.finish(seq)
         return self.scheduler.commit(step, result)
 
     def anticipate(self) -> None:
@@ -165,25 +164,25 @@ class Engine:
 
     def move_blocks(self) -> None:
         """Call this before the ranks are told anything else about blocks."""
-        if moves := self.pool.take_moves():
+        if moves := self.cache.take_moves():
             self._executor.move(moves)
 
     def load(self) -> Load:
-        scheduler, roster, speculator = self.scheduler, self.roster, self.scheduler.speculator
-        queued = sum(len(seq.tokens) - seq.computed for seq in roster.waiting)
-        queued += sum(max(seq.prefill_end - seq.computed, 0) for seq in roster.running)
+        scheduler, queues, speculator = self.scheduler, self.queues, self.scheduler.speculator
+        queued = sum(len(seq.tokens) - seq.num_computed_tokens for seq in queues.waiting)
+        queued += sum(max(seq.prefill_end - seq.num_computed_tokens, 0) for seq in queues.running)
         return Load(
-            running=len(roster.running),
-            waiting=roster.queued,
+            running=len(queues.running),
+            waiting=queues.queued,
             queued_tokens=queued,
-            blocks_total=roster.lanes.whole_blocks(self.pool.size),
-            blocks_held=roster.lanes.whole_blocks(self.pool.size - self.pool.free),
+            blocks_total=self.cache.num_whole_blocks(),
+            blocks_held=self.cache.num_whole_blocks(self.cache.num_held),
             prefill_rate=scheduler.prefill_rate.value,
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
-            device_hit_tokens=roster.device_hit_tokens,
-            host_hit_tokens=roster.host_hit_tokens,
-            preemptions=roster.preemptions,
+            device_hit_tokens=queues.device_hit_tokens,
+            host_hit_tokens=queues.host_hit_tokens,
+            preemptions=queues.preemptions,
             draft_tokens=sum(speculator.drafted_by_position),
             accepted_tokens=sum(speculator.accepted_by_position),
             drafted_by_position=speculator.drafted_by_position.copy(),

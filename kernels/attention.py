@@ -1,5 +1,6 @@
 """Causal attention over a paged cache, for any mix of query lengths."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ class _Group(NamedTuple):
     """Spans that are padded to one shape and computed together."""
 
     tokens: Tensor  # [spans, queries]; a shorter span repeats its last token
-    pages: Tensor  # [2 * spans * kv_heads * blocks], into the cache's (plane, block, head)
+    pages: Tensor  # [2 * spans * kv_heads * blocks], into `_pages`
     unwritten: Tensor  # which of the gathered vectors no token of their span sees
     bias: Tensor  # [spans, 1 or kv_heads, queries * heads a KV head, keys]
 
@@ -26,19 +27,20 @@ def paged_attention(
     """Each token attends to its row's keys. What lies behind a window may be anything.
 
     queries: `[tokens, heads, head_dim]`
-    cache: `[2, blocks, kv_heads, block_size, head_dim]`, in the queries' type or float8_e4m3fn
+    cache: `[2, blocks, kv_heads, block_size, head_dim]`, in the queries' type or float8_e4m3fn,
+        with any strides between planes and between blocks
     returns: `[tokens, heads * head_dim]`
     """
     _, _, kv_heads, _, head_dim = cache.shape
     scale = scoring.scale or head_dim**-0.5
-    if (reach := (scoring.window, scoring.first_key)) not in batch.derived:
+    if (reach := (scoring.window, scoring.first_key, cache.stride())) not in batch.derived:
         batch.derived[reach] = [
             _group(spans, cache, batch, scoring, queries.dtype) for spans in _alike(batch)
         ]
     out = queries.new_zeros(len(queries), kv_heads, batch.tiling.group, head_dim)
     for group in batch.derived[reach]:
         spans, count = group.tokens.shape
-        paged = cache.flatten(0, 2).index_select(0, group.pages).to(queries.dtype)
+        paged = _pages(cache).index_select(0, group.pages).to(queries.dtype)
         # Another sequence may have left a NaN there, which a weight of zero would not cancel.
         paged.view(-1, head_dim).index_fill_(0, group.unwritten, 0)
         keys, values = paged.view(2, spans, kv_heads, -1, head_dim)
@@ -54,6 +56,13 @@ def paged_attention(
     return out.flatten(1)
 
 
+def _pages(cache: Tensor) -> Tensor:
+    """A view in which every head of every block is a row. Other rows lie between them."""
+    step = math.gcd(*cache.stride()[:3])
+    last = sum((cache.shape[axis] - 1) * cache.stride(axis) for axis in range(3))
+    return cache.as_strided((last // step + 1, cache.shape[3] * cache.shape[4]), (step, 1))
+
+
 def _alike(batch: AttentionBatch) -> list[Ints]:
     """Prompt chunks go alone, and the rest by context, so that padding at most doubles one."""
     spans = batch.spans
@@ -65,7 +74,7 @@ def _alike(batch: AttentionBatch) -> list[Ints]:
 def _group(
     chosen: Ints, cache: Tensor, batch: AttentionBatch, scoring: Scoring, dtype: torch.dtype
 ) -> _Group:
-    _, blocks, kv_heads, block_size, _ = cache.shape
+    _, _, kv_heads, block_size, _ = cache.shape
     spans, device = batch.spans, cache.device
     counts = spans.counts[chosen, None]
     tokens = spans.starts[chosen, None] + np.minimum(np.arange(counts.max()), counts - 1)
@@ -78,8 +87,9 @@ def _group(
     entries = first + torch.arange(int((last - first).max()) + 1, device=device)
     rows = torch.as_tensor(spans.rows[chosen, None], device=device)
     table = batch.block_table[rows, entries.minimum(last)]
-    pages = table[:, None] * kv_heads + torch.arange(kv_heads, device=device)[:, None]
-    pages = torch.stack((pages, pages + blocks * kv_heads))
+    plane, block, head = (stride // _pages(cache).stride(0) for stride in cache.stride()[:3])
+    pages = table[:, None].long() * block + torch.arange(kv_heads, device=device)[:, None] * head
+    pages = torch.stack((pages, pages + plane))
 
     keys = first[:, None] * block_size + torch.arange(table.shape[1] * block_size, device=device)
     unseen = (keys > positions[:, -1:]) | (keys <= positions[:, :1] - window)

@@ -69,7 +69,7 @@ def _fold_keys(
     values: tl.tensor,
     scale: tl.tensor,
     slope: tl.tensor,
-    KV_HEADS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     FIRST_KEY: tl.constexpr,
@@ -94,7 +94,7 @@ def _fold_keys(
             if WINDOW > 0:  # blocks behind it belong to others, and may hold a NaN
                 inside &= (key >= earliest)[:, None]
         within = (_past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM)[:, None] + column
-        at = (block.to(tl.int64) * (KV_HEADS * BLOCK_SIZE * DIM))[:, None] + within
+        at = (block.to(tl.int64) * BLOCK_STRIDE)[:, None] + within
         block = _blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
         score = tl.dot(
             query, tl.load(keys + at, inside, 0.0).to(query.dtype).T, input_precision="ieee"
@@ -139,6 +139,7 @@ def _attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     FIRST_KEY: tl.constexpr,
@@ -188,12 +189,12 @@ def _attend(
         diagonal = tl.load(positions + first) // KEYS * KEYS
         state = _fold_keys(
             state, query, position, start, diagonal, earliest, table, keys, values, scale, slope,
-            KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, False,
+            BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, False,
         )  # fmt: skip
         start = diagonal
     weighted, total, peak = _fold_keys(
         state, query, position, start, end, earliest, table, keys, values, scale, slope,
-        KV_HEADS, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, True,
+        BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, True,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # a split may hold no key that this line sees
@@ -270,7 +271,7 @@ def paged_attention(
             *(queries, queries.stride(0), cache, cache.stride(0)),
             *(batch.block_table, batch.block_table.stride(0), batch.positions, work),
             *(out, partials, totals, LOG2_E.value * scale, scoring.slopes),
-            *(kv_heads, tiling.group, block_size, dim, dim_tile),
+            *(kv_heads, tiling.group, block_size, cache.stride(1), dim, dim_tile),
             *(scoring.first_key, scoring.window, scoring.cap / scale, height, launch.keys),
             num_warps=launch.warps,
             num_stages=launch.stages,

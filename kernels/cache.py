@@ -1,90 +1,49 @@
-"""One rank's pool of KV: a tensor for each group, all indexed by the same block numbers."""
+"""One rank's pool of state tensors, and helpers to address and upload to it."""
 
 import contextlib
-import math
 import mmap
 import os
 import secrets
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from io import FileIO
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.kernels.pool_layout import PoolLayout
 from baton.kernels.progress import Progress
-from baton.proto.kv import GroupLayout
 
 MEMORY_FILE_PREFIX = "baton-"
 
 
-class Group(NamedTuple):
-    layout: GroupLayout
-    heads: range  # those that this rank holds
-    stage: range | None = None  # the layers that it holds, if not all
-
-    @property
-    def layers(self) -> range:
-        return range(self.layout.layers) if self.stage is None else self.stage
-
-    @property
-    def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.layout.dtype)
-        return dtype
-
-    @property
-    def head_bytes(self) -> int:
-        """For one token."""
-        layout = self.layout
-        return len(self.layers) * layout.planes * layout.head_dim * self.dtype.itemsize
-
-    def shape(self, blocks: int, block_size: int) -> tuple[int, ...]:
-        """Of a pool of `blocks` usable blocks, after the one that takes the padding."""
-        layout = self.layout
-        return (
-            len(self.layers),
-            layout.planes,
-            blocks + 1,
-            len(self.heads),
-            block_size,
-            layout.head_dim,
-        )
-
-
 class Cache:
-    """It starts with no usable block, so that a trial step can show how much memory is left."""
+    """It may start with no usable slab, so that a trial step can show how much memory is left."""
 
-    def __init__(self, groups: Sequence[Group], block_size: int, device: torch.device) -> None:
-        self.groups, self.block_size, self.device = tuple(groups), block_size, device
-        self.progress = Progress(self.groups[0].layers, device)
-        self.allocate(0)
+    def __init__(self, layout: PoolLayout, device: torch.device) -> None:
+        self.layout, self.shards, self.device = layout, layout.shards, device
+        self.progress = Progress(layout.shards, device)
+        self.allocate(layout.num_slabs)
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.tensors[[group.layout.name for group in self.groups].index(name)]
+        return self.tensors[[shard.layout.name for shard in self.shards].index(name)]
 
-    @property
-    def block_bytes(self) -> int:
-        return self.block_size * sum(group.head_bytes * len(group.heads) for group in self.groups)
-
-    def allocate(self, blocks: int) -> None:
-        self.blocks = blocks
-        forms = [(group.shape(blocks, self.block_size), group.dtype) for group in self.groups]
-        self.files: list[FileIO] = []  # one a group, if other processes can map the pool
+    def allocate(self, num_slabs: int) -> None:
+        self.layout = replace(self.layout, num_slabs=num_slabs)
+        sizes = self.layout.buffer_bytes
+        self.files: list[FileIO] = []  # one a buffer, if other processes can map the pool
+        self.buffers: list[Tensor] = []
         if self.device.type == "cpu":
             with contextlib.suppress(OSError):
-                files = [memory_file(math.prod(shape) * dtype.itemsize) for shape, dtype in forms]
-                self.tensors = [
-                    map_file(file).view(dtype).view(shape)
-                    for file, (shape, dtype) in zip(files, forms, strict=True)
-                ]
-                self.files = files
-                return
-        self.tensors = [
-            torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in forms
-        ]
+                files = list(map(memory_file, sizes))
+                self.buffers, self.files = list(map(map_file, files)), files
+        if not self.files:
+            self.buffers = [torch.empty(n, dtype=torch.uint8, device=self.device) for n in sizes]
+        self.tensors = self.layout.views(self.buffers)
 
 
 def memory_file(size: int) -> FileIO:

@@ -1,14 +1,18 @@
 """How far a GPU has come in writing a step's KV, so that early layers can leave before it ends."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+
+from baton.kernels.pool_layout import StateShard
 
 _PARTS = 4  # each costs the hosts on both sides of a transfer some work
 
 
 class Milestone(NamedTuple):
-    layer: int | None  # the first group is written below this layer; None: all groups, whole
+    layers: tuple[int, ...] | None  # each tensor is written below its layer; None: all, whole
     event: torch.cuda.Event | None  # None on a CPU, where what has been launched has ended
 
     @property
@@ -28,20 +32,23 @@ class Milestone(NamedTuple):
 class Progress:
     """Of the last work that the steps' thread has enqueued. Only that thread uses it."""
 
-    def __init__(self, layers: range, device: torch.device) -> None:
-        self._layers, self._on_gpu = layers, device.type == "cuda"
+    def __init__(self, shards: Sequence[StateShard], device: torch.device) -> None:
+        self._shards, self._on_gpu = shards, device.type == "cuda"
+        writers = sorted({layer for shard in shards for layer in shard.writers})
+        part = -(-len(writers) // _PARTS) or 1
+        # The last layer goes by itself, because only its copy has little of the step to overlap.
+        self._marked = {*writers[part - 1 :: part], *writers[-2:]}
         self._passed: list[Milestone] = []
 
     def clear(self) -> None:
         """Call this before enqueueing anything new that writes KV."""
         self._passed = []
 
-    def note_written(self, count: int) -> None:
-        """Nothing more will be enqueued that writes the first `count` of this rank's layers."""
-        total = len(self._layers)
-        # The last layer goes by itself, because only its copy has little of the step to overlap.
-        if self._on_gpu and (count % -(-total // _PARTS) == 0 or count >= total - 1):
-            self._passed.append(Milestone(self._layers.start + count, _recorded_event()))
+    def note_written(self, layer: int) -> None:
+        """The model's layers up to and including `layer` have enqueued their writes."""
+        if self._on_gpu and layer in self._marked:
+            ends = (each.layers.start + bisect_right(each.writers, layer) for each in self._shards)
+            self._passed.append(Milestone(tuple(ends), _recorded_event()))
 
     def milestones(self) -> list[Milestone]:
         """In order. The last stands for all that has been enqueued."""

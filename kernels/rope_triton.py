@@ -24,6 +24,7 @@ def _rope_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     HALF: tl.constexpr,
     HALF_TILE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
@@ -55,8 +56,10 @@ def _rope_and_store(
     tl.store(source, low, inside & is_query)
     tl.store(source + HALF, high, inside & is_query)
     kv_head = head - HEADS - tl.where(is_value, KV_HEADS, 0)
-    vector = (slot // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE
-    target = cache + is_value.to(tl.int64) * plane_stride + vector * 2 * HALF + column
+    vector = (
+        slot // BLOCK_SIZE * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + slot % BLOCK_SIZE) * 2 * HALF
+    )
+    target = cache + is_value.to(tl.int64) * plane_stride + vector + column
     if cache.dtype.element_ty == tl.float8e4nv:
         low, high = tl.clamp(low, -FP8_MAX, FP8_MAX), tl.clamp(high, -FP8_MAX, FP8_MAX)
     tl.store(target, low, inside & ~is_query)
@@ -76,7 +79,8 @@ def rope_and_store(
     query_heads, half = heads.shape[1] - 2 * kv_heads, head_dim // 2
     _rope_and_store[(len(qkv), triton.cdiv(heads.shape[1], _HEADS_A_PROGRAM))](
         *(qkv, rotations, positions, slots, cache, cache.stride(0), *(norm or (None, 0))),
-        *(query_heads, kv_heads, block_size, half, triton.next_power_of_2(half), _HEADS_A_PROGRAM),
+        *(query_heads, kv_heads, block_size, cache.stride(1)),
+        *(half, triton.next_power_of_2(half), _HEADS_A_PROGRAM),
         **overlap(qkv),
     )
     return heads[:, :query_heads]

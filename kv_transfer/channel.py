@@ -12,10 +12,11 @@ import zmq
 from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
 
-from baton.kernels.cache import Group, slots_of
+from baton.kernels.cache import slots_of
+from baton.kernels.pool_layout import PoolLayout, StateShard
 from baton.kernels.progress import Milestone
-from baton.kv_transfer.connector import Connector, Options, Peer, Piece, UnavailableError, Writer
-from baton.kv_transfer.plan import Share, split_at
+from baton.kv_transfer.connector import Connector, Options, Piece, UnavailableError, Writer
+from baton.kv_transfer.plan import Region, Share, split_at
 from baton.kv_transfer.pool import Pool, Slots
 from baton.kv_transfer.staged import PIECES_IN_FLIGHT
 from baton.proto.codec import Decoder, encode
@@ -62,7 +63,7 @@ class Load:
         left = self.shares
         for milestone, following in zip_longest(self.milestones, self.milestones[1:]):
             if following is None or not following.reached:  # or it goes with that one
-                shares, left = split_at(left, milestone.layer)
+                shares, left = split_at(left, milestone.layers)
                 if shares:
                     yield milestone, shares, not left
 
@@ -99,9 +100,14 @@ class Channel:
             raise TimeoutError(f"{error} (it is frozen or cut off, or {MISMATCH})") from None
         if offers.parts != receiver.parts:
             raise ValueError("it holds other layers or heads than it was said to")
-        pairs = zip(self._pool.cache.groups, offers.parts, strict=True)
-        groups = [Group(own.layout, range(*part.heads), range(*part.layers)) for own, part in pairs]
-        self._peer = Peer(groups, offers.blocks, offers.block_size, curve_secret is not None)
+        own = self._pool.cache.layout
+        if len(offers.blocks_per_slab) != len(own.blocks_per_slab):
+            raise ValueError("it has other cache groups")
+        shards = tuple(
+            StateShard(shard.layout, range(*part.heads), range(*part.layers))
+            for shard, part in zip(own.shards, offers.parts, strict=True)
+        )
+        self._peer = PoolLayout(shards, offers.block_size, offers.num_slabs, offers.blocks_per_slab)
         for name, connector in choices.items():
             try:
                 if isinstance(connector, str):
@@ -124,12 +130,12 @@ class Channel:
         # Asked while the step still runs, so the answer costs no time.
         self._send(Ask(send.job, send.start, send.end, self._name, writer.one_sided))
         tokens, seconds = range(send.start, send.end), 0.0
-        source = slots_of(send.blocks, self._pool.cache.block_size, tokens)
+        source = slots_of(send.blocks, self._pool.cache.layout.slots_per_block(send.group), tokens)
         if (blocks := self._await(Grant).blocks) is None:
             return None
-        if max(blocks, default=0) > self._peer.blocks:
+        if max(blocks, default=0) >= self._peer.num_blocks(send.group):
             raise ValueError("it granted a block outside its pool")
-        target = slots_of(blocks, self._peer.block_size, tokens)
+        target = slots_of(blocks, self._peer.slots_per_block(send.group), tokens)
         for written, shares, is_last in load.instalments():
             parts = self._cut(shares, tokens, source, target, writer.piece_bytes)
             if is_last:
@@ -157,14 +163,23 @@ class Channel:
         self, shares: list[Share], tokens: range, source: Slots, target: Slots, size: int
     ) -> _Parts:
         parts = []
-        for region in (share.region for share in shares):
-            group, named = region.group, Part.of(region.layers, region.heads)
+        for region in (each for share in shares for each in self._narrow(share.region, size)):
+            tensor, named = region.tensor, Part.of(region.layers, region.heads)
             count = max(size // self._pool.packed_bytes(region, 1), 1)
             for at in range(0, len(tokens), count):
                 part = slice(at, at + count)
-                chunk = Chunk(group, named, tokens[part].start, tokens[part].stop, last=False)
+                chunk = Chunk(tensor, named, tokens[part].start, tokens[part].stop, last=False)
                 parts.append((Piece(region, source[part], target[part]), chunk))
         return parts
+
+    def _narrow(self, region: Region, size: int) -> list[Region]:
+        """Halves a region until one slot of it fits a piece. A recurrent state may not."""
+        if self._pool.packed_bytes(region, 1) <= size or len(region.layers) * len(region.heads) < 2:
+            return [region]
+        axis = "layers" if len(region.layers) > 1 else "heads"
+        whole = getattr(region, axis)
+        halves = whole[: len(whole) // 2], whole[len(whole) // 2 :]
+        return [r for half in halves for r in self._narrow(region._replace(**{axis: half}), size)]
 
     def _with_checksum(self, piece: Piece, chunk: Chunk) -> Chunk:
         return replace(chunk, checksum=self._pool.checksum(piece.region, piece.source_slots))

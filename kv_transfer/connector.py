@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from torch import Tensor
 
-from baton.kernels.cache import Group
+from baton.kernels.pool_layout import PoolLayout
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool, Slots
 
@@ -42,18 +42,6 @@ class Options:
 
     def curve_secret_for(self, address: str) -> str | None:
         return curve_secret(self.secret, self.encrypt, urlsplit(address).hostname or "")
-
-
-class Peer(NamedTuple):
-    """The form of a receiving rank's pool, and whether the connection to it is encrypted."""
-
-    groups: list[Group]
-    blocks: int
-    block_size: int
-    encrypted: bool = False
-
-    def shape(self, group: int) -> tuple[int, ...]:
-        return self.groups[group].shape(self.blocks, self.block_size)
 
 
 class Piece(NamedTuple):
@@ -99,8 +87,8 @@ class Connector(ABC):
         return b""
 
     @abstractmethod
-    def connect(self, offer: bytes, peer: Peer) -> Writer:
-        """To the rank that made `offer`. Raises `UnavailableError`."""
+    def connect(self, offer: bytes, peer: PoolLayout) -> Writer:
+        """To the rank that made `offer`, whose pool is `peer`. Raises `UnavailableError`."""
 
     def read(self, payload: memoryview, size: int) -> Tensor:
         """The `size` packed bytes that a payload stands for. Raises ValueError."""

@@ -4,8 +4,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
+import torch
 
-from baton.kv_transfer.connector import Connector, Options, Peer, UnavailableError, Writer
+from baton.kernels.pool_layout import PoolLayout
+from baton.kv_transfer.connector import Connector, Options, UnavailableError, Writer
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.kv_transfer.mapped import MappedWriter
 from baton.kv_transfer.pool import Pool
@@ -16,7 +18,7 @@ _HOST_ID = Path("/proc/sys/kernel/random/boot_id")
 
 class _Offer(msgspec.Struct):
     host: str
-    tensors: list[tuple[bytes, int]]  # for each group: a handle and an offset
+    tensors: list[tuple[bytes, int]]  # for each buffer: a handle and an offset
 
 
 class CudaIpcConnector(Connector):
@@ -27,26 +29,25 @@ class CudaIpcConnector(Connector):
         if not pool.on_gpu:
             raise UnavailableError("the pool is not on a GPU")
         try:
-            self._offer = _Offer(_HOST_ID.read_text(), [export(t) for t in pool.cache.tensors])
+            self._offer = _Offer(_HOST_ID.read_text(), [export(t) for t in pool.cache.buffers])
         except (DriverError, OSError) as error:
             raise UnavailableError(f"the pool cannot be shared: {error}") from error
 
     def offer(self) -> bytes:
         return msgspec.msgpack.encode(self._offer)
 
-    def connect(self, offer: bytes, peer: Peer) -> Writer:
+    def connect(self, offer: bytes, peer: PoolLayout) -> Writer:
         theirs = msgspec.msgpack.decode(offer, type=_Offer)
         if theirs.host != self._offer.host:
             raise UnavailableError("the receiver is on another host")
         with ExitStack() as opened:
-            mappings, targets = {}, []  # small groups may lie in one allocation
-            for index, (handle, offset) in enumerate(theirs.tensors):
+            mappings, buffers = {}, []  # small buffers may lie in one allocation
+            for (handle, offset), size in zip(theirs.tensors, peer.buffer_bytes, strict=True):
                 if handle not in mappings:
                     try:
                         mappings[handle] = Mapping(handle)
                     except DriverError as error:
                         raise UnavailableError(f"its pool cannot be mapped: {error}") from error
                     opened.callback(mappings[handle].close)
-                dtype = peer.groups[index].dtype
-                targets.append(mappings[handle].tensor(offset, peer.shape(index), dtype))
-            return MappedWriter(self.pool, peer, targets, opened.pop_all().close)
+                buffers.append(mappings[handle].tensor(offset, (size,), torch.uint8))
+            return MappedWriter(self.pool, peer, buffers, opened.pop_all().close)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from baton.kv_transfer.connector import Peer, Piece, Writer
+from baton.kernels.pool_layout import PoolLayout
+from baton.kv_transfer.connector import Piece, Writer
 from baton.kv_transfer.pool import Pool, view_of
 
 
@@ -13,14 +14,18 @@ class MappedWriter(Writer):
     piece_bytes = 2**62  # nothing is staged, so there is no reason to cut
 
     def __init__(
-        self, pool: Pool, peer: Peer, targets: list[Tensor], unmap: Callable[[], None] | None = None
+        self,
+        pool: Pool,
+        peer: PoolLayout,
+        buffers: list[Tensor],
+        unmap: Callable[[], None] | None = None,
     ) -> None:
-        self._pool, self._peer, self._targets, self._unmap = pool, peer, targets, unmap
+        self._pool, self._peer, self._targets, self._unmap = pool, peer, peer.views(buffers), unmap
         self.enqueues = pool.on_gpu
 
     def write(self, piece: Piece) -> None:
         region = piece.region
-        target = view_of(self._targets[region.group], self._peer.groups[region.group], region)
+        target = view_of(self._targets[region.tensor], self._peer.shards[region.tensor], region)
         self._pool.copy(self._pool.view(region), piece.source_slots, target, piece.target_slots)
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import socket
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import msgspec
@@ -12,8 +13,8 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from baton.kernels.cache import Group
-from baton.kv_transfer.connector import Connector, Options, Peer, Piece, UnavailableError, Writer
+from baton.kernels.pool_layout import PoolLayout
+from baton.kv_transfer.connector import Connector, Options, Piece, UnavailableError, Writer
 from baton.kv_transfer.nixl_agent import Agent, Transport, Write, rdma_ports
 from baton.kv_transfer.pool import Pool, runs
 
@@ -24,27 +25,29 @@ class _Offer(msgspec.Struct):
     transport: Transport
     metadata: bytes
     gpu: int | None
-    addresses: list[int]  # of each group's tensor
+    addresses: list[int]  # of each buffer
 
 
-def byte_spans(piece: Piece, *sides: tuple[int, Group, tuple[int, ...]]) -> NDArray[np.int64]:
+def byte_spans(piece: Piece, *sides: tuple[Sequence[int], PoolLayout]) -> NDArray[np.int64]:
     """Rows of source address, target address and length, as few as the two layouts allow.
 
-    Each side is a group's address, the group, and its shape.
+    Each side is the addresses of a pool's buffers, and its layout.
     """
-    (_, group, source_shape), (_, _, target_shape) = sides
-    token_bytes = group.layout.head_dim * group.dtype.itemsize
-    cuts = runs(piece.source_slots, source_shape[4], piece.target_slots, target_shape[4])
-    layers, planes, columns = piece.region.layers, group.layout.planes, []
-    for index, (address, held, (_, _, blocks, heads, block_size, _)) in enumerate(sides):
-        block, offset = cuts[:, 2 * index, None], cuts[:, 2 * index + 1, None]
-        head = np.array(piece.region.heads) - held.heads.start
-        first_plane = (layers.start - held.layers.start) * planes
-        plane = first_plane + np.arange(len(layers) * planes)[:, None, None]
-        tokens = ((plane * blocks + block) * heads + head) * block_size + offset
-        columns.append((address + tokens * token_bytes).ravel())  # by plane, run and head
+    index, layers, heads = piece.region
+    places = [pool.place(index) for _, pool in sides]
+    cuts = runs(piece.source_slots, places[0].shape[4], piece.target_slots, places[1].shape[4])
+    columns = []
+    for side, ((addresses, pool), place) in enumerate(zip(sides, places, strict=True)):
+        held = pool.shards[index]
+        strides = np.array(place.strides) * held.dtype.itemsize
+        layer = (np.array(layers) - held.layers.start) * strides[0]
+        plane = np.arange(held.layout.planes) * strides[1]
+        run = cuts[:, 2 * side] * strides[2] + cuts[:, 2 * side + 1] * strides[4]
+        head = (np.array(heads) - held.heads.start) * strides[3]
+        offsets = sum(np.ix_(layer, plane, run, head), np.array(place.offset))
+        columns.append(addresses[place.buffer] + offsets.ravel())
     source, target = columns
-    length = np.broadcast_to(cuts[:, 4, None] * token_bytes, tokens.shape).ravel()
+    length = np.broadcast_to(cuts[:, 4, None] * strides[4], offsets.shape).ravel()
     adjacent = (np.diff(source) == length[:-1]) & (np.diff(target) == length[:-1])
     first = np.flatnonzero(np.append(True, ~adjacent))
     return np.stack([source[first], target[first], np.add.reduceat(length, first)], axis=1)
@@ -54,27 +57,22 @@ class NixlWriter(Writer):
     one_sided = True
     piece_bytes = 64 * 2**20  # each must arrive within the timeout
 
-    def __init__(self, pool: Pool, agent: Agent, offer: _Offer, peer: Peer, timeout: float) -> None:
+    def __init__(
+        self, pool: Pool, agent: Agent, offer: _Offer, peer: PoolLayout, timeout: float
+    ) -> None:
         self.manner = f"{agent.transport} on {agent.devices}"
         self._cache, self._agent, self._offer, self._peer = pool.cache, agent, offer, peer
         self._timeout, self._name = timeout, agent.meet(offer.metadata)
         self._unfinished: Write | None = None
 
     def write(self, piece: Piece) -> None:
-        index, tensor = piece.region.group, self._cache.tensors[piece.region.group]
-        spans = byte_spans(
-            piece,
-            (tensor.data_ptr(), self._cache.groups[index], tensor.shape),
-            (self._offer.addresses[index], self._peer.groups[index], self._peer.shape(index)),
-        )
-        self._write_spans(spans)
+        ours = [buffer.data_ptr() for buffer in self._cache.buffers], self._cache.layout
+        self._write_spans(byte_spans(piece, ours, (self._offer.addresses, self._peer)))
 
     def try_path(self) -> None:
         """Writes a little of the block that belongs to nobody."""
-        tensor = self._cache.tensors[0]
-        self._write_spans(
-            np.array([[tensor.data_ptr(), self._offer.addresses[0], tensor.itemsize]])
-        )
+        ours = self._cache.buffers[0].data_ptr()
+        self._write_spans(np.array([[ours, self._offer.addresses[0], 1]]))
 
     def _write_spans(self, spans: NDArray[np.int64]) -> None:
         self._unfinished = self._agent.prepare(self._name, self._offer.gpu, spans)
@@ -98,8 +96,8 @@ class NixlConnector(Connector):
         super().__init__(pool, options)
         if options.encrypt:
             raise UnavailableError("it cannot encrypt, as --encrypt-kv demands")
-        self._agent = agent = Agent(*choose_transport(options), pool.cache.tensors)
-        addresses = [tensor.data_ptr() for tensor in pool.cache.tensors]
+        self._agent = agent = Agent(*choose_transport(options), pool.cache.buffers)
+        addresses = [buffer.data_ptr() for buffer in pool.cache.buffers]
         self._offer = _Offer(agent.transport, agent.metadata, agent.gpu, addresses)
         level = logging.INFO if agent.transport == "RDMA" else logging.WARNING
         _log.log(level, "NIXL uses %s on %s", agent.transport, agent.devices)
@@ -107,7 +105,7 @@ class NixlConnector(Connector):
     def offer(self) -> bytes:
         return msgspec.msgpack.encode(self._offer)
 
-    def connect(self, offer: bytes, peer: Peer) -> Writer:
+    def connect(self, offer: bytes, peer: PoolLayout) -> Writer:
         theirs, writer = msgspec.msgpack.decode(offer, type=_Offer), None
         if theirs.transport != self._agent.transport:
             raise UnavailableError(

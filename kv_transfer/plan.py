@@ -8,15 +8,15 @@ from baton.proto.kv import Endpoint, Part
 
 
 class Region(NamedTuple):
-    """Some layers and heads of one group, numbered across all ranks."""
+    """Some layers and heads of one tensor, numbered across all ranks."""
 
-    group: int
+    tensor: int
     layers: range
     heads: range
 
     @classmethod
-    def of(cls, group: int, part: Part) -> "Region":
-        return cls(group, range(*part.layers), range(*part.heads))
+    def of(cls, tensor: int, part: Part) -> "Region":
+        return cls(tensor, range(*part.layers), range(*part.heads))
 
 
 class Share(NamedTuple):
@@ -33,27 +33,29 @@ def plan_shares(senders: Sequence[Endpoint], receivers: Sequence[Endpoint]) -> l
     shares = []
     for receiver, endpoint in enumerate(receivers):
         if len(endpoint.parts) != len(senders[0].parts):
-            raise ValueError("the two sides have different cache groups")
-        for group, part in enumerate(endpoint.parts):
-            wanted = Region.of(group, part)
-            held = [Region.of(group, sender.parts[group]) for sender in senders]
+            raise ValueError("the two sides have different state tensors")
+        for tensor, part in enumerate(endpoint.parts):
+            wanted = Region.of(tensor, part)
+            held = [Region.of(tensor, sender.parts[tensor]) for sender in senders]
             for layers in _by_stage(held, wanted.layers):
                 chosen = ((_holder(held, layers[0], head, receiver), head) for head in wanted.heads)
                 for sender, run in groupby(chosen, key=lambda pair: pair[0]):
                     heads = [head for _, head in run]
-                    region = Region(group, layers, range(heads[0], heads[-1] + 1))
+                    region = Region(tensor, layers, range(heads[0], heads[-1] + 1))
                     shares.append(Share(sender, receiver, region))
     return shares
 
 
-def split_at(shares: Sequence[Share], layer: int | None) -> tuple[list[Share], list[Share]]:
-    """The first group's layers below `layer`, and the rest. With None, there is no rest."""
-    if layer is None:
+def split_at(
+    shares: Sequence[Share], ends: Sequence[int] | None
+) -> tuple[list[Share], list[Share]]:
+    """Each tensor's layers below its end, and the rest. With None, there is no rest."""
+    if ends is None:
         return list(shares), []
     below, rest = list[Share](), list[Share]()
     for share in shares:
         layers = share.region.layers
-        count = 0 if share.region.group else max(layer - layers.start, 0)
+        count = max(ends[share.region.tensor] - layers.start, 0)
         for side, part in ((below, layers[:count]), (rest, layers[count:])):
             if part:
                 side.append(share._replace(region=share.region._replace(layers=part)))

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.backend import Kernels
-from baton.kernels.cache import Cache, Group, upload
+from baton.kernels.cache import Cache, upload
+from baton.kernels.pool_layout import StateShard
 from baton.kv_transfer.plan import Region
 from baton.proto.kv import Part
 
@@ -18,7 +19,7 @@ Slots = NDArray[np.int32]
 _CHECKED_AT_ONCE = 4 * 2**20  # bytes
 
 
-def within(held: Group, region: Region) -> tuple[slice, slice]:
+def within(held: StateShard, region: Region) -> tuple[slice, slice]:
     """Where a region lies among a rank's layers and heads. Raises ValueError if it does not."""
     places = []
     for own, wanted in ((held.layers, region.layers), (held.heads, region.heads)):
@@ -28,7 +29,7 @@ def within(held: Group, region: Region) -> tuple[slice, slice]:
     return places[0], places[1]
 
 
-def view_of(tensor: Tensor, held: Group, region: Region) -> Tensor:
+def view_of(tensor: Tensor, held: StateShard, region: Region) -> Tensor:
     layers, heads = within(held, region)
     return tensor[layers, :, :, heads]
 
@@ -59,10 +60,10 @@ class Pool:
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return tuple(Part.of(group.layers, group.heads) for group in self.cache.groups)
+        return tuple(Part.of(shard.layers, shard.heads) for shard in self.cache.shards)
 
     def view(self, region: Region) -> Tensor:
-        return view_of(self.cache.tensors[region.group], self.cache.groups[region.group], region)
+        return view_of(self.cache.tensors[region.tensor], self.cache.shards[region.tensor], region)
 
     def enter_thread(self) -> None:
         """Gives this thread's copies a stream of their own, which goes ahead of the steps."""
@@ -74,8 +75,8 @@ class Pool:
         return torch.empty(size, dtype=torch.uint8, pin_memory=self.on_gpu)
 
     def packed_bytes(self, region: Region, tokens: int) -> int:
-        group = self.cache.groups[region.group]._replace(stage=region.layers)
-        return group.head_bytes * len(region.heads) * tokens
+        layout = self.cache.shards[region.tensor].layout
+        return StateShard(layout, region.heads, region.layers).slot_bytes * tokens
 
     def pack(self, region: Region, slots: Slots, packed: Tensor) -> None:
         source = self.view(region)

@@ -93,10 +93,13 @@ def _choices(pool: Pool, options: Options) -> Choices:
 def _warm_up(pool: Pool) -> None:
     """Compiles the copies, on the block that belongs to nobody."""
     for count in (1, 3, 16):
-        slots = np.arange(count, dtype=np.int32) % pool.cache.block_size
         for index, part in enumerate(pool.parts):
-            region = Region.of(index, part)
-            packed = pool.host_buffer(pool.packed_bytes(region, count))
+            if not (region := Region.of(index, part)).layers:
+                continue
+            layout = pool.cache.shards[index].layout
+            size = pool.cache.layout.slots_per_block(layout.group)
+            slots = np.arange(count if layout.per_token else 1, dtype=np.int32) % size
+            packed = pool.host_buffer(pool.packed_bytes(region, len(slots)))
             pool.pack(region, slots, packed)
             pool.unpack(region, slots, packed)
             pool.copy(pool.cache.tensors[index], slots, pool.cache.tensors[index], slots)

@@ -33,9 +33,15 @@ _decoder: Decoder[ToReceiver] = Decoder(ToReceiver)
 @dataclass
 class _Transfer:
     expect: Expect
-    # For each group, by the layers and heads held here: the end of what is in.
-    arrived: list[np.ndarray]
-    end: int  # the least of them
+    # For each tensor of its group, by the layers and heads held here: the end of what is in.
+    arrived: dict[int, np.ndarray]
+    block_size: int
+
+    @property
+    def end(self) -> int:
+        """All tokens before this have arrived. A stage may have no layer of the group."""
+        ends = (int(each.min()) for each in self.arrived.values() if each.size)
+        return min(ends, default=self.expect.end)
 
 
 @dataclass
@@ -91,13 +97,16 @@ class Receiver:
 
     def _obey(self, command: Expect | Forget) -> None:
         if isinstance(command, Expect):
-            groups = self._pool.cache.groups
-            arrived = [
-                np.full((len(each.layers), len(each.heads)), command.start) for each in groups
-            ]
-            self._transfers[command.job] = _Transfer(command, arrived, command.start)
+            layout = self._pool.cache.layout
+            arrived = {
+                index: np.full((len(shard.layers), len(shard.heads)), command.start)
+                for index, shard in enumerate(layout.shards)
+                if shard.layout.group == command.group
+            }
+            transfer = _Transfer(command, arrived, layout.slots_per_block(command.group))
+            self._transfers[command.job] = transfer
             self._forget_if_whole(command.job)
-            self._notify(Arrived(command.job, self._rank, command.start))
+            self._notify(Arrived(command.job, self._rank, transfer.end))
         else:
             self._transfers.pop(command.job, None)
             self._report_unsafe(command.job)
@@ -134,17 +143,18 @@ class Receiver:
             self._notify(Dropped())
 
     def _offers(self) -> Offers:
-        cache = self._pool.cache
+        own = self._pool.cache.layout
         offers = {name: each.offer() for name, each in self._connectors.items()}
-        return Offers(offers, self._pool.parts, cache.blocks, cache.block_size)
+        return Offers(offers, self._pool.parts, own.num_slabs, own.block_size, own.blocks_per_slab)
 
     def _grant(self, sender: bytes, ask: Ask) -> list[int] | None:
-        size, transfer = self._pool.cache.block_size, self._transfers.get(ask.job)
+        transfer = self._transfers.get(ask.job)
         if transfer is None or ask.connector not in self._connectors:
             return None
         # What has arrived is not quarantined, so it must never be granted again.
         if not transfer.end <= ask.start < ask.end <= transfer.expect.end:
             return None
+        size = transfer.block_size
         first, reserved = transfer.expect.start // size, transfer.expect.blocks
         blocks = reserved[ask.start // size - first : (ask.end - 1) // size + 1 - first]
         self._leases[sender] = _Lease(ask, blocks)
@@ -154,11 +164,12 @@ class Receiver:
         """False if the transfer has been given up since the grant."""
         if (transfer := self._transfers.get(lease.ask.job)) is None:
             return False
-        cache, tokens = self._pool.cache, range(chunk.start, chunk.end)
-        if chunk.group >= len(cache.groups):
-            raise ValueError("it names a group that is not held here")
-        region = Region.of(chunk.group, chunk.part)
-        arrived = transfer.arrived[chunk.group][within(cache.groups[chunk.group], region)]
+        tokens, block_size = range(chunk.start, chunk.end), transfer.block_size
+        if chunk.tensor not in transfer.arrived:
+            raise ValueError("it names a tensor that is not expected here")
+        region = Region.of(chunk.tensor, chunk.part)
+        held = self._pool.cache.shards[chunk.tensor]
+        arrived = transfer.arrived[chunk.tensor][within(held, region)]
         if not lease.ask.start <= chunk.start < chunk.end <= lease.ask.end:
             raise ValueError("its tokens were not granted")
         if (arrived != chunk.start).any():
@@ -169,9 +180,9 @@ class Receiver:
         size = self._pool.packed_bytes(region, len(tokens))
         intact = None
         if payload or chunk.checksum is not None:
-            skipped = chunk.start // cache.block_size - lease.ask.start // cache.block_size
-            blocks = lease.blocks[skipped : skipped + len(tokens) // cache.block_size + 2]
-            slots = slots_of(blocks, cache.block_size, tokens)
+            skipped = chunk.start // block_size - lease.ask.start // block_size
+            blocks = lease.blocks[skipped : skipped + len(tokens) // block_size + 2]
+            slots = slots_of(blocks, block_size, tokens)
         if payload:
             packed = self._connectors[lease.ask.connector].read(payload[0], size)
             self._pool.unpack(region, slots, packed)
@@ -179,7 +190,6 @@ class Receiver:
             intact = self._pool.checksum(region, slots) == chunk.checksum
         if intact is not False:
             arrived.fill(chunk.end)
-            transfer.end = min(int(each.min()) for each in transfer.arrived)
         self._notify(Arrived(lease.ask.job, self._rank, transfer.end, size, intact))
         return True
 

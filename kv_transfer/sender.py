@@ -41,7 +41,8 @@ class Sender:
     def send(self, send: Send) -> None:
         """From the thread that launches steps. Exactly one `Sent` follows."""
         shares = plan_shares(send.own_ranks, send.destination.ranks)
-        shares = [share for share in shares if share.sender == self._rank]
+        tensors = self._pool.cache.layout.shards_of(send.group)
+        shares = [s for s in shares if s.sender == self._rank and s.region.tensor in tensors]
         receivers = {share.receiver for share in shares}
         milestones = self._pool.cache.progress.milestones()
         size = sum(self._pool.packed_bytes(s.region, send.end - send.start) for s in shares)

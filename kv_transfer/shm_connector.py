@@ -12,7 +12,8 @@ import msgspec
 from torch import Tensor
 
 from baton.kernels.cache import MEMORY_FILE_PREFIX, map_file, memory_file
-from baton.kv_transfer.connector import Connector, Options, Peer, Piece, UnavailableError, Writer
+from baton.kernels.pool_layout import PoolLayout
+from baton.kv_transfer.connector import Connector, Options, Piece, UnavailableError, Writer
 from baton.kv_transfer.mapped import MappedWriter
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.staged import MAX_PIECE_BYTES, StagedWriter
@@ -44,7 +45,7 @@ def _link(process: int | str, descriptor: int) -> str:
 
 class _Offer(msgspec.Struct):
     beacon: _Handle  # whoever can open this is near enough
-    pool: list[_Handle]  # for each group, if the pool can be written in place
+    pool: list[_Handle]  # for each buffer, if the pool can be written in place
 
 
 class _Staged(msgspec.Struct):
@@ -85,7 +86,7 @@ class ShmConnector(Connector):
     def offer(self) -> bytes:
         return msgspec.msgpack.encode(self._offer)
 
-    def connect(self, offer: bytes, peer: Peer) -> Writer:
+    def connect(self, offer: bytes, peer: PoolLayout) -> Writer:
         theirs = msgspec.msgpack.decode(offer, type=_Offer)
         try:
             with theirs.beacon.open() as beacon:
@@ -100,14 +101,13 @@ class ShmConnector(Connector):
         try:
             if staged:
                 return _ShmWriter(self.pool)
-            targets = []
-            for index, handle in enumerate(theirs.pool):
+            buffers = []
+            for handle in theirs.pool:
                 with handle.open() as file:
-                    mapped = map_file(file)
-                targets.append(mapped.view(peer.groups[index].dtype).view(peer.shape(index)))
+                    buffers.append(map_file(file))
         except OSError as error:
             raise UnavailableError(f"memory cannot be mapped: {error}") from error
-        return MappedWriter(self.pool, peer, targets)
+        return MappedWriter(self.pool, peer, buffers)
 
     def read(self, payload: memoryview, size: int) -> Tensor:
         # Reading, not mapping, leaves nothing to undo when a sender dies.

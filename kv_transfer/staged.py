@@ -9,19 +9,15 @@ from baton.kv_transfer.pool import Pool
 
 PIECES_IN_FLIGHT = 4
 MAX_PIECE_BYTES = 16 * 2**20
-_PIECE_BYTES = 4 * 2**20
 
 
 class StagedWriter(Writer):
     """Its buffers take turns: a payload stays valid for the next `PIECES_IN_FLIGHT - 1` writes."""
 
     one_sided = False
+    piece_bytes = 4 * 2**20
 
     def __init__(self, pool: Pool, allocate: Callable[[int], Tensor]) -> None:
-        self.piece_bytes = max(
-            _PIECE_BYTES,
-            *(group.head_bytes * len(group.heads) for group in pool.cache.groups),
-        )
         self._pool, self._written = pool, 0
         self._buffers = allocate(PIECES_IN_FLIGHT * self.piece_bytes)
 

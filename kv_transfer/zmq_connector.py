@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from baton.kv_transfer.connector import Connector, Options, Peer, Piece, UnavailableError, Writer
+from baton.kernels.pool_layout import PoolLayout
+from baton.kv_transfer.connector import Connector, Options, Piece, UnavailableError, Writer
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.staged import StagedWriter
 
@@ -21,7 +22,7 @@ class ZmqConnector(Connector):
         if options.require_rdma:
             raise UnavailableError("it uses TCP, which --require-rdma forbids")
 
-    def connect(self, offer: bytes, peer: Peer) -> Writer:
+    def connect(self, offer: bytes, peer: PoolLayout) -> Writer:
         writer = ZmqWriter(self.pool, self.pool.host_buffer)
         writer.manner = "encrypted TCP" if peer.encrypted else "TCP"
         return writer

@@ -37,12 +37,6 @@ class ModelSpec(ABC):
     def layers(self) -> int:
         return int(self.config.num_hidden_layers)
 
-    # The engine's cache reads these four, until it is laid out from `Model.state_specs`.
-    heads = property(lambda self: self.mixers[0].num_heads)
-    kv_heads = property(lambda self: self.mixers[0].num_kv_heads)
-    head_dim = property(lambda self: self.mixers[0].head_dim)
-    windows = property(lambda self: tuple(mixer.window for mixer in self.mixers))
-
     @property
     def context(self) -> int:
         """The largest --max-model-len."""

@@ -8,7 +8,7 @@ with a payload is answered by `Stored`.
 
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 MAX_RANKS = 256
 
@@ -16,19 +16,23 @@ _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Range = tuple[_Count, _Count]
 
 
-class GroupLayout(Struct, frozen=True):
-    """What one group of a cache stores for each token, over all ranks."""
+class StateLayout(Struct, frozen=True, omit_defaults=True):
+    """One tensor of a cache, over all ranks: the state of some layers that have the same shape."""
 
     name: str
     layers: int
-    planes: int  # 2 for keys and values, 1 for hidden states
+    planes: int  # 2 for keys and values, else 1
     heads: int
     head_dim: int
     dtype: str
+    group: int = 0  # the cache group whose blocks index it
+    per_token: bool = (
+        True  # else a block holds one recurrent state, which travels as its last token
+    )
 
 
 class Part(NamedTuple):
-    """Of one group. Layers and heads are numbered across all ranks."""
+    """Of one tensor. Layers and heads are numbered across all ranks."""
 
     layers: _Range
     heads: _Range
@@ -39,7 +43,7 @@ class Part(NamedTuple):
 
 
 class Endpoint(Struct, frozen=True):
-    """One rank's data socket, and the part that it holds of each group."""
+    """One rank's data socket, and the part that it holds of each tensor."""
 
     address: Annotated[str, Meta(pattern="^tcp://", max_length=300)]
     parts: tuple[Part, ...]
@@ -51,7 +55,7 @@ class Destination(Struct, frozen=True):
     ranks: Annotated[tuple[Endpoint, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     start: _Count  # the receiver already has the tokens before this one
     fingerprint: str
-    layout: tuple[GroupLayout, ...]
+    layout: tuple[StateLayout, ...]
     checksum: bool = False  # whether every chunk is to have one
 
 
@@ -59,16 +63,17 @@ class Hello(Struct, frozen=True, tag=True):
     pass
 
 
-class Offers(Struct, frozen=True, tag=True):
+class Offers(Struct, frozen=True, tag=True, omit_defaults=True):
     """Answers `Hello`: the connectors that the receiver accepts, and what each needs to know."""
 
     connectors: dict[str, bytes]
     parts: tuple[Part, ...]
-    blocks: _Count
+    num_slabs: _Count = field(name="blocks")
     block_size: Annotated[int, Meta(ge=1, le=2**16)]
+    blocks_per_slab: tuple[Annotated[int, Meta(ge=1, lt=2**31)], ...] = (1,)  # by cache group
 
     def __post_init__(self) -> None:
-        if (self.blocks + 1) * self.block_size >= 2**31:
+        if (self.num_slabs + 1) * max(self.blocks_per_slab, default=1) * self.block_size >= 2**31:
             raise ValueError("a slot must fit in 31 bits")
 
 
@@ -89,7 +94,7 @@ class Grant(Struct, frozen=True, tag=True):
 class Chunk(Struct, frozen=True, tag=True):
     """Part of what was granted has been written, or is in a second frame of this message."""
 
-    group: _Count
+    tensor: _Count = field(name="group")
     part: Part
     start: _Count
     end: _Count

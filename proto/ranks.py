@@ -13,6 +13,7 @@ class Expect(Struct, frozen=True, tag=True):
     start: int
     end: int
     blocks: list[int]
+    group: int = 0  # of the cache; each travels as a transfer of its own
 
 
 class Forget(Struct, frozen=True, tag=True):
@@ -30,6 +31,7 @@ class Send(Struct, frozen=True, tag=True):
     blocks: list[int]
     destination: Destination
     own_ranks: tuple[Endpoint, ...]
+    group: int = 0
 
 
 class Arrived(Struct, frozen=True, tag=True):

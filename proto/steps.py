@@ -1,5 +1,7 @@
 """What the scheduler asks of the ranks that run a model, and what it gets back."""
 
+from typing import NamedTuple
+
 from msgspec import Struct, field
 
 from baton.proto.adapters import Install
@@ -24,7 +26,24 @@ class Patch(Struct, array_like=True):
     row: int
     start: int
     values: list[int]
-    lane: int = 0
+    group: int = 0  # of the cache
+
+
+class BlockCopy(NamedTuple):
+    """Copies one block of a cache group to another on the device."""
+
+    group: int
+    source: int
+    target: int
+
+
+class Move(NamedTuple):
+    """Copies one block of a cache group between the device and host memory."""
+
+    to_host: bool
+    group: int
+    source: int
+    target: int
 
 
 class Span(Struct, array_like=True, gc=False):
@@ -64,7 +83,7 @@ class StepPlan(Struct, tag=True):
     blocks: list[Patch] = []
     newest: list[Patch] = []  # rows' last tokens, for the stages of a pipeline that do not sample
     drafts: list[Patch] = []  # the device ignores those that its tokens have overtaken
-    copies: list[tuple[int, int]] = []  # from block, to block
+    copies: list[BlockCopy] = []
     installs: list[Install] = []
 
 
@@ -90,7 +109,7 @@ class Steering(Struct, tag=True):
 class Moves(Struct, tag=True):
     """Copies of blocks between the device and host memory, in order."""
 
-    copies: list[tuple[bool, int, int]]  # whether it goes to the host, from block, to block
+    copies: list[Move]
 
 
 class StepResult(Struct):

@@ -22,9 +22,9 @@ WITHOUT_TORCH = [
     "services.router",
     "services.directory",
     "proto",
-    "engine.scheduler",
-    "engine.block_pool",
-    "engine.sequence",
+    "engine.scheduling.scheduler",
+    "engine.cache",
+    "engine.scheduling.sequence",
 ]
 FILES = {
     ".".join(("baton", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(

@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
 
-from baton.engine.adapter_cache import HeldAdapter
+from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
+from baton.engine.execution.startup import load_model
 from baton.engine.guidance.guides import Guides, needs_guide
-from baton.engine.startup import load_model
 from baton.models.loading.hub import Checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate, Output
@@ -67,7 +67,7 @@ class EngineBackend:
                     failed, why = engine.failures.popitem()
                     if job := self.jobs.get(failed):
                         job.fail(ServingError("invalid", why))
-                engine.pool.take_changes()  # they are for an index, and would pile up
+                engine.cache.take_changes()  # they are for an index, and would pile up
                 await asyncio.sleep(0)
         except Exception as error:
             for job in self.jobs.values():
@@ -98,7 +98,7 @@ class Job:
         except (ValueError, SetupError) as error:
             raise ServingError("invalid", str(error)) from error
         backend.jobs[seq.job] = self
-        backend.engine.roster.add(seq)
+        backend.engine.queues.add(seq)
         backend.keep_stepping()
         return self
 
@@ -144,7 +144,7 @@ class Job:
         self._news.set()
 
     def _end_closed_choices(self) -> None:
-        roster = self._backend.engine.roster
-        for seq in [seq for seq in roster if seq.job == self._request.job]:
+        queues = self._backend.engine.queues
+        for seq in [seq for seq in queues if seq.job == self._request.job]:
             if self._open.isdisjoint((seq.choice, *seq.forks)):
-                roster.finish(seq)
+                queues.finish(seq)

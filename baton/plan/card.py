@@ -3,7 +3,7 @@
 The times are fitted to the steps and the attention that `benchmarks/kernels_speed.py` measures.
 """
 
-from baton.engine.budget import Budget
+from baton.engine.scheduling.budget import Budget
 from baton.engine.speculation.costs import Curve
 from baton.proto.steps import Span
 

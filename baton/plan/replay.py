@@ -9,7 +9,7 @@ import msgspec
 from baton.bench.driver import Sample
 from baton.bench.files import TRACE_BLOCK_TOKENS, TracedRequest
 from baton.client import Usage
-from baton.engine.sequence import Sequence
+from baton.engine.scheduling.sequence import Sequence
 from baton.plan import card
 from baton.plan.worker import Clock, Worker
 from baton.proto.control import Output, Role
@@ -62,7 +62,7 @@ class _Pull:
         self._begin(self)
 
     def give_up(self) -> None:
-        self._end(len(self.seq.tokens) if self.next_tokens else self.seq.computed)
+        self._end(len(self.seq.tokens) if self.next_tokens else self.seq.num_computed_tokens)
 
     def complete(self, arrived: int) -> None:
         if self.open:
@@ -71,7 +71,7 @@ class _Pull:
 
     def _end(self, arrived: int) -> None:
         self.open = False
-        self.worker.roster.stop_receiving(self.seq, arrived, self.next_tokens)
+        self.worker.queues.stop_receiving(self.seq, arrived, self.next_tokens)
 
 
 class _Request:
@@ -120,12 +120,12 @@ class _Request:
             hash_root=b"",
             hashes=self._chain.copy(),
             hands_over=hands_over,
-            turn=self._clock.now,
+            queue_order=self._clock.now,
         )
 
     def _borrow(self, pull: _Pull) -> None:
         assert self._lender is not None
-        start = pull.seq.computed
+        start = pull.seq.num_computed_tokens
         end = max(min(self._lender.cached_tokens(self._chain), len(self._tokens) - 1), start)
         seconds = self._lender.send(end - start, self._clock.now, 0)
         pull.seq.cached_tokens = end
@@ -141,7 +141,7 @@ class _Request:
                 return
             self._receive(output)
             pull.next_tokens = {0: 0}
-            missing = len(self._tokens) - pull.seq.computed
+            missing = len(self._tokens) - pull.seq.num_computed_tokens
             # All but the last chunk travelled while later ones were computed.
             seconds = self._source.send(missing, since, min(missing, card.BUDGET.tokens))
             self._clock.after(seconds, partial(pull.complete, len(self._tokens)))

@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-from baton.engine.block_pool import BlockPool
-from baton.engine.roster import Roster
-from baton.engine.scheduler import Scheduler, Step
-from baton.engine.sequence import Sequence
+from baton.engine.cache.layout import CacheLayout
+from baton.engine.cache.manager import CacheManager
+from baton.engine.scheduling.queues import RequestQueues
+from baton.engine.scheduling.scheduler import ScheduledStep, Scheduler
+from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Proposer
 from baton.plan import card
@@ -50,22 +51,23 @@ class Worker:
             max_model_len=card.CONTEXT,
             block_size=card.BLOCK_SIZE,
         )
-        self.roster = Roster(BlockPool(card.BLOCKS, card.BLOCK_SIZE), card.ROWS)
+        self.cache = CacheManager(CacheLayout(card.BLOCK_SIZE), card.BLOCKS)
+        self.queues = RequestQueues(self.cache, card.ROWS)
         # What a gateway would have booked here.
         self.queued_tokens = self.sequences = 0
         self.coming = Prefixes(name, Openings())
-        self._scheduler = Scheduler(self.roster, card.BUDGET, Speculator(Proposer()))
+        self._scheduler = Scheduler(self.queues, card.BUDGET, Speculator(Proposer()))
         self._clock, self._transfer_rate = clock, transfer_rate
         self._listeners: dict[int, Callable[[Output], None]] = {}
         self._stepping = False
         self._link_free = 0.0
 
     def cached_tokens(self, chain: list[bytes]) -> int:
-        return self.roster.lanes.cached(chain, len(chain)).length * card.BLOCK_SIZE
+        return self.cache.find_prefix(chain, len(chain)).length * card.BLOCK_SIZE
 
     def candidate(self, chain: list[bytes]) -> Candidate:
         cached = self.cached_tokens(chain)
-        unplaced = sum(len(seq.tokens) for seq in self.roster if not seq.blocks)
+        unplaced = sum(len(seq.tokens) for seq in self.queues if not seq.block_table)
         return Candidate(
             info=self.info,
             on_device=cached,
@@ -73,14 +75,14 @@ class Worker:
             coming_tokens=self.coming.tokens_of(chain),
             queued_tokens=self.queued_tokens,
             sequences=self.sequences,
-            free_tokens=self.roster.pool.free * card.BLOCK_SIZE - unplaced,
+            free_tokens=self.cache.groups[0].pool.num_free * card.BLOCK_SIZE - unplaced,
             prefill_rate=card.PREFILL_RATE,
             transfer_rate=self._transfer_rate,
         )
 
     def submit(self, seq: Sequence, listener: Callable[[Output], None]) -> None:
         self._listeners[seq.job] = listener
-        self.roster.add(seq)
+        self.queues.add(seq)
         self.wake()
 
     def send(self, tokens: int, since: float, last: int) -> float:
@@ -91,18 +93,18 @@ class Worker:
 
     def wake(self) -> None:
         while not self._stepping:
-            preemptions = self.roster.preemptions
+            preemptions = self.queues.preemptions
             if step := self._scheduler.schedule():
                 self._scheduler.note_launched(step)
                 self._stepping, seconds = True, card.step_seconds(step.spans)
                 self._clock.after(seconds, partial(self._commit, step, seconds))
-            elif self.roster.preemptions == preemptions:  # else it has just made room
+            elif self.queues.preemptions == preemptions:  # else it has just made room
                 return
 
-    def _commit(self, step: Step, seconds: float) -> None:
+    def _commit(self, step: ScheduledStep, seconds: float) -> None:
         samples = len(step.spans)
         outputs = self._scheduler.commit(step, StepResult([0] * samples, [1] * samples, seconds))
-        self.roster.pool.take_changes()
+        self.cache.take_changes()
         for output in outputs:
             self._listeners[output.job](output)
         self._stepping = False

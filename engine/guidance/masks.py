@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.rank import Rank
+from baton.engine.execution.rank import Rank
 from baton.kernels.cache import staged, upload
 from baton.kernels.rows import Samples
 from baton.proto.steps import Steering

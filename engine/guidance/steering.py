@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from baton.engine.guidance.guide import PATIENCE_SECONDS
 from baton.engine.guidance.processors import needs_processing
-from baton.engine.scheduler import Step
-from baton.engine.sequence import Sequence
+from baton.engine.scheduling.scheduler import ScheduledStep
+from baton.engine.scheduling.sequence import Sequence
 from baton.proto.steps import Processing, Span, Steering, StepResult
 
 _PATIENCE_ALONE_SECONDS = 0.02  # then only a request that arrives meanwhile has to wait
@@ -20,15 +20,20 @@ class _Steered(NamedTuple):
     drafts: list[int]
 
 
-def steer(step: Step, drafts: list[int]) -> Steering:
-    """Every earlier step must be committed. `drafts` has the token at each sample's position."""
+def steer(step: ScheduledStep, drafts: list[int], may_repeat: bool) -> Steering:
+    """The masks and processors for a step's sampling. Every earlier step must be committed.
+
+    `drafts` has the token at each sample's position. With `may_repeat`, a sequence whose mask is
+    late samples nothing, and its token is fed again in the next step.
+    """
     steered, first = [], 0
     for seq, span in zip(step.seqs, step.spans, strict=True):
         if span.steered and not seq.done:
             output = seq.tokens[seq.prompt_length :]
             steered.append(_Steered(seq, span, first, output, drafts[first : first + span.drafts]))
         first += span.samples
-    _make_masks(steered, PATIENCE_SECONDS if len(step.seqs) > 1 else _PATIENCE_ALONE_SECONDS)
+    patience = PATIENCE_SECONDS if len(step.seqs) > 1 else _PATIENCE_ALONE_SECONDS
+    _make_masks(steered, patience, may_repeat)
 
     steering, masks = Steering(), []
     for seq, span, first, output, drafted in steered:
@@ -52,11 +57,11 @@ def steer(step: Step, drafts: list[int]) -> Steering:
     return steering
 
 
-def _make_masks(steered: list[_Steered], patience: float) -> None:
+def _make_masks(steered: list[_Steered], patience: float, may_repeat: bool) -> None:
     """Masks that were late for an earlier step are not waited for again."""
     jobs = []
     for seq, span, _, output, drafts in steered:
-        if seq.guide and span.is_prompt:  # it cannot sit out, and came with its first mask
+        if seq.guide and (span.is_prompt or not may_repeat):  # it cannot sit the step out
             seq.guide.complete(output)
         elif seq.guide and (job := seq.guide.begin(output, drafts)):
             jobs.append(job)
@@ -64,7 +69,7 @@ def _make_masks(steered: list[_Steered], patience: float) -> None:
         wait(jobs, patience)
 
 
-def failed_sequences(step: Step, result: StepResult) -> dict[Sequence, str]:
+def failed_sequences(step: ScheduledStep, result: StepResult) -> dict[Sequence, str]:
     """Those with a sample that could not be drawn, unless it came after a rejected draft."""
     failed, first = {}, 0
     for seq, span in zip(step.seqs, step.spans, strict=True):

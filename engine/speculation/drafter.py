@@ -1,19 +1,21 @@
 """Proposers that have weights. They draft on the device, straight into the rows' tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
-from baton.engine.batch import Batch, Batcher
-from baton.engine.rank import Rank
-from baton.engine.sequence import Sequence
+from baton.engine.execution.batch import Batch, Batcher
+from baton.engine.execution.rank import Rank
+from baton.engine.execution.state_plan import StateSpecs
+from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.proposer import Offer, Proposer
-from baton.kernels.cache import Group
-from baton.models.spec import ModelSpec
+from baton.models.state import KVSpec
 from baton.proto.steps import Span
 
+DRAFT = "draft"  # the name of its own layers in the cache
 DEFAULT_DRAFTS = 4
 _READ_AT_ONCE = 512  # tokens, unless the target's step has more
 
@@ -21,7 +23,8 @@ _READ_AT_ONCE = 512  # tokens, unless the target's step has more
 class Drafter(Proposer):
     """The calls that the runner makes in every step. This base does nothing in them."""
 
-    groups: tuple[Group, ...] = ()  # what it keeps in the cache, which travels with the target's KV
+    # What it keeps in the cache, by name. That is shared and handed over with the target's KV.
+    state_specs: Mapping[str, StateSpecs] = {}
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it observes
     reads_final_states = False  # of every token, and not only of those that are sampled
 
@@ -38,10 +41,13 @@ class Drafter(Proposer):
         """Runs each kind of pass once on padding, and returns how many there are."""
         return 0
 
-    def kv_share(self, target: Group) -> float:
-        """The size of its KV against the target's."""
-        own = sum(g.head_bytes * g.layout.heads for g in self.groups if g.layout.planes == 2)
-        return own / (target.head_bytes * target.layout.heads)
+    def kv_share(self, target: StateSpecs) -> float:
+        """The size of its KV, as a fraction of the target's."""
+        own, theirs = (
+            sum(each.num_kv_heads * each.head_dim for each in specs if isinstance(each, KVSpec))
+            for specs in (self.state_specs.get(DRAFT, ()), target)
+        )
+        return own / max(theirs, 1)
 
 
 class StepwiseDrafter(Drafter, ABC):
@@ -50,10 +56,13 @@ class StepwiseDrafter(Drafter, ABC):
     keeps_kv = True
     prior_chance = 0.75
 
-    def __init__(self, rank: Rank, spec: ModelSpec, most_drafts: int | None, kinds: int) -> None:
+    def __init__(self, rank: Rank, specs: StateSpecs, most_drafts: int | None, kinds: int) -> None:
         """Passes at depth `kinds - 1` and beyond are alike, and so share their graphs."""
         self.most_drafts = most_drafts or DEFAULT_DRAFTS
-        self._rank, self._batcher = rank, Batcher(rank, spec)
+        self._rank, self._batcher = rank, Batcher(rank, specs)
+        # A draft may catch up from far behind, so none of its KV can be freed with a window.
+        whole = [replace(each, window=0) if isinstance(each, KVSpec) else each for each in specs]
+        self.state_specs = {DRAFT: whole} if whole else {}
         self._passes: list[Callable[[Batch], Tensor]] = [
             rank.graphs.stage(partial(self._draft, depth=depth)) for depth in range(kinds)
         ]

@@ -7,39 +7,47 @@ head that was paused finds all it has missed.
 import torch
 from torch import Tensor
 
-from baton.engine.batch import Batch
-from baton.engine.rank import Rank
-from baton.engine.speculation.drafter import StepwiseDrafter
-from baton.kernels.cache import Group
+from baton.engine.execution.batch import Batch
+from baton.engine.execution.layer_states import look_up, make_step
+from baton.engine.execution.rank import Rank
+from baton.engine.execution.state_plan import StateSpecs
+from baton.engine.speculation.drafter import DRAFT, StepwiseDrafter
 from baton.models.heads.eagle import Eagle
 from baton.models.heads.mlp_speculator import MlpSpeculator
 from baton.models.spec import ModelSpec
-from baton.proto.kv import GroupLayout
+from baton.models.state import LatentSpec
 
 
 class HeadDrafter(StepwiseDrafter):
     """A token is read with the state before it: the target's at first, and then the head's own."""
 
     def __init__(
-        self, rank: Rank, spec: ModelSpec, most_drafts: int | None, kinds: int, own_width: int
+        self,
+        rank: Rank,
+        specs: StateSpecs,
+        most_drafts: int | None,
+        kinds: int,
+        widths: tuple[int, int],
     ) -> None:
-        super().__init__(rank, spec, most_drafts, kinds)
-        layout = GroupLayout("states", 1, 1, 1, spec.hidden_size, rank.dtype_name)
-        self.groups = (Group(layout, range(1)),)
-        rows = rank.table.idle_row + 1
-        self._own = torch.zeros(rows, own_width, dtype=rank.dtype, device=rank.device)
+        """`widths` are those of the target's states and of the head's own."""
+        super().__init__(rank, specs, most_drafts, kinds)
+        self.state_specs = {"states": [LatentSpec(widths[0])], **self.state_specs}
+        self._own = torch.zeros(rank.num_rows + 1, widths[1], dtype=rank.dtype, device=rank.device)
 
     @property
     def _stored(self) -> Tensor:
-        """`[slots, hidden]`"""
-        return self._rank.cache["states"].flatten(0, 4)
+        """The target's states: `[blocks, block_size, hidden]`."""
+        return self._rank.cache["states"][0, 0, :, 0]
+
+    def _places(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return slots // self._rank.block_size, slots % self._rank.block_size
 
     def _states_before(self, batch: Batch, depth: int) -> Tensor:
         if depth:
             return self._own[batch.token_rows]
-        _, _, slots = self._batcher.look_up(batch, batch.offsets - 1)
+        _, _, slots = look_up(self._rank, batch, batch.offsets - 1)
         # Nothing precedes a first token, and the slot for padding may hold a NaN.
-        return self._stored[slots].masked_fill_(slots[:, None] == 0, 0)
+        return self._stored[self._places(slots)].masked_fill_(slots[:, None] == 0, 0)
 
     def _carry(self, batch: Batch, states: Tensor) -> Tensor:
         kept = states.index_select(0, batch.keep)
@@ -49,8 +57,7 @@ class HeadDrafter(StepwiseDrafter):
 
 class EagleDrafter(HeadDrafter):
     def __init__(self, rank: Rank, head: Eagle, most_drafts: int | None) -> None:
-        super().__init__(rank, head.spec, most_drafts, 2, head.spec.hidden_size)
-        self.groups += (rank.kv_group("draft", head.spec),)
+        super().__init__(rank, head.state_specs, most_drafts, 2, (head.spec.hidden_size,) * 2)
         self.taps, self.reads_final_states = head.taps, not head.taps
         self._head = head
 
@@ -59,10 +66,10 @@ class EagleDrafter(HeadDrafter):
         return 1 + (drafts or lag)
 
     def observe(self, slots: Tensor, final: Tensor, tapped: list[Tensor]) -> None:
-        self._stored[slots] = self._head.condense(final, tapped)
+        self._stored[self._places(slots)] = self._head.condense(final, tapped)
 
     def states(self, batch: Batch, depth: int) -> Tensor:
-        step = self._batcher.step(batch, "draft", range(self._head.spec.layers))
+        step, _ = make_step(self._rank, DRAFT, batch)
         return self._carry(batch, self._head.forward(step, self._states_before(batch, depth)))
 
     def logits(self, states: Tensor, depth: int) -> Tensor:
@@ -77,14 +84,14 @@ class MlpDrafter(HeadDrafter):
         self, rank: Rank, head: MlpSpeculator, target: ModelSpec, most_drafts: int | None
     ) -> None:
         drafts = min(most_drafts or head.depth, head.depth)
-        super().__init__(rank, target, drafts, drafts, head.width)
+        super().__init__(rank, (), drafts, drafts, (target.hidden_size, head.width))
         self._head = head
 
     def observe(self, slots: Tensor, final: Tensor, tapped: list[Tensor]) -> None:
-        self._stored[slots] = final
+        self._stored[self._places(slots)] = final
 
     def states(self, batch: Batch, depth: int) -> Tensor:
-        ids, _, _ = self._batcher.look_up(batch, batch.offsets)
+        ids, _, _ = look_up(self._rank, batch, batch.offsets)
         return self._carry(batch, self._head(ids, self._states_before(batch, depth), depth))
 
     def logits(self, states: Tensor, depth: int) -> Tensor:

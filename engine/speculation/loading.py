@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.engine.config import EngineConfig
-from baton.engine.rank import Rank
+from baton.engine.execution.rank import Rank
 from baton.engine.speculation.draft_model import ModelDrafter
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.heads import EagleDrafter, MlpDrafter

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from itertools import cycle, islice
 
-from baton.engine.sequence import Sequence
+from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.proposer import CATCH_UP_TOKENS, Offer, Proposer
 
 # The suffix lengths that are indexed, longest first. A single token predicts too little.
@@ -55,7 +55,7 @@ class NgramProposer(Proposer):
         if not length:
             return None
         # The device is ahead by an unknown number of tokens, so the guess covers all it might be.
-        ahead = seq.computed + seq.fed + 1 - len(seq.tokens)
+        ahead = seq.num_computed_tokens + seq.num_in_flight_tokens + 1 - len(seq.tokens)
         wanted = min(ahead + steps * (count + 1), seq.limit - len(seq.tokens))
         # A match that runs into the end of the sequence is a repeating pattern.
         return Offer(count, length, list(islice(cycle(seq.tokens[end : end + wanted]), wanted)))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from baton.engine.config import MAX_DRAFT_TOKENS
-from baton.engine.sequence import Sequence
+from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.costs import Floats, Ints, StepCosts
 from baton.engine.speculation.proposer import CATCH_UP_TOKENS, Offer, Proposer
 from baton.proto.steps import Span
@@ -67,13 +67,13 @@ class Speculator:
         return 0 if later else seq.draft_lag + span.offset + span.count
 
     def note_scheduled(self, seq: Sequence, span: Span) -> None:
-        """Moves `draft_lag` to after this span, which `seq.fed` includes."""
+        """Moves `draft_lag` to after this span, which `seq.num_in_flight_tokens` includes."""
         seq.draft_lag -= span.draft_reads
         if span.choices:
             # A step may add no token, and the lag must not creep back over what is settled.
-            longest = max(seq.computed + seq.fed + 1, len(seq.tokens))
+            longest = max(seq.num_computed_tokens + seq.num_in_flight_tokens + 1, len(seq.tokens))
             lag = self.proposer.lag_after(seq.draft_lag, span.drafts)
-            seq.draft_lag = min(lag, longest - seq.settled)
+            seq.draft_lag = min(lag, longest - seq.num_draft_computed_tokens)
 
     def note_outcome(self, seq: Sequence, offer: Offer, drafts: int, accepted: int) -> None:
         hits, expected = seq.draft_record
@@ -129,7 +129,7 @@ class Speculator:
     def _offers(self, decodes: list[Sequence], steps: int) -> dict[Sequence, Offer]:
         offers, behind = {}, 0
         for seq in decodes:
-            count = min(self.proposer.most_drafts, seq.draws_left - 1)
+            count = min(self.proposer.most_drafts, seq.max_samples_left - 1)
             lagging = (unread := self.proposer.unread(seq)) > FEW_UNREAD_TOKENS
             count = seq.guide.drafts_in_time(count) if seq.guide else count
             if count < 1 or (lagging and behind >= CATCH_UP_TOKENS):
@@ -164,4 +164,4 @@ def _best_first(worth: Floats, room: int) -> Ints:
 
 def _horizon(seq: Sequence) -> int:
     """How many more tokens to expect of it."""
-    return min(seq.draws_left, max(len(seq.tokens) - seq.prompt_length, LEAST_HORIZON))
+    return min(seq.max_samples_left, max(len(seq.tokens) - seq.prompt_length, LEAST_HORIZON))

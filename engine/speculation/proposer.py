@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from baton.engine.sequence import Sequence
+from baton.engine.scheduling.sequence import Sequence
 
 # About the most tokens that a proposer reads for one step, when it has fallen behind.
 CATCH_UP_TOKENS = 2048

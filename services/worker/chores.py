@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from baton.engine.adapter_cache import HeldAdapter
+from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.engine import Engine
 from baton.proto.control import Ended, Operate
 from baton.services.worker.profiler import Profiler
@@ -21,7 +21,7 @@ def operate(
     path = ""
     try:
         if request.chore == "reset-prefix-cache":
-            engine.pool.reset()
+            engine.cache.reset()
         elif request.chore in ("start-profile", "stop-profile"):
             path = profiler.start() if request.chore == "start-profile" else profiler.stop()
         elif engine.adapters is None:

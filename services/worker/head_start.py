@@ -3,8 +3,9 @@
 import time
 from collections import deque
 
-from baton.engine.lanes import Blocks, Lanes
-from baton.engine.sequence import Sequence
+from baton.engine.cache.block_table import BlockTable
+from baton.engine.cache.manager import CacheManager
+from baton.engine.scheduling.sequence import Sequence
 from baton.proto.control import Output
 
 # A fetch that takes longer waits for memory, and must not keep any from others here. It will find
@@ -16,9 +17,9 @@ _MISSES_KEPT = 64
 class HeadStart:
     """Keeps all that would have been sent, until the fetch says where to."""
 
-    def __init__(self, lanes: Lanes, seq: Sequence) -> None:
-        self.seq, self._lanes = seq, lanes
-        self.blocks, self.end = Blocks(), 0
+    def __init__(self, cache: CacheManager, seq: Sequence) -> None:
+        self.seq, self._cache = seq, cache
+        self.block_table, self.end = BlockTable(), 0
         self.outputs: list[Output] = []
         self._deadline = time.monotonic() + CLAIM_SECONDS
 
@@ -26,14 +27,14 @@ class HeadStart:
     def overdue(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def keep(self, blocks: Blocks, end: int) -> None:
+    def keep(self, table: BlockTable, end: int) -> None:
         if end > self.end:
             self.release()
-            self.blocks, self.end = self._lanes.share(blocks, end), end
+            self.block_table, self.end = self._cache.share(table, end), end
             self._deadline = time.monotonic() + CLAIM_SECONDS
 
     def release(self) -> None:
-        self.blocks = self._lanes.keep(self.blocks, 0)
+        self.block_table = self._cache.truncate(self.block_table, 0)
 
 
 class Misses:

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from baton.engine.lanes import Blocks
-from baton.engine.sequence import Sequence
+from baton.engine.cache.block_table import BlockTable
+from baton.engine.scheduling.sequence import Sequence
 from baton.proto.control import Ended
 from baton.services.worker.head_start import HeadStart
 from baton.services.worker.pull import Pull
@@ -29,8 +29,8 @@ class Job:
             return None
         return max(self.queue_deadline - time.monotonic(), 0)
 
-    def send(self, blocks: Blocks, end: int) -> None:
+    def send(self, table: BlockTable, end: int) -> None:
         if self.push:
-            self.push.send(blocks, end)
+            self.push.send(table, end)
         elif self.head_start:
-            self.head_start.keep(blocks, end)
+            self.head_start.keep(table, end)

@@ -77,7 +77,7 @@ def run_worker(
             vocab_size=ranks.model.spec.vocab_size,
             max_model_len=ranks.model.context,
             block_size=engine.block_size,
-            slides=any(0 < w < ranks.model.context for w in ranks.model.runner.rank.windows),
+            slides=not ranks.model.runner.rank.plan.cache.keeps_every_token(ranks.model.context),
             version=__version__,
             weights=ranks.model.weights,
             started=time.time(),

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from baton.engine.block_pool import BlockPool
-from baton.engine.sequence import Sequence
+from baton.engine.cache.block_pool import BlockPool
+from baton.engine.scheduling.sequence import Sequence
 from baton.proto.control import Ended, Generate, Lend, Output
 from baton.proto.kv import Destination
 from baton.proto.ranks import Arrived, Expect, Forget, Released
@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 class Quarantine:
     """Holds the blocks of an abandoned transfer until every rank knows that nobody writes them."""
 
+    group: int
     pool: BlockPool
     blocks: set[int]
     ranks: int
@@ -50,17 +51,18 @@ class Pull(ABC):
         self.intact: bool | None = None  # whether all checksums so far have matched
 
     def begin(self) -> None:
-        seq, worker, lanes = self._seq, self._worker, self._worker.lanes
-        self._attempt = new_job_id() // lanes.count * lanes.count
+        seq, worker, cache = self._seq, self._worker, self._worker.cache
+        self._attempt = new_job_id() // len(cache.groups) * len(cache.groups)
         self._deadline: float | None = None  # once the source has said that it sent everything
         worker.pulls[self._attempt], self.begun = self, True
-        self._starts = lanes.starts(seq.computed, self._end)
-        self._leaves_out = lanes.leaves_out(seq.computed, self._end)
-        # By lane and rank. This process's own rank need not confirm that it expects them.
+        self._starts = cache.transfer_starts(seq.num_computed_tokens, self._end)
+        self._is_all_or_nothing = cache.is_all_or_nothing(seq.num_computed_tokens, self._end)
+        # By cache group and rank. This process's own rank need not confirm that it expects them.
         self._arrivals = [{0: start} for start in self._starts]
-        for lane, start in enumerate(self._starts):
-            blocks = seq.blocks.lanes[lane][start // lanes.pool.block_size :]
-            worker.tell_ranks(Expect(self._attempt + lane, start, self._end, blocks))
+        for group, start in zip(cache.groups, self._starts, strict=True):
+            blocks = group.blocks_between(seq.block_table, start, self._end)
+            job = self._attempt + group.index
+            worker.tell_ranks(Expect(job, start, self._end, blocks, group.index))
         self._fetch_if_expected()
 
     def give_up(self) -> None:
@@ -69,17 +71,18 @@ class Pull(ABC):
 
     def close(self) -> None:
         """Stops the transfer, at whatever stage. The sequence must still hold its blocks."""
-        worker, pool = self._worker, self._worker.engine.pool
+        worker = self._worker
         if not self.begun or worker.pulls.pop(self._attempt, None) is None:
             return
-        for lane, arrived in enumerate(self._lane_ends):
+        for group, arrived in zip(worker.cache.groups, self._group_ends, strict=True):
             if arrived < self._end:
-                blocks = self._seq.blocks.lanes[lane][arrived // pool.block_size :]
-                pool.hold(blocks)
-                worker.quarantines[self._attempt + lane] = Quarantine(
-                    pool, set(blocks), worker.size
+                blocks = group.blocks_between(self._seq.block_table, arrived, self._end)
+                group.pool.hold(blocks)
+                job = self._attempt + group.index
+                worker.quarantines[job] = Quarantine(
+                    group.index, group.pool, set(blocks), worker.size
                 )
-                worker.tell_ranks(Forget(self._attempt + lane))
+                worker.tell_ranks(Forget(job))
         if not self._is_complete():
             worker.network.cancel_fetch(self.source, self._attempt)
 
@@ -117,14 +120,14 @@ class Pull(ABC):
         return all(len(by_rank) == self._worker.size for by_rank in self._arrivals)
 
     @property
-    def _lane_ends(self) -> list[int]:
+    def _group_ends(self) -> list[int]:
         return [min(each.values()) for each in self._arrivals] if self._expected else self._starts
 
     @property
     def _arrived(self) -> int:
-        """Where a window leaves tokens out, the rest is of use only when it is all there."""
-        end = min(self._lane_ends)
-        return self._seq.computed if self._leaves_out and end < self._end else end
+        """The number of tokens that the sequence could go on from."""
+        end = min(self._group_ends)
+        return self._seq.num_computed_tokens if self._is_all_or_nothing and end < self._end else end
 
     def _fetch_if_expected(self) -> None:
         worker = self._worker
@@ -195,7 +198,7 @@ class HandOver(Pull):
         if self._has_tokens:
             outputs = [each for each in self._first_outputs if each.choice in self._job.open]
             next_tokens = {each.choice: each.tokens[0] for each in outputs}
-        self._worker.engine.roster.stop_receiving(self._seq, self._arrived, next_tokens)
+        self._worker.engine.queues.stop_receiving(self._seq, self._arrived, next_tokens)
 
 
 class Borrow(Pull):
@@ -215,11 +218,11 @@ class Borrow(Pull):
         self._await_rest()
         if self._is_complete():
             self.give_up()
-        elif self._leaves_out and self._promised < self._end:
+        elif self._is_all_or_nothing and self._promised < self._end:
             self._ask_for_less()
 
     def _ask_for_less(self) -> None:
-        """The source has a shorter prefix, whose windows lie elsewhere."""
+        """Asks again for the shorter prefix that the source has, which needs other tokens sent."""
         if self._asked_again:
             self.give_up()
         else:
@@ -234,9 +237,9 @@ class Borrow(Pull):
         return self._arrived >= self._promised
 
     def _resume(self) -> None:
-        self._worker.borrowed_tokens += self._arrived - self._seq.computed
+        self._worker.borrowed_tokens += self._arrived - self._seq.num_computed_tokens
         self._seq.cached_tokens = self._arrived
-        self._worker.engine.roster.stop_receiving(self._seq, self._arrived, None)
+        self._worker.engine.queues.stop_receiving(self._seq, self._arrived, None)
 
 
 def _reason(ended: Ended) -> str:

@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 
 from baton.engine.config import EngineConfig
-from baton.engine.device import choose_device
-from baton.engine.pending import PendingStep
-from baton.engine.startup import load_model
+from baton.engine.execution.device import choose_device
+from baton.engine.execution.pending import PendingStep
+from baton.engine.execution.startup import load_model
 from baton.kv_transfer.connector import Options, curve_secret
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket

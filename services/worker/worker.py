@@ -7,12 +7,12 @@ from queue import Empty, SimpleQueue
 
 from msgspec.structs import replace
 
-from baton.engine.adapter_cache import HeldAdapter
+from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.engine import Engine
 from baton.engine.guidance.guide import Guide
 from baton.engine.guidance.guides import Guides, needs_guide
-from baton.engine.rate import Rate
-from baton.engine.sequence import Sequence
+from baton.engine.scheduling.rate import Rate
+from baton.engine.scheduling.sequence import Sequence
 from baton.proto.control import (
     Cancel,
     Drain,
@@ -79,12 +79,12 @@ class Worker:
         peer_timeout: float,
     ) -> None:
         self.engine, self.ranks, self.network, self.inbox = engine, ranks, network, inbox
-        self.lanes = engine.roster.lanes
+        self.cache = engine.cache
         self.size, self.peer_timeout = len(ranks.endpoints), peer_timeout
         self.fingerprint = engine.model.fingerprint
-        self.layout = tuple(group.layout for group in engine.model.runner.rank.cache.groups)
+        self.layout = tuple(shard.layout for shard in engine.model.runner.rank.cache.shards)
         self.pulls: dict[int, Pull] = {}  # by the id of the attempt
-        self.quarantines: dict[int, Quarantine] = {}  # by that of one of its lanes
+        self.quarantines: dict[int, Quarantine] = {}  # by that of one of its cache groups
         self.transfer_rate, self.borrowed_tokens = Rate(), 0
         self.kv_routes: dict[str, KvRoute] = {}
         self._health, self._guides, self._max_waiting = health, guides, max_waiting
@@ -113,10 +113,12 @@ class Worker:
             self._flush()
             pause = self._pacer.pause
             outputs = self.engine.advance(launch=not pause)
-            for seq in self.engine.roster.running:
+            for seq in self.engine.queues.running:
                 # A draft fills its part of a cached prefix with the prompt's first chunk.
-                if seq.hands_over and seq.fed:
-                    self._jobs[seq.job].send(seq.blocks, seq.computed + seq.fed)
+                if seq.hands_over and seq.num_in_flight_tokens:
+                    self._jobs[seq.job].send(
+                        seq.block_table, seq.num_computed_tokens + seq.num_in_flight_tokens
+                    )
             self.emit(outputs or [])
             while self.engine.failures:
                 failed, why = self.engine.failures.popitem()
@@ -205,14 +207,14 @@ class Worker:
                 self._health.set_role(news.role)
 
     def _job_of(self, news: Arrived | Sent) -> int:
-        return news.job - news.job % self.lanes.count
+        return news.job - news.job % len(self.cache.groups)
 
     def _accept(self, request: Generate, arrived: float) -> None:
         if self._settle_head_start(request):
             return
         # A stream that has begun is never refused: it is only going on from another worker.
         refusable = not (request.admitted or request.output)
-        if refusable and self.engine.roster.queued + self._preparing >= self._max_waiting:
+        if refusable and self.engine.queues.queued + self._preparing >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices))
@@ -228,7 +230,7 @@ class Worker:
         if request.destination:
             job.push = Push(self, job.id, request.destination, len(seq.tokens))
         elif request.hands_over:
-            job.head_start = HeadStart(self.lanes, seq)
+            job.head_start = HeadStart(self.cache, seq)
         if request.source and not request.hands_over:
             seq.source = job.pull = HandOver(self, job, seq, request)
         elif request.prefix_from and not seq.needs_all_states:
@@ -245,7 +247,7 @@ class Worker:
             output = seq.tokens[seq.prompt_length :]
             part = self._compiler.submit(self._guides.make, seq.params, seq.stop_ids, output)
         else:
-            self.engine.roster.add(seq)
+            self.engine.queues.add(seq)
             return
         self._preparing += 1
         part.add_done_callback(lambda _: self.inbox.put(Prepared(seq, part)))
@@ -279,18 +281,18 @@ class Worker:
         self._report.ended.append(Ended(self._jobs.pop(job.id).id))
         self._jobs[request.job], job.head_start = job, None
         job.id = start.seq.job = request.job
-        job.push.send(start.blocks, start.end)
+        job.push.send(start.block_table, start.end)
         start.release()
         self.emit([replace(output, job=job.id) for output in start.outputs])
         return True
 
     def _lend(self, request: Lend) -> None:
         push = Push(self, request.job, request.destination, end := len(request.tokens))
-        blocks, count = self.engine.find_kv(request.tokens, request.scope)
+        table, count = self.engine.find_kv(request.tokens, request.scope)
         ending = Ended(request.job, sent_tokens=count)
         job = self._jobs[request.job] = Job(request.job, set(), push=push, ending=ending)
-        if count == end or not self.lanes.leaves_out(request.destination.start, end):
-            push.send(blocks, count)
+        if count == end or not self.cache.is_all_or_nothing(request.destination.start, end):
+            push.send(table, count)
         self._retire(job)
 
     def _note_sent(self, job: Job, sent: Sent) -> None:
@@ -307,10 +309,10 @@ class Worker:
             del self._jobs[job.id]
 
     def _stop_closed_choices(self, job: Job) -> None:
-        roster = self.engine.roster
-        for seq in [seq for seq in roster if seq.job == job.id]:
+        queues = self.engine.queues
+        for seq in [seq for seq in queues if seq.job == job.id]:
             if job.open.isdisjoint((seq.choice, *seq.forks)):
-                roster.finish(seq)
+                queues.finish(seq)
 
     def _flush(self) -> None:
         if self._report.outputs or self._report.ended:
@@ -328,35 +330,36 @@ class Worker:
                 self.end(job, "lost", "nobody fetched it")
         self._refuse_overdue()
         self._pass_on_if_blocked()
-        if changes := self.engine.pool.take_changes():
+        if changes := self.cache.take_changes():
             self.network.publish(changes)
         load = self.engine.load()
-        load.blocks_quarantined = self.lanes.whole_blocks(
-            sum(len(each.blocks) for each in self.quarantines.values())
-        )
+        quarantined = [0] * len(self.cache.groups)
+        for each in self.quarantines.values():
+            quarantined[each.group] += len(each.blocks)
+        load.blocks_quarantined = self.cache.num_whole_blocks(quarantined)
         load.kv_bytes_received, load.dropped_frames = self._bytes_received, self._dropped_frames
         load.transfer_rate, load.kv_routes = self.transfer_rate.value, self.kv_routes
         load.borrowed_tokens = self.borrowed_tokens
-        queue = load.waiting - len(self.engine.roster.receiving)
+        queue = load.waiting - len(self.engine.queues.receiving)
         if adapters := self.engine.adapters:
             self._health.adapters = adapters.digests
-            self._health.adapter_use = adapters.use_by(self.engine.roster)
+            self._health.adapter_use = adapters.use_by(self.engine.queues)
         self._health.update(load, busy=bool(self._jobs), queue=queue)
 
     def _refuse_overdue(self) -> None:
         """Ends the jobs that still wait at their deadline. Computing a prompt is not waiting."""
-        roster, now = self.engine.roster, time.monotonic()
+        queues, now = self.engine.queues, time.monotonic()
         for job in [job for job in self._jobs.values() if now > (job.queue_deadline or now)]:
             # A source keeps the deadline of a prompt that it has been asked for.
-            at_source = job.seq in roster.receiving and job.pull and job.pull.computes
-            if not (job.ending or at_source or job.seq in roster.running):
+            at_source = job.seq in queues.receiving and job.pull and job.pull.computes
+            if not (job.ending or at_source or job.seq in queues.running):
                 self.end(job, "busy", "it waited too long in the queue")
 
     def _pass_on_if_blocked(self) -> None:
         """A quarantine has no deadline, so a request that only lacks its blocks goes elsewhere."""
-        roster = self.engine.roster
-        first = next(iter(roster), None)
-        if first is None or not self.quarantines or roster.running or roster.receiving:
+        queues = self.engine.queues
+        first = next(iter(queues), None)
+        if first is None or not self.quarantines or queues.running or queues.receiving:
             self._unblocked = time.monotonic()
         elif time.monotonic() - self._unblocked > self.peer_timeout:
             self.end(self._jobs[first.job], "lost", "too many of its blocks are in quarantine")
@@ -365,9 +368,9 @@ class Worker:
     def _pace(self) -> None:
         sources = {pull.source for pull in self.pulls.values() if pull.computes}
         if any(map(self.network.shares_card_with, sources)):
-            roster = self.engine.roster
+            queues = self.engine.queues
             self._pacer.note_step(
-                len(roster.running), len(roster.receiving) + len(roster.to_receive)
+                len(queues.running), len(queues.receiving) + len(queues.to_receive)
             )
 
     def _idle(self, pause: float) -> None:

@@ -9,8 +9,8 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
+from baton.engine.execution.startup import load_model
 from baton.engine.guidance.guides import needs_guide
-from baton.engine.startup import load_model
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate
@@ -82,7 +82,7 @@ def generate(engine, *requests, guides=None):
         seq = engine.sequence_for(Generate(job=job, **fields))
         if needs_guide(seq.params):
             seq.guide = guides.make(seq.params, seq.stop_ids, fields.get("output", ()))
-        engine.roster.add(seq)
+        engine.queues.add(seq)
     while (outputs := engine.advance()) is not None:
         for output in outputs:
             answers[output.job].add(output)
@@ -102,7 +102,7 @@ def record_drafts(engine):
 
     def recording(spans):
         propose(spans)
-        known = {seq.row: seq.tokens for seq in engine.roster.running}
+        known = {seq.row: seq.tokens for seq in engine.queues.running}
         for span in (span for span in spans if span.row in known):
             length, tokens = int(rows.length[span.row]), rows.tokens[span.row].tolist()
             tokens[: len(known[span.row])] = known[span.row]  # the device has only the last ones

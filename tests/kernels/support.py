@@ -22,6 +22,13 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
+def strided(cache):
+    """A layer's KV as a pool with several groups holds it: both planes within each block."""
+    _, blocks, *inner = cache.shape
+    memory = cache.new_zeros(blocks, 2 * cache[0, 0].numel() + 384)
+    return memory[:, 128:-256].view(blocks, 2, *inner).transpose(0, 1).copy_(cache)
+
+
 def assert_close(actual, exact):
     """`actual` is `exact` up to the rounding of its own type."""
     tolerance = _TOLERANCES[actual.dtype]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from baton.kernels.attention_plan import Scoring, Spans, Tiling, plan_work
-from tests.kernels.support import DEVICE, assert_close, ints, make_batch, randn
+from tests.kernels.support import DEVICE, assert_close, ints, make_batch, randn, strided
 
 LLAMA = Scoring()
 
@@ -46,6 +46,8 @@ def check(
         exact.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
     exact = torch.cat(exact)
     cache = cache.to(stored or dtype)
+    if scoring.window:  # such a model has several cache groups, and so strided blocks
+        cache = strided(cache)
     assert_close(kernels.paged_attention(queries, cache, batch, scoring)[: len(exact)], exact)
     return batch
 

@@ -6,7 +6,7 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from baton.kernels import rope
-from tests.kernels.support import DEVICE, assert_close, ints, randn
+from tests.kernels.support import DEVICE, assert_close, ints, randn, strided
 
 
 @pytest.mark.parametrize("hidden", [64, 576, 4096])
@@ -56,6 +56,7 @@ def test_rope_and_store(kernels, dtype, heads, kv_heads, dim, normed):
     angles = torch.arange(100, device=DEVICE)[:, None] * randn(dim // 2)
     qkv = randn(4, heads + 2 * kv_heads, dim, dtype=dtype)
     cache = randn(2, 3, kv_heads, 16, dim, dtype=dtype)
+    cache = strided(cache) if normed else cache
 
     queries, keys, values = qkv.double().split([heads, kv_heads, kv_heads], dim=1)
     norm = rope.HeadNorm(randn(2, dim), 0.1) if normed else None

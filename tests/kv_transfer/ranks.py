@@ -17,7 +17,8 @@ import pytest
 import torch
 
 from baton.kernels.backend import kernels_for
-from baton.kernels.cache import Cache, Group
+from baton.kernels.cache import Cache
+from baton.kernels.pool_layout import PoolLayout, StateShard
 from baton.kernels.progress import Milestone
 from baton.kv_transfer.channel import Channel
 from baton.kv_transfer.connector import Options
@@ -25,13 +26,13 @@ from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.parallel import Shard
-from baton.proto.kv import Destination, GroupLayout
+from baton.proto.kv import Destination, StateLayout
 from baton.proto.ranks import Arrived, Expect, Send, Sent
 
 SECONDS = 240  # for anything that must happen; the emulated RDMA host is slow
 BLOCKS = 24
 QUERY_HEADS = 24
-KV = GroupLayout("target", 3, 2, 2, 8, "float32")
+KV = StateLayout("target", 3, 2, 2, 8, "float32")
 
 needs_nixl = pytest.mark.skipif(not importlib.util.find_spec("nixl"), reason="needs the rdma extra")
 
@@ -46,7 +47,7 @@ class Setup:
     private_pool: bool = False  # as a GPU's is: others cannot map it
     block_size: int = 16
     blocks: int = BLOCKS
-    layout: tuple[GroupLayout, ...] = (KV,)
+    layout: tuple[StateLayout, ...] = (KV,)
     timeout: float = SECONDS
     secret: str | None = None
     encrypt: bool = False
@@ -73,13 +74,14 @@ class _Host(logging.Handler):
             setup.prepare()
         device = torch.device(setup.device)
         groups = [
-            Group(each, shard.heads(QUERY_HEADS, each.heads).kv, shard.layers(each.layers))
+            StateShard(each, shard.heads(QUERY_HEADS, each.heads).kv, shard.layers(each.layers))
             for each in setup.layout
         ]
-        self._cache = cache = Cache(groups, setup.block_size, device)
-        cache.allocate(setup.blocks)
+        groups[0] = groups[0]._replace(writers=tuple(groups[0].layers))
+        layout = PoolLayout(tuple(groups), setup.block_size, setup.blocks)
+        self._cache = cache = Cache(layout, device)
         if setup.private_pool:
-            cache.tensors, cache.files = [tensor.clone() for tensor in cache.tensors], []
+            cache.files = []
         pool = Pool(cache, kernels_for(device))
         for index, group in enumerate(groups):
             # Ranks that hold the same head hold the same values.
@@ -125,13 +127,14 @@ class _Host(logging.Handler):
         progress = self._cache.progress
         if not first.is_cuda:
             first[0].bitwise_not_()
-            progress.milestones = lambda: [Milestone(1, None), Milestone(None, self._ended)]
+            early = Milestone((1, *[0] * len(others)), None)
+            progress.milestones = lambda: [early, Milestone(None, self._ended)]
             return
         for tensor in (first[0], *self._unwritten):  # loading a kernel would wait for the sleep
             tensor.bitwise_not_()
         torch.cuda._sleep(10**9)
         first[0].bitwise_not_()
-        progress.note_written(1)
+        progress.note_written(0)
         torch.cuda._sleep(4 * 10**9)  # a stream cannot be held, so the step ends by itself
         self.end_step()
 
@@ -158,7 +161,7 @@ class _Host(logging.Handler):
 
         def then_damage(pool, region, slots):
             Pool.checksum, value = checksum, checksum(pool, region, slots)
-            block, at = divmod(int(slots[-1]), pool.cache.block_size)
+            block, at = divmod(int(slots[-1]), pool.cache.layout.block_size)
             pool.view(region).view(torch.uint8)[-1, -1, block, -1, at, 0] ^= 1
             pool.finish()
             return value

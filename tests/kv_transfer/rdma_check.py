@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from baton.kv_transfer.nixl_agent import rdma_ports
-from baton.proto.kv import GroupLayout
+from baton.proto.kv import StateLayout
 from baton.proto.ranks import Arrived
 from tests.kv_transfer.ranks import Setup, hand_over
 from tests.kv_transfer.test_connectors import (  # noqa: F401 (they run here again, over verbs)
@@ -31,7 +31,7 @@ def packets_sent():
 
 
 def test_verbs_carry_resharded_blocks(sides):
-    layout = (GroupLayout("target", 4, 2, 3, 64, "float32"),)
+    layout = (StateLayout("target", 4, 2, 3, 64, "float32"),)
     two, three = sides.start(2, layout=layout), sides.start(3, layout=layout, block_size=32)
     for job, (sender, receiver) in enumerate([(two, three), (three, two)]):
         before = packets_sent()

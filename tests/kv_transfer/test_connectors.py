@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from baton.proto.kv import GroupLayout
+from baton.proto.kv import StateLayout
 from baton.proto.ranks import Arrived, Dropped, Forget, Released
 from tests.kv_transfer.ranks import BLOCKS, changed_blocks, eventually, expected_contents, hand_over
 
 GROUPS = (
-    GroupLayout("target", 2, 2, 3, 8, "bfloat16"),
-    GroupLayout("draft", 1, 2, 4, 16, "float8_e4m3fn"),
-    GroupLayout("hidden", 1, 1, 1, 24, "float32"),
+    StateLayout("target", 2, 2, 3, 8, "bfloat16"),
+    StateLayout("draft", 1, 2, 4, 16, "float8_e4m3fn"),
+    StateLayout("hidden", 1, 1, 1, 24, "float32"),
 )
 TABLE = list(range(1, BLOCKS + 1))
 X, Y = 11, 12
@@ -44,7 +44,7 @@ def test_uneven_splits_of_several_groups_between_block_sizes(sides):
 
 
 def test_between_pipelines_with_checksums(sides):
-    layout = (GroupLayout("target", 7, 2, 3, 8, "bfloat16"),)
+    layout = (StateLayout("target", 7, 2, 3, 8, "bfloat16"),)
     one, other = sides.start(2, 2, layout=layout), sides.start(1, 3, layout=layout, block_size=32)
     token_bytes = 7 * 2 * 3 * 8 * 2
 
@@ -65,7 +65,7 @@ def test_between_pipelines_with_checksums(sides):
 
 
 def test_more_than_the_staging_buffers_hold(sides):
-    large = {"layout": (GroupLayout("target", 16, 2, 2, 256, "float32"),), "blocks": 14}
+    large = {"layout": (StateLayout("target", 16, 2, 2, 256, "float32"),), "blocks": 14}
     hand_over(sides.start(**large), sides.start(**large), cuts=(0, 219), checksum=True)
 
 

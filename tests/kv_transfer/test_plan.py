@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 
 from baton.kernels import blocks
 from baton.kernels.backend import torch_kernels
-from baton.kernels.cache import Cache, Group
+from baton.kernels.cache import Cache
+from baton.kernels.pool_layout import PoolLayout, StateShard
 from baton.kv_transfer.connector import Piece
 from baton.kv_transfer.nixl_connector import byte_spans
 from baton.kv_transfer.plan import Region, plan_shares, split_at
 from baton.kv_transfer.pool import Pool
 from baton.models.parallel import Shard
-from baton.proto.kv import Endpoint, GroupLayout, Part
+from baton.proto.kv import Endpoint, Part, StateLayout
 
 repeatable = settings(deadline=None, derandomize=True, database=None)
 
@@ -31,7 +32,7 @@ def ranks(tp, *groups, pp=1, layers=1):
 
 
 def cells(region):
-    return set(product([region.group], region.layers, region.heads))
+    return set(product([region.tensor], region.layers, region.heads))
 
 
 def cells_of(endpoint):
@@ -59,7 +60,7 @@ def test_each_wanted_head_of_a_layer_comes_once_from_a_rank_that_holds_it(worker
     held = [cells_of(sender) for sender in senders]
     assert all(cells(share.region) <= held[share.sender] for share in shares)
     # One region for a pair and a group.
-    assert len({(each.sender, each.receiver, each.region.group) for each in shares}) == len(shares)
+    assert len({(each.sender, each.receiver, each.region.tensor) for each in shares}) == len(shares)
 
 
 @repeatable
@@ -71,7 +72,7 @@ def test_a_split_parts_the_first_groups_early_layers_from_the_rest(workers, laye
 
     shares = plan_shares(*workers)
     early = [each for each in sent(shares) if each[0] < (0, layer)]
-    below, rest = split_at(shares, layer)
+    below, rest = split_at(shares, (layer, 0, 0))
     assert sent(below) == early
     assert sent(rest) == sent(shares)[len(early) :]
 
@@ -107,7 +108,7 @@ def test_ranks_that_hold_the_same_head_share_the_work(kv_heads, sending, receivi
     [
         ([Part((0, 1), (0, 2**31 - 1))], "no rank holds head 2 of layer 0"),
         ([Part((0, 2**31 - 1), (0, 1))], "no rank holds head 0 of layer 1"),
-        ([Part((0, 1), (0, 1))] * 2, "different cache groups"),
+        ([Part((0, 1), (0, 1))] * 2, "different state tensors"),
     ],
 )
 def test_a_receiver_of_another_shape_is_refused(parts, complaint):
@@ -118,7 +119,7 @@ def test_a_receiver_of_another_shape_is_refused(parts, complaint):
 @st.composite
 def copies(draw):
     """Two pools of one group, and a piece that both have room for."""
-    layout, count = GroupLayout("target", 4, 2, 4, 3, "float32"), draw(st.integers(1, 24))
+    layout, count = StateLayout("target", 4, 2, 4, 3, "float32"), draw(st.integers(1, 24))
     firsts = [draw(st.integers(0, 3)) for _ in range(2)]
     layers, heads = (range(first, draw(st.integers(first + 1, 4))) for first in firsts)
     caches, slots = [], []
@@ -128,10 +129,14 @@ def copies(draw):
             for each in (heads, layers)
         ]
         size, start = draw(st.sampled_from([1, 3, 4, 8])), draw(st.integers(0, 7))
-        cache = Cache([Group(layout, *held)], size, torch.device("cpu"))
-        cache.allocate(math.ceil((start + count) / size))
+        shards, blocks_per_slab = (StateShard(layout, *held),), (1,)
+        if draw(st.booleans()):  # strided, in slabs that it shares with another group
+            other = StateShard(StateLayout("other", 9, 1, 5, 7, "float16", group=1), range(5))
+            shards, blocks_per_slab = (*shards, other), (draw(st.integers(1, 3)), 2)
+        slabs = math.ceil((start + count) / size)
+        cache = Cache(PoolLayout(shards, size, slabs, blocks_per_slab), torch.device("cpu"))
         cache.tensors[0].uniform_()
-        table = draw(st.permutations(range(1, cache.blocks + 1)))
+        table = draw(st.permutations(range(1, cache.layout.num_blocks(0))))
         places = [table[at // size] * size + at % size for at in range(start, start + count)]
         caches.append(cache)
         slots.append(np.array(places, np.int32))
@@ -144,8 +149,8 @@ def copy_on_host(source, target, piece):
 
 
 def copy_byte_spans(source, target, piece):
-    sides = [(0, cache.groups[0], cache.tensors[0].shape) for cache in (source, target)]
-    read, written = (cache.tensors[0].view(-1).view(torch.uint8) for cache in (source, target))
+    sides = [([0], cache.layout) for cache in (source, target)]
+    read, written = source.buffers[0], target.buffers[0]
     for start, to, length in byte_spans(piece, *sides):
         written[to : to + length] = read[start : start + length]
 
@@ -162,9 +167,9 @@ def test_a_copy_by_runs_equals_the_kernel(copy, case):
         return some.narrow(3, held.heads.index(heads[0]), len(heads))
 
     blocks.copy_slots(
-        narrowed(source.tensors[0], source.groups[0]),
+        narrowed(source.tensors[0], source.shards[0]),
         torch.from_numpy(piece.source_slots),
-        narrowed(expected, target.groups[0]),
+        narrowed(expected, target.shards[0]),
         torch.from_numpy(piece.target_slots),
     )
     copy(source, target, piece)
@@ -172,7 +177,7 @@ def test_a_copy_by_runs_equals_the_kernel(copy, case):
 
 
 def test_like_pools_need_one_span_for_a_block_of_a_plane():
-    group = Group(GroupLayout("target", 32, 2, 8, 128, "bfloat16"), range(8))
-    slots, side = np.arange(16, dtype=np.int32), (0, group, group.shape(9, 16))
+    shard = StateShard(StateLayout("target", 32, 2, 8, 128, "bfloat16"), range(8))
+    slots, side = np.arange(16, dtype=np.int32), ([0], PoolLayout((shard,), 16, 9))
     spans = byte_spans(Piece(Region(0, range(32), range(8)), slots + 16, slots + 80), side, side)
     assert spans[:, 2].tolist() == [8 * 16 * 128 * 2] * 64

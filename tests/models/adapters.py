@@ -46,7 +46,7 @@ def assert_matches_peft(model, adapter, prompt, tokens, values):
 def queue(engine, job, fields):
     seq = engine.sequence_for(Generate(job=job, **fields))
     seq.adapter = seq.params.adapter and engine.adapters.read(seq.params.adapter).result(30)
-    engine.roster.add(seq)
+    engine.queues.add(seq)
     return seq
 
 
@@ -57,5 +57,5 @@ def generate_adapted(engine, *requests):
     while (outputs := engine.advance()) is not None:
         for output in outputs:
             answers[output.job].add(output)
-    assert not list(engine.roster)
+    assert not list(engine.queues)
     return answers

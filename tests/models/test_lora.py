@@ -11,7 +11,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from baton.engine.graphs import Graphs
+from baton.engine.execution.graphs import Graphs
 from baton.models.lora.files import read_adapter, resolve_adapter
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.engine import memory, startup
 from baton.engine.config import EngineConfig
+from baton.engine.execution import pool_size, startup
 from baton.kernels import packed
 from baton.kernels.backend import torch_kernels
 from baton.models.layers.loader import Loader
@@ -152,6 +152,6 @@ def test_borrowed_weights_count_against_a_share_but_are_no_scratch(monkeypatch, 
     monkeypatch.setattr(Shard, "gather", lambda self, own, device: [own])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60 * GB, 80 * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * GB)
-    blocks = memory.pool_blocks(rank, EngineConfig(gpu_memory_utilization=0.5), 0, 2 * GB, 8 * GB)
+    blocks = pool_size.pool_slabs(rank, EngineConfig(gpu_memory_utilization=0.5), 0, 2 * GB, 8 * GB)
     # Of 40 GB: 10 for weights, 1 of scratch for eager steps and 1 for graphs, and 1 uncounted.
-    assert blocks == 27 * GB // rank.cache.block_bytes
+    assert blocks == 27 * GB // rank.cache.layout.slab_bytes

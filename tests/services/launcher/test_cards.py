@@ -108,7 +108,7 @@ def test_a_card_that_torch_cannot_use_ends_the_start(driver, tiny_model, tmp_pat
 def test_a_bfloat16_checkpoint_runs_in_a_type_that_the_card_has(
     monkeypatch, capability, hip, fits_float16, flags, outcome
 ):
-    from baton.engine.device import choose_dtype
+    from baton.engine.execution.device import choose_dtype
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)

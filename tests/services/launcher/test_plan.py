@@ -116,7 +116,7 @@ def test_cards_are_dealt(workers, count, dealt):
 
 
 def test_each_rank_takes_its_card(monkeypatch):
-    from baton.engine.device import choose_device
+    from baton.engine.execution.device import choose_device
 
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     config = EngineConfig(device="cuda", tensor_parallel_size=2, gpus="3, 1")

@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
+from tests.engine.speculation.test_speculation import NARROW
 from tests.engine.support import generate, make_engine, random_prompt, request
-from tests.engine.test_speculation import NARROW
 from tests.services.worker.support import complete, growth, pair, tokens_of
 from tests.support.cluster import wait_for
 

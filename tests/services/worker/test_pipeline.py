@@ -14,8 +14,8 @@ from baton.engine.engine import Engine
 from baton.models.parallel import Shard
 from baton.proto.errors import SetupError
 from baton.services.worker.lagging import LaggingRank
+from tests.engine.speculation.test_speculation import NARROW
 from tests.engine.support import generate, make_engine, random_prompt, request
-from tests.engine.test_speculation import NARROW
 from tests.kv_transfer.ranks import needs_nixl
 from tests.models.support import assert_logprobs_match, config_of, save_random
 from tests.services.worker.support import all_at_once, complete, growth, pair, row_of, tokens_of

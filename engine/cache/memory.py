@@ -1,0 +1,149 @@
+"""One tier of memory, the device's or the host's, which all cache groups draw on.
+
+The groups' blocks differ in size. So the memory is cut into equal slabs, each of which holds a
+whole number of any group's blocks. A group takes slabs as it needs them, and any group may take
+over a slab in which no block is held. With a single group, a slab is just a block.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from baton.engine.cache.block_pool import BlockPool
+
+# While fewer slabs than this share are idle, a group evicts within its own slabs before it takes
+# another. Otherwise scattered blocks would in time pin every slab, and starve the other groups.
+_IDLE_SHARE = 1 / 16
+
+
+class Memory:
+    """The memory of a model with one cache group. Counts of blocks go by group."""
+
+    def __init__(self, num_slabs: int) -> None:
+        self.pools: Sequence[BlockPool] = [BlockPool(num_slabs)]
+
+    def num_available(self, group: int) -> int:
+        """The most blocks that `group` could allocate, if no other did."""
+        return self.pools[group].num_free
+
+    def fits(self, counts: Sequence[int]) -> bool:
+        return counts[0] <= self.pools[0].num_free
+
+    def allocate(self, counts: Sequence[int]) -> list[list[int]]:
+        """Holds new blocks for each group. The caller has checked `fits`."""
+        return [pool.allocate(count) for pool, count in zip(self.pools, counts, strict=True)]
+
+
+class SlabMemory(Memory):
+    """The memory of a model with several cache groups."""
+
+    pools: Sequence["_SlabPool"]
+
+    def __init__(self, num_slabs: int, blocks_per_slab: Sequence[int]) -> None:
+        # Slabs in which no block is held: empty ones first, then the least recently used.
+        self._idle = OrderedDict.fromkeys(range(1, num_slabs + 1))
+        self._reserve = int(num_slabs * _IDLE_SHARE)
+        self.pools = [_SlabPool(num_slabs, count, self._idle) for count in blocks_per_slab]
+
+    def num_available(self, group: int) -> int:
+        pool = self.pools[group]
+        return pool.num_free + len(self._idle) * pool.blocks_per_slab
+
+    def fits(self, counts: Sequence[int]) -> bool:
+        return sum(map(_SlabPool.slabs_needed, self.pools, counts)) <= len(self._idle)
+
+    def allocate(self, counts: Sequence[int]) -> list[list[int]]:
+        needed = list(map(_SlabPool.slabs_needed, self.pools, counts))
+        spare = max(len(self._idle) - sum(needed) - self._reserve, 0)
+        for pool, count, least in zip(self.pools, counts, needed, strict=True):
+            # An idle slab's cached blocks are older than those beside blocks that are in use.
+            extra = min(pool.slabs_wanted(count) - least, spare)
+            spare -= extra
+            for _ in range(least + extra):
+                slab = next(iter(self._idle))
+                for owner in self.pools:
+                    owner.vacate(slab)
+                pool.pin(slab)
+        return super().allocate(counts)
+
+
+class _SlabPool(BlockPool):
+    """Only the blocks of pinned slabs, those with a held block, count as empty or evictable."""
+
+    def __init__(self, num_slabs: int, blocks_per_slab: int, idle: OrderedDict[int, None]) -> None:
+        super().__init__((num_slabs + 1) * blocks_per_slab - 1)  # slab 0 is for padding
+        self._empty.clear()
+        self.blocks_per_slab, self._idle = blocks_per_slab, idle
+        self._holds: dict[int, int] = {}  # by pinned slab: the holders of its blocks, added up
+        self._cached_slabs: set[int] = set()  # idle slabs that have cached blocks of this group
+
+    @property
+    def num_held(self) -> int:
+        return len(self._holds) * self.blocks_per_slab - self.num_free
+
+    def slabs_needed(self, count: int) -> int:
+        """The slabs that the pool must gain before it can allocate `count` blocks."""
+        return max(-((self.num_free - count) // self.blocks_per_slab), 0)
+
+    def slabs_wanted(self, count: int) -> int:
+        """The slabs that it must gain to allocate them with no eviction in its pinned slabs."""
+        return max(-((len(self._empty) - count) // self.blocks_per_slab), 0)
+
+    def vacate(self, slab: int) -> None:
+        """Evicts whatever this group has cached in an idle slab."""
+        if slab in self._cached_slabs:
+            self._cached_slabs.remove(slab)
+            self._evict([block for block in self._backwards(slab) if block in self._keys])
+
+    def pin(self, slab: int) -> None:
+        """Takes an idle slab. The caller goes on to hold one of its blocks."""
+        del self._idle[slab]
+        self._cached_slabs.discard(slab)
+        self._holds[slab] = 0
+        for block in self._backwards(slab):
+            if block in self._keys:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
+
+    def allocate(self, count: int) -> list[int]:
+        blocks = super().allocate(count)
+        for block in blocks:
+            self._holds[block // self.blocks_per_slab] += 1
+        return blocks
+
+    def hold(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            if (slab := block // self.blocks_per_slab) not in self._holds:
+                self.pin(slab)
+            self._holds[slab] += 1
+        super().hold(blocks)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        super().release(blocks)
+        size, num_pinned = self.blocks_per_slab, len(self._holds)
+        for block in reversed(blocks):
+            self._holds[slab := block // size] -= 1
+            if not self._holds[slab]:
+                self._unpin(slab)
+        if len(self._holds) < num_pinned:
+            self._empty = [block for block in self._empty if block // size in self._holds]
+
+    def _unpin(self, slab: int) -> None:
+        del self._holds[slab]
+        self._idle[slab] = None
+        cached = [block for block in self._backwards(slab) if block in self._keys]
+        for block in cached:
+            del self._evictable[block]
+        if cached:
+            self._cached_slabs.add(slab)
+        else:
+            self._idle.move_to_end(slab, last=False)
+
+    def _backwards(self, slab: int) -> range:
+        """The blocks of a slab, in the order in which a prefix is evicted."""
+        return range(slab * self.blocks_per_slab, (slab + 1) * self.blocks_per_slab)[::-1]
+
+
+def make_memory(num_slabs: int, blocks_per_slab: Sequence[int]) -> Memory:
+    is_single = tuple(blocks_per_slab) == (1,)
+    return Memory(num_slabs) if is_single else SlabMemory(num_slabs, blocks_per_slab)

@@ -1,0 +1,1 @@
+"""Loads a model onto one rank, and runs steps on its device."""

@@ -1,0 +1,154 @@
+"""Turns a step's spans into one upload. For a CUDA graph, that goes to fixed addresses."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.engine.adapters.tiles import AdapterTiles
+from baton.engine.execution.graphs import Bucket
+from baton.engine.execution.rank import Rank
+from baton.engine.execution.state_plan import StateSpecs
+from baton.kernels.attention_plan import Ints, Spans, Tiling, expand, plan_work
+from baton.kernels.cache import staged, upload
+from baton.kernels.rows import MAX_RUN, Samples
+from baton.models.state import KVSpec
+from baton.proto.steps import Span
+
+_ALIGNMENT = 4  # in entries: Triton compiles a kernel again for a pointer that is aligned less
+
+Table = list[tuple[int, ...]]
+
+
+class AttentionWork(NamedTuple):
+    """The work items of `plan_work`, on the device."""
+
+    tiling: Tiling
+    short: Tensor
+    tall: Tensor
+    merges: Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    bucket: Bucket | None  # if it is for a graph
+    spans: Spans
+    token_rows: Tensor
+    offsets: Tensor
+    keep: Tensor  # for each sample, the token whose logits it draws from
+    samples: Samples
+    work: dict[tuple[int, int], AttentionWork]  # by a layer's numbers of heads and KV heads
+    adapters: Tensor | None
+
+
+class Batcher:
+    """For one model. A batch for a graph lasts until the next one of its bucket is loaded."""
+
+    def __init__(self, rank: Rank, specs: StateSpecs, pads_prompts: bool = False) -> None:
+        self._rank, self._pads_prompts = rank, pads_prompts
+        self._tilings: dict[tuple[int, int], Tiling] = {}
+        for heads in dict.fromkeys(
+            (s.num_heads, s.num_kv_heads) for s in specs if isinstance(s, KVSpec)
+        ):
+            own = rank.shard.heads(*heads)
+            self._tilings[heads] = rank.attention_tiling(len(own.query), len(own.kv))
+        self._buffers: dict[Bucket, Tensor] = {}
+        self._loaded: dict[Bucket, tuple[object, Batch]] = {}  # what each buffer holds
+        self._adapters = rank.adapters and AdapterTiles(rank.adapters.slots, rank.device)
+
+    def load(self, spans: list[Span]) -> Batch:
+        slots = [span.adapter for span in spans] if self._adapters else []
+        if (bucket := self._bucket_for(spans)) is None:
+            return self._build(_layout(spans, 1), _samples(spans), slots, None)
+        # Contexts are only bounds. Rounded up, they stay the same for many steps, as does the rest.
+        content = _layout(spans, Tiling.min_split_tokens), _samples(spans), slots
+        if bucket not in self._loaded or self._loaded[bucket][0] != content:
+            self._loaded[bucket] = content, self._build(*content, bucket)
+        return self._loaded[bucket][1]
+
+    def _bucket_for(self, spans: list[Span]) -> Bucket | None:
+        graphs, tokens = self._rank.graphs, sum(span.count for span in spans)
+        if all(span.count <= MAX_RUN and not span.is_prompt for span in spans):
+            size = _least_that_holds(graphs.buckets, tokens)
+            return Bucket(size, size) if size else None
+        size = _least_that_holds(graphs.prompt_buckets, tokens)
+        if not (size and self._pads_prompts) or any(span.needs_all_states for span in spans):
+            return None
+        bucket = Bucket.with_prompts(size)
+        short = [span.count for span in spans if span.count <= MAX_RUN]
+        samples = max(sum(short), sum(span.samples for span in spans))
+        fits = samples <= bucket.samples and len(spans) - len(short) <= bucket.chunks
+        return bucket if fits else None
+
+    def _build(self, spans: Table, drawn: Table, slots: list[int], bucket: Bucket | None) -> Batch:
+        layout = Spans(*np.array(spans, np.int32).T)
+        span, index = expand(layout.counts)
+        samples = np.array(drawn, np.int32).reshape(-1, 5).T
+        arrays = [layout.rows[span], layout.offsets[span] + index, *samples]
+        for tiling in self._tilings.values():
+            arrays += plan_work(layout, tiling)
+
+        sizes, idle = [len(array) for array in arrays], 0
+        if bucket is not None:
+            tokens, draws, chunks = bucket
+            sizes, idle = [tokens, tokens, *[draws] * 5], self._rank.table.idle_row
+            for tiling in self._tilings.values():
+                tall_items = tiling.most_tall_items(tokens, chunks)
+                sizes += [tiling.most_short_items(draws), tall_items, draws]
+        fills = [idle, 0, 0, idle, *[0] * (len(arrays) - 4)]
+        token_rows, offsets, keep, *rest = self._upload(arrays, sizes, fills, bucket)
+        work = {
+            heads: AttentionWork(tiling, *rest[4 + 3 * at : 7 + 3 * at])
+            for at, (heads, tiling) in enumerate(self._tilings.items())
+        }
+        adapters = self._adapters.load(slots, layout.counts, bucket) if self._adapters else None
+        return Batch(bucket, layout, token_rows, offsets, keep, Samples(*rest[:4]), work, adapters)
+
+    def _upload(
+        self, arrays: list[Ints], sizes: list[int], fills: list[int], bucket: Bucket | None
+    ) -> list[Tensor]:
+        """Each array, padded to its size with its fill, as a view of one device buffer."""
+        sections, end = [], 0
+        for array, size in zip(arrays, sizes, strict=True):
+            shape = (size, *array.shape[1:])
+            sections.append((slice(end, end + size * (shape[1] if array.ndim > 1 else 1)), shape))
+            end = -(-sections[-1][0].stop // _ALIGNMENT) * _ALIGNMENT
+        flat = np.zeros(end, np.int32)
+        for array, fill, (section, _) in zip(arrays, fills, sections, strict=True):
+            flat[section] = fill
+            flat[section.start : section.start + array.size] = array.flatten()
+
+        device = self._rank.device
+        if bucket is None:
+            buffer = upload(flat, device)
+        else:
+            if bucket not in self._buffers:
+                self._buffers[bucket] = torch.empty(end, dtype=torch.int32, device=device)
+            buffer = self._buffers[bucket].copy_(staged(flat, device), non_blocking=True)
+        return [buffer[section].view(shape) for section, shape in sections]
+
+
+def _least_that_holds(sizes: list[int], tokens: int) -> int | None:
+    return sizes[bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
+
+
+def _layout(spans: list[Span], unit: int) -> Table:
+    return [(s.row, s.offset, s.count, -(-s.context // unit) * unit) for s in spans]
+
+
+def _samples(spans: list[Span]) -> Table:
+    """For each sample: the token it follows, then the fields of `Samples`."""
+    samples, end = Table(), 0
+    for span in spans:
+        end += span.count
+        run = 1 + span.drafts
+        for choice in span.choices:
+            for back in range(span.drafts, -1, -1):
+                samples.append(
+                    (end - 1 - back, span.row, span.offset + span.count - back, choice, run)
+                )
+                run = 0
+    return samples

@@ -1,0 +1,81 @@
+"""CUDA graphs: a function of a batch is recorded once for each bucket, and then replayed."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from baton.engine.execution.batch import Batch
+
+# A longer step takes an 8B model in FP8 on an H100 more time than an eager launch takes the host.
+_MOST_PROMPT_TOKENS = 2048
+
+_Result = TypeVar("_Result")
+
+
+class Bucket(NamedTuple):
+    """What a batch for a graph is padded to."""
+
+    tokens: int
+    samples: int  # and as many tokens in spans that are short enough to verify drafts
+    chunks: int = 0  # the longer spans; with none, every token has one sample
+
+    @classmethod
+    def with_prompts(cls, tokens: int) -> "Bucket":
+        return cls(tokens, samples=128, chunks=16)
+
+
+def bucket_sizes(most: int) -> list[int]:
+    """Padding wastes at most a quarter, except where a step costs the same anyway."""
+    sizes = [1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128]
+    while sizes[-1] < most:
+        sizes.append(sizes[-1] + (32 if sizes[-1] < 256 else 64))
+    return [*(size for size in sizes if size < most), most]
+
+
+def prompt_bucket_sizes(most: int) -> list[int]:
+    most = min(most, _MOST_PROMPT_TOKENS)
+    sizes = (32, *range(64, 1024, 64), *range(1024, most, 128))
+    return [*(size for size in sizes if size < most), most]
+
+
+class Graphs:
+    """One rank's graphs. They share their scratch memory, because one runs at a time."""
+
+    def __init__(self) -> None:
+        # In tokens, for steps without and with prompts. A step that fits none runs eagerly.
+        self.buckets: list[int] = []
+        self.prompt_buckets: list[int] = []
+        self._pool: tuple[int, int] | None = None
+
+    def stage(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`function(batch, *tensors)`, where the tensors are an earlier stage's for that bucket.
+
+        Recording runs the function twice, so a bucket's first batch must be all padding. A result
+        lasts until a stage that was recorded earlier runs.
+        """
+        recorded: dict[tuple[Bucket, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+
+        def run(batch: "Batch", *tensors: Tensor) -> Tensor:
+            if batch.bucket is None:
+                return function(batch, *tensors)
+            # A batch without adapters has graphs of its own, and so pays nothing for them.
+            if (kind := (batch.bucket, batch.adapters is None)) not in recorded:
+                recorded[kind] = self.record(lambda: function(batch, *tensors))
+            graph, result = recorded[kind]
+            graph.replay()
+            return result
+
+        return run
+
+    def record(self, call: Callable[[], _Result]) -> tuple[torch.cuda.CUDAGraph, _Result]:
+        call()  # compiling and allocating workspaces cannot be recorded
+        torch.cuda.current_stream().synchronize()
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        result = call()
+        graph.capture_end()
+        return graph, result

@@ -1,0 +1,65 @@
+"""Builds a model's step context: looks a batch up in the rows, and binds each layer's state."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.engine.execution.batch import Batch
+from baton.engine.execution.rank import Rank
+from baton.kernels.attention_plan import AttentionBatch
+from baton.kernels.cache import upload
+from baton.kernels.recurrent_plan import RecurrentBatch
+from baton.models.state import KVSpec, LatentSpec
+from baton.models.step import KVState, LatentState, LayerState, RecurrentState, Step
+
+
+def look_up(
+    rank: Rank, batch: Batch, offsets: Tensor, group: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids, positions and slots of the tokens at `offsets`, found on the device."""
+    rows = rank.table.groups[group]
+    return rank.kernels.prepare_inputs(rows, batch.token_rows, offsets, rank.block_size)
+
+
+def make_step(rank: Rank, model: str, batch: Batch) -> tuple[Step, Tensor]:
+    """The step context of the model of that name, and the tokens' slots in the first group."""
+    ids, positions, first_slots = look_up(rank, batch, batch.offsets)
+    chunks = batch.bucket.chunks if batch.bucket else batch.spans.chunks
+    states: dict[int, LayerState] = {}
+    for spec, layers, group, indices in rank.plan.layer_sets[model]:
+        slots = look_up(rank, batch, batch.offsets, group)[2] if group else first_slots
+        table = rank.table.groups[group].block_table
+        tensors = [rank.cache.tensors[index] for index in indices]
+        if isinstance(spec, KVSpec):
+            work = batch.work[spec.num_heads, spec.num_kv_heads]
+            attention = AttentionBatch(batch.spans, work[0], table, positions, *work[1:], chunks)
+            for layer, cache in zip(layers, tensors[0].unbind(), strict=True):
+                states[layer] = KVState(cache, slots, attention)
+        elif isinstance(spec, LatentSpec):
+            for layer, cache in zip(layers, tensors[0].unbind(), strict=True):
+                states[layer] = LatentState(cache[0, :, 0], slots, table)
+        else:
+            recurrent = RecurrentBatch(batch.spans, positions, _state_blocks(rank, batch))
+            for at, layer in enumerate(layers):
+                pairs = zip(spec.sections, tensors, strict=True)
+                sections = {section.name: tensor[at, 0, :, :, 0] for section, tensor in pairs}
+                states[layer] = RecurrentState(sections, recurrent)
+    return Step(ids, positions, states, batch.adapters), first_slots
+
+
+def save_snapshots(rank: Rank, batch: Batch) -> None:
+    """After a forward pass: copies each recurrent state that stands at the end of a block into that
+    block's entry, if it has one. It waits for the device, so no CUDA graph can hold it."""
+    group, size = len(rank.table.groups) - 1, rank.block_size
+    ends = upload((batch.spans.starts + batch.spans.counts - 1).astype(np.int64), rank.device)
+    slots = look_up(rank, batch, batch.offsets, group)[2][ends]
+    if len(due := ((slots >= size) & (slots % size == size - 1)).nonzero().flatten()):
+        states, tensors = _state_blocks(rank, batch)[ends[due]], rank.cache.tensors
+        rank.copy_slots(group, states, slots[due] // size, tensors, tensors)
+
+
+def _state_blocks(rank: Rank, batch: Batch) -> Tensor:
+    """For each token, the block of its recurrent state, or 0 if its sequence has ended."""
+    rows, own = rank.table.rows, batch.token_rows
+    is_live = rows.length[own] + batch.offsets < rows.limit[own] - 1
+    return torch.where(is_live, rank.table.state_blocks[own], 0)

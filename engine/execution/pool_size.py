@@ -1,0 +1,81 @@
+"""How many blocks of KV a rank can afford."""
+
+import logging
+
+import psutil
+import torch
+
+from baton.engine.config import EngineConfig
+from baton.engine.execution.rank import Rank
+from baton.proto.errors import SetupError
+
+GB = 10**9
+# What torch's allocator does not count: the CUDA context, kernels' code, graphs and libraries.
+_UNCOUNTED_BYTES = 1 * GB
+_CPU_POOL_BYTES = 2 * GB
+
+_log = logging.getLogger(__name__)
+
+
+def settled_bytes(device: torch.device) -> int:
+    """What torch keeps of a card once its work is done and it has given back all that it can."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def pool_slabs(
+    rank: Rank, config: EngineConfig, useful_slabs: int, own_bytes: int, borrowed_bytes: int
+) -> int:
+    """The size of the pool. Call this after the largest step has run.
+
+    `useful_slabs` is the most that can be in use. The bytes are of weights: those in this process,
+    and its part of those that it shares.
+    """
+    layout, slab_bytes = rank.plan.cache, max(rank.cache.layout.slab_bytes, 1)
+    if rank.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(rank.device)
+        # A step's scratch memory is needed once for eager steps, and at worst once more for graphs.
+        scratch = torch.cuda.memory_reserved(rank.device) - own_bytes
+        weight_bytes = own_bytes + borrowed_bytes
+        graphs = 0 if config.enforce_eager else scratch
+        share = int(total * config.gpu_memory_utilization)
+        room = min(share - weight_bytes - scratch, free) - graphs - _UNCOUNTED_BYTES
+        budget = (
+            f"{share / GB:.1f} of the card's {total / GB:.1f} GB: "
+            f"{weight_bytes / GB:.1f} for {'its part of the ' if borrowed_bytes else ''}weights, "
+            f"{(scratch + graphs + _UNCOUNTED_BYTES) / GB:.1f} for working"
+        )
+    else:
+        available = psutil.virtual_memory().available
+        room = min(_CPU_POOL_BYTES, available // 4, useful_slabs * slab_bytes)
+        budget = f"{available / GB:.1f} GB available"
+
+    own = layout.slabs_for_flag(config.num_blocks) if config.num_blocks else room // slab_bytes
+    slabs = min(rank.shard.gather(own, rank.device))
+    if slabs < layout.slabs_for(1, 1):
+        raise SetupError(
+            f"no memory is left for KV ({budget}): raise --gpu-memory-utilization, "
+            "or lower --max-num-batched-tokens or --max-num-seqs"
+        )
+    blocks, size = int(layout.whole_blocks(slabs)), slabs * slab_bytes / GB
+    tokens = f", {blocks * rank.block_size} tokens" if layout.slabs_for(1) else " of state"
+    _log.info("memory: %s, %.2f GB for KV (%d blocks%s)", budget, size, blocks, tokens)
+    return slabs
+
+
+def host_slabs(rank: Rank, config: EngineConfig) -> int:
+    slab_bytes = sum(rank.shard.gather(rank.cache.layout.slab_bytes, rank.device))
+    return int(config.host_cache_gb * GB) // slab_bytes
+
+
+def fitting_context(config: EngineConfig, context: int, pool_tokens: int) -> int:
+    if context <= pool_tokens:
+        return context
+    problem = f"the KV pool does not hold a context of {context} tokens"
+    if config.max_model_len is not None:
+        raise SetupError(f"{problem}: --max-model-len {pool_tokens} would fit")
+    _log.warning("%s, so the context is %d, as with --max-model-len", problem, pool_tokens)
+    return pool_tokens

@@ -1,0 +1,175 @@
+"""Runs steps on one device. Nothing here waits for the device; `PendingStep` does."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.engine.execution.batch import Batch, Batcher
+from baton.engine.execution.host_cache import HostCache
+from baton.engine.execution.layer_states import make_step, save_snapshots
+from baton.engine.execution.logprobs import Scores
+from baton.engine.execution.pending import PendingStep
+from baton.engine.execution.rank import Rank
+from baton.engine.execution.relay import Relay
+from baton.engine.execution.state_plan import TARGET
+from baton.engine.guidance.masks import Masks
+from baton.engine.guidance.processors import process
+from baton.engine.speculation.drafter import Drafter
+from baton.kernels.cache import upload
+from baton.models.heads.pooling import EmbeddingHead
+from baton.models.model import Model
+from baton.proto.steps import BlockCopy, Moves, Span, Steering, StepPlan
+
+_SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabulary
+
+
+class Runner:
+    def __init__(
+        self, rank: Rank, model: Model, head: EmbeddingHead, drafter: Drafter, samples: int
+    ) -> None:
+        self.rank, self.drafter, self._model = rank, drafter, model
+        self.generates, self.embedding_head = model.generates, head
+        self.state_specs = model.state_specs
+        self.host_cache = HostCache(rank, 0)
+        self._batcher = Batcher(rank, model.state_specs, pads_prompts=True)
+        self._relay = Relay(rank, model.spec.hidden_size)
+        self._masks = Masks(rank, samples, model.spec.vocab_size)
+        self._forward_stage = rank.graphs.stage(self._forward)
+        self._sample_stage = rank.graphs.stage(self._sample)
+
+    def move(self, moves: Moves) -> None:
+        self.rank.cache.progress.clear()
+        self.host_cache.move(moves)
+
+    @torch.inference_mode()
+    def prepare(self, spans: list[Span]) -> None:
+        """Makes a step with these spans quicker to launch. It ends a run of steps."""
+        if self.rank.graphs.buckets:
+            self._batcher.load(spans)
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> PendingStep:
+        """If a span is steered, the step stops short of sampling, and `steer` must come next."""
+        pending = self._pending = PendingStep(self.rank.device)
+        self.rank.cache.progress.clear()
+        if plan.spans:
+            self.rank.table.apply(plan)
+            if self.rank.adapters:
+                self.rank.adapters.install(plan.installs)
+            self._copy_blocks(plan.copies)
+            self._spans, self._batch = plan.spans, self._batcher.load(plan.spans)
+        spans, batch = self._spans, self._batch
+        self._received = self._relay.receive(batch)
+        if not self.rank.shard.samples:
+            self._relay.send(self._forward_stage(batch))
+            return pending
+
+        self.drafter.propose(spans)
+        if any(span.steered and span.drafts for span in spans):
+            rows, samples = self.rank.table.rows, batch.samples
+            pending.take_drafts(
+                rows.tokens[samples.rows, rows.length[samples.rows] + samples.offsets]
+            )
+        if any(span.needs_all_states for span in spans):
+            self._hidden = self._read_all_states(spans, batch, pending)
+        else:
+            self._hidden = self._forward_stage(batch)
+        self.drafter.follow(spans)
+        if spans[-1].is_prompt:
+            for span, end in zip(spans, accumulate(s.samples for s in spans), strict=True):
+                if span.embeds:
+                    state = self._hidden[first := end - span.samples]
+                    vector = self.embedding_head.embed(span.row, span.context, state)
+                    pending.embeddings[first] = vector.to("cpu", non_blocking=True)
+
+        if not any(span.steered for span in spans):
+            self.steer(Steering())
+        return pending
+
+    @torch.inference_mode()
+    def steer(self, steering: Steering) -> None:
+        """Samples for the last step."""
+        if not self.rank.shard.samples:
+            return
+        pending, batch, hidden = self._pending, self._batch, self._hidden
+        pending.failures |= steering.failures
+        scores = any(span.logprobs is not None and span.choices for span in self._spans)
+        with self._masks.holding(steering, batch.samples):
+            if scores or steering.processing:
+                drawn: Tensor | None = self._sample_openly(steering)
+            else:
+                drawn = self._sample_stage(batch, hidden) if len(hidden) else None
+        pending.take(drawn)
+
+    def _sample_openly(self, steering: Steering) -> Tensor:
+        """Outside any graph, so that logits can be read and changed."""
+        pending, device = self._pending, self.rank.device
+        logits = self._model.unembed(self._hidden)
+        asked = (span.logprobs for span in self._spans for _ in range(span.samples))
+        tops = {sample: top for sample, top in enumerate(asked) if top is not None}
+        scored = upload(np.array(list(tops), np.int64), device) if tops else None
+        raw = None if scored is None else logits[scored]
+
+        self._masks.apply(logits)
+        for task in steering.processing:
+            try:
+                logits[task.sample] = process(logits[task.sample].float(), task)
+            except Exception as error:  # the operator's code, with a client's arguments
+                pending.failures[task.sample] = f"a logits processor failed: {error!r}"
+
+        drawn = self._draw(self._batch, logits)
+        if raw is not None:
+            pending.scores = Scores(raw, drawn[0, scored]), tops
+        return drawn
+
+    def _forward(self, batch: Batch) -> Tensor:
+        """The final state for each sample."""
+        if batch.bucket and not batch.bucket.chunks:
+            return self._states(batch, None)
+        if self.drafter.reads_final_states:
+            return self._states(batch, None).index_select(0, batch.keep)
+        return self._states(batch, batch.keep)
+
+    def _states(self, batch: Batch, keep: Tensor | None) -> Tensor:
+        step, slots = make_step(rank := self.rank, TARGET, batch)
+        step.input_embeddings, step.keep, step.taps = self._received, keep, self.drafter.taps
+        # A graph cannot report its progress, but the steps that fit one are short.
+        step.on_stored = None if batch.bucket else rank.cache.progress.note_written
+        final, tapped = self._model.forward(step)
+        if rank.plan.cache.has_recurrent_state:
+            save_snapshots(rank, batch)
+        self.drafter.observe(slots, final, tapped)
+        return final
+
+    def _sample(self, batch: Batch, hidden: Tensor) -> Tensor:
+        logits = self._model.unembed(hidden)
+        self._masks.apply(logits)
+        return self._draw(batch, logits)
+
+    def _draw(self, batch: Batch, logits: Tensor) -> Tensor:
+        kernels, rows = self.rank.kernels, self.rank.table.rows
+        tokens = kernels.sample(logits, rows, batch.samples)
+        return torch.stack((tokens, kernels.accept(tokens, rows, batch.samples)))
+
+    def _read_all_states(self, spans: list[Span], batch: Batch, pending: PendingStep) -> Tensor:
+        """Like `_forward`, and also pools and scores the prompts that ask for it."""
+        states = self._states(batch, None)
+        for index, (span, first) in enumerate(zip(spans, batch.spans.starts.tolist(), strict=True)):
+            if span.pools:
+                chunk = states.narrow(0, first, span.count)
+                self.embedding_head.add(span.row, span.context - span.count, chunk)
+            for start in range(0, len(span.scored), _SCORED_AT_ONCE):
+                tokens = np.array(span.scored[start : start + _SCORED_AT_ONCE])
+                logits = self._model.unembed(states.narrow(0, first + start, len(tokens)))
+                scores = Scores(logits, upload(tokens, self.rank.device))
+                pending.prompt_scores.append((index, scores, span.scored_top))
+        return states.index_select(0, batch.keep)
+
+    def _copy_blocks(self, copies: list[BlockCopy]) -> None:
+        rank, tensors = self.rank, self.rank.cache.tensors
+        for group in sorted({copy.group for copy in copies}):
+            pairs = (copy[1:] for copy in copies if copy.group == group)
+            sources, targets = (rank.slots(group, blocks) for blocks in zip(*pairs, strict=True))
+            rank.copy_slots(group, sources, targets, tensors, tensors)

@@ -1,0 +1,98 @@
+"""What one step may take on, and how prompts are cut into chunks to fit. No tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from baton.engine.scheduling.queues import RequestQueues
+from baton.engine.scheduling.sequence import Sequence
+
+TOKEN_UNIT = 256  # products are fastest at multiples of it
+_TILE_TOKENS = 128  # a step pays for whole multiples of it
+_DECODES_A_QUARTER = 64  # so many lengthen a step with prompts by a quarter
+_BACKLOG_STEPS = 8  # steps grow so that this many get through the prompts that wait
+_OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    tokens: int
+    samples: int  # at least one for each row, and one request's choices
+    # Beside decodes, a step is kept short. Its tokens then count by their predicted time: one at
+    # the position `attention_parity` takes twice as long as one at the start.
+    tokens_beside_decodes: int
+    attention_parity: int
+    decode_steps: int | None = None
+    stages: int = 1  # of a pipeline
+
+
+class Chunker:
+    def __init__(self, queues: RequestQueues, budget: Budget) -> None:
+        self._queues, self._budget = queues, budget
+        self._overtook = False  # in the last step with prompts
+        self._peak_backlog = 0  # in tokens, since there last were no prompts
+
+    def cut(self, decodes: int) -> Iterator[tuple[Sequence, int]]:
+        """The prompts of the next step, each with its number of tokens."""
+        budget, prompts = self._budget, [seq for seq in self._queues.running if seq.prompt_left]
+        if not prompts:
+            self._peak_backlog = 0
+            return
+        tokens, samples, time = budget.tokens - decodes, budget.samples - decodes, 0.0
+        if decodes:
+            whole = self._step_tokens(prompts, decodes)
+            prompts, time = self._in_turn(prompts), max(whole - decodes, whole / 2)
+        for seq in prompts:
+            start = len(seq.tokens) - (left := seq.prompt_left)
+            most = next((end - start for end in seq.block_table.chunk_ends if end > start), left)
+            count = min(most, tokens)
+            if decodes:
+                weight = 1 + start / budget.attention_parity
+                affordable = _filling(int(time / weight), budget.tokens - tokens)
+                count = min(count, max(affordable, 1) if seq is prompts[0] else affordable)
+                time -= count * weight
+            tokens, samples = tokens - count, samples - (count == left) * (1 + len(seq.forks))
+            if count <= 0 or samples < 0:
+                return
+            yield seq, count
+            if count < most:  # or the next one would spoil the whole tile
+                return
+
+    def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
+        """The size of a step with decodes: short for even gaps, and longer as the queue grows."""
+        usual, most = self._budget.tokens_beside_decodes, self._budget.tokens
+        short = min(usual, max(usual // 2, TOKEN_UNIT))
+        # A large batch has long steps anyway, and needs more prompts a step to stay full.
+        if quarters := decodes // _DECODES_A_QUARTER:
+            short = usual + _in_units(usual * quarters / 4)
+        waiting = (len(seq.tokens) - seq.num_computed_tokens for seq in self._queues.waiting)
+        backlog = 0
+        for tokens in chain((seq.prompt_left for seq in prompts), waiting):
+            backlog += min(tokens, most)  # one very long prompt is no queue
+            if backlog >= most * _BACKLOG_STEPS:
+                break
+        # Steps that shrank with the backlog would make its last prompt wait longest.
+        self._peak_backlog = max(self._peak_backlog, backlog)
+        return max(short, _in_units(self._peak_backlog / _BACKLOG_STEPS))
+
+    def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
+        """Short prompts need not wait for a long one, which still leads every other step."""
+        oldest, most_urgent = prompts[0], min(seq.params.priority for seq in prompts)
+
+        def overtakes(seq: Sequence) -> bool:
+            is_short = seq.prompt_left * _OVERTAKING_RATIO < oldest.prompt_left
+            return is_short and seq.params.priority == most_urgent
+
+        self._overtook = not self._overtook and any(map(overtakes, prompts))
+        return sorted(prompts, key=overtakes, reverse=True) if self._overtook else prompts
+
+
+def _in_units(tokens: float) -> int:
+    return round(tokens / TOKEN_UNIT) * TOKEN_UNIT
+
+
+def _filling(count: int, before: int) -> int:
+    """Near `count`, so that the step ends with a full tile of the products."""
+    if count < _TILE_TOKENS:
+        return count
+    return round((before + count) / _TILE_TOKENS) * _TILE_TOKENS - before

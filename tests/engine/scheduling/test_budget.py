@@ -1,0 +1,69 @@
+"""How prompts share a step with the sequences that decode."""
+
+import pytest
+
+from baton.engine.cache.layout import CacheLayout
+from baton.engine.cache.manager import CacheManager
+from baton.engine.scheduling.budget import Budget, Chunker
+from baton.engine.scheduling.queues import RequestQueues
+from baton.engine.scheduling.sequence import Sequence
+from baton.proto.sampling import SamplingParams
+
+BUDGET = Budget(tokens=8192, samples=512, tokens_beside_decodes=1024, attention_parity=20_000)
+
+
+def steps(lengths, decodes, priorities=None):
+    """For each step until all prompts are read, their tokens in it by their index."""
+    queues = RequestQueues(CacheManager(CacheLayout(16), 10_000), 128)
+    for job, length in enumerate(lengths):
+        params = SamplingParams(max_tokens=1, priority=priorities[job] if priorities else 0)
+        fields = {"tokens": [job] * length, "prompt_length": length, "hash_root": b"root"}
+        queues.add(
+            Sequence(job=job, choice=0, params=params, stop_ids=(), queue_order=job, **fields)
+        )
+    chunker = Chunker(queues, BUDGET)
+    while True:
+        queues.admit(BUDGET.tokens - sum(seq.prompt_left for seq in queues.running))
+        if not (chunks := list(chunker.cut(decodes))):
+            return
+        for seq, count in chunks:
+            seq.num_computed_tokens += count
+        yield {seq.job: count for seq, count in chunks}
+
+
+def test_with_no_decodes_prompts_fill_the_budget_in_order():
+    assert list(steps([8000, 100, 300], 0)) == [{0: 8000, 1: 100, 2: 92}, {2: 208}]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "decodes", "tokens"),
+    [(2, 20, 512), (2, 64, 1280), (2, 256, 2048), (8, 20, 1024), (30, 20, 3840), (99, 20, 8192)],
+)
+def test_steps_grow_with_the_batch_and_the_backlog(prompts, decodes, tokens):
+    assert decodes + sum(next(steps([1000] * prompts, decodes)).values()) == tokens
+
+
+def test_one_long_prompt_is_no_backlog():
+    assert 20 + next(steps([100_000], 20))[0] == 1024
+
+
+def test_steps_stay_long_until_the_backlog_is_gone():
+    *sizes, _ = (20 + sum(step.values()) for step in steps([200] * 82, 20))
+    assert len(sizes) == 8
+    assert all(abs(size - 2048) <= 64 for size in sizes)
+
+
+def test_chunks_shrink_as_attention_grows_and_end_on_whole_tiles():
+    *counts, _ = (70 + sum(step.values()) for step in steps([20_000, 2000], 70) if 0 in step)
+    assert counts == sorted(counts, reverse=True)
+    assert (counts[0], counts[-1], {count % 128 for count in counts}) == (1280, 640, {0})
+
+
+def test_short_prompts_overtake_a_long_one_in_every_other_step():
+    leaders = [next(iter(step)) for step in steps([3000, 492, 492, 492], 20)]
+    assert leaders[:8] == [1, 0, 2, 0, 3, 0, 0, 0]
+
+
+def test_no_prompt_overtakes_a_more_urgent_one():
+    leaders = [next(iter(step)) for step in steps([3000, 3000, 100], 20, [0, -1, 0])]
+    assert leaders == sorted(leaders)
