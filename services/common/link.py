@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import math
 import secrets
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -34,13 +32,9 @@ from baton.services.common.loop_socket import LoopSocket
 PING_SECONDS = 0.25
 PAUSE_SECONDS = 30.0  # how long jobs stay with a silent worker while no other worker answers
 QUEUED_MESSAGES = 100_000
-# Waking up costs several times what a ping does, so links ping in groups. A group is small enough
-# that no token waits long for it, and the groups take turns.
-_GROUP_SIZE, _GROUPS = 32, 8
 
 Listener = Callable[[Output | Ended], None]
 
-_serials = itertools.count()
 _log = logging.getLogger(__name__)
 _decoder: Decoder[FromWorker] = Decoder(FromWorker)
 
@@ -50,15 +44,15 @@ def new_job_id() -> int:
 
 
 class WorkerLink:
-    """Sends jobs to one worker and watches that it lives. Use it on one event loop.
+    """Sends jobs to one worker, and pings it to see that it is alive. Use it on one event loop.
 
     Each job's listener gets its outputs and then exactly one `Ended`, unless the job is cancelled.
-    A worker that is silent for `timeout` seconds, or says that it has stalled or is stopping, ends
-    its jobs as "lost". The link keeps pinging, and is alive again if the worker recovers.
+    If the worker is silent for `timeout` seconds, or reports that it has stalled or is stopping,
+    its jobs end as "lost". The link keeps pinging, and is alive again if the worker recovers.
 
     When all workers fall silent together, their machine has probably paused, and the jobs have
-    nowhere to go. So silence counts only while `others_answer`, or once the worker's port is closed
-    or `PAUSE_SECONDS` have passed.
+    nowhere to go. So silence ends jobs only while `others_answer` is true, or once the worker's
+    port is closed or `PAUSE_SECONDS` have passed.
     """
 
     def __init__(self, address: str, timeout: float, secret: str | None = None) -> None:
@@ -66,16 +60,14 @@ class WorkerLink:
         self.status: Status | None = None
         self.on_status: Callable[[Status], None] = lambda _: None
         self.others_answer: Callable[[], bool] = lambda: True
-        self.lost = False  # True once silence has ended its jobs, until it answers again
+        self.lost = False  # True from when silence ends the jobs until the worker answers again
         self._timeout = timeout
-        # Counted in pings, not by the clock: a pause of this process must not condemn the worker.
+        # Silence is counted in pings, so that a pause of this process is not blamed on the worker.
         self._unanswered = 0
-        self._unexcused = 0  # the latest of those in a row during which another worker answered
+        self._unexcused = 0  # consecutive unanswered pings during which other workers answered
         self._port_closed = False
         self._port_check: asyncio.Task[None] | None = None
-        self._phase = next(_serials) // _GROUP_SIZE % _GROUPS / _GROUPS * PING_SECONDS
         self._listeners: dict[int, Listener] = {}
-        self._held: tuple[Generate | Lend | Operate, asyncio.TimerHandle] | None = None
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         socket = context.socket(zmq.DEALER)
         socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
@@ -91,41 +83,36 @@ class WorkerLink:
 
     @property
     def silent(self) -> bool:
+        """True if the worker has not answered for longer than the timeout."""
         return self._unanswered * PING_SECONDS > self._timeout
 
     @property
     def alive(self) -> bool:
+        """True if the worker answers pings and takes new jobs."""
         return self.status is not None and self.status.state == "ready" and not self.silent
 
     @property
     def answers(self) -> bool:
-        """True if it is alive, and not even halfway to `silent`."""
+        """True if the worker is alive, and has answered within the last half of the timeout."""
         return self.alive and self._unanswered * PING_SECONDS <= self._timeout / 2
 
     @property
     def open_jobs(self) -> int:
         return len(self._listeners)
 
-    def submit(
-        self, request: Generate | Lend | Operate, listener: Listener, delay: float = 0.0
-    ) -> None:
-        """It leaves after `delay` seconds, or sooner if that keeps the messages in order."""
-        self._send_held()
+    def submit(self, request: Generate | Lend | Operate, listener: Listener) -> None:
         self._listeners[request.job] = listener
-        if delay:
-            self._held = request, self._loop.call_later(delay, self._send_held)
-        else:
-            self._send(request)
+        self._send(request)
 
     def cancel(self, job: int, choice: int | None = None) -> None:
-        """Stop one choice, or the whole job, whose listener then hears nothing more."""
+        """Stops one choice, or the whole job. A cancelled job's listener is not called again."""
         if job in self._listeners:
             if choice is None:
                 del self._listeners[job]
             self._send(Cancel(job, choice))
 
     def command(self, message: Drain | SetRole | Recall) -> None:
-        """It may be lost, so repeat it until it has taken effect."""
+        """Sends a message that has no reply. It may be lost, so repeat it until it takes effect."""
         self._send(message)
 
     def close(self) -> None:
@@ -137,22 +124,13 @@ class WorkerLink:
         self._lose(list(self._listeners), "is no longer in use")
         self._socket.close()
 
-    def _send_held(self) -> None:
-        if self._held:
-            (request, timer), self._held = self._held, None
-            timer.cancel()  # or it would cut short the delay of the next
-            if request.job in self._listeners:
-                self._send(request)
-
     def _send(self, message: ToWorker) -> None:
-        self._send_held()
-        # A message that does not fit is dropped; the next ping that arrives brings that to light.
+        # A full socket drops the message. The next ping's answer then lists its job as unknown.
         self._socket.send(encode(message))
 
     def _ping(self) -> None:
         self._send(Ping(list(self._listeners)))
-        late = math.remainder(self._loop.time() - self._phase, PING_SECONDS)
-        self._timer = self._loop.call_later(PING_SECONDS - late, self._count_ping)
+        self._timer = self._loop.call_later(PING_SECONDS, self._count_ping)
 
     def _count_ping(self) -> None:
         self._unanswered += 1
@@ -172,7 +150,7 @@ class WorkerLink:
     async def _check_port(self) -> None:
         """Tells a dead worker from a paused one, for which the kernel still takes connections."""
         url = urlsplit(self.address)
-        with contextlib.suppress(OSError):  # a timeout, or no route: its host may be asleep
+        with contextlib.suppress(OSError):  # a timeout, or no route: the host may be asleep
             try:
                 async with asyncio.timeout(self._timeout):
                     _, writer = await asyncio.open_connection(url.hostname, url.port)
@@ -207,6 +185,7 @@ class WorkerLink:
                 listener(ended)
 
     def _lose(self, jobs: list[int], why: str) -> None:
+        """Ends `jobs` with the error "lost"."""
         if jobs:
             message = f"the worker at {self.address} {why}"
             self._deliver(Report(ended=[Ended(job, "lost", message) for job in jobs]))

@@ -4,10 +4,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
-from baton.proto.control import Generate
-from baton.services.common.link import Listener, new_job_id
 from baton.services.router.costs import Demand
 from baton.services.router.history import Admission
 from baton.services.router.member import Member, Work
@@ -16,10 +12,6 @@ from baton.services.router.prefixes import Prefix
 
 # Noting a long prompt as cached takes a while, so it waits until a hand-over is well past.
 AFTER_FIRST_TOKEN_SECONDS = 0.05
-HEAD_START_TOKENS = 1024  # a shorter prompt passes through the decode worker quickly
-# The source needs its interpreter until the prompt's first kernels are enqueued. So the job, whose
-# fetch would take that away, leaves later. No card computes a token in so short a time.
-_LEAD_SECONDS_A_TOKEN, _MOST_LEAD_SECONDS = 0.6e-6, 0.005
 
 
 class Booking:
@@ -38,14 +30,6 @@ class Booking:
         self.lender = members[route.lender] if route.lender else None
         self.prefilling, self.new_tokens = True, demand.new_tokens
         self._prefix, self._request = prefix, request
-        self._head_start: int | None = None
-        # Where the job would wait for nothing else, its way through the worker is worth saving.
-        self._saves_time = (
-            self.source is not self.worker
-            and route.computed_tokens >= HEAD_START_TOKENS
-            and not self.source.queued_tokens
-            and self.worker.has_room(demand.tokens)
-        )
         self._coming: list[bytes] = []
         held = self.worker.on_device(prefix.chain(self.worker), prefix.match(self.worker))
         self._decode = Work(sequences=demand.choices, held_tokens=demand.tokens - held)
@@ -61,18 +45,8 @@ class Booking:
         """The workers that the job could crash."""
         return {self.worker.id, self.source.id} if self.prefilling else {self.worker.id}
 
-    def submit(self, request: Generate, listener: Listener) -> None:
-        lead = 0.0
-        if self._saves_time:
-            self._head_start = new_job_id()
-            request = replace(request, head_start=self._head_start)
-            early = replace(request, job=self._head_start, source=None)
-            self.source.link.submit(early, lambda _: None)
-            lead = min(self.route.computed_tokens * _LEAD_SECONDS_A_TOKEN, _MOST_LEAD_SECONDS)
-        self.worker.link.submit(request, listener, lead)
-
     def sent(self) -> None:
-        """This takes time in proportion to the prompt, so it comes after `submit`."""
+        """This takes time in proportion to the prompt, so call it after sending the job."""
         self._coming = self._prefix.hash(self.worker.info.fingerprint)
         self.source.coming.add(self._coming)
 
@@ -98,8 +72,6 @@ class Booking:
 
     def _end_prefill(self) -> None:
         self.prefilling = False
-        if self._head_start is not None:
-            self.source.link.cancel(self._head_start)
         self.source.add_work(self._prefill, -1)
         self._request.computing[self.source] -= 1
         self.worker.backlog.remove(self, time.monotonic())

@@ -181,7 +181,7 @@ class Generation:
         )
         self._jobs[request.job] = _Job(choices, booking, attempts, len(output))
         self.trace.note_workers(booking.route)
-        booking.submit(request, self._receive)
+        booking.worker.link.submit(request, self._receive)
         self._sent_at = time.monotonic()
         booking.sent()
         if booking.route.source:

@@ -106,9 +106,6 @@ class Member:
         sequences = self._own.sequences + self._others.sequences
         return not self.status.queue and sequences < (self.status.rows or math.inf)
 
-    def has_room(self, tokens: int) -> bool:
-        return self._has_free_row and self._free_tokens >= tokens
-
     def serves(self, demand: Demand) -> bool:
         return demand.adapter is None or self.adapters is not None
 

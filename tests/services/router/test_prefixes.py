@@ -5,7 +5,6 @@ import contextlib
 
 import pytest
 
-from baton.services.common.link import WorkerLink
 from baton.services.directory import Directory
 from tests.services.router.stage import read_all
 from tests.services.router.support import chain, eventually
@@ -66,30 +65,3 @@ async def test_one_prefix_from_another_gateway_ends_the_guessing(stage, length):
     await decode.next_request()
     await stage.generate(long_prompt(2))
     assert (await decode.next_request()).prefix_from == decode.info.address
-
-
-async def test_only_an_idle_source_gets_a_head_start_and_only_until_the_first_token(stage):
-    prefill, decode = await stage.add("p", "prefill"), await stage.add("d", "decode")
-    for number in (1, 2):
-        await stage.generate([number] * 2000)
-    first, second = await decode.next_request(), await decode.next_request()
-    early = await prefill.next_request()
-    assert (first.head_start, second.head_start, early.source) == (early.job, None, None)
-    await decode.emit(first, 0, [1])
-    await eventually(lambda: [cancel.job for cancel in prefill.cancels], [early.job])
-    assert prefill.requests == [early]
-
-
-async def test_only_a_job_with_a_head_start_is_held_back(stage, monkeypatch):
-    await stage.add("p", "prefill")
-    await stage.add("d", "decode")
-    held, submit = [], WorkerLink.submit
-
-    def watched(link, request, listener, delay=0.0):
-        held.append((request.hands_over, 0 < delay <= 0.005))
-        submit(link, request, listener, delay)
-
-    monkeypatch.setattr(WorkerLink, "submit", watched)
-    for number in (1, 2):
-        await stage.generate([number] * 9000)
-    assert held == [(True, False), (False, True), (False, False)]
