@@ -23,7 +23,7 @@ for number in range({LINES // 2}):
 RELAY = f"""
 import os, sys
 from pathlib import Path
-from baton.services import logs
+from baton.services.common import logs
 from baton.services.launcher.supervisor import Child, Supervisor
 logs.set_up_logging("info")
 with Supervisor() as supervisor:

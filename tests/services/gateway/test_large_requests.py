@@ -29,7 +29,7 @@ def tool(schema):
     return json.dumps({"messages": HELLO, "tools": [{"function": function}]})
 
 
-SAYS = json.dumps({"role": "assistant", "content": "a" * 2000})
+SAYS = json.dumps({"role": "assistant", "content": "a" * 2020})
 THINKS = json.dumps({"type": "thinking", "thinking": "a" * 150})
 NULL_PART = '{"type":"text","text":"","x":null}'
 # By name: the route, a function that makes the body, and the status.
