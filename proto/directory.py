@@ -30,3 +30,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     # The identity of its checkpoint. A fleet serves one. Empty from a release that had none.
     weights: str = ""
     started: float = 0  # Unix time
+    # What it can be sent. These are plain strings, so that a gateway can read the tasks of a later
+    # release. The default is for a release that published none.
+    tasks: tuple[str, ...] = ("generate", "embed")
+    task_refusals: dict[str, str] = {}  # why it lacks each other task, for the client's error

@@ -1,6 +1,6 @@
 """How a request's tokens are chosen, and the limits on that."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,6 +14,7 @@ MAX_PRIORITY = 100
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_BANS = 1024
 
+Task = Literal["generate", "embed"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -82,6 +83,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bans: Annotated[tuple[Ban, ...], Meta(max_length=MAX_BANS)] = ()
     typical_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     processors: Annotated[tuple[Processor, ...], Meta(max_length=16)] = ()
+
+    @property
+    def task(self) -> Task:
+        return "embed" if self.embed else "generate"
 
     @property
     def scope(self) -> str:

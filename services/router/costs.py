@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import HASH_TOKENS
+from baton.proto.sampling import Task
 from baton.services.router.recent import Recent
 
 # Tokens a second until some worker has measured them. Slow, so that a hand-over is the default.
@@ -32,6 +33,7 @@ class Demand:
     choices: int = 1
     priority: int = 0  # lower goes first
     adapter: str | None = None  # its digest
+    task: Task = "generate"
 
 
 class Candidate(Struct, kw_only=True):

@@ -92,8 +92,16 @@ class Dispatcher:
         return [member for member in self._fleet.live() if member.serves(demand)]
 
     def _why_not(self, demand: Demand, request: Admission) -> ServingError:
-        if not self._fleet.live():
+        if not (live := self._fleet.live()):
             return ServingError("unavailable", "no worker is available")
+        if not any(demand.task in member.info.tasks for member in live):
+            message = f"no available worker can {demand.task}"
+            # A worker that can may be back soon, so the client should try again.
+            members = self._fleet.members.values()
+            if request.granted or any(demand.task in member.info.tasks for member in members):
+                return ServingError("unavailable", message)
+            why = live[0].info.task_refusals.get(demand.task)
+            return ServingError("invalid", f"{message}: {why}" if why else message)
         if not self._able(demand):
             return ServingError("unavailable" if request.granted else "invalid", NO_ADAPTERS)
         if request.suspects and (count := len(request.at_risk)) >= MAX_WORKERS_AT_RISK:
@@ -116,6 +124,8 @@ class Dispatcher:
         """The workers to choose among, the preferred ones first."""
         request, trusted = history.request, []
         for kind in self._fleet.kinds:
+            if demand.task not in kind.members[0].info.tasks:
+                continue
             if demand.adapter:
                 kind = Kind(member for member in kind.members if member.serves(demand))
             members: Iterable[Member] = kind.values()
@@ -123,7 +133,7 @@ class Dispatcher:
                 members = _shortlist(kind, demand, prefix, at_risk, self._fleet.unlisted)
             trusted += [m for m in members if m.alive and m.id not in request.lost_by]
         heir = self._fleet.members.get(request.replacement or "")
-        if heir and heir.alive and heir.id not in request.lost_by:
+        if heir and heir.alive and heir.serves(demand) and heir.id not in request.lost_by:
             wanted = None if heir.info.role == "prefill" else ("prefill", heir.info.fingerprint)
             yield [heir, *(m for m in trusted if (m.info.role, m.info.fingerprint) == wanted)]
         if history.fingerprint:

@@ -61,7 +61,7 @@ class Fleet:
         kinds: dict[object, list[Member]] = defaultdict(list)
         for member in self.members.values():
             info = member.info
-            kinds[info.role, info.fingerprint, info.max_model_len].append(member)
+            kinds[info.role, info.fingerprint, info.max_model_len, info.tasks].append(member)
         self.kinds = list(map(Kind, kinds.values()))
         self.fingerprints = {member.info.fingerprint for member in self.members.values()}
         self.is_large = any(kind.is_large for kind in self.kinds)

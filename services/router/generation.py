@@ -153,6 +153,7 @@ class Generation:
             choices=len(choices),
             priority=params.priority,
             adapter=params.adapter.digest if params.adapter else None,
+            task=params.task,
         )
 
     def _submit(self, choices: list[int], attempts: Attempts) -> None:

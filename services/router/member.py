@@ -107,7 +107,9 @@ class Member:
         return not self.status.queue and sequences < (self.status.rows or math.inf)
 
     def serves(self, demand: Demand) -> bool:
-        return demand.adapter is None or self.adapters is not None
+        """True if the worker has the job's task, and takes adapters if the job needs one."""
+        has_task = demand.task in self.info.tasks
+        return has_task and (demand.adapter is None or self.adapters is not None)
 
     def candidate(
         self, chain: Sequence[bytes], listed: Match, refusals: int, demand: Demand
