@@ -21,9 +21,9 @@ from msgspec import Meta, Struct
 from baton.engine.config import EngineConfig
 from baton.offline.origin import origin_digest
 from baton.proto.errors import SetupError
-from baton.services.gateway.bodies import MAX_BODY_BYTES
 from baton.services.gateway.errors import ApiError, as_api_error
-from baton.services.gateway.lazy_json import materialized
+from baton.services.gateway.http.bodies import MAX_BODY_BYTES
+from baton.services.gateway.http.lazy_json import materialized
 from baton.services.gateway.request import Json
 from baton.services.router import ServingError
 from baton.settings import OfflineSettings

@@ -12,9 +12,9 @@ import msgspec
 
 from baton.engine.config import EngineConfig
 from baton.offline.local import Local
+from baton.services.gateway.api.openai.routes import CHAT, COMPLETIONS, FIELDS
 from baton.services.gateway.errors import ApiError
-from baton.services.gateway.lazy_json import materialized
-from baton.services.gateway.openai.routes import CHAT, COMPLETIONS, FIELDS
+from baton.services.gateway.http.lazy_json import materialized
 from baton.services.gateway.request import Json
 from baton.services.router import ServingError
 from baton.settings import OfflineSettings

@@ -14,8 +14,8 @@ from baton.offline.backend import EngineBackend
 from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.adapters.names import named_adapters
-from baton.services.gateway.answer import Format
-from baton.services.gateway.openai.routes import parse_request
+from baton.services.gateway.api.openai.routes import parse_request
+from baton.services.gateway.api.streaming import Format
 from baton.services.gateway.pipeline import Run, load_pipeline
 from baton.services.gateway.request import Json
 from baton.settings import OfflineSettings

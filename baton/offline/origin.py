@@ -7,7 +7,7 @@ import msgspec
 from baton.engine.config import EngineConfig
 from baton.models.loading.hub import fetch_checkpoint
 from baton.services.gateway.adapters.names import named_adapters
-from baton.services.gateway.template import read_template
+from baton.services.gateway.prompt.template import read_template
 from baton.settings import OfflineSettings
 
 _MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.*", "chat_template.*")

@@ -8,20 +8,20 @@ import baton
 from baton.services.common.http_policy import SitePolicy
 from baton.services.common.keys import Keys
 from baton.services.common.settings import GatewaySettings, split_list
-from baton.services.gateway import anthropic, tgi
 from baton.services.gateway.adapters.registry import Registry
-from baton.services.gateway.adapters.routes import adapter_routes
-from baton.services.gateway.auth import Guards
-from baton.services.gateway.bodies import json_response
+from baton.services.gateway.api import anthropic, tgi
+from baton.services.gateway.api.admin import admin_routes, page_routes, probe_routes
+from baton.services.gateway.api.lora import adapter_routes
+from baton.services.gateway.api.openai.formatter import error_body
+from baton.services.gateway.api.openai.routes import openai_routes
+from baton.services.gateway.api.openapi import errors, serve_schema
+from baton.services.gateway.api.tokenize import tokenizer_routes
 from baton.services.gateway.errors import ApiError, as_api_error
-from baton.services.gateway.journal import Journal, KeepJournal
-from baton.services.gateway.lifetime import Drain
-from baton.services.gateway.openai.routes import openai_routes
-from baton.services.gateway.openai.wording import error_body
-from baton.services.gateway.openapi import errors, serve_schema
-from baton.services.gateway.operations import admin_routes, page_routes, probe_routes
+from baton.services.gateway.http.auth import Guards
+from baton.services.gateway.http.bodies import json_response
+from baton.services.gateway.http.shutdown import Drain
 from baton.services.gateway.pipeline import Pipeline
-from baton.services.gateway.tokenizing import tokenizer_routes
+from baton.services.gateway.telemetry.request_log import Journal, KeepJournal
 from baton.services.router import Router, ServingError
 
 # By a route's tag. Any other has OpenAI's.

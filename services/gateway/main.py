@@ -20,23 +20,23 @@ from baton.services.common.keys import Keys, load_keys
 from baton.services.common.limits import allow_many_connections
 from baton.services.common.no_torch import keep_torch_out
 from baton.services.common.settings import ClusterSettings, GatewaySettings
-from baton.services.gateway.adapters.metrics import AdapterCollector
+from baton.services.common.worker_metrics import WorkerCollector
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.adapters.registry import Registry
 from baton.services.gateway.adapters.table import SharedTable
 from baton.services.gateway.app import create_app
-from baton.services.gateway.connection import LimitedProtocol
-from baton.services.gateway.journal import Journal
-from baton.services.gateway.lifetime import Drain, DrainingServer
-from baton.services.gateway.log_metrics import LogCollector
-from baton.services.gateway.metrics import Metrics
-from baton.services.gateway.peers import Peers
+from baton.services.gateway.http.connection import LimitedProtocol
+from baton.services.gateway.http.shutdown import Drain, DrainingServer
 from baton.services.gateway.pipeline import load_pipeline
-from baton.services.gateway.worker_metrics import WorkerCollector
+from baton.services.gateway.telemetry.log_metrics import LogCollector
+from baton.services.gateway.telemetry.lora_metrics import AdapterCollector
+from baton.services.gateway.telemetry.metrics import Metrics
+from baton.services.gateway.telemetry.peers import Peers
+from baton.services.gateway.telemetry.request_log import Journal
 from baton.services.router import Router
 
 if TYPE_CHECKING:
-    from baton.services.gateway.spans import Spans
+    from baton.services.gateway.telemetry.spans import Spans
 
 SHUTDOWN_SECONDS = 1  # for the streams that are left after a drain, or with none
 # A connection whose client has taken nothing for this long is dropped, with its buffers.
@@ -151,7 +151,7 @@ def _spans(endpoint: str | None, model: str) -> "Spans | None":
     if endpoint is None:
         return None
     try:
-        from baton.services.gateway.spans import Spans
+        from baton.services.gateway.telemetry.spans import Spans
     except ImportError as error:
         raise SetupError("--otlp-traces-endpoint needs `pip install baton-serve[otel]`") from error
     return Spans(endpoint, model)

@@ -18,24 +18,24 @@ from baton.proto.sampling import Adapter, Logprob
 from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.adapters.names import UNNAMED
 from baton.services.gateway.backend import Backend, Tokens
-from baton.services.gateway.beams import BeamSearch
-from baton.services.gateway.choice import Choice
-from baton.services.gateway.control_tokens import MarkedText, SplicedEncoding
+from baton.services.gateway.beam_search import BeamSearch
 from baton.services.gateway.errors import ApiError, bad_field
-from baton.services.gateway.grammar.compiler import GrammarCompiler
-from baton.services.gateway.grammar.parts import grammar_parts
-from baton.services.gateway.metrics import Metrics
 from baton.services.gateway.offload import offload
-from baton.services.gateway.prompts import (
+from baton.services.gateway.prompt.builder import (
     GenerationConfig,
     Prompt,
     PromptBuilder,
     load_generation_config,
 )
+from baton.services.gateway.prompt.control_tokens import MarkedText, SplicedEncoding
+from baton.services.gateway.prompt.grammar.compiler import GrammarCompiler
+from baton.services.gateway.prompt.grammar.lark import grammar_parts
+from baton.services.gateway.prompt.template import ChatTemplate
+from baton.services.gateway.prompt.tokenizer import Tokenizer
+from baton.services.gateway.reply.output_processor import Choice
 from baton.services.gateway.request import Chat, Delta, Json, TextRequest, join_deltas
-from baton.services.gateway.template import ChatTemplate
+from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.tenants import confine
-from baton.services.gateway.tokenizer import Tokenizer
 from baton.services.router import Admission, ServingError, Trace
 
 # Prompts up to this size take about a millisecond, which is less than a busy loop's detour through

@@ -3,7 +3,6 @@
 from baton.services.router.errors import ServingError
 from baton.services.router.generation import Generation
 from baton.services.router.history import Admission
-from baton.services.router.member import WorkerView
 from baton.services.router.router import ModelLimits, Router
 from baton.services.router.trace import Trace
 
@@ -14,5 +13,4 @@ __all__ = [
     "Router",
     "ServingError",
     "Trace",
-    "WorkerView",
 ]

@@ -2,27 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from baton.proto.control import AdapterUse, Load, Status
+from baton.proto.control import Load, Status
 from baton.proto.directory import WorkerInfo
 from baton.services.common.link import WorkerLink
+from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.directory import Match
 from baton.services.router.backlog import Backlog
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.unlisted import Openings, Prefixes
-
-
-@dataclass(frozen=True)
-class WorkerView:
-    info: WorkerInfo
-    state: str  # ready, standby, draining, stalled, stopping or unreachable
-    load: Load
-    adapters: list[str] | None = None  # as in its status
-    adapter_use: AdapterUse | None = None
 
 
 class Work(NamedTuple):
@@ -79,16 +70,18 @@ class Member:
         """It will finish no job that it holds."""
         return self.gone or self.status is None or self.status.state not in ("ready", "draining")
 
-    def view(self) -> WorkerView:
+    def view(self) -> WorkerSnapshot:
         status = self.status
         if status is not None and not self.link.silent:
             state = "standby" if self.standby and status.state == "ready" else status.state
-            return WorkerView(self.info, state, status.load, status.adapters, status.adapter_use)
+            return WorkerSnapshot(
+                self.info, state, status.load, status.adapters, status.adapter_use
+            )
         # Old counters are still true. Old gauges are not.
         load = replace(
             status.load if status else Load(), running=0, waiting=0, queued_tokens=0, blocks_held=0
         )
-        return WorkerView(self.info, "unreachable", load)
+        return WorkerSnapshot(self.info, "unreachable", load)
 
     @property
     def queued_tokens(self) -> int:

@@ -9,6 +9,7 @@ from baton.proto.control import Chore, Drain, Ended, Operate, Output, Role, SetR
 from baton.proto.sampling import Adapter, SamplingParams
 from baton.services.common.link import new_job_id
 from baton.services.common.settings import ClusterSettings, Routing
+from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.directory import Directory
 from baton.services.router.dispatch import Dispatcher
 from baton.services.router.election import WeightsElection
@@ -16,7 +17,6 @@ from baton.services.router.errors import NO_ADAPTERS, ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.generation import Generation
 from baton.services.router.history import Admission
-from baton.services.router.member import WorkerView
 from baton.services.router.policy import Policy
 
 POLL_SECONDS = 0.5
@@ -87,7 +87,7 @@ class Router:
         shorter = {info.max_model_len for info in infos} - {longest.max_model_len}
         return ModelLimits(longest.max_model_len, longest.vocab_size, tuple(sorted(shorter)))
 
-    def workers(self) -> list[WorkerView]:
+    def workers(self) -> list[WorkerSnapshot]:
         return [member.view() for _, member in sorted(self._fleet.members.items())]
 
     def generate(
@@ -121,7 +121,9 @@ class Router:
             )
         return ended.message
 
-    async def operate_all(self, chore: Chore, adapter: Adapter | None = None) -> list[WorkerView]:
+    async def operate_all(
+        self, chore: Chore, adapter: Adapter | None = None
+    ) -> list[WorkerSnapshot]:
         """At every live worker that can do it. Waits for them all, then raises any failure."""
         live = self._fleet.live()
         able = [member for member in live if adapter is None or member.adapters is not None]

@@ -21,8 +21,8 @@ from baton.proto.control import Status
 from baton.proto.directory import WorkerInfo
 from baton.proto.errors import SetupError
 from baton.services.common.http_policy import HEAD_SECONDS, MAX_HEAD_BYTES, SitePolicy
-from baton.services.gateway.worker_metrics import WorkerCollector
-from baton.services.router import WorkerView
+from baton.services.common.worker_metrics import WorkerCollector
+from baton.services.common.worker_snapshot import WorkerSnapshot
 
 
 class Probes(ThreadingHTTPServer):
@@ -42,12 +42,14 @@ class Probes(ThreadingHTTPServer):
     def watch(self, info: WorkerInfo, status: Callable[[], Status]) -> None:
         self._worker = info, status
 
-    def views(self) -> list[WorkerView]:
+    def views(self) -> list[WorkerSnapshot]:
         """This worker, once it has loaded."""
         if self._worker is None:
             return []
         info, status = self._worker[0], self._worker[1]()
-        return [WorkerView(replace(info, role=status.role or info.role), status.state, status.load)]
+        return [
+            WorkerSnapshot(replace(info, role=status.role or info.role), status.state, status.load)
+        ]
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -21,14 +21,14 @@ from baton.proto.control import AdapterUse, Load
 from baton.services import probe
 from baton.services.common.keys import Keys
 from baton.services.common.settings import GatewaySettings
-from baton.services.gateway.adapters.metrics import AdapterCollector
+from baton.services.common.worker_metrics import WorkerCollector
+from baton.services.common.worker_snapshot import WorkerSnapshot
+from baton.services.gateway.api.admin import page_routes
 from baton.services.gateway.app import create_app
-from baton.services.gateway.lifetime import Drain
-from baton.services.gateway.log_metrics import LogCollector
-from baton.services.gateway.metrics import Metrics
-from baton.services.gateway.operations import page_routes
-from baton.services.gateway.worker_metrics import WorkerCollector
-from baton.services.router import WorkerView
+from baton.services.gateway.http.shutdown import Drain
+from baton.services.gateway.telemetry.log_metrics import LogCollector
+from baton.services.gateway.telemetry.lora_metrics import AdapterCollector
+from baton.services.gateway.telemetry.metrics import Metrics
 from tests import ROOT
 
 LIST = Path(__file__).with_name("public_names.txt")
@@ -94,7 +94,7 @@ def of_metrics():
     metrics.base.count_run({"seconds": {}, "reason": "load", "failovers": 0, "migrations": 0})
     info = MagicMock(id="worker", role="both", block_size=16)
     load = Load(drafted_by_position=[1], accepted_by_position=[1])
-    workers = [WorkerView(info, "ready", load, adapter_use=AdapterUse(1, [], []))].copy
+    workers = [WorkerSnapshot(info, "ready", load, adapter_use=AdapterUse(1, [], []))].copy
     metrics.registry.register(LogCollector("m"))
     collectors = metrics.registry, WorkerCollector("m", workers), AdapterCollector("m", workers, {})
     for family in (family for collector in collectors for family in collector.collect()):

@@ -9,8 +9,8 @@ from redis import Redis
 from baton.services.common.processes import free_port
 from baton.services.common.settings import ClusterSettings
 from baton.services.directory import Directory, Publisher, publisher
-from baton.services.gateway import peers
 from baton.services.gateway.adapters import table
+from baton.services.gateway.telemetry import peers
 from tests.services.router.support import eventually, worker_info
 from tests.support.cluster import Processes
 

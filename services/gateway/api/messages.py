@@ -1,0 +1,91 @@
+"""A chat's parts in the form that templates expect, whichever protocol they came by."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from baton.services.gateway.errors import bad_field
+from baton.services.gateway.reply.parser import parse_arguments
+from baton.services.gateway.request import NO_PARAMETERS, Json
+
+MAX_MESSAGES = 8192
+MAX_TOOLS = 512
+
+ToolMode = Literal["auto", "none", "required"]
+ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
+SOME_MESSAGES = Meta(min_length=1, max_length=MAX_MESSAGES)
+FEW_TOOLS = Meta(max_length=MAX_TOOLS)
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+
+
+class TextPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class Function(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def as_tool(self) -> Json:
+        return {
+            "name": self.name,
+            "description": self.description or "",
+            "parameters": self.parameters or NO_PARAMETERS,
+        }
+
+
+def offer(functions: Sequence[Function], mode: ToolMode, named: str | None, parallel: bool) -> Json:
+    """The fields of a `Chat` that are about tools. `named` is the one that must be called."""
+    if named is not None and named not in (function.name for function in functions):
+        raise bad_field("tool_choice", f"{named!r} is not among `tools`")
+    if mode == "required" and not functions:
+        raise bad_field("tool_choice", "needs `tools`")
+    return {
+        "tools": [] if mode == "none" else [function.as_tool() for function in functions],
+        "strict_tools": frozenset(function.name for function in functions if function.strict),
+        "must_call": mode == "required",
+        "only_tool": named,
+        "parallel_calls": parallel and named is None,
+    }
+
+
+def text_of(path: str, content: str | Sequence[TextPart] | None) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "\n".join(text_of_part(f"{path}[{i}]", part) for i, part in enumerate(content))
+
+
+def text_of_part(path: str, part: TextPart) -> str:
+    if part.type not in _TEXT_TYPES:
+        raise bad_field(f"{path}.type", f"{part.type[:40]!r} is not supported, only text")
+    if part.text is None:
+        raise bad_field(f"{path}.text", "is required")
+    return part.text
+
+
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    """Templates write `arguments` as JSON themselves, so a string would be quoted twice."""
+    if isinstance(arguments, str) and (parsed := parse_arguments(arguments or "{}")) is not None:
+        arguments = parsed
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_result(text: str, *, is_error: bool | None) -> str:
+    """No template has a place for `is_error`, so the text says it."""
+    return f"Error: {text}" if is_error else text
+
+
+def joined(texts: Sequence[str]) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def effort_variables(effort: str | None) -> Json:
+    """Only a template can act on a wish for more or less reasoning."""
+    if effort is None:
+        return {}
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}

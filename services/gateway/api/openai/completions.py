@@ -1,0 +1,96 @@
+"""/v1/completions."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from baton.proto.sampling import Logprob
+from baton.services.gateway.api.openai.fields import (
+    Prompts,
+    SharedFields,
+    prompts_of,
+    shared_options,
+)
+from baton.services.gateway.api.openai.formatter import OpenAIFormat
+from baton.services.gateway.errors import bad_field
+from baton.services.gateway.http.bodies import convert
+from baton.services.gateway.http.lazy_json import lazy_map
+from baton.services.gateway.request import Delta, Json, Positive, TextRequest, TopCount
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(SharedFields, kw_only=True):
+    prompt: Prompts
+    max_completion_tokens: Positive | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    logprobs: TopCount | None = None
+
+
+def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
+    body = convert(fields, CompletionBody)
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    if max_tokens == 0 and not body.echo:
+        raise bad_field("max_tokens", "may be 0 only with `echo`")
+    top_counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
+    return body, TextRequest(
+        prompts=prompts_of("prompt", body.prompt),
+        max_tokens=max_tokens,
+        default_max_tokens=DEFAULT_MAX_TOKENS,
+        logprobs=body.logprobs,
+        prompt_logprobs=max((count for count in top_counts if count is not None), default=None),
+        echo=body.echo,
+        **shared_options(fields, body),
+    )
+
+
+class CompletionFormat(OpenAIFormat):
+    ID_PREFIX = "cmpl"
+    WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def _add_choice(self, answer: Json, delta: Delta) -> None:
+        request, number = self._run.request, delta.choice // self._body.n
+        choice: Json = {
+            "index": delta.choice,
+            "text": delta.text,
+            "logprobs": None if request.logprobs is None else self._logprobs(delta, number),
+            "finish_reason": delta.finish,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.tokens
+        if delta.position == 0:
+            choice["text"] = self._run.prompts[number].text + delta.text
+            choice |= self._prompt_fields(number)
+        answer["choices"].append(choice)
+
+    def _logprobs(self, delta: Delta, number: int) -> Json:
+        prompt = self._run.prompts[number]
+        tokens = delta.tokens
+        logprobs: list[Logprob | None] = [*delta.logprobs]
+        offsets = [len(prompt.text) + offset for offset in delta.offsets]
+        if self._run.request.echo and delta.position == 0:
+            tokens = prompt.tokens + tokens
+            logprobs = [None, *self._run.prompt_logprobs[number], *logprobs]
+            offsets = prompt.offsets + offsets
+        return {
+            "tokens": [self._token_text(token) for token in tokens],
+            "token_logprobs": [None if logprob is None else logprob.value for logprob in logprobs],
+            "top_logprobs": lazy_map(self._top, tokens, logprobs),
+            "text_offset": offsets,
+        }
+
+    def _top(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
+        """The likeliest tokens and the chosen one, each under a key of its own."""
+        if logprob is None:
+            return None
+        count = self._run.request.logprobs
+        values = dict(zip(logprob.top_ids[:count], logprob.top_values, strict=False))
+        values.setdefault(token, logprob.value)
+        # Two tokens can have the same bytes, as SentencePiece's "A" and <0x41> do. The chosen one
+        # keeps its name, by which clients look it up.
+        owners = {self._token_text(token): token}
+        top: dict[str, float] = {}
+        for other, value in values.items():
+            name = self._token_text(other)
+            top[name if owners.setdefault(name, other) == other else f"token_id:{other}"] = value
+        return top

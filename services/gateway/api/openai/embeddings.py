@@ -1,0 +1,104 @@
+"""/v1/embeddings: a vector for each input. Workers pool it; here it is cut and scaled."""
+
+import base64
+import time
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from baton.services.gateway.api.openai.fields import Prompts, prompts_of
+from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.http.bodies import Unsupported, convert, refuse_unsupported
+from baton.services.gateway.http.lazy_json import lazy_map
+from baton.services.gateway.pipeline import Run
+from baton.services.gateway.request import Delta, Handling, Json, Positive, Sampling, TextRequest
+
+_UNSUPPORTED: Unsupported = {
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "messages": (),
+    "normalize": (True,),
+    "stream": (False,),
+    "use_activation": (True,),
+}
+_FLOAT32 = np.dtype("<f4")
+
+
+class EmbeddingsBody(Struct, kw_only=True):
+    model: str = ""
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None
+    # Both are vLLM's names for scaling to length 1, also where the checkpoint does not.
+    normalize: bool = False
+    use_activation: bool = False
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+
+
+def parse_embeddings(fields: Json) -> tuple[EmbeddingsBody, TextRequest]:
+    refuse_unsupported(fields, _UNSUPPORTED)
+    body = convert(fields, EmbeddingsBody)
+    return body, TextRequest(
+        model=body.model,
+        prompts=prompts_of("input", body.input),
+        prompt_field="input",
+        sampling=Sampling(
+            temperature=0,
+            add_special_tokens=body.add_special_tokens,
+            truncate_prompt_tokens=body.truncate_prompt_tokens,
+        ),
+        handling=convert(fields, Handling),
+        max_tokens=0,
+        embed=True,
+    )
+
+
+class EmbeddingsFormat:
+    def __init__(self, run: Run, body: EmbeddingsBody) -> None:
+        self._run, self._body = run, body
+        config = run.pipeline.defaults
+        self._normalizes = (
+            run.pipeline.normalizes_embeddings or body.normalize or body.use_activation
+        )
+        if body.dimensions is None:
+            return
+        if not (config.is_matryoshka or config.matryoshka_dimensions):
+            # Clients match on these words, and ask again without the field.
+            raise bad_field("dimensions", "this model does not support matryoshka representation")
+        if (allowed := config.matryoshka_dimensions) and body.dimensions not in allowed:
+            raise bad_field("dimensions", f"must be one of {allowed}")
+
+    def whole(self, choices: list[Delta]) -> Json:
+        run = self._run
+        vectors = list(map(self._scaled, run.embeddings))  # any error comes before the answer does
+        return {
+            "id": f"embd-{run.id}",
+            "object": "list",
+            "created": int(time.time()),
+            "model": run.model,
+            "system_fingerprint": run.system_fingerprint,
+            "data": lazy_map(self._item, range(len(vectors)), vectors),
+            "usage": {
+                "prompt_tokens": run.prompt_tokens,
+                "total_tokens": run.prompt_tokens,
+                "prompt_tokens_details": {"cached_tokens": run.cached_tokens},
+            },
+        }
+
+    def _scaled(self, state: bytes) -> NDArray[np.float32]:
+        size = self._body.dimensions
+        vector = np.frombuffer(state, _FLOAT32)[:size].astype(np.float64)
+        length = np.linalg.norm(vector) if self._normalizes else 1
+        if not (len(vector) and np.isfinite(vector).all() and length):
+            raise ApiError(500, "The worker gave no embedding that can be normalised.")
+        if size and size > len(vector):
+            raise bad_field("dimensions", f"may be {len(vector)} at most")
+        return (vector / length).astype(_FLOAT32)
+
+    def _item(self, index: int, vector: NDArray[np.float32]) -> Json:
+        as_text = self._body.encoding_format == "base64"
+        embedding = base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": embedding}

@@ -1,0 +1,67 @@
+"""The request fields that OpenAI's routes share."""
+
+from typing import Annotated, cast
+
+from msgspec import Meta, Struct
+
+from baton.services.gateway.api.structured_outputs import ShapeFields
+from baton.services.gateway.errors import bad_field
+from baton.services.gateway.http.bodies import convert
+from baton.services.gateway.request import (
+    Beams,
+    Handling,
+    Json,
+    PromptSource,
+    PromptText,
+    Sampling,
+    TopCount,
+)
+
+Prompts = PromptText | list[PromptText | int | list[int]]
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SharedFields(Sampling, kw_only=True):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: TopCount | None = None
+    return_token_ids: bool = False
+    return_trace: bool = False
+    echo: bool = False
+    best_of: int = 1
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.use_beam_search and self.best_of not in (1, self.n):
+            raise bad_field("best_of", "must be 1 or `n`, except with `use_beam_search`")
+        if not self.use_beam_search and self.length_penalty != 1:
+            raise bad_field("length_penalty", "needs `use_beam_search`")
+
+
+def shared_options(fields: Json, body: SharedFields) -> Json:
+    """The fields of a `TextRequest` that come from a completion and a chat alike."""
+    beams = Beams(max(body.n, body.best_of), body.length_penalty)
+    return {
+        "model": body.model,
+        "sampling": body,
+        "handling": convert(fields, Handling),
+        "shape": convert(fields, ShapeFields).shape(),
+        "beams": beams if body.use_beam_search else None,
+    }
+
+
+def prompts_of(name: str, given: Prompts) -> list[PromptSource]:
+    if isinstance(given, str):
+        return [given]
+    kinds = set(map(type, given))
+    if len(kinds) > 1:
+        raise bad_field(name, "must not mix strings, token ids and lists of token ids")
+    if kinds <= {int}:
+        return [cast(list[int], given)]
+    return cast(list[PromptSource], given)

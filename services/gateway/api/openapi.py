@@ -1,0 +1,85 @@
+"""Bodies are checked by msgspec, so the OpenAPI page has to be told about them."""
+
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+
+from baton.services.gateway.api.events import Kinds
+from baton.services.gateway.api.schemas import Failure
+from baton.services.gateway.http.bodies import json_response
+from baton.services.gateway.request import Json
+
+
+def gives(answer: object, *, events: Kinds = ()) -> Json:
+    """The decorator's arguments for a route whose answer has the type `answer`, or streams."""
+    content = ({} if answer is None else _json(answer)) | (_stream(events) if events else {})
+    return {"responses": {200: {"content": content}}}
+
+
+def takes(*bodies: type | tuple[type, ...], answer: object, events: Kinds = ()) -> Json:
+    """The same, for one that reads one of `bodies`.
+
+    A tuple is one body, whose fields are read by several structs.
+    """
+    schemas = [_joined(body if isinstance(body, tuple) else (body,)) for body in bodies]
+    schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+    body = {"required": True, "content": {"application/json": {"schema": schema}}}
+    return {"openapi_extra": {"requestBody": body}} | gives(answer, events=events)
+
+
+def errors() -> dict[int | str, Json]:
+    return {"default": {"description": "An error", "content": _json(Failure)}}
+
+
+def _json(kind: object) -> Json:
+    return {"application/json": {"schema": _schema(kind)}}
+
+
+def _stream(kinds: Kinds) -> Json:
+    """The schema is that of one event."""
+    structs = [_schema(kind) for kind in (*kinds, Failure) if not isinstance(kind, str)]
+    text = {"type": "string"}
+    data: Json = text | {
+        "contentMediaType": "application/json",
+        "contentSchema": {"anyOf": structs},
+    }
+    if words := [kind for kind in kinds if isinstance(kind, str)]:
+        data = {"anyOf": [data, text | {"enum": words}]}
+    event = {"type": "object", "properties": {"event": text, "data": data}, "required": ["data"]}
+    return {"text/event-stream": {"schema": event}}
+
+
+def _joined(structs: tuple[type, ...]) -> Json:
+    parts = list(map(_schema, structs))
+    return {
+        "type": "object",
+        "properties": {k: v for part in parts for k, v in part["properties"].items()},
+        "required": [name for part in parts for name in part.get("required", [])],
+    }
+
+
+def _schema(kind: object) -> Any:
+    (reference,), definitions = msgspec.json.schema_components([kind], ref_template="{name}")
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(inline, node))
+        if not isinstance(node, dict):
+            return node
+        target = definitions[node["$ref"]] if "$ref" in node else {}
+        return {key: inline(value) for key, value in (target | node).items() if key != "$ref"}
+
+    return inline(reference)
+
+
+def serve_schema(app: FastAPI) -> None:
+    """Adds /openapi.json. Call it once every other route is there."""
+    schema = app.openapi()
+    schemes = {"key": {"type": "http", "scheme": "bearer"}}
+    schema |= {"components": {"securitySchemes": schemes}, "security": [{"key": []}, {}]}
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi(request: Request) -> Response:
+        prefix = request.scope.get("root_path")
+        return json_response(schema | ({"servers": [{"url": prefix}]} if prefix else {}))

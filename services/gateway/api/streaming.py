@@ -1,0 +1,153 @@
+"""Sends a run's result, whole or as a stream, for as long as the client listens."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import aclosing
+from typing import Protocol, runtime_checkable
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from baton.services.gateway.errors import HUNG_UP, ApiError, as_api_error
+from baton.services.gateway.http.bodies import BODY_SIZE
+from baton.services.gateway.http.lazy_json import BLOCK_BYTES, json_pieces, next_block
+from baton.services.gateway.pipeline import Run
+from baton.services.gateway.request import Delta
+from baton.services.gateway.telemetry.request_log import RUN
+
+# Tokens pile up while a client is not reading. After one to two times this, it is given up.
+READER_SECONDS = 15
+# Chunks with more tokens and log-probabilities than this, about 10 ms' worth, are made in a thread.
+INLINE_ENTRIES = 4096
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would deliver the tokens in bursts
+]
+
+_log = logging.getLogger(__name__)
+
+
+class Format(Protocol):
+    """How a protocol words an answer."""
+
+    def whole(self, choices: list[Delta]) -> object:
+        """The JSON body when not streaming, from one delta for each choice. See `lazy_json`."""
+
+
+@runtime_checkable
+class StreamFormat(Format, Protocol):
+    def chunk(self, delta: Delta) -> bytes: ...
+
+    def end(self) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes:
+        """Ends a stream in place of `end`."""
+
+
+class Answer(Response):
+    """Sends no header before the first token, so a failure until then has its own status."""
+
+    def __init__(self, run: Run, wording: Format, *, stream: bool) -> None:
+        super().__init__()
+        self._run = run
+        self._wording = wording
+        self._stream = wording if stream and isinstance(wording, StreamFormat) else None
+        self._streaming = False
+        self._unsent: bytes | None = None  # the chunk that is waiting for the client
+        self._repeated_entries = 0
+        request, longest = run.request, max(len(prompt.tokens) for prompt in run.prompts)
+        self._entries_per_token = 1 + (request.logprobs or 0)
+        # A first chunk may repeat its prompt, which is cheap as long as that is only text or ids.
+        scored = request.prompt_logprobs
+        self._prompt_entries = longest // 64 if scored is None else longest * (1 + scored)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[RUN] = self._run
+        # The first and last events of /v1/responses repeat much of the request.
+        self._repeated_entries = scope.get(BODY_SIZE, 0) // 256
+        try:
+            await self._send_until_hang_up(receive, send)
+        except Exception as error:
+            if not self._streaming:
+                raise
+            failure = as_api_error(error)
+            self._run.failed_with = failure.status
+            if failure.status == 500:
+                _log.exception("a stream failed")
+            if self._stream:  # a whole answer can only be cut off
+                await send({"type": "http.response.body", "body": self._stream.failure(failure)})
+
+    async def _send_until_hang_up(self, receive: Receive, send: Send) -> None:
+        # The body has been read, so the only message still to come is the disconnection.
+        hang_up = asyncio.ensure_future(receive())
+        sending = asyncio.create_task(
+            self._send_stream(self._stream, send) if self._stream else self._send_whole(send)
+        )
+        try:
+            while not (hang_up.done() or sending.done()):
+                unsent = self._unsent
+                await asyncio.wait(
+                    [hang_up, sending], timeout=READER_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if unsent is not None and unsent is self._unsent and not hang_up.done():
+                    raise ApiError(408, "The client did not read the stream quickly enough.")
+        except asyncio.CancelledError:
+            # The server does this to requests that outlast its shutdown.
+            raise ApiError(503, "The gateway is shutting down.") from None
+        finally:
+            hang_up.cancel()
+            sending.cancel()
+        if sending.done():
+            sending.result()
+        else:
+            self._run.failed_with = HUNG_UP
+
+    async def _send_stream(self, wording: StreamFormat, send: Send) -> None:
+        async with aclosing(self._run.deltas()) as arrivals:
+            async for deltas in arrivals:
+                chunks = map(wording.chunk, deltas)
+                if sum(map(self._entries, deltas)) <= INLINE_ENTRIES:
+                    await self._send_chunks(b"".join(chunks), send)
+                    continue
+                while block := await asyncio.to_thread(next_block, chunks):
+                    for start in range(0, len(block), BLOCK_BYTES):  # one chunk may be far longer
+                        await self._send_chunks(block[start : start + BLOCK_BYTES], send)
+        inline = self._repeated_entries <= INLINE_ENTRIES
+        end = wording.end() if inline else await asyncio.to_thread(wording.end)
+        await send({"type": "http.response.body", "body": end})
+
+    def _entries(self, delta: Delta) -> int:
+        own = len(delta.tokens) * self._entries_per_token
+        return own if delta.position else own + self._prompt_entries + self._repeated_entries
+
+    async def _send_chunks(self, body: bytes, send: Send) -> None:
+        if not self._streaming:
+            await self._start(_STREAM_HEADERS, send)
+        self._unsent = body
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        self._unsent = None
+
+    async def _start(self, headers: list[tuple[bytes, bytes]], send: Send) -> None:
+        self._streaming = True
+        headers = [*headers, (b"x-request-id", self._run.id.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _send_whole(self, send: Send) -> None:
+        choices = await self._run.choices()
+
+        def render() -> Iterator[bytes]:
+            yield from json_pieces(self._wording.whole(choices))
+
+        pieces = render()
+        block = await asyncio.to_thread(next_block, pieces)
+        headers = [(b"content-type", b"application/json")]
+        if len(block) < BLOCK_BYTES:
+            headers.append((b"content-length", b"%d" % len(block)))
+        await self._start(headers, send)
+        while len(block) >= BLOCK_BYTES:
+            await send({"type": "http.response.body", "body": block, "more_body": True})
+            block = await asyncio.to_thread(next_block, pieces)
+        await send({"type": "http.response.body", "body": block})

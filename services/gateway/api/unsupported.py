@@ -1,0 +1,122 @@
+"""A field that would change the answer is refused by every route that does not read it."""
+
+import functools
+
+import msgspec
+from msgspec import Struct, structs
+
+from baton.services.gateway.api.structured_outputs import ShapeFields
+from baton.services.gateway.http.bodies import Unsupported, refuse_unsupported
+from baton.services.gateway.request import Json, Sampling
+
+_DEFAULTS = structs.asdict(Sampling()) | structs.asdict(ShapeFields())
+_CHANGING: Unsupported = {
+    **{
+        name: () if value is None else (value,)
+        for name, value in msgspec.json.decode(msgspec.json.encode(_DEFAULTS)).items()
+    },
+    # Some routes read these.
+    "add_generation_prompt": (True,),
+    "best_of": (1,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "instructions": ("",),
+    "length_penalty": (1,),
+    "logprobs": (False,),
+    "max_completion_tokens": (),
+    "max_output_tokens": (),
+    "max_tokens": (),
+    "parallel_tool_calls": (True,),
+    "prompt_logprobs": (),
+    "reasoning": ({},),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "return_token_ids": (False,),
+    "stop_sequences": ([],),
+    "system": ("",),
+    "thinking": (),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "use_beam_search": (False,),
+    # None reads these, which are from OpenAI, vLLM and other servers.
+    "chat_template": (),
+    "custom_logit_processor": (),
+    "custom_params": ({},),
+    "do_sample": (True,),
+    "early_stopping": (False,),
+    "ebnf": (),
+    "enable_thinking": (),
+    "grammar": (),
+    "include_reasoning": (True,),
+    "json_schema": (),
+    "lora": ([],),
+    "lora_path": (),
+    "lora_request": (),
+    "max_new_tokens": (),
+    "min_length": (0,),
+    "min_new_tokens": (0,),
+    "n_predict": (-1,),
+    "no_repeat_ngram_size": (0,),
+    "no_stop_trim": (False,),
+    "num_beams": (1,),
+    "num_predict": (-1,),
+    "num_return_sequences": (1,),
+    "options": ({},),
+    "prompt_embeds": (),
+    "regex": (),
+    "return_tokens_as_token_ids": (False,),
+    "sampling_params": ({},),
+    "sampling_seed": (),
+    "spaces_between_special_tokens": (True,),
+    "stop_regex": ([],),
+    "structural_tag": (),
+    "suffix": ("",),
+    "thinking_token_budget": (),
+    "vllm_xargs": ({},),
+    # The samplers of llama.cpp, KoboldCpp, Aphrodite, TabbyAPI and text-generation-webui. Their
+    # settings, such as `mirostat_tau` and `dry_base`, do nothing without one of these.
+    "ban_eos_token": (False,),
+    "banned_strings": ([],),
+    "custom_token_bans": ("", []),
+    "dry_multiplier": (0,),
+    "dynamic_temperature": (False,),
+    "dynatemp_range": (0,),
+    "encoder_repetition_penalty": (1,),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "grammar_string": ("",),
+    "guidance_scale": (1,),
+    "mirostat": (0,),
+    "mirostat_mode": (0,),
+    "negative_prompt": ("",),
+    "nsigma": (0,),
+    "penalty_alpha": (0,),
+    "rep_pen": (1,),
+    "repeat_penalty": (1,),
+    "repetition_penalty_range": (0,),
+    "sequence_bias": ([], {}),
+    "skew": (0,),
+    "smoothing_factor": (0,),
+    "stopping_strings": ([],),
+    "tfs": (1,),
+    "tfs_z": (1,),
+    "token_healing": (False,),
+    "top_a": (0,),
+    "top_h": (),
+    "top_n_sigma": (0, -1),
+    "typical": (1,),
+    "watermark": (False,),
+    "xtc_probability": (0,),
+}
+
+
+def refuse_unread(fields: Json, readers: tuple[type[Struct], ...], prefix: str = "") -> None:
+    """`readers` are all the structs that the route converts `fields` to."""
+    refuse_unsupported(fields, _unread(readers), prefix)
+
+
+@functools.cache
+def _unread(readers: tuple[type[Struct], ...]) -> Unsupported:
+    read = {name for reader in readers for name in reader.__struct_fields__}
+    return {name: values for name, values in _CHANGING.items() if name not in read}

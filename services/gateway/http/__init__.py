@@ -1,0 +1,1 @@
+"""HTTP for every protocol: connection limits, keys, request bodies, responses and shutdown."""

@@ -1,0 +1,329 @@
+"""Turns a request into what workers take. Whatever a worker would refuse is refused here."""
+
+import codecs
+import secrets
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from baton.proto.errors import SetupError
+from baton.proto.sampling import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, Adapter, SamplingParams
+from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.prompt.control_tokens import MarkedText
+from baton.services.gateway.prompt.logits_processors import bans_of, processors_of
+from baton.services.gateway.prompt.template import ChatTemplate
+from baton.services.gateway.prompt.tokenizer import Tokenizer
+from baton.services.gateway.reply.detokenizer import Detokenizer
+from baton.services.gateway.reply.parser import PLAIN_CALLS, THINK, THINK_END, ReplyRules
+from baton.services.gateway.reply.stops import StopStrings
+from baton.services.gateway.request import (
+    Beams,
+    Chat,
+    ModelDefaults,
+    Positive,
+    PromptSource,
+    TextRequest,
+)
+from baton.services.router import ModelLimits
+
+MAX_REQUEST_CHOICES = 1024
+MAX_EMBEDDED_INPUTS = 2048  # as at OpenAI
+MAX_PROMPT_LOGPROBS = 4_000_000
+MAX_ALLOWED_IDS = 2**23  # over all prompts, since the job of each has its own copy
+# Text with more characters than this for each token of the context is refused untokenized.
+MAX_CHARACTERS_PER_TOKEN = 32
+GREEDY_BELOW = 1e-5
+
+_Config = TypeVar("_Config")
+# Beams are ranked by the model's own log-probabilities, which none of these would change.
+_NOT_WITH_BEAMS = (
+    "allowed_token_ids",
+    "bad_words",
+    "banned_tokens",
+    "frequency_penalty",
+    "logit_bias",
+    "logits_processors",
+    "min_tokens",
+    "presence_penalty",
+    "stop",
+)
+
+
+class GenerationConfig(ModelDefaults, kw_only=True):
+    max_new_tokens: Positive | None = None
+    eos_token_id: int | list[int] | None = None
+    # Whether the start of an embedding is one too, and at which lengths. The names are vLLM's.
+    is_matryoshka: bool | None = None
+    matryoshka_dimensions: list[int] | None = None
+
+    @property
+    def eos_ids(self) -> list[int]:
+        named = self.eos_token_id
+        return [named] if isinstance(named, int) else named or []
+
+
+class _ModelConfig(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+    is_matryoshka: bool | None = None
+    matryoshka_dimensions: list[int] | None = None
+
+
+def load_generation_config(folder: Path) -> GenerationConfig:
+    """Its `eos_token_id` has those of config.json too, since workers stop at both."""
+    config = _read_config(folder / "generation_config.json", GenerationConfig)
+    model = _read_config(folder / "config.json", _ModelConfig)
+    config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=model.eos_token_id).eos_ids
+    config.is_matryoshka = model.is_matryoshka
+    config.matryoshka_dimensions = model.matryoshka_dimensions
+    return config
+
+
+def _read_config(path: Path, kind: type[_Config]) -> _Config:
+    if not path.exists():
+        return kind()
+    try:
+        return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
+    except (OSError, msgspec.DecodeError) as error:
+        raise SetupError(f"cannot use {path}: {error}") from error
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    params: SamplingParams
+    rules: ReplyRules
+    stops: StopStrings
+    skipped_ids: frozenset[int]  # the special tokens that the reply's text leaves out
+    # False if the reply is a text of its own, whose first word has no space before it.
+    is_continued: bool
+    # With `echo`: the prompt as text, and where each token starts in it.
+    text: str = ""
+    offsets: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PromptBuilder:
+    """Slow for long prompts, so it may be run in a thread."""
+
+    request: TextRequest
+    adapter: Adapter | None
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    defaults: GenerationConfig
+    limits: ModelLimits
+
+    def build(self) -> list[Prompt]:
+        request, sampling = self.request, self.request.sampling
+        width = request.beams.width if request.beams else sampling.n
+        if request.embed and len(request.prompts) > MAX_EMBEDDED_INPUTS:
+            raise bad_field("input", f"may have {MAX_EMBEDDED_INPUTS} items at most")
+        if not request.embed and len(request.prompts) * width > MAX_REQUEST_CHOICES:
+            raise bad_field("prompt", f"prompts times `n` may be {MAX_REQUEST_CHOICES} at most")
+        if len(request.prompts) * len(sampling.allowed_token_ids or ()) > MAX_ALLOWED_IDS:
+            problem = f"their number times that of the prompts may be {MAX_ALLOWED_IDS} at most"
+            raise bad_field("allowed_token_ids", problem)
+        self._check_ids("logit_bias", list(sampling.logit_bias))
+        self._check_ids("stop_token_ids", list(sampling.stop_token_ids))
+        self._check_ids("allowed_token_ids", sampling.allowed_token_ids or [])
+        self._check_ids("banned_tokens", [t for b in sampling.banned_tokens for t in b.token_ids])
+        if request.beams:
+            self._check_beams(request.beams)
+        params = self._params()
+        prompts: list[Prompt] = []
+        for source in request.prompts:
+            prompts.append(self._prompt(source, params, prompts[0].stops if prompts else None))
+        if request.prompt_logprobs is not None:
+            scored = sum(len(prompt.tokens) for prompt in prompts) * sampling.n
+            if scored * (request.prompt_logprobs + 1) > MAX_PROMPT_LOGPROBS:
+                problem = f"an answer may hold {MAX_PROMPT_LOGPROBS} of them at most"
+                raise bad_field("prompt_logprobs", problem)
+        return prompts
+
+    def stop_ids(self) -> frozenset[int]:
+        sampling = self.request.sampling
+        eos_ids = [] if sampling.ignore_eos else self.defaults.eos_ids
+        return frozenset([*self._stop_token_ids(), *eos_ids])
+
+    def _stop_token_ids(self) -> tuple[int, ...]:
+        """The client's, and the tokenizer's EOS: workers know only those of the model's configs."""
+        sampling, eos = self.request.sampling, self.tokenizer.eos_id
+        named = sampling.stop_token_ids
+        if sampling.ignore_eos or eos is None or eos >= self.limits.vocab_size:
+            return named
+        if eos in named or eos in self.defaults.eos_ids:
+            return named
+        if len(named) >= MAX_STOP_TOKEN_IDS:
+            problem = f"may have {MAX_STOP_TOKEN_IDS} ids at most, with the tokenizer's EOS ({eos})"
+            raise bad_field("stop_token_ids", problem)
+        return (*named, eos)
+
+    def _check_beams(self, beams: Beams) -> None:
+        sampling = self.request.sampling
+        used = [name for name in _NOT_WITH_BEAMS if getattr(sampling, name)]
+        used += ["repetition_penalty"] if sampling.repetition_penalty not in (None, 1) else []
+        if used:
+            raise bad_field(used[0], "does not go with `use_beam_search`")
+        if beams.width > (most := MAX_LOGPROBS - len(self.stop_ids())):
+            raise bad_field("use_beam_search", f"may have {max(most, 0)} beams at most")
+
+    def _prompt(
+        self, source: PromptSource, params: SamplingParams, stops: StopStrings | None
+    ) -> Prompt:
+        """`stops` are those of the request's first prompt, once that is built."""
+        name, special = self.request.prompt_field, self.request.sampling.add_special_tokens
+        rules, continued = ReplyRules(), True
+        if special is None:  # a template writes its own
+            special = not isinstance(source, Chat)
+        if isinstance(source, Chat):
+            chat, rendered = source, self.template.render(source)
+            source, rules = rendered.text, self._rules(chat, rendered.text)
+            begun = not chat.add_generation_prompt and chat.messages[-1]["content"]
+            # A grammar counts a leading space as part of the text that it allows.
+            continued = bool(begun or self.request.shape)
+            whole = self.template.control.ids(self._cut(rendered), add_special_tokens=special)
+        elif isinstance(source, str):
+            text = self._cut(MarkedText(source)).text
+            whole = self.tokenizer.encode(text, add_special_tokens=special)
+        else:
+            whole = source
+        if not source or not whole:
+            raise bad_field(name, "must not be empty")
+        tokens = self._truncate(whole)
+        max_tokens = self._max_tokens(name, len(tokens))
+        self._check_ids(name, whole)
+        params = msgspec.structs.replace(params, max_tokens=max_tokens)
+        skips = self.request.sampling.skip_special_tokens
+        skipped = self.tokenizer.skipped_ids(rules.markers) if skips else frozenset()
+        prompt = Prompt(tokens, params, rules, stops or self._stops(skipped), skipped, continued)
+        if self.request.echo and isinstance(source, str) and self._kept() is None:
+            prompt.text = source
+            prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=special)
+        elif self.request.echo:
+            detokenizer = Detokenizer(self.tokenizer)
+            pieces = [detokenizer.push(token) for token in tokens]
+            prompt.text = "".join(pieces) + detokenizer.flush()
+            prompt.offsets = list(accumulate(map(len, pieces[:-1]), initial=0))
+        return prompt
+
+    def _rules(self, chat: Chat, text: str) -> ReplyRules:
+        rules = ReplyRules()
+        if chat.tools:
+            names = {chat.only_tool or tool["name"] for tool in chat.tools}
+            syntax = self.template.call_syntax or PLAIN_CALLS
+            enforced = bool(self.request.shape or chat.must_call or chat.strict_tools)
+            rules = ReplyRules("no", syntax, names, chat.parallel_calls, enforced)
+        if self.template.reasons:
+            # A message that is continued may stand in the middle of a thought.
+            own = str(chat.messages[-1].get("content")) if chat.continue_final_message else ""
+            begun = text.rstrip().endswith(THINK) or own.rfind(THINK) > own.rfind(THINK_END)
+            return replace(rules, reasoning="begun" if begun else "maybe")
+        return rules
+
+    def _stops(self, skipped: frozenset[int]) -> StopStrings:
+        stop, texts = self.request.sampling.stop, self.tokenizer.special_texts
+        stops = [stop] if isinstance(stop, str) else stop
+        return StopStrings(stops, {token: texts[token] for token in skipped} if stops else {})
+
+    def _cut(self, prompt: MarkedText) -> MarkedText:
+        """As much of a prompt as is worth tokenizing."""
+        length, most = len(prompt.text), self.limits.max_model_len * MAX_CHARACTERS_PER_TOKEN
+        if length > most and self._kept() is None:
+            detail = f"has {length} characters, and {most} is the limit"
+            raise self._too_long(self.request.prompt_field, detail)
+        prompt, context = prompt.tail(most), self.limits.max_model_len
+        if not (surplus := self.tokenizer.surplus(prompt.text, context)):
+            return prompt
+        if self._kept() is None:
+            raise self._too_long(self.request.prompt_field, f"has more than {context} tokens")
+        return prompt.tail(len(prompt.text) - surplus)
+
+    def _truncate(self, tokens: list[int]) -> list[int]:
+        return tokens if (kept := self._kept()) is None else tokens[-kept:]
+
+    def _kept(self) -> int | None:
+        request, kept = self.request, self.request.sampling.truncate_prompt_tokens
+        if kept == 0:
+            raise bad_field("truncate_prompt_tokens", "must be -1, or at least 1")
+        if kept == -1 or (request.embed and kept == self.limits.max_model_len):
+            output = request.max_tokens or request.default_max_tokens or 1
+            return max(self.limits.max_model_len - output, 1)
+        return kept
+
+    def _check_ids(self, name: str, tokens: list[int]) -> None:
+        size = self.limits.vocab_size
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < size:
+                raise bad_field(name, f"token id {token} is outside the range 0 to {size - 1}")
+
+    def _max_tokens(self, name: str, prompt_tokens: int) -> int:
+        request, room = self.request, self.limits.max_model_len - prompt_tokens
+        asked = request.max_tokens
+        if asked is None:
+            # More than the smallest context has room for would rule out the workers that have it.
+            least = prompt_tokens + max(request.sampling.min_tokens, 1)
+            rest = self.limits.smallest_context(least) - prompt_tokens
+            asked = min(rest, request.default_max_tokens or self.defaults.max_new_tokens or rest)
+        # A worker makes at least one token. When none was asked for, it is dropped.
+        needed = max(asked, 1)
+        if needed > room:
+            what = "an embedding" if request.embed else "`max_tokens`"
+            raise self._too_long(
+                name, f"has {prompt_tokens} tokens, and {what} needs {needed} more"
+            )
+        if request.sampling.min_tokens > asked:
+            raise bad_field("min_tokens", f"must not exceed `max_tokens`, which is {asked}")
+        return needed
+
+    def _too_long(self, name: str, detail: str) -> ApiError:
+        # Clients match on the first sentence.
+        message = (
+            f"This model's maximum context length is {self.limits.max_model_len} tokens. "
+            f"However, `{name}` {detail}."
+        )
+        return ApiError(400, message, param=name, code="context_length_exceeded")
+
+    def _params(self) -> SamplingParams:
+        """All but `max_tokens` and the grammar."""
+        sampling, allowed = self.request.sampling, self.request.sampling.allowed_token_ids
+        chosen: dict[str, Any] = {
+            name: value
+            for source in (self.defaults, sampling)
+            for name in ModelDefaults.__struct_fields__
+            if (value := getattr(source, name)) is not None
+        }
+        if chosen.get("temperature", 1) < GREEDY_BELOW:
+            chosen["temperature"] = 0.0
+        if not 0 < chosen.get("top_k", 0) < self.limits.vocab_size:
+            chosen["top_k"] = 0
+        return SamplingParams(
+            max_tokens=1,
+            min_tokens=sampling.min_tokens,
+            seed=_signed_seed(sampling.seed),
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            logit_bias=sampling.logit_bias,
+            stop_token_ids=self._stop_token_ids(),
+            ignore_eos=sampling.ignore_eos,
+            logprobs=self.request.logprobs,
+            prompt_logprobs=self.request.prompt_logprobs,
+            priority=self.request.handling.priority,
+            cache_salt=self.request.handling.cache_salt,
+            adapter=self.adapter,
+            embed=self.request.embed,
+            allowed_token_ids=None if allowed is None else tuple(set(allowed)),
+            bans=bans_of(sampling, self.tokenizer),
+            typical_p=sampling.typical_p,
+            processors=processors_of(sampling),
+            **chosen,
+        )
+
+
+def _signed_seed(seed: int | None) -> int:
+    if seed is None or seed == -1:  # many front ends send -1 for "random"
+        return secrets.randbits(63)
+    if not -(2**63) <= seed < 2**64:
+        raise bad_field("seed", "must fit in 64 bits")
+    return seed - 2**64 if seed >= 2**63 else seed

@@ -1,0 +1,104 @@
+"""Compiles each new grammar once, in a child process."""
+
+import asyncio
+import contextlib
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import msgspec
+
+from baton.proto.sampling import MAX_GRAMMAR_CHARACTERS
+from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.prompt.grammar import child
+from baton.services.gateway.prompt.grammar.lark import Part
+
+CHILDREN = 2
+CACHED_GRAMMARS = 256
+WAIT_SECONDS = 30
+
+
+class _Verdict(msgspec.Struct):
+    grammar: str = ""
+    error: str = ""
+    lasting: bool = True  # whether another try would end the same way
+
+
+class GrammarCompiler:
+    """Use it on one event loop. A child starts when first needed, and ends with its input."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(CHILDREN, "grammar")
+        self._children: dict[int, subprocess.Popen[bytes]] = {}  # by thread
+        self._verdicts: OrderedDict[tuple[str, bytes], Future[_Verdict]] = OrderedDict()
+
+    async def compile(self, field: str, parts: list[Part], salt: str = "") -> str:
+        """Raises a 400 that names `field`, unless this makes a grammar that workers take.
+
+        The cache is per `salt`, or a quick answer would show which schemas other clients use.
+        """
+        line = msgspec.json.encode(parts)
+        too_large = bad_field(field, f"its grammar may have {MAX_GRAMMAR_CHARACTERS} bytes at most")
+        if len(line) > MAX_GRAMMAR_CHARACTERS:
+            raise too_large
+        future = self._future(salt, line)
+        if not future.done():
+            await asyncio.wait([asyncio.wrap_future(future)], timeout=WAIT_SECONDS)
+        if not future.done():
+            raise ApiError(429, "Too many new grammars are waiting to be compiled.")
+        if future.exception() or not future.result().lasting:
+            self._verdicts.pop((salt, line), None)
+        verdict = future.result()
+        if not verdict.grammar:
+            raise bad_field(field, verdict.error[:500])
+        if len(verdict.grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise too_large
+        return verdict.grammar
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        for thread in list(self._children):
+            self._end_child(thread)
+
+    def _future(self, salt: str, line: bytes) -> Future[_Verdict]:
+        verdicts, key = self._verdicts, (salt, line)
+        if key not in verdicts:
+            if len(verdicts) == CACHED_GRAMMARS:
+                if not next(iter(verdicts.values())).done():
+                    raise ApiError(429, "Too many new grammars are waiting to be compiled.")
+                verdicts.popitem(last=False)
+            verdicts[key] = self._threads.submit(self._ask_child, line)
+        verdicts.move_to_end(key)
+        return verdicts[key]
+
+    def _ask_child(self, line: bytes) -> _Verdict:
+        thread = threading.get_ident()
+        if thread in self._children and self._children[thread].poll() is not None:
+            self._end_child(thread)
+        if thread not in self._children:
+            self._children[thread] = subprocess.Popen(
+                [sys.executable, "-P", child.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,  # llguidance would quote the client's grammar there
+                start_new_session=True,  # Ctrl-C is for the parent
+            )
+        process = self._children[thread]
+        assert process.stdin is not None
+        assert process.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(line + b"\n")
+            process.stdin.flush()
+        if (answer := process.stdout.readline()).endswith(b"\n"):
+            return msgspec.json.decode(answer, type=_Verdict)
+        if self._end_child(thread) == -signal.SIGALRM:
+            return _Verdict(error=f"it took more than {child.SECONDS} s to compile", lasting=False)
+        return _Verdict(error="it is too deep or too large to compile", lasting=False)
+
+    def _end_child(self, thread: int) -> int:
+        process = self._children.pop(thread)
+        process.communicate()
+        return process.returncode

@@ -1,0 +1,173 @@
+"""A chat becomes a prompt."""
+
+import inspect
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+from msgspec import structs
+
+from baton.proto.errors import SetupError
+from baton.services.common.settings import GatewaySettings
+from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.prompt import omissions
+from baton.services.gateway.prompt.control_tokens import MARK, ControlTokens, MarkedText, Marker
+from baton.services.gateway.reply.parser import CALL_SYNTAXES, THINK_END, ReplyRules
+from baton.services.gateway.request import Chat, Json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class ChatTemplate:
+    """Renders chats, and tells how the model writes tool calls and whether it reasons."""
+
+    def __init__(self, owner: "PreTrainedTokenizerBase", settings: GatewaySettings) -> None:
+        self._owner = owner
+        # Processors save their template in this file, which tokenizers do not read.
+        saved = Path(owner.name_or_path, "chat_template.json")
+        if settings.chat_template is not None:
+            owner.chat_template = read_template(settings.chat_template)
+        elif not owner.chat_template and saved.is_file():
+            owner.chat_template = read_template(str(saved))
+        named = owner.chat_template
+        named = named if isinstance(named, dict) else {"default": named}
+        self.source: str = named.get("default") or ""
+        self._with_tools: str = named.get("tool_use") or self.source
+        # As template variables, these would be taken for arguments: one replaces the template.
+        self._reserved = {"messages", *inspect.signature(owner.apply_chat_template).parameters}
+
+        self.call_syntax = CALL_SYNTAXES.get(settings.tool_call_parser)
+        if settings.tool_call_parser == "auto":
+            found = (each for each in CALL_SYNTAXES.values() if each.sign in self._with_tools)
+            self.call_syntax = next(found, None)
+        shows_reasoning = settings.reasoning_parser == "auto" and THINK_END in self.source
+        self.reasons = shows_reasoning or settings.reasoning_parser == "think"
+        # Clients send the model's replies back with these in them, and templates split on some.
+        self._reply_markers = ReplyRules("maybe", self.call_syntax).markers
+        self.control = ControlTokens(owner.backend_tokenizer, self.source + self._with_tools)
+        try:  # which also compiles it ahead of the first request
+            if self.source:
+                owner.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(
+                f"line {error.lineno} of the chat template: {error}; see --chat-template"
+            ) from error
+        except Exception:  # it may just want another chat than this one
+            pass
+
+    def render(self, chat: Chat) -> MarkedText:
+        """The prompt, for `control` to tokenize. Raises a 400 if part of `chat` would be lost."""
+        if not self._source_for(chat):
+            raise bad_field(
+                "messages",
+                "this model has no chat template; "
+                "use /v1/completions, or start the gateway with --chat-template",
+            )
+        if reserved := self._reserved & chat.variables.keys():
+            raise bad_field("chat_template_kwargs", f"must not set `{min(reserved)}`")
+        try:
+            chat = self._complete(self._marked(chat))
+        except RecursionError:
+            raise bad_field("messages", "they or `tools` are nested too deeply") from None
+        if chat.tools and not chat.must_call and self.call_syntax is None:
+            raise bad_field(
+                "tools", "need Baton to be started with this model's --tool-call-parser"
+            )
+        return MarkedText.parse(self._apply(chat))
+
+    def _source_for(self, chat: Chat) -> str:
+        return self._with_tools if chat.tools else self.source
+
+    def _marked(self, chat: Chat) -> Chat:
+        marker = Marker(self.control)
+
+        def marked(message: Json) -> Json:
+            allowed = self._reply_markers if message["role"] == "assistant" else ()
+            return {
+                name: marker.mark(value, allowed if name == "content" else ())
+                for name, value in message.items()
+            } | {"role": message["role"]}
+
+        return structs.replace(
+            chat,
+            messages=list(map(marked, chat.messages)),
+            tools=marker.mark(chat.tools),
+            variables=marker.mark(chat.variables),
+        )
+
+    def _complete(self, chat: Chat) -> Chat:
+        """`chat` in a form of which the template leaves nothing out."""
+        omitted = self._omitted(chat)
+        loses_system = omitted is None or "the system message" in omitted
+        if loses_system and omissions.has_later_system_message(chat):
+            chat = omissions.with_one_system_message(chat)
+            omitted = self._omitted(chat)
+        # A grammar can make any model call, but only the template can offer it a choice.
+        if omitted and "the tools" in omitted and chat.must_call:
+            chat = omissions.with_tools_as_text(chat)
+            omitted = self._omitted(chat)
+        if omitted:
+            part = "the tools" if "the tools" in omitted else min(omitted)
+            raise bad_field(
+                "tools" if part == "the tools" else "messages",
+                f"the chat template would leave {part} out; "
+                "give one that does not as --chat-template",
+            )
+        return chat
+
+    def _omitted(self, chat: Chat) -> set[omissions.Part] | None:
+        """None if the template refuses the chat."""
+        try:
+            return omissions.omitted_parts(chat, self._apply)
+        except ApiError:
+            return None
+
+    def _apply(self, chat: Chat) -> str:
+        messages = chat.messages
+        if "developer" not in self._source_for(chat):
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        tools: list[Any] = [{"type": "function", "function": tool} for tool in chat.tools]
+        try:
+            text = self._owner.apply_chat_template(
+                messages,
+                tools=tools or None,
+                tokenize=False,
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+                **chat.variables,
+            )
+        except Exception as error:  # a template is a program, and raises what Python raises
+            problem = f"the chat template refused them: {str(error).replace(MARK, '')[:500]}"
+            raise bad_field("messages", problem) from error
+        return str(text)
+
+
+def read_template(flag: str) -> str | dict[str, str]:
+    """A template, or several by name, from Jinja's text, a Jinja file or a JSON file."""
+    text = flag
+    if "{" not in flag or os.path.isfile(flag):
+        try:
+            text = Path(flag).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise SetupError(f"cannot read the chat template {flag}: {error}") from error
+    try:
+        document = json.loads(text)
+    except ValueError as error:
+        if flag.lower().endswith(".json"):
+            raise SetupError(f"the chat template {flag} is not valid JSON: {error}") from error
+        return text
+    match document:
+        case {"chat_template": str(source)}:
+            return source
+        case {"chat_template": [*named]} if named and all(map(_is_named_template, named)):
+            return {each["name"]: each["template"] for each in named}
+    raise SetupError(f'{flag[:200]} is JSON, but has no template under "chat_template"')
+
+
+def _is_named_template(entry: object) -> bool:
+    return isinstance(entry, dict) and all(
+        isinstance(entry.get(key), str) for key in ("name", "template")
+    )

@@ -1,0 +1,1 @@
+"""From output tokens to a reply: detokenizing, stop strings, reasoning and tool calls."""
