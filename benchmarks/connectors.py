@@ -28,9 +28,9 @@ import torch
 from baton.kernels.backend import kernels_for
 from baton.kernels.cache import Cache
 from baton.kernels.pool_layout import PoolLayout, StateShard
-from baton.kv_transfer.connector import Options
-from baton.kv_transfer.nixl_agent import Agent
-from baton.kv_transfer.nixl_connector import choose_transport
+from baton.kv_transfer.connectors.base import Options
+from baton.kv_transfer.connectors.nixl import choose_transport
+from baton.kv_transfer.connectors.nixl_agent import Agent
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.proto.errors import SetupError

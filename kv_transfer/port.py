@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from baton.kv_transfer.channel import Choices
-from baton.kv_transfer.connector import Connector, Options, UnavailableError
-from baton.kv_transfer.cuda_ipc_connector import CudaIpcConnector
-from baton.kv_transfer.nixl_connector import NixlConnector
+from baton.kv_transfer.connectors.base import Connector, Options, UnavailableError
+from baton.kv_transfer.connectors.cuda_ipc import CudaIpcConnector
+from baton.kv_transfer.connectors.nixl import NixlConnector
+from baton.kv_transfer.connectors.shm import ShmConnector
+from baton.kv_transfer.connectors.zmq import ZmqConnector
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.receiver import Receiver
 from baton.kv_transfer.sender import Sender
-from baton.kv_transfer.shm_connector import ShmConnector
 from baton.kv_transfer.staged import MAX_PIECE_BYTES, PIECES_IN_FLIGHT
-from baton.kv_transfer.zmq_connector import ZmqConnector
 from baton.proto.errors import SetupError
 from baton.proto.kv import Endpoint
 from baton.proto.ranks import Dropped, Event, Send, TransferCommand

@@ -12,7 +12,7 @@ import torch
 import zmq
 
 from baton.kernels.cache import slots_of
-from baton.kv_transfer.connector import Connector, Options
+from baton.kv_transfer.connectors.base import Connector, Options
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool, within
 from baton.proto.codec import Decoder, encode

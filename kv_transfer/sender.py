@@ -9,7 +9,7 @@ import torch
 import zmq
 
 from baton.kv_transfer.channel import Channel, Choices, Load
-from baton.kv_transfer.connector import Options
+from baton.kv_transfer.connectors.base import Options
 from baton.kv_transfer.plan import plan_shares
 from baton.kv_transfer.pool import Pool
 from baton.proto.kv import Endpoint

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from baton.kv_transfer.connector import Piece, Writer
+from baton.kv_transfer.connectors.base import Piece, Writer
 from baton.kv_transfer.pool import Pool
 
 PIECES_IN_FLIGHT = 4

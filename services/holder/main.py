@@ -12,8 +12,8 @@ from baton.engine.execution.startup import load_weights
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.services.common.logs import set_up_logging
-from baton.services.holder.stores import Lending
-from baton.services.holder.terms import CONTEXT_BYTES, HolderSetup
+from baton.services.common.shared_weights.setup import CONTEXT_BYTES, HolderSetup
+from baton.services.common.shared_weights.stores import Lending
 
 _log = logging.getLogger("baton.services.holder.main")
 

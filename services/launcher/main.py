@@ -29,8 +29,8 @@ from baton.services.common.logs import share_dropped_lines
 from baton.services.common.no_torch import keep_torch_out
 from baton.services.common.processes import free_port, python_module
 from baton.services.common.settings import ClusterSettings, GatewaySettings
+from baton.services.common.shared_weights import setup as terms
 from baton.services.directory.store import check_redis
-from baton.services.holder import terms
 from baton.services.launcher import host, local_redis
 from baton.services.launcher.plan import (
     WorkerPlan,

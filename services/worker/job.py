@@ -7,8 +7,8 @@ from baton.engine.cache.block_table import BlockTable
 from baton.engine.scheduling.sequence import Sequence
 from baton.proto.control import Ended
 from baton.services.worker.head_start import HeadStart
-from baton.services.worker.pull import Pull
-from baton.services.worker.push import Push
+from baton.services.worker.transfer.pull import Pull
+from baton.services.worker.transfer.push import Push
 
 
 @dataclass

@@ -56,8 +56,8 @@ def run_worker(
     from baton.engine.guidance.guides import Guides
     from baton.services.worker.network import Network
     from baton.services.worker.profiler import Profiler
-    from baton.services.worker.rank import RankSetup
-    from baton.services.worker.ranks import Ranks
+    from baton.services.worker.ranks.group import Ranks
+    from baton.services.worker.ranks.local import RankSetup
     from baton.services.worker.worker import News, Worker
 
     inbox: SimpleQueue[News] = SimpleQueue()

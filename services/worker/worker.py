@@ -28,7 +28,7 @@ from baton.proto.control import (
     SetRole,
 )
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
-from baton.services.worker.chores import operate
+from baton.services.worker.admin import operate
 from baton.services.worker.control import ToEngine
 from baton.services.worker.head_start import HeadStart, Misses
 from baton.services.worker.health import Health
@@ -36,9 +36,9 @@ from baton.services.worker.job import Job
 from baton.services.worker.network import Network
 from baton.services.worker.pacing import Pacer
 from baton.services.worker.profiler import Profiler
-from baton.services.worker.pull import Borrow, HandOver, Pull, Quarantine
-from baton.services.worker.push import Push
-from baton.services.worker.ranks import Ranks
+from baton.services.worker.ranks.group import Ranks
+from baton.services.worker.transfer.pull import Borrow, HandOver, Pull, Quarantine
+from baton.services.worker.transfer.push import Push
 
 _TICK_SECONDS = 0.02  # between two looks at deadlines and load, while there is work
 _WAITING_SECONDS, _IDLE_SECONDS = 0.25, 1.0  # the same, with jobs that cannot run and with none

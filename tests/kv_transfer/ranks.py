@@ -21,7 +21,7 @@ from baton.kernels.cache import Cache
 from baton.kernels.pool_layout import PoolLayout, StateShard
 from baton.kernels.progress import Milestone
 from baton.kv_transfer.channel import Channel
-from baton.kv_transfer.connector import Options
+from baton.kv_transfer.connectors.base import Options
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from baton.kv_transfer.nixl_agent import rdma_ports
+from baton.kv_transfer.connectors.nixl_agent import rdma_ports
 from baton.proto.kv import StateLayout
 from baton.proto.ranks import Arrived
-from tests.kv_transfer.ranks import Setup, hand_over
-from tests.kv_transfer.test_connectors import (  # noqa: F401 (they run here again, over verbs)
-    one_sided,
-    test_a_delayed_write_touches_nothing_that_was_given_to_another,
-    test_quarantine_ends_when_the_writer_dies,
+from tests.kv_transfer.connectors.test_connectors import (
+    one_sided,  # noqa: F401 (they run here again, over verbs)
+    test_a_delayed_write_touches_nothing_that_was_given_to_another,  # noqa: F401 (they run here again, over verbs)
+    test_quarantine_ends_when_the_writer_dies,  # noqa: F401 (they run here again, over verbs)
 )
+from tests.kv_transfer.ranks import Setup, hand_over
 
 MOST_BYTES_A_PACKET = 1024  # RoCE's MTU on a link of 1,500 bytes
 

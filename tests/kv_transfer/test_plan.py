@@ -14,8 +14,8 @@ from baton.kernels import blocks
 from baton.kernels.backend import torch_kernels
 from baton.kernels.cache import Cache
 from baton.kernels.pool_layout import PoolLayout, StateShard
-from baton.kv_transfer.connector import Piece
-from baton.kv_transfer.nixl_connector import byte_spans
+from baton.kv_transfer.connectors.base import Piece
+from baton.kv_transfer.connectors.nixl import byte_spans
 from baton.kv_transfer.plan import Region, plan_shares, split_at
 from baton.kv_transfer.pool import Pool
 from baton.models.parallel import Shard

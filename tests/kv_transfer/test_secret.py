@@ -12,8 +12,8 @@ import pytest
 import zmq
 from redis.connection import parse_url
 
-from baton.kv_transfer import nixl_connector
-from baton.kv_transfer.connector import Options, UnavailableError
+from baton.kv_transfer.connectors import nixl as nixl_connector
+from baton.kv_transfer.connectors.base import Options, UnavailableError
 from baton.proto.codec import encode
 from baton.proto.control import Cancel, Generate, Lend, Ping
 from baton.proto.errors import SetupError

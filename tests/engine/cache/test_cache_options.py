@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.proto.control import Generate, Operate
-from baton.services.worker.chores import operate
+from baton.services.worker.admin import operate
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.oracle import greedy_tokens, reference_logits

@@ -45,7 +45,7 @@ class Mapping:
 
 def replace_driver(patch=setattr):
     from baton.kernels import linear
-    from baton.services.holder import stores
+    from baton.services.common.shared_weights import stores
 
     patch(linear, "_CAN_PACK", False)  # oneDNN's tensors have no bytes to share
     patch(stores, "export", export)

@@ -10,8 +10,8 @@ from baton.engine.config import EngineConfig
 from baton.models.loading.store import WeightStore
 from baton.models.registry import load_spec
 from baton.services.common.processes import python_module
-from baton.services.holder.stores import Borrowing
-from baton.services.holder.terms import HolderSetup
+from baton.services.common.shared_weights.setup import HolderSetup
+from baton.services.common.shared_weights.stores import Borrowing
 from tests.engine.support import random_prompt
 from tests.models.quantized import FORMATS, write
 from tests.models.support import config_of, edit_json, save_random

@@ -17,9 +17,9 @@ from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.store import WeightStore
 from baton.models.parallel import Shard
 from baton.proto.errors import SetupError
-from baton.services.holder import stores
-from baton.services.holder.stores import Borrowing, Lending
-from baton.services.holder.terms import CANNOT_SHARE
+from baton.services.common.shared_weights import stores
+from baton.services.common.shared_weights.setup import CANNOT_SHARE
+from baton.services.common.shared_weights.stores import Borrowing, Lending
 from tests.engine import support
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models.quantized import FORMATS, write

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from baton.services.holder.terms import OFFER_VARIABLE
+from baton.services.common.shared_weights.setup import OFFER_VARIABLE
 from tests.engine.support import random_prompt
 from tests.services.holder import stand_in
 from tests.services.holder.support import Up, tokens_in

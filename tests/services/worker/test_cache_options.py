@@ -4,7 +4,7 @@ import pytest
 
 from tests.engine.support import DEVICES, random_prompt, request
 from tests.services.worker.support import growth, pair, run_job, tokens_of
-from tests.services.worker.test_handover import TOKEN_BYTES
+from tests.services.worker.transfer.test_handover import TOKEN_BYTES
 from tests.support.oracle import greedy_tokens
 
 pytestmark = pytest.mark.slow

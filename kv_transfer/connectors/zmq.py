@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.pool_layout import PoolLayout
-from baton.kv_transfer.connector import Connector, Options, Piece, UnavailableError, Writer
+from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.staged import StagedWriter
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.kv_transfer.connector import UnavailableError
+from baton.kv_transfer.connectors.base import UnavailableError
 
 Transport = Literal["RDMA", "TCP"]
 

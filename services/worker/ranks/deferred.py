@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from baton.proto.ranks import Command, Expect, Forget
 from baton.proto.steps import Moves, StepPlan, StepResult
-from baton.services.worker.rank import LocalRank
+from baton.services.worker.ranks.local import LocalRank
 
 
 @dataclass(frozen=True)

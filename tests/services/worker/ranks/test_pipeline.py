@@ -13,13 +13,13 @@ from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.models.parallel import Shard
 from baton.proto.errors import SetupError
-from baton.services.worker.lagging import LaggingRank
+from baton.services.worker.ranks.deferred import LaggingRank
 from tests.engine.speculation.test_speculation import NARROW
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.kv_transfer.ranks import needs_nixl
 from tests.models.support import assert_logprobs_match, config_of, save_random
+from tests.services.worker.ranks.test_drafts_and_ranks import is_alive
 from tests.services.worker.support import all_at_once, complete, growth, pair, row_of, tokens_of
-from tests.services.worker.test_drafts_and_ranks import is_alive
 from tests.support.cluster import wait_for
 from tests.support.oracle import expected_embedding, greedy_tokens, reference_model
 

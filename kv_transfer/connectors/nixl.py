@@ -14,8 +14,8 @@ import psutil
 from numpy.typing import NDArray
 
 from baton.kernels.pool_layout import PoolLayout
-from baton.kv_transfer.connector import Connector, Options, Piece, UnavailableError, Writer
-from baton.kv_transfer.nixl_agent import Agent, Transport, Write, rdma_ports
+from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
+from baton.kv_transfer.connectors.nixl_agent import Agent, Transport, Write, rdma_ports
 from baton.kv_transfer.pool import Pool, runs
 
 _log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import msgspec
 import torch
 
 from baton.kernels.pool_layout import PoolLayout
-from baton.kv_transfer.connector import Connector, Options, UnavailableError, Writer
+from baton.kv_transfer.connectors.base import Connector, Options, UnavailableError, Writer
+from baton.kv_transfer.connectors.mapped import MappedWriter
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
-from baton.kv_transfer.mapped import MappedWriter
 from baton.kv_transfer.pool import Pool
 
 # The same for all processes under one running kernel, in whatever containers.

@@ -9,9 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from baton.kv_transfer import nixl_connector, shm_connector
-from baton.kv_transfer.connector import Options, UnavailableError
-from baton.kv_transfer.nixl_agent import rdma_ports
+from baton.kv_transfer.connectors import nixl as nixl_connector
+from baton.kv_transfer.connectors import shm as shm_connector
+from baton.kv_transfer.connectors.base import Options, UnavailableError
+from baton.kv_transfer.connectors.nixl_agent import rdma_ports
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Arrived, Forget, Released
 from tests.kv_transfer.ranks import (

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from baton.kernels.cache import MEMORY_FILE_PREFIX, map_file, memory_file
 from baton.kernels.pool_layout import PoolLayout
-from baton.kv_transfer.connector import Connector, Options, Piece, UnavailableError, Writer
-from baton.kv_transfer.mapped import MappedWriter
+from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
+from baton.kv_transfer.connectors.mapped import MappedWriter
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.staged import MAX_PIECE_BYTES, StagedWriter
 

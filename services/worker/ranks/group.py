@@ -21,8 +21,8 @@ from baton.proto.kv import Endpoint
 from baton.proto.ranks import Command, Event, TransferCommand
 from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.common.processes import python_module
-from baton.services.worker.lagging import LaggingRank
-from baton.services.worker.rank import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
+from baton.services.worker.ranks.deferred import LaggingRank
+from baton.services.worker.ranks.local import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class _Follower:
     def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [*python_module("baton.services.worker.rank"), str(theirs.fileno())]
+            command = [*python_module("baton.services.worker.ranks.local"), str(theirs.fileno())]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         self.pipe = Connection(ours.detach())  # used for bytes only: nothing is pickled
         self.pipe.send_bytes(msgspec.msgpack.encode(setup))

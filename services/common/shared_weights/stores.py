@@ -19,7 +19,7 @@ from baton.kernels.w8a8 import W8A8
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.models.loading.store import Weights, WeightStore
 from baton.proto.errors import SetupError
-from baton.services.holder.terms import CANNOT_SHARE, LOAD_SECONDS, OFFER_VARIABLE
+from baton.services.common.shared_weights.setup import CANNOT_SHARE, LOAD_SECONDS, OFFER_VARIABLE
 
 _log = logging.getLogger(__name__)
 

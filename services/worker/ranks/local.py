@@ -23,7 +23,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_device
 from baton.engine.execution.pending import PendingStep
 from baton.engine.execution.startup import load_model
-from baton.kv_transfer.connector import Options, curve_secret
+from baton.kv_transfer.connectors.base import Options, curve_secret
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.loading.hub import fetch_checkpoint
@@ -35,13 +35,13 @@ from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.common.cores import Seat
 from baton.services.common.logs import set_up_logging
 from baton.services.common.settings import ClusterSettings, WorkerSettings, split_list
-from baton.services.holder.stores import worker_store
+from baton.services.common.shared_weights.stores import worker_store
 from baton.services.worker.addresses import listen
 
 # Ranks load at their own pace. A rank that dies is noticed at once, by its pipe.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
 
-_log = logging.getLogger("baton.services.worker.rank")
+_log = logging.getLogger("baton.services.worker.ranks.local")
 
 
 @dataclass(frozen=True)

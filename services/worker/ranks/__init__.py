@@ -1,0 +1,1 @@
+"""The processes of a tensor- or pipeline-parallel worker, and the commands that drive them."""
