@@ -20,12 +20,14 @@ from baton.kernels import (
     packed,
     rope,
     sampling,
+    ssm,
 )
 from baton.kernels.attention_plan import AttentionBatch, Scoring
 from baton.kernels.experts import Experts
 from baton.kernels.lora import Stack
 from baton.kernels.packed import Weight
 from baton.kernels.quantized import Matrix
+from baton.kernels.recurrent_plan import RecurrentBatch
 from baton.kernels.rope import HeadNorm
 from baton.kernels.rows import Rows, Samples
 from baton.kernels.w8a8 import Input, QuantizedInput
@@ -49,6 +51,8 @@ class Kernels:
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], Tensor]
     paged_attention: Callable[[Tensor, Tensor, AttentionBatch, Scoring], Tensor]
+    causal_conv: Callable[[Tensor, Tensor, Tensor | None, Tensor, RecurrentBatch], Tensor]
+    ssd_scan: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, RecurrentBatch], Tensor]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Rows, Samples], Tensor]
     accept: Callable[[Tensor, Rows, Samples], Tensor]
@@ -71,6 +75,8 @@ def torch_kernels() -> Kernels:
         mix_experts=experts.mix_experts,
         rope_and_store=rope.rope_and_store,
         paged_attention=attention.paged_attention,
+        causal_conv=ssm.causal_conv,
+        ssd_scan=ssm.ssd_scan,
         mask_logits=masks.mask_logits,
         sample=sampling.sample,
         accept=accept.accept,
@@ -113,6 +119,8 @@ def triton_kernels() -> Kernels:
         mix_experts=experts_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
         paged_attention=attention_cudnn.paged_attention,
+        causal_conv=ssm.causal_conv,
+        ssd_scan=ssm.ssd_scan,
         mask_logits=masks_triton.mask_logits,
         sample=sampling_triton.sample,
         accept=accept_triton.accept,

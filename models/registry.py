@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig
 
-from baton.models.families import gemma, gpt2, granite, llama, megatron, mistral, opt, phi3, qwen
+from baton.models.families import (
+    gemma,
+    gpt2,
+    granite,
+    llama,
+    mamba2,
+    megatron,
+    mistral,
+    opt,
+    phi3,
+    qwen,
+)
 from baton.models.loading.config_files import read_config
 from baton.models.quantization.formats import read_quantization
 from baton.models.spec import ModelSpec
@@ -21,6 +32,7 @@ if TYPE_CHECKING:
 
 # Each takes transformers' config of the text model, and refuses any switch that it cannot follow.
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
+    "bamba": mamba2.bamba,
     "bloom": megatron.bloom,
     "falcon": megatron.falcon,
     "gemma2": gemma.gemma2,
@@ -30,6 +42,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gpt_neox": megatron.gpt_neox,
     "granite": granite.granite,
     "llama": llama.llama,
+    "mamba2": mamba2.mamba2,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
     "opt": opt.opt,
