@@ -118,7 +118,8 @@ class Channel:
             except UnavailableError as error:
                 reasons.append(f"; not {name}: {error}")
                 continue
-            self._name, way = name, f"{name} ({self._writer.manner})"
+            encrypted = "encrypted " if curve_secret and self._writer.uses_socket else ""
+            self._name, way = name, f"{name} ({encrypted}{self._writer.manner})"
             _log.info("KV goes to %s over %s%s", receiver.address, way, "".join(reasons))
             return way
         raise UnavailableError("no connector reaches it" + "".join(reasons))

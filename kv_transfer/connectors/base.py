@@ -59,6 +59,7 @@ class Writer(ABC):
     one_sided: ClassVar[bool]
     # Whether `write` only enqueues a copy on this thread's stream, which `Pool.finish` waits for.
     enqueues = False
+    uses_socket = False  # True if the KV itself travels on the data socket, which may encrypt it
     manner: str  # for the log
     piece_bytes: int  # the size of piece that suits it
 

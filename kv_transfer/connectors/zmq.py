@@ -10,6 +10,8 @@ from baton.kv_transfer.staged import StagedWriter
 
 
 class ZmqWriter(StagedWriter):
+    manner, uses_socket = "TCP", True
+
     def write(self, piece: Piece) -> memoryview:
         return self.stage(piece).numpy().data
 
@@ -23,9 +25,7 @@ class ZmqConnector(Connector):
             raise UnavailableError("it uses TCP, which --require-rdma forbids")
 
     def connect(self, offer: bytes, peer: PoolLayout) -> Writer:
-        writer = ZmqWriter(self.pool, self.pool.host_buffer)
-        writer.manner = "encrypted TCP" if peer.encrypted else "TCP"
-        return writer
+        return ZmqWriter(self.pool, self.pool.host_buffer)
 
     def read(self, payload: memoryview, size: int) -> Tensor:
         if len(payload) != size:
