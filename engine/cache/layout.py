@@ -46,8 +46,8 @@ class CacheLayout:
         return sum(-(-count // per_slab) for count, per_slab in pairs)
 
     def slabs_for_flag(self, num_blocks: int) -> int:
-        """The size of the pool under `--num-blocks`."""
-        return self.slabs_for(num_blocks) or self.slabs_for(0, num_blocks)
+        """The size of the pool under `--num-blocks`. One sequence of that many blocks must fit."""
+        return self.slabs_for(num_blocks, 1 if self.slabs_for(1) else num_blocks)
 
     def slabs_filled(self, counts: Sequence[int]) -> Fraction:
         """The memory that blocks take, by group, with no rounding to whole slabs."""

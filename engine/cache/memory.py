@@ -61,8 +61,9 @@ class SlabMemory(Memory):
             for _ in range(least + extra):
                 slab = next(iter(self._idle))
                 for owner in self.pools:
-                    owner.vacate(slab)
-                pool.pin(slab)
+                    if owner is not pool:
+                        owner.vacate(slab)
+                pool.pin(slab, evict_first=True)
         return super().allocate(counts)
 
 
@@ -94,7 +95,7 @@ class _SlabPool(BlockPool):
             self._cached_slabs.remove(slab)
             self._evict([block for block in self._backwards(slab) if block in self._keys])
 
-    def pin(self, slab: int) -> None:
+    def pin(self, slab: int, evict_first: bool = False) -> None:
         """Takes an idle slab. The caller goes on to hold one of its blocks."""
         del self._idle[slab]
         self._cached_slabs.discard(slab)
@@ -104,6 +105,9 @@ class _SlabPool(BlockPool):
                 self._evictable[block] = None
             else:
                 self._empty.append(block)
+        for block in self._backwards(slab)[::-1] if evict_first else ():
+            if block in self._keys:
+                self._evictable.move_to_end(block, last=False)
 
     def allocate(self, count: int) -> list[int]:
         blocks = super().allocate(count)

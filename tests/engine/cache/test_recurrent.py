@@ -141,11 +141,11 @@ def test_a_preempted_sequence_goes_on_from_its_snapshot(model):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_evicted_snapshot_comes_back_from_the_host(model, device):
-    blocks = 3 if "mamba2" in model.name else 24
-    sizes = {"num_blocks": blocks, "max_model_len": 100, "host_cache_gb": 0.002}
-    engine = engine_for(model, device=device, **sizes)
-    prompts = [random_prompt(70, seed) for seed in range(6)]
-    assert [cached(engine, model, prompt) for prompt in (*prompts, prompts[0])] == [0] * 6 + [48]
+    engine = engine_for(model, device=device, num_blocks=7, max_model_len=100, host_cache_gb=0.01)
+    prompts = [random_prompt(70, seed) for seed in range(24)]
+    for prompt in prompts:
+        generate(engine, request(prompt, 1))
+    assert cached(engine, model, prompts[0]) == 48
     assert engine.load().host_hit_tokens == 48
 
 
