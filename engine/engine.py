@@ -81,9 +81,7 @@ class Engine:
         )
         if (largest := max(max(tokens), *stop_ids, *named, 0)) >= spec.vocab_size:
             raise ValueError(f"token id {largest} is outside the vocabulary of {spec.vocab_size}")
-        if not (params.embed or self.model.runner.generates):
-            raise ValueError("this checkpoint has no output head, so it only gives embeddings")
-        if params.embed and (refusal := self.model.runner.embedding_head.refusal):
+        if refusal := self.model.runner.task_refusals.get(params.task):
             raise ValueError(refusal)
         if len(stop_ids) > STOP_IDS_WIDTH:
             raise ValueError(f"there are more than {STOP_IDS_WIDTH} stop tokens")
@@ -156,11 +154,6 @@ class Engine:
             self.failures[seq.job] = why
             self.queues.finish(seq)
         return self.scheduler.commit(step, result)
-
-    def anticipate(self) -> None:
-        """An idle worker prepares the first step of the sequence that it is receiving."""
-        if span := self.scheduler.first_span():
-            self.model.runner.prepare([span])
 
     def move_blocks(self) -> None:
         """Call this before the ranks are told anything else about blocks."""

@@ -37,8 +37,8 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     destination: Destination | None = None
     # The control address of a worker to ask for a cached prefix, before computing the rest.
     prefix_from: str | None = None
-    # The id of a job with the same tokens that the gateway has sent straight to the source. That
-    # job names itself here. It says nothing, and ends when this one's fetch takes its work over.
+    # Only a gateway of 0.1.0 sets this. It sends the source an early copy of a job, whose own id is
+    # here. A worker ends that copy at once, so as not to compute the prompt twice.
     head_start: int | None = None
     admitted: bool = False  # its request has been let in already, so a full queue takes it too
     # It ends as "busy" if nobody has begun to compute it this long after it arrived.
@@ -47,7 +47,7 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
 
     @property
     def hands_over(self) -> bool:
-        return self.destination is not None or self.head_start == self.job
+        return self.destination is not None
 
 
 class Lend(Struct, frozen=True, tag=True):
@@ -189,7 +189,6 @@ class Status(Struct, frozen=True, tag=True):
     load: Load
     unknown_jobs: list[int] = []  # named in the ping, but not held here
     role: Role | None = None  # newer than what Redis lists
-    card: str | None = None  # the UUID of its first GPU
     rows: int | None = None  # how many sequences it can run at once
     queue: int = 0  # sequences that wait for a row, for blocks or for their turn
     adapters: list[str] | None = None  # the digests of those it holds; None without --enable-lora

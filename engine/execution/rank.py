@@ -49,11 +49,6 @@ class Rank:
         return Tiling.fit(heads, kv_heads, processors(self.device), small)
 
     @property
-    def card(self) -> str | None:
-        cuda = self.device.type == "cuda"
-        return str(torch.cuda.get_device_properties(self.device).uuid) if cuda else None
-
-    @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 

@@ -30,7 +30,14 @@ class Runner:
         self, rank: Rank, model: Model, head: EmbeddingHead, drafter: Drafter, samples: int
     ) -> None:
         self.rank, self.drafter, self._model = rank, drafter, model
-        self.generates, self.embedding_head = model.generates, head
+        self.embedding_head = head
+        self.task_refusals: dict[str, str] = {}  # the tasks that the checkpoint cannot do, and why
+        if not model.generates:
+            self.task_refusals["generate"] = (
+                "this checkpoint has no output head, so it only gives embeddings"
+            )
+        if head.refusal:
+            self.task_refusals["embed"] = head.refusal
         self.state_specs = model.state_specs
         self.host_cache = HostCache(rank, 0)
         self._batcher = Batcher(rank, model.state_specs, pads_prompts=True)
@@ -42,12 +49,6 @@ class Runner:
     def move(self, moves: Moves) -> None:
         self.rank.cache.progress.clear()
         self.host_cache.move(moves)
-
-    @torch.inference_mode()
-    def prepare(self, spans: list[Span]) -> None:
-        """Makes a step with these spans quicker to launch. It ends a run of steps."""
-        if self.rank.graphs.buckets:
-            self._batcher.load(spans)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:

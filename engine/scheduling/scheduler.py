@@ -99,13 +99,6 @@ class Scheduler:
         self.generated_tokens += sum(len(output.tokens) for output in outputs)
         return outputs
 
-    def first_span(self) -> Span | None:
-        """That of the next step, if nothing runs until a hand-over ends."""
-        queues = self.queues
-        if queues.running or self._in_flight or not (seq := next(iter(queues.receiving), None)):
-            return None
-        return Span(queues.next_row, -1, 1, len(seq.tokens) + 1, (seq.choice,))
-
     def _extend(
         self, seq: Sequence, span: Span, result: StepResult, first: int, outputs: list[Output]
     ) -> bool:

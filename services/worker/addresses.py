@@ -9,7 +9,7 @@ from baton.proto.errors import SetupError
 
 
 def advertised_host(host: str, redis_url: str) -> str:
-    """A worker that listens everywhere is best reached at the address from which it sees Redis."""
+    """The host that peers should connect to. For a wildcard, the address that reaches Redis."""
     if host not in ("0.0.0.0", "::"):
         return host
     family = socket.AF_INET6 if host == "::" else socket.AF_INET

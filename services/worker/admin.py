@@ -1,4 +1,4 @@
-"""What an operator may ask of a worker."""
+"""Runs an operator's commands: resetting the prefix cache, profiling, and loading adapters."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,12 +9,12 @@ from baton.proto.control import Ended, Operate
 from baton.services.worker.profiler import Profiler
 
 
-def operate(
+def run_admin_job(
     request: Operate, engine: Engine, profiler: Profiler, answer: Callable[[Ended], None]
 ) -> None:
-    """`answer` may be called later, from another thread."""
+    """Runs the command and gives the result to `answer`, perhaps later and from another thread."""
 
-    def note_read(read: Future[HeldAdapter]) -> None:
+    def on_read(read: Future[HeldAdapter]) -> None:
         error = read.exception()
         answer(Ended(request.job, "invalid", str(error)) if error else Ended(request.job))
 
@@ -31,7 +31,7 @@ def operate(
         elif request.chore == "unload-adapter":
             engine.adapters.drop(request.adapter)
         else:
-            engine.adapters.read(request.adapter).add_done_callback(note_read)
+            engine.adapters.read(request.adapter).add_done_callback(on_read)
             return
     except ValueError as error:
         answer(Ended(request.job, "invalid", str(error)))

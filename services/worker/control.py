@@ -1,6 +1,6 @@
-"""A worker's control socket: who owns which job, and whether they still want it.
+"""A worker's control socket. It tracks which client owns each job, and cancels abandoned jobs.
 
-It runs on an event loop in its own thread, so that a long step does not look like a death.
+It runs on an event loop in the network thread, so that pings are answered during a long step.
 """
 
 import asyncio
@@ -35,14 +35,14 @@ from baton.services.common.loop_socket import LoopSocket
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
 
-ToEngine = Generate | Lend | Operate | Cancel | Recall | Drain | SetRole
+EngineMessage = Generate | Lend | Operate | Cancel | Recall | Drain | SetRole
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToWorker] = Decoder(ToWorker)
 
 
 def control_socket(secret: str | None = None) -> GuardedSocket:
-    """For the caller to bind."""
+    """Makes the control socket. The caller binds it."""
     socket = GuardedSocket(secret)
     socket.router_handover = True  # a client that reconnects keeps its jobs
     socket.maxmsgsize, socket.hwm = MAX_FRAME_BYTES, QUEUED_MESSAGES
@@ -52,23 +52,26 @@ def control_socket(secret: str | None = None) -> GuardedSocket:
 @dataclass
 class _Client:
     jobs: set[int] = field(default_factory=set)
-    # Counted in ticks, not by the clock: a pause of this process must not condemn its clients.
+    # Counted in ticks, so that a pause of this process is not blamed on the client.
     silent_seconds: int = 0
 
 
 class ControlServer:
-    """Every job that it passes to `submit` must get one `Ended` through `deliver`."""
+    """Passes clients' messages to `submit`, and the engine's reports back to the clients.
+
+    Every job that it submits must get exactly one `Ended` through `deliver`.
+    """
 
     def __init__(
         self,
         socket: zmq.Socket[bytes],
-        submit: Callable[[ToEngine], None],
+        submit: Callable[[EngineMessage], None],
         status: Callable[[], Status],
     ) -> None:
         self._malformed = self._refused = 0
         self._submit, self._status = submit, status
         self._socket = LoopSocket(socket, self._receive)
-        # Also keeps a job's `Ended` ahead of any status that calls the job unknown.
+        # Guards the two dicts, and keeps a job's `Ended` ahead of a status that calls it unknown.
         self._lock = threading.Lock()
         self._clients: dict[bytes, _Client] = defaultdict(_Client)
         self._owners: dict[int, bytes] = {}
@@ -88,11 +91,14 @@ class ControlServer:
                 for name, client in list(self._clients.items()):
                     client.silent_seconds += 1
                     if client.silent_seconds > CLIENT_TIMEOUT_SECONDS:
-                        self._disown(client, set(client.jobs))
+                        self._cancel_jobs(client, set(client.jobs))
                         del self._clients[name]
 
     def deliver(self, report: Report) -> None:
-        """From the engine's thread: a token would wait long for another to get the interpreter."""
+        """Sends each client its part of `report`.
+
+        The engine thread calls this itself, since another thread would first wait for the GIL.
+        """
         reports: dict[bytes, Report] = defaultdict(Report)
         with self._lock:
             for output in report.outputs:
@@ -109,7 +115,8 @@ class ControlServer:
         self._refused += 1
 
     def _send(self, client: bytes, message: Report | Status) -> None:
-        # A ROUTER never blocks. What it drops, the client misses by position or learns by ping.
+        # A full ROUTER socket drops messages. The client notices a lost output by the gap in
+        # positions, and a lost `Ended` at its next ping.
         self._socket.send(client, encode(message))
 
     def _receive(self, message: list[bytes]) -> None:
@@ -128,7 +135,7 @@ class ControlServer:
         client = self._clients[name]
         client.silent_seconds = 0
         if isinstance(message, Ping):
-            self._disown(client, client.jobs.difference(message.jobs))
+            self._cancel_jobs(client, client.jobs.difference(message.jobs))
             status = self._status()
             unknown = [job for job in message.jobs if job not in client.jobs]
             self._send(name, replace(status, unknown_jobs=unknown))
@@ -144,7 +151,7 @@ class ControlServer:
         elif message.job in client.jobs:
             self._submit(message)
 
-    def _disown(self, client: _Client, jobs: set[int]) -> None:
+    def _cancel_jobs(self, client: _Client, jobs: set[int]) -> None:
         client.jobs -= jobs
         for job in jobs:
             self._submit(Cancel(job))

@@ -1,4 +1,4 @@
-"""Ends a draining worker whose engine is stuck, and so cannot keep --drain-timeout itself."""
+"""Enforces --drain-timeout from a thread of its own, in case the engine thread is stuck."""
 
 import logging
 import os
@@ -7,19 +7,22 @@ import socket
 import threading
 import time
 
-GRACE_SECONDS = 3.0  # for an engine that works to end its step and leave Redis
+GRACE_SECONDS = 3.0  # lets a healthy worker finish its step and remove itself from Redis
 
 _log = logging.getLogger(__name__)
 
 
 class DrainDeadline:
-    """Make it in the main thread. Its time runs from SIGTERM, or from `start`."""
+    """Exits the process if a drain takes too long. Create it in the main thread.
+
+    The time runs from SIGTERM, or from a call of `start`.
+    """
 
     def __init__(self, drain_timeout: float) -> None:
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
         self._started = False
-        # A signal's handler waits for the main thread, but its number is written here at once.
+        # A Python handler waits for the main thread, but the wakeup fd gets the signal at once.
         signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
         threading.Thread(target=self._enforce, args=[drain_timeout], daemon=True).start()
 

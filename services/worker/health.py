@@ -1,4 +1,4 @@
-"""What a worker says about itself, and when a draining one is done."""
+"""A worker's status: whether it is ready, draining or stalled, and when a drain is over."""
 
 import logging
 import math
@@ -8,7 +8,8 @@ from baton.proto.control import AdapterUse, Load, Role, State, Status
 
 LEAST_STALL_SECONDS = 30.0
 STALL_STEPS = 10
-# Gateways hear of a drain with their next ping. Whatever they sent before that is still served.
+# Gateways learn of a drain from their next ping, so a draining worker stays until it has been idle
+# for this long, and serves what they sent meanwhile.
 _QUIET_SECONDS = 1.0
 _PAUSED_SECONDS = 5.0  # a longer gap between two beats means that the whole process was paused
 
@@ -16,18 +17,17 @@ _log = logging.getLogger(__name__)
 
 
 class Health:
-    """The engine's thread writes it, and the network's reads `status`."""
+    """The engine thread updates this object, and other threads call `status`."""
 
     def __init__(
         self,
         name: str,
         role: Role,
-        card: str | None,
         step_tokens: int,
         drain_timeout: float,
         rows: int | None = None,
     ) -> None:
-        self._name, self._role, self._card = name, role, card
+        self._name, self._role = name, role
         self._step_tokens, self._drain_timeout = step_tokens, drain_timeout
         self._drain_deadline: float | None = None
         self._load, self._rows, self._queue = Load(), rows, 0
@@ -40,7 +40,7 @@ class Health:
         longest_step = self._step_tokens / rate if (rate := self._load.prefill_rate) else 0
         state: State = "ready" if self._drain_deadline is None else "draining"
         now = time.monotonic()
-        # The engine is not to blame for a pause, whose end the next beat may not have noted yet.
+        # A pause of the whole process is no stall. Just after one, `beat` may not have run yet.
         since = now if now - self._last_beat > _PAUSED_SECONDS else max(self.updated, self._woke)
         if now - since > max(STALL_STEPS * longest_step, LEAST_STALL_SECONDS):
             state = "stalled"
@@ -49,7 +49,6 @@ class Health:
             state,
             self._load,
             role=self._role,
-            card=self._card,
             rows=self._rows,
             queue=self._queue,
             adapters=self.adapters,
@@ -57,7 +56,7 @@ class Health:
         )
 
     def beat(self) -> None:
-        """The network's thread calls this every second, to show that the process runs."""
+        """Records that the process is running. The network thread calls this every second."""
         now = time.monotonic()
         if now - self._last_beat > _PAUSED_SECONDS:
             self._woke = now

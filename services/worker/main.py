@@ -1,4 +1,4 @@
-"""Starts a worker. Every role runs the same engine; a role only says what the router sends."""
+"""Starts a worker. Every role runs the same engine; a role only tells the router what to send."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ import sys
 import time
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from baton import __version__
 from baton.engine.config import EngineConfig
@@ -18,14 +18,15 @@ from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.control import Drain, Role
 from baton.proto.directory import WorkerInfo
+from baton.proto.sampling import Task
 from baton.services.common.logs import flush_log
 from baton.services.common.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import advertised_host, listen
-from baton.services.worker.control import ToEngine, control_socket
+from baton.services.worker.control import EngineMessage, control_socket
 from baton.services.worker.deadline import DrainDeadline
 from baton.services.worker.health import Health
 
-# The other threads wait this long for the interpreter while the engine's computes in Python.
+# The longest that another thread waits for the GIL while the engine thread runs Python.
 _THREAD_SWITCH_SECONDS = 0.0005
 
 _log = logging.getLogger(__name__)
@@ -43,9 +44,9 @@ def run_worker(
     address = listen(socket, settings.host, settings.port, host)
     probes = None
     if settings.probe_port is not None:
-        from baton.services.worker.probes import Probes
+        from baton.services.worker.probe_server import ProbeServer
 
-        probes = Probes(settings.host, settings.probe_port, model)
+        probes = ProbeServer(settings.host, settings.probe_port, model)
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=engine.load_format != "dummy")
     tokenizer = checkpoint
     if cluster.tokenizer not in (None, model):
@@ -56,13 +57,14 @@ def run_worker(
     from baton.engine.guidance.guides import Guides
     from baton.services.worker.network import Network
     from baton.services.worker.profiler import Profiler
-    from baton.services.worker.ranks.group import Ranks
+    from baton.services.worker.ranks.group import RankGroup
     from baton.services.worker.ranks.local import RankSetup
-    from baton.services.worker.worker import News, Worker
+    from baton.services.worker.worker import InboxItem, Worker
 
-    inbox: SimpleQueue[News] = SimpleQueue()
+    inbox: SimpleQueue[InboxItem] = SimpleQueue()
     setup = RankSetup(model, replace(cluster, revision=checkpoint.commit), settings, engine, host)
-    with Ranks(setup, inbox.put) as ranks:
+    with RankGroup(setup, inbox.put) as ranks:
+        refusals = ranks.model.runner.task_refusals
         info = WorkerInfo(
             id=f"{role}-{secrets.token_hex(4)}",
             role=role,
@@ -82,12 +84,13 @@ def run_worker(
             weights=ranks.model.weights,
             started=time.time(),
             kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
+            tasks=tuple(task for task in get_args(Task) if task not in refusals),
+            task_refusals=refusals,
         )
-        network = Network(socket, info, cluster)
+        network = Network(socket, info, cluster, inbox.put)
         health = Health(
             info.id,
             role,
-            ranks.model.runner.rank.card,
             ranks.model.budget.tokens,
             cluster.drain_timeout,
             ranks.model.rows,
@@ -108,7 +111,7 @@ def run_worker(
         gc.freeze()  # or each full collection would walk all of torch, and hold up a step
         deadline = DrainDeadline(cluster.drain_timeout)
 
-        def submit(message: ToEngine) -> None:
+        def submit(message: EngineMessage) -> None:
             if isinstance(message, Drain):
                 deadline.start()
             worker.submit(message)
@@ -127,7 +130,7 @@ def run_worker(
             worker.run()
         network.stop()
     flush_log()
-    os._exit(0)  # the threads that move KV may be inside torch, which an orderly exit would abort
+    os._exit(0)  # a normal exit would abort if a thread that moves KV is inside torch
 
 
 def _stop(*_: object) -> NoReturn:

@@ -1,10 +1,9 @@
-"""The thread with a worker's control socket, its links to other workers, and its Redis entry."""
+"""A worker's network thread: its control socket, its links to other workers, and Redis."""
 
 import asyncio
 import logging
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 
 import uvloop
@@ -17,28 +16,31 @@ from baton.services.common.link import Listener, WorkerLink
 from baton.services.common.logs import dropped_lines
 from baton.services.common.settings import ClusterSettings
 from baton.services.directory import Publisher
-from baton.services.worker.control import ControlServer, ToEngine
+from baton.services.worker.control import ControlServer, EngineMessage
 from baton.services.worker.health import Health
 
 _SWEEP_SECONDS = 1.0
 _START_SECONDS, _LEAVE_SECONDS = 60.0, 2.0
-# Received blocks come when their first step needs the interpreter most, and the index can wait.
-_PUBLISH_DELAY_SECONDS = 0.01
 
 _log = logging.getLogger(__name__)
 
 
 class Network:
-    """Its public methods are for the engine's thread, and return at once."""
+    """The engine thread calls the public methods, which return at once.
 
-    def __init__(self, socket: GuardedSocket, info: WorkerInfo, cluster: ClusterSettings) -> None:
+    `on_reply` gets other workers' replies to `fetch`, in the network thread.
+    """
+
+    def __init__(
+        self, socket: GuardedSocket, info: WorkerInfo, cluster: ClusterSettings, on_reply: Listener
+    ) -> None:
+        self._on_reply = on_reply
         self._socket, self._info, self._cluster = socket, info, cluster
         self._links: dict[str, WorkerLink] = {}
-        self._changes: deque[dict[bytes, Tier | None]] = deque()
         self._loop = uvloop.new_event_loop()
         self._started, self._stopping = threading.Event(), asyncio.Event()
 
-    def start(self, submit: Callable[[ToEngine], None], health: Health) -> None:
+    def start(self, submit: Callable[[EngineMessage], None], health: Health) -> None:
         self._submit, self._status, self._beat = submit, health.status, health.beat
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -53,26 +55,20 @@ class Network:
         self._control.deliver(report)
 
     def publish(self, changes: dict[bytes, Tier | None]) -> None:
-        self._changes.append(changes)
-        self._loop.call_soon_threadsafe(
-            self._loop.call_later, _PUBLISH_DELAY_SECONDS, self._record_oldest
-        )
+        """Lists stored blocks in the index, and removes those whose tier is None."""
+        self._loop.call_soon_threadsafe(lambda: self._publisher.record(changes))
 
-    def fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
-        """`listener` is called in the network's thread."""
-        self._loop.call_soon_threadsafe(self._fetch, address, request, listener)
+    def fetch(self, address: str, request: Generate | Lend) -> None:
+        """Sends a job to the worker at `address`."""
+        self._loop.call_soon_threadsafe(self._fetch, address, request)
 
     def cancel_fetch(self, address: str, job: int) -> None:
         self._loop.call_soon_threadsafe(self._cancel_fetch, address, job)
 
-    def shares_card_with(self, address: str) -> bool:
-        status = link.status if (link := self._links.get(address)) else None
-        return status is not None and status.card is not None and status.card == self._status().card
-
     def _run(self) -> None:
         try:
             self._loop.run_until_complete(self._serve())
-        except Exception:  # a worker that nobody can reach only holds on to its memory
+        except Exception:  # an unreachable worker must exit, so that it can be restarted
             _log.exception("the network thread has failed")
             os._exit(1)
 
@@ -88,31 +84,30 @@ class Network:
                 task.cancel()
 
     def _full_status(self) -> Status:
+        """The engine thread's status, with this thread's counters added."""
         status = self._status()
         dropped = status.load.dropped_frames + self._control.dropped_frames
         state = "stopping" if self._stopping.is_set() else status.state
         load = replace(status.load, dropped_frames=dropped, dropped_log_lines=dropped_lines())
         return replace(status, state=state, load=load)
 
-    def _record_oldest(self) -> None:
-        self._publisher.record(self._changes.popleft())
-
-    def _fetch(self, address: str, request: Generate | Lend, listener: Listener) -> None:
+    def _fetch(self, address: str, request: Generate | Lend) -> None:
         try:
             if address not in self._links:
                 self._links[address] = WorkerLink(
                     address, self._cluster.peer_timeout, self._cluster.secret()
                 )
         except ValueError as error:
-            listener(Ended(request.job, "lost", str(error)))
+            self._on_reply(Ended(request.job, "lost", str(error)))
         else:
-            self._links[address].submit(request, listener)
+            self._links[address].submit(request, self._on_reply)
 
     def _cancel_fetch(self, address: str, job: int) -> None:
         if link := self._links.get(address):
             link.cancel(job)
 
     async def _sweep(self) -> None:
+        """Once a second: shows that the process runs, and closes links to silent workers."""
         while True:
             self._beat()
             await asyncio.sleep(_SWEEP_SECONDS)

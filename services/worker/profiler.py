@@ -1,4 +1,4 @@
-"""The torch profiler on a worker's first rank. Only the engine's thread uses it."""
+"""The torch profiler on a worker's first rank. Only the engine thread uses it."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 class Profiler:
-    """`start` and `stop` raise ValueError, and otherwise give the path of the trace."""
+    """`start` and `stop` return the path of the trace, or raise ValueError with the reason."""
 
     def __init__(self, folder: str | None, name: str) -> None:
         self._folder, self._name = folder, name

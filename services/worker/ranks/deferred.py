@@ -1,7 +1,8 @@
-"""The scheduling rank of a pipeline, which obeys its own commands later than the others do.
+"""The first rank of a pipeline-parallel worker, which defers its own part of each step.
 
-It is in the last stage. If it ran a step when it launched it, it would wait there for the earlier
-stages, and could not give them the next. So it runs a step only when the result is asked for.
+That rank schedules, and also belongs to the last stage. If it ran a step at launch, it would block
+on the earlier stages, and could not send them the next step. So it runs a step only when the engine
+asks for the result.
 """
 
 from collections import deque
@@ -14,12 +15,14 @@ from baton.services.worker.ranks.local import LocalRank
 
 
 @dataclass(frozen=True)
-class LaterStep:
+class DeferredStep:
+    """A launched step that runs when `result` is called."""
+
     plan: StepPlan
     result: Callable[[], StepResult]
 
     def drafts(self) -> list[int]:
-        """In a pipeline they all come from the host."""
+        """The step's draft tokens, by sample. In a pipeline the plan has them all."""
         drafted = {patch.row: patch.values for patch in self.plan.drafts}
         tokens: list[int] = []
         for span in self.plan.spans:
@@ -30,20 +33,22 @@ class LaterStep:
         return False
 
 
-class LaggingRank:
+class DeferredRank:
     def __init__(self, rank: LocalRank) -> None:
         self._rank = rank
-        self._steps: deque[tuple[StepPlan, list[Command]]] = deque()  # each with what follows it
+        # Steps that have not run, each with the commands that came after it.
+        self._steps: deque[tuple[StepPlan, list[Command]]] = deque()
 
-    def launch(self, plan: StepPlan) -> LaterStep:
-        """Results must be asked for in order."""
+    def launch(self, plan: StepPlan) -> DeferredStep:
+        """Queues a step. The caller must ask for the steps' results in order."""
         self._steps.append((plan, []))
-        return LaterStep(plan, self._run_oldest)
+        return DeferredStep(plan, self._run_oldest)
 
-    def obey(self, command: Command) -> None:
-        # These touch no block of a step in flight, and a sender may count on an `Expect` at once.
+    def execute(self, command: Command) -> None:
+        # These three touch no block of a queued step, so they need not wait. An `Expect` must not:
+        # the source is asked for the KV right after it.
         if not self._steps or isinstance(command, Moves | Expect | Forget):
-            self._rank.obey(command)
+            self._rank.execute(command)
         else:
             self._steps[-1][1].append(command)
 
@@ -51,5 +56,5 @@ class LaggingRank:
         plan, following = self._steps.popleft()
         pending = self._rank.launch(plan)
         for command in following:
-            self._rank.obey(command)
+            self._rank.execute(command)
         return pending.result()

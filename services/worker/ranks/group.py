@@ -1,4 +1,4 @@
-"""All ranks of a worker, as the first one sees them. Each gets every command, in one order."""
+"""All ranks of a worker, driven from the first. Each gets every command, in the same order."""
 
 import fcntl
 import logging
@@ -21,17 +21,21 @@ from baton.proto.kv import Endpoint
 from baton.proto.ranks import Command, Event, TransferCommand
 from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.common.processes import python_module
-from baton.services.worker.ranks.deferred import LaggingRank
+from baton.services.worker.ranks.deferred import DeferredRank
 from baton.services.worker.ranks.local import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
+
+_FOLLOWER_MODULE = "baton.services.worker.ranks.follower"
 
 _log = logging.getLogger(__name__)
 
 
 class _Follower:
+    """The first rank's handle on the process of another rank."""
+
     def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [*python_module("baton.services.worker.ranks.local"), str(theirs.fileno())]
+            command = [*python_module(_FOLLOWER_MODULE), str(theirs.fileno())]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         self.pipe = Connection(ours.detach())  # used for bytes only: nothing is pickled
         self.pipe.send_bytes(msgspec.msgpack.encode(setup))
@@ -51,13 +55,18 @@ class _Follower:
             while True:
                 notify(events.decode(self.pipe.recv_bytes()))
         except (EOFError, OSError):
-            if not self._stopping:  # the main thread may be stuck in a collective
+            if not self._stopping:  # exit from here: the main thread may be in a collective
                 _log.error("rank %d has ended, so this worker ends", setup.rank)
                 setup.remove_rendezvous()
                 os._exit(1)
 
 
-class Ranks:
+class RankGroup:
+    """A context manager that starts the ranks and loads the model. It is the engine's executor.
+
+    `notify` gets the ranks' transfer events, from any thread.
+    """
+
     def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
         self._setup, self._notify = setup, notify
         self._followers: list[_Follower] = []
@@ -65,7 +74,7 @@ class Ranks:
     def __enter__(self) -> Self:
         if self._setup.engine.ranks > 1:
             folder = tempfile.mkdtemp(prefix="baton-")
-            # systemd's cleaning of old files spares a locked folder.
+            # The lock keeps systemd-tmpfiles from deleting the folder as old.
             fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
             self._setup = replace(self._setup, rendezvous=os.path.join(folder, "ranks"))
         setup = self._setup
@@ -79,7 +88,7 @@ class Ranks:
             self.__exit__()
             raise
         self.model, self.endpoints = own.model, (own.port.endpoint, *others)
-        self._own = LaggingRank(own) if setup.engine.pipeline_parallel_size > 1 else own
+        self._own = DeferredRank(own) if setup.engine.pipeline_parallel_size > 1 else own
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -92,14 +101,14 @@ class Ranks:
         return self._own.launch(plan)
 
     def steer(self, steering: Steering) -> None:
-        self.tell(steering)
+        self.execute(steering)
 
     def move(self, moves: Moves) -> None:
-        self.tell(moves)
+        self.execute(moves)
 
-    def tell(self, command: Steering | Moves | TransferCommand) -> None:
+    def execute(self, command: Steering | Moves | TransferCommand) -> None:
         self._broadcast(command)
-        self._own.obey(command)
+        self._own.execute(command)
 
     def _broadcast(self, command: Command) -> None:
         frame = encode(command) if self._followers else b""

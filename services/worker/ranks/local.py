@@ -1,21 +1,12 @@
-"""One rank of a worker: a part of the model, and a port for its part of the KV.
+"""The rank in this process: its shard of the model, and the port that moves its KV."""
 
-Run as a module, this is a rank after the first. It does what comes down its pipe.
-"""
-
-import logging
 import os
 import shutil
-import signal
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from multiprocessing.connection import Connection
-from queue import SimpleQueue
 
-import msgspec
 import torch
 import torch.distributed as dist
 
@@ -28,24 +19,21 @@ from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
-from baton.proto.codec import Decoder, encode
-from baton.proto.errors import SetupError
 from baton.proto.ranks import Command, Event, Expect
 from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.common.cores import Seat
-from baton.services.common.logs import set_up_logging
 from baton.services.common.settings import ClusterSettings, WorkerSettings, split_list
 from baton.services.common.shared_weights.stores import worker_store
 from baton.services.worker.addresses import listen
 
-# Ranks load at their own pace. A rank that dies is noticed at once, by its pipe.
+# Long, because ranks load at different speeds. A dead rank is noticed at once, by its closed pipe.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
-
-_log = logging.getLogger("baton.services.worker.ranks.local")
 
 
 @dataclass(frozen=True)
 class RankSetup:
+    """All that a rank needs to start. A follower gets it through its pipe."""
+
     model: str
     cluster: ClusterSettings
     settings: WorkerSettings
@@ -55,7 +43,7 @@ class RankSetup:
     rendezvous: str = ""  # a file through which the ranks find each other
 
     def remove_rendezvous(self) -> None:
-        """Only when the worker ends: NCCL reads the file whenever a group is first used."""
+        """Call this only when the worker ends: NCCL reads the file at each group's first use."""
         if self.rendezvous:
             shutil.rmtree(os.path.dirname(self.rendezvous), ignore_errors=True)
 
@@ -93,7 +81,7 @@ class LocalRank:
                 torch.set_num_threads(threads)
             return self.model.runner.launch(plan)
 
-    def obey(self, command: Command) -> None:
+    def execute(self, command: Command) -> None:
         runner = self.model.runner
         if isinstance(command, StepPlan):
             runner.launch(command)
@@ -108,7 +96,7 @@ class LocalRank:
 
 
 def _join_ranks(setup: RankSetup) -> tuple[EngineConfig, Shard]:
-    """Starts the collectives, and returns this rank's share of the worker's cores and memory."""
+    """Joins the process group. Returns this rank's config, with its cores and memory, and shard."""
     config = setup.engine
     devices = [choose_device(config, rank) for rank in range(config.ranks)]
     device = devices[setup.rank]
@@ -131,38 +119,3 @@ def _join_ranks(setup: RankSetup) -> tuple[EngineConfig, Shard]:
     threads = max((config.threads or torch.get_num_threads()) // config.ranks, 1)
     memory = config.gpu_memory_utilization / devices.count(device)
     return replace(config, threads=threads, gpu_memory_utilization=memory), shard
-
-
-def _follow(pipe: Connection) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # the first rank decides when to stop
-        signal.signal(number, signal.SIG_IGN)
-    setup = msgspec.msgpack.decode(pipe.recv_bytes(), type=RankSetup)
-    set_up_logging("warning" if setup.cluster.log_level == "info" else setup.cluster.log_level)
-    commands: SimpleQueue[Command] = SimpleQueue()
-    writing = threading.Lock()
-
-    def read() -> None:
-        decoder: Decoder[Command] = Decoder(Command)
-        try:
-            while True:
-                commands.put(decoder.decode(pipe.recv_bytes()))
-        finally:  # the main thread may be stuck in a collective
-            setup.remove_rendezvous()  # the first rank has died
-            os._exit(0)
-
-    def notify(message: msgspec.Struct) -> None:
-        with writing:
-            pipe.send_bytes(encode(message))
-
-    threading.Thread(target=read, daemon=True).start()
-    rank = LocalRank(setup, notify)
-    notify(rank.port.endpoint)
-    while True:
-        rank.obey(commands.get())
-
-
-if __name__ == "__main__":
-    try:
-        _follow(Connection(int(sys.argv[1])))
-    except SetupError as error:
-        sys.exit(f"error: {error}")

@@ -6,7 +6,6 @@ import pytest
 
 from baton.proto.control import Load
 from baton.services.worker.health import Health
-from baton.services.worker.pacing import Pacer
 
 
 @pytest.fixture
@@ -18,7 +17,7 @@ def wait(monkeypatch):
 
 @pytest.mark.parametrize(("rate", "limit"), [(0, 30), (10_000, 30), (100, 50)])
 def test_an_engine_has_stalled_after_ten_of_its_longest_steps_or_30_s(wait, rate, limit):
-    health = Health("w", "both", None, step_tokens=500, drain_timeout=5)
+    health = Health("w", "both", step_tokens=500, drain_timeout=5)
     health.update(Load(prefill_rate=rate), busy=True)
     wait(limit - 1)
     assert health.status().state == "ready"
@@ -28,7 +27,7 @@ def test_an_engine_has_stalled_after_ten_of_its_longest_steps_or_30_s(wait, rate
 
 @pytest.mark.parametrize(("busy_for", "ends_after"), [(0, 2), (2, 4), (60, 6)])
 def test_a_drain_ends_when_it_is_quiet_or_the_time_is_over(wait, busy_for, ends_after):
-    health, seconds = Health("w", "both", None, step_tokens=500, drain_timeout=5), 0
+    health, seconds = Health("w", "both", step_tokens=500, drain_timeout=5), 0
     health.drain()
     while not health.drained:
         assert health.status().state == "draining"
@@ -38,19 +37,8 @@ def test_a_drain_ends_when_it_is_quiet_or_the_time_is_over(wait, busy_for, ends_
     assert seconds == ends_after
 
 
-def test_decoding_pauses_only_for_a_backlog_of_prompts(wait):
-    pacer = Pacer()
-    for decoding, waiting in ((1, 3), (100, 10)):
-        pacer.note_step(decoding, waiting)
-        assert pacer.pause == 0
-    pacer.note_step(10, 40)
-    assert pacer.pause > 0
-    wait(0.05)
-    assert pacer.pause == 0
-
-
 def test_a_pause_of_the_whole_process_is_no_stall(wait):
-    health = Health("w", "both", None, step_tokens=500, drain_timeout=5)
+    health = Health("w", "both", step_tokens=500, drain_timeout=5)
     health.beat()
     wait(600)
     for _ in range(30):

@@ -8,7 +8,7 @@ import time
 import httpx
 import pytest
 
-from baton.services.worker.probes import Probes
+from baton.services.worker.probe_server import ProbeServer
 from tests.support.cluster import wait_for
 
 GET = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
@@ -18,7 +18,7 @@ CHUNKED = POST + b"Authorization: Bearer user-key\r\nTransfer-Encoding: chunked\
 
 @pytest.fixture(scope="module")
 def probe_url():
-    with Probes("127.0.0.1", 0, "model") as probes:
+    with ProbeServer("127.0.0.1", 0, "model") as probes:
         yield f"http://127.0.0.1:{probes.server_port}"
 
 

@@ -13,7 +13,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.models.parallel import Shard
 from baton.proto.errors import SetupError
-from baton.services.worker.ranks.deferred import LaggingRank
+from baton.services.worker.ranks.deferred import DeferredRank
 from tests.engine.speculation.test_speculation import NARROW
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.kv_transfer.ranks import needs_nixl
@@ -179,7 +179,7 @@ def test_decodes_are_dealt_to_a_batch_for_each_stage(tiny_model):
         launched.append([span.row for span in plan.spans])
         return lagging.launch(plan)
 
-    lagging = LaggingRank(SimpleNamespace(launch=run))
+    lagging = DeferredRank(SimpleNamespace(launch=run))
     engine = Engine(model, EngineConfig(speculate="off"), SimpleNamespace(launch=launch))
     prompts = [random_prompt(9, seed) for seed in range(6)]
     answers = generate(engine, *(request(prompt, 8) for prompt in prompts))

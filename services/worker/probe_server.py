@@ -25,7 +25,9 @@ from baton.services.common.worker_metrics import WorkerCollector
 from baton.services.common.worker_snapshot import WorkerSnapshot
 
 
-class Probes(ThreadingHTTPServer):
+class ProbeServer(ThreadingHTTPServer):
+    """Serves /health, /ready and /metrics on --probe-port, from threads of its own."""
+
     def __init__(self, host: str, port: int, model: str) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -36,14 +38,15 @@ class Probes(ThreadingHTTPServer):
         self._worker: tuple[WorkerInfo, Callable[[], Status]] | None = None
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.registry.register(WorkerCollector(model, self.views))
+        self.registry.register(WorkerCollector(model, self.snapshots))
         threading.Thread(target=self.serve_forever, args=[60], daemon=True).start()
 
     def watch(self, info: WorkerInfo, status: Callable[[], Status]) -> None:
+        """Starts reporting on the worker, which has loaded its model."""
         self._worker = info, status
 
-    def views(self) -> list[WorkerSnapshot]:
-        """This worker, once it has loaded."""
+    def snapshots(self) -> list[WorkerSnapshot]:
+        """This worker's snapshot, in a list that is empty while the model loads."""
         if self._worker is None:
             return []
         info, status = self._worker[0], self._worker[1]()
@@ -53,11 +56,11 @@ class Probes(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Probes
+    server: ProbeServer
     timeout = 5
 
     def handle(self) -> None:
-        """Reads the headers first: `timeout` limits each read, and so not a client that drips."""
+        """Reads all headers under one deadline, since `timeout` only limits each single read."""
         head, deadline = b"", time.monotonic() + HEAD_SECONDS
         with contextlib.suppress(OSError):  # a timeout, or a client that has left
             while not re.search(rb"\n\r?\n", head):
@@ -74,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.handle_one_request()
 
     def do_GET(self) -> None:
-        state = next((view.state for view in self.server.views()), "loading")
+        state = next((each.state for each in self.server.snapshots()), "loading")
         good = {"/health": state != "stalled", "/ready": state == "ready"}
         if self.server.sites.refusal(self.headers.get):
             self._answer(403, b"{}")
