@@ -26,8 +26,8 @@ import numpy as np
 import torch
 
 from baton.kernels.backend import kernels_for
-from baton.kernels.cache import Cache
-from baton.kernels.pool_layout import PoolLayout, StateShard
+from baton.kernels.state.cache import Cache
+from baton.kernels.state.pool_layout import PoolLayout, StateShard
 from baton.kv_transfer.connectors.base import Options
 from baton.kv_transfer.connectors.nixl import choose_transport
 from baton.kv_transfer.connectors.nixl_agent import Agent

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from baton.kernels.experts import Experts
-from baton.kernels.lora import Stack, plan_tiles
-from baton.kernels.rows import STOP_IDS_WIDTH
+from baton.kernels.experts.moe import Experts
+from baton.kernels.linear.lora import Stack, plan_tiles
+from baton.kernels.state.rows import STOP_IDS_WIDTH
 from benchmarks.kernels_timing import (
     BLOCK_SIZE,
     DIM,

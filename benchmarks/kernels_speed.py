@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.attention_plan import AttentionBatch, Scoring, Tiling
+from baton.kernels.attention.plan import AttentionBatch, Scoring, Tiling
 from baton.models.quantization.rounding import round_to
 from baton.models.quantization.scheme import Scheme
 from benchmarks import kernels_small

@@ -18,7 +18,7 @@ from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.ngram import NgramProposer
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Proposer
-from baton.kernels.rows import STOP_IDS_WIDTH
+from baton.kernels.state.rows import STOP_IDS_WIDTH
 from baton.proto.control import Generate, Load, Output
 from baton.proto.hashing import chain_hashes, chain_root
 from baton.proto.steps import Moves, Steering, StepPlan, StepResult

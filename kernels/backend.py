@@ -6,31 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels import (
-    accept,
-    activation,
-    attention,
-    blocks,
-    experts,
-    inputs,
-    linear,
-    lora,
-    masks,
-    norm,
-    packed,
-    rope,
-    sampling,
-    ssm,
-)
-from baton.kernels.attention_plan import AttentionBatch, Scoring
-from baton.kernels.experts import Experts
-from baton.kernels.lora import Stack
-from baton.kernels.packed import Weight
-from baton.kernels.quantized import Matrix
-from baton.kernels.recurrent_plan import RecurrentBatch
-from baton.kernels.rope import HeadNorm
-from baton.kernels.rows import Rows, Samples
-from baton.kernels.w8a8 import Input, QuantizedInput
+from baton.kernels.attention import paged, rope
+from baton.kernels.attention.plan import AttentionBatch, Scoring
+from baton.kernels.attention.rope import HeadNorm
+from baton.kernels.elementwise import activation, norm
+from baton.kernels.experts import moe
+from baton.kernels.experts.moe import Experts
+from baton.kernels.linear import lora, matmul, packed
+from baton.kernels.linear.lora import Stack
+from baton.kernels.linear.packed import Weight
+from baton.kernels.linear.quantized import Matrix
+from baton.kernels.linear.w8a8 import Input, QuantizedInput
+from baton.kernels.recurrent import ssm
+from baton.kernels.recurrent.plan import RecurrentBatch
+from baton.kernels.sampling import accept, masks, sample
+from baton.kernels.state import blocks, inputs
+from baton.kernels.state.rows import Rows, Samples
 from baton.proto.errors import SetupError
 
 
@@ -64,21 +55,21 @@ class Kernels:
 def torch_kernels() -> Kernels:
     return Kernels(
         prepare_inputs=inputs.prepare_inputs,
-        pack_weight=linear.pack_weight,
-        pack_experts=experts.pack_experts,
-        linear=linear.linear,
-        gated_linear=linear.gated_linear,
+        pack_weight=matmul.pack_weight,
+        pack_experts=moe.pack_experts,
+        linear=matmul.linear,
+        gated_linear=matmul.gated_linear,
         add_adapters=lora.add_adapters,
         add_norm=norm.add_norm,
         add_norm_quantize=norm.add_norm_quantize,
         activate=activation.activate,
-        mix_experts=experts.mix_experts,
+        mix_experts=moe.mix_experts,
         rope_and_store=rope.rope_and_store,
-        paged_attention=attention.paged_attention,
+        paged_attention=paged.paged_attention,
         causal_conv=ssm.causal_conv,
         ssd_scan=ssm.ssd_scan,
         mask_logits=masks.mask_logits,
-        sample=sampling.sample,
+        sample=sample.sample,
         accept=accept.accept,
         gather=blocks.gather,
         scatter=blocks.scatter,
@@ -91,38 +82,30 @@ def triton_kernels() -> Kernels:
         import triton  # noqa: F401
     except ImportError as error:
         raise SetupError("a GPU needs Triton: `pip install triton`, or use --device cpu") from error
-    from baton.kernels import (
-        accept_triton,
-        activation_triton,
-        attention_cudnn,
-        blocks_triton,
-        experts_triton,
-        inputs_triton,
-        linear_triton,
-        lora_triton,
-        masks_triton,
-        norm_triton,
-        rope_triton,
-        sampling_triton,
-    )
+    from baton.kernels.attention import cudnn, rope_triton
+    from baton.kernels.elementwise import activation_triton, norm_triton
+    from baton.kernels.experts import moe_triton
+    from baton.kernels.linear import lora_triton, matmul_triton
+    from baton.kernels.sampling import accept_triton, masks_triton, sample_triton
+    from baton.kernels.state import blocks_triton, inputs_triton
 
     return Kernels(
         prepare_inputs=inputs_triton.prepare_inputs,
         pack_weight=packed.pack_weight,
         pack_experts=packed.pack_experts,
-        linear=linear_triton.linear,
-        gated_linear=linear_triton.gated_linear,
+        linear=matmul_triton.linear,
+        gated_linear=matmul_triton.gated_linear,
         add_adapters=lora_triton.add_adapters,
         add_norm=norm_triton.add_norm,
         add_norm_quantize=norm_triton.add_norm_quantize,
         activate=activation_triton.activate,
-        mix_experts=experts_triton.mix_experts,
+        mix_experts=moe_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
-        paged_attention=attention_cudnn.paged_attention,
+        paged_attention=cudnn.paged_attention,
         causal_conv=ssm.causal_conv,
         ssd_scan=ssm.ssd_scan,
         mask_logits=masks_triton.mask_logits,
-        sample=sampling_triton.sample,
+        sample=sample_triton.sample,
         accept=accept_triton.accept,
         gather=blocks_triton.gather,
         scatter=blocks_triton.scatter,

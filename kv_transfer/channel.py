@@ -12,9 +12,9 @@ import zmq
 from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
 
-from baton.kernels.cache import slots_of
-from baton.kernels.pool_layout import PoolLayout, StateShard
-from baton.kernels.progress import Milestone
+from baton.kernels.state.cache import slots_of
+from baton.kernels.state.pool_layout import PoolLayout, StateShard
+from baton.kernels.state.progress import Milestone
 from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
 from baton.kv_transfer.plan import Region, Share, split_at
 from baton.kv_transfer.pool import Pool, Slots

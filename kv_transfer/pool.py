@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.backend import Kernels
-from baton.kernels.cache import Cache, upload
-from baton.kernels.pool_layout import StateShard
+from baton.kernels.state.cache import Cache, upload
+from baton.kernels.state.pool_layout import StateShard
 from baton.kv_transfer.plan import Region
 from baton.proto.kv import Part
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import zmq
 
-from baton.kernels.cache import slots_of
+from baton.kernels.state.cache import slots_of
 from baton.kv_transfer.connectors.base import Connector, Options
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool, within

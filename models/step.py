@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from baton.kernels.attention_plan import AttentionBatch
-from baton.kernels.recurrent_plan import RecurrentBatch
+from baton.kernels.attention.plan import AttentionBatch
+from baton.kernels.recurrent.plan import RecurrentBatch
 
 
 class KVState(NamedTuple):

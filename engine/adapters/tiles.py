@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from baton.engine.execution.graphs import Bucket
-from baton.kernels.attention_plan import Ints
-from baton.kernels.cache import staged, upload
-from baton.kernels.lora import plan_tiles
+from baton.kernels.attention.plan import Ints
+from baton.kernels.linear.lora import plan_tiles
+from baton.kernels.state.cache import staged, upload
 
 
 class AdapterTiles:

@@ -12,9 +12,9 @@ from baton.engine.adapters.tiles import AdapterTiles
 from baton.engine.execution.graphs import Bucket
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.state_plan import StateSpecs
-from baton.kernels.attention_plan import Ints, Spans, Tiling, expand, plan_work
-from baton.kernels.cache import staged, upload
-from baton.kernels.rows import MAX_RUN, Samples
+from baton.kernels.attention.plan import Ints, Spans, Tiling, expand, plan_work
+from baton.kernels.state.cache import staged, upload
+from baton.kernels.state.rows import MAX_RUN, Samples
 from baton.models.state import KVSpec
 from baton.proto.steps import Span
 

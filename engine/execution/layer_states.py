@@ -6,9 +6,9 @@ from torch import Tensor
 
 from baton.engine.execution.batch import Batch
 from baton.engine.execution.rank import Rank
-from baton.kernels.attention_plan import AttentionBatch
-from baton.kernels.cache import upload
-from baton.kernels.recurrent_plan import RecurrentBatch
+from baton.kernels.attention.plan import AttentionBatch
+from baton.kernels.recurrent.plan import RecurrentBatch
+from baton.kernels.state.cache import upload
 from baton.models.state import KVSpec, LatentSpec
 from baton.models.step import KVState, LatentState, LayerState, RecurrentState, Step
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from baton.engine.execution.graphs import Graphs
 from baton.engine.execution.row_table import RowTable
 from baton.engine.execution.state_plan import StatePlan, StateSpecs, plan_state
-from baton.kernels.attention_plan import Tiling
+from baton.kernels.attention.plan import Tiling
 from baton.kernels.backend import Kernels
-from baton.kernels.cache import Cache, slots_of, upload
+from baton.kernels.state.cache import Cache, slots_of, upload
 from baton.models.lora.slots import AdapterSlots
 from baton.models.parallel import Shard
 from baton.proto.steps import Span

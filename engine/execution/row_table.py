@@ -9,8 +9,8 @@ import torch
 
 from baton.engine.cache.layout import CacheLayout
 from baton.engine.execution.scatter import Run, Scatter
-from baton.kernels.cache import upload
-from baton.kernels.rows import MAX_RUN, STOP_IDS_WIDTH, Rows
+from baton.kernels.state.cache import upload
+from baton.kernels.state.rows import MAX_RUN, STOP_IDS_WIDTH, Rows
 from baton.proto.sampling import MAX_LOGIT_BIASES
 from baton.proto.steps import NewRow, Patch, StepPlan
 

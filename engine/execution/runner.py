@@ -17,7 +17,7 @@ from baton.engine.execution.state_plan import TARGET
 from baton.engine.guidance.masks import Masks
 from baton.engine.guidance.processors import process
 from baton.engine.speculation.drafter import Drafter
-from baton.kernels.cache import upload
+from baton.kernels.state.cache import upload
 from baton.models.heads.pooling import EmbeddingHead
 from baton.models.model import Model
 from baton.proto.steps import BlockCopy, Moves, Span, Steering, StepPlan

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.engine.execution.graphs import Graphs
-from baton.kernels.cache import upload
+from baton.kernels.state.cache import upload
 
 # Where it begins in the flattened table, and its little-endian values.
 Run = tuple[int, bytes]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from baton.engine.cache.layout import CacheLayout, Policy, fit_slab
-from baton.kernels.pool_layout import ALIGNMENT, PoolLayout, StateShard
+from baton.kernels.state.pool_layout import ALIGNMENT, PoolLayout, StateShard
 from baton.models.parallel import Shard
 from baton.models.state import KVSpec, LatentSpec, RecurrentSpec, StateSpec
 from baton.proto.kv import StateLayout

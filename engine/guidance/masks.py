@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from baton.engine.execution.rank import Rank
-from baton.kernels.cache import staged, upload
-from baton.kernels.rows import Samples
+from baton.kernels.state.cache import staged, upload
+from baton.kernels.state.rows import Samples
 from baton.proto.steps import Steering
 
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from torch import Tensor
 
-from baton.kernels.pool_layout import PoolLayout
+from baton.kernels.state.pool_layout import PoolLayout
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool, Slots
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from baton.kernels.pool_layout import PoolLayout
+from baton.kernels.state.pool_layout import PoolLayout
 from baton.kv_transfer.connectors.base import Connector, Options, UnavailableError, Writer
 from baton.kv_transfer.connectors.mapped import MappedWriter
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export

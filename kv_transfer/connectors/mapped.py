@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from baton.kernels.pool_layout import PoolLayout
+from baton.kernels.state.pool_layout import PoolLayout
 from baton.kv_transfer.connectors.base import Piece, Writer
 from baton.kv_transfer.pool import Pool, view_of
 

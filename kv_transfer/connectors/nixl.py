@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from baton.kernels.pool_layout import PoolLayout
+from baton.kernels.state.pool_layout import PoolLayout
 from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
 from baton.kv_transfer.connectors.nixl_agent import Agent, Transport, Write, rdma_ports
 from baton.kv_transfer.pool import Pool, runs

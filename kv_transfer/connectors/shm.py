@@ -11,8 +11,8 @@ from typing import Annotated
 import msgspec
 from torch import Tensor
 
-from baton.kernels.cache import MEMORY_FILE_PREFIX, map_file, memory_file
-from baton.kernels.pool_layout import PoolLayout
+from baton.kernels.state.cache import MEMORY_FILE_PREFIX, map_file, memory_file
+from baton.kernels.state.pool_layout import PoolLayout
 from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
 from baton.kv_transfer.connectors.mapped import MappedWriter
 from baton.kv_transfer.pool import Pool

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.pool_layout import PoolLayout
+from baton.kernels.state.pool_layout import PoolLayout
 from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.staged import StagedWriter

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.quantized import dense
+from baton.kernels.linear.quantized import dense
 from baton.models.layers.loader import Loader
 
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.kernels.packed import Weight
-from baton.kernels.quantized import are_alike, stack
-from baton.kernels.w8a8 import W8A8, Input
+from baton.kernels.linear.packed import Weight
+from baton.kernels.linear.quantized import are_alike, stack
+from baton.kernels.linear.w8a8 import W8A8, Input
 from baton.models.layers.loader import Loader
 from baton.models.lora.slots import Target
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.backend import Kernels
-from baton.kernels.quantized import Matrix
+from baton.kernels.linear.quantized import Matrix
 from baton.models.loading.sources import WeightSource
 from baton.models.loading.store import Weights, WeightStore
 from baton.models.lora.slots import AdapterSlots

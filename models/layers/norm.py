@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.w8a8 import Input
+from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.loader import Loader
 from baton.models.traits import NormSpec
 

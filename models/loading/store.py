@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from baton.kernels.packed import Weight
+from baton.kernels.linear.packed import Weight
 
 Weights = TypeVar("Weights", bound=Sequence[Weight])
 

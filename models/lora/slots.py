@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.kernels.lora import Stack
+from baton.kernels.linear.lora import Stack
 from baton.models.lora.factors import layer_module, read_factors
 from baton.models.spec import ModelSpec
 from baton.models.traits import DecoderSpec

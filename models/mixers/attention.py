@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from baton.kernels.attention_plan import Scoring
-from baton.kernels.rope import HeadNorm
-from baton.kernels.w8a8 import Input
+from baton.kernels.attention.plan import Scoring
+from baton.kernels.attention.rope import HeadNorm
+from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader
 from baton.models.layers.norm import read_gain

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from baton.kernels.w8a8 import Input
+from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.loader import Loader
 from baton.models.layers.positions import RotaryTables
 from baton.models.parallel import Shard

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.w8a8 import Input
+from baton.kernels.linear.w8a8 import Input
 from baton.models.families.mamba2 import Mamba2Spec
 from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from baton.kernels.w8a8 import Input
+from baton.kernels.linear.w8a8 import Input
 
 
 class Mlp(ABC):

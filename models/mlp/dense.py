@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from baton.kernels.w8a8 import Input
+from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader
 from baton.models.mlp.base import Mlp

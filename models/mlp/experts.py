@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from baton.kernels.experts import Experts
-from baton.kernels.packed import Weight
-from baton.kernels.quantized import Matrix, are_alike, stack
-from baton.kernels.w8a8 import Input
+from baton.kernels.experts.moe import Experts
+from baton.kernels.linear.packed import Weight
+from baton.kernels.linear.quantized import Matrix, are_alike, stack
+from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.linear import ColumnLinear
 from baton.models.layers.loader import Loader
 from baton.models.mlp.base import Mlp

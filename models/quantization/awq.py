@@ -11,7 +11,7 @@ from baton.proto.errors import SetupError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from baton.kernels.quantized import Quantized
+    from baton.kernels.linear.quantized import Quantized
     from baton.models.quantization.stored import StoredLinear
 
 _FIELD_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight outputs lies

@@ -9,7 +9,7 @@ from baton.models.quantization.scheme import Scheme
 from baton.proto.errors import SetupError
 
 if TYPE_CHECKING:
-    from baton.kernels.quantized import Quantized
+    from baton.kernels.linear.quantized import Quantized
     from baton.models.quantization.stored import StoredLinear
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")

@@ -8,7 +8,7 @@ from baton.models.quantization.method import LinearMethod
 from baton.models.quantization.scheme import Scheme
 
 if TYPE_CHECKING:
-    from baton.kernels.quantized import Quantized
+    from baton.kernels.linear.quantized import Quantized
     from baton.models.quantization.stored import StoredLinear
 
 

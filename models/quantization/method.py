@@ -13,7 +13,7 @@ from baton.proto.errors import SetupError
 
 if TYPE_CHECKING:
     from baton.kernels.backend import Kernels
-    from baton.kernels.quantized import Quantized
+    from baton.kernels.linear.quantized import Quantized
     from baton.models.quantization.stored import StoredLinear
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.quantized import Quantized
+from baton.kernels.linear.quantized import Quantized
 from baton.models.quantization.scheme import Scheme
 
 _LARGEST = {"int4": 7, "int8": 127, "float8": 448}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.quantized import Quantized
+from baton.kernels.linear.quantized import Quantized
 from baton.models.loading.sources import WeightSource
 from baton.models.quantization.scheme import Scheme
 from baton.proto.errors import SetupError

@@ -13,15 +13,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.kernels.attention_plan import Scoring, Tiling
+from baton.kernels.attention.merge_triton import blend
+from baton.kernels.attention.plan import Scoring, Tiling
+from baton.kernels.attention.rope import HeadNorm
 from baton.kernels.backend import triton_kernels
-from baton.kernels.blend_triton import blend
-from baton.kernels.experts import Experts
-from baton.kernels.lora import Stack, plan_tiles
+from baton.kernels.experts.moe import Experts
+from baton.kernels.linear.lora import Stack, plan_tiles
+from baton.kernels.linear.packed import Packed
+from baton.kernels.linear.w8a8 import W8A8
 from baton.kernels.overlap_triton import has_little_shared_memory
-from baton.kernels.packed import Packed
-from baton.kernels.rope import HeadNorm
-from baton.kernels.w8a8 import W8A8
 from tests.kernels.support import make_batch, make_rows, make_samples
 
 META = torch.device("meta")

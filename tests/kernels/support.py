@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from baton.kernels.attention_plan import AttentionBatch, Spans, expand, plan_work
-from baton.kernels.rows import MAX_RUN, STOP_IDS_WIDTH, Rows, Samples
+from baton.kernels.attention.plan import AttentionBatch, Spans, expand, plan_work
+from baton.kernels.state.rows import MAX_RUN, STOP_IDS_WIDTH, Rows, Samples
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter's products are wrong in bfloat16.

@@ -32,7 +32,7 @@ def test_kernels_compile_fit_and_need_no_variant_after_warm_up(architecture):
     assert [v for v in variants if v["shared"] > SHARED_KIB[architecture] * 1024] == []
     assert [v for v in variants if v["late"]] == []
 
-    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*_triton.py"))
+    source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*_triton.py"))
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
     if architecture != 90:
         launched -= {"_multiply_few", "_multiply_many", "_quantize"}  # cuBLAS, and no W8A8

@@ -5,7 +5,7 @@ import torch
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from baton.kernels import rope
+from baton.kernels.attention import rope
 from tests.kernels.support import DEVICE, assert_close, ints, randn, strided
 
 

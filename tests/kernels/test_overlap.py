@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.kernels.attention_plan import Scoring, Tiling
+from baton.kernels.attention.plan import Scoring, Tiling
 from tests.kernels.support import DEVICE, ints, make_batch, randn
 
 

@@ -17,9 +17,9 @@ import pytest
 import torch
 
 from baton.kernels.backend import kernels_for
-from baton.kernels.cache import Cache
-from baton.kernels.pool_layout import PoolLayout, StateShard
-from baton.kernels.progress import Milestone
+from baton.kernels.state.cache import Cache
+from baton.kernels.state.pool_layout import PoolLayout, StateShard
+from baton.kernels.state.progress import Milestone
 from baton.kv_transfer.channel import Channel
 from baton.kv_transfer.connectors.base import Options
 from baton.kv_transfer.plan import Region

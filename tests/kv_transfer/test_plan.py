@@ -10,10 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.kernels import blocks
 from baton.kernels.backend import torch_kernels
-from baton.kernels.cache import Cache
-from baton.kernels.pool_layout import PoolLayout, StateShard
+from baton.kernels.state import blocks
+from baton.kernels.state.cache import Cache
+from baton.kernels.state.pool_layout import PoolLayout, StateShard
 from baton.kv_transfer.connectors.base import Piece
 from baton.kv_transfer.connectors.nixl import byte_spans
 from baton.kv_transfer.plan import Region, plan_shares, split_at

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
 
 from baton.kernels.backend import torch_kernels
-from baton.kernels.quantized import dense
+from baton.kernels.linear.quantized import dense
 from baton.models.layers.loader import Loader
 from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import fetch_checkpoint

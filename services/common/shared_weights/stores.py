@@ -14,8 +14,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from baton.kernels.packed import MOST_SPLIT_TILES, Packed, Weight
-from baton.kernels.w8a8 import W8A8
+from baton.kernels.linear.packed import MOST_SPLIT_TILES, Packed, Weight
+from baton.kernels.linear.w8a8 import W8A8
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.models.loading.store import Weights, WeightStore
 from baton.proto.errors import SetupError

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.kernels import progress
+from baton.kernels.state import progress
 from baton.proto.control import Generate
 from tests.engine.support import Answer, generate, make_engine, random_prompt, request
 from tests.models.support import assert_logprobs_match, config_of, save_random

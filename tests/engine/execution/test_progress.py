@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from baton.kernels import progress
-from baton.kernels.pool_layout import StateShard
+from baton.kernels.state import progress
+from baton.kernels.state.pool_layout import StateShard
 from baton.proto.control import Generate
 from baton.proto.kv import StateLayout
 from baton.proto.steps import Move, Moves

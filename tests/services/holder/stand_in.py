@@ -30,7 +30,7 @@ def export(tensor):
 
 class Mapping:
     def __init__(self, handle):
-        from baton.kernels.cache import map_file
+        from baton.kernels.state.cache import map_file
 
         _obey("open")
         with open(handle, "r+b") as file:
@@ -44,10 +44,10 @@ class Mapping:
 
 
 def replace_driver(patch=setattr):
-    from baton.kernels import linear
+    from baton.kernels.linear import matmul
     from baton.services.common.shared_weights import stores
 
-    patch(linear, "_CAN_PACK", False)  # oneDNN's tensors have no bytes to share
+    patch(matmul, "_CAN_PACK", False)  # oneDNN's tensors have no bytes to share
     patch(stores, "export", export)
     patch(stores, "Mapping", Mapping)
 

@@ -11,7 +11,7 @@ import torch
 
 from baton.engine.execution.pool_size import settled_bytes
 from baton.engine.execution.startup import load_weights
-from baton.kernels.packed import Packed
+from baton.kernels.linear.packed import Packed
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.store import WeightStore
 from tests import ROOT

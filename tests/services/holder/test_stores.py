@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution import pool_size, startup
-from baton.kernels import packed
 from baton.kernels.backend import torch_kernels
+from baton.kernels.linear import packed
 from baton.models.layers.loader import Loader
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.store import WeightStore

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from baton.kernels.noise import gumbel
+from baton.kernels.sampling.noise import gumbel
 from tests.support.checkpoints import CONTEXT, VOCAB_SIZE
 from tests.support.oracle import reference_logits
 

@@ -1,0 +1,1 @@
+"""Rotary embeddings, writes to the KV cache, and attention over its blocks."""

@@ -1,0 +1,104 @@
+"""Causal attention over a paged cache, for any mix of query lengths."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.attention.plan import AttentionBatch, Ints, Scoring
+from baton.kernels.state.rows import MAX_RUN
+
+
+class _Group(NamedTuple):
+    """Spans that are padded to one shape and computed together."""
+
+    tokens: Tensor  # [spans, queries]; a shorter span repeats its last token
+    pages: Tensor  # [2 * spans * kv_heads * blocks], into `_pages`
+    unwritten: Tensor  # which of the gathered vectors no token of their span sees
+    bias: Tensor  # [spans, 1 or kv_heads, queries * heads a KV head, keys]
+
+
+def paged_attention(
+    queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring
+) -> Tensor:
+    """Each token attends to its row's keys. What lies behind a window may be anything.
+
+    queries: `[tokens, heads, head_dim]`
+    cache: `[2, blocks, kv_heads, block_size, head_dim]`, in the queries' type or float8_e4m3fn,
+        with any strides between planes and between blocks
+    returns: `[tokens, heads * head_dim]`
+    """
+    _, _, kv_heads, _, head_dim = cache.shape
+    scale = scoring.scale or head_dim**-0.5
+    if (reach := (scoring.window, scoring.first_key, cache.stride())) not in batch.derived:
+        batch.derived[reach] = [
+            _group(spans, cache, batch, scoring, queries.dtype) for spans in _alike(batch)
+        ]
+    out = queries.new_zeros(len(queries), kv_heads, batch.tiling.group, head_dim)
+    for group in batch.derived[reach]:
+        spans, count = group.tokens.shape
+        paged = _pages(cache).index_select(0, group.pages).to(queries.dtype)
+        # Another sequence may have left a NaN there, which a weight of zero would not cancel.
+        paged.view(-1, head_dim).index_fill_(0, group.unwritten, 0)
+        keys, values = paged.view(2, spans, kv_heads, -1, head_dim)
+        asked = (
+            queries[group.tokens].view(spans, count, *out.shape[1:]).transpose(1, 2).flatten(2, 3)
+        )
+        if scoring.cap:
+            scores = (asked.float() @ keys.float().mT * (scale / scoring.cap)).tanh() * scoring.cap
+            result = (scores + group.bias).softmax(dim=-1).to(values.dtype) @ values
+        else:
+            result = F.scaled_dot_product_attention(asked, keys, values, group.bias, scale=scale)
+        out[group.tokens] = torch.unflatten(result, 2, (count, -1)).transpose(1, 2)
+    return out.flatten(1)
+
+
+def _pages(cache: Tensor) -> Tensor:
+    """A view in which every head of every block is a row. Other rows lie between them."""
+    step = math.gcd(*cache.stride()[:3])
+    last = sum((cache.shape[axis] - 1) * cache.stride(axis) for axis in range(3))
+    return cache.as_strided((last // step + 1, cache.shape[3] * cache.shape[4]), (step, 1))
+
+
+def _alike(batch: AttentionBatch) -> list[Ints]:
+    """Prompt chunks go alone, and the rest by context, so that padding at most doubles one."""
+    spans = batch.spans
+    sizes = np.ceil(np.log2(np.maximum(spans.contexts, 64)))
+    keys = np.where(spans.counts > MAX_RUN, -1 - np.arange(len(sizes)), sizes)
+    return [np.flatnonzero(keys == key).astype(np.int32) for key in np.unique(keys)]
+
+
+def _group(
+    chosen: Ints, cache: Tensor, batch: AttentionBatch, scoring: Scoring, dtype: torch.dtype
+) -> _Group:
+    _, _, kv_heads, block_size, _ = cache.shape
+    spans, device = batch.spans, cache.device
+    counts = spans.counts[chosen, None]
+    tokens = spans.starts[chosen, None] + np.minimum(np.arange(counts.max()), counts - 1)
+    index = torch.as_tensor(tokens, device=device)
+    positions = batch.positions[index][..., None]
+
+    window = scoring.window or 2**30
+    first = (positions[:, 0] - window + 1).clamp(min=0) // block_size
+    last = positions[:, -1] // block_size
+    entries = first + torch.arange(int((last - first).max()) + 1, device=device)
+    rows = torch.as_tensor(spans.rows[chosen, None], device=device)
+    table = batch.block_table[rows, entries.minimum(last)]
+    plane, block, head = (stride // _pages(cache).stride(0) for stride in cache.stride()[:3])
+    pages = table[:, None].long() * block + torch.arange(kv_heads, device=device)[:, None] * head
+    pages = torch.stack((pages, pages + plane))
+
+    keys = first[:, None] * block_size + torch.arange(table.shape[1] * block_size, device=device)
+    unseen = (keys > positions[:, -1:]) | (keys <= positions[:, :1] - window)
+    earliest = positions.clamp(max=scoring.first_key).maximum(positions - window + 1)
+    hidden = (keys > positions) | (keys < earliest)
+    bias = cache.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+    bias = bias[:, None, :, None].expand(-1, -1, -1, batch.tiling.group, -1)
+    if scoring.slopes is not None:
+        distances = (positions - keys)[:, None, :, None]
+        bias = (bias - scoring.slopes.view(kv_heads, 1, -1, 1) * distances).to(dtype)
+    unwritten = unseen.expand(2, -1, kv_heads, -1).flatten().nonzero().flatten()
+    return _Group(index, pages.flatten(), unwritten, bias.flatten(2, 3))

@@ -1,0 +1,295 @@
+"""The Triton twin of `paged`: one kernel for every query length, and a merge of splits."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.attention import plan
+from baton.kernels.attention.plan import AttentionBatch, Scoring
+from baton.kernels.overlap_triton import (
+    await_previous,
+    has_little_shared_memory,
+    is_hopper,
+    overlap,
+    start_next,
+)
+
+WORK_WIDTH = tl.constexpr(plan.WORK_WIDTH)
+MERGE_WIDTH = tl.constexpr(plan.MERGE_WIDTH)
+# Finite, so that a row that has met no key yet subtracts it from -inf without making a NaN.
+NO_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
+# A large batch's merges are mostly padding, which should not cost a program each.
+_MERGE_LANES = 64
+_MERGE_SPLITS = 16  # in one turn of the loop
+
+
+class Launch(NamedTuple):
+    keys: int  # in one turn of the loop
+    warps: int
+    stages: int
+
+
+def launch_config(queries: Tensor, tall: bool) -> Launch:
+    """Other cards than Hopper get tiles that fit Ada's 99 KB of shared memory."""
+    vector_bytes = queries.shape[-1] * queries.element_size()
+    if vector_bytes > 256 or has_little_shared_memory(queries.device):
+        return Launch(16, 8 if tall else 4, 1)
+    return Launch(64, 8 if tall else 4, 3 if is_hopper(queries.device) else 2)
+
+
+@triton.jit
+def _past_block(base: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """How far each key of a turn lies from the start of its first block: usually a constant."""
+    return tl.arange(0, KEYS) + (base % BLOCK_SIZE if KEYS % BLOCK_SIZE else 0)
+
+
+@triton.jit
+def _blocks(
+    table: tl.tensor, base: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    entry = table + _past_block(base, BLOCK_SIZE, KEYS) // BLOCK_SIZE + base // BLOCK_SIZE
+    return tl.load(entry, base + tl.arange(0, KEYS) < end, 0)
+
+
+@triton.jit
+def _fold_keys(
+    state: tl.tuple,
+    query: tl.tensor,
+    position: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    earliest: tl.tensor,
+    table: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    scale: tl.tensor,
+    slope: tl.tensor,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Online softmax, in base 2, over positions `start` to `end`.
+
+    `CAP` and `slope` are in units of the bare product, before `scale`.
+    """
+    weighted, total, peak = state
+    column = tl.arange(0, query.shape[1])[None, :]
+    # Blocks are looked up a turn early, so that the loads of keys do not wait for the table.
+    block = _blocks(table, start, end, BLOCK_SIZE, KEYS)
+    for base in range(start, end, KEYS):
+        key = base + tl.arange(0, KEYS)
+        inside = column < DIM
+        if MASKED:
+            inside &= (key < end)[:, None]
+            if WINDOW > 0:  # blocks behind it belong to others, and may hold a NaN
+                inside &= (key >= earliest)[:, None]
+        within = (_past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM)[:, None] + column
+        at = (block.to(tl.int64) * BLOCK_STRIDE)[:, None] + within
+        block = _blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
+        score = tl.dot(
+            query, tl.load(keys + at, inside, 0.0).to(query.dtype).T, input_precision="ieee"
+        )
+        if CAP > 0:
+            score = tl.sigmoid(score * (2 / CAP)) * (2 * CAP) - CAP
+        if slope is not None:
+            score += slope[:, None] * (key[None, :] - position[:, None])
+        if MASKED:
+            seen = key[None, :] <= position[:, None]
+            if FIRST_KEY > 0:
+                seen &= key[None, :] >= tl.minimum(position, FIRST_KEY)[:, None]
+            if WINDOW > 0:
+                seen &= key[None, :] > position[:, None] - WINDOW
+            score = tl.where(seen, score, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
+        weight = tl.exp2(score * scale - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weight, 1)
+        value = tl.load(values + at, inside, 0.0).to(query.dtype)
+        weighted *= shrink[:, None]
+        weighted = tl.dot(weight.to(value.dtype), value, weighted, input_precision="ieee")
+        peak = new_peak
+    return weighted, total, peak
+
+
+@triton.jit(do_not_specialize=["positions", "work"])
+def _attend(
+    queries: tl.tensor,
+    query_stride: tl.tensor,
+    cache: tl.tensor,
+    plane_stride: tl.tensor,
+    block_table: tl.tensor,
+    table_stride: tl.tensor,
+    positions: tl.tensor,
+    work: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    scale: tl.tensor,
+    slopes: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One work item for one KV head. Only short tiles, which come with `partials`, are split."""
+    start_next(OVERLAP)
+    item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    work += item * WORK_WIDTH
+    row, first, count = tl.load(work), tl.load(work + 1), tl.load(work + 2)
+    split, splits = tl.load(work + 3), tl.load(work + 4)
+    if count == 0:
+        await_previous(OVERLAP)
+        return
+
+    line = tl.arange(0, HEIGHT)
+    live = line // GROUP < count
+    token = (first + line // GROUP).to(tl.int64)
+    head = kv_head * GROUP + line % GROUP
+    column = tl.arange(0, DIM_TILE)[None, :]
+    inside = live[:, None] & (column < DIM)
+    position = tl.load(positions + token, live, 0)
+
+    context = tl.load(positions + first + count - 1) + 1
+    earliest = 0
+    if WINDOW > 0:
+        earliest = tl.maximum(tl.load(positions + first) + 1 - WINDOW, 0)
+    behind = earliest // KEYS * KEYS
+    share = tl.cdiv(context - behind, splits * KEYS) * KEYS
+    start = behind + split * share
+    end = tl.minimum(start + share, context)
+    table = block_table + row.to(tl.int64) * table_stride
+    keys = cache + kv_head * (BLOCK_SIZE * DIM)
+    values = keys + plane_stride
+    slope = None if slopes is None else tl.load(slopes + head) * LOG2_E / scale
+
+    await_previous(OVERLAP)
+    query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
+    zeros = tl.zeros([HEIGHT], tl.float32)
+    state = tl.zeros([HEIGHT, DIM_TILE], tl.float32), zeros, zeros + NO_SCORE
+    if partials is None and FIRST_KEY + WINDOW == 0:
+        # Every line of a tall tile sees the keys before its first token, so they need no mask.
+        diagonal = tl.load(positions + first) // KEYS * KEYS
+        state = _fold_keys(
+            state, query, position, start, diagonal, earliest, table, keys, values, scale, slope,
+            BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, False,
+        )  # fmt: skip
+        start = diagonal
+    weighted, total, peak = _fold_keys(
+        state, query, position, start, end, earliest, table, keys, values, scale, slope,
+        BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, True,
+    )  # fmt: skip
+
+    total = tl.maximum(total, 1e-30)  # a split may hold no key that this line sees
+    result = weighted / total[:, None]
+    target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + column
+    tl.store(target, result, inside & (splits == 1))
+    if partials is not None:
+        partial = tl.program_id(0) * HEIGHT + line
+        tl.store(partials + partial[:, None] * DIM + column, result, inside & (splits > 1))
+        tl.store(log_totals + partial, peak + tl.log2(total), live & (splits > 1))
+
+
+@triton.jit
+def _read_merge(merges: tl.tensor, merge: tl.tensor, count: tl.tensor) -> tl.tuple:
+    at, inside = merges + merge * MERGE_WIDTH, merge < count
+    token, item = tl.load(at, inside, 0), tl.load(at + 1, inside, 0)
+    return token, item, tl.load(at + 2, inside, 0), tl.load(at + 3, inside, 0)
+
+
+@triton.jit(do_not_specialize=["merges", "count"])
+def _merge(
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    merges: tl.tensor,
+    count: tl.tensor,
+    out: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One head of every `num_programs`-th merge, up to the first that is padding."""
+    start_next(OVERLAP)
+    merge = tl.program_id(0)
+    head, column = tl.program_id(1), tl.arange(0, DIM_TILE)
+    token, item, splits, index = _read_merge(merges, merge, count)
+    await_previous(OVERLAP)
+    while splits > 0:
+        line = index * GROUP + head % GROUP
+        weighted, total = tl.zeros([DIM_TILE], tl.float32), 0.0
+        peak = tl.full([], NO_SCORE, tl.float32)
+        for base in range(0, splits, SPLITS):
+            split = base + tl.arange(0, SPLITS)[:, None]
+            partial = ((item + split) * KV_HEADS + head // GROUP) * HEIGHT + line
+            inside = (split < splits) & (column < DIM)[None, :]
+            results = tl.load(partials + partial * DIM + column[None, :], inside, 0.0)
+            log_total = tl.load(log_totals + partial, split < splits, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(log_total))
+            weight, shrink = tl.exp2(log_total - new_peak), tl.exp2(peak - new_peak)
+            weighted = weighted * shrink + tl.sum(results * weight, 0)
+            total, peak = total * shrink + tl.sum(weight), new_peak
+        target = out + (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM + column
+        tl.store(target, weighted / total, column < DIM)
+        merge += tl.num_programs(0)
+        token, item, splits, index = _read_merge(merges, merge, count)
+
+
+def paged_attention(
+    queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring
+) -> Tensor:
+    tokens, heads, dim = queries.shape
+    _, _, kv_heads, block_size, _ = cache.shape
+    tiling, dim_tile = batch.tiling, max(triton.next_power_of_2(dim), 16)
+    scale = scoring.scale or dim**-0.5
+    # The rows of padding tokens stay unwritten. No product mixes rows, so they harm nothing.
+    out = queries.new_empty(tokens, heads * dim)
+
+    def attend(work: Tensor, height: int, partials: Tensor | None, totals: Tensor | None) -> None:
+        launch = launch_config(queries, tall=partials is None)
+        _attend[(len(work) * kv_heads,)](
+            *(queries, queries.stride(0), cache, cache.stride(0)),
+            *(batch.block_table, batch.block_table.stride(0), batch.positions, work),
+            *(out, partials, totals, LOG2_E.value * scale, scoring.slopes),
+            *(kv_heads, tiling.group, block_size, cache.stride(1), dim, dim_tile),
+            *(scoring.first_key, scoring.window, scoring.cap / scale, height, launch.keys),
+            num_warps=launch.warps,
+            num_stages=launch.stages,
+            **overlap(queries),
+        )
+
+    if len(batch.tall):
+        attend(batch.tall, tiling.tall_height, None, None)
+    if len(batch.short):
+        lines = tiling.split_items * kv_heads * tiling.short_height
+        partials = queries.new_empty(lines, dim, dtype=torch.float32)
+        totals = queries.new_empty(lines, dtype=torch.float32)
+        attend(batch.short, tiling.short_height, partials, totals)
+        if len(batch.merges):
+            _merge[(min(len(batch.merges), _MERGE_LANES), heads)](
+                *(partials, totals, batch.merges, len(batch.merges), out),
+                *(kv_heads, tiling.group, dim, dim_tile, tiling.short_height, _MERGE_SPLITS),
+                num_warps=1,
+                **overlap(queries),
+            )
+    return out

@@ -1,0 +1,153 @@
+"""How a batch's attention is cut into work, decided on the host from upper bounds.
+
+A tile is some consecutive tokens of one row, times the query heads that share a KV head. Decoding
+and verification make short tiles, which are split along the context when there are too few to fill
+the card. Prompt chunks make tall tiles.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.kernels.state.rows import MAX_RUN
+
+Ints = NDArray[np.int32]
+
+WORK_WIDTH = 5  # row, first token, tokens, split, splits
+MERGE_WIDTH = 4  # token, its tile's first work item, splits, its index in the tile
+MAX_SPLITS = 32
+
+
+class Spans(NamedTuple):
+    """A batch's tokens, as consecutive runs that each belong to one row."""
+
+    rows: Ints
+    offsets: Ints  # of the first token, from the row's length
+    counts: Ints
+    contexts: Ints  # the last token's position + 1: exactly outside graphs, else at least
+
+    @property
+    def starts(self) -> Ints:
+        return np.cumsum(self.counts, dtype=np.int32) - self.counts
+
+    @property
+    def chunks(self) -> int:
+        """How many of them make tall tiles."""
+        return int((self.counts > MAX_RUN).sum())
+
+
+@dataclass(frozen=True)
+class Tiling:
+    group: int  # query heads for each KV head
+    split_items: int  # the work items that fill the card
+    short_height: int = 32
+    tall_height: int = 128
+    min_split_tokens: int = 64
+
+    @classmethod
+    def fit(cls, heads: int, kv_heads: int, processors: int, small: bool = False) -> "Tiling":
+        """`small` is for a card with 64 KB of shared memory, which a tall tile would overflow."""
+        group = heads // kv_heads
+        height = 1 << (group - 1).bit_length()
+        items = max(2 * processors // kv_heads, 2)
+        tall = cls.short_height if small else cls.tall_height
+        return cls(group, items, max(cls.short_height, height), max(tall, height))
+
+    def most_short_items(self, tokens: int) -> int:
+        return min(tokens + self.split_items, tokens * MAX_SPLITS)
+
+    def most_tall_items(self, tokens: int, chunks: int) -> int:
+        return tokens // (self.tall_height // self.group) + chunks if chunks else 0
+
+
+class Work(NamedTuple):
+    short: Ints  # [items, WORK_WIDTH], those of split tiles first
+    tall: Ints  # [items, WORK_WIDTH], each span's last tile, then the longest first
+    merges: Ints  # [tokens of split tiles, MERGE_WIDTH]
+
+
+@dataclass
+class AttentionBatch:
+    """What attention needs, alike for every layer. All-zero work items and merges are padding."""
+
+    spans: Spans
+    tiling: Tiling
+    block_table: Tensor
+    positions: Tensor
+    short: Tensor
+    tall: Tensor
+    merges: Tensor
+    chunks: int  # no fewer than `spans.chunks`; a graph holds this number for all its batches
+    # What an implementation derives from the above, kept so that only the first layer pays.
+    derived: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    def ends_only(self) -> "AttentionBatch":
+        """With this, a prompt chunk's result may be undefined but for its last token."""
+        return replace(self, tall=self.tall[: self.chunks])
+
+
+class Scoring(NamedTuple):
+    """Which keys a query sees, up to its own, and how they are scored. The default is Llama's."""
+
+    scale: float | None = None  # of the product; None is 1 / sqrt(head_dim)
+    cap: float = 0  # a score becomes cap * tanh(score / cap)
+    slopes: Tensor | None = None  # [heads] in float32, alike in every layer: the loss a position
+    window: int = 0  # only this many keys are seen, the query's own among them
+    first_key: int = 0  # earlier keys are seen only by their own query
+
+
+def expand(counts: Ints) -> tuple[Ints, Ints]:
+    """For `[2, 3]`: the owners `[0, 0, 1, 1, 1]` and the indices `[0, 1, 0, 1, 2]`."""
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    starts = np.cumsum(counts, dtype=np.int32) - counts
+    return owners, np.arange(len(owners), dtype=np.int32) - starts[owners]
+
+
+def plan_work(spans: Spans, tiling: Tiling) -> Work:
+    """Most batches have one kind of span only, and planning for none takes as long as for many."""
+    is_tall = spans.counts > MAX_RUN
+    count, no_items = np.count_nonzero(is_tall), np.empty((0, WORK_WIDTH), np.int32)
+    tall = _plan_tall(spans, is_tall, tiling) if count else no_items
+    if count == len(is_tall):
+        return Work(no_items, tall, np.empty((0, MERGE_WIDTH), np.int32))
+    short, merges = _plan_short(spans, ~is_tall, tiling)
+    return Work(short, tall, merges)
+
+
+def _plan_tall(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> Ints:
+    tokens = tiling.tall_height // tiling.group
+    tall, contexts = _tiles(spans, chosen, tokens)
+    is_end = np.zeros(len(tall), np.bool_)
+    is_end[np.cumsum(-(-spans.counts[chosen] // tokens)) - 1] = True
+    return tall[np.lexsort((-contexts, ~is_end))]
+
+
+def _plan_short(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> tuple[Ints, Ints]:
+    short, contexts = _tiles(spans, chosen, tiling.short_height // tiling.group)
+    order = np.argsort(-contexts)
+    short, contexts = short[order], contexts[order]
+    # Rounding down keeps the items of split tiles within `split_items`, which sizes their buffer.
+    share = max(-(-int(contexts.sum()) // tiling.split_items), tiling.min_split_tokens)
+    splits = np.clip(contexts // share, 1, MAX_SPLITS).astype(np.int32)
+    tile, split = expand(splits)
+    items = short[tile]
+    items[:, 3], items[:, 4] = split, splits[tile]
+
+    tile, index = expand(short[splits > 1, 2])
+    first_items = np.cumsum(splits, dtype=np.int32) - splits
+    merges = np.stack((short[tile, 1] + index, first_items[tile], splits[tile], index), axis=1)
+    return items, merges
+
+
+def _tiles(spans: Spans, chosen: NDArray[np.bool_], tokens: int) -> tuple[Ints, Ints]:
+    """Unsplit work items for the chosen spans, and the context of each."""
+    span, index = expand(np.where(chosen, -(-spans.counts // tokens), 0).astype(np.int32))
+    skipped = index * tokens
+    left = spans.counts[span] - skipped
+    items = np.zeros((len(span), WORK_WIDTH), np.int32)
+    items[:, 0], items[:, 1] = spans.rows[span], spans.starts[span] + skipped
+    items[:, 2], items[:, 4] = np.minimum(left, tokens), 1
+    return items, spans.contexts[span] - left + items[:, 2]

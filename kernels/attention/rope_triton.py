@@ -1,0 +1,86 @@
+"""The Triton twin of `rope`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.attention import rope
+from baton.kernels.overlap_triton import await_previous, overlap, start_next
+
+_HEADS_A_PROGRAM = 16
+FP8_MAX = tl.constexpr(rope.FP8_MAX)
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def _rope_and_store(
+    qkv: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    cache: tl.tensor,
+    plane_stride: tl.tensor,
+    gains: tl.tensor,
+    EPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
+    column = tl.arange(0, HALF_TILE)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
+    start_next(OVERLAP)
+    slot = tl.load(slots + token).to(tl.int64)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + column
+    cos = tl.where(is_value, 1.0, tl.load(rotation, column < HALF))
+    sin = tl.where(is_value, 0.0, tl.load(rotation + HALF, column < HALF))
+
+    await_previous(OVERLAP)
+    low = tl.load(source, inside).to(tl.float32)
+    high = tl.load(source + HALF, inside).to(tl.float32)
+    if gains is not None:
+        squares = tl.sum(tl.where(inside, low * low + high * high, 0.0), 1)[:, None]
+        shrink = tl.rsqrt(squares / (2 * HALF) + EPS)
+        gain = gains + tl.where(is_query, 0, 2 * HALF) + column
+        low *= tl.where(is_value, 1.0, shrink * tl.load(gain, inside, 0.0))
+        high *= tl.where(is_value, 1.0, shrink * tl.load(gain + HALF, inside, 0.0))
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    tl.store(source, low, inside & is_query)
+    tl.store(source + HALF, high, inside & is_query)
+    kv_head = head - HEADS - tl.where(is_value, KV_HEADS, 0)
+    vector = (
+        slot // BLOCK_SIZE * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + slot % BLOCK_SIZE) * 2 * HALF
+    )
+    target = cache + is_value.to(tl.int64) * plane_stride + vector + column
+    if cache.dtype.element_ty == tl.float8e4nv:
+        low, high = tl.clamp(low, -FP8_MAX, FP8_MAX), tl.clamp(high, -FP8_MAX, FP8_MAX)
+    tl.store(target, low, inside & ~is_query)
+    tl.store(target + HALF, high, inside & ~is_query)
+
+
+def rope_and_store(
+    qkv: Tensor,
+    rotations: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    norm: rope.HeadNorm | None = None,
+) -> Tensor:
+    _, _, kv_heads, block_size, head_dim = cache.shape
+    heads = qkv.view(len(qkv), -1, head_dim)
+    query_heads, half = heads.shape[1] - 2 * kv_heads, head_dim // 2
+    _rope_and_store[(len(qkv), triton.cdiv(heads.shape[1], _HEADS_A_PROGRAM))](
+        *(qkv, rotations, positions, slots, cache, cache.stride(0), *(norm or (None, 0))),
+        *(query_heads, kv_heads, block_size, cache.stride(1)),
+        *(half, triton.next_power_of_2(half), _HEADS_A_PROGRAM),
+        **overlap(qkv),
+    )
+    return heads[:, :query_heads]

@@ -1,0 +1,1 @@
+"""Norms and activation functions."""

@@ -1,0 +1,134 @@
+"""How a quantised matrix lies in GPU memory, so that unpacking it takes the fewest instructions.
+
+Its columns are sorted by group, and each group is padded to whole *slabs*, which have one scale and
+zero point a row. So act-order, a rank's slice that cuts through groups, and widths that fill no
+tile are all the same case: the input is gathered by `order` first.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+
+from baton.kernels.linear.quantized import Matrix, Quantized, dense
+from baton.kernels.linear.w8a8 import W8A8, as_w8a8, experts_as_w8a8
+
+BLOCK = 128  # columns that lie together
+MOST_SPLIT_TILES = 512
+# From these on, a type counts in ones: a small integer can be ORed into the mantissa.
+_COUNTS_FROM = {torch.float16: 1024, torch.bfloat16: 128}
+# What the bits of a float8 lose when they are moved, unchanged, into a wider exponent.
+_FLOAT8_SHORTFALL = {torch.float16: 2.0**8, torch.bfloat16: 2.0**120}
+_KINDS = {torch.uint8: "int4", torch.int8: "int8", torch.float8_e4m3fn: "float8"}
+_SLABS = (128, 64, 32, 16)
+_GATHER_COST = 1.1  # a guess, which only has to break near ties
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Matrices of one shape: a single one, or a layer's experts."""
+
+    words: Tensor  # [matrices, blocks, outputs, words of a block] int32
+    scales: Tensor  # [matrices, slabs, outputs] int32: 16 bits of scale, then of minus the zero
+    order: Tensor | None  # [matrices, width] int32: each column's input, unless that is its own
+    arrivals: Tensor  # how many programs have done their share of each tile; 0 between products
+    kind: str
+    shape: tuple[int, int, int]  # matrices, outputs, inputs
+
+    @property
+    def width(self) -> int:
+        return self.words.shape[1] * BLOCK
+
+    @property
+    def slab(self) -> int:
+        return self.width // self.scales.shape[1]
+
+
+Weight = Tensor | Packed | W8A8
+
+
+def pack_weight(matrix: Matrix) -> Weight:
+    if w8a8 := as_w8a8(matrix):
+        return w8a8
+    return _pack([matrix]) if _can_pack(matrix) else dense(matrix).contiguous()
+
+
+def pack_experts(matrices: Sequence[Matrix]) -> Weight:
+    """They share a shape, and a type of codes if any."""
+    if w8a8 := experts_as_w8a8(matrices):
+        return w8a8
+    if quantized := list(filter(_can_pack, matrices)):
+        return _pack(quantized)
+    return torch.stack([dense(matrix) for matrix in matrices])
+
+
+def _can_pack(matrix: Matrix) -> TypeGuard[Quantized]:
+    return isinstance(matrix, Quantized) and matrix.dtype in _COUNTS_FROM
+
+
+def _pack(matrices: Sequence[Quantized]) -> Packed:
+    codes = matrices[0].codes
+    (outputs, inputs), kind = codes.shape, _KINDS[codes.dtype]
+    groups = torch.stack([matrix.groups for matrix in matrices]).cpu()
+    slab, order, is_padding = _arrange(groups, 4 if kind == "int4" else 8)
+    is_in_place = _is_in_place(order, inputs)
+    order, is_padding = order.to(codes.device), is_padding.to(codes.device)
+    words, scales = zip(
+        *(_pack_one(*each, slab) for each in zip(matrices, order, is_padding, strict=True)),
+        strict=True,
+    )
+    arrivals = order.new_zeros(MOST_SPLIT_TILES, dtype=torch.int32)
+    kept = None if is_in_place else order.int()
+    shape = (len(matrices), outputs, inputs)
+    return Packed(torch.stack(words), torch.stack(scales), kept, arrivals, kind, shape)
+
+
+def _arrange(groups: Tensor, bits: int) -> tuple[int, Tensor, Tensor]:
+    """The slab that takes the least memory, each column's input, and which columns are padding."""
+    counts = groups.new_zeros(len(groups), int(groups.max()) + 1)
+    counts.scatter_add_(1, groups, torch.ones_like(groups))
+    inputs, by_group = groups.shape[1], groups.argsort(stable=True)
+
+    def arranged(slab: int) -> tuple[int, Tensor, Tensor]:
+        padding = -counts % slab
+        width = -(-int((counts + padding).sum(1).max()) // BLOCK) * BLOCK
+        before = (padding.cumsum(1) - padding).gather(1, groups.gather(1, by_group))
+        is_padding = torch.ones(len(groups), width, dtype=torch.bool)
+        is_padding.scatter_(1, torch.arange(inputs) + before, False)
+        # Padding repeats the input before it, which keeps it in that input's group.
+        return slab, by_group.gather(1, (~is_padding).cumsum(1) - 1), is_padding
+
+    def cost(choice: tuple[int, Tensor, Tensor]) -> float:
+        slab, order, _ = choice
+        size = order.shape[1] * (bits + 32 / slab)
+        return size if _is_in_place(order, inputs) else size * _GATHER_COST
+
+    return min(map(arranged, _SLABS), key=cost)
+
+
+def _is_in_place(order: Tensor, inputs: int) -> bool:
+    return order.shape[1] == inputs and bool((order == torch.arange(inputs)).all())
+
+
+def _pack_one(
+    matrix: Quantized, order: Tensor, is_padding: Tensor, slab: int
+) -> tuple[Tensor, Tensor]:
+    kind, outputs, groups = _KINDS[matrix.codes.dtype], len(matrix.codes), matrix.groups[order]
+    nothing = matrix.zeros.to(torch.int8).view(torch.uint8)[:, groups]
+    codes = torch.where(is_padding, nothing, matrix.codes.view(torch.uint8)[:, order])
+    # A tensor core takes two neighbouring columns from each of four threads, then the next eight.
+    # So a word holds one thread's pairs, the first of each in its low half and the second above.
+    codes = codes.view(outputs, -1, 4 if kind == "int4" else 2, 4, 2).permute(0, 1, 3, 4, 2)
+    if kind == "int4":
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+    words = codes.reshape(outputs, len(order) // BLOCK, -1).view(torch.int32).transpose(0, 1)
+
+    scales, zeros = matrix.scales[:, groups[::slab]], matrix.zeros[:, groups[::slab]]
+    if kind == "int4":
+        zeros += _COUNTS_FROM[matrix.dtype]
+    elif kind == "float8":
+        scales *= _FLOAT8_SHORTFALL[matrix.dtype]
+    pairs = torch.stack((scales.T, -zeros.T), dim=-1).to(matrix.dtype).contiguous()
+    return words.contiguous(), pairs.view(torch.int32)[..., 0]

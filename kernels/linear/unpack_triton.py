@@ -1,0 +1,151 @@
+"""Turns tiles of a `Packed` matrix into 16-bit numbers, in the registers that a product reads."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.linear import packed
+from baton.kernels.linear.packed import Packed
+
+BLOCK = tl.constexpr(packed.BLOCK)
+_EXPANDED = tl.constexpr(64)  # rows in one program
+# Left to itself, the compiler takes twice the instructions. The interpreter and ROCm know no PTX.
+_NO_PTX = tl.constexpr(triton.knobs.runtime.interpret or torch.version.hip is not None)
+
+
+@triton.jit
+def _and_or(x: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    if _NO_PTX:
+        y = x & mask | bits
+    else:
+        code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+        y = tl.inline_asm_elementwise(code, "=r,r,r,r", [x, mask, bits], tl.int32, True, 1)
+    return y
+
+
+@triton.jit
+def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
+    if _NO_PTX:
+        y = x * factor + term
+    else:
+        kind: tl.constexpr = "bf16x2" if x.dtype == tl.bfloat16 else "f16x2"
+        code: tl.constexpr = "fma.rn." + kind + " $0, $1, $2, $3;"
+        y = tl.inline_asm_elementwise(code, "=r,r,r,r", [x, factor, term], x.dtype, True, 2)
+    return y
+
+
+@triton.jit
+def _halves(words: tl.tensor, TYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
+    return low.to(TYPE, bitcast=True), high.to(TYPE, bitcast=True)
+
+
+@triton.jit
+def _columns(pairs: tl.tensor, slabs: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """`[lines, words, pairs of a word]` to `[lines, slabs, columns of a slab]`."""
+    lines: tl.constexpr = pairs.shape[0]
+    low, high = _halves(pairs, TYPE)
+    values = tl.join(low, high).reshape(lines, pairs.shape[1] // 4, 4, pairs.shape[2], 2)
+    return values.permute(0, 1, 3, 2, 4).reshape(lines, slabs, values.numel // lines // slabs)
+
+
+@triton.jit
+def _unpack(
+    words: tl.tensor, scales: tl.tensor, KIND: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    lines: tl.constexpr = words.shape[0]
+    slabs: tl.constexpr = scales.shape[1]
+    scale, minus_zero = _halves(scales[:, :, None], TYPE)
+    one = tl.full([1, 1, 1], 1, TYPE)
+    counting: tl.constexpr = 0x43004300 if TYPE.is_bf16() else 0x64006400  # 128 or 1,024, twice
+    if KIND == "int4":
+        pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
+        pairs = _and_or(pairs.reshape(lines, words.shape[1], 4), 0x000F000F, counting)
+        values = _multiply_add(_columns(pairs, slabs, TYPE), one, minus_zero)
+    elif KIND == "int8":
+        # bfloat16 counts only seven bits. The eighth is worth -128, and in either type it adds 128.
+        pairs = tl.join(words, words >> 8)
+        low = _columns(_and_or(pairs, 0x007F007F, counting), slabs, TYPE)
+        sign = _columns(_and_or(pairs, 0x00800080, counting), slabs, TYPE)
+        values = _multiply_add(sign, tl.full([1, 1, 1], -1, TYPE), low)
+        values = _multiply_add(values, one, minus_zero)
+    else:  # the sign stays, and the rest moves down; the scale makes up for the exponent's bias
+        pairs = tl.join(words << 8, words)
+        shift: tl.constexpr = 4 if TYPE.is_bf16() else 1
+        pairs = _and_or(pairs >> shift, 0x7F007F00 >> shift, pairs & ~0x7FFF7FFF)
+        values = _columns(pairs, slabs, TYPE)
+    values = _multiply_add(values, scale, tl.zeros([1, 1, 1], TYPE))
+    return values.reshape(lines, values.numel // lines)
+
+
+@triton.jit
+def _load_tile(
+    words: tl.tensor,
+    scales: tl.tensor,
+    lines: tl.tensor,
+    height: tl.tensor,
+    block: tl.tensor,
+    SLAB: tl.constexpr,
+    KIND: tl.constexpr,
+    TYPE: tl.constexpr,
+) -> tl.tensor:
+    """One block of the rows `lines`, of a matrix that has `height` rows."""
+    a_block: tl.constexpr = BLOCK // (8 if KIND == "int4" else 4)
+    words += lines[:, None] * a_block + tl.arange(0, a_block)
+    scales += lines[:, None] + tl.arange(0, BLOCK // SLAB) * height
+    return _unpack(
+        tl.load(words + block * height * a_block),
+        tl.load(scales + block * height * (BLOCK // SLAB)),
+        *(KIND, TYPE),
+    )
+
+
+@triton.jit
+def multiply_tiles(
+    x: tl.tensor,
+    live: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    lines: tl.tensor,
+    height: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    SLAB: tl.constexpr,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    """`[rows, lines]`: the live rows that start at `x`, times the blocks `first` to `last`."""
+    x = x[:, None] + tl.arange(0, BLOCK)
+    total = tl.zeros([lines.shape[0], x.shape[0]], tl.float32)
+    for block in range(first, last):
+        values = tl.load(x + block * BLOCK, live[:, None], 0.0)
+        weights = _load_tile(words, scales, lines, height, block, SLAB, KIND, values.dtype)
+        # Only the left side of Hopper's product can come from registers.
+        total = tl.dot(weights, values.T, total)
+    return total.T
+
+
+@triton.jit
+def _expand(
+    words: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    height: tl.tensor,
+    SLAB: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    block, lines = tl.program_id(0), tl.program_id(1) * _EXPANDED + tl.arange(0, _EXPANDED)
+    inside = tl.minimum(lines, height - 1)
+    tile = _load_tile(words, scales, inside, height, block, SLAB, KIND, out.dtype.element_ty)
+    out += (lines.to(tl.int64)[:, None] * tl.num_programs(0) + block) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out, tile, lines[:, None] < height)
+
+
+def expand(weight: Packed, dtype: torch.dtype) -> Tensor:
+    """`[outputs, width]` of a single matrix."""
+    outputs = weight.shape[1]
+    out = weight.words.new_empty(outputs, weight.width, dtype=dtype)
+    _expand[(weight.words.shape[1], triton.cdiv(outputs, _EXPANDED.value))](
+        weight.words, weight.scales, out, outputs, weight.slab, weight.kind
+    )
+    return out

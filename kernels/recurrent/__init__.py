@@ -1,0 +1,1 @@
+"""Layers whose state is a fixed size for each sequence."""

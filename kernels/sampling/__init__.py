@@ -1,0 +1,1 @@
+"""From logits to tokens: masks, noise, sampling, and accepting drafts."""
