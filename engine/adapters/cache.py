@@ -3,15 +3,12 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 from baton.proto.adapters import Factors
 from baton.proto.control import AdapterUse
-from baton.proto.sampling import Adapter
-
-if TYPE_CHECKING:
-    from baton.engine.scheduling.sequence import Sequence
+from baton.proto.sampling import Adapter, SamplingParams
 
 _READING_THREADS = 2
 _KEPT_A_SLOT = 4
@@ -19,14 +16,19 @@ _KEPT_A_SLOT = 4
 
 @dataclass(frozen=True, eq=False)
 class HeldAdapter:
-    """A sequence keeps its own alive, whatever becomes of the cache."""
+    """An adapter's weights. A sequence's reference keeps them alive after the cache drops them."""
 
     digest: str
     factors: list[Factors]
 
 
+class _Sequence(Protocol):
+    params: SamplingParams
+    row: int | None
+
+
 class AdapterCache:
-    """Use it from one thread."""
+    """Keeps the most recently used adapters. Use it from one thread."""
 
     def __init__(self, read_factors: Callable[[Adapter], list[Factors]], slots: int) -> None:
         self._read_factors, self._size = read_factors, _KEPT_A_SLOT * slots
@@ -39,7 +41,8 @@ class AdapterCache:
     def digests(self) -> list[str]:
         return [digest for digest, read in self._reads.items() if _succeeded(read)]
 
-    def use_by(self, sequences: Iterable["Sequence"]) -> AdapterUse:
+    def use_by(self, sequences: Iterable[_Sequence]) -> AdapterUse:
+        """The adapters of running and of waiting sequences, for the metrics."""
         running: set[str] = set()
         waiting: set[str] = set()
         for seq in sequences:
@@ -48,7 +51,10 @@ class AdapterCache:
         return AdapterUse(self._slots, list(running), list(waiting))
 
     def read(self, adapter: Adapter) -> Future[HeldAdapter]:
-        """All who ask share the future, so none may cancel it. It may raise SetupError."""
+        """Starts to read an adapter. Callers share the future, so none may cancel it.
+
+        The future raises SetupError for an adapter that cannot be served.
+        """
         read = self._reads.pop(adapter.digest, None)
         if read is None or _failed(read):
             read = self._readers.submit(self._read, adapter)

@@ -1,7 +1,7 @@
-"""Which adapter is in which slot on the device, and who must wait for one. No tensors.
+"""Which adapter is in which slot on the device, and which sequences wait for a slot. No tensors.
 
-Only running sequences keep an adapter in its slot. One that waits for another worker keeps none,
-or two workers could each hold the slots that the other's prompts need.
+Only running sequences keep an adapter in its slot. A sequence that waits for another worker keeps
+none, or two workers could each hold the slots that the other's prompts need.
 """
 
 from collections import deque
@@ -20,10 +20,11 @@ class AdapterSlots:
     def startable(
         self, waiting: deque[Sequence], running: Collection[Sequence]
     ) -> Iterator[Sequence]:
-        """The first that lacks no slot, again and again. The caller takes it out, and seats it.
+        """Yields the first waiting sequence that can have a slot, until there is none.
 
-        It passes those that do lack one. So that none waits for ever, each adapter that finds no
-        slot closes one to later sequences: the one that must come free first.
+        The caller removes each from `waiting`, and calls `assign` if it runs. So that no sequence
+        waits for ever, each adapter that finds no slot closes one to later sequences: the slot that
+        will come free first.
         """
         closed: dict[str, int] = {}  # by the adapter that it is for
         passed = 0
@@ -50,14 +51,14 @@ class AdapterSlots:
             self._digests[seq.adapter_slot] = seq.adapter.digest
 
     def take_installs(self) -> list[Install]:
-        """They must reach the ranks with the next step."""
+        """The adapters to copy into slots. They must reach the ranks with the next step."""
         installs, self._installs = self._installs, []
         return installs
 
     def _choose(
         self, digest: str, running: Iterable[Sequence], closed: Collection[int]
     ) -> tuple[int, bool]:
-        """A slot, and whether another adapter is still using it."""
+        """The best slot for an adapter, and True if another adapter is still using it."""
         slots = [slot for slot in self._digests if slot not in closed]
         for slot in slots:
             if self._digests[slot] == digest:

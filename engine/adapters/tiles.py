@@ -16,7 +16,10 @@ class AdapterTiles:
         self._buffers: dict[Bucket, Tensor] = {}
 
     def load(self, slots: list[int], counts: Ints, bucket: Bucket | None) -> Tensor | None:
-        """From each span's slot and tokens. For a graph's bucket, it is always the same tensor."""
+        """Uploads the tiles, given each span's slot and token count. None if no span has a slot.
+
+        A bucket always gets the same tensor, because its CUDA graph reads a fixed address.
+        """
         if not any(slots):
             return None
         tokens = np.repeat(np.array(slots, np.int32), counts)

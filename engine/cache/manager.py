@@ -198,13 +198,13 @@ class CacheManager:
             found, most = [*found, keys] if length == most or not found else [], length
         return Prefix(most, found)
 
-    def num_host_blocks(self, prefix: Prefix) -> int:
-        """About how many blocks of a prefix hit must come from host memory."""
+    def num_host_tokens(self, prefix: Prefix) -> int:
+        """About how many tokens of a prefix hit must come from host memory."""
         if not (self._has_host_tier and prefix.length):
             return 0
         pairs = zip(self.groups, prefix.keys, strict=True)
         hosted = sum(key not in group.pool for group, keys in pairs for key in keys)
-        return prefix.length * hosted // sum(map(len, prefix.keys))
+        return prefix.length * self.block_size * hosted // sum(map(len, prefix.keys))
 
     def find_to_lend(self, hashes: Hashes, most: int, headroom: int) -> BlockTable:
         """A table of the longest cached prefix, whose blocks are not held.

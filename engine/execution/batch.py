@@ -1,4 +1,4 @@
-"""Turns a step's spans into one upload. For a CUDA graph, that goes to fixed addresses."""
+"""Turns a step's spans into one upload. For a CUDA graph, it goes to fixed addresses."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class AttentionWork(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    bucket: Bucket | None  # if it is for a graph
+    bucket: Bucket | None  # None for an eager step
     spans: Spans
     token_rows: Tensor
     offsets: Tensor
@@ -45,7 +45,7 @@ class Batch:
 
 
 class Batcher:
-    """For one model. A batch for a graph lasts until the next one of its bucket is loaded."""
+    """Makes one model's batches. A batch for a graph lasts until its bucket is loaded again."""
 
     def __init__(self, rank: Rank, specs: StateSpecs, pads_prompts: bool = False) -> None:
         self._rank, self._pads_prompts = rank, pads_prompts
@@ -63,7 +63,7 @@ class Batcher:
         slots = [span.adapter for span in spans] if self._adapters else []
         if (bucket := self._bucket_for(spans)) is None:
             return self._build(_layout(spans, 1), _samples(spans), slots, None)
-        # Contexts are only bounds. Rounded up, they stay the same for many steps, as does the rest.
+        # Contexts are only bounds. Rounded up, they keep the upload the same for many steps.
         content = _layout(spans, Tiling.min_split_tokens), _samples(spans), slots
         if bucket not in self._loaded or self._loaded[bucket][0] != content:
             self._loaded[bucket] = content, self._build(*content, bucket)
@@ -110,7 +110,7 @@ class Batcher:
     def _upload(
         self, arrays: list[Ints], sizes: list[int], fills: list[int], bucket: Bucket | None
     ) -> list[Tensor]:
-        """Each array, padded to its size with its fill, as a view of one device buffer."""
+        """Uploads the arrays, each padded to its size with its fill, as views of one buffer."""
         sections, end = [], 0
         for array, size in zip(arrays, sizes, strict=True):
             shape = (size, *array.shape[1:])

@@ -1,13 +1,10 @@
 """CUDA graphs: a function of a batch is recorded once for each bucket, and then replayed."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from baton.engine.execution.batch import Batch
 
 # A longer step takes an 8B model in FP8 on an H100 more time than an eager launch takes the host.
 _MOST_PROMPT_TOKENS = 2048
@@ -16,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 class Bucket(NamedTuple):
-    """What a batch for a graph is padded to."""
+    """The size to which a batch is padded for a CUDA graph."""
 
     tokens: int
     samples: int  # and as many tokens in spans that are short enough to verify drafts
@@ -27,8 +24,18 @@ class Bucket(NamedTuple):
         return cls(tokens, samples=128, chunks=16)
 
 
+class _Batch(Protocol):
+    """The fields of a batch that select its graph."""
+
+    @property
+    def bucket(self) -> Bucket | None: ...
+
+    @property
+    def adapters(self) -> Tensor | None: ...
+
+
 def bucket_sizes(most: int) -> list[int]:
-    """Padding wastes at most a quarter, except where a step costs the same anyway."""
+    """The sizes of decode graphs. Padding wastes at most a quarter, except in tiny steps."""
     sizes = [1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128]
     while sizes[-1] < most:
         sizes.append(sizes[-1] + (32 if sizes[-1] < 256 else 64))
@@ -51,14 +58,15 @@ class Graphs:
         self._pool: tuple[int, int] | None = None
 
     def stage(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """`function(batch, *tensors)`, where the tensors are an earlier stage's for that bucket.
+        """Wraps `function(batch, *tensors)` so that it replays a graph if the batch has a bucket.
 
-        Recording runs the function twice, so a bucket's first batch must be all padding. A result
-        lasts until a stage that was recorded earlier runs.
+        The tensors must be the results of an earlier stage for the same bucket. Recording runs
+        the function twice, so a bucket's first batch must be all padding. A result lasts until a
+        stage that was recorded earlier runs.
         """
         recorded: dict[tuple[Bucket, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
-        def run(batch: "Batch", *tensors: Tensor) -> Tensor:
+        def run(batch: _Batch, *tensors: Tensor) -> Tensor:
             if batch.bucket is None:
                 return function(batch, *tensors)
             # A batch without adapters has graphs of its own, and so pays nothing for them.

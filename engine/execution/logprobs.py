@@ -9,7 +9,7 @@ _LOWEST = -9999.0  # JSON has no infinity
 
 
 class Scores:
-    """Of one token for each row of logits, and of the likeliest tokens there."""
+    """For each row of logits: the log-probabilities of a given token and of the likeliest ones."""
 
     def __init__(self, logits: Tensor, tokens: Tensor) -> None:
         logprobs = logits.log_softmax(-1, dtype=torch.float32).nan_to_num_(_LOWEST, neginf=_LOWEST)

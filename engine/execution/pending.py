@@ -23,7 +23,7 @@ class Stopwatch:
         return isinstance(self._end, float) or self._end.query()
 
     def seconds(self) -> float:
-        """Waits for the end. It spins, because waking from a sleep would delay every token."""
+        """Waits for the work, and returns its time. It spins: a sleep would delay every token."""
         if isinstance(self._start, float) or isinstance(self._end, float):
             return self._end - self._start  # type: ignore[operator]
         self._end.synchronize()
@@ -52,7 +52,7 @@ class PendingStep:
         self.watch.stop()
 
     def drafts(self) -> list[int]:
-        """Waits for them, but not for the forward pass. Call it before the step is steered."""
+        """Waits for the draft tokens, but not for the forward pass. Call it before `steer`."""
         if self._drafts is None:
             return []
         self.watch.seconds()

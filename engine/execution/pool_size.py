@@ -1,4 +1,4 @@
-"""How many blocks of KV a rank can afford."""
+"""Sizes the pools of a rank: the device's and the host's."""
 
 import logging
 
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def settled_bytes(device: torch.device) -> int:
-    """What torch keeps of a card once its work is done and it has given back all that it can."""
+    """The GPU memory that torch holds once its work is done and its own cache is emptied."""
     if device.type != "cuda":
         return 0
     torch.cuda.synchronize(device)
@@ -31,8 +31,8 @@ def pool_slabs(
 ) -> int:
     """The size of the pool. Call this after the largest step has run.
 
-    `useful_slabs` is the most that can be in use. The bytes are of weights: those in this process,
-    and its part of those that it shares.
+    `useful_slabs` is the most that can be in use. `own_bytes` are this process's weights, and
+    `borrowed_bytes` its part of the weights that it shares with other workers.
     """
     layout, slab_bytes = rank.plan.cache, max(rank.cache.layout.slab_bytes, 1)
     if rank.device.type == "cuda":

@@ -12,7 +12,7 @@ from baton.engine.execution.rank import Rank
 
 
 class Relay:
-    """All ranks of a stage have the same states, so each sends to its own successor."""
+    """All ranks of a stage have the same hidden states, so each sends to its own successor."""
 
     def __init__(self, rank: Rank, width: int) -> None:
         self._rank, self._width = rank, width
@@ -22,7 +22,7 @@ class Relay:
         self._by_host = rank.shard.stages > 1 and dist.get_backend() != "nccl"
 
     def receive(self, batch: Batch) -> Tensor | None:
-        """What the stage before made of the batch's tokens, `[tokens, width]`, if there is one."""
+        """The previous stage's hidden states, `[tokens, width]`. None in the first stage."""
         rank, shard = self._rank, self._rank.shard
         if shard.embeds:
             return None
@@ -36,7 +36,7 @@ class Relay:
         return states if landing is states else states.copy_(landing, non_blocking=True)
 
     def send(self, states: Tensor) -> None:
-        """Does not wait for the next stage, which may be some steps behind."""
+        """Sends hidden states without waiting for the next stage, which may be steps behind."""
         shard = self._rank.shard
         if len(self._sending) == shard.stages:  # no more are in flight, so that step has ended
             self._sending[0][0].wait()

@@ -8,7 +8,7 @@ from torch import Tensor
 from baton.engine.execution.graphs import Graphs
 from baton.kernels.state.cache import upload
 
-# Where it begins in the flattened table, and its little-endian values.
+# A run's first index in the flattened table, and its little-endian values.
 Run = tuple[int, bytes]
 
 _RECORDED_VALUES = 2048  # enough for a row that arrives with the KV of 30,000 tokens
@@ -20,7 +20,7 @@ class Scatter:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def write(self, runs: list[Run]) -> None:
-        """They hold at least one value in all."""
+        """Enqueues the writes. The runs must hold at least one value in all."""
         bits = np.frombuffer(b"".join(values for _, values in runs), "<i4")
         if self._graph and len(bits) <= _RECORDED_VALUES and not self._is_unread[0]:
             _lay_out(runs, bits, self._staged)
@@ -31,8 +31,10 @@ class Scatter:
             self._store(upload(wide, self._cells.device))
 
     def record(self, graphs: Graphs) -> None:
-        """After a pause, a replay takes a tenth of the time of these calls, and a hand-over's
-        first step waits for it. Call this while the table's first cell is still 0."""
+        """Records small writes as a CUDA graph. Call it while the table's first cell is still 0.
+
+        After a pause a replay takes a tenth of the time, and a hand-over's first step waits for it.
+        """
         staged = torch.zeros(2, _RECORDED_VALUES, dtype=torch.int64, pin_memory=True)
         is_unread = torch.zeros(1, dtype=torch.bool, pin_memory=True)
         self._staged, self._is_unread = staged.numpy(), is_unread.numpy()
@@ -49,7 +51,7 @@ class Scatter:
         self._graph, _ = graphs.record(store)
 
     def _store(self, wide: Tensor) -> None:
-        """With wide indices, and the low halves of wide values, this is a single kernel."""
+        """Writes `[2, entries]` of int64 indices and values. In that type it is one kernel."""
         index, values = wide
         self._cells.index_copy_(0, index, values.view(torch.int32)[::2])
 

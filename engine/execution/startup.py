@@ -2,27 +2,24 @@
 
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_dtype, quantizes_activations, take_device
-from baton.engine.execution.graphs import bucket_sizes, prompt_bucket_sizes
 from baton.engine.execution.host_cache import HostCache
-from baton.engine.execution.pending import Stopwatch
 from baton.engine.execution.pool_size import fitting_context, host_slabs, pool_slabs, settled_bytes
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
-from baton.engine.execution.state_plan import TARGET, StateSpecs
-from baton.engine.guidance.guide import mask_of
+from baton.engine.execution.state_plan import TARGET
+from baton.engine.execution.timing import attention_parity, measure_costs, tokens_beside_decodes
+from baton.engine.execution.warmup import compile_kernels, record_graphs
 from baton.engine.guidance.processors import installed
-from baton.engine.scheduling.budget import TOKEN_UNIT, Budget
-from baton.engine.speculation.costs import Curve, StepCosts
+from baton.engine.scheduling.budget import Budget
+from baton.engine.speculation.costs import StepCosts
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.loading import load_drafter
 from baton.kernels.backend import kernels_for
@@ -37,17 +34,11 @@ from baton.models.parallel import Shard
 from baton.models.quantization.formats import read_quantization
 from baton.models.registry import build_model, load_spec
 from baton.models.spec import ModelSpec
-from baton.models.state import KVSpec
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.errors import SetupError
 from baton.proto.hashing import tagged_digest
-from baton.proto.sampling import MAX_CHOICES, SamplingParams
-from baton.proto.steps import BlockCopy, NewRow, Patch, Span, Steering, StepPlan
-
-# The prompt work that a step usually takes on while others wait for their next token.
-_SECONDS_BESIDE_DECODES = 0.022
-_ATTENTION_EFFICIENCY = 0.7  # against that of the dense products
-_CPU_TIMED_SIZES = [1, 2, 4, 6, 8, 12, 16, 24, 32, 64]
+from baton.proto.sampling import MAX_CHOICES
+from baton.proto.steps import Span, StepPlan
 
 _log = logging.getLogger(__name__)
 
@@ -103,24 +94,24 @@ def load_model(
         _allocate_pool(runner, config, tokens, samples, useful, store.borrowed_bytes)
         longest = layout.longest_sequence(rank.cache.layout.num_slabs, context)
         context = fitting_context(config, context, longest)
-        _rehearse(runner, spec.vocab_size)
+        compile_kernels(runner, spec.vocab_size)
         can_record = shard.can_be_recorded and not layout.has_recurrent_state
         if gpu and can_record and not config.enforce_eager:
-            _record_graphs(runner, tokens, samples)
+            record_graphs(runner, tokens, samples)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
 
     budget = Budget(
         tokens=tokens,
         samples=samples,
-        tokens_beside_decodes=_tokens_beside_decodes(runner, tokens),
-        attention_parity=_attention_parity(spec, runner.state_specs),
+        tokens_beside_decodes=tokens_beside_decodes(runner, tokens),
+        attention_parity=attention_parity(spec, runner.state_specs),
         decode_steps=config.decode_steps if shard.stages == 1 else 1,
         stages=shard.stages,
     )
     speculates = config.speculate != "off" and not layout.has_recurrent_state
     is_adaptive = speculates and config.speculate == "auto"
-    costs = _measure_costs(runner, min(samples, tokens)) if is_adaptive else None
+    costs = measure_costs(runner, min(samples, tokens)) if is_adaptive else None
     _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
     _log.info("warmed up after %.1f s", time.monotonic() - started)
     fingerprint = tagged_digest(**identity).hex()
@@ -226,89 +217,3 @@ def _allocate_pool(
         runner.launch(StepPlan([largest])).result()
     rank.cache.allocate(pool_slabs(rank, config, useful_slabs, own_bytes, borrowed_bytes))
     runner.host_cache = HostCache(rank, host_slabs(rank, config))
-
-
-def _rehearse(runner: Runner, vocab_size: int) -> None:
-    """Compiles the kernels of eager steps."""
-    rank, idle = runner.rank, runner.rank.table.idle_row
-    everything = StepPlan(
-        spans=[
-            Span(idle, 0, 1, 4096, (0,), logprobs=0, steered=True),
-            Span(idle, 0, 32, 32, (0,), is_prompt=True, scored=[0]),
-        ],
-        rows=[NewRow(idle, 0, [], 0, 0, (), SamplingParams(max_tokens=1, temperature=0))],
-        drafts=[Patch(idle, 0, [0])],
-        copies=[BlockCopy(group, 0, 0) for group in range(len(rank.table.groups))],
-    )
-    pending = runner.launch(everything)
-    runner.steer(Steering([0], mask_of(None, vocab_size).tobytes()))
-    pending.result()
-    if rank.device.type == "cuda":
-        # Eager steps have products of other shapes, whose kernels are loaded on first use.
-        for count, slot in product((1, 8, 17, 48, 100, 200, 400, 800, 1600), _slots(rank)):
-            choices = (0,) * min(count, MAX_CHOICES)
-            span = Span(idle, 0, count, 4096, choices, is_prompt=True, adapter=slot)
-            runner.launch(StepPlan([span])).result()
-
-
-def _record_graphs(runner: Runner, tokens: int, samples: int) -> None:
-    """Those with the most logits go first, so that the rest reuse their memory."""
-    rank, graphs = runner.rank, runner.rank.graphs
-    graphs.buckets = bucket_sizes(min(samples, tokens))
-    graphs.prompt_buckets = prompt_bucket_sizes(tokens)
-    rank.table.scatter.record(graphs)
-    for size, slot in product(reversed(graphs.buckets), _slots(rank)):
-        runner.launch(StepPlan(rank.idle_decodes(size, slot)))
-    for size, slot in product(reversed(graphs.prompt_buckets), _slots(rank)):
-        span = Span(rank.table.idle_row, 0, size, size, (0,), is_prompt=True, adapter=slot)
-        runner.launch(StepPlan([span]))
-    for size in reversed(graphs.buckets):
-        runner.drafter.rehearse(size)
-    torch.cuda.synchronize()
-
-
-def _slots(rank: Rank) -> tuple[int, ...]:
-    """Steps with an adapter and with none have different kernels."""
-    return (1, 0) if rank.adapters else (0,)
-
-
-def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:
-    times = []
-    for _ in range(tries):
-        watch = Stopwatch(rank.device)
-        work()
-        watch.stop()
-        times.append(watch.seconds())
-    return min(times)
-
-
-def _tokens_beside_decodes(runner: Runner, tokens: int) -> int:
-    if runner.rank.device.type != "cuda":
-        return TOKEN_UNIT
-    plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
-    rate = tokens / _seconds(runner.rank, lambda: runner.launch(plan))
-    return max(round(rate * _SECONDS_BESIDE_DECODES / TOKEN_UNIT), 1) * TOKEN_UNIT
-
-
-def _attention_parity(spec: ModelSpec, states: StateSpecs) -> int:
-    """The position at which a token's attention takes as long as its products."""
-    flops_a_key = sum(4 * s.num_heads * s.head_dim for s in states if isinstance(s, KVSpec))
-    return int(2 * spec.active_parameter_count * _ATTENTION_EFFICIENCY / max(flops_a_key, 1))
-
-
-def _measure_costs(runner: Runner, most: int) -> StepCosts:
-    forward: dict[int, float] = {}
-    draft_pass: dict[int, float] = {}
-    rank = runner.rank
-    gpu = rank.device.type == "cuda"
-    sizes = bucket_sizes(most) if gpu else [size for size in _CPU_TIMED_SIZES if size <= most]
-    # Sizes take turns, so that a passing disturbance cannot spoil all tries of one.
-    for size in sizes * 3:
-        plan, passes = StepPlan(rank.idle_decodes(size)), []
-        step = _seconds(rank, lambda: runner.launch(plan), 1)  # noqa: B023
-        drafting = _seconds(rank, lambda: passes.append(runner.drafter.rehearse(size)), 1)  # noqa: B023
-        forward[size] = min(step, forward.get(size, step))
-        one = drafting / passes[0] if passes[0] else 0
-        draft_pass[size] = min(one, draft_pass.get(size, one))
-    kv_share = runner.drafter.kv_share(runner.state_specs)
-    return StepCosts(Curve(forward), Curve(draft_pass), kv_share)

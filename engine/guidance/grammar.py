@@ -1,4 +1,4 @@
-"""A place in a grammar, which moves without holding up the other threads."""
+"""A parser's position in a grammar. Advancing it does not block other threads."""
 
 import functools
 import time
@@ -20,7 +20,7 @@ def _executor() -> LLExecutor:
 class Grammar:
     _matcher: LLMatcher
     # llguidance keeps the GIL while it consumes a token, which can take a tenth of a second, unless
-    # its executor is given several matchers. This one has failed, and only makes up the number.
+    # its executor is given several matchers. This dummy is the second one.
     _spare: LLMatcher
     _heavy: bool = False
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from baton.engine.guidance.grammar import Grammar
 from baton.proto.sampling import Ban
 
-# Most masks take less time than handing them to a thread would. Those of a grammar that has lately
-# taken longer than this are made on one, and a step waits only so long for them.
+# Most masks take less time than handing them to a thread would. A grammar that has lately taken
+# over INLINE_SECONDS makes them on a thread, and a step waits PATIENCE_SECONDS for them.
 INLINE_SECONDS, PATIENCE_SECONDS = 0.0005, 0.002
 _FADE = 0.9
 
@@ -23,7 +23,7 @@ Mask = NDArray[np.uint8]  # bit `id % 8` of byte `id // 8` allows a token; whole
 
 
 def mask_of(tokens: tuple[int, ...] | None, vocab_size: int) -> Mask:
-    """None allows all."""
+    """The mask that allows `tokens`, or the whole vocabulary if that is None."""
     allowed = np.zeros(-(-vocab_size // 32) * 32, bool)
     allowed[slice(vocab_size) if tokens is None else list(tokens)] = True
     return np.packbits(allowed, bitorder="little")
@@ -37,34 +37,36 @@ class _Made(NamedTuple):
 
 @dataclass
 class Guide:
+    """Makes the masks of one sequence, from its grammar, its bans and its allowed tokens."""
+
     allowed: Mask
     bans: tuple[Ban, ...]
     stop_ids: tuple[int, ...]
     grammar: Grammar | None
-    _mask_seconds: float = 0  # what each of its last masks took
+    _mask_seconds: float = 0  # the mean time of its last masks
     _read: int = 0  # output tokens that the grammar has consumed
     _peak_seconds: float = 0
     _made: _Made | None = None
-    _job: Future[None] | None = None  # until it is done, all of this belongs to its thread
+    _job: Future[None] | None = None  # until it is done, only its thread uses the guide
 
     def copy(self) -> "Guide":
         return replace(self, grammar=self.grammar and self.grammar.copy())
 
     @property
     def error(self) -> str:
-        """Why a mask allows nothing."""
+        """The message for a client whose mask allows no token."""
         if self.grammar and self.grammar.error:
             return f"the grammar failed: {self.grammar.error.splitlines()[0][:300]}"
         return "its constraints leave no token to choose"
 
     def drafts_in_time(self, count: int) -> int:
-        """Each draft needs a mask too, and all of them must be there before the step goes on."""
+        """Lowers `count` to the number of drafts whose masks can be made while a step waits."""
         if not self._mask_seconds:
             return count
         return min(count, int(PATIENCE_SECONDS / self._mask_seconds) - 1)
 
     def begin(self, output: list[int], drafts: list[int]) -> Future[None] | None:
-        """Sees to it that `masks` will have an answer. Returns any job that it starts for that."""
+        """Makes the masks for `output` and `drafts`, or starts a job for that and returns it."""
         if self._is_busy() or self.masks(output, drafts):
             return None
         if self._peak_seconds < INLINE_SECONDS:
@@ -81,9 +83,9 @@ class Guide:
             self._make(output, [])
 
     def masks(self, output: list[int], drafts: list[int]) -> list[Mask]:
-        """For the next token, and for the one after each draft that could be accepted.
+        """The masks for the next token, and for the one after each draft that could be accepted.
 
-        None of them, while they are still being made.
+        The list is empty while they are still being made.
         """
         if self._is_busy() or not (made := self._made) or made.position != len(output):
             return []

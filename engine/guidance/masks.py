@@ -21,12 +21,12 @@ class Masks:
         self._mask_rows = torch.full((samples,), -1, dtype=torch.int32, device=rank.device)
 
     def apply(self, logits: Tensor) -> None:
-        """In place. Outside `holding`, it changes nothing."""
+        """Masks `logits` in place. Outside `holding`, it changes nothing."""
         self._rank.kernels.mask_logits(logits, self._masks, self._mask_rows[: len(logits)])
 
     @contextmanager
     def holding(self, steering: Steering, samples: Samples) -> Iterator[None]:
-        """For the sampling that is enqueued inside. A run that sits out extends no row."""
+        """Sets the masks for the sampling enqueued inside. A span that sits out adds no token."""
         device = self._rank.device
         if count := len(steering.masked):
             masks = np.frombuffer(steering.masks, np.int32).reshape(count, -1)

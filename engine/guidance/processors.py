@@ -33,7 +33,7 @@ def needs_processing(params: SamplingParams) -> bool:
 
 
 def process(logits: Tensor, task: Processing) -> Tensor:
-    """`[vocabulary]` in float32, to the same."""
+    """Applies a sample's processors to its logits, `[vocabulary]` in float32."""
     for processor in task.processors:
         arguments = json.loads(processor.arguments)
         logits = installed()[processor.name](logits, task.prompt, task.output, **arguments)

@@ -1,4 +1,4 @@
-"""The host's part between a step's forward pass and its sampling."""
+"""Steering: the host makes masks between a step's forward pass and its sampling."""
 
 from concurrent.futures import wait
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from baton.engine.scheduling.scheduler import ScheduledStep
 from baton.engine.scheduling.sequence import Sequence
 from baton.proto.steps import Processing, Span, Steering, StepResult
 
-_PATIENCE_ALONE_SECONDS = 0.02  # then only a request that arrives meanwhile has to wait
+_PATIENCE_ALONE_SECONDS = 0.02  # for a step with one sequence, which holds up nobody else
 
 
 class _Steered(NamedTuple):
@@ -58,7 +58,7 @@ def steer(step: ScheduledStep, drafts: list[int], may_repeat: bool) -> Steering:
 
 
 def _make_masks(steered: list[_Steered], patience: float, may_repeat: bool) -> None:
-    """Masks that were late for an earlier step are not waited for again."""
+    """Waits up to `patience` seconds for new masks, and not at all for those already late."""
     jobs = []
     for seq, span, _, output, drafts in steered:
         if seq.guide and (span.is_prompt or not may_repeat):  # it cannot sit the step out
@@ -70,7 +70,7 @@ def _make_masks(steered: list[_Steered], patience: float, may_repeat: bool) -> N
 
 
 def failed_sequences(step: ScheduledStep, result: StepResult) -> dict[Sequence, str]:
-    """Those with a sample that could not be drawn, unless it came after a rejected draft."""
+    """The sequences that failed to sample, with why. Samples after a rejected draft are ignored."""
     failed, first = {}, 0
     for seq, span in zip(step.seqs, step.spans, strict=True):
         used = result.counts[first] if span.drafts else span.samples

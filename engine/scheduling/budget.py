@@ -1,4 +1,4 @@
-"""What one step may take on, and how prompts are cut into chunks to fit. No tensors."""
+"""The token budget of a step, and how prompts are cut into chunks to fit it. No tensors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from itertools import chain
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.sequence import Sequence
 
-TOKEN_UNIT = 256  # products are fastest at multiples of it
-_TILE_TOKENS = 128  # a step pays for whole multiples of it
-_DECODES_A_QUARTER = 64  # so many lengthen a step with prompts by a quarter
+TOKEN_UNIT = 256  # matrix products are fastest at multiples of this
+_TILE_TOKENS = 128  # a step costs as much as the next multiple of this
+_DECODES_A_QUARTER = 64  # this many decodes lengthen a step with prompts by a quarter
 _BACKLOG_STEPS = 8  # steps grow so that this many get through the prompts that wait
 _OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
 
@@ -55,7 +55,7 @@ class Chunker:
             if count <= 0 or samples < 0:
                 return
             yield seq, count
-            if count < most:  # or the next one would spoil the whole tile
+            if count < most:  # another prompt would begin a new tile
                 return
 
     def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
@@ -76,7 +76,7 @@ class Chunker:
         return max(short, _in_units(self._peak_backlog / _BACKLOG_STEPS))
 
     def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
-        """Short prompts need not wait for a long one, which still leads every other step."""
+        """Orders the prompts. In every other step, short ones go ahead of the oldest."""
         oldest, most_urgent = prompts[0], min(seq.params.priority for seq in prompts)
 
         def overtakes(seq: Sequence) -> bool:
@@ -92,7 +92,7 @@ def _in_units(tokens: float) -> int:
 
 
 def _filling(count: int, before: int) -> int:
-    """Near `count`, so that the step ends with a full tile of the products."""
+    """Rounds `count` so that, after `before` tokens, the step ends on a whole tile."""
     if count < _TILE_TOKENS:
         return count
     return round((before + count) / _TILE_TOKENS) * _TILE_TOKENS - before

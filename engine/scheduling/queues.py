@@ -55,10 +55,6 @@ class RequestQueues:
     def queued(self) -> int:
         return len(self.to_receive) + len(self.receiving) + len(self.waiting)
 
-    @property
-    def next_row(self) -> int:
-        return self._free_rows[-1]
-
     def headroom(self) -> int:
         """Number of whole blocks to keep free for the growth of sequences that have started."""
         return sum(
@@ -275,7 +271,7 @@ class RequestQueues:
         """Gives `seq` blocks for all its tokens, or nothing."""
         cache, table, is_new = self.cache, seq.block_table, not seq.block_table
         prefix = self._find_prefix(seq) if is_new else Prefix()
-        from_host = cache.num_host_blocks(prefix) * cache.block_size
+        from_host = cache.num_host_tokens(prefix)
         wanted = seq.num_computed_tokens, len(seq.tokens), _filling(seq)
         new_copies = cache.allocate(table, prefix, *wanted, self.headroom() if is_new else 0)
         if new_copies is None and prefix.length and not any(cache.num_held):

@@ -1,10 +1,10 @@
-"""Tokens a second, as lately measured."""
+"""A moving average of tokens a second."""
 
 _FADE = 0.9
 
 
 class Rate:
-    """Measurements count by their size, so the overhead of small ones hardly shows."""
+    """Weighs measurements by their size, so that the overhead of small ones hardly shows."""
 
     def __init__(self) -> None:
         self._tokens = self._seconds = 0.0
@@ -15,5 +15,5 @@ class Rate:
 
     @property
     def value(self) -> float:
-        """0 until there is a measurement."""
+        """Tokens a second, or 0 before the first measurement."""
         return self._tokens / self._seconds if self._seconds else 0

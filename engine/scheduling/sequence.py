@@ -15,7 +15,7 @@ from baton.proto.sampling import Logprob, SamplingParams
 class Source(Protocol):
     """Another worker, from which a sequence gets KV."""
 
-    # If so, it draws the next token too, and may take long. If not, it has a prefix at hand.
+    # True if it computes the prompt and samples the next token. False if it lends a prefix.
     computes: bool
 
     def begin(self) -> None:
@@ -34,25 +34,25 @@ class Sequence:
     prompt_length: int
     stop_ids: tuple[int, ...]
     hash_root: bytes
-    # Other choices that draw their next token from the same logits, and then go their own way.
+    # Other choices that sample their next token from the same logits, and then become sequences.
     forks: tuple[int, ...] = ()
     source: Source | None = None
     hands_over: bool = False  # it ends here after one token, and goes on elsewhere
     pools: bool = False  # its embedding is pooled from the states of all prompt tokens
-    steered: bool = False
+    steered: bool = False  # the host must see each token before the next is sampled
     guide: Guide | None = None
     adapter: HeldAdapter | None = None
-    # Sequences start in the order of their turns: the time of arrival, shifted by the priority.
+    # Lower starts first: the time of arrival, shifted by the priority.
     queue_order: float = 0
     request_id: int = 0  # equal for the sequences of one request; 0 if it has only this one
 
     block_table: BlockTable = field(default_factory=BlockTable)
     hashes: list[bytes] = field(default_factory=list)
-    num_computed_tokens: int = 0  # tokens whose KV is known to be in `blocks`
+    num_computed_tokens: int = 0  # tokens whose state is known to be in the cache
     num_draft_computed_tokens: int = 0  # those of them that a draft model has read too
     done: bool = False
 
-    # While it runs. The host is ahead of the results, so it has only bounds on the device's state.
+    # Set while it runs. The host is ahead of the results, so these only bound the device's state.
     row: int | None = None
     adapter_slot: int = 0
     prefill_end: int = 0  # tokens before this are fed as a prompt
@@ -60,28 +60,29 @@ class Sequence:
     num_in_flight_samples: int = 0  # such steps that add at least one token
     draft_lag: int = 1  # its last tokens that a proposer has not read, at most
     draft_record: tuple[float, float] = (0, 0)  # drafts accepted lately, and those expected to be
-    # The proposer's own: for this choice, and for all that have this prompt.
+    # The proposer's data: about this sequence, and about the prompt that its forks share.
     draft_notes: Any = None
     shared_notes: dict[str, Any] = field(default_factory=dict)
 
-    # For the first output.
+    # Reported with the first output.
     started: bool = False
     cached_tokens: int | None = None
     prompt_logprobs: list[Logprob] = field(default_factory=list)
 
-    # For the next output.
+    # Reported with the next output.
     stages: dict[Stage, float] = field(default_factory=dict)
     stage_start: float = field(default_factory=time.monotonic)
 
     @property
     def limit(self) -> int:
-        """The length at which it ends on this worker."""
+        """The number of tokens at which the sequence ends on this worker."""
         if self.hands_over:
             return len(self.tokens) + 1
         return self.prompt_length + self.params.max_tokens
 
     @property
     def prompt_left(self) -> int:
+        """Number of prompt tokens that no step has been scheduled for."""
         return max(self.prefill_end - self.num_computed_tokens - self.num_in_flight_tokens, 0)
 
     @property
@@ -105,7 +106,7 @@ class Sequence:
         return is_caught_up and not (self.forks or self.hands_over)
 
     def reach(self, more_tokens: int) -> int:
-        """The tokens that need blocks if that many more are fed."""
+        """Number of tokens that need blocks, if `more_tokens` more are scheduled."""
         return min(
             self.num_computed_tokens + self.num_in_flight_tokens + more_tokens, self.limit - 1
         )
@@ -116,13 +117,14 @@ class Sequence:
         self.stage_start = now
 
     def update_hashes(self, end: int | None = None) -> list[bytes]:
+        """Extends `hashes` over the tokens before `end` (None: all), and returns them."""
         tokens = self.tokens if end is None else self.tokens[:end]
         if len(tokens) // HASH_TOKENS > len(self.hashes):
             self.hashes += chain_hashes(self.hash_root, tokens, self.hashes)
         return self.hashes
 
     def output(self, choice: int, tokens: list[int], logprobs: list[Logprob] | None) -> Output:
-        """What to tell the client about `tokens`, which have not been appended yet."""
+        """The output that reports `tokens`, which have not been appended yet."""
         position = len(self.tokens) - self.prompt_length
         finish: FinishReason | None = None
         if tokens[-1] in self.stop_ids:
@@ -140,9 +142,9 @@ class Sequence:
         return output
 
     def fork(self, choice: int, token: int, is_heir: bool = False) -> "Sequence":
-        """The same tokens and one more. The caller gives it its share of the blocks.
+        """A sequence for `choice`, with these tokens and one more. The caller gives it blocks.
 
-        An heir takes this one's list instead of a copy, which its first step would wait for.
+        An heir replaces this sequence, so it takes the list of tokens and saves a copy.
         """
         tokens = self.tokens if is_heir else self.tokens.copy()
         tokens.append(token)

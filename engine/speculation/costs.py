@@ -15,7 +15,7 @@ _CORRECTION_RATE = 0.2
 
 
 class Curve:
-    """Seconds by size: straight lines between measurements, never falling, and on from the last."""
+    """Seconds by size: linear between measurements, never falling, and proportional beyond them."""
 
     def __init__(self, seconds: dict[int, float]) -> None:
         sizes = sorted(seconds)
@@ -39,11 +39,11 @@ class Curve:
 class StepCosts:
     forward: Curve  # of the target, by tokens, with no context
     draft_pass: Curve  # of the proposer, likewise
-    draft_kv_share: float = 0  # its KV's size against the target's, and so its attention's time
+    draft_kv_share: float = 0  # the draft's KV, and so its attention's time, over the target's
     rest: float = 0  # mostly the target's attention, which reads the same KV with drafts as without
 
     def predict(self, tokens: int, decodes: int, depths: Ints, first_feeds: int) -> Floats:
-        """For a step of `tokens` with none of the drafts, with the first, the first two, and so on.
+        """The times of a step of `tokens` with no draft, with the first, the first two, and so on.
 
         `depths` has each draft's place in its sequence, from 0. A proposer makes one pass a depth,
         and its first pass is fed `first_feeds` tokens of each sequence.
@@ -56,11 +56,11 @@ class StepCosts:
         return np.asarray(self.forward(tokens + drafts) + passes + attention)
 
     def reading(self, tokens: Floats) -> Floats:
-        """What it takes a proposer to catch up. That is done in bulk, so at the best rate."""
+        """The seconds that a proposer needs to catch up by `tokens`, which it does in bulk."""
         return tokens * float(self.draft_pass(CATCH_UP_TOKENS)) / CATCH_UP_TOKENS
 
     def correct(self, spans: list[Span], seconds: float) -> None:
-        """By a step that only decoded."""
+        """Corrects the estimates by the measured time of a step that had no prompt."""
         counts = [span.drafts for span in spans if span.drafts]
         fed = [sum(span.draft_lag for span in spans if span.drafts)]
         fed += [sum(count > at for count in counts) for at in range(1, max(counts, default=0))]

@@ -21,18 +21,18 @@ _READ_AT_ONCE = 512  # tokens, unless the target's step has more
 
 
 class Drafter(Proposer):
-    """The calls that the runner makes in every step. This base does nothing in them."""
+    """A proposer that the runner calls in every step. This base class does nothing."""
 
     # What it keeps in the cache, by name. That is shared and handed over with the target's KV.
     state_specs: Mapping[str, StateSpecs] = {}
     taps: tuple[int, ...] = ()  # the target's layers whose inputs it observes
-    reads_final_states = False  # of every token, and not only of those that are sampled
+    reads_final_states = False  # True if it observes every token, not only the sampled ones
 
     def propose(self, spans: list[Span]) -> None:
         """Before the target runs: write each span's drafts after its row's last token."""
 
     def observe(self, slots: Tensor, final: Tensor, tapped: list[Tensor]) -> None:
-        """As part of the target's forward pass, and so of its graph."""
+        """Stores the target's hidden states. It runs inside the target's CUDA graph."""
 
     def follow(self, spans: list[Span]) -> None:
         """After the target has run: read each span's `draft_reads` tokens."""
@@ -69,7 +69,7 @@ class StepwiseDrafter(Drafter, ABC):
 
     @abstractmethod
     def states(self, batch: Batch, depth: int) -> Tensor:
-        """Reads the batch's tokens, and returns a state for each of its samples."""
+        """Runs the draft on the batch, and returns a hidden state for each of its samples."""
 
     @abstractmethod
     def logits(self, states: Tensor, depth: int) -> Tensor: ...
@@ -109,7 +109,7 @@ class StepwiseDrafter(Drafter, ABC):
 
 
 def _batches(spans: list[Span], size: int) -> Iterator[list[Span]]:
-    """What the spans ask to have read, in order, as prompts of up to `size` tokens in all."""
+    """Cuts the tokens that the draft must catch up on into batches of up to `size` tokens."""
     batch, room = [], size
     for span in spans:
         offset, end = -span.draft_lag, span.draft_reads - span.draft_lag

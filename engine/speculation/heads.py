@@ -19,7 +19,7 @@ from baton.models.state import LatentSpec
 
 
 class HeadDrafter(StepwiseDrafter):
-    """A token is read with the state before it: the target's at first, and then the head's own."""
+    """Reads each token with the hidden state before it: the target's, and then the head's own."""
 
     def __init__(
         self,

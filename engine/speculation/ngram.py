@@ -12,7 +12,7 @@ LONGEST_MEASURED = 16
 
 
 class SuffixIndex:
-    """Where each n-gram last ended. Extending it costs in proportion to the new tokens alone."""
+    """Where each n-gram last ended. Extending the index costs only the new tokens."""
 
     def __init__(self, start: int = 0) -> None:
         self.ends: dict[int, int] = {}  # by the n-gram's hash
@@ -62,7 +62,7 @@ class NgramProposer(Proposer):
 
 
 def _indexes(seq: Sequence) -> tuple[SuffixIndex, SuffixIndex]:
-    """That of its output, and that of the prompt, which all choices share."""
+    """The index of the sequence's output, and that of its prompt, which all choices share."""
     if seq.draft_notes is None:
         prompt = seq.shared_notes.setdefault("ngrams", SuffixIndex())
         seq.draft_notes = SuffixIndex(seq.prompt_length), prompt

@@ -16,13 +16,13 @@ SHARED_FADE, OWN_FADE = 0.998, 0.95
 LEAST_GAIN = 1.03  # a predicted gain below this is within the error of the prediction
 FEW_UNREAD_TOKENS = 32  # as many as a run of steps leaves
 FIRST_PASS_TOKENS = MAX_DRAFT_TOKENS + 1  # the most that a proposer reads in the act of drafting
-READS_A_STEP = 512  # when it is further behind; the step's other sequences wait for this
+READS_A_STEP = 512  # tokens that a proposer catches up by in a step; other sequences wait for it
 # Catching up must pay within as many more tokens as the answer has so far, or this many.
 LEAST_HORIZON = 128
 
 
 class Speculator:
-    """Without `costs`, it takes every draft that there is room for."""
+    """Chooses each step's drafts. Without `costs`, it takes all that there is room for."""
 
     def __init__(self, proposer: Proposer, costs: StepCosts | None = None) -> None:
         self.proposer, self._costs = proposer, costs
@@ -33,7 +33,7 @@ class Speculator:
     def choose(
         self, decodes: list[Sequence], room: int, tokens: int, steps: int
     ) -> dict[Sequence, Offer]:
-        """At most `room` drafts in all, for a step that has `tokens` tokens without them."""
+        """Chooses at most `room` drafts in all, for a step of `tokens` tokens without them."""
         most = self.proposer.most_drafts
         if not most or room <= 0:
             return {}
@@ -67,10 +67,10 @@ class Speculator:
         return 0 if later else seq.draft_lag + span.offset + span.count
 
     def note_scheduled(self, seq: Sequence, span: Span) -> None:
-        """Moves `draft_lag` to after this span, which `seq.num_in_flight_tokens` includes."""
+        """Moves `draft_lag` to after this span, which is already in flight."""
         seq.draft_lag -= span.draft_reads
         if span.choices:
-            # A step may add no token, and the lag must not creep back over what is settled.
+            # A step may add no token, and the lag must not grow back over tokens already read.
             longest = max(seq.num_computed_tokens + seq.num_in_flight_tokens + 1, len(seq.tokens))
             lag = self.proposer.lag_after(seq.draft_lag, span.drafts)
             seq.draft_lag = min(lag, longest - seq.num_draft_computed_tokens)
@@ -105,7 +105,7 @@ class Speculator:
     ) -> Ints:
         """The drafts that give the least time a token, as indices into `worth.flat`.
 
-        That is the mean over the sequences, so that one with easy text cannot tax all the others.
+        The time is a mean over the sequences, so that one with easy text cannot tax all the others.
         """
         first_feeds = self.proposer.lag_after(1, 1)
         # Time spent on prompts is not saved by drafts, so they count only for what they add.
@@ -140,7 +140,7 @@ class Speculator:
         return offers
 
     def _chances(self, offers: dict[Sequence, Offer]) -> Floats:
-        """`[offers, most drafts]`: of each draft, if those before it are accepted."""
+        """`[offers, most drafts]`: the chance that a draft is accepted if those before it are."""
         self._tried *= SHARED_FADE
         self._accepted *= SHARED_FADE
         for seq in offers:
@@ -163,5 +163,5 @@ def _best_first(worth: Floats, room: int) -> Ints:
 
 
 def _horizon(seq: Sequence) -> int:
-    """How many more tokens to expect of it."""
+    """The number of tokens that `seq` is expected still to generate."""
     return min(seq.max_samples_left, max(len(seq.tokens) - seq.prompt_length, LEAST_HORIZON))

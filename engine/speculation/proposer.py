@@ -10,7 +10,7 @@ CATCH_UP_TOKENS = 2048
 
 class Offer(NamedTuple):
     drafts: int  # for each step
-    # How good the grounds are, from 0 up. Each accepted draft counts as one more.
+    # How strong the match is, from 0 up. Each accepted draft counts as one more.
     evidence: int = 0
     # What the proposer expects after the tokens that the host knows, if it drafts on the host.
     tokens: list[int] = []  # noqa: RUF012 (never changed)
@@ -18,20 +18,20 @@ class Offer(NamedTuple):
 
 
 class Proposer:
-    """This base proposes nothing."""
+    """Proposes draft tokens for sequences. This base class proposes none."""
 
     most_drafts = 0
-    keeps_kv = False  # if so, it must read every token before it can draft after them
-    prior_chance = 0.5  # what is believed of a draft before any was tried
+    keeps_kv = False  # if True, it must read every token before it can draft the next
+    prior_chance = 0.5  # the assumed chance of acceptance, before any draft was tried
 
     def unread(self, seq: Sequence) -> int:
-        """The tokens that it must read on the host, in `offer`, before it can draft well."""
+        """Number of tokens that `offer` must still index on the host for `seq`."""
         return 0
 
     def offer(self, seq: Sequence, count: int, steps: int) -> Offer | None:
-        """Up to `count` drafts for each of the next `steps` steps."""
+        """Offers up to `count` drafts for each of the next `steps` steps, or nothing."""
         return None
 
     def lag_after(self, lag: int, drafts: int) -> int:
-        """How many of a row's last tokens it has yet to read after a step with `drafts` drafts."""
+        """Number of a row's last tokens that are unread after a step with `drafts` drafts."""
         return 1
