@@ -52,12 +52,13 @@ def choose_tile(weight: Weight, pairs_an_expert: float, gated: bool, device: tor
     # A block-scaled product takes one group of inputs a turn, and needs a second accumulator.
     block_scaled = isinstance(weight, W8A8) and weight.is_block_scaled
     if pairs_an_expert <= 12:
-        if block_scaled:
-            return Tile(16, 64, 128, 4, 4)
         if gated:
             return Tile(16, 64, 128, 6, 4)
-        return Tile(16, 64, 256, 4, 4) if pairs_an_expert < 0.5 else Tile(16, 128, 128, 4, 4)
-    if pairs_an_expert <= 48 or block_scaled:
+        is_sparse = pairs_an_expert < 0.5 and not block_scaled
+        return Tile(16, 64, 256, 4, 4) if is_sparse else Tile(16, 128, 128, 4, 4)
+    if block_scaled:
+        return Tile(64, 128, 128, 4, 4)
+    if pairs_an_expert <= 48:
         return Tile(64, 128, 128, 3, 4)
     if is_hopper(device) and isinstance(weight, Tensor):
         return Tile(128, 256, 128, 4, 8)

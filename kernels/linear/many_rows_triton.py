@@ -101,6 +101,7 @@ def multiply_many(
     if not gated:
         target = (out.view(rows, 2, half), [tile.rows, 1, columns])
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(half, columns)
+    # Block scaling leaves the tensor cores idle by turns, so several programs share a processor.
     _multiply_many[(tiles if operands.is_block_scaled else min(tiles, processors),)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
         TensorDescriptor.from_tensor(weight.view(2, half, inputs), [2, columns, tile.inputs]),

@@ -20,7 +20,8 @@ FEW_TILES = {
 }
 FEW_BLOCK_SCALED_TILES = {
     12288: [few.Tile(16, 64, 128, 4), few.Tile(32, 64, 128, 4), few.Tile(64, 128, 128, 4, 8)],
-    0: [few.Tile(16, 32, 128, 6, parts=2), few.Tile(32, 32, 128, 6, parts=2)],
+    5120: [few.Tile(rows, 64, 128, 6) for rows in (16, 32, 64)],
+    0: [*(few.Tile(rows, 32, 128, 8, parts=2) for rows in (16, 32)), few.Tile(64, 64, 128, 6)],
 }
 # With each, the microseconds that Hopper takes for one tile a processor, at 4,096 inputs.
 MANY_TILES = {
@@ -31,9 +32,8 @@ MANY_TILES = {
     many.Tile(64, 32, 512, 4, 4): 5.3,
 }
 MANY_BLOCK_SCALED_TILES = {
-    many.Tile(128, 128, 128, 5, 8): 18.0,
-    many.Tile(64, 128, 128, 6, 4): 13.0,
-    many.Tile(64, 64, 128, 8, 4): 10.0,
+    many.Tile(128, 64, 128, 3, 4): 12.0,
+    many.Tile(64, 64, 128, 8, 4): 11.0,
 }
 
 _compiled: set[object] = set()
