@@ -55,7 +55,7 @@ def _suits(queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scori
 
 
 def _plan(queries: Tensor, cache: Tensor) -> bool:
-    """On the block for padding. It also loads every kernel that a real chunk will need."""
+    """Has cuDNN plan for the shape and load its kernels, using the padding block. False if not."""
     padding = torch.zeros(2 * CHUNK, dtype=torch.int32, device=cache.device)
     try:
         _attend(queries, cache, _slots(padding, cache, 2 * CHUNK), 1)

@@ -34,7 +34,10 @@ def _blend(
 def blend(
     out: Tensor, sums: Tensor, totals: Tensor, piece: tuple[Tensor, Tensor], first: bool, last: bool
 ) -> Tensor:
-    """Results are `[tokens, heads, dim]`, and logs of totals `[heads, tokens]`. Gives the new."""
+    """Merges `piece` into the running result, and returns the new log-sum-exp of the scores.
+
+    Results are `[tokens, heads, dim]`, and log-sum-exps `[heads, tokens]`.
+    """
     tokens, heads, dim = out.shape
     grid = (heads, tokens // _TOKENS)
     _blend[grid](out, sums, totals, *piece, int(first), int(last), dim, _TOKENS)

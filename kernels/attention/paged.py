@@ -24,7 +24,7 @@ class _Group(NamedTuple):
 def paged_attention(
     queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring
 ) -> Tensor:
-    """Each token attends to its row's keys. What lies behind a window may be anything.
+    """Attends from each token to its sequence's keys. Slots behind a window may hold anything.
 
     queries: `[tokens, heads, head_dim]`
     cache: `[2, blocks, kv_heads, block_size, head_dim]`, in the queries' type or float8_e4m3fn,
@@ -57,14 +57,14 @@ def paged_attention(
 
 
 def _pages(cache: Tensor) -> Tensor:
-    """A view in which every head of every block is a row. Other rows lie between them."""
+    """A 2-D view of `cache` with a row for each head of each block, and unused rows between."""
     step = math.gcd(*cache.stride()[:3])
     last = sum((cache.shape[axis] - 1) * cache.stride(axis) for axis in range(3))
     return cache.as_strided((last // step + 1, cache.shape[3] * cache.shape[4]), (step, 1))
 
 
 def _alike(batch: AttentionBatch) -> list[Ints]:
-    """Prompt chunks go alone, and the rest by context, so that padding at most doubles one."""
+    """Groups spans by context, so that padding at most doubles one. A prompt chunk goes alone."""
     spans = batch.spans
     sizes = np.ceil(np.log2(np.maximum(spans.contexts, 64)))
     keys = np.where(spans.counts > MAX_RUN, -1 - np.arange(len(sizes)), sizes)

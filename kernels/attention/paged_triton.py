@@ -35,7 +35,7 @@ class Launch(NamedTuple):
 
 
 def launch_config(queries: Tensor, tall: bool) -> Launch:
-    """Other cards than Hopper get tiles that fit Ada's 99 KB of shared memory."""
+    """The tile for a batch. Cards other than Hopper get one that fits their shared memory."""
     vector_bytes = queries.shape[-1] * queries.element_size()
     if vector_bytes > 256 or has_little_shared_memory(queries.device):
         return Launch(16, 8 if tall else 4, 1)
@@ -44,7 +44,7 @@ def launch_config(queries: Tensor, tall: bool) -> Launch:
 
 @triton.jit
 def _past_block(base: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
-    """How far each key of a turn lies from the start of its first block: usually a constant."""
+    """The offsets of one iteration's keys from the start of their first block: often constants."""
     return tl.arange(0, KEYS) + (base % BLOCK_SIZE if KEYS % BLOCK_SIZE else 0)
 
 
@@ -149,7 +149,7 @@ def _attend(
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One work item for one KV head. Only short tiles, which come with `partials`, are split."""
+    """Computes one work item for one KV head. Only short tiles, which have `partials`, split."""
     start_next(OVERLAP)
     item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     work += item * WORK_WIDTH
@@ -229,7 +229,7 @@ def _merge(
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One head of every `num_programs`-th merge, up to the first that is padding."""
+    """Merges the splits of one head, for every `num_programs`-th token up to the padding."""
     start_next(OVERLAP)
     merge = tl.program_id(0)
     head, column = tl.program_id(1), tl.arange(0, DIM_TILE)

@@ -35,7 +35,7 @@ class Spans(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        """How many of them make tall tiles."""
+        """The number of spans that are long enough for tall tiles."""
         return int((self.counts > MAX_RUN).sum())
 
 
@@ -49,7 +49,7 @@ class Tiling:
 
     @classmethod
     def fit(cls, heads: int, kv_heads: int, processors: int, small: bool = False) -> "Tiling":
-        """`small` is for a card with 64 KB of shared memory, which a tall tile would overflow."""
+        """The tiling for these heads. `small` is for a card with only 64 KB of shared memory."""
         group = heads // kv_heads
         height = 1 << (group - 1).bit_length()
         items = max(2 * processors // kv_heads, 2)
@@ -71,7 +71,7 @@ class Work(NamedTuple):
 
 @dataclass
 class AttentionBatch:
-    """What attention needs, alike for every layer. All-zero work items and merges are padding."""
+    """The attention metadata that a group's layers share. All-zero items and merges are padding."""
 
     spans: Spans
     tiling: Tiling
@@ -85,7 +85,7 @@ class AttentionBatch:
     derived: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def ends_only(self) -> "AttentionBatch":
-        """With this, a prompt chunk's result may be undefined but for its last token."""
+        """The same batch, but of each prompt chunk only the last token's result is computed."""
         return replace(self, tall=self.tall[: self.chunks])
 
 
@@ -107,7 +107,7 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def plan_work(spans: Spans, tiling: Tiling) -> Work:
-    """Most batches have one kind of span only, and planning for none takes as long as for many."""
+    """Cuts a batch's spans into work items. A kind of tile that the batch lacks is skipped."""
     is_tall = spans.counts > MAX_RUN
     count, no_items = np.count_nonzero(is_tall), np.empty((0, WORK_WIDTH), np.int32)
     tall = _plan_tall(spans, is_tall, tiling) if count else no_items

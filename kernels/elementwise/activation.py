@@ -15,7 +15,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def activate(x: Tensor, function: str = "silu", gated: bool = True) -> Tensor:
-    """To `[tokens, inner]`. If gated, `x` is twice as wide: the gate, then what it multiplies."""
+    """Applies the activation, giving `[tokens, inner]`. If gated, `x` holds the gate, then up."""
     if not gated:
         return FUNCTIONS[function](x)
     gate, up = x.chunk(2, dim=-1)

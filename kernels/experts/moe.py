@@ -13,7 +13,7 @@ from baton.kernels.linear.w8a8 import experts_as_w8a8
 
 
 class Experts(NamedTuple):
-    """Those that one rank holds, whole or in part."""
+    """The experts that one rank holds, whole or in part."""
 
     gate_up: Weight  # [held, 2 * inner, hidden], each one's gate first
     down: Weight  # [held, hidden, inner]
@@ -23,7 +23,7 @@ class Experts(NamedTuple):
 
 
 def pack_experts(matrices: Sequence[Matrix]) -> Weight:
-    """One matrix of each expert, to whatever `mix_experts` wants."""
+    """Stacks one matrix of each expert, in the form that `mix_experts` reads."""
     return experts_as_w8a8(matrices) or torch.stack([dense(matrix) for matrix in matrices])
 
 

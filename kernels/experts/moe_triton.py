@@ -139,7 +139,7 @@ def _multiply_pairs(
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`[pairs, WIDTH]` from rows of `DEPTH`: times `shares`, or else gated.
+    """Multiplies pairs by their experts: `[.., DEPTH]` to `[pairs, WIDTH]`, weighted or gated.
 
     `SLAB` inputs share a scale. `KIND` is that of a `Packed` weight, and empty for any other.
     """
@@ -237,7 +237,7 @@ def route(logits: Tensor, experts: Experts) -> Routing:
 def multiply_pairs(
     x: Tensor, weight: Weight, routing: Routing, gated: bool, out: Tensor, tile: Tile
 ) -> None:
-    """Fills the row of `out` of each pair that is held. `x` has a row a token or a row a pair."""
+    """Fills `out` for the pairs whose expert is here. `x` has a row for each token, or pair."""
     (held, tokens), pairs = routing.lists.shape, len(out)
     stored: tuple[Tensor | None, Tensor, Tensor | None]
     if isinstance(weight, Tensor):
@@ -276,7 +276,7 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
 
 
 def _in_order(x: Tensor, weight: Packed, choices: Tensor) -> Tensor:
-    """If the experts' columns are reordered, a row for each pair, as its expert wants it."""
+    """Gathers each pair's inputs in the order of its expert's columns, if those are permuted."""
     if weight.order is None:
         return x
     orders = weight.order[choices.clamp(0, len(weight.order) - 1)]

@@ -14,7 +14,7 @@ _loaded: set[object] = set()
 
 
 def load_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, most: int) -> None:
-    """For products of up to `most` rows of `x`. A worker's first step, a trial, is its largest."""
+    """Runs `weight` once with each size up to `most` rows. A worker's first step is its largest."""
     if not x.is_cuda or (form := (weight.shape, x.dtype, x.device, bias is None)) in _loaded:
         return
     _loaded.add(form)

@@ -117,7 +117,7 @@ def _multiply_few(
 
 
 def multiply_few(operands: Operands, bias: Tensor | None, gated: bool, tile: Tile) -> Tensor:
-    """For at most `tile.rows` rows, and inputs that fill whole tiles."""
+    """Multiplies at most `tile.rows` rows. The inputs must fill whole tiles."""
     x, weight, out = operands.x, operands.weight, operands.empty_result(gated)
     (rows, inputs), column_bytes = x.shape, len(weight) * weight.element_size()
     unit = 256 // weight.element_size()  # at most 16 pieces a row, each 16-byte aligned

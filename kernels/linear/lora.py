@@ -18,7 +18,7 @@ _MOST_IN_SHORT_TILES = 256
 
 
 class Stack(NamedTuple):
-    """Every slot's factors for up to three projections of one input. Slot 1 comes first."""
+    """The LoRA factors of all slots, for up to three projections of one input. Slot 1 is first."""
 
     a: Tensor  # [slots, projections * rank, inputs], where rank is a power of two from 16 on
     b: Tensor  # [slots, outputs, rank]
@@ -26,7 +26,7 @@ class Stack(NamedTuple):
 
 
 def plan_tiles(slots: Ints, most_slots: int | None = None) -> Ints:
-    """From each token's slot, or 0 for none, `[tiles, 1 + height]`: a slot and then its tokens.
+    """Groups tokens by adapter slot (0 is none) into `[tiles, 1 + height]`: a slot, then tokens.
 
     -1 is padding. With `most_slots`, the shape depends on nothing else but the count of tokens.
     """
@@ -44,7 +44,7 @@ def plan_tiles(slots: Ints, most_slots: int | None = None) -> Ints:
 
 
 def add_adapters(y: Tensor, x: Tensor, stack: Stack, tiles: Tensor, gated: bool) -> Tensor:
-    """`y`, the projections of `x`, is used up. If gated, the sum goes through `activate`."""
+    """Adds the LoRA terms to `y`, the projections of `x`, in place. If gated, activates the sum."""
     tiles = tiles[tiles[:, 0] > 0].long()
     slots, tokens = tiles[:, 0] - 1, tiles[:, 1:]
     lows = (x[tokens] @ stack.a[slots].mT).chunk(len(stack.widths), dim=2)

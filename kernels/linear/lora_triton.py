@@ -57,7 +57,7 @@ def _shrink(
     RANK_TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """low: `[tiles, SPLITS, HEIGHT, RANKS]`. A split takes `SHARE` of the inputs."""
+    """Writes `x @ A.T` to `low`, `[tiles, SPLITS, HEIGHT, RANKS]`. A split takes `SHARE` inputs."""
     start_next(OVERLAP)
     slot, token = _tile(tiles, HEIGHT)
     if slot <= 0:
@@ -111,7 +111,7 @@ def _expand(
     RANK_TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A program takes outputs of one projection, or, with `gated` to write to, of the first two."""
+    """Adds `low @ B.T` to one projection's outputs, or writes the first two's gated to `gated`."""
     start_next(OVERLAP)
     slot, token = _tile(tiles, HEIGHT)
     if slot < (1 if gated is None else 0):

@@ -94,7 +94,7 @@ def _multiply_many(
 def multiply_many(
     operands: Operands, bias: Tensor | None, gated: bool, tile: Tile, processors: int
 ) -> Tensor:
-    """For inputs and outputs that are multiples of 16."""
+    """Multiplies any number of rows. Inputs and outputs must be multiples of 16."""
     x, weight, out = operands.x, operands.weight, operands.empty_result(gated)
     (rows, inputs), half, columns = x.shape, len(weight) // 2, tile.outputs // 2
     target = (out, [tile.rows, columns])

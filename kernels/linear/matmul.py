@@ -20,8 +20,11 @@ _FEW_ROWS = 6
 
 
 def pack_weight(matrix: Matrix) -> Weight:
-    """`[outputs, inputs]` to whatever `linear` wants. A quantised matrix is expanded here, once:
-    PyTorch would take many times as long over that, in every product, as over the product."""
+    """Puts `[outputs, inputs]` in the form that `linear` reads.
+
+    A quantised matrix is expanded here, once, because PyTorch would take many times as long to
+    expand it in every product as to multiply.
+    """
     if quantized := w8a8.as_w8a8(matrix):  # only to check the GPU kernels, and their accuracy
         return quantized
     weight = dense(matrix)

@@ -56,7 +56,7 @@ def pack_weight(matrix: Matrix) -> Weight:
 
 
 def pack_experts(matrices: Sequence[Matrix]) -> Weight:
-    """They share a shape, and a type of codes if any."""
+    """Packs one matrix of each expert. All have one shape and, if quantised, one type of codes."""
     if w8a8 := experts_as_w8a8(matrices):
         return w8a8
     if quantized := list(filter(_can_pack, matrices)):

@@ -27,8 +27,10 @@ class Tile(NamedTuple):
 
 
 def choose_tile(rows: int, weight: Packed, processors: int, hopper: bool) -> Tile:
-    """Unpacking hides behind memory only with several programs on each processor. A narrow matrix
-    has too few tiles for that, so its inputs are split too. Only Hopper has room for large tiles.
+    """The tile for a product, by rule.
+
+    Unpacking hides behind memory only with several programs on each processor. A narrow matrix has
+    too few tiles for that, so its inputs are split too. Only Hopper has room for large tiles.
     """
     height, blocks = weight.shape[1], weight.words.shape[1]
     tile_rows = min(max(triton.next_power_of_2(rows), 16), 128 if hopper else 32)
@@ -94,7 +96,7 @@ def _multiply_packed(
 def multiply_packed(
     x: Tensor, weight: Packed, bias: Tensor | None, gated: bool, tile: Tile
 ) -> Tensor:
-    """`x` is in the weight's order."""
+    """Multiplies by a packed matrix. The columns of `x` have been through `in_order`."""
     rows, height = len(x), weight.shape[1]
     out = x.new_empty(rows, height // 2 if gated else height)
     tiles = triton.cdiv(height, tile.outputs)
@@ -128,7 +130,7 @@ def _gather_columns(
 
 
 def in_order(x: Tensor, weight: Packed) -> Tensor:
-    """The inputs as the columns of a single matrix want them."""
+    """Gathers the columns of `x` in the order in which `weight` stores its own."""
     x = x.contiguous()
     if weight.order is None:
         return x

@@ -38,7 +38,7 @@ def dense(matrix: Matrix) -> Tensor:
 
 
 def are_alike(first: Matrix, second: Matrix) -> bool:
-    """Whether their rows can be stacked."""
+    """True if the two matrices are quantised in the same way, so that their rows can be stacked."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return isinstance(first, Tensor) and isinstance(second, Tensor)
     forms = {
@@ -48,7 +48,7 @@ def are_alike(first: Matrix, second: Matrix) -> bool:
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
-    """The rows of matrices that are alike."""
+    """Concatenates the rows of matrices that are quantised in the same way."""
     quantized = [each for each in matrices if isinstance(each, Quantized)]
     if not quantized:
         return torch.cat([dense(each) for each in matrices])

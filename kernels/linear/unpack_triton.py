@@ -43,7 +43,7 @@ def _halves(words: tl.tensor, TYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def _columns(pairs: tl.tensor, slabs: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """`[lines, words, pairs of a word]` to `[lines, slabs, columns of a slab]`."""
+    """Reorders `[lines, words, pairs of a word]` to `[lines, slabs, columns of a slab]`."""
     lines: tl.constexpr = pairs.shape[0]
     low, high = _halves(pairs, TYPE)
     values = tl.join(low, high).reshape(lines, pairs.shape[1] // 4, 4, pairs.shape[2], 2)
@@ -114,7 +114,7 @@ def multiply_tiles(
     SLAB: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tensor:
-    """`[rows, lines]`: the live rows that start at `x`, times the blocks `first` to `last`."""
+    """Multiplies the live rows at `x` by the blocks `first` to `last`, giving `[rows, lines]`."""
     x = x[:, None] + tl.arange(0, BLOCK)
     total = tl.zeros([lines.shape[0], x.shape[0]], tl.float32)
     for block in range(first, last):
@@ -142,7 +142,7 @@ def _expand(
 
 
 def expand(weight: Packed, dtype: torch.dtype) -> Tensor:
-    """`[outputs, width]` of a single matrix."""
+    """Dequantises a single packed matrix to `[outputs, width]`."""
     outputs = weight.shape[1]
     out = weight.words.new_empty(outputs, weight.width, dtype=dtype)
     _expand[(weight.words.shape[1], triton.cdiv(outputs, _EXPANDED.value))](

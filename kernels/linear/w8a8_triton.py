@@ -92,7 +92,7 @@ def _quantize(
 
 
 def empty_input(x: Tensor, kind: torch.dtype) -> QuantizedInput:
-    """Room for `x` in `kind`."""
+    """An uninitialised `QuantizedInput` of the shape of `x`."""
     scales = x.new_empty(len(x), dtype=torch.float32)
     return QuantizedInput(x.new_empty(x.shape, dtype=kind), scales, x.dtype)
 

@@ -8,7 +8,7 @@ from baton.kernels.attention.plan import Spans
 
 
 class RecurrentBatch(NamedTuple):
-    """A span that starts at position 0 starts from a zero state, whatever its block holds."""
+    """The state block of each token of a batch. A span at position 0 starts from a zero state."""
 
     spans: Spans
     positions: Tensor  # [tokens]

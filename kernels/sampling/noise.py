@@ -25,7 +25,7 @@ def _mix(x: Tensor) -> Tensor:
 def gumbel(
     seed_low: Tensor, seed_high: Tensor, choices: Tensor, positions: Tensor, vocab_size: int
 ) -> Tensor:
-    """Four int32 vectors to `[samples, vocab_size]` in float32."""
+    """The noise of each sample and token id, `[samples, vocab_size]`, from four int32 vectors."""
     inner = _mix(_mix(_mix(_mix(seed_low) + choices) + positions) + seed_high)
     outer = _mix(_mix(_mix(_mix(~seed_high) + positions) + choices) + seed_low)
     ids = torch.arange(vocab_size, dtype=torch.int32, device=positions.device)

@@ -13,7 +13,7 @@ from baton.kernels.state.rows import Rows, Samples
 
 
 def sample(logits: Tensor, rows: Rows, samples: Samples) -> Tensor:
-    """`[samples, vocabulary]`, which is left as it is, to int32 `[samples]`."""
+    """Draws an int32 token from each row of `[samples, vocabulary]`, which it leaves as it is."""
     scores = logits.to(torch.float32, copy=True)
     row, positions = samples.rows, rows.length[samples.rows] + samples.offsets
     _bias(scores, rows, row)

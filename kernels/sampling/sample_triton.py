@@ -22,7 +22,7 @@ NEVER = tl.constexpr(-float("inf"))
 
 @triton.jit
 def _mine(ids: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """The first `count` ids, at most a tile of them, and which lie in this program's range."""
+    """Loads up to a tile of the first `count` ids, and masks those in this program's range."""
     lane = tl.arange(0, SPARSE_TILE)
     token = tl.load(ids + lane, lane < count, -1)
     return token, (token >= 0) & (token // DRAW_TILE == tl.program_id(1))
@@ -164,8 +164,11 @@ def _scan(
     temperature: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> tl.tuple:
-    """Of the tokens that reach the first floor: their mass, the mass of those over `bar`, and the
-    winner among those of the latter that reach the second floor, or -1."""
+    """Scans the tokens that reach the first floor, for rejection sampling.
+
+    Returns their mass, the mass of those over `bar`, and the token with the highest key among those
+    over `bar` that reach the second floor, or -1.
+    """
     lane = tl.arange(0, SCAN_TILE)
     total = tl.zeros([SCAN_TILE], tl.float32)
     above, best, best_base = total, total + NEVER, tl.zeros([SCAN_TILE], tl.int32)

@@ -23,7 +23,7 @@ def scatter(cache: Tensor, slots: Tensor, dense: Tensor) -> None:
 
 
 def copy_slots(source: Tensor, source_slots: Tensor, target: Tensor, target_slots: Tensor) -> None:
-    """Block sizes may differ. Within one cache, no slot may be both read and written.
+    """Copies slots between caches of any block sizes. No slot may be both read and written.
 
     Beside a cache on a GPU, the other may be in pinned host memory. Slots are then on the GPU.
     """

@@ -17,7 +17,7 @@ def _vectors(
     heads: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Where this program's (layer, plane, head) keeps each token. With no slots it is dense."""
+    """The address of each token's vector for this program's head. With no slots, they are dense."""
     lane = tl.program_id(1).to(tl.int64)
     layer, plane, head = lane // (PLANES * heads), lane // heads % PLANES, lane % heads
     start = layer * strides[0] + plane * strides[1] + head * strides[3]

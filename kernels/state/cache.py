@@ -22,7 +22,7 @@ MEMORY_FILE_PREFIX = "baton-"
 
 
 class Cache:
-    """It may start with no usable slab, so that a trial step can show how much memory is left."""
+    """The memory of a rank's pool. It starts empty, so that a trial step shows how much is left."""
 
     def __init__(self, layout: PoolLayout, device: torch.device) -> None:
         self.layout, self.shards, self.device = layout, layout.shards, device
@@ -47,7 +47,7 @@ class Cache:
 
 
 def memory_file(size: int) -> FileIO:
-    """It is in no folder: /dev/shm does not limit it, and it ends with its last user."""
+    """Makes an anonymous file, which /dev/shm does not limit and which ends with its last user."""
     if sys.platform != "linux":
         raise OSError("it needs Linux")
     file = FileIO(os.memfd_create(MEMORY_FILE_PREFIX + secrets.token_hex(16)), "r+")
@@ -60,7 +60,7 @@ def map_file(file: FileIO) -> Tensor:
 
 
 def slots_of(blocks: Sequence[int], block_size: int, tokens: range) -> NDArray[np.int32]:
-    """Where `tokens` lie. `blocks` starts with the block of the first of them."""
+    """The cache slot of each of `tokens`. `blocks` starts with the block of the first token."""
     start = tokens.start % block_size
     if len(blocks) < (count := -(-(start + len(tokens)) // block_size)):
         raise ValueError("the blocks do not hold that many tokens")

@@ -57,7 +57,7 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class PoolLayout:
-    """Slab 0 comes before the `num_slabs` usable ones, and takes what padding writes."""
+    """The sizes and strides of a pool. Slab 0 takes padding's writes, and `num_slabs` follow it."""
 
     shards: tuple[StateShard, ...]
     block_size: int
@@ -72,7 +72,7 @@ class PoolLayout:
         return self.block_size if per_token else 1
 
     def num_blocks(self, group: int) -> int:
-        """Those of slab 0 included."""
+        """The number of blocks that `group` can address, those of slab 0 included."""
         return (self.num_slabs + 1) * self.blocks_per_slab[group]
 
     def block_bytes(self, group: int) -> int:
@@ -105,7 +105,7 @@ class PoolLayout:
         return Placement(0, offset, shape, (layout.planes * dense, dense, block, *within))
 
     def views(self, buffers: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors, given the buffers as bytes. Raises ValueError if those are not theirs."""
+        """Views the byte `buffers` as the state tensors. Raises ValueError for wrong sizes."""
         if [len(buffer) for buffer in buffers] != self.buffer_bytes:
             raise ValueError("the memory does not have the size of the pool")
         tensors = []

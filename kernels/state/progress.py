@@ -24,13 +24,13 @@ class Milestone(NamedTuple):
             self.event.synchronize()
 
     def hold_stream(self) -> None:
-        """What this thread enqueues from now on waits for it."""
+        """Makes the work that this thread enqueues from now on wait for the milestone."""
         if self.event is not None:
             self.event.wait()
 
 
 class Progress:
-    """Of the last work that the steps' thread has enqueued. Only that thread uses it."""
+    """Marks within the last enqueued step. Only the thread that launches steps uses it."""
 
     def __init__(self, shards: Sequence[StateShard], device: torch.device) -> None:
         self._shards, self._on_gpu = shards, device.type == "cuda"
@@ -41,17 +41,17 @@ class Progress:
         self._passed: list[Milestone] = []
 
     def clear(self) -> None:
-        """Call this before enqueueing anything new that writes KV."""
+        """Forgets the marks. Call it before enqueueing anything new that writes KV."""
         self._passed = []
 
     def note_written(self, layer: int) -> None:
-        """The model's layers up to and including `layer` have enqueued their writes."""
+        """Records that the layers up to and including `layer` have enqueued their writes."""
         if self._on_gpu and layer in self._marked:
             ends = (each.layers.start + bisect_right(each.writers, layer) for each in self._shards)
             self._passed.append(Milestone(tuple(ends), _recorded_event()))
 
     def milestones(self) -> list[Milestone]:
-        """In order. The last stands for all that has been enqueued."""
+        """The step's milestones in order. The last stands for all that has been enqueued."""
         return [*self._passed, Milestone(None, _recorded_event() if self._on_gpu else None)]
 
 
