@@ -74,8 +74,8 @@ def make_adapters(engine: Engine, rank: int) -> Chosen:
 
 def start(engine: Engine, batch: int, context: int, max_tokens: int, adapters: Chosen) -> None:
     for seq in list(engine.queues):
-        engine.queues.finish(seq)
-    while engine.advance() is not None:
+        engine.cancel(seq.job)
+    while engine.step() is not None:
         pass
     for job in range(batch):
         adapter, held = adapters[job % len(adapters)] if adapters else (None, None)
@@ -85,13 +85,13 @@ def start(engine: Engine, batch: int, context: int, max_tokens: int, adapters: C
         prompt = random.choices(range(1, engine.model.spec.vocab_size), k=context)
         seq = engine.sequence_for(Generate(job=job, prompt=prompt, params=params))
         seq.adapter = held
-        engine.queues.add(seq)
+        engine.submit(seq)
 
 
 def decode_seconds(engine: Engine, batch: int, adapters: Chosen, show: bool) -> float:
     start(engine, batch, CONTEXT, 1000, adapters)
     while any(len(seq.tokens) == CONTEXT for seq in engine.queues):
-        engine.advance()
+        engine.step()
     run_steps(engine, 10)
     seconds = run_steps(engine, STEPS)
     if show:
@@ -106,7 +106,7 @@ def prefill_seconds(engine: Engine, batch: int, context: int, adapters: Chosen) 
     for _ in range(3):
         start(engine, batch, context, 1, adapters)
         began = time.perf_counter()
-        while engine.advance() is not None:
+        while engine.step() is not None:
             pass
         times.append(time.perf_counter() - began)
     return statistics.median(times)

@@ -97,20 +97,20 @@ def measure(engine: Engine, guides: Guides, case: Case, steps: int) -> None:
         prompt = random.choices(range(engine.model.spec.vocab_size), k=PROMPT_TOKENS)
         seq = engine.sequence_for(Generate(job=job, prompt=prompt, params=params))
         seq.guide = guides.make(params, seq.stop_ids) if grammar else None
-        engine.queues.add(seq)
+        engine.submit(seq)
     while not all(seq.started for seq in engine.queues):
-        engine.advance()
+        engine.step()
     times: list[float] = []
     while len(times) <= steps:
-        outputs = engine.advance() or []
+        outputs = engine.step() or []
         if any(output.job == 0 for output in outputs):  # all the watched ones share their steps
             times.append(time.perf_counter())
         if len(times) > 1:
             case.neighbour_tokens += sum(len(out.tokens) for out in outputs if out.job >= WATCHED)
     case.gaps += np.diff(times).tolist()
     for seq in list(engine.queues):
-        engine.queues.finish(seq)
-    while engine.advance() is not None:
+        engine.cancel(seq.job)
+    while engine.step() is not None:
         pass
     while engine.failures:
         print(f"  a neighbour ({case.kind}) ended early: {engine.failures.popitem()[1]}")

@@ -33,8 +33,8 @@ def perplexity(model: str, config: EngineConfig, windows: list[list[int]]) -> fl
     engine, scores = Engine(loaded, config, loaded.runner), []
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
     for job, window in enumerate(windows):
-        engine.queues.add(engine.sequence_for(Generate(job=job, prompt=window, params=params)))
-    while (outputs := engine.advance()) is not None:
+        engine.submit(engine.sequence_for(Generate(job=job, prompt=window, params=params)))
+    while (outputs := engine.step()) is not None:
         scores += [score.value for output in outputs for score in output.prompt_logprobs or []]
     return math.exp(-sum(scores) / len(scores))
 

@@ -78,13 +78,13 @@ class Contestant:
 
     def add(self, prompt: list[int], params: SamplingParams) -> None:
         request = Generate(job=len(self.answers), prompt=prompt, params=params)
-        self.engine.queues.add(self.engine.sequence_for(request))
+        self.engine.submit(self.engine.sequence_for(request))
         self.answers.append([])
 
     def take_turn(self) -> bool:
         """Whether there is more to do."""
         started = time.perf_counter()
-        while (outputs := self.engine.advance()) is not None:
+        while (outputs := self.engine.step()) is not None:
             for output in outputs:
                 self.answers[output.job] += output.tokens
             if time.perf_counter() - started > TURN_SECONDS:

@@ -41,13 +41,13 @@ def add(engine: Engine, job: int, context: int, max_tokens: int, temperature: fl
         max_tokens=max_tokens, temperature=temperature, top_p=0.9, ignore_eos=True
     )
     prompt = random.choices(range(1, engine.model.spec.vocab_size), k=context)
-    engine.queues.add(seq := engine.sequence_for(Generate(job=job, prompt=prompt, params=params)))
+    engine.submit(seq := engine.sequence_for(Generate(job=job, prompt=prompt, params=params)))
     return seq
 
 
 def start(engine: Engine, batch: int, context: int, max_tokens: int, temperature: float) -> None:
     for seq in list(engine.queues):
-        engine.queues.finish(seq)
+        engine.cancel(seq.job)
     for job in range(batch):
         add(engine, job, context, max_tokens, temperature)
 
@@ -56,7 +56,7 @@ def run_steps(engine: Engine, steps: int) -> float:
     """Seconds from one step's tokens to the next one's."""
     ends: list[float] = []
     while len(ends) <= steps:
-        if engine.advance():
+        if engine.step():
             ends.append(time.perf_counter())
     return (ends[-1] - ends[0]) / steps
 
@@ -81,7 +81,7 @@ def measure_decode(
     engine.scheduler.speculator = Speculator(Proposer())
     start(engine, batch, context, 1000, temperature)
     while any(len(seq.tokens) == context for seq in engine.queues):
-        engine.advance()
+        engine.step()
     run_steps(engine, 10)
     engine.scheduler.speculator = Speculator(WrongDrafts(drafts))
     run_steps(engine, 10)
@@ -97,7 +97,7 @@ def measure_decode(
 def profile_prefill(engine: Engine, batch: int, context: int) -> None:
     start(engine, batch, context, 1, 0)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        while engine.advance() is not None:
+        while engine.step() is not None:
             pass
     print(f"{batch} prompts of {context} tokens:")
     print(f"  GPU idle {1 - busy_share(trace, True, 1):.1%}", flush=True)
@@ -109,7 +109,7 @@ def profile_prompt_beside(engine: Engine, context: int) -> None:
     prompt = add(engine, decodes, context, 1, 0)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         while not prompt.done:
-            steps += bool(engine.advance())
+            steps += bool(engine.step())
     print(f"each of {steps} steps, for a prompt of {context} tokens beside {decodes} decodes:")
     print(f"  GPU idle {1 - busy_share(trace, True, steps):.1%}", flush=True)
 

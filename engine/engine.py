@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Collection
 from typing import Protocol
 
 from baton.engine.adapters.cache import AdapterCache
@@ -9,9 +10,10 @@ from baton.engine.cache.block_table import BlockTable
 from baton.engine.cache.manager import CacheManager
 from baton.engine.config import EngineConfig
 from baton.engine.execution.startup import LoadedModel
-from baton.engine.guidance.guides import needs_guide
+from baton.engine.guidance.guides import Guides, needs_guide
 from baton.engine.guidance.processors import installed, needs_processing
 from baton.engine.guidance.steering import failed_sequences, steer
+from baton.engine.preparation import Preparation, Wake
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.scheduler import ScheduledStep, Scheduler
 from baton.engine.scheduling.sequence import Sequence
@@ -28,6 +30,8 @@ SECONDS_A_PRIORITY = 5.0
 
 
 class Pending(Protocol):
+    """A launched step whose result has not been read."""
+
     def drafts(self) -> list[int]: ...
 
     def ready(self) -> bool: ...
@@ -36,7 +40,7 @@ class Pending(Protocol):
 
 
 class Executor(Protocol):
-    """The ranks. Everything reaches them in the order of the calls."""
+    """Runs steps on all ranks. Everything reaches them in the order of the calls."""
 
     def launch(self, plan: StepPlan) -> Pending: ...
 
@@ -46,9 +50,18 @@ class Executor(Protocol):
 
 
 class Engine:
-    """Use it from one thread."""
+    """Make a sequence with `sequence_for`, `submit` it, and call `step` until it returns None.
 
-    def __init__(self, model: LoadedModel, config: EngineConfig, executor: Executor) -> None:
+    Use it from one thread. Without `guides`, a request that needs a guide must bring its own.
+    """
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        config: EngineConfig,
+        executor: Executor,
+        guides: Guides | None = None,
+    ) -> None:
         self.model, self._executor = model, executor
         self.cache = CacheManager(
             model.runner.rank.plan.cache,
@@ -60,17 +73,18 @@ class Engine:
         self.queues = RequestQueues(self.cache, model.rows, config.max_loras)
         store = model.runner.rank.adapters
         self.adapters = AdapterCache(store.read, store.slots) if store else None
+        self._preparation = Preparation(self.adapters, guides)
         proposer: Proposer = model.runner.drafter
         if model.speculates and not config.draft_model:
             proposer = NgramProposer(config.draft_tokens)
         self.scheduler = Scheduler(self.queues, model.budget, Speculator(proposer, model.costs))
         self._in_flight: deque[tuple[ScheduledStep, Pending]] = deque()
-        self._unsteered = False  # whether the last step in flight still waits to be steered
-        # By job, for the caller to take. These have no more output.
+        self._unsteered = False  # True while the last step in flight waits to be steered
+        # Why jobs have failed, by job, for the caller to take. They have no more output.
         self.failures: dict[int, str] = {}
 
     def sequence_for(self, request: Generate) -> Sequence:
-        """Raises ValueError if this model cannot serve it. The caller adds guide and adapter."""
+        """Checks a request, and makes its sequence. Raises ValueError if it cannot be served."""
         params, spec, context = request.params, self.model.spec, self.model.context
         tokens = [*request.prompt, *request.output]
         stop_ids = tuple({*params.stop_token_ids, *(() if params.ignore_eos else spec.eos_ids)})
@@ -113,6 +127,27 @@ class Engine:
             raise ValueError(f"the maximum context length is {context} tokens, not {seq.limit}")
         return seq
 
+    def submit(self, seq: Sequence, wake: Wake = lambda: None) -> None:
+        """Queues a sequence, once other threads have read its adapter and compiled its grammar.
+
+        One of those threads calls `wake` when `step` has something new to do.
+        """
+        if not self._preparation.start(seq, wake):
+            self.queues.add(seq)
+
+    def cancel(self, job: int, keep: Collection[int] = ()) -> None:
+        """Ends a job's sequences, except those that serve one of the choices in `keep`."""
+        pending = self._preparation.pending
+        for seq in [seq for seq in (*pending, *self.queues) if seq.job == job]:
+            is_wanted = any(choice in keep for choice in (seq.choice, *seq.forks))
+            if not is_wanted and pending.pop(seq, None) is None:
+                self.queues.finish(seq)
+
+    @property
+    def num_queued(self) -> int:
+        """Number of submitted sequences that have not started to run."""
+        return self.queues.queued + len(self._preparation.pending)
+
     def find_kv(self, tokens: list[int], scope: str) -> tuple[BlockTable, int]:
         """The blocks that hold the longest prefix of `tokens` that is here, and its length.
 
@@ -130,17 +165,22 @@ class Engine:
                 best = seq.block_table, count
         return best
 
-    def advance(self, launch: bool = True) -> list[Output] | None:
-        """Launches one step, or reads one. None: there is nothing to do until something changes."""
+    def step(self) -> list[Output] | None:
+        """Launches one step, or reads one and returns its outputs. None if there is no work."""
+        for seq, error in self._preparation.take_done():
+            if error:
+                self.failures[seq.job] = str(error)
+            else:
+                self.queues.add(seq)
         flying, stages = self._in_flight, self.model.budget.stages
-        # Its forward pass is running meanwhile. In a pipeline, its tokens were all known at launch.
+        # Steering needs all earlier tokens. In a pipeline, they were known at the launch.
         if self._unsteered and (len(flying) == 1 or stages > 1):
             step, pending = flying[-1]
             self._executor.steer(steer(step, pending.drafts(), not self.cache.writes_in_place))
             self._unsteered = False
         # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
         may_launch = not flying or (len(flying) < max(stages, 2) and not flying[0][1].ready())
-        if launch and may_launch and (new := self.scheduler.schedule()):
+        if may_launch and (new := self.scheduler.schedule()):
             self.move_blocks()
             flying.append((new, self._executor.launch(new.plan)))
             self._unsteered = any(span.steered for span in new.spans)
@@ -156,7 +196,7 @@ class Engine:
         return self.scheduler.commit(step, result)
 
     def move_blocks(self) -> None:
-        """Call this before the ranks are told anything else about blocks."""
+        """Starts the copies to and from host memory. Call it before any other use of blocks."""
         if moves := self.cache.take_moves():
             self._executor.move(moves)
 

@@ -11,7 +11,7 @@ from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.execution.startup import load_model
-from baton.engine.guidance.guides import Guides, needs_guide
+from baton.engine.guidance.guides import Guides
 from baton.models.loading.hub import Checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate, Output
@@ -30,8 +30,7 @@ class EngineBackend:
                 "--tensor-parallel-size and --pipeline-parallel-size need a server: use `baton up`"
             )
         model = load_model(checkpoint, config, Shard())
-        self.engine = Engine(model, config, model.runner)
-        self.guides = Guides(tokenizer, model.spec)
+        self.engine = Engine(model, config, model.runner, Guides(tokenizer, model.spec))
         self.jobs: dict[int, Job] = {}
         self._ids = itertools.count()
         self._stepping: asyncio.Task[None] | None = None
@@ -58,9 +57,9 @@ class EngineBackend:
     async def _step(self) -> None:
         engine = self.engine
         try:
-            while (outputs := engine.advance()) is not None:
+            while (outputs := engine.step()) is not None or engine.failures:
                 now = time.monotonic()
-                for output in outputs:
+                for output in outputs or ():
                     if job := self.jobs.get(output.job):
                         job.receive(output, now)
                 while engine.failures:
@@ -91,14 +90,11 @@ class Job:
         backend = self._backend
         try:
             seq = backend.engine.sequence_for(self._request)
-            if needs_guide(seq.params):
-                seq.guide = await asyncio.to_thread(backend.guides.make, seq.params, seq.stop_ids)
-            if seq.params.adapter:
-                seq.adapter = await asyncio.to_thread(backend.read(seq.params.adapter).result)
-        except (ValueError, SetupError) as error:
+        except ValueError as error:
             raise ServingError("invalid", str(error)) from error
         backend.jobs[seq.job] = self
-        backend.engine.queues.add(seq)
+        loop = asyncio.get_running_loop()
+        backend.engine.submit(seq, lambda: loop.call_soon_threadsafe(backend.keep_stepping))
         backend.keep_stepping()
         return self
 
@@ -106,7 +102,7 @@ class Job:
         del self._backend.jobs[self._request.job]
         if self._open:
             self._open.clear()
-            self._end_closed_choices()
+            self._backend.engine.cancel(self._request.job)
 
     def __aiter__(self) -> Self:
         return self
@@ -124,7 +120,7 @@ class Job:
 
     def stop(self, choice: int) -> None:
         self._open.discard(choice)
-        self._end_closed_choices()
+        self._backend.engine.cancel(self._request.job, keep=self._open)
 
     def receive(self, output: Output, now: float) -> None:
         if output.choice not in self._open:
@@ -142,9 +138,3 @@ class Job:
     def fail(self, error: Exception) -> None:
         self._error = error
         self._news.set()
-
-    def _end_closed_choices(self) -> None:
-        queues = self._backend.engine.queues
-        for seq in [seq for seq in queues if seq.job == self._request.job]:
-            if self._open.isdisjoint((seq.choice, *seq.forks)):
-                queues.finish(seq)

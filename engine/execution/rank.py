@@ -66,5 +66,5 @@ class Rank:
                 self.kernels.copy_slots(source[index], read, target[index], written)
 
     def idle_decodes(self, count: int, adapter: int = 0) -> list[Span]:
-        """Spans that cost what real ones with no context do, and change nothing."""
+        """Padding spans for warm-up and timing. They cost as much as decodes with no context."""
         return [Span(self.table.idle_row, 0, 1, 1, (0,), adapter=adapter)] * count

@@ -52,7 +52,7 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:
-        """If a span is steered, the step stops short of sampling, and `steer` must come next."""
+        """Enqueues a step. With a steered span it stops before sampling: call `steer` next."""
         pending = self._pending = PendingStep(self.rank.device)
         self.rank.cache.progress.clear()
         if plan.spans:
@@ -91,7 +91,7 @@ class Runner:
 
     @torch.inference_mode()
     def steer(self, steering: Steering) -> None:
-        """Samples for the last step."""
+        """Enqueues the sampling of the last step, under the host's masks and processors."""
         if not self.rank.shard.samples:
             return
         pending, batch, hidden = self._pending, self._batch, self._hidden
@@ -99,13 +99,13 @@ class Runner:
         scores = any(span.logprobs is not None and span.choices for span in self._spans)
         with self._masks.holding(steering, batch.samples):
             if scores or steering.processing:
-                drawn: Tensor | None = self._sample_openly(steering)
+                drawn: Tensor | None = self._sample_eagerly(steering)
             else:
                 drawn = self._sample_stage(batch, hidden) if len(hidden) else None
         pending.take(drawn)
 
-    def _sample_openly(self, steering: Steering) -> Tensor:
-        """Outside any graph, so that logits can be read and changed."""
+    def _sample_eagerly(self, steering: Steering) -> Tensor:
+        """Samples outside any CUDA graph, so that logits can be read and changed."""
         pending, device = self._pending, self.rank.device
         logits = self._model.unembed(self._hidden)
         asked = (span.logprobs for span in self._spans for _ in range(span.samples))
@@ -126,7 +126,7 @@ class Runner:
         return drawn
 
     def _forward(self, batch: Batch) -> Tensor:
-        """The final state for each sample."""
+        """Runs the model, and returns the final hidden state for each sample."""
         if batch.bucket and not batch.bucket.chunks:
             return self._states(batch, None)
         if self.drafter.reads_final_states:

@@ -1,4 +1,4 @@
-"""Decides what each step feeds to the model, and books what comes back. No tensors.
+"""Decides what each step feeds to the model, and records its results. No tensors.
 
 A step is scheduled before the one ahead of it has been read. Steps are committed in order.
 """
@@ -35,12 +35,11 @@ class Scheduler:
         self._cache, self._budget = queues.cache, budget
         self._chunker = Chunker(queues, budget)
         self._in_flight = 0
-        self._run: list[
-            ScheduledStep
-        ] = []  # steps that need no scheduling, unless the queues changes
+        # A run: decode steps that were planned together. A change in the queues ends it.
+        self._run: list[ScheduledStep] = []
 
     def schedule(self) -> ScheduledStep | None:
-        """None if nothing can run until a step is committed or something happens outside."""
+        """The next step. None if nothing can run until a commit, or a change in the queues."""
         if self.queues.changed or not self._run:
             self._run = self._plan_run()
             self.queues.changed = False
@@ -56,7 +55,7 @@ class Scheduler:
         return step
 
     def note_launched(self, step: ScheduledStep) -> None:
-        """Does, while the device is busy anyway, what a first token would otherwise wait for."""
+        """Hashes and publishes a step's blocks while the device runs it, and not before."""
         if not (step.plan.rows or step.spans[-1].is_prompt):
             return
         new_rows = {new.row for new in step.plan.rows}
@@ -69,6 +68,7 @@ class Scheduler:
                 self.queues.publish(seq, span.context)
 
     def commit(self, step: ScheduledStep, result: StepResult) -> list[Output]:
+        """Applies the result of the oldest step in flight, and returns its outputs."""
         self._in_flight -= 1
         self._cache.release_copies(step.plan.copies)
         self.speculator.note_time(step.spans, result.seconds)
@@ -102,7 +102,7 @@ class Scheduler:
     def _extend(
         self, seq: Sequence, span: Span, result: StepResult, first: int, outputs: list[Output]
     ) -> bool:
-        """Adds the outputs of one span's samples, and says whether the sequence ends here."""
+        """Appends the outputs of one span's samples. True if the sequence ends here."""
 
         def output(choice: int, start: int, count: int) -> Output:
             samples = range(start, start + count)
@@ -125,7 +125,7 @@ class Scheduler:
         return ends
 
     def _plan_run(self) -> list[ScheduledStep]:
-        """The next steps, the first one last."""
+        """Plans the next steps, and returns them in reverse order."""
         if not self._make_way() or not self._grow():
             return []
         running, budget = self.queues.running, self._budget
@@ -136,9 +136,8 @@ class Scheduler:
             decodes = [seq for seq in decodes if not seq.forks]
         prompts = self._prompt_spans(len(decodes))
         if budget.stages > 1:  # a batch for each stage, of those whose newest token has been read
-            decodes = [s for s in decodes if not s.num_in_flight_samples][
-                : -(-len(decodes) // budget.stages)
-            ]
+            size = -(-len(decodes) // budget.stages)
+            decodes = [seq for seq in decodes if not seq.num_in_flight_samples][:size]
         if not decodes and not prompts:
             return []
 
@@ -165,13 +164,13 @@ class Scheduler:
         return [ScheduledStep(each, spans, seqs, offers) for each in plans]
 
     def _make_way(self) -> bool:
-        """Preempts for a more urgent sequence that cannot start. False: commit a step first."""
+        """Preempts for a sequence that outranks a running one. False if a commit comes first."""
         if (victim := self.queues.in_the_way()) and not self._in_flight:
             self.queues.give_way(victim)
         return not (victim and self._in_flight)
 
     def _grow(self) -> bool:
-        """Finds a slot for every running sequence's next token. False: that has to wait."""
+        """Finds a slot for each running sequence's next token. False if that has to wait."""
         cache, running = self._cache, self.queues.running
         if cache.grow((seq.block_table, seq.reach(1)) for seq in running):
             return True
@@ -222,7 +221,7 @@ class Scheduler:
     def _reserve_ahead(
         self, decodes: list[Sequence], steps: int, offers: dict[Sequence, Offer]
     ) -> tuple[int, dict[Sequence, Offer]]:
-        """Takes blocks for a run. When memory is short, it gives up steps, and then drafts."""
+        """Allocates the blocks of a run. If memory is short, returns fewer steps, or no drafts."""
         while steps > 1 or offers:
             fed = ((s, steps * (1 + offers[s].drafts if s in offers else 1)) for s in decodes)
             if self._cache.grow((seq.block_table, seq.reach(count)) for seq, count in fed):
@@ -234,11 +233,10 @@ class Scheduler:
 def _new_row(seq: Sequence) -> NewRow:
     assert seq.row is not None
     params, tokens = seq.params, seq.tokens
-    # Of the tokens that have KV, only penalties read any but those that a proposer may read.
+    # Penalties read every token. Otherwise the device needs only those that a draft may read.
     penalized = (
         params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     )
-    read = tokens[
-        0 if penalized else max(seq.num_draft_computed_tokens - MAX_DRAFT_TOKENS - 1, 0) :
-    ]
+    first = 0 if penalized else max(seq.num_draft_computed_tokens - MAX_DRAFT_TOKENS - 1, 0)
+    read = tokens[first:]
     return NewRow(seq.row, len(tokens), read, seq.prompt_length, seq.limit, seq.stop_ids, params)

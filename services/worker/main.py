@@ -97,8 +97,7 @@ def run_worker(
         )
         worker = Worker(
             health,
-            Engine(ranks.model, engine, ranks),
-            Guides(tokenizer.folder, ranks.model.spec),
+            Engine(ranks.model, engine, ranks, Guides(tokenizer.folder, ranks.model.spec)),
             ranks,
             network,
             inbox,

@@ -1,17 +1,12 @@
 """The engine thread's loop: it takes messages from one queue, and steps the engine."""
 
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from msgspec.structs import replace
 
-from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.engine import Engine
-from baton.engine.guidance.guide import Guide
-from baton.engine.guidance.guides import Guides, needs_guide
-from baton.engine.scheduling.sequence import Sequence
 from baton.proto.control import (
     Cancel,
     Drain,
@@ -43,15 +38,10 @@ from baton.services.worker.transfer.push import Push, PushStats
 # How often deadlines are checked and the load is updated: while steps run, while jobs wait but
 # none can run, and with no jobs.
 _TICK_SECONDS, _WAITING_SECONDS, _IDLE_SECONDS = 0.02, 0.25, 1.0
-_COMPILING_THREADS = 2
 
 
-@dataclass(frozen=True)
 class Prepared:
-    """Another thread has compiled a sequence's grammar, or read its adapter."""
-
-    seq: Sequence
-    part: Future[Guide] | Future[HeldAdapter]
+    """Wakes the loop: another thread has compiled a grammar or read an adapter for the engine."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +60,6 @@ class Worker:
         self,
         health: Health,
         engine: Engine,
-        guides: Guides,
         ranks: RankGroup,
         network: Network,
         inbox: SimpleQueue[InboxItem],
@@ -86,9 +75,7 @@ class Worker:
         )
         self._pulls = Pulls(self._kv, engine.queues, network, peer_timeout)
         self._push_stats, self._peer_timeout = PushStats(), peer_timeout
-        self._health, self._guides, self._max_waiting = health, guides, max_waiting
-        self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
-        self._num_preparing = 0
+        self._health, self._max_waiting = health, max_waiting
         self._profiler = profiler
         self._jobs: dict[int, Job] = {}
         self._arrival_times: dict[int, float] = {}  # of the jobs that are still in the inbox
@@ -108,7 +95,7 @@ class Worker:
             while not self._inbox.empty():
                 self._handle(self._inbox.get())
             self._flush()
-            outputs = self._engine.advance()
+            outputs = self._engine.step()
             for seq in self._engine.queues.running:
                 # Not before a step is launched: a draft model fills its part of a cached prefix
                 # in the prompt's first step.
@@ -136,10 +123,9 @@ class Worker:
             if (job := self._jobs.get(output.job)) is None:
                 continue
             job.queued_seq = job.queue_deadline = None
-            if (
-                output.choice not in job.open_choices
-            ):  # cancelled before it had a sequence of its own
-                self._stop_closed_choices(job)
+            if output.choice not in job.open_choices:
+                # It was cancelled before it had a sequence of its own.
+                self._engine.cancel(job.id, keep=job.open_choices)
                 continue
             if job.outgrows_context and output.finish == "length":
                 output.finish = None
@@ -154,7 +140,7 @@ class Worker:
         job.ending = Ended(job.id, error, message, intact=job.pull.intact if job.pull else None)
         if job.pull:
             job.pull.close()
-        self._stop_closed_choices(job)
+        self._engine.cancel(job.id, keep=job.open_choices)
         self._retire(job)
 
     def _handle(self, item: InboxItem) -> None:
@@ -175,7 +161,7 @@ class Worker:
                 job.open_choices -= job.open_choices if item.choice is None else {item.choice}
                 if not job.open_choices:
                     self._end(job, "lost" if item.choice is None else None, "it was cancelled")
-                self._stop_closed_choices(job)
+                self._engine.cancel(job.id, keep=job.open_choices)
             case Recall() if (job := self._jobs.get(item.job)) and job.pull and not job.pull.begun:
                 self._end(job, "recalled")
             case Output() | Ended():
@@ -188,8 +174,6 @@ class Worker:
                 self._on_sent(self._jobs[self._kv.job_of(item.job)], item)
             case Dropped():
                 self._dropped_frames += 1
-            case Prepared():
-                self._on_prepared(item)
             case Drain():
                 self._health.drain()
             case SetRole():
@@ -201,7 +185,7 @@ class Worker:
             return
         # A stream that has begun on another worker is never refused.
         refusable = not (request.admitted or request.output)
-        if refusable and self._engine.queues.queued + self._num_preparing >= self._max_waiting:
+        if refusable and self._engine.num_queued >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices))
@@ -228,34 +212,7 @@ class Worker:
         elif request.prefix_from and not seq.needs_all_states:
             seq.source = job.pull = Borrow(self._pulls, seq, request.prefix_from)
         self._jobs[job.id] = job
-        self._prepare(seq)
-
-    def _prepare(self, seq: Sequence) -> None:
-        """Has another thread get the adapter or grammar that `seq` lacks, or else queues it."""
-        part: Future[Guide] | Future[HeldAdapter]
-        if seq.params.adapter and self._engine.adapters and not seq.adapter:
-            part = self._engine.adapters.read(seq.params.adapter)
-        elif needs_guide(seq.params) and not seq.guide:
-            output = seq.tokens[seq.prompt_length :]
-            part = self._compiler.submit(self._guides.make, seq.params, seq.stop_ids, output)
-        else:
-            self._engine.queues.add(seq)
-            return
-        self._num_preparing += 1
-        part.add_done_callback(lambda _: self._inbox.put(Prepared(seq, part)))
-
-    def _on_prepared(self, item: Prepared) -> None:
-        self._num_preparing -= 1
-        if (job := self._jobs.get(item.seq.job)) is None:
-            return
-        if error := item.part.exception():
-            self._end(job, "invalid", str(error))
-            return
-        if isinstance(part := item.part.result(), HeldAdapter):
-            item.seq.adapter = part
-        else:
-            item.seq.guide = part
-        self._prepare(item.seq)
+        self._engine.submit(seq, lambda: self._inbox.put(Prepared()))
 
     def _lend(self, request: Lend) -> None:
         push = self._new_push(request.job, request.destination, end := len(request.tokens))
@@ -282,13 +239,6 @@ class Worker:
         if job.ending and not (job.push and job.push.sending):
             self._report.ended.append(job.ending)
             del self._jobs[job.id]
-
-    def _stop_closed_choices(self, job: Job) -> None:
-        """Finishes the job's sequences that no longer serve an open choice."""
-        queues = self._engine.queues
-        for seq in [seq for seq in queues if seq.job == job.id]:
-            if job.open_choices.isdisjoint((seq.choice, *seq.forks)):
-                queues.finish(seq)
 
     def _flush(self) -> None:
         if self._report.outputs or self._report.ended:

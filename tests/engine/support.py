@@ -82,8 +82,8 @@ def generate(engine, *requests, guides=None):
         seq = engine.sequence_for(Generate(job=job, **fields))
         if needs_guide(seq.params):
             seq.guide = guides.make(seq.params, seq.stop_ids, fields.get("output", ()))
-        engine.queues.add(seq)
-    while (outputs := engine.advance()) is not None:
+        engine.submit(seq)
+    while (outputs := engine.step()) is not None:
         for output in outputs:
             answers[output.job].add(output)
     load = engine.load()

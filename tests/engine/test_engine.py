@@ -1,8 +1,14 @@
 """Batching, caching and preemption change no token."""
 
+import threading
+from collections import defaultdict
+
 import pytest
 import torch
 
+from baton.engine.config import EngineConfig
+from baton.engine.engine import Engine
+from baton.engine.guidance.guides import Guides
 from baton.proto.control import Generate
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.support.oracle import greedy_tokens, reference_logits
@@ -133,6 +139,29 @@ def test_stop_tokens_wait_for_min_tokens(tiny_model, expected):
 def test_what_cannot_be_served_is_refused(tiny_model, fields, named):
     with pytest.raises(ValueError, match=named):
         make_engine(tiny_model).sequence_for(Generate(job=1, **fields))
+
+
+def test_submit_compiles_a_grammar_aside_and_cancel_reaches_every_stage(tiny_model):
+    loaded, woken = make_engine(tiny_model).model, threading.Semaphore(0)
+    engine = Engine(loaded, EngineConfig(), loaded.runner, Guides(tiny_model, loaded.spec))
+    grammars = ['start: "abc"', "start: (", 'start: "never"']
+    for job, grammar in enumerate(grammars):
+        fields = request([1], 3, grammar=grammar)
+        engine.submit(engine.sequence_for(Generate(job=job, **fields)), woken.release)
+    engine.submit(engine.sequence_for(Generate(job=3, **request([1], 50, n=3))))
+    assert engine.num_queued == 4
+    engine.cancel(2)
+    assert all(woken.acquire(timeout=60) for _ in grammars)
+
+    tokens = defaultdict(list)
+    while (outputs := engine.step()) is not None:
+        for output in outputs:
+            tokens[output.job, output.choice] += output.tokens
+            engine.cancel(3, keep={1})
+    lengths = {key: len(each) for key, each in tokens.items()}
+    assert lengths == {(0, 0): 3, (3, 0): 1, (3, 1): 50, (3, 2): 1}
+    assert list(engine.failures) == [1]
+    assert (engine.num_queued, engine.load().blocks_held) == (0, 0)
 
 
 def test_a_salt_keeps_prefixes_apart(tiny_model):

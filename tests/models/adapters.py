@@ -46,7 +46,7 @@ def assert_matches_peft(model, adapter, prompt, tokens, values):
 def queue(engine, job, fields):
     seq = engine.sequence_for(Generate(job=job, **fields))
     seq.adapter = seq.params.adapter and engine.adapters.read(seq.params.adapter).result(30)
-    engine.queues.add(seq)
+    engine.submit(seq)
     return seq
 
 
@@ -54,7 +54,7 @@ def generate_adapted(engine, *requests):
     answers = [Answer() for _ in requests]
     for job, fields in enumerate(requests):
         queue(engine, job, fields)
-    while (outputs := engine.advance()) is not None:
+    while (outputs := engine.step()) is not None:
         for output in outputs:
             answers[output.job].add(output)
     assert not list(engine.queues)

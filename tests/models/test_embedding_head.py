@@ -46,15 +46,14 @@ def test_every_mode_across_chunks_and_with_the_prompt_cached(tiny_model, tmp_pat
 
 def test_a_prompt_that_is_preempted_half_way_is_pooled_once(tiny_model, tmp_path):
     model = save_embedder(tiny_model, tmp_path / "m", {"pooling_mode": "mean"})
-    engine, prompt = make_engine(model, max_num_batched_tokens=32), random_prompt(150, 0)
-    engine.queues.add(engine.sequence_for(Generate(job=0, **request(prompt, 1, embed=True))))
-    for _ in range(2):
-        engine.advance()
-    while engine.advance(launch=False) is not None:
-        pass
+    engine = make_engine(model, ahead=False, max_num_batched_tokens=32)
+    prompt = random_prompt(150, 0)
+    engine.submit(engine.sequence_for(Generate(job=0, **request(prompt, 1, embed=True))))
+    for _ in range(4):  # two chunks, each launched and read
+        engine.step()
     (seq,) = engine.queues.running
     engine.queues.preempt(seq)
-    (output,) = [each for outputs in iter(engine.advance, None) for each in outputs]
+    (output,) = [each for outputs in iter(engine.step, None) for each in outputs]
     assert vector_of(output) == about(pooled(tiny_model, prompt, "mean"))
 
 

@@ -154,7 +154,7 @@ def test_a_busy_adapter_cannot_keep_its_slot_for_ever_and_the_base_never_waits(t
     for step in range(40):
         if step % 4 == 0:
             queue(engine, 3 + step, request([5], 10, adapter=three[0]))
-        for output in engine.advance() or ():
+        for output in engine.step() or ():
             first_step.setdefault(output.job, step)
     assert first_step[2] == first_step[0] < first_step[1] < first_step.get(3, 40)
 

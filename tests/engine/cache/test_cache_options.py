@@ -47,11 +47,11 @@ def test_lending_brings_back_only_what_running_requests_can_spare(tiny_model):
     lent = random_prompt(97, 0)
     generate(engine, request(lent, 1))
     generate(engine, request(random_prompt(120, 1), 1))
-    engine.queues.add(engine.sequence_for(Generate(job=0, **request(random_prompt(40, 2), 30))))
-    while not engine.advance():
+    engine.submit(engine.sequence_for(Generate(job=0, **request(random_prompt(40, 2), 30))))
+    while not engine.step():
         pass
     assert engine.find_kv(lent, "")[1] == 16 * (8 - 5)
-    while engine.advance() is not None:
+    while engine.step() is not None:
         pass
     assert engine.find_kv(lent, "")[1] == 96
     assert (engine.load().preemptions, engine.load().blocks_held) == (0, 0)
@@ -62,8 +62,8 @@ def test_blocks_that_are_in_use_anyway_do_not_count_against_lending(tiny_model):
     lent = random_prompt(129, 0)
     generate(engine, request(lent, 1))
     generate(engine, request(random_prompt(150, 1), 1))
-    engine.queues.add(engine.sequence_for(Generate(job=0, **request(lent[:100], 8))))
-    while not engine.advance():
+    engine.submit(engine.sequence_for(Generate(job=0, **request(lent[:100], 8))))
+    while not engine.step():
         pass
     assert (engine.cache.groups[0].pool.num_free, engine.find_kv(lent, "")[1]) == (3, 128)
 
@@ -108,8 +108,8 @@ def test_fp8_uses_the_checkpoints_scales(tmp_path, names):
 def test_after_a_reset_no_block_of_a_running_request_is_a_hit(tiny_model, choices):
     engine = make_engine(tiny_model, num_blocks=16, host_cache_gb=0.01)
     prompt, tokens, listed = random_prompt(50, 0), [], {}
-    engine.queues.add(engine.sequence_for(Generate(job=0, **request(prompt, 40, n=choices))))
-    while (outputs := engine.advance()) is not None:
+    engine.submit(engine.sequence_for(Generate(job=0, **request(prompt, 40, n=choices))))
+    while (outputs := engine.step()) is not None:
         if outputs and not tokens:
             assert engine.find_kv(prompt, "")[1] == 50
             run_admin_job(Operate(1, "reset-prefix-cache"), engine, None, lambda ended: None)

@@ -91,10 +91,10 @@ def test_a_cancel_in_mid_flight_leaves_no_wrong_snapshot(model):
     whole = prompt + generate(engine, request(prompt, 30))[0].tokens
     for salt in map(str, range(6, 48, 3)):  # around two ends of blocks
         seq = engine.sequence_for(Generate(job=0, **request(prompt, 30, cache_salt=salt)))
-        engine.queues.add(seq)
+        engine.submit(seq)
         for _ in range(int(salt)):
-            engine.advance()
-        engine.queues.finish(seq)
+            engine.step()
+        engine.cancel(seq.job)
         generate(engine)
         found.append(cached(engine, model, whole, max_tokens=1, cache_salt=salt))
     assert set(found) == {0, 32, 48}
@@ -128,12 +128,12 @@ def test_each_choice_has_its_own_state(model):
 
 def test_a_preempted_sequence_goes_on_from_its_snapshot(model):
     engine, prompt, tokens = engine_for(model, max_num_seqs=1), random_prompt(20, 0), []
-    engine.queues.add(engine.sequence_for(Generate(job=0, **request(prompt, 60))))
-    while (outputs := engine.advance()) is not None:
+    engine.submit(engine.sequence_for(Generate(job=0, **request(prompt, 60))))
+    while (outputs := engine.step()) is not None:
         tokens += [token for output in outputs if not output.job for token in output.tokens]
         if len(tokens) == 32 and outputs:
             urgent = Generate(job=1, **request([1], 1, priority=-9))
-            engine.queues.add(engine.sequence_for(urgent))
+            engine.submit(engine.sequence_for(urgent))
     assert engine.load().preemptions == 1
     assert engine.load().prefill_tokens < 20 + 1 + 16
     assert tokens == checked(engine, model, prompt, max_tokens=60)[0].tokens

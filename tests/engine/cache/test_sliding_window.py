@@ -22,8 +22,8 @@ def mixed(tmp_path_factory):
 
 def test_a_long_answer_holds_only_its_window(saved):
     engine, held = make_engine(saved("mistral")), []
-    engine.queues.add(engine.sequence_for(Generate(job=0, **request([1, 2], 200))))
-    while engine.advance() is not None:
+    engine.submit(engine.sequence_for(Generate(job=0, **request([1, 2], 200))))
+    while engine.step() is not None:
         held.append(engine.load().blocks_held)
     assert max(held) == 3
 
@@ -48,9 +48,9 @@ def test_each_mark_vouches_for_the_written_layers_of_every_group(mixed, monkeypa
 def test_a_window_is_freed_beside_a_draft_that_keeps_all(saved, target):
     model, prompt = saved(target), random_prompt(30, 0)
     engine = make_engine(model, speculate="draft", draft_model=str(model))
-    engine.queues.add(engine.sequence_for(Generate(job=0, **request(prompt, 151, logprobs=0))))
+    engine.submit(engine.sequence_for(Generate(job=0, **request(prompt, 151, logprobs=0))))
     answer, held = Answer(), []
-    while (outputs := engine.advance()) is not None:
+    while (outputs := engine.step()) is not None:
         list(map(answer.add, outputs))
         held.append(engine.cache.num_held)
     whole, windowed = map(max, zip(*held, strict=True))

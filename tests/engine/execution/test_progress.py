@@ -35,8 +35,8 @@ def marks_that_hold(engine):
 def test_the_marks_of_an_earlier_step_do_not_vouch_for_a_later_one(engine):
     for job in range(2):
         asked = Generate(job=job, **request(random_prompt(40, job), 3))
-        engine.queues.add(engine.sequence_for(asked))
-        while engine.advance() is not None:
+        engine.submit(engine.sequence_for(asked))
+        while engine.step() is not None:
             assert len(marks_that_hold(engine)) > 1
 
 

@@ -101,10 +101,10 @@ def test_a_slow_mask_holds_up_its_own_request_alone(
     slow.guide = guides.make(slow.params, slow.stop_ids)
     restrict, go_on = slow.guide.grammar.restrict, threading.Event()
     slow.guide.grammar.restrict = lambda mask: (go_on.wait(30), restrict(mask))
-    engine.queues.add(slow)
-    engine.queues.add(free)
+    engine.submit(slow)
+    engine.submit(free)
     answers = [Answer(), Answer()]
-    while (outputs := engine.advance()) is not None:
+    while (outputs := engine.step()) is not None:
         for output in outputs:
             answers[output.job].add(output)
         if free.done and not go_on.is_set():
@@ -120,8 +120,8 @@ def test_no_more_is_drafted_than_gets_its_masks_in_time(deep_model, guides):
     seq.guide = guides.make(seq.params, seq.stop_ids)
     restrict, pause = seq.guide.grammar.restrict, 0.55 * guide.PATIENCE_SECONDS
     seq.guide.grammar.restrict = lambda mask: (time.sleep(pause), restrict(mask))
-    engine.queues.add(seq)
-    while engine.advance() is not None:
+    engine.submit(seq)
+    while engine.step() is not None:
         pass
     assert engine.load().draft_tokens == 0
 

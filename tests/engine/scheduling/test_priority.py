@@ -11,8 +11,8 @@ from tests.support.oracle import greedy_tokens
 def finishing_order(engine, first, *later):
     """`later` arrive when `first` has some tokens."""
     order, tokens = [], []
-    engine.queues.add(engine.sequence_for(Generate(job=0, **first)))
-    while (outputs := engine.advance()) is not None:
+    engine.submit(engine.sequence_for(Generate(job=0, **first)))
+    while (outputs := engine.step()) is not None:
         tokens += [
             token
             for output in outputs
@@ -22,7 +22,7 @@ def finishing_order(engine, first, *later):
         order += [output.job for output in outputs if output.finish]
         if len(tokens) >= 5 and later:
             for job, fields in enumerate(later, 1):
-                engine.queues.add(engine.sequence_for(Generate(job=job, **fields)))
+                engine.submit(engine.sequence_for(Generate(job=job, **fields)))
             later = ()
     assert tokens == greedy_tokens(engine.folder, first["prompt"], first["params"].max_tokens)
     return order
@@ -62,7 +62,7 @@ def add(engine, job, length, max_tokens, source=None, priority=0):
     fields = request(random_prompt(length, job), max_tokens, priority=priority)
     seq = engine.sequence_for(Generate(job=job, **fields))
     seq.source = source
-    engine.queues.add(seq)
+    engine.submit(seq)
 
 
 def test_a_large_hand_over_is_not_starved_by_later_prompts(tiny_model):
@@ -72,7 +72,7 @@ def test_a_large_hand_over_is_not_starved_by_later_prompts(tiny_model):
             add(engine, turn, 40, 40)
         if turn == 61:
             add(engine, 1000, 400, 4, source)
-        engine.advance()
+        engine.step()
     assert source.begun
 
 
@@ -83,7 +83,7 @@ def test_an_urgent_hand_over_preempts_as_many_as_it_needs_once(tiny_model):
     for turn in range(30):
         if turn == 6:
             add(engine, 9, 330, 4, source, priority=-20)
-        engine.advance()
+        engine.step()
     assert source.begun
     assert engine.load().preemptions == 2
 

@@ -194,9 +194,9 @@ def test_a_prompt_that_is_handed_over_is_read_with_its_cached_prefix(deep_model,
     generate(engine, request(prefix := random_prompt(40, 8), 1))
     seq = engine.sequence_for(Generate(job=0, **request(prefix + random_prompt(56, 9), 5)))
     seq.hands_over = True
-    engine.queues.add(seq)
+    engine.submit(seq)
     for sent in (64, 96):
-        engine.advance()
+        engine.step()
         assert (seq.cached_tokens, seq.num_computed_tokens + seq.num_in_flight_tokens) == (32, sent)
         assert (
             not engine.model.runner.rank.cache["draft"][
@@ -209,11 +209,11 @@ def test_a_prompt_that_is_handed_over_is_read_with_its_cached_prefix(deep_model,
 
 def test_a_run_ends_when_a_request_arrives(deep_model):
     engine, steps = make_engine(deep_model, decode_steps=50), []
-    engine.queues.add(engine.sequence_for(Generate(job=0, **request([1], 100))))
-    while (outputs := engine.advance()) is not None:
+    engine.submit(engine.sequence_for(Generate(job=0, **request([1], 100))))
+    while (outputs := engine.step()) is not None:
         steps += [{output.job for output in outputs}] if outputs else []
         if outputs and len(steps) == 5:
-            engine.queues.add(engine.sequence_for(Generate(job=1, **request([2], 1))))
+            engine.submit(engine.sequence_for(Generate(job=1, **request([2], 1))))
     assert steps.index({0, 1}) == 6  # after the step that was in flight
 
 
@@ -221,10 +221,10 @@ def test_a_run_ends_when_a_request_arrives(deep_model):
 def test_a_cancel_in_mid_flight_leaves_the_next_request_alone(deep_model, drafts, plain, name):
     engine = engine_with(name, deep_model, drafts, decode_steps=3, num_blocks=8, max_num_seqs=1)
     for advances in range(1, 6):
-        engine.queues.add(seq := engine.sequence_for(Generate(job=0, **REQUESTS[2])))
+        engine.submit(seq := engine.sequence_for(Generate(job=0, **REQUESTS[2])))
         for _ in range(advances):
-            engine.advance()
-        engine.queues.finish(seq)
+            engine.step()
+        engine.cancel(seq.job)
         assert generate(engine, REQUESTS[2])[0].tokens == plain[2].tokens
 
 
