@@ -65,7 +65,9 @@ def _root(
     "Start Redis, a gateway and workers on this host.",
     options(LaunchSettings, "Launcher"),
     options(ClusterSettings, "Cluster", omit=["redis_url"]),
-    options(GatewaySettings, "Gateway", omit=["initial_workers", "reuse_port"]),
+    options(
+        GatewaySettings, "Gateway", omit=["initial_workers", "reuse_port", "trust_remote_code"]
+    ),
     options(WorkerSettings, "Worker", omit=ADDRESS),
     options(EngineConfig, "Engine", omit=["gpus"]),
 )

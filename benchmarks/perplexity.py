@@ -2,7 +2,7 @@
 
     python -m benchmarks.perplexity GSM8K.jsonl [--model MODEL] [--formats [NAME ...]]
 
---formats writes the model in each format, with the packages that `tests/models/makers.py` names.
+--formats writes the model in each format, with the packages that the tests' `makers.py` names.
 A W8A8 format is scored twice, the second time with quantised activations.
 The text is the questions and answers of OpenAI's GSM8K (MIT), joined and cut into windows.
 """
@@ -25,7 +25,7 @@ from baton.models.quantization.formats import read_quantization
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams
 from benchmarks.speculation import read_rows
-from tests.models.makers import REAL
+from tests.models.quantization.makers import REAL
 
 
 def perplexity(model: str, config: EngineConfig, windows: list[list[int]]) -> float:

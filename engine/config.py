@@ -24,6 +24,11 @@ class EngineConfig:
     load_format: Annotated[
         Literal["auto", "dummy"], "dummy makes random weights, for measuring speed."
     ] = "auto"
+    model_impl: Annotated[
+        Literal["auto", "baton", "transformers"],
+        "Whose code runs the model. auto is Baton's if it has the family, else transformers'.",
+    ] = "auto"
+    trust_remote_code: Annotated[bool, "Run the Python files that come with a checkpoint."] = False
     quantization: Annotated[
         Literal["fp8"] | None, "Quantise the weights as they load. Default: as they are stored."
     ] = None
@@ -86,7 +91,8 @@ class EngineConfig:
         """The flags that decide what a single rank makes of a checkpoint's matrices."""
         # The scales of fp8 KV are folded into them.
         quantization = f"{self.quantization} {self.activation_quantization}"
-        return f"{self.dtype} {self.load_format} {quantization} {self.kv_cache_dtype}"
+        loading = f"{self.load_format} {self.model_impl}"
+        return f"{self.dtype} {loading} {quantization} {self.kv_cache_dtype}"
 
     @property
     def ranks(self) -> int:

@@ -19,6 +19,7 @@ class Model(ABC):
     spec: ModelSpec
     state_specs: Sequence[StateSpec | None]  # one for each layer, of all pipeline stages
     generates: bool  # False if the checkpoint has no LM head, and so only gives embeddings
+    supports_graphs = True  # False if it breaks that rule after all, and must run eagerly
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:

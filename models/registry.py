@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, __version__
 
+from baton.models.fallback.spec import causal_lm_class, fallback_spec
 from baton.models.families import (
     gemma,
     gpt2,
@@ -22,6 +23,7 @@ from baton.models.families import (
     qwen,
 )
 from baton.models.loading.config_files import read_config
+from baton.models.loading.remote_code import code_digest
 from baton.models.quantization.formats import read_quantization
 from baton.models.spec import ModelSpec
 from baton.proto.errors import SetupError
@@ -51,24 +53,35 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
 }
-# Their makers' checkpoints still point to code that has since become part of transformers.
-_ADOPTED_CODE = {"phi3": "Phi3ForCausalLM", "falcon": "FalconForCausalLM"}
+# The checkpoints of these families still name code that transformers has since adopted.
+_ADOPTED_CODE = ("phi3", "falcon")
 
 
-def load_spec(folder: Path) -> ModelSpec:
-    """Reads a checkpoint's config. Raises SetupError for a model that Baton cannot run."""
+def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = False) -> ModelSpec:
+    """Reads a checkpoint's config. Raises SetupError for a model that Baton cannot run.
+
+    A model with no family, or with code of its own, falls back to the code of transformers.
+    """
     raw = read_config(folder)
-    _refuse_unsupported(raw)
+    runs_own_code = _runs_own_code(raw, model_impl, trust_remote_code)
+    family = None if runs_own_code else _family(str(raw.get("model_type")), model_impl)
+    task = r"\w+For(?!CausalLM|ConditionalGeneration)[A-Z]\w+"
+    if other := re.search(task, str(raw.get("architectures"))):
+        raise SetupError(f"the architecture {other[0]} is not supported: it generates no text")
     quantization = read_quantization(raw)
     try:
         if (raw.get("rope_scaling") or {}).get("type") == "su":  # transformers 5.17 trips on it
             raw["rope_scaling"]["type"] = "longrope"
-        whole = AutoConfig.for_model(**raw)
+        if runs_own_code:
+            whole = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        else:
+            whole = AutoConfig.for_model(**raw)
         text = whole.get_text_config()
         _refuse_bidirectional(text)
+        digest = code_digest(folder) if runs_own_code else ""
         return replace(
-            FAMILIES[whole.model_type](text),
-            tied_embeddings=whole.tie_word_embeddings,
+            family(text) if family else fallback_spec(whole, digest),
+            tied_embeddings=getattr(whole, "tie_word_embeddings", False),
             eos_ids=_eos_ids(folder, whole, text),
             dtype=str(whole.dtype or "float32").removeprefix("torch."),
             quantization=quantization,
@@ -85,16 +98,37 @@ def build_model(load: "Loader", spec: ModelSpec, context: int) -> "Model":
     return model
 
 
-def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    family, code = str(raw.get("model_type")), raw.get("auto_map")
+def _runs_own_code(raw: dict[str, Any], model_impl: str, is_trusted: bool) -> bool:
+    """True if the checkpoint needs its own Python files. Raises SetupError if they may not run."""
+    model_type, code = str(raw.get("model_type")), raw.get("auto_map")
     name = isinstance(code, dict) and (code.get("AutoModelForCausalLM") or code.get("AutoModel"))
-    if name and str(name).rpartition(".")[2] != _ADOPTED_CODE.get(family):
-        raise SetupError(f"the model needs remote code ({name}), which Baton never runs")
-    if family not in FAMILIES:
-        raise SetupError(f"the model type {family!r} is not supported, only {', '.join(FAMILIES)}")
-    task = r"\w+For(?!CausalLM|ConditionalGeneration)[A-Z]\w+"
-    if other := re.search(task, str(raw.get("architectures"))):
-        raise SetupError(f"the architecture {other[0]} is not supported: it generates no text")
+    if not name:
+        return False
+    # Some variants of our families change the code and keep the name, such as to attend both ways.
+    may_be_adopted = model_type in _ADOPTED_CODE or model_type not in FAMILIES
+    if may_be_adopted and str(name).rpartition(".")[2] == causal_lm_class(model_type):
+        return False
+    if not is_trusted:
+        raise SetupError(
+            f"the model needs remote code ({name}): read it, then pass --trust-remote-code"
+        )
+    if model_impl == "baton":
+        raise SetupError(f"the model needs remote code ({name}), and --model-impl is baton")
+    if not raw["auto_map"].get("AutoModelForCausalLM"):
+        raise SetupError(f"the remote code ({name}) is not supported: it generates no text")
+    return True
+
+
+def _family(model_type: str, model_impl: str) -> Callable[[Any], ModelSpec] | None:
+    """The family that runs `model_type`, or None if the code of transformers is to."""
+    if model_type in FAMILIES and model_impl != "transformers":
+        return FAMILIES[model_type]
+    refused = f"the model type {model_type!r} is not supported"
+    if model_impl == "baton":
+        raise SetupError(f"{refused} with --model-impl baton, only {', '.join(FAMILIES)}")
+    if not causal_lm_class(model_type):
+        raise SetupError(f"{refused}: transformers {__version__} has no causal LM for it")
+    return None
 
 
 def _refuse_bidirectional(config: Any) -> None:

@@ -10,14 +10,14 @@ Ropes = dict[str | None, dict[str, Any]]
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 
 
-def read_ropes(config: Any, partial: bool = False) -> Ropes:
-    """`partial` is True for a family that heeds `partial_rotary_factor`."""
+def read_ropes(config: Any, partial: bool = False, any_type: bool = False) -> Ropes:
+    """`partial` allows a `partial_rotary_factor`, and `any_type` a scaling that Baton lacks."""
     given = config.rope_parameters
     ropes: Ropes = {None: given}
     if "rope_type" not in given:
-        ropes = {kind: given[kind] for kind in config.layer_types}
+        ropes = {kind: given[kind] for kind in config.layer_types if given[kind]}
     for rope in ropes.values():
-        if (kind := rope["rope_type"]) not in _ROPE_TYPES:
+        if (kind := rope["rope_type"]) not in _ROPE_TYPES and not any_type:
             known = ", ".join(_ROPE_TYPES)
             raise SetupError(f"RoPE scaling {kind!r} is not supported, only {known}")
         if (share := rope.get("partial_rotary_factor", 1)) != 1 and not partial:

@@ -51,6 +51,11 @@ class ModelSpec(ABC):
         """Names the RoPE angles used for `context`. Only workers with the same ones share KV."""
         return rope_regime(self.ropes, self.max_positions, context)
 
+    @property
+    def code_identity(self) -> str:
+        """Names the code that runs the model, unless it is Baton's. Other code gives other KV."""
+        return ""
+
     @abstractmethod
     def layer_parameters(self, active: bool) -> int:
         """About how many parameters the layers have. If `active`, those that one token meets."""

@@ -36,6 +36,7 @@ class Local:
         text = GatewaySettings(
             served_model_name=settings.served_model_name,
             chat_template=settings.chat_template,
+            trust_remote_code=config.trust_remote_code,
             tool_call_parser=settings.tool_call_parser,
             reasoning_parser=settings.reasoning_parser,
         )

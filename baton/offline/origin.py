@@ -6,6 +6,7 @@ import msgspec
 
 from baton.engine.config import EngineConfig
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.remote_code import code_digest
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.prompt.template import read_template
 from baton.settings import OfflineSettings
@@ -30,6 +31,8 @@ def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -
         config.kv_cache_dtype,
         *sorted((name, each.digest) for name, each in adapters.items()),
     ]
+    if config.trust_remote_code:  # only then, so that the digests of earlier releases still hold
+        facts.append(code_digest(fetch_checkpoint(model, settings.revision, weights=False).folder))
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
 

@@ -59,7 +59,7 @@ class LoadedModel:
 @torch.inference_mode()
 def load_weights(checkpoint: Checkpoint, config: EngineConfig, store: WeightStore) -> torch.device:
     """Fills `store` as `load_model` would for a single rank, and does nothing else."""
-    spec, device = load_spec(checkpoint.folder), take_device(config, 0)
+    spec, device = _read_spec(checkpoint, config), take_device(config, 0)
     dtype = choose_dtype(config, spec, device)
     try:
         build_model(_loader(checkpoint, config, device, dtype, Shard(), store)[0], spec, context=1)
@@ -73,7 +73,7 @@ def load_model(
     checkpoint: Checkpoint, config: EngineConfig, shard: Shard, store: WeightStore | None = None
 ) -> LoadedModel:
     """Every rank of a worker must call this. The calling thread must also run the steps."""
-    started, spec = time.monotonic(), load_spec(checkpoint.folder)
+    started, spec = time.monotonic(), _read_spec(checkpoint, config)
     context = config.max_model_len or spec.default_context
     if context > spec.context:
         raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
@@ -118,6 +118,10 @@ def load_model(
     head = " ".join(runner.embedding_head.identity)
     weights = tagged_digest(checkpoint=identity["target"], embedding_head=head).hex()
     return LoadedModel(runner, spec, fingerprint, weights, context, rows, budget, speculates, costs)
+
+
+def _read_spec(checkpoint: Checkpoint, config: EngineConfig) -> ModelSpec:
+    return load_spec(checkpoint.folder, config.model_impl, config.trust_remote_code)
 
 
 def _open_weights(
@@ -165,6 +169,8 @@ def _load_runner(
 
     if regime := spec.rope_regime(context):
         identity["rope"] = regime
+    if spec.code_identity:
+        identity["code"] = spec.code_identity
     if config.quantization:
         identity["quantization"] = config.quantization
 

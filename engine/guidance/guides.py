@@ -23,12 +23,14 @@ def needs_guide(params: SamplingParams) -> bool:
 
 
 class Guides:
-    def __init__(self, tokenizer_folder: Path, spec: ModelSpec) -> None:
+    def __init__(
+        self, tokenizer_folder: Path, spec: ModelSpec, trust_remote_code: bool = False
+    ) -> None:
         self._vocab_size = spec.vocab_size
         self._compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
         self._tokenizer: LLTokenizer | str
         try:
-            tokenizer = load_tokenizer(tokenizer_folder)
+            tokenizer = load_tokenizer(tokenizer_folder, trust_remote_code)
             # The gateway makes the tokenizer's EOS a stop token, so a grammar may end with it too.
             own = tokenizer.eos_token_id
             extra = [] if own is None or own in spec.eos_ids or own >= spec.vocab_size else [own]

@@ -43,9 +43,12 @@ def load_drafter(
             raise SetupError("its config.json lacks n_predict")
         return MlpDrafter(rank, MlpSpeculator(load, raw, target.spec), target.spec, most)
 
-    spec = load_spec(folders[1])
+    spec = load_spec(folders[1], trust_remote_code=config.trust_remote_code)
     if kind == "draft":
-        return ModelDrafter(rank, build_model(load, spec, context), target.spec.vocab_size, most)
+        draft = build_model(load, spec, context)
+        if not (draft.supports_graphs or config.enforce_eager):
+            raise SetupError("its code does not run in CUDA graphs: add --enforce-eager")
+        return ModelDrafter(rank, draft, target.spec.vocab_size, most)
     if raw["model_type"] != "llama" or not isinstance(spec, DecoderSpec):
         raise SetupError(f"an EAGLE head must be of the type 'llama', not {raw['model_type']!r}")
     _require("hidden size", spec.hidden_size, target.spec.hidden_size)

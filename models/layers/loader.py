@@ -74,11 +74,15 @@ class Loader:
         cut = slice(columns.start, columns.stop) if columns else slice(None)
         if stored := method.read(StoredLinear(self.weights, self.prefix, *shape)):
             return stored.part(torch.tensor(rows), cut)
-        if method.at_load:
-            return round_to(method.at_load, self.rows("weight", shape, rows)).part(slice(None), cut)
-        if columns:
+        if columns and not method.at_load:
             return self.read("weight", shape, columns, dim=1)
-        return self.rows("weight", shape, rows)
+        return self.rounded(self.rows("weight", shape, rows), cut)
+
+    def rounded(self, rows: Tensor, columns: slice = slice(None)) -> Matrix:
+        """Some columns of whole rows, after any --quantization, which needs the whole rows."""
+        if scheme := self.quantization.at_load:
+            return round_to(scheme, rows).part(slice(None), columns)
+        return rows[:, columns].contiguous()
 
     def stored(self, name: str, make: Callable[[], Weights]) -> Weights:
         """Matrices from the weight store. All are made this way, so that workers can share them."""

@@ -21,6 +21,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from baton.models.loading.remote_code import fetch_code
 from baton.proto.errors import SetupError
 
 # The first of these that a checkpoint has is its weights, or lists their shards.
@@ -194,6 +195,8 @@ def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) 
         return Checkpoint(model, folder, None)
     snapshot = Snapshot(model, revision, _MAIN_FILES)
     snapshot.fetch_optional(_SMALL_FILES)
+    with disable_progress_bars():
+        fetch_code(snapshot.folder, snapshot.fetch)
     modules = [(kind, path) for kind, path in list_modules(snapshot.folder) if path]
     snapshot.fetch_optional(f"{path}/config.json" for _, path in modules)
     if weights:

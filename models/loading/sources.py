@@ -1,10 +1,12 @@
 """Weight sources: where named tensors come from. Only the part that is asked for is read."""
 
+import copy
 import hashlib
 import pickle
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -36,8 +38,8 @@ class WeightSource(ABC):
             raise SetupError(f"{name} is {tensor.dtype}, and there are no scales for it")
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
         # A copy, so that nothing stays mapped to a file that may be replaced.
-        copy: Tensor = tensor.to(self.device, dtype, copy=True).contiguous()
-        return copy
+        own: Tensor = tensor.to(self.device, dtype, copy=True).contiguous()
+        return own
 
     def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """A whole tensor in its own type, and of any shape if none is given."""
@@ -49,6 +51,10 @@ class WeightSource(ABC):
     def lacks(self, module: str) -> bool:
         """True if no tensor of `module` is stored. Random weights lack nothing."""
         return False
+
+    def renamed(self, rename: Callable[[str], str]) -> "WeightSource":
+        """The same weights, with each stored tensor under `rename(name)`."""
+        return self
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -101,6 +107,11 @@ class CheckpointWeights(WeightSource):
 
     def lacks(self, module: str) -> bool:
         return not any(name.startswith(f"{module}.") for name in self._tensors)
+
+    def renamed(self, rename: Callable[[str], str]) -> WeightSource:
+        other = copy.copy(self)
+        other._tensors = {rename(name): tensor for name, tensor in self._tensors.items()}
+        return other
 
     def digest(self) -> str:
         """Covers each tensor's name, type, shape and every byte, however files divide them."""

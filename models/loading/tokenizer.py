@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from baton.models.loading.remote_code import named_classes
 from baton.proto.errors import SetupError
 
 # Each of these describes a whole tokenizer. The first that a checkpoint has is used.
@@ -22,10 +23,10 @@ def tokenizer_file(folder: Path) -> Path | None:
     return next((folder / name for name in TOKENIZER_FILES if (folder / name).is_file()), None)
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     """A `transformers` tokenizer, whose `backend_tokenizer` neither pads nor truncates."""
     try:
-        tokenizer = _load(folder)
+        tokenizer = _load(folder, trust_remote_code)
         backend = tokenizer.backend_tokenizer
         _name_special_tokens(tokenizer, folder / "config.json")
     except Exception as error:  # tokenizers raises the base class
@@ -42,10 +43,14 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, trust_remote_code: bool) -> Any:
     # Imported late, so that the gateway can first keep transformers from importing torch.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    # Of a checkpoint's own classes, only a fast one has the `backend_tokenizer` that Baton uses.
+    own_classes = named_classes(folder, "tokenizer_config.json").get("AutoTokenizer", [])
+    if trust_remote_code and any(own_classes[1:]):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     if (file := tokenizer_file(folder)) is None:  # such as vocab.json with merges.txt
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # AutoTokenizer would pick a class such as GPT2Tokenizer, which keeps the file's vocabulary but

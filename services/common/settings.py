@@ -157,6 +157,7 @@ class GatewaySettings:
     chat_template: Annotated[
         str | None, "A Jinja file, its text, or a chat_template.json. Default: the checkpoint's."
     ] = None
+    trust_remote_code: Annotated[bool, "Run a tokenizer's own Python files."] = False
     tool_call_parser: Annotated[
         ToolCallParser,
         "How the model writes tool calls. auto tells from the chat template.",

@@ -231,7 +231,7 @@ def _prepare(
     checkpoint = fetch_checkpoint(model, revision, weights=False)
     # Reading the config takes a second. It refuses an unsupported model before its download.
     wanted = checkpoint.commit or len(set(dealt)) < len(dealt)
-    spec = _spec(checkpoint) if wanted else None
+    spec = _spec(checkpoint, engines[0]) if wanted else None
     if tokenizer:
         fetch_checkpoint(tokenizer, weights=False)
     real = any(engine.load_format != "dummy" for engine in engines)
@@ -244,11 +244,12 @@ def _prepare(
     return fetch_checkpoint(model, checkpoint.commit, weights=real), layout
 
 
-def _spec(checkpoint: Checkpoint) -> "ModelSpec":
-    keep_torch_out()
+def _spec(checkpoint: Checkpoint, engine: EngineConfig) -> "ModelSpec":
+    if not engine.trust_remote_code:  # which may import torch
+        keep_torch_out()
     from baton.models.registry import load_spec
 
-    return load_spec(checkpoint.folder)
+    return load_spec(checkpoint.folder, engine.model_impl, engine.trust_remote_code)
 
 
 def _draft_bytes(engine: EngineConfig, drafts: dict[str, Checkpoint]) -> int:

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.engine.support import generate, random_prompt, request
+from tests.services.worker.support import complete, growth, pair
 from tests.support.checkpoints import BOS, CONTEXT, EOS, VOCAB_SIZE, save_byte_tokenizer
 from tests.support.oracle import reference_logits, reference_model
 
@@ -113,3 +114,13 @@ def assert_matches_transformers(engine, model, length=90):
     assert engine.load().prefill_tokens - before == sum(map(len, prompts)) - 64
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_logprobs_match(model, prompt, answer.tokens, [s.value for s in answer.logprobs])
+
+
+def handed_over(model, prompts, degrees, speculate, *flags):
+    """Each prompt's first choice, with its `usage`. The decode worker computed none of its KV."""
+    flags += ("--speculate", speculate, "--dtype", "float32")
+    with pair(model, *(("--tensor-parallel-size", each) for each in degrees), flags) as cluster:
+        with growth(cluster, cluster.decode) as grown:
+            answers = [complete(cluster, prompt, 20, logprobs=0) for prompt in prompts]
+        assert grown["prefill_tokens"] == 0 < grown["kv_bytes_received"]
+    return [answer["choices"][0] | {"usage": answer["usage"]} for answer in answers]

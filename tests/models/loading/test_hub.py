@@ -147,3 +147,11 @@ def test_a_file_that_fails_to_download_is_not_taken_for_absent(hub):
     hub.publish("acme/tiny", SINGLE | {"chat_template.jinja": b"template"})
     hub.broken.add("chat_template.jinja")
     assert "the hub did not provide it" in fetch(hub)
+
+
+def test_the_code_that_a_config_names_is_fetched_with_its_imports_and_not_run(hub):
+    config = json.dumps({"auto_map": {"AutoModel": "own.Own", "AutoConfig": "../up.Other"}})
+    code = {"own.py": b"from .parts import x\nexit(1)", "parts.py": b"from .own import y"}
+    files = SMALL | code | {"config.json": config.encode()}
+    commit = hub.publish("acme/tiny", files | {"train.py": b""})
+    assert fetch(hub, weights=False).split() == [commit, *sorted(files)]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import baton
-from tests.models.test_identity import flip_a_bit
+from tests.models.loading.test_identity import flip_a_bit
 from tests.services.gateway.support import COMPLETIONS, post
 from tests.services.gateway.test_offline import FLAGS, SETTINGS
 from tests.support.cluster import START_SECONDS, Cluster, wait_for

@@ -13,7 +13,7 @@ from baton.services.common.processes import python_module
 from baton.services.common.shared_weights.setup import HolderSetup
 from baton.services.common.shared_weights.stores import Borrowing
 from tests.engine.support import random_prompt
-from tests.models.quantized import FORMATS, write
+from tests.models.quantization.formats import FORMATS, write
 from tests.models.support import config_of, edit_json, save_random
 from tests.services.holder.support import Up, assert_same_weights, tokens_in, weights_on
 from tests.services.worker.support import pair, tokens_of

@@ -22,7 +22,7 @@ from baton.services.common.shared_weights.setup import CANNOT_SHARE
 from baton.services.common.shared_weights.stores import Borrowing, Lending
 from tests.engine import support
 from tests.engine.support import generate, make_engine, random_prompt, request
-from tests.models.quantized import FORMATS, write
+from tests.models.quantization.formats import FORMATS, write
 from tests.models.support import CONFIGS, config_of, save_random
 from tests.services.holder import stand_in
 from tests.services.holder.support import assert_same_weights, weights_on
@@ -89,7 +89,7 @@ def test_the_scales_of_fp8_kv(engines, tmp_path):
 
 @pytest.mark.slow
 def test_an_adapter_is_a_workers_own(engines, tiny_model, tmp_path):
-    from tests.models.adapters import generate_adapted, save_adapter
+    from tests.models.lora.adapters import generate_adapted, save_adapter
 
     adapted = request(random_prompt(40, 0), 4, adapter=save_adapter(tiny_model, tmp_path / "lora"))
     own, borrower = engines(tiny_model, enable_lora=True)

@@ -8,7 +8,7 @@ import pytest
 
 from baton.proto.control import Operate
 from tests.engine.support import random_prompt, request
-from tests.models.adapters import assert_matches_peft, save_adapter
+from tests.models.lora.adapters import assert_matches_peft, save_adapter
 from tests.models.support import config_of, save_random
 from tests.services.worker.support import Client, growth, pair, run_job
 from tests.support.cluster import Cluster

@@ -60,7 +60,7 @@ def test_an_adapters_traffic_is_its_own(scripted, tmp_path):
 
 @pytest.mark.slow
 def test_running_and_waiting_adapters_are_named(tiny_model, tmp_path):
-    from tests.models.adapters import save_adapter
+    from tests.models.lora.adapters import save_adapter
 
     modules = [
         f"{name}={save_adapter(tiny_model, tmp_path / name, ord(name)).source}" for name in "abc"

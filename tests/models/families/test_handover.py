@@ -5,22 +5,10 @@ from transformers import AutoTokenizer
 
 from baton.models.loading.hub import fetch_checkpoint
 from tests.engine.support import random_prompt
-from tests.models.support import CONFIGS, assert_logprobs_match
-from tests.services.worker.support import complete, growth, pair
+from tests.models.support import CONFIGS, assert_logprobs_match, handed_over
 from tests.support.oracle import greedy_tokens
 
 pytestmark = pytest.mark.slow
-TP = "--tensor-parallel-size"
-
-
-def handed_over(model, prompts, degrees, speculate, *flags):
-    """The first choice for each prompt, none of whose KV the decode worker computed."""
-    flags += ("--speculate", speculate, "--dtype", "float32")
-    with pair(model, (TP, degrees[0]), (TP, degrees[1]), flags) as cluster:
-        with growth(cluster, cluster.decode) as grown:
-            answers = [complete(cluster, prompt, 20, logprobs=0) for prompt in prompts]
-        assert grown["prefill_tokens"] == 0 < grown["kv_bytes_received"]
-    return [answer["choices"][0] for answer in answers]
 
 
 @pytest.mark.parametrize("case", [case for case in CONFIGS if " " not in case] + ["falcon 40B"])

@@ -18,8 +18,7 @@ from baton.models.quantization.formats import read_quantization
 from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
 from tests.engine.support import generate, make_engine, random_prompt, request
-from tests.models.makers import MAKERS, REAL
-from tests.models.quantized import (
+from tests.models.quantization.formats import (
     AWQ,
     FORMATS,
     GPTQ,
@@ -30,8 +29,8 @@ from tests.models.quantized import (
     packed,
     write,
 )
-from tests.models.support import assert_logprobs_match, edit_json
-from tests.models.test_handover import handed_over
+from tests.models.quantization.makers import MAKERS, REAL
+from tests.models.support import assert_logprobs_match, edit_json, handed_over
 from tests.support.checkpoints import SMOL_135M, save_tiny_llama
 from tests.support.oracle import reference_logits, reference_model
 

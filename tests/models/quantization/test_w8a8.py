@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from baton.models.quantization.formats import read_quantization
 from tests.engine.support import generate, make_engine, random_prompt, request
-from tests.models.quantized import FORMATS, write
+from tests.models.quantization.formats import FORMATS, write
 from tests.support.checkpoints import save_tiny_llama
 
 PROMPT = random_prompt(40, 0)

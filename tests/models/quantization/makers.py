@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import ROOT
-from tests.models.quantized import (
+from tests.models.quantization.formats import (
     AWQ,
     FORMATS,
     GPTQ,

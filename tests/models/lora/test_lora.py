@@ -16,8 +16,8 @@ from baton.models.lora.files import read_adapter, resolve_adapter
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 from tests.engine.support import DEVICES, make_engine, random_prompt, request
-from tests.models.adapters import assert_matches_peft, generate_adapted, queue, save_adapter
-from tests.models.quantized import FORMATS, write
+from tests.models.lora.adapters import assert_matches_peft, generate_adapted, queue, save_adapter
+from tests.models.quantization.formats import FORMATS, write
 from tests.models.support import CONFIGS, config_of, edit_json, save_random
 
 SMALL = {"enable_lora": True, "max_num_batched_tokens": 40, "num_blocks": 60, "max_num_seqs": 6}
