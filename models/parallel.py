@@ -11,17 +11,21 @@ from baton.proto.errors import SetupError
 
 
 class Heads(NamedTuple):
+    """The attention heads that one rank holds."""
+
     query: range
     kv: range
 
 
-def deal(items: range, hands: int, hand: int) -> range:
-    """Consecutive parts whose sizes differ by at most one."""
-    return items[len(items) * hand // hands : len(items) * (hand + 1) // hands]
+def split_evenly(items: range, parts: int, index: int) -> range:
+    """Part `index` of `items`, cut into consecutive parts whose sizes differ by at most one."""
+    return items[len(items) * index // parts : len(items) * (index + 1) // parts]
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A rank's place in tensor parallelism (`rank` of `size`) and in a pipeline (`stage`)."""
+
     rank: int = 0  # among the `size` ranks of its stage
     size: int = 1
     stage: int = 0
@@ -30,57 +34,60 @@ class Shard:
 
     @classmethod
     def of_process(cls, process: int, size: int, stages: int) -> "Shard":
-        """The last stage comes first, so that the process that schedules sees what is sampled."""
+        """A process's shard. Process 0 schedules, so it gets the stage that samples."""
         return cls(process % size, size, stages - 1 - process // size, stages)
 
     @property
     def process(self) -> int:
-        """Its number among all ranks of the worker."""
+        """This rank's number among all ranks of the worker."""
         return self.process_at(self.stage)
 
     def process_at(self, stage: int) -> int:
-        """The rank that has the same slice of another stage's layers."""
+        """The process that holds this rank's slice of the layers of `stage`."""
         return (self.stages - 1 - stage) * self.size + self.rank
 
     @property
-    def embeds(self) -> bool:
+    def is_first_stage(self) -> bool:
         return self.stage == 0
 
     @property
-    def samples(self) -> bool:
+    def is_last_stage(self) -> bool:
         return self.stage == self.stages - 1
 
     def layers(self, count: int) -> range:
-        """Any odd ones go to earlier stages, because the last also projects and samples."""
+        """This stage's layers. Earlier stages take the remainder, since the last also samples."""
         if self.stages > count:
             raise SetupError(f"--pipeline-parallel-size can be at most {count} for this model")
-        theirs = deal(range(count), self.stages, self.stages - 1 - self.stage)
+        theirs = split_evenly(range(count), self.stages, self.stages - 1 - self.stage)
         return range(count - theirs.stop, count - theirs.start)
 
     def part(self, count: int) -> range:
-        return deal(range(count), self.size, self.rank)
+        """This rank's share of `count` rows, columns or experts."""
+        return split_evenly(range(count), self.size, self.rank)
 
     def heads(self, heads: int, kv_heads: int) -> Heads:
-        """Whole query groups while there are enough; beyond that, several ranks share a KV head."""
+        """This rank's heads. With more ranks than KV heads, several ranks hold the same one."""
         if self.size > heads:
             raise SetupError(f"{self.size} ranks are too many for {heads} attention heads")
         group = heads // kv_heads
         if self.size <= kv_heads:
             kv = self.part(kv_heads)
             return Heads(range(kv.start * group, kv.stop * group), kv)
-        teams = (deal(range(self.size), kv_heads, head) for head in range(kv_heads))
-        head, team = next(each for each in enumerate(teams) if self.rank in each[1])
-        query = deal(range(head * group, (head + 1) * group), len(team), team.index(self.rank))
+        holders = (split_evenly(range(self.size), kv_heads, head) for head in range(kv_heads))
+        head, ranks = next(each for each in enumerate(holders) if self.rank in each[1])
+        query = split_evenly(
+            range(head * group, (head + 1) * group), len(ranks), ranks.index(self.rank)
+        )
         return Heads(query, range(head, head + 1))
 
-    def sum(self, partial: Tensor) -> Tensor:
+    def all_reduce(self, partial: Tensor) -> Tensor:
         """Adds up the tensors of a stage's ranks, in place. Each gets the very same bits."""
         if self.size > 1:
             dist.all_reduce(partial, group=self.team)
         return partial
 
-    def gather(self, own: int, device: torch.device) -> list[int]:
-        """The number that each rank of each stage gave."""
+    def all_gather(self, own: int, device: torch.device) -> list[int]:
+        """The value of `own` in every process of the worker."""
         values = torch.zeros(self.size * self.stages, dtype=torch.int64, device=device)
         values[self.process] = own
         if len(values) > 1:
@@ -88,6 +95,6 @@ class Shard:
         return values.tolist()
 
     @property
-    def can_be_recorded(self) -> bool:
-        """Whether `sum` works inside a CUDA graph."""
+    def supports_graphs(self) -> bool:
+        """True if `all_reduce` works inside a CUDA graph."""
         return self.size == 1 or dist.get_backend() == "nccl"

@@ -54,7 +54,7 @@ def pool_slabs(
         budget = f"{available / GB:.1f} GB available"
 
     own = layout.slabs_for_flag(config.num_blocks) if config.num_blocks else room // slab_bytes
-    slabs = min(rank.shard.gather(own, rank.device))
+    slabs = min(rank.shard.all_gather(own, rank.device))
     if slabs < layout.slabs_for(1, 1):
         raise SetupError(
             f"no memory is left for KV ({budget}): raise --gpu-memory-utilization, "
@@ -67,7 +67,7 @@ def pool_slabs(
 
 
 def host_slabs(rank: Rank, config: EngineConfig) -> int:
-    slab_bytes = sum(rank.shard.gather(rank.cache.layout.slab_bytes, rank.device))
+    slab_bytes = sum(rank.shard.all_gather(rank.cache.layout.slab_bytes, rank.device))
     return int(config.host_cache_gb * GB) // slab_bytes
 
 

@@ -24,7 +24,7 @@ class Relay:
     def receive(self, batch: Batch) -> Tensor | None:
         """The previous stage's hidden states, `[tokens, width]`. None in the first stage."""
         rank, shard = self._rank, self._rank.shard
-        if shard.embeds:
+        if shard.is_first_stage:
             return None
         states = torch.empty(len(batch.offsets), self._width, dtype=rank.dtype, device=rank.device)
         if batch.bucket is not None:

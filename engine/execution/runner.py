@@ -63,7 +63,7 @@ class Runner:
             self._spans, self._batch = plan.spans, self._batcher.load(plan.spans)
         spans, batch = self._spans, self._batch
         self._received = self._relay.receive(batch)
-        if not self.rank.shard.samples:
+        if not self.rank.shard.is_last_stage:
             self._relay.send(self._forward_stage(batch))
             return pending
 
@@ -92,7 +92,7 @@ class Runner:
     @torch.inference_mode()
     def steer(self, steering: Steering) -> None:
         """Enqueues the sampling of the last step, under the host's masks and processors."""
-        if not self.rank.shard.samples:
+        if not self.rank.shard.is_last_stage:
             return
         pending, batch, hidden = self._pending, self._batch, self._hidden
         pending.failures |= steering.failures

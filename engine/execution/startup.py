@@ -95,7 +95,7 @@ def load_model(
         longest = layout.longest_sequence(rank.cache.layout.num_slabs, context)
         context = fitting_context(config, context, longest)
         compile_kernels(runner, spec.vocab_size)
-        can_record = shard.can_be_recorded and not layout.has_recurrent_state
+        can_record = shard.supports_graphs and not layout.has_recurrent_state
         if gpu and can_record and not config.enforce_eager:
             record_graphs(runner, tokens, samples)
     except torch.OutOfMemoryError as error:

@@ -5,7 +5,7 @@ if nothing else in the model mixes tokens or counts them, and if its attention i
 our kernel has. So the model runs a few tokens both ways, and the logits must agree.
 
 It runs on the CPU in float32, at the model's real sizes, with cheap stand-ins for the weights. So
-it reads no checkpoint, takes about a second, and has the same outcome on every rank.
+it reads no checkpoint, takes a few seconds, and has the same outcome on every rank.
 """
 
 import fnmatch

@@ -102,7 +102,9 @@ class FallbackModel(Model):
         out = self._kernels.paged_attention(queries, cache, batch, scoring)
         out = out.view(1, tokens, -1, dim)[..., :value_dim].contiguous()
         if has_all_heads:
-            out = self._shard.sum(F.pad(out, (0, 0, own.query.start, heads - own.query.stop)))
+            out = self._shard.all_reduce(
+                F.pad(out, (0, 0, own.query.start, heads - own.query.stop))
+            )
         return out
 
     def _waits_for_device(self, device: torch.device) -> bool:

@@ -40,7 +40,7 @@ def gathered_linear(load: Loader, module: nn.Linear) -> Forward:
     shard, part = load.shard, load.shard.part(module.out_features)
     own = split_linear(load, module, Split("colwise", part))
     padding = (part.start, module.out_features - part.stop)
-    return own if shard.size == 1 else lambda x: shard.sum(F.pad(own(x), padding))
+    return own if shard.size == 1 else lambda x: shard.all_reduce(F.pad(own(x), padding))
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -75,6 +75,6 @@ def routed_experts(load: Loader, module: Any, top_k: int) -> Callable[..., Tenso
         logits = weights.new_full((len(x), count), -torch.inf)
         logits.scatter_(1, chosen.long(), weights.log())
         mixed = mix(x.contiguous(), logits, experts) * weights.sum(dim=1, keepdim=True)
-        return shard.sum(mixed.to(x.dtype))
+        return shard.all_reduce(mixed.to(x.dtype))
 
     return forward

@@ -20,4 +20,6 @@ class LMHead:
 
     def __call__(self, states: Tensor) -> Tensor:
         logits = self._linear(states, self._weight, None)
-        return self._shard.sum(F.pad(logits, self._padding)) if self._shard.size > 1 else logits
+        return (
+            self._shard.all_reduce(F.pad(logits, self._padding)) if self._shard.size > 1 else logits
+        )

@@ -22,4 +22,4 @@ class Embedding:
             return F.embedding(ids, self.weight)
         rows = (ids - self._part.start).clamp(0, len(self._part) - 1)
         is_held = rows == ids - self._part.start
-        return self._shard.sum(F.embedding(rows, self.weight) * is_held[:, None])
+        return self._shard.all_reduce(F.embedding(rows, self.weight) * is_held[:, None])

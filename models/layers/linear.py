@@ -101,4 +101,4 @@ class RowLinear:
         y = self._kernels.linear(x, self._weight, self._bias)
         if adapters is not None:  # the term is linear in the inputs, so it joins the same sum
             y = self._kernels.add_adapters(y, x, self._lora, adapters, False)
-        return self._shard.sum(y)
+        return self._shard.all_reduce(y)

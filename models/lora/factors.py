@@ -42,7 +42,7 @@ def read_factors(
 
 
 def _pairs(data: bytes) -> dict[str, dict[str, Tensor]]:
-    """By module, its factors "A" and "B"."""
+    """The factors "A" and "B" of each module in a weights file."""
     try:
         if data.startswith(b"PK\3\4"):  # as older releases of peft saved it
             tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

@@ -1,4 +1,4 @@
-"""The two files of a PEFT adapter: finding them, and what its config means. Nothing needs torch."""
+"""Finds the two files of a PEFT adapter, and reads its config. It needs no torch."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
     "bias": (None, "none"),
-    # The other ways to begin also change the model's own weights.
+    # The other initialisations also change the model's own weights.
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
 }
 
@@ -35,7 +35,7 @@ _Modules = str | list[str] | None  # a regular expression, or the ends of names
 
 
 class AdapterConfig(msgspec.Struct, frozen=True):
-    """Its methods take a module's whole name, such as `model.layers.0.mlp.up_proj`."""
+    """An adapter_config.json. Methods take a module's full name, as in `model.layers.0.mlp`."""
 
     r: _Rank = 8
     lora_alpha: float = 8
@@ -76,12 +76,12 @@ def _names(modules: _Modules, module: str) -> bool:
 
 
 def resolve_adapter(source: str, revision: str | None = None) -> Adapter:
-    """Names a hub id or a folder as it is now, so that every worker reads the same bytes."""
+    """Pins a hub id or a folder to its present commit and digest, which every worker checks."""
     return _read(source, revision)[0]
 
 
 def read_adapter(adapter: Adapter) -> tuple[AdapterConfig, bytes]:
-    """Its config, and the very bytes of weights that its digest covers."""
+    """The adapter's config and weights. Raises SetupError if they no longer have its digest."""
     found, config, weights = _read(adapter.source, adapter.commit)
     if found.digest != adapter.digest:
         raise SetupError(

@@ -91,7 +91,7 @@ class Mamba2(Mixer[Mamba2Spec]):
         squares = y.new_zeros(len(y), spec.num_groups)
         squares[:, own] = grouped.square().sum(dim=2)
         if self._shard.size > spec.num_groups:
-            self._shard.sum(squares)
+            self._shard.all_reduce(squares)
         mean = squares[:, own, None] / (spec.inner_size // spec.num_groups)
         return (grouped * torch.rsqrt(mean + spec.norm_eps)).flatten(1)
 

@@ -23,7 +23,7 @@ class ExpertsMlp(Mlp):
 
     def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
         assert isinstance(x, Tensor)  # it has no `input_type`: the router reads it unrounded
-        return self._shard.sum(self._mix(x, self._router(x), self._experts))
+        return self._shard.all_reduce(self._mix(x, self._router(x), self._experts))
 
 
 def load_experts(load: Loader, spec: ExpertsSpec, hidden_size: int) -> Experts:

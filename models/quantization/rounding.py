@@ -10,7 +10,7 @@ _LARGEST = {"int4": 7, "int8": 127, "float8": 448}
 
 
 def round_to(scheme: Scheme, weight: Tensor) -> Quantized:
-    """Each whole row has scales of its own, so every rank rounds a weight alike.
+    """Quantises whole rows. Each has scales of its own, so every rank rounds a weight alike.
 
     Only random weights get a scheme with act-order, and their order is random too.
     """
