@@ -77,7 +77,7 @@ class Side:
         self.events.put((time.perf_counter(), event))  # a host's processes share this clock
 
     def expect(self, job: int) -> None:
-        self.port.tell(Expect(job, 0, self.tokens, self.blocks))
+        self.port.execute(Expect(job, 0, self.tokens, self.blocks))
         self.arrival(job, 0)
 
     def arrival(self, job: int, end: int) -> float:
@@ -127,6 +127,8 @@ class Bench:
 
     def compare(self, way: str, rounds: int) -> None:
         own = self.own
+        if way == "shm" and own.kv.is_cuda:
+            raise SetupError("it is for CPU pools")
         own.open_port(way)
         there = Destination((self.remote("open_port", way),), 0, "", (LAYOUT,))
         own.kv.random_()
@@ -155,7 +157,7 @@ class Bench:
         if behind_step:
             torch.cuda._sleep(STEP_CYCLES)
         started = time.perf_counter()
-        own.port.tell(Send(self.job, 0, own.tokens, own.blocks, there, (own.port.endpoint,)))
+        own.port.execute(Send(self.job, 0, own.tokens, own.blocks, there, (own.port.endpoint,)))
         if behind_step:
             torch.cuda.current_stream().synchronize()  # the step's stream, not the copy's
             started = time.perf_counter()
@@ -177,7 +179,7 @@ class Bench:
             own.open_agent()
             metadata, address = self.remote("open_agent")
             span = np.array([[own.kv.data_ptr(), address, size]])
-            write = own.agent.prepare(own.agent.meet(metadata), own.agent.gpu, span)
+            write = own.agent.prepare(own.agent.add_peer(metadata), own.agent.gpu, span)
             return f"one NIXL write over {own.agent.transport}", lambda: write.run(SECONDS)
         with socket.create_server(("127.0.0.1", 0)) as server:
             self.remote("dial", server.getsockname()[1])

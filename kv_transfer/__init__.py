@@ -1,1 +1,1 @@
-"""Moving KV from the worker that holds it to the one that needs it."""
+"""Moves KV between the ranks of two workers. Start reading at `port.py`."""

@@ -1,4 +1,4 @@
-"""One rank's connection to one receiving rank."""
+"""A sending rank's connection to one receiving rank."""
 
 import logging
 import time
@@ -15,10 +15,16 @@ from zmq.utils.monitor import recv_monitor_message
 from baton.kernels.state.cache import slots_of
 from baton.kernels.state.pool_layout import PoolLayout, StateShard
 from baton.kernels.state.progress import Milestone
-from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
-from baton.kv_transfer.plan import Region, Share, split_at
+from baton.kv_transfer.connectors.base import (
+    PIECES_IN_FLIGHT,
+    Connector,
+    Options,
+    Piece,
+    UnavailableError,
+    Writer,
+)
+from baton.kv_transfer.plan import Assignment, Region, split_at
 from baton.kv_transfer.pool import Pool, Slots
-from baton.kv_transfer.staged import PIECES_IN_FLIGHT
 from baton.proto.codec import Decoder, encode
 from baton.proto.frames import send_frames
 from baton.proto.kv import (
@@ -46,30 +52,33 @@ _decoder: Decoder[ToSender] = Decoder(ToSender)
 _Reply = TypeVar("_Reply", Offers, Grant, Stored)
 _Parts = list[tuple[Piece, Chunk]]
 
-# By name, the best first. A text says why that connector cannot be used on this rank.
-Choices = Mapping[str, Connector | str]
+# Connectors by name, the best first. A string in place of one says why this rank cannot use it.
+Candidates = Mapping[str, Connector | str]
 
 
 @dataclass(frozen=True)
-class Load:
+class SendTask:
     """This rank's part of one `Send` for one receiver."""
 
     send: Send
-    shares: list[Share]
+    assignments: list[Assignment]
     milestones: list[Milestone]
 
-    def instalments(self) -> Iterator[tuple[Milestone, list[Share], bool]]:
-        """What can go at each milestone, and whether that is the last of it."""
-        left = self.shares
+    def layer_batches(self) -> Iterator[tuple[Milestone, list[Assignment], bool]]:
+        """Yields a milestone of the step, the layers ready by then, and True if none are left."""
+        left = self.assignments
         for milestone, following in zip_longest(self.milestones, self.milestones[1:]):
-            if following is None or not following.reached:  # or it goes with that one
-                shares, left = split_at(left, milestone.layers)
-                if shares:
-                    yield milestone, shares, not left
+            if following is None or not following.reached:  # else merge the two batches
+                assignments, left = split_at(left, milestone.layers)
+                if assignments:
+                    yield milestone, assignments, not left
 
 
 class Channel:
-    """After any method has raised, it can only be closed. One thread uses it."""
+    """Speaks the sender's side of `proto.kv`. One thread uses it.
+
+    After any method has raised, the channel can only be closed.
+    """
 
     def __init__(self, context: zmq.SyncContext, pool: Pool, options: Options) -> None:
         self._pool, self._options = pool, options
@@ -78,7 +87,7 @@ class Channel:
         self._socket.linger, self._socket.ipv6 = 0, True
         self._socket.maxmsgsize = _MAX_REPLY_BYTES
         self._socket.tcp_keepalive, self._socket.tcp_keepalive_idle = 1, _KEEPALIVE_SECONDS
-        # Whoever listens there later has another pool, so a connection that ends stays ended.
+        # Never reconnect: a later process at that address has another pool.
         self._socket.reconnect_ivl = -1
         ends = zmq.Event.CLOSED | zmq.Event.DISCONNECTED | FAILED_HANDSHAKES
         self._ends = self._socket.get_monitor_socket(ends, f"inproc://{uuid.uuid4()}")
@@ -87,8 +96,8 @@ class Channel:
     def connected(self) -> bool:
         return not self._ends.poll(0)
 
-    def open(self, receiver: Endpoint, choices: Choices) -> str:
-        """Takes the first of `choices` that reaches the receiver, and describes it."""
+    def open(self, receiver: Endpoint, candidates: Candidates) -> str:
+        """Connects with the first candidate that reaches the receiver, and returns its name."""
         self._socket.routing_id = signed_name(self._options.secret, receiver.address)
         curve_secret = self._options.curve_secret_for(receiver.address)
         secure_client(self._socket, curve_secret)
@@ -108,7 +117,7 @@ class Channel:
             for shard, part in zip(own.shards, offers.parts, strict=True)
         )
         self._peer = PoolLayout(shards, offers.block_size, offers.num_slabs, offers.blocks_per_slab)
-        for name, connector in choices.items():
+        for name, connector in candidates.items():
             try:
                 if isinstance(connector, str):
                     raise UnavailableError(connector)
@@ -118,17 +127,20 @@ class Channel:
             except UnavailableError as error:
                 reasons.append(f"; not {name}: {error}")
                 continue
-            encrypted = "encrypted " if curve_secret and self._writer.uses_socket else ""
-            self._name, way = name, f"{name} ({encrypted}{self._writer.manner})"
+            encrypted = "encrypted " if curve_secret and not self._writer.one_sided else ""
+            self._name, way = name, f"{name} ({encrypted}{self._writer.description})"
             _log.info("KV goes to %s over %s%s", receiver.address, way, "".join(reasons))
             return way
         raise UnavailableError("no connector reaches it" + "".join(reasons))
 
-    def carry(self, load: Load) -> float | None:
-        """The seconds that it took, less all waiting for the step. None if it is not wanted."""
+    def send(self, task: SendTask) -> float | None:
+        """Sends a task's KV, and returns the seconds spent, not counting waits for the step.
+
+        Returns None if the receiver no longer wants it.
+        """
         assert self._writer is not None
-        send, writer = load.send, self._writer
-        # Asked while the step still runs, so the answer costs no time.
+        send, writer = task.send, self._writer
+        # The step is still running, which hides this round trip.
         self._send(Ask(send.job, send.start, send.end, self._name, writer.one_sided))
         tokens, seconds = range(send.start, send.end), 0.0
         source = slots_of(send.blocks, self._pool.cache.layout.slots_per_block(send.group), tokens)
@@ -137,8 +149,8 @@ class Channel:
         if max(blocks, default=0) >= self._peer.num_blocks(send.group):
             raise ValueError("it granted a block outside its pool")
         target = slots_of(blocks, self._peer.slots_per_block(send.group), tokens)
-        for written, shares, is_last in load.instalments():
-            parts = self._cut(shares, tokens, source, target, writer.piece_bytes)
+        for written, assignments, is_last in task.layer_batches():
+            parts = self._cut(assignments, tokens, source, target, writer.piece_bytes)
             if is_last:
                 parts[-1] = parts[-1][0], replace(parts[-1][1], last=True)
             if send.destination.checksum:
@@ -151,7 +163,7 @@ class Channel:
         return seconds
 
     def close(self) -> None:
-        """The receiver takes the end of the connection to mean that nothing more can land."""
+        """Waits until no write can land, since the receiver assumes so once the connection ends."""
         if self._writer is not None:
             while self._writer.still_writing() and self.connected:
                 time.sleep(_SETTLE_SECONDS)
@@ -161,10 +173,13 @@ class Channel:
         self._socket.close()
 
     def _cut(
-        self, shares: list[Share], tokens: range, source: Slots, target: Slots, size: int
+        self, assignments: list[Assignment], tokens: range, source: Slots, target: Slots, size: int
     ) -> _Parts:
+        """Cuts assignments into pieces of at most `size` bytes, each with its message."""
         parts = []
-        for region in (each for share in shares for each in self._narrow(share.region, size)):
+        for region in (
+            each for assignment in assignments for each in self._narrow(assignment.region, size)
+        ):
             tensor, named = region.tensor, Part.of(region.layers, region.heads)
             count = max(size // self._pool.packed_bytes(region, 1), 1)
             for at in range(0, len(tokens), count):
@@ -174,7 +189,7 @@ class Channel:
         return parts
 
     def _narrow(self, region: Region, size: int) -> list[Region]:
-        """Halves a region until one slot of it fits a piece. A recurrent state may not."""
+        """Halves a region until one slot of it fits `size`. A whole recurrent state may not."""
         if self._pool.packed_bytes(region, 1) <= size or len(region.layers) * len(region.heads) < 2:
             return [region]
         axis = "layers" if len(region.layers) > 1 else "heads"
@@ -186,9 +201,12 @@ class Channel:
         return replace(chunk, checksum=self._pool.checksum(piece.region, piece.source_slots))
 
     def _move(self, writer: Writer, parts: _Parts, written: Milestone) -> float | None:
-        """The seconds from when they were written until they were stored. None: not wanted."""
+        """Sends the parts once the step has written them, and returns the seconds from then.
+
+        Returns None if the receiver no longer wants them.
+        """
         started, is_early = time.monotonic(), not written.reached
-        if writer.enqueues:  # ahead, so that the copy starts the moment that they are written
+        if writer.enqueues:  # now, so that the copy starts as soon as the step gets there
             if is_early:
                 written.hold_stream()
             for piece, _ in parts:
@@ -205,7 +223,7 @@ class Channel:
         return time.monotonic() - started
 
     def _stream(self, writer: Writer, parts: _Parts) -> bool:
-        """Writes one piece after another, for as long as they are wanted."""
+        """Writes the pieces in order. Returns False if the receiver stops wanting them."""
         in_flight, wanted = 0, True
         for piece, chunk in parts:
             if in_flight == PIECES_IN_FLIGHT:
@@ -229,7 +247,7 @@ class Channel:
         while (left := deadline - time.monotonic()) > 0:
             ready, _, _ = zmq.select([self._socket, self._ends], [], [], left)
             if self._socket in ready:
-                if frame := self._socket.recv():  # an empty one only probes whether this end lives
+                if frame := self._socket.recv():  # an empty frame is the receiver's liveness probe
                     if isinstance(reply := _decoder.decode(frame), kind):
                         return reply
                     raise ValueError(f"it answered with {type(reply).__name__}")

@@ -1,73 +1,68 @@
-"""Sharing device memory between processes, through the CUDA driver.
+"""Shares device memory between processes, with the CUDA driver's IPC handles.
 
-torch's own sharing is made for one reader and counts references in files. A pool has any number
+torch's own sharing is made for one reader, and counts references in files. A pool has any number
 of writers, which may die at any time.
 """
 
 import ctypes
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_LAZY_PEER_ACCESS = 1
+_HANDLE_BYTES = 64  # CU_IPC_HANDLE_SIZE
 
 
 class DriverError(RuntimeError):
     pass
 
 
-class _Handle(ctypes.Structure):
-    _fields_ = [("bytes", ctypes.c_ubyte * 64)]
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
+def _driver() -> Any:
     try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:  # as on ROCm
-        raise DriverError(f"there is no CUDA driver: {error}") from error
+        from cuda.bindings import driver
+    except ImportError as error:  # only torch's CUDA builds bring it
+        raise DriverError(f"{error}: with an NVIDIA card, pip install cuda-bindings") from error
+    return driver
 
 
-def _call(function: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), function)(*arguments):
-        name = ctypes.c_char_p()
-        _driver().cuGetErrorName(status, ctypes.byref(name))
-        raise DriverError(f"{function} failed with {(name.value or b'').decode() or status}")
-
-
-def _allocation(address: int) -> tuple[int, int]:
-    base, size = ctypes.c_uint64(), ctypes.c_size_t()
-    _call(
-        "cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)
-    )
-    return base.value, size.value
+def _call(function: str, *arguments: object) -> list[Any]:
+    """Calls the driver, and returns the call's results without its status."""
+    status, *results = getattr(_driver(), function)(*arguments)
+    if status:
+        raise DriverError(f"{function} failed with {status.name}")
+    return results
 
 
 def export(tensor: Tensor) -> tuple[bytes, int]:
-    """A handle of the allocation that holds `tensor`, and the tensor's offset in it."""
+    """An IPC handle of the allocation that holds `tensor`, and the tensor's offset in it."""
     if not tensor.is_cuda:
         raise DriverError("the memory is not on a GPU")
-    base, handle = _allocation(tensor.data_ptr())[0], _Handle()
-    _call("cuIpcGetMemHandle", ctypes.byref(handle), ctypes.c_uint64(base))
-    return bytes(handle), tensor.data_ptr() - base
+    base, _ = _call("cuMemGetAddressRange", tensor.data_ptr())
+    (handle,) = _call("cuIpcGetMemHandle", base)
+    # Newer bindings give a handle's bytes only by their address.
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), tensor.data_ptr() - int(base)
 
 
 class Mapping:
-    """Another process's allocation. It stays allocated, even if its owner dies, until `close`."""
+    """Another process's allocation, mapped into this one.
+
+    The memory stays allocated until `close`, even if its owner dies.
+    """
 
     def __init__(self, handle: bytes) -> None:
-        if len(handle) != ctypes.sizeof(_Handle):
+        if len(handle) != _HANDLE_BYTES:
             raise DriverError("the handle is malformed")
         torch.cuda.current_stream().synchronize()  # binds this thread to the device's context
-        self._base = ctypes.c_uint64()
-        opened = _Handle.from_buffer_copy(handle)
-        _call("cuIpcOpenMemHandle_v2", ctypes.byref(self._base), opened, _LAZY_PEER_ACCESS)
+        driver = _driver()
+        opened = driver.CUipcMemHandle()
+        ctypes.memmove(opened.getPtr(), handle, _HANDLE_BYTES)
+        flags = int(driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        (self._base,) = _call("cuIpcOpenMemHandle", opened, flags)
+        _, size = _call("cuMemGetAddressRange", self._base)
         self.__cuda_array_interface__ = {
-            "shape": (_allocation(self._base.value)[1],),
+            "shape": (size,),
             "typestr": "|u1",
-            "data": (self._base.value, False),
+            "data": (int(self._base), False),
             "version": 2,
         }
 

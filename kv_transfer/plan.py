@@ -1,4 +1,4 @@
-"""Which rank sends which layers and heads to which. Pure: what each holds decides it."""
+"""Plans which rank sends which layers and heads to which. Pure functions, with no tensors."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -19,18 +19,21 @@ class Region(NamedTuple):
         return cls(tensor, range(*part.layers), range(*part.heads))
 
 
-class Share(NamedTuple):
+class Assignment(NamedTuple):
+    """One region that one sending rank owes one receiving rank."""
+
     sender: int
     receiver: int
     region: Region
 
 
-def plan_shares(senders: Sequence[Endpoint], receivers: Sequence[Endpoint]) -> list[Share]:
-    """Every head of every layer of every receiver gets one sender. Raises ValueError if one cannot.
+def plan_transfer(senders: Sequence[Endpoint], receivers: Sequence[Endpoint]) -> list[Assignment]:
+    """Assigns one sender to every head of every layer of every receiver.
 
-    Where several ranks hold a head, they take turns among the receivers.
+    Where several ranks hold a head, they take turns among the receivers. Raises ValueError if no
+    sender holds one.
     """
-    shares = []
+    assignments = []
     for receiver, endpoint in enumerate(receivers):
         if len(endpoint.parts) != len(senders[0].parts):
             raise ValueError("the two sides have different state tensors")
@@ -42,28 +45,31 @@ def plan_shares(senders: Sequence[Endpoint], receivers: Sequence[Endpoint]) -> l
                 for sender, run in groupby(chosen, key=lambda pair: pair[0]):
                     heads = [head for _, head in run]
                     region = Region(tensor, layers, range(heads[0], heads[-1] + 1))
-                    shares.append(Share(sender, receiver, region))
-    return shares
+                    assignments.append(Assignment(sender, receiver, region))
+    return assignments
 
 
 def split_at(
-    shares: Sequence[Share], ends: Sequence[int] | None
-) -> tuple[list[Share], list[Share]]:
-    """Each tensor's layers below its end, and the rest. With None, there is no rest."""
+    assignments: Sequence[Assignment], ends: Sequence[int] | None
+) -> tuple[list[Assignment], list[Assignment]]:
+    """Splits assignments into the layers below `ends[tensor]`, and the rest.
+
+    If `ends` is None, all layers are in the first list.
+    """
     if ends is None:
-        return list(shares), []
-    below, rest = list[Share](), list[Share]()
-    for share in shares:
-        layers = share.region.layers
-        count = max(ends[share.region.tensor] - layers.start, 0)
+        return list(assignments), []
+    below, rest = list[Assignment](), list[Assignment]()
+    for assignment in assignments:
+        layers = assignment.region.layers
+        count = max(ends[assignment.region.tensor] - layers.start, 0)
         for side, part in ((below, layers[:count]), (rest, layers[count:])):
             if part:
-                side.append(share._replace(region=share.region._replace(layers=part)))
+                side.append(assignment._replace(region=assignment.region._replace(layers=part)))
     return below, rest
 
 
 def _by_stage(held: list[Region], layers: range) -> Iterator[range]:
-    """Cuts `layers` wherever those of a sender end."""
+    """Splits `layers` at the boundaries between the senders' pipeline stages."""
     ends = sorted({each.layers.stop for each in held if each.layers.stop in layers[1:]})
     return filter(None, map(range, [layers.start, *ends], [*ends, layers.stop]))
 

@@ -20,7 +20,7 @@ _CHECKED_AT_ONCE = 4 * 2**20  # bytes
 
 
 def within(held: StateShard, region: Region) -> tuple[slice, slice]:
-    """Where a region lies among a rank's layers and heads. Raises ValueError if it does not."""
+    """A region's layers and heads as slices of a rank's tensor. Raises ValueError if outside."""
     places = []
     for own, wanted in ((held.layers, region.layers), (held.heads, region.heads)):
         if not own.start <= wanted.start < wanted.stop <= own.stop:
@@ -49,7 +49,10 @@ def runs(source: Slots, source_block: int, target: Slots, target_block: int) -> 
 
 @dataclass(frozen=True)
 class Pool:
-    """Packed KV is the bytes of `[layers, planes, heads, tokens, head_dim]`, in host memory."""
+    """A rank's KV tensors, with the copies that transfers need.
+
+    "Packed" KV is the bytes of `[layers, planes, heads, tokens, head_dim]`, in host memory.
+    """
 
     cache: Cache
     kernels: Kernels
@@ -66,7 +69,7 @@ class Pool:
         return view_of(self.cache.tensors[region.tensor], self.cache.shards[region.tensor], region)
 
     def enter_thread(self) -> None:
-        """Gives this thread's copies a stream of their own, which goes ahead of the steps."""
+        """Gives this thread's copies a CUDA stream of their own, with priority over the steps."""
         if self.on_gpu:
             torch.cuda.set_device(self.cache.device)
             torch.cuda.set_stream(torch.cuda.Stream(priority=-1))  # type: ignore[no-untyped-call]
@@ -98,7 +101,7 @@ class Pool:
             self.copy(block, every_slot, target, slots)
 
     def checksum(self, region: Region, slots: Slots) -> int:
-        """CRC-32 of the packed KV, so it is the same in any pool that has it."""
+        """The CRC-32 of the packed KV, which does not depend on the block size or the slots."""
         count, value = max(_CHECKED_AT_ONCE // self.packed_bytes(region, 1), 1), 0
         for at in range(0, len(slots), count):
             some = slots[at : at + count]
@@ -110,7 +113,7 @@ class Pool:
     def copy(
         self, source: Tensor, source_slots: Slots, target: Tensor, target_slots: Slots
     ) -> None:
-        """Between two paged tensors that this pool's device can reach. A GPU only enqueues it."""
+        """Copies slots between two paged tensors. On a GPU it only enqueues the copy."""
         if self.on_gpu:
             ours, theirs = upload(np.array((source_slots, target_slots)), source.device)
             self.kernels.copy_slots(source, ours, target, theirs)
@@ -122,7 +125,7 @@ class Pool:
             written[:, :, to_block, :, to : to + count] = read[:, :, block, :, at : at + count]
 
     def finish(self) -> None:
-        """Waits for this thread's copies. It spins: waking up can take longer than they do."""
+        """Waits for the copies that this thread has enqueued."""
         if self.on_gpu:
             torch.cuda.current_stream().synchronize()
 

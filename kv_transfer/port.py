@@ -1,15 +1,22 @@
-"""One rank's door for KV, in and out."""
+"""One rank's access to KV transfers: its connectors, its sender and its receiver."""
 
 import logging
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from baton.kv_transfer.channel import Choices
-from baton.kv_transfer.connectors.base import Connector, Options, UnavailableError
+from baton.kv_transfer.channel import Candidates
+from baton.kv_transfer.connectors.base import (
+    MAX_PIECE_BYTES,
+    PIECES_IN_FLIGHT,
+    Connector,
+    Options,
+    UnavailableError,
+)
 from baton.kv_transfer.connectors.cuda_ipc import CudaIpcConnector
 from baton.kv_transfer.connectors.nixl import NixlConnector
 from baton.kv_transfer.connectors.shm import ShmConnector
@@ -18,20 +25,19 @@ from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.receiver import Receiver
 from baton.kv_transfer.sender import Sender
-from baton.kv_transfer.staged import MAX_PIECE_BYTES, PIECES_IN_FLIGHT
 from baton.proto.errors import SetupError
 from baton.proto.kv import Endpoint
 from baton.proto.ranks import Dropped, Event, Send, TransferCommand
 from baton.proto.secret import GuardedSocket
 
-# The best first.
+# In the order in which `auto` tries them.
 CONNECTORS: list[type[Connector]] = [CudaIpcConnector, ShmConnector, NixlConnector, ZmqConnector]
 
 _log = logging.getLogger(__name__)
 
 
 def data_socket(curve_secret: str | None) -> GuardedSocket:
-    """For the caller to bind."""
+    """Makes the socket on which a rank receives KV. The caller binds it."""
     socket = GuardedSocket(curve_secret)
     socket.router_mandatory = True
     socket.maxmsgsize, socket.rcvhwm = MAX_PIECE_BYTES, 2 * PIECES_IN_FLIGHT
@@ -39,7 +45,7 @@ def data_socket(curve_secret: str | None) -> GuardedSocket:
 
 
 class Port:
-    """`notify` is called from any thread."""
+    """Executes a rank's transfer commands, and reports events to `notify`, from any thread."""
 
     def __init__(
         self,
@@ -50,20 +56,23 @@ class Port:
         notify: Callable[[Event], None],
     ) -> None:
         self.endpoint = Endpoint(options.address, pool.parts)
+        if options.connector == "shm" and pool.on_gpu:
+            _log.warning("--kv-connector shm is for CPUs, so on a GPU it acts as auto")
+            options = replace(options, connector="auto")
         _warm_up(pool)
-        choices = _choices(pool, options)
-        connectors = [each for each in choices.values() if isinstance(each, Connector)]
-        self._sender = Sender(pool, choices, options, rank, notify)
+        candidates = _candidates(pool, options)
+        connectors = [each for each in candidates.values() if isinstance(each, Connector)]
+        self._sender = Sender(pool, candidates, options, rank, notify)
         self._receiver = Receiver(socket, pool, connectors, options, rank, notify)
         socket.on_refusal = lambda: notify(Dropped())
         threading.Thread(target=self._receive, daemon=True).start()
 
-    def tell(self, command: TransferCommand) -> None:
-        """From the thread that launches steps."""
+    def execute(self, command: TransferCommand) -> None:
+        """Starts a command, without waiting. Call it from the thread that launches steps."""
         if isinstance(command, Send):
             self._sender.send(command)
         else:
-            self._receiver.tell(command)
+            self._receiver.execute(command)
 
     def _receive(self) -> None:
         try:
@@ -73,25 +82,26 @@ class Port:
             os._exit(1)
 
 
-def _choices(pool: Pool, options: Options) -> Choices:
-    choices: dict[str, Connector | str] = {}
+def _candidates(pool: Pool, options: Options) -> Candidates:
+    """Sets up the connectors that the flags allow. Raises SetupError if a required one fails."""
+    candidates: dict[str, Connector | str] = {}
     for kind in CONNECTORS:
         if options.connector in ("auto", kind.name):
             try:
-                choices[kind.name] = kind(pool, options)
+                candidates[kind.name] = kind(pool, options)
             except UnavailableError as error:
-                choices[kind.name] = str(error)
-    if isinstance(why := choices.get(options.connector), str):
+                candidates[kind.name] = str(error)
+    if isinstance(why := candidates.get(options.connector), str):
         raise SetupError(f"--kv-connector {options.connector} cannot be used: {why}")
-    nixl = choices.get("nixl", f"--kv-connector is {options.connector}")
+    nixl = candidates.get("nixl", f"--kv-connector is {options.connector}")
     if options.require_rdma and isinstance(nixl, str):
         raise SetupError(f"--require-rdma needs the nixl connector, but {nixl}")
-    return choices
+    return candidates
 
 
 @torch.inference_mode()
 def _warm_up(pool: Pool) -> None:
-    """Compiles the copies, on the block that belongs to nobody."""
+    """Compiles the copy kernels by running them on block 0, which no sequence uses."""
     for count in (1, 3, 16):
         for index, part in enumerate(pool.parts):
             if not (region := Region.of(index, part)).layers:

@@ -1,4 +1,4 @@
-"""The thread that takes KV into one rank's pool, and only where it was told to expect some."""
+"""A rank's receiving thread. It accepts KV only into blocks that an `Expect` has named."""
 
 import logging
 import socket
@@ -22,8 +22,9 @@ from baton.proto.ranks import Arrived, Dropped, Event, Expect, Forget, Released
 from baton.proto.secret import is_signed
 
 _PROBE_SECONDS = 0.25
-# A process's sockets close a moment before its last device work is certain to have stopped.
-# Counted in probes, not by the clock: while this process is paused, writes wait in its sockets.
+# A dead sender's sockets close a moment before its last GPU writes are sure to have ended, so its
+# grant stays open for this many probes more. Probes are counted, not seconds, because writes can
+# wait in this process's sockets while it is paused.
 _PROBES_AFTER_EXIT = 4
 
 _log = logging.getLogger(__name__)
@@ -33,20 +34,20 @@ _decoder: Decoder[ToReceiver] = Decoder(ToReceiver)
 @dataclass
 class _Transfer:
     expect: Expect
-    # For each tensor of its group, by the layers and heads held here: the end of what is in.
+    # For each tensor of the cache group: [layers, heads] of the token up to which KV has arrived.
     arrived: dict[int, np.ndarray]
     block_size: int
 
     @property
     def end(self) -> int:
-        """All tokens before this have arrived. A stage may have no layer of the group."""
+        """The token before which all KV has arrived. A stage with no such layer lacks nothing."""
         ends = (int(each.min()) for each in self.arrived.values() if each.size)
         return min(ends, default=self.expect.end)
 
 
 @dataclass
-class _Lease:
-    """What one sender may write. It has one at a time."""
+class _OpenGrant:
+    """The blocks that one sender may write now. A sender has at most one grant."""
 
     ask: Ask
     blocks: list[int]
@@ -54,6 +55,8 @@ class _Lease:
 
 
 class Receiver:
+    """Speaks the receiver's side of `proto.kv`, and reports progress to `notify`."""
+
     def __init__(
         self,
         data_socket: zmq.Socket[bytes],
@@ -67,35 +70,35 @@ class Receiver:
         self._options = options
         self._connectors = {connector.name: connector for connector in connectors}
         self._transfers: dict[int, _Transfer] = {}
-        self._leases: dict[bytes, _Lease] = {}  # by sender
+        self._grants: dict[bytes, _OpenGrant] = {}  # by sender
         self._commands: deque[Expect | Forget] = deque()
-        self._bell, self._ringer = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
 
-    def tell(self, command: Expect | Forget) -> None:
-        """From any thread."""
+    def execute(self, command: Expect | Forget) -> None:
+        """Queues a command for the receiving thread. Any thread may call it."""
         self._commands.append(command)
-        self._ringer.send(b".")
+        self._wake_writer.send(b".")
 
     @torch.inference_mode()
     def run(self) -> None:
         self._pool.enter_thread()
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._bell.fileno(), zmq.POLLIN)
+        poller.register(self._wake_reader.fileno(), zmq.POLLIN)
         next_probe = 0.0
         while True:
-            ready = dict(poller.poll(int(1000 * _PROBE_SECONDS) if self._leases else None))
-            if self._bell.fileno() in ready:
-                self._bell.recv(4096)
+            ready = dict(poller.poll(int(1000 * _PROBE_SECONDS) if self._grants else None))
+            if self._wake_reader.fileno() in ready:
+                self._wake_reader.recv(4096)
             while self._commands:
-                self._obey(self._commands.popleft())
+                self._apply(self._commands.popleft())
             if self._socket in ready:
                 self._receive()
             if time.monotonic() >= next_probe:
                 self._probe_senders()
                 next_probe = time.monotonic() + _PROBE_SECONDS
 
-    def _obey(self, command: Expect | Forget) -> None:
+    def _apply(self, command: Expect | Forget) -> None:
         if isinstance(command, Expect):
             layout = self._pool.cache.layout
             arrived = {
@@ -105,7 +108,7 @@ class Receiver:
             }
             transfer = _Transfer(command, arrived, layout.slots_per_block(command.group))
             self._transfers[command.job] = transfer
-            self._forget_if_whole(command.job)
+            self._forget_if_complete(command.job)
             self._notify(Arrived(command.job, self._rank, transfer.end))
         else:
             self._transfers.pop(command.job, None)
@@ -117,27 +120,27 @@ class Receiver:
             payload.append(self._socket.recv(copy=False))
         try:
             options = self._options
-            if not (sender in self._leases or is_signed(sender, options.secret, options.address)):
+            if not (sender in self._grants or is_signed(sender, options.secret, options.address)):
                 raise ValueError("its sender does not know the cluster secret")
             match message := _decoder.decode(header):
                 case Hello():
                     self._reply(sender, encode(self._offers()))
                 case Ask():
-                    self._end_lease(sender)
+                    self._end_grant(sender)
                     self._reply(sender, encode(Grant(self._grant(sender, message))))
                 case Chunk():
-                    if (lease := self._leases.get(sender)) is None:
+                    if (grant := self._grants.get(sender)) is None:
                         raise ValueError("nothing was granted to its sender")
                     try:
-                        wanted = self._store(lease, message, [frame.buffer for frame in payload])
+                        wanted = self._store(grant, message, [frame.buffer for frame in payload])
                     finally:  # a grant that outlived a refused chunk would stay in quarantine
                         if message.last:
-                            self._end_lease(sender)
+                            self._end_grant(sender)
                     if payload:
                         self._reply(sender, encode(Stored(wanted)))
-                    self._forget_if_whole(lease.ask.job)
+                    self._forget_if_complete(grant.ask.job)
                 case Done():
-                    self._end_lease(sender)
+                    self._end_grant(sender)
         except ValueError as error:
             _log.debug("dropped a frame on the data socket: %s", error)
             self._notify(Dropped())
@@ -157,12 +160,12 @@ class Receiver:
         size = transfer.block_size
         first, reserved = transfer.expect.start // size, transfer.expect.blocks
         blocks = reserved[ask.start // size - first : (ask.end - 1) // size + 1 - first]
-        self._leases[sender] = _Lease(ask, blocks)
+        self._grants[sender] = _OpenGrant(ask, blocks)
         return blocks
 
-    def _store(self, lease: _Lease, chunk: Chunk, payload: list[memoryview]) -> bool:
-        """False if the transfer has been given up since the grant."""
-        if (transfer := self._transfers.get(lease.ask.job)) is None:
+    def _store(self, grant: _OpenGrant, chunk: Chunk, payload: list[memoryview]) -> bool:
+        """Records a chunk, and stores its payload. Returns False if the transfer was abandoned."""
+        if (transfer := self._transfers.get(grant.ask.job)) is None:
             return False
         tokens, block_size = range(chunk.start, chunk.end), transfer.block_size
         if chunk.tensor not in transfer.arrived:
@@ -170,54 +173,58 @@ class Receiver:
         region = Region.of(chunk.tensor, chunk.part)
         held = self._pool.cache.shards[chunk.tensor]
         arrived = transfer.arrived[chunk.tensor][within(held, region)]
-        if not lease.ask.start <= chunk.start < chunk.end <= lease.ask.end:
+        if not grant.ask.start <= chunk.start < chunk.end <= grant.ask.end:
             raise ValueError("its tokens were not granted")
         if (arrived != chunk.start).any():
             raise ValueError("it is out of order")
-        if len(payload) != (not lease.ask.one_sided):
+        if len(payload) != (not grant.ask.one_sided):
             raise ValueError("it has the wrong number of frames")
 
         size = self._pool.packed_bytes(region, len(tokens))
         intact = None
         if payload or chunk.checksum is not None:
-            skipped = chunk.start // block_size - lease.ask.start // block_size
-            blocks = lease.blocks[skipped : skipped + len(tokens) // block_size + 2]
+            skipped = chunk.start // block_size - grant.ask.start // block_size
+            blocks = grant.blocks[skipped : skipped + len(tokens) // block_size + 2]
             slots = slots_of(blocks, block_size, tokens)
         if payload:
-            packed = self._connectors[lease.ask.connector].read(payload[0], size)
+            packed = self._connectors[grant.ask.connector].read(payload[0], size)
             self._pool.unpack(region, slots, packed)
         if chunk.checksum is not None:
             intact = self._pool.checksum(region, slots) == chunk.checksum
         if intact is not False:
             arrived.fill(chunk.end)
-        self._notify(Arrived(lease.ask.job, self._rank, transfer.end, size, intact))
+        self._notify(Arrived(grant.ask.job, self._rank, transfer.end, size, intact))
         return True
 
-    def _forget_if_whole(self, job: int) -> None:
-        """A `Forget` would wake this thread just when the next step needs the interpreter."""
+    def _forget_if_complete(self, job: int) -> None:
+        """Drops a complete transfer, which saves the first rank a `Forget`."""
         if (transfer := self._transfers.get(job)) and transfer.end >= transfer.expect.end:
             del self._transfers[job]
 
-    def _end_lease(self, sender: bytes) -> None:
-        lease = self._leases.pop(sender, None)
-        if lease and lease.ask.one_sided and lease.ask.job not in self._transfers:
-            self._report_unsafe(lease.ask.job)
+    def _end_grant(self, sender: bytes) -> None:
+        grant = self._grants.pop(sender, None)
+        if grant and grant.ask.one_sided and grant.ask.job not in self._transfers:
+            self._report_unsafe(grant.ask.job)
 
     def _report_unsafe(self, job: int) -> None:
-        leases = [each for each in self._leases.values() if each.ask.job == job]
-        blocks = {block for each in leases if each.ask.one_sided for block in each.blocks}
+        """Reports the blocks of an abandoned transfer that a sender may still write."""
+        grants = [each for each in self._grants.values() if each.ask.job == job]
+        blocks = {block for each in grants if each.ask.one_sided for block in each.blocks}
         self._notify(Released(job, self._rank, sorted(blocks)))
 
     def _probe_senders(self) -> None:
-        """A sender closes its connection only when it has stopped writing, or by exiting."""
-        for sender, lease in list(self._leases.items()):
-            if lease.ask.job not in self._transfers and not self._reply(sender, b""):
-                lease.missed_probes += 1
-                if lease.missed_probes > _PROBES_AFTER_EXIT:
-                    self._end_lease(sender)
+        """Ends the grants of abandoned transfers whose senders have disconnected.
+
+        A sender closes its connection only after it has stopped writing, or by exiting.
+        """
+        for sender, grant in list(self._grants.items()):
+            if grant.ask.job not in self._transfers and not self._reply(sender, b""):
+                grant.missed_probes += 1
+                if grant.missed_probes > _PROBES_AFTER_EXIT:
+                    self._end_grant(sender)
 
     def _reply(self, sender: bytes, frame: bytes) -> bool:
-        """Whether the sender is still connected."""
+        """Sends a frame. Returns False if the sender has disconnected."""
         try:
             send_frames(self._socket, sender, frame)
         except zmq.ZMQError as error:

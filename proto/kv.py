@@ -1,9 +1,11 @@
-"""Messages about moving KV. They name ranges of tokens, layers and heads, so the sides may differ
-in block size and in how their ranks divide the model.
+"""The messages of a KV transfer, on a rank's data socket.
 
-On a rank's data socket a sender says `Hello` once. For each range it then sends `Ask`, and after
-a `Grant` any number of `Chunk`s. `Done`, or a chunk marked as the last, ends the grant. Each chunk
-with a payload is answered by `Stored`.
+They name ranges of tokens, layers and heads, so the two sides may differ in block size and in how
+their ranks divide the model.
+
+A sender says `Hello` once. For each range of tokens it then sends `Ask`, and after a `Grant` any
+number of `Chunk`s. `Done`, or a chunk marked as the last, ends the grant. The receiver answers each
+chunk that has a payload with `Stored`.
 """
 
 from typing import Annotated, NamedTuple
@@ -26,13 +28,12 @@ class StateLayout(Struct, frozen=True, omit_defaults=True):
     head_dim: int
     dtype: str
     group: int = 0  # the cache group whose blocks index it
-    per_token: bool = (
-        True  # else a block holds one recurrent state, which travels as its last token
-    )
+    # If False, a block holds one recurrent state, which travels as the block's last token.
+    per_token: bool = True
 
 
 class Part(NamedTuple):
-    """Of one tensor. Layers and heads are numbered across all ranks."""
+    """Ranges of one tensor's layers and heads, which are numbered across all ranks."""
 
     layers: _Range
     heads: _Range
@@ -50,21 +51,23 @@ class Endpoint(Struct, frozen=True):
 
 
 class Destination(Struct, frozen=True):
-    """Where to push KV. The holder refuses unless `fingerprint` and `layout` equal its own."""
+    """Where to send KV. The sender refuses unless `fingerprint` and `layout` equal its own."""
 
     ranks: Annotated[tuple[Endpoint, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     start: _Count  # the receiver already has the tokens before this one
     fingerprint: str
     layout: tuple[StateLayout, ...]
-    checksum: bool = False  # whether every chunk is to have one
+    checksum: bool = False  # True if every chunk must carry a checksum
 
 
-class Hello(Struct, frozen=True, tag=True):
+class Hello(Struct, frozen=True, tag="Hello"):
+    """Opens a connection."""
+
     pass
 
 
-class Offers(Struct, frozen=True, tag=True, omit_defaults=True):
-    """Answers `Hello`: the connectors that the receiver accepts, and what each needs to know."""
+class Offers(Struct, frozen=True, tag="Offers", omit_defaults=True):
+    """Answers `Hello`: the receiver's pool, and how each of its connectors can be reached."""
 
     connectors: dict[str, bytes]
     parts: tuple[Part, ...]
@@ -77,7 +80,9 @@ class Offers(Struct, frozen=True, tag=True, omit_defaults=True):
             raise ValueError("a slot must fit in 31 bits")
 
 
-class Ask(Struct, frozen=True, tag=True):
+class Ask(Struct, frozen=True, tag="Ask"):
+    """Asks for permission to write a transfer's tokens from `start` to `end`."""
+
     job: int
     start: _Count
     end: _Count
@@ -85,30 +90,30 @@ class Ask(Struct, frozen=True, tag=True):
     one_sided: bool  # the sender will write into the pool itself
 
 
-class Grant(Struct, frozen=True, tag=True):
-    """The blocks that the asked tokens go to, from that of the first. None refuses."""
+class Grant(Struct, frozen=True, tag="Grant"):
+    """Answers `Ask` with the blocks of those tokens, in order. None is a refusal."""
 
     blocks: list[_Count] | None
 
 
-class Chunk(Struct, frozen=True, tag=True):
-    """Part of what was granted has been written, or is in a second frame of this message."""
+class Chunk(Struct, frozen=True, tag="Chunk"):
+    """Announces KV that has been written in place, or that is this message's second frame."""
 
     tensor: _Count = field(name="group")
     part: Part
     start: _Count
     end: _Count
-    last: bool = False  # stands for a `Done` after it
+    last: bool = False  # True ends the grant, as `Done` would
     checksum: int | None = None  # of this KV in the sender's pool
 
 
-class Stored(Struct, frozen=True, tag=True):
-    """The receiver no longer needs the oldest payload."""
+class Stored(Struct, frozen=True, tag="Stored"):
+    """Acknowledges the oldest payload, so that the sender may reuse its buffer."""
 
-    wanted: bool  # false once it has given the transfer up
+    wanted: bool  # False once the receiver has abandoned the transfer
 
 
-class Done(Struct, frozen=True, tag=True):
+class Done(Struct, frozen=True, tag="Done"):
     """The sender will write nothing more under its grant."""
 
 

@@ -48,7 +48,10 @@ def trim_key(text: str) -> str:
 
 @functools.cache
 def secret_in(path: Path) -> str:
-    """Makes the file if it is missing. Services that start together all get the same secret."""
+    """Reads the secret in a file, and first creates the file if it is missing.
+
+    Services that start together all get the same secret.
+    """
     try:
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
@@ -62,13 +65,13 @@ def secret_in(path: Path) -> str:
 
 @functools.cache
 def _key(secret: str) -> bytes:
-    """Slow on purpose: whoever records a handshake can try guesses against it."""
+    """Stretches the secret, since whoever records a handshake can test guesses offline."""
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"baton cluster secret", 100_000)
 
 
 @functools.cache
 def _key_pair(secret: str) -> tuple[bytes, bytes]:
-    """The public key and the private one."""
+    """The cluster's public and private Curve keys."""
     if not zmq.has("curve"):
         raise SetupError("a cluster secret needs a pyzmq with CURVE, as its wheels have")
     private = z85.encode(hmac.digest(_key(secret), b"curve", "sha256"))
@@ -76,7 +79,7 @@ def _key_pair(secret: str) -> tuple[bytes, bytes]:
 
 
 def secure_client(socket: zmq.Socket[Any], secret: str | None) -> None:
-    """Call this before connecting."""
+    """Makes a client socket use Curve, if there is a secret. Call it before connecting."""
     if secret is not None:
         public, private = _key_pair(secret)
         socket.curve_serverkey = socket.curve_publickey = public
@@ -84,30 +87,36 @@ def secure_client(socket: zmq.Socket[Any], secret: str | None) -> None:
 
 
 class GuardedSocket(zmq.Socket[bytes]):
-    """A ROUTER that, given a secret, speaks only to those who know it."""
+    """A ROUTER socket. With a secret, it accepts only clients that know the secret."""
 
     on_refusal: Callable[[], None] | None = None  # called from another thread
 
     def __init__(self, secret: str | None) -> None:
-        # A context has one judge of keys, and one thread for all its traffic.
+        # Its own context, because a context has only one ZAP handler and one I/O thread.
         super().__init__(zmq.Context(), zmq.ROUTER)
-        judge = self.context.socket(zmq.REP)
-        judge.bind("inproc://zeromq.zap.01")
+        zap_handler = self.context.socket(zmq.REP)
+        zap_handler.bind("inproc://zeromq.zap.01")
         public = b""
         if secret is not None:
             public, self.curve_secretkey = _key_pair(secret)
             self.curve_server = True
         failures = self.get_monitor_socket(FAILED_HANDSHAKES)
-        threading.Thread(target=self._guard, args=(judge, failures, public), daemon=True).start()
+        threading.Thread(
+            target=self._guard, args=(zap_handler, failures, public), daemon=True
+        ).start()
 
-    def _guard(self, judge: zmq.Socket[bytes], failures: zmq.Socket[bytes], public: bytes) -> None:
+    def _guard(
+        self, zap_handler: zmq.Socket[bytes], failures: zmq.Socket[bytes], public: bytes
+    ) -> None:
         next_warning = 0.0
         while True:
-            ready, _, _ = zmq.select([judge, failures], [], [])
-            if judge in ready:  # ZAP, which is ZeroMQ's RFC 27
-                version, request, *_, key = judge.recv_multipart()
+            ready, _, _ = zmq.select([zap_handler, failures], [], [])
+            if zap_handler in ready:  # ZAP, which is ZeroMQ's RFC 27
+                version, request, *_, key = zap_handler.recv_multipart()
                 known = hmac.compare_digest(z85.encode(key), public)
-                judge.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+                zap_handler.send_multipart(
+                    [version, request, b"200" if known else b"400", b"", b"", b""]
+                )
             if failures in ready:
                 address = recv_monitor_message(failures)["endpoint"].decode()
                 if time.monotonic() >= next_warning:
@@ -118,7 +127,7 @@ class GuardedSocket(zmq.Socket[bytes]):
 
 
 def signed_name(secret: str | None, address: str) -> bytes:
-    """A new routing id, which shows the socket at `address` that its bearer knows the secret."""
+    """A new routing id that proves to the socket at `address` that a client knows the secret."""
     nonce = secrets.token_hex(_NONCE_BYTES // 2).encode()
     return nonce if secret is None else nonce + _signature(secret, address, nonce)
 

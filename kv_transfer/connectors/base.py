@@ -1,4 +1,4 @@
-"""The interface of every way to move KV between two ranks."""
+"""The interface that every connector implements."""
 
 import contextlib
 import ipaddress
@@ -13,16 +13,19 @@ from baton.kernels.state.pool_layout import PoolLayout
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool, Slots
 
+PIECES_IN_FLIGHT = 4  # payloads that a sender may have sent and not yet seen acknowledged
+MAX_PIECE_BYTES = 16 * 2**20  # the largest payload that a data socket accepts
+
 
 class UnavailableError(Exception):
-    """This connector cannot serve here, or cannot reach that peer. The message says why."""
+    """A connector cannot work on this rank, or cannot reach a peer. The message says why."""
 
 
 def curve_secret(secret: str | None, encrypt: bool | None, host: str) -> str | None:
     """The secret that encrypts the data socket advertised on `host`, or None for plain TCP.
 
-    By default only a loopback address is plain. Both ends must decide alike, so a name is never
-    resolved: a host's own name often stands for loopback there alone.
+    By default only a loopback address is plain. Both ends must reach the same answer, so names are
+    not resolved: a host's own name often means loopback on that host alone.
     """
     if encrypt is None:
         encrypt = True
@@ -33,6 +36,8 @@ def curve_secret(secret: str | None, encrypt: bool | None, host: str) -> str | N
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The flags that concern one rank's transfers."""
+
     address: str  # of this rank's data socket, as others know it
     connector: str = "auto"
     timeout: float = 3.0
@@ -45,7 +50,7 @@ class Options:
 
 
 class Piece(NamedTuple):
-    """Some tokens of a region."""
+    """The unit of one write: a region of some tokens, with their slots in both pools."""
 
     region: Region
     source_slots: Slots
@@ -55,20 +60,20 @@ class Piece(NamedTuple):
 class Writer(ABC):
     """The sending end of one pair of ranks. One thread uses it."""
 
-    # Whether it writes into the receiver's pool itself. Then no timeout can stop a write.
+    # True if it writes into the receiver's pool itself, so that the receiver cannot stop a write.
+    # False if the KV travels as a payload on the data socket.
     one_sided: ClassVar[bool]
-    # Whether `write` only enqueues a copy on this thread's stream, which `Pool.finish` waits for.
+    # True if `write` only enqueues a copy on this thread's stream. `Pool.finish` waits for it.
     enqueues = False
-    uses_socket = False  # True if the KV itself travels on the data socket, which may encrypt it
-    manner: str  # for the log
-    piece_bytes: int  # the size of piece that suits it
+    description: str  # for the log
+    piece_bytes: int  # the largest piece to give `write`
 
     @abstractmethod
     def write(self, piece: Piece) -> memoryview | bytes | None:
         """Returns the payload of the piece's message, or None if the piece is already in place."""
 
     def still_writing(self) -> bool:
-        """After `write` has raised: whether some of that piece may yet land."""
+        """True if a `write` that raised may still change the receiver's pool."""
         return False
 
     def close(self) -> None:  # noqa: B027 (most have nothing to close)
@@ -76,7 +81,7 @@ class Writer(ABC):
 
 
 class Connector(ABC):
-    """Its constructor raises `UnavailableError` where it cannot work at all."""
+    """One way to move KV. The constructor raises `UnavailableError` if it cannot work here."""
 
     name: ClassVar[str]
 
@@ -89,8 +94,11 @@ class Connector(ABC):
 
     @abstractmethod
     def connect(self, offer: bytes, peer: PoolLayout) -> Writer:
-        """To the rank that made `offer`, whose pool is `peer`. Raises `UnavailableError`."""
+        """Opens a writer to the rank that made `offer`, whose pool has the layout `peer`.
+
+        Raises `UnavailableError` if this connector cannot reach that rank.
+        """
 
     def read(self, payload: memoryview, size: int) -> Tensor:
-        """The `size` packed bytes that a payload stands for. Raises ValueError."""
+        """Turns a received payload into `size` bytes of packed KV. Raises ValueError."""
         raise ValueError(f"{self.name} sends no payload")

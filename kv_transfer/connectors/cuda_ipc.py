@@ -1,4 +1,4 @@
-"""KV written by a kernel straight into the pool of another process on the same host."""
+"""Writes KV with a kernel, straight into the GPU pool of another process on the same host."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +12,7 @@ from baton.kv_transfer.connectors.mapped import MappedWriter
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.kv_transfer.pool import Pool
 
-# The same for all processes under one running kernel, in whatever containers.
+# The same for every process on a host, in whichever container.
 _HOST_ID = Path("/proc/sys/kernel/random/boot_id")
 
 

@@ -1,4 +1,4 @@
-"""Writing straight into a pool that is mapped into this process."""
+"""The writer of `shm` and `cuda-ipc`: it copies into a peer's pool that is mapped here."""
 
 from collections.abc import Callable
 
@@ -10,8 +10,8 @@ from baton.kv_transfer.pool import Pool, view_of
 
 
 class MappedWriter(Writer):
-    one_sided, manner = True, "written in place"
-    piece_bytes = 2**62  # nothing is staged, so there is no reason to cut
+    one_sided, description = True, "written in place"
+    piece_bytes = 2**62  # there is no buffer in between to limit a piece
 
     def __init__(
         self,

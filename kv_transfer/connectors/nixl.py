@@ -1,4 +1,4 @@
-"""One-sided writes into another rank's pool, by NIXL."""
+"""Writes KV into another rank's pool with NIXL, normally by RDMA."""
 
 import contextlib
 import ipaddress
@@ -29,9 +29,10 @@ class _Offer(msgspec.Struct):
 
 
 def byte_spans(piece: Piece, *sides: tuple[Sequence[int], PoolLayout]) -> NDArray[np.int64]:
-    """Rows of source address, target address and length, as few as the two layouts allow.
+    """The copies that move a piece, as rows of source address, target address and length.
 
-    Each side is the addresses of a pool's buffers, and its layout.
+    `sides` are the source and the target, each as its buffers' addresses and its layout. Copies
+    that are adjacent in both pools are merged.
     """
     index, layers, heads = piece.region
     places = [pool.place(index) for _, pool in sides]
@@ -60,17 +61,17 @@ class NixlWriter(Writer):
     def __init__(
         self, pool: Pool, agent: Agent, offer: _Offer, peer: PoolLayout, timeout: float
     ) -> None:
-        self.manner = f"{agent.transport} on {agent.devices}"
+        self.description = f"{agent.transport} on {agent.devices}"
         self._cache, self._agent, self._offer, self._peer = pool.cache, agent, offer, peer
-        self._timeout, self._name = timeout, agent.meet(offer.metadata)
+        self._timeout, self._name = timeout, agent.add_peer(offer.metadata)
         self._unfinished: Write | None = None
 
     def write(self, piece: Piece) -> None:
         ours = [buffer.data_ptr() for buffer in self._cache.buffers], self._cache.layout
         self._write_spans(byte_spans(piece, ours, (self._offer.addresses, self._peer)))
 
-    def try_path(self) -> None:
-        """Writes a little of the block that belongs to nobody."""
+    def trial_write(self) -> None:
+        """Tests the route by writing one byte of block 0, which no sequence uses."""
         ours = self._cache.buffers[0].data_ptr()
         self._write_spans(np.array([[ours, self._offer.addresses[0], 1]]))
 
@@ -86,7 +87,7 @@ class NixlWriter(Writer):
     def close(self) -> None:
         if self._unfinished is not None:
             self._unfinished.release()
-        self._agent.leave(self._name)
+        self._agent.remove_peer(self._name)
 
 
 class NixlConnector(Connector):
@@ -113,7 +114,7 @@ class NixlConnector(Connector):
             )
         try:
             writer = NixlWriter(self.pool, self._agent, theirs, peer, self.options.timeout)
-            writer.try_path()
+            writer.trial_write()
         except Exception as error:  # NIXL's errors have no base of their own
             if writer is not None:
                 writer.close()
@@ -122,7 +123,7 @@ class NixlConnector(Connector):
 
 
 def choose_transport(options: Options) -> tuple[Transport, str]:
-    """The kind of transport, and UCX's names of the devices."""
+    """Picks RDMA or TCP, and the devices for UCX. Raises `UnavailableError` if neither fits."""
     host, loopback = urlsplit(options.address).hostname, False
     with contextlib.suppress(OSError):  # a name may be known to other hosts only
         host = str(socket.getaddrinfo(host, None)[0][4][0])
@@ -134,7 +135,7 @@ def choose_transport(options: Options) -> tuple[Transport, str]:
         return "RDMA", ",".join(ports)
     if ports:
         raise UnavailableError("this worker listens on loopback only")
-    if options.require_rdma or not wanted:  # over TCP it is no faster than zmq, and less guarded
+    if options.require_rdma or not wanted:  # over TCP, NIXL is no faster than zmq, and less safe
         among = "" if named == "all" else f" among UCX_NET_DEVICES={named}"
         raise UnavailableError(f"no RDMA port is up{among}")
     if options.curve_secret_for(options.address):
@@ -143,7 +144,7 @@ def choose_transport(options: Options) -> tuple[Transport, str]:
         )
     if named != "all":
         return "TCP", named
-    # Or UCX would listen on every interface.
+    # Name the worker's own interface, or UCX would listen on all of them.
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             return "TCP", interface

@@ -1,7 +1,7 @@
-"""NIXL's bindings, on a transport that is known.
+"""A wrapper of NIXL's bindings that always knows which transport it uses.
 
-Left to itself UCX falls back to TCP in silence, and NIXL cannot say what it chose. So an agent is
-given the transports of one kind only, and what it reports is all that it can use.
+By default UCX silently falls back to TCP, and NIXL cannot report what it chose. So an agent is
+allowed one kind of transport only.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _LONGEST_NAP_SECONDS = 0.002
 
 
 def rdma_ports() -> list[str]:
-    """Those that are up, as `mlx5_0:1`."""
+    """The names of this host's active RDMA ports, such as `mlx5_0:1`."""
     ports = []
     # A container sees the host's ports in /sys even when it has no device to open.
     if Path("/dev/infiniband").is_dir():
@@ -39,7 +39,7 @@ def rdma_ports() -> list[str]:
 
 
 class Agent:
-    """Lets peers write into `tensors`, and writes from them. Any thread may use it."""
+    """Registers `tensors` as a source and a target of writes. Any thread may use it."""
 
     def __init__(self, transport: Transport, devices: str, tensors: list[Tensor]) -> None:
         self.transport, self.devices = transport, devices
@@ -53,7 +53,7 @@ class Agent:
         except ImportError as error:
             raise UnavailableError(f"{error}: pip install 'baton-serve[rdma]'") from error
         self._nixl: Any = _bindings
-        self._users: Counter[str] = Counter()  # of each peer
+        self._users: Counter[str] = Counter()  # the number of writers to each peer
         self._lock = threading.Lock()
 
         config = self._nixl.nixlAgentConfig()
@@ -69,14 +69,14 @@ class Agent:
         except Exception as error:  # NIXL's errors have no base of their own
             raise UnavailableError(f"UCX cannot use {transport} on {devices}: {error}") from error
 
-    def meet(self, metadata: bytes) -> str:
-        """Returns the peer's name, which must in the end be given to `leave`."""
+    def add_peer(self, metadata: bytes) -> str:
+        """Loads a peer's metadata and returns its name. Pair each call with `remove_peer`."""
         with self._lock:
             peer: str = self._agent.loadRemoteMD(metadata).decode()
             self._users[peer] += 1
         return peer
 
-    def leave(self, peer: str) -> None:
+    def remove_peer(self, peer: str) -> None:
         with self._lock:
             self._users[peer] -= 1
             if not self._users[peer]:
@@ -86,7 +86,7 @@ class Agent:
                     self._agent.invalidateRemoteMD(peer)
 
     def prepare(self, peer: str, peer_gpu: int | None, spans: NDArray[np.int64]) -> "Write":
-        """A row of `spans` is an address here, one at the peer, and a length."""
+        """Makes a write. Each row of `spans` is a local address, a peer's address and a length."""
         sides = []
         for column, gpu in enumerate((self.gpu, peer_gpu)):
             rows = np.stack([spans[:, column], spans[:, 2], np.full(len(spans), gpu or 0)], axis=1)
@@ -99,13 +99,13 @@ class Agent:
 
 
 class Write:
-    """Once begun it cannot be taken back: releasing it only stops NIXL from tracking it."""
+    """One NIXL write. It cannot be cancelled: `release` only stops NIXL from tracking it."""
 
     def __init__(self, agent: Any, request: int, in_progress: Any) -> None:
         self._agent, self._request, self._in_progress = agent, request, in_progress
 
     def run(self, timeout: float) -> None:
-        """Returns when the bytes are in the peer's memory."""
+        """Starts the write, and waits until the bytes are in the peer's memory."""
         started = time.monotonic()
         self._agent.postXferReq(self._request)
         while self._agent.getXferStatus(self._request) == self._in_progress:
@@ -116,7 +116,7 @@ class Write:
     def pending(self) -> bool:
         try:
             return bool(self._agent.getXferStatus(self._request) == self._in_progress)
-        except Exception:  # it has failed, which ends it too
+        except Exception:  # a failed write is over too
             return False
 
     def release(self) -> None:

@@ -15,7 +15,7 @@ Routing = Literal["ttft", "least-load", "round-robin"]
 ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral"]
 ReasoningParser = Literal["auto", "think", "off"]
 
-# For a key: its variable counts even if it is empty, so that the start can be refused.
+# Marks a key's field. Its variable is read even if empty, so that an empty key stops the start.
 _VERBATIM = {"verbatim": True}
 
 
@@ -27,7 +27,7 @@ def split_list(flag: str | None) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
-    """What every service of one cluster is told alike."""
+    """The settings that must be the same for every service of a cluster."""
 
     revision: Annotated[str | None, "Branch, tag or commit of MODEL on the hub."] = None
     tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
@@ -64,7 +64,7 @@ class ClusterSettings:
             object.__setattr__(self, "redis_url", url)  # every client of Redis takes just a URL
 
     def secret(self) -> str | None:
-        """Raises SetupError if the flags about it make no sense."""
+        """The secret, or None. Raises SetupError if it is too short, or needed and missing."""
         secret = self.cluster_secret
         if secret is None and self.cluster_secret_file is not None:
             secret = secret_in(Path(self.cluster_secret_file))

@@ -13,11 +13,10 @@ WAYS = [
         marks=pytest.mark.slow,
     ),
     pytest.param(Setup(connector="shm"), id="shm"),
-    pytest.param(Setup(connector="shm", private_pool=True), id="shm-staged"),
     pytest.param(Setup(connector="nixl"), id="nixl", marks=[needs_nixl, pytest.mark.slow]),
     *(
         pytest.param(Setup(connector=name, device="cuda:0"), id=f"{name}-gpu", marks=needs_gpu)
-        for name in ("cuda-ipc", "zmq", "shm")
+        for name in ("cuda-ipc", "zmq")
     ),
     pytest.param(
         Setup(connector="nixl", device="cuda:0"), id="nixl-gpu", marks=[needs_gpu, needs_nixl]

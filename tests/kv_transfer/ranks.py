@@ -44,7 +44,6 @@ _processes.set_forkserver_preload([__name__])  # so importing this must not touc
 class Setup:
     connector: str
     device: str = "cpu"
-    private_pool: bool = False  # as a GPU's is: others cannot map it
     block_size: int = 16
     blocks: int = BLOCKS
     layout: tuple[StateLayout, ...] = (KV,)
@@ -80,8 +79,6 @@ class _Host(logging.Handler):
         groups[0] = groups[0]._replace(writers=tuple(groups[0].layers))
         layout = PoolLayout(tuple(groups), setup.block_size, setup.blocks)
         self._cache = cache = Cache(layout, device)
-        if setup.private_pool:
-            cache.files = []
         pool = Pool(cache, kernels_for(device))
         for index, group in enumerate(groups):
             # Ranks that hold the same head hold the same values.
@@ -190,7 +187,7 @@ def _serve(setup, shard, seed, pipe):
         while True:
             method, *arguments = pipe.recv()
             if method == "tell":  # not answered: it may freeze this process
-                host.port.tell(*arguments)
+                host.port.execute(*arguments)
             else:
                 host.say("reply", getattr(host, method)())
     finally:

@@ -16,7 +16,7 @@ from baton.kernels.state.cache import Cache
 from baton.kernels.state.pool_layout import PoolLayout, StateShard
 from baton.kv_transfer.connectors.base import Piece
 from baton.kv_transfer.connectors.nixl import byte_spans
-from baton.kv_transfer.plan import Region, plan_shares, split_at
+from baton.kv_transfer.plan import Region, plan_transfer, split_at
 from baton.kv_transfer.pool import Pool
 from baton.models.parallel import Shard
 from baton.proto.kv import Endpoint, Part, StateLayout
@@ -53,7 +53,7 @@ def two_workers(draw):
 @given(two_workers())
 def test_each_wanted_head_of_a_layer_comes_once_from_a_rank_that_holds_it(workers):
     senders, receivers = workers
-    shares = plan_shares(senders, receivers)
+    shares = plan_transfer(senders, receivers)
     sent = Counter((each.receiver, cell) for each in shares for cell in cells(each.region))
     wanted = ((rank, cell) for rank, each in enumerate(receivers) for cell in cells_of(each))
     assert sent == Counter(wanted)
@@ -70,7 +70,7 @@ def test_a_split_parts_the_first_groups_early_layers_from_the_rest(workers, laye
         assert all(share.region.layers for share in shares)
         return sorted((cell, *share[:2]) for share in shares for cell in cells(share.region))
 
-    shares = plan_shares(*workers)
+    shares = plan_transfer(*workers)
     early = [each for each in sent(shares) if each[0] < (0, layer)]
     below, rest = split_at(shares, (layer, 0, 0))
     assert sent(below) == early
@@ -89,14 +89,14 @@ def test_stages_have_all_layers_in_order_and_the_last_has_fewest(spare, stages):
 @given(st.integers(1, 12), st.integers(1, 12), st.integers(1, 4))
 def test_between_equal_degrees_each_rank_sends_one_share(kv_heads, tp, pp):
     both = ranks(tp, (12 * kv_heads, kv_heads), pp=pp, layers=7)
-    assert sorted(share.sender for share in plan_shares(both, both)) == list(range(tp * pp))
+    assert sorted(share.sender for share in plan_transfer(both, both)) == list(range(tp * pp))
 
 
 @repeatable
 @given(st.integers(1, 4), st.integers(1, 16), st.integers(1, 16))
 def test_ranks_that_hold_the_same_head_share_the_work(kv_heads, sending, receiving):
     senders, receivers = (ranks(tp, (16 * kv_heads, kv_heads)) for tp in (sending, receiving))
-    shares = plan_shares(senders, receivers)
+    shares = plan_transfer(senders, receivers)
     for head in range(kv_heads):
         turns = Counter(share.sender for share in shares if head in share.region.heads)
         holders = [rank for rank, each in enumerate(senders) if head in range(*each.parts[0].heads)]
@@ -113,7 +113,7 @@ def test_ranks_that_hold_the_same_head_share_the_work(kv_heads, sending, receivi
 )
 def test_a_receiver_of_another_shape_is_refused(parts, complaint):
     with pytest.raises(ValueError, match=complaint):
-        plan_shares(ranks(2, (4, 2)), [Endpoint("tcp://", tuple(parts))])
+        plan_transfer(ranks(2, (4, 2)), [Endpoint("tcp://", tuple(parts))])
 
 
 @st.composite

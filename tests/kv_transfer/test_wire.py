@@ -57,7 +57,8 @@ def answers(socket):
     """Those to all that was sent so far."""
     socket.send(encode(Hello()))
     seen = []
-    while not isinstance(reply := replies.decode(socket.recv()), Offers):
+    frames = filter(None, iter(socket.recv, None))  # an empty frame is only a liveness probe
+    while not isinstance(reply := replies.decode(next(frames)), Offers):
         seen.append(reply)
     return seen
 
@@ -85,16 +86,11 @@ def mutated(rng, frame):
 def test_fuzzed_frames_neither_stop_a_receiver_nor_leave_their_blocks(sides, context):
     rng, receiver = random.Random(0), sides.start()
     socket, before = dial(context, receiver), receiver.contents()
-    socket.send(encode(Hello()))
-    shm = msgspec.msgpack.decode(replies.decode(socket.recv()).connectors["shm"])
-    staged = {"file": shm["pool"][0], "offset": 0}
     for job in range(100, 160):
         receiver.expect(job, TABLE, TOKENS)
         for start in [16] * 7 + [32] * 7 + [48] * 7:
             connector = rng.choice(["zmq", "zmq", "shm"])
             payload = rng.randbytes(16 * TOKEN_BYTES + rng.choice([0, 0, 0, -1, 4]))
-            if connector == "shm":
-                payload = with_an_odd_field(rng, staged)
             for message, *more in (
                 [Ask(job, start, 64, connector, False)],
                 [Chunk(0, ALL, start, start + 16), *[payload] * rng.choice([1, 1, 1, 0, 2])],

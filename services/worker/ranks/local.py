@@ -92,7 +92,7 @@ class LocalRank:
         else:
             if isinstance(command, Expect):
                 runner.host_cache.wait()
-            self.port.tell(command)
+            self.port.execute(command)
 
 
 def _join_ranks(setup: RankSetup) -> tuple[EngineConfig, Shard]:

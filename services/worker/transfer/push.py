@@ -4,7 +4,7 @@ from collections import Counter
 
 from baton.engine.cache.block_table import BlockTable
 from baton.engine.scheduling.rate import Rate
-from baton.kv_transfer.plan import plan_shares
+from baton.kv_transfer.plan import plan_transfer
 from baton.proto.control import KvRoute
 from baton.proto.kv import Destination
 from baton.proto.ranks import Send, Sent
@@ -39,7 +39,7 @@ class Push:
             raise ValueError("the two workers differ in weights or in the layout of their KV")
         if local.job_of(job) != job:
             raise ValueError(f"a transfer's id must be a multiple of {len(local.cache.groups)}")
-        plan_shares(local.endpoints, destination.ranks)
+        plan_transfer(local.endpoints, destination.ranks)
         self._local, self._stats, self._job, self._destination = local, stats, job, destination
         self._next_tokens = local.cache.transfer_starts(destination.start, end)  # by cache group
         # Both are keyed by a send's transfer id and end token.

@@ -15,6 +15,7 @@ from baton.kv_transfer.connectors.base import Options, UnavailableError
 from baton.kv_transfer.connectors.nixl_agent import rdma_ports
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Arrived, Forget, Released
+from tests.kv_transfer.conftest import needs_gpu
 from tests.kv_transfer.ranks import (
     BLOCKS,
     Setup,
@@ -77,11 +78,11 @@ def test_auto_falls_back_and_says_why(sides, own, other, reason):
     assert reason in choice(sender)
 
 
-def test_auto_does_not_stage_through_shared_memory(sides):
-    sender = sides.start()
-    hand_over(sender, sides.start(private_pool=True))
-    assert choice(sender).startswith("zmq (TCP); ")
-    assert "not shm: it cannot write in place" in choice(sender)
+@needs_gpu
+def test_on_a_gpu_shm_acts_as_auto(sides):
+    sender, receiver = (sides.start(connector="shm", device="cuda:0") for _ in range(2))
+    hand_over(sender, receiver)
+    assert choice(sender) == "cuda-ipc (written in place)"
 
 
 def test_one_sender_chooses_for_each_receiver(sides):

@@ -20,8 +20,7 @@ X, Y = 11, 12
 
 @pytest.fixture
 def one_sided(setup):
-    mapped = setup.connector == "shm" and setup.device == "cpu" and not setup.private_pool
-    return mapped or setup.connector in ("cuda-ipc", "nixl")
+    return setup.connector != "zmq"
 
 
 def test_two_kv_heads_between_degrees(sides):

@@ -1,53 +1,48 @@
-"""What Baton makes of a host's cards. A few lines of C stand in for the driver."""
+"""What Baton makes of a host's cards."""
 
-import ctypes
-import shutil
-import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from baton.engine import cards as host_cards
 from baton.engine.config import EngineConfig
 from baton.proto.errors import SetupError
 from tests.commands.test_cli import up
-from tests.services.launcher.launcher import BATON
-from tests.support.cluster import clean_environment
+from tests.support.fake_cuda import needs_bindings, run_with_driver
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-DRIVER = """
-int cuInit(unsigned flags) { return STATUS; }
-int cuDeviceGetCount(int *count) { *count = CARDS; return 0; }
-int cuDeviceGet(int *device, int card) { *device = card + 1; return 0; }
-int cuDeviceTotalMem_v2(__SIZE_TYPE__ *size, int device) { *size = device * 40e9; return 0; }
-"""
 PAIR = ["prefill", "decode"]
 
 
 @pytest.fixture
-def driver(tmp_path, monkeypatch):
-    """Installs a driver in this process, and returns the environment that does so in another."""
-
-    def install(cards, status=0):
-        library, load = str(tmp_path / "libcuda.so.1"), ctypes.CDLL
-        command = ["cc", "-shared", "-fPIC", f"-DSTATUS={status}", f"-DCARDS={cards}", "-xc", "-"]
-        subprocess.run([*command, "-o", library], input=DRIVER, text=True, check=True)
-
-        def redirected(name, *rest, **named):
-            return load(library if name == "libcuda.so.1" else name, *rest, **named)
-
-        monkeypatch.setattr(ctypes, "CDLL", redirected)
-        return clean_environment(LD_LIBRARY_PATH=str(tmp_path))
-
-    return install
+def unusable_card(tmp_path, monkeypatch):
+    """A host with an NVIDIA card, and a torch that did not bring `cuda-bindings`."""
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(host_cards, "_NVIDIA_FILES", [str(tmp_path)])
 
 
-@pytest.mark.parametrize(("status", "sizes"), [(0, [40e9, 80e9]), (100, []), (34, [])])
-def test_card_sizes_come_from_the_driver(driver, status, sizes):
-    from baton.engine.cards import card_bytes
+@needs_bindings
+@pytest.mark.parametrize(
+    ("status", "outcome"),
+    [
+        (0, "[40000000000, 80000000000]"),
+        (100, "[]"),
+        (34, "[]"),
+        (803, "cuInit fails with CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: repair the driver"),
+    ],
+)
+def test_card_sizes_come_from_the_driver(tmp_path, status, outcome):
+    script = "from baton.engine.cards import card_bytes; print(card_bytes())"
+    assert outcome in run_with_driver(tmp_path, script, status)
 
-    driver(2, status)
-    assert card_bytes() == sizes
+
+def test_without_the_bindings_card_sizes_come_from_torch(unusable_card, monkeypatch):
+    monkeypatch.setattr(host_cards, "_TORCH_SCRIPT", "print(40, 80)")
+    assert host_cards.card_bytes() == [40, 80]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert host_cards.card_bytes() == []
 
 
 @pytest.mark.parametrize(
@@ -70,27 +65,23 @@ def test_card_sizes_come_from_the_driver(driver, status, sizes):
         (1, "--decode-args --enforce-eager", PAIR),
     ],
 )
-def test_the_default_layout(driver, monkeypatch, cards, flags, roles):
-    driver(cards)
+def test_the_default_layout(monkeypatch, cards, flags, roles):
+    monkeypatch.setattr(host_cards, "card_bytes", lambda: [80 * 10**9] * cards)
     assert [worker.role for worker in up(monkeypatch, *flags.split())[3]] == roles
 
 
-def test_a_broken_driver_ends_the_start_unless_the_cpu_is_asked_for(driver, monkeypatch):
-    driver(1, status=803)
-    with pytest.raises(SetupError, match=r"cuInit fails with error 803.*--device cpu"):
-        up(monkeypatch)
-    assert [worker.role for worker in up(monkeypatch, "--device", "cpu")[3]] == PAIR
-
-
 @pytest.mark.skipif(torch.version.cuda is not None, reason="needs a torch built for the CPU")
-def test_a_card_that_torch_cannot_use_ends_the_start(driver, tiny_model, tmp_path):
-    (tmp_path / "in").write_text(
-        '{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 1}}'
-    )
-    command = [*BATON, "run-batch", tiny_model, "-i", tmp_path / "in", "-o", tmp_path / "out"]
-    ended = subprocess.run(command, env=driver(1), capture_output=True, text=True, timeout=180)
-    assert ended.returncode == 1
-    assert "cannot use it: Torch not compiled with CUDA enabled" in ended.stderr.splitlines()[-1]
+def test_a_card_that_torch_cannot_use_ends_the_start_unless_the_cpu_is_asked_for(
+    unusable_card, monkeypatch
+):
+    from baton.engine.execution.device import choose_device
+
+    cause = r"cannot use it: Torch not compiled with CUDA enabled.*--device cpu"
+    with pytest.raises(SetupError, match=cause):
+        up(monkeypatch)
+    with pytest.raises(SetupError, match=cause):
+        choose_device(EngineConfig(), 0)
+    assert [worker.role for worker in up(monkeypatch, "--device", "cpu")[3]] == PAIR
 
 
 @pytest.mark.parametrize(
