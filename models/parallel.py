@@ -30,7 +30,7 @@ class Shard:
     size: int = 1
     stage: int = 0
     stages: int = 1
-    team: dist.ProcessGroup | None = None  # the ranks of its stage, if there are other stages
+    group: dist.ProcessGroup | None = None  # the ranks of its stage, if there are other stages
 
     @classmethod
     def of_process(cls, process: int, size: int, stages: int) -> "Shard":
@@ -83,7 +83,7 @@ class Shard:
     def all_reduce(self, partial: Tensor) -> Tensor:
         """Adds up the tensors of a stage's ranks, in place. Each gets the very same bits."""
         if self.size > 1:
-            dist.all_reduce(partial, group=self.team)
+            dist.all_reduce(partial, group=self.group)
         return partial
 
     def all_gather(self, own: int, device: torch.device) -> list[int]:

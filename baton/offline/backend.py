@@ -30,7 +30,8 @@ class EngineBackend:
                 "--tensor-parallel-size and --pipeline-parallel-size need a server: use `baton up`"
             )
         model = load_model(checkpoint, config, Shard())
-        self.engine = Engine(model, config, model.runner, Guides(tokenizer, model.spec))
+        guides = Guides(tokenizer, model.spec, config.trust_remote_code)
+        self.engine = Engine(model, config, model.runner, guides)
         self.jobs: dict[int, Job] = {}
         self._ids = itertools.count()
         self._stepping: asyncio.Task[None] | None = None

@@ -38,7 +38,7 @@ class Runner:
             )
         if head.refusal:
             self.task_refusals["embed"] = head.refusal
-        self.state_specs = model.state_specs
+        self.state_specs, self.supports_graphs = model.state_specs, model.supports_graphs
         self.host_cache = HostCache(rank, 0)
         self._batcher = Batcher(rank, model.state_specs, pads_prompts=True)
         self._relay = Relay(rank, model.spec.hidden_size)

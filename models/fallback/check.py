@@ -125,7 +125,8 @@ class _Check:
             x = F.pad(x, (part.start, inputs - part.stop))
         noise = _noise(name, inputs + 2 * outputs).split_with_sizes([inputs, outputs, outputs])
         mixed = (x @ noise[0] / inputs**0.5)[..., None] * noise[1] / 3
-        y = x[..., (torch.arange(outputs) + zlib.crc32(name.encode())) % inputs] * noise[2] + mixed
+        picked = (torch.arange(outputs) + zlib.crc32(name.encode())) % inputs
+        y: Tensor = x[..., picked] * noise[2] + mixed
         return y[..., part.start : part.stop].contiguous() if style == "colwise" else y
 
     def _experts(self, name: str, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -176,7 +177,7 @@ class _Check:
     ) -> Tensor:
         """What the paged kernel computes, for tokens of one sequence in any order."""
         k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
-        scores = q @ k.mT * (options.get("scaling") or q.shape[3] ** -0.5)
+        scores: Tensor = q @ k.mT * (options.get("scaling") or q.shape[3] ** -0.5)
         if cap := options.get("softcap"):
             scores = (scores / cap).tanh() * cap
         window = self._plan.attention_modules[self._names[module]].window or self._context

@@ -43,7 +43,7 @@ class Skeleton:
     def __init__(self, spec: FallbackSpec, dtype: torch.dtype, context: int) -> None:
         thread = threading.get_ident()
 
-        def to_meta(module: nn.Module, name: str, parameter: Tensor) -> nn.Parameter | None:
+        def to_meta(module: nn.Module, name: str, parameter: Tensor) -> Any:
             if parameter.is_meta or threading.get_ident() != thread:
                 return None
             return nn.Parameter(parameter.to("meta"), requires_grad=False)

@@ -31,7 +31,7 @@ class FallbackSpec(ModelSpec):
             values = (getattr(self.config, name, None) for name in names)
             return next((each for each in values if isinstance(each, int) and each > 0), default)
 
-        hidden, heads = self.hidden_size, self.config.num_attention_heads
+        hidden, heads = self.hidden_size, int(self.config.num_attention_heads)
         attention = 2 * (heads + first("num_key_value_heads", default=heads)) * hidden // heads
         inner = first("moe_intermediate_size", "intermediate_size", "ffn_dim", default=2 * hidden)
         experts = first("num_experts", "num_local_experts", "n_routed_experts", default=1)

@@ -28,7 +28,7 @@ def fetch_code(folder: Path, fetch: Callable[[str], Path | None]) -> None:
     classes = (str(name) for each in maps for names in each.values() for name in names)
     # transformers itself fetches a class from another repository, named "owner/repo--module.Class".
     wanted = {found[1] for name in classes if (found := re.fullmatch(r"(\w+)\.\w+", name))}
-    fetched = set()
+    fetched = set[str]()
     while wanted := wanted - fetched:
         fetched.add(module := wanted.pop())
         if file := fetch(f"{module}.py"):

@@ -95,9 +95,10 @@ def run_worker(
             cluster.drain_timeout,
             ranks.model.rows,
         )
+        guides = Guides(tokenizer.folder, ranks.model.spec, engine.trust_remote_code)
         worker = Worker(
             health,
-            Engine(ranks.model, engine, ranks, Guides(tokenizer.folder, ranks.model.spec)),
+            Engine(ranks.model, engine, ranks, guides),
             ranks,
             network,
             inbox,

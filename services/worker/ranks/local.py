@@ -114,8 +114,8 @@ def _join_ranks(setup: RankSetup) -> tuple[EngineConfig, Shard]:
     )
     shard = Shard.of_process(setup.rank, config.tensor_parallel_size, config.pipeline_parallel_size)
     if shard.size > 1 and shard.stages > 1:
-        team, _ = dist.new_subgroups(shard.size, timeout=COLLECTIVE_TIMEOUT)  # type: ignore[no-untyped-call]
-        shard = replace(shard, team=team)
+        group, _ = dist.new_subgroups(shard.size, timeout=COLLECTIVE_TIMEOUT)  # type: ignore[no-untyped-call]
+        shard = replace(shard, group=group)
     threads = max((config.threads or torch.get_num_threads()) // config.ranks, 1)
     memory = config.gpu_memory_utilization / devices.count(device)
     return replace(config, threads=threads, gpu_memory_utilization=memory), shard
