@@ -5,6 +5,7 @@ whole number of any group's blocks. A group takes slabs as it needs them, and an
 over a slab in which no block is held. With a single group, a slab is just a block.
 """
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -76,6 +77,7 @@ class _SlabPool(BlockPool):
         self.blocks_per_slab, self._idle = blocks_per_slab, idle
         self._holds: dict[int, int] = {}  # by pinned slab: the holders of its blocks, added up
         self._cached_slabs: set[int] = set()  # idle slabs that have cached blocks of this group
+        self._last_used, self._clock = [0] * len(self._holders), itertools.count(1)
 
     @property
     def num_held(self) -> int:
@@ -93,21 +95,18 @@ class _SlabPool(BlockPool):
         """Evicts whatever this group has cached in an idle slab."""
         if slab in self._cached_slabs:
             self._cached_slabs.remove(slab)
-            self._evict([block for block in self._backwards(slab) if block in self._keys])
+            self._evict(self._cached_in(slab))
 
     def pin(self, slab: int, evict_first: bool = False) -> None:
         """Takes an idle slab. The caller goes on to hold one of its blocks."""
         del self._idle[slab]
         self._cached_slabs.discard(slab)
         self._holds[slab] = 0
-        for block in self._backwards(slab):
-            if block in self._keys:
-                self._evictable[block] = None
-            else:
-                self._empty.append(block)
-        for block in self._backwards(slab)[::-1] if evict_first else ():
-            if block in self._keys:
-                self._evictable.move_to_end(block, last=False)
+        self._empty += [block for block in self._blocks(slab)[::-1] if block not in self._keys]
+        cached = self._cached_in(slab)
+        self._evictable.update(dict.fromkeys(cached))
+        for block in reversed(cached) if evict_first else ():
+            self._evictable.move_to_end(block, last=False)
 
     def allocate(self, count: int) -> list[int]:
         blocks = super().allocate(count)
@@ -126,6 +125,7 @@ class _SlabPool(BlockPool):
         super().release(blocks)
         size, num_pinned = self.blocks_per_slab, len(self._holds)
         for block in reversed(blocks):
+            self._last_used[block] = next(self._clock)
             self._holds[slab := block // size] -= 1
             if not self._holds[slab]:
                 self._unpin(slab)
@@ -135,7 +135,7 @@ class _SlabPool(BlockPool):
     def _unpin(self, slab: int) -> None:
         del self._holds[slab]
         self._idle[slab] = None
-        cached = [block for block in self._backwards(slab) if block in self._keys]
+        cached = self._cached_in(slab)
         for block in cached:
             del self._evictable[block]
         if cached:
@@ -143,9 +143,13 @@ class _SlabPool(BlockPool):
         else:
             self._idle.move_to_end(slab, last=False)
 
-    def _backwards(self, slab: int) -> range:
-        """The blocks of a slab, in the order in which a prefix is evicted."""
-        return range(slab * self.blocks_per_slab, (slab + 1) * self.blocks_per_slab)[::-1]
+    def _blocks(self, slab: int) -> range:
+        return range(slab * self.blocks_per_slab, (slab + 1) * self.blocks_per_slab)
+
+    def _cached_in(self, slab: int) -> list[int]:
+        """The cached blocks of a slab, the least recently used first."""
+        cached = filter(self._keys.__contains__, self._blocks(slab))
+        return sorted(cached, key=self._last_used.__getitem__)
 
 
 def make_memory(num_slabs: int, blocks_per_slab: Sequence[int]) -> Memory:

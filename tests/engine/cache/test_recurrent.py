@@ -10,6 +10,7 @@ from baton.engine.guidance.guides import Guides
 from baton.proto.control import Generate
 from baton.proto.errors import SetupError
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
+from tests.kv_transfer.ranks import needs_nixl
 from tests.models.support import COMMON, GATED, assert_logprobs_match
 from tests.services.worker.support import address_of, complete, growth, pair, run_job
 from tests.support.checkpoints import save_byte_tokenizer
@@ -26,10 +27,13 @@ SAMPLED = {"temperature": 0.9, "seed": 7}
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def model(request, tmp_path_factory):
-    family = request.param
+    return save(request.param, tmp_path_factory.mktemp(request.param))
+
+
+def save(family, folder, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **COMMON | CONFIGS[family])
-    model, folder = AutoModelForCausalLM.from_config(config), tmp_path_factory.mktemp(family)
+    config = AutoConfig.for_model(family, **COMMON | CONFIGS[family] | changes)
+    model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         noise = 0.15 * torch.randn_like(parameter)
         parameter.data = parameter.data + noise if parameter.ndim == 1 else noise
@@ -170,8 +174,13 @@ TP, PP = "--tensor-parallel-size", "--pipeline-parallel-size"
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "decode", "connector"),
-    [((TP, 1), (TP, 2), "shm"), ((TP, 2), (TP, 3), "zmq"), ((PP, 2), (TP, 1), "zmq")],
-    ids=["1 to 2", "2 to 3", "two stages to 1"],
+    [
+        ((TP, 1), (TP, 2), "shm"),
+        ((TP, 2), (TP, 3), "zmq"),
+        ((PP, 2), (TP, 1), "zmq"),
+        pytest.param((TP, 2), (TP, 1), "nixl", marks=needs_nixl),
+    ],
+    ids=["1 to 2", "2 to 3", "two stages to 1", "2 to 1"],
 )
 def test_a_hand_over_reshards_the_state_by_section(model, prefill, decode, connector):
     flags = ("--dtype", "float32", "--max-model-len", 400, "--kv-connector", connector)
@@ -195,3 +204,15 @@ def test_a_hand_over_reshards_the_state_by_section(model, prefill, decode, conne
             _, tokens = run_job(cluster.prefill, fields)
         assert grown["prefill_tokens"] == len(prompt) - 128
         assert tokens == checked(engine_for(model), model, prompt, max_tokens=8)[0].tokens
+
+
+@pytest.mark.slow
+def test_a_state_larger_than_a_piece_is_cut_by_layers_and_heads(tmp_path):
+    model = save("mamba2", tmp_path, state_size=8400, chunk_size=16)  # 4.3 MB a layer
+    flags = ("--dtype", "float32", "--num-blocks", 4, "--kv-connector", "zmq")
+    with pair(model, both_get=(*flags, "--max-model-len", 64)) as cluster:
+        with growth(cluster, cluster.decode) as grown:
+            (choice,) = complete(cluster, prompt := random_prompt(9, 0), 4, logprobs=0)["choices"]
+        assert grown["prefill_tokens"] == 0
+    values = choice["logprobs"]["token_logprobs"]
+    assert_logprobs_match(model, prompt, choice["token_ids"], values, tolerance=1e-3)
