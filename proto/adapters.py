@@ -1,10 +1,10 @@
-"""An adapter's weights on their way to the ranks, none of which reads its files."""
+"""A LoRA adapter's weights, as the first rank sends them to the others, which read no files."""
 
 from msgspec import Struct
 
 
 class Factors(Struct, array_like=True):
-    """An adapter's change to one projection, `b @ a`, in the model's type and with its scale."""
+    """An adapter's change to one projection, `b @ a`, already scaled and in the model's dtype."""
 
     layer: int
     module: str
@@ -14,7 +14,7 @@ class Factors(Struct, array_like=True):
 
 
 class Install(Struct, array_like=True):
-    """An adapter takes over a slot on the device."""
+    """Loads an adapter into a slot on the device, in place of whichever was there."""
 
     slot: int
     factors: list[Factors]

@@ -4,11 +4,11 @@ from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
-# Of all that passes between two workers. It is part of their fingerprint, so workers that differ
-# in it are never paired, and a gateway serves with both.
+# The version of the messages between two workers. It is part of the fingerprint, so workers of
+# different versions are never paired, though one gateway can use both.
 PROTOCOL_VERSION = 1
-# Of all that passes between a gateway and a worker. Those messages only ever gain optional fields,
-# which older readers skip, so this stays as it is.
+# The version of the messages between a gateway and a worker. They only gain optional fields, which
+# older readers skip, so it should never need to change.
 FRAME_VERSION = 1
 
 _PREFIX = bytes([FRAME_VERSION])
@@ -24,7 +24,7 @@ def encode(message: msgspec.Struct) -> bytes:
 
 
 def encoded_once(tokens: list[int]) -> list[int]:
-    """Stands for the list in any number of messages that are only to be encoded."""
+    """Encodes a long list once, for use in several messages. The result can only be encoded."""
     return cast(list[int], msgspec.Raw(msgspec.msgpack.encode(tokens)))
 
 

@@ -1,13 +1,15 @@
-"""Messages on a worker's control socket.
+"""The messages on a worker's control socket.
 
-A client (a gateway, or a worker that wants a prompt computed) sends `ToWorker` messages and gets
-`FromWorker` messages. Any of them may be lost when a connection breaks. `Ping` and `Status`
-repair that: each side learns which jobs the other does not know.
+A client is a gateway, or a worker that pulls KV. It sends `ToWorker` messages and gets `FromWorker`
+messages. Any of them may be lost when a connection breaks. `Ping` and `Status` repair that: each
+side learns which jobs the other does not know.
+
+Releases mix on this socket, so tags and field names are fixed, and new fields need defaults.
 """
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from baton.proto.kv import Destination
 from baton.proto.sampling import MAX_CHOICES, Adapter, Logprob, SamplingParams, TokenId
@@ -15,16 +17,17 @@ from baton.proto.sampling import MAX_CHOICES, Adapter, Logprob, SamplingParams, 
 Role = Literal["prefill", "decode", "both"]
 State = Literal["ready", "draining", "stalled", "stopping"]
 FinishReason = Literal["stop", "length"]
-# busy: a queue is full. invalid: no worker like this one could serve it. lost: try elsewhere.
-# recalled: as a `Recall` asked.
+# Why a job failed. busy: a queue is full. invalid: the request is at fault, so do not retry.
+# lost: retry on another worker. recalled: a `Recall` ended it.
 ErrorKind = Literal["busy", "invalid", "lost", "recalled"]
-# Waiting for blocks to receive into, waiting to be computed, being computed, waiting for KV.
+# What a sequence spends time on: waiting for blocks to receive into, waiting in the queue, being
+# computed, and waiting for KV.
 Stage = Literal["blocks", "queue", "compute", "transfer"]
 ChoiceIndex = Annotated[int, Meta(ge=0, lt=MAX_CHOICES)]
 
 
-class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
-    """Continue from `prompt + output`, once for each of `choices`."""
+class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="Generate"):
+    """A job that generates tokens after `prompt + output`, for each of `choices`."""
 
     job: int  # random, and new for every attempt
     prompt: Annotated[list[TokenId], Meta(min_length=1)]
@@ -33,33 +36,36 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     choices: Annotated[tuple[ChoiceIndex, ...], Meta(min_length=1, max_length=MAX_CHOICES)] = (0,)
     # The control address of a worker that should compute these tokens' KV and the next token.
     source: str | None = None
-    # Makes this a fetch: give one token for each choice, and push the KV there as it is computed.
+    # Set by a decode worker on the job that it sends to its source. The source then samples one
+    # token for each choice, and sends the KV here as it is computed.
     destination: Destination | None = None
     # The control address of a worker to ask for a cached prefix, before computing the rest.
     prefix_from: str | None = None
     # Only a gateway of 0.1.0 sets this. It sends the source an early copy of a job, whose own id is
     # here. A worker ends that copy at once, so as not to compute the prompt twice.
     head_start: int | None = None
-    admitted: bool = False  # its request has been let in already, so a full queue takes it too
-    # It ends as "busy" if nobody has begun to compute it this long after it arrived.
+    admitted: bool = False  # True if the request was accepted earlier, so a full queue takes it too
+    # The job ends as "busy" if it is still queued this long after it arrived.
     max_queue_seconds: float | None = None
-    checksum: bool = False  # compare the KV that comes from `source` with what is there
+    checksum: bool = False  # True verifies the KV from `source` with checksums
 
     @property
     def hands_over(self) -> bool:
+        """True if this job only computes the prompt, for a worker that will decode it."""
         return self.destination is not None
 
 
-class Lend(Struct, frozen=True, tag=True):
-    """Push what is here of `tokens`, cached or in use. It computes nothing, so it never queues.
+class Lend(Struct, frozen=True, tag="Lend"):
+    """A job that sends the KV of the longest prefix of `tokens` that is cached or in use here.
 
-    Where a window leaves tokens out, a part is of no use, so its end is only reported.
+    It computes nothing, so it never queues. If a shorter prefix would need other blocks than the
+    receiver expects, as with a sliding window, it sends nothing and only reports the length.
     """
 
     job: int
     tokens: list[TokenId]
     destination: Destination
-    scope: str = ""  # as `SamplingParams` has it
+    scope: str = ""  # see `SamplingParams.scope`
 
 
 Chore = Literal[
@@ -67,38 +73,38 @@ Chore = Literal[
 ]
 
 
-class Operate(Struct, frozen=True, tag=True):
-    """An operator's job. It has no outputs, and its `Ended` holds any path or complaint."""
+class AdminJob(Struct, frozen=True, tag="Operate"):
+    """An operator's command. It has no outputs, and its `Ended` has the result or the error."""
 
     job: int
-    chore: Chore
+    command: Chore = field(name="chore")
     adapter: Adapter | None = None
 
 
-class Cancel(Struct, frozen=True, tag=True):
+class Cancel(Struct, frozen=True, tag="Cancel"):
     job: int
     choice: int | None = None  # None cancels the whole job
 
 
-class Recall(Struct, frozen=True, tag=True):
-    """End a job whose source has not been asked for anything yet. Any other goes on."""
+class Recall(Struct, frozen=True, tag="Recall"):
+    """Ends a job if its source has not been asked for anything yet. Otherwise it is ignored."""
 
     job: int
 
 
-class Ping(Struct, frozen=True, tag=True):
+class Ping(Struct, frozen=True, tag="Ping"):
     """Renews the lease on `jobs`. The client's other jobs are cancelled."""
 
     jobs: list[int]
 
 
-class Drain(Struct, frozen=True, tag=True):
-    """Say "draining" from now on, and exit when no job is left or the time for that is over."""
+class Drain(Struct, frozen=True, tag="Drain"):
+    """Tells a worker to report "draining", and to exit once idle or after --drain-timeout."""
 
-    worker: str  # any other ignores it, such as a successor on the same port
+    worker: str  # its id; any other, such as a successor on its port, ignores this
 
 
-class SetRole(Struct, frozen=True, tag=True):
+class SetRole(Struct, frozen=True, tag="SetRole"):
     role: Role
     worker: str
 
@@ -113,30 +119,32 @@ class Output(Struct, array_like=True, omit_defaults=True):
     finish: FinishReason | None = None
     logprobs: list[Logprob] | None = None  # one for each of `tokens`
     # These two come with the first output of a job's first choice.
-    cached_tokens: int | None = None  # tokens that nobody had to compute
+    cached_tokens: int | None = None  # prompt tokens that came from a prefix cache
     prompt_logprobs: list[Logprob] | None = None  # for prompt[1:]
-    # Seconds spent in the stages that have ended since this choice's last output. They add up.
+    # Seconds spent in each stage since this choice's last output. The client sums them.
     stages: dict[Stage, float] | None = None
     embedding: bytes | None = None  # little-endian float32, not normalised
 
 
 class Ended(Struct, frozen=True, array_like=True):
-    """The last word on a job. Without an error, every choice is finished and all KV is sent."""
+    """A job's last message. With no error, every choice has finished and all KV has been sent."""
 
     job: int
     error: ErrorKind | None = None
     message: str = ""
-    sent_tokens: int = 0  # of a `Lend`: the end of what is here
-    intact: bool | None = None  # whether the checksums matched, if any were compared
+    sent_tokens: int = 0  # for a `Lend`: the length of the prefix that the worker has
+    intact: bool | None = None  # True if the checksums matched; None if none were compared
 
 
-class Report(Struct, tag=True):
+class Report(Struct, tag="Report"):
+    """The outputs and endings that a worker has for one client."""
+
     outputs: list[Output] = []
     ended: list[Ended] = []
 
 
 class KvRoute(Struct, frozen=True):
-    """How one rank's last send to a worker went."""
+    """The result of the latest send of KV to one worker."""
 
     way: str  # the connector, or empty if none reached it
     error: str | None
@@ -158,7 +166,7 @@ class Load(Struct, kw_only=True):
     kv_routes: dict[str, KvRoute] = {}  # to the latest receivers, by their first data socket
 
     prefill_tokens: int = 0
-    # Prompt tokens that were to be computed here, and were found instead.
+    # Prompt tokens that came from a prefix cache: the device's, the host's, or another worker's.
     device_hit_tokens: int = 0
     host_hit_tokens: int = 0
     borrowed_tokens: int = 0
@@ -181,7 +189,7 @@ class AdapterUse(Struct, frozen=True):
     waiting: list[str]
 
 
-class Status(Struct, frozen=True, tag=True):
+class Status(Struct, frozen=True, tag="Status"):
     """The answer to a `Ping`."""
 
     worker: str
@@ -189,11 +197,11 @@ class Status(Struct, frozen=True, tag=True):
     load: Load
     unknown_jobs: list[int] = []  # named in the ping, but not held here
     role: Role | None = None  # newer than what Redis lists
-    rows: int | None = None  # how many sequences it can run at once
+    rows: int | None = None  # how many sequences the worker can run at once
     queue: int = 0  # sequences that wait for a row, for blocks or for their turn
-    adapters: list[str] | None = None  # the digests of those it holds; None without --enable-lora
+    adapters: list[str] | None = None  # digests of the loaded adapters; None without --enable-lora
     adapter_use: AdapterUse | None = None
 
 
-ToWorker = Generate | Lend | Operate | Cancel | Recall | Ping | Drain | SetRole
+ToWorker = Generate | Lend | AdminJob | Cancel | Recall | Ping | Drain | SetRole
 FromWorker = Report | Status

@@ -11,26 +11,28 @@ Tier = Literal["device", "host"]
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
-    id: str  # new at every start, so nothing of an earlier incarnation is taken for this one's
+    id: str  # new at every start, so that a restarted worker inherits no stale entries
     role: Role
     address: str  # of the control socket
     pid: int
     tp: int = 1
     pp: int = 1
-    protocol: int  # covered by the fingerprint
+    protocol: int  # `PROTOCOL_VERSION`, which is also part of the fingerprint
     model: str
     config_digest: str  # a gateway uses only the workers that have its own config.json
     fingerprint: str  # workers with the same one can exchange KV, and hash blocks alike
     vocab_size: int
     max_model_len: int
     block_size: int
-    slides: bool = False  # if so, it may lack the windows of a prefix that the index lists
+    # True if the model's cache frees the KV of old tokens, as a sliding window does. The worker
+    # may then be unable to continue from a prefix that the index lists for it.
+    slides: bool = False
     version: str = ""  # of Baton
     kv_addresses: tuple[str, ...] = ()  # of each rank's data socket
-    # The identity of its checkpoint. A fleet serves one. Empty from a release that had none.
+    # The digest of the weights. A fleet serves only one. Empty for a worker of 0.1.0.
     weights: str = ""
     started: float = 0  # Unix time
-    # What it can be sent. These are plain strings, so that a gateway can read the tasks of a later
-    # release. The default is for a release that published none.
+    # The tasks that the router may send here. They are plain strings, so that a gateway can read
+    # those of a later release. The default is for a worker of 0.1.0, which publishes none.
     tasks: tuple[str, ...] = ("generate", "embed")
     task_refusals: dict[str, str] = {}  # why it lacks each other task, for the client's error

@@ -1,6 +1,6 @@
-"""ZeroMQ messages of several frames.
+"""Helpers for ZeroMQ messages of several frames.
 
-Tokens wait for this, and pyzmq's own methods for it are several times slower.
+They are on every token's path, and pyzmq's own multipart methods are several times slower.
 """
 
 from typing import cast
@@ -13,7 +13,10 @@ _EVENTS, _READABLE, _HAS_MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMOR
 
 
 def send_frames(socket: zmq.Socket[bytes], *frames: bytes | memoryview) -> None:
-    """Never waits, but raises `zmq.Again`. A view must stay as it is until it has left."""
+    """Sends one message without blocking, or raises `zmq.Again`.
+
+    A memoryview is not copied, so do not change it until the peer has acknowledged it.
+    """
     for left, frame in enumerate(frames, 1 - len(frames)):
         socket.send(frame, _NOW | _MORE if left else _NOW, copy=isinstance(frame, bytes))
 

@@ -1,7 +1,8 @@
-"""Chained prefix hashes, equal in every process and for every block size.
+"""Chained hashes of a prompt's prefixes, equal in every process and for every block size.
 
-Runs of tokens are grouped in stretches. A run's hash covers the last hash of the stretch before,
-and its own stretch up to its end. So a late hash can be had without computing most earlier ones.
+There is one hash for each run of `HASH_TOKENS` tokens, and `STRETCH_RUNS` runs form a stretch. A
+run's hash covers the last hash of the previous stretch, and its own stretch up to the run's end. So
+a late hash needs only one earlier hash for each stretch.
 """
 
 import functools
@@ -29,7 +30,7 @@ def tagged_digest(**fields: str) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def chain_root(fingerprint: str, scope: str = "") -> bytes:
-    """Where the chain starts. It covers everything but the tokens that decides the KV."""
+    """The hash that a chain starts from. It covers all that decides the KV, except the tokens."""
     return tagged_digest(fingerprint=fingerprint, scope=scope)
 
 
@@ -47,7 +48,7 @@ def chain_hashes(root: bytes, tokens: Sequence[int], known: Sequence[bytes] = ()
 
 
 class LazyChain(Sequence[bytes]):
-    """The same hashes as `chain_hashes`, for a reader who needs few of them."""
+    """The same hashes as `chain_hashes`, each computed only when it is read."""
 
     def __init__(self, root: bytes, tokens: Sequence[int]) -> None:
         self._data, self._length = _packed(tokens), len(tokens) // HASH_TOKENS
@@ -71,5 +72,5 @@ class LazyChain(Sequence[bytes]):
 
 
 def _packed(tokens: Sequence[int]) -> bytes:
-    """Of the full runs."""
+    """The tokens of the full runs, as little-endian int32."""
     return struct.Struct(f"<{len(tokens)}i").pack(*tokens)[: len(tokens) // HASH_TOKENS * _RUN.size]

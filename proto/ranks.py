@@ -1,4 +1,7 @@
-"""Messages between the first rank of a worker, which schedules, and each of its ranks."""
+"""The transfer commands that a worker's first rank sends to every rank, and their events.
+
+In these messages, `job` is the id of one cache group's transfer.
+"""
 
 from msgspec import Struct
 
@@ -7,23 +10,23 @@ from baton.proto.steps import Moves, Steering, StepPlan
 
 
 class Expect(Struct, frozen=True, tag=True):
-    """Take a transfer's tokens into `blocks`, which start with the block of `start`."""
+    """Tells a rank to accept a transfer's tokens into `blocks`. The first block holds `start`."""
 
     job: int
     start: int
     end: int
     blocks: list[int]
-    group: int = 0  # of the cache; each travels as a transfer of its own
+    group: int = 0  # the cache group
 
 
 class Forget(Struct, frozen=True, tag=True):
-    """Take no more of a transfer. One that has arrived whole needs none."""
+    """Tells a rank to abandon a transfer. A complete one needs no `Forget`."""
 
     job: int
 
 
 class Send(Struct, frozen=True, tag=True):
-    """Push tokens from `blocks`, each layer once the steps launched so far have written it."""
+    """Tells a rank to send tokens from `blocks`, as the steps launched so far write each layer."""
 
     job: int
     start: int
@@ -35,13 +38,13 @@ class Send(Struct, frozen=True, tag=True):
 
 
 class Arrived(Struct, frozen=True, tag=True):
-    """The rank has all tokens before `end`. The first of these answers `Expect`."""
+    """The rank has all tokens before `end`. A transfer's first `Arrived` confirms its `Expect`."""
 
     job: int
     rank: int
     end: int
-    size: int = 0  # bytes since the last of these
-    intact: bool | None = None  # whether they match their checksum, if they came with one
+    size: int = 0  # bytes since the previous `Arrived`
+    intact: bool | None = None  # True if those match their checksum; None if they had none
 
 
 class Released(Struct, frozen=True, tag=True):

@@ -21,7 +21,7 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class Ban(Struct, frozen=True, array_like=True):
-    """Forbids the last of `tokens` where the others precede it, at output positions in a range."""
+    """Forbids the last of `tokens` right after the others, at output positions `start` to `end`."""
 
     tokens: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=64)]
     start: Annotated[int, Meta(ge=0)] = 0
@@ -36,7 +36,7 @@ class Processor(Struct, frozen=True, array_like=True):
 
 
 class Adapter(Struct, frozen=True, array_like=True):
-    """A LoRA adapter. A request names all that a worker needs to find it."""
+    """A LoRA adapter, with all that a worker needs to find and verify it."""
 
     source: Annotated[str, Meta(max_length=4096)]  # a hub id or a folder
     commit: Annotated[str, Meta(max_length=200)] | None  # None for a folder
@@ -69,12 +69,13 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     # Lower goes first.
     priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
-    # Equal for the jobs of one request, which then share rows as one. 0 for a request's only job.
+    # The same for all jobs of one request, so that the scheduler gives them one fair share of the
+    # batch between them. 0 for a request's only job.
     request_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     adapter: Adapter | None = None
-    # The first output has the final state of the prompt's last token.
+    # True asks for the prompt's embedding, which comes with the first output.
     embed: bool = False
 
     # These need the host to see each token before the next is drawn.
@@ -90,7 +91,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def scope(self) -> str:
-        """All of these that decides the KV, or who may share it. Empty for most requests."""
+        """A digest of the cache salt and the adapter, or empty if there is neither.
+
+        Only requests with the same scope share cached prefixes.
+        """
         if not (self.cache_salt or self.adapter):
             return ""
         adapter = self.adapter.digest if self.adapter else ""

@@ -1,4 +1,8 @@
-"""What the scheduler asks of the ranks that run a model, and what it gets back."""
+"""What the scheduler asks of the ranks that run a model, and what it gets back.
+
+A "row" is a running sequence's fixed place in the tables on the device. A "sample" is one position
+of a step at which a token is drawn.
+"""
 
 from typing import NamedTuple
 
@@ -9,11 +13,11 @@ from baton.proto.sampling import Logprob, Processor, SamplingParams
 
 
 class NewRow(Struct, array_like=True):
-    """A sequence takes over a row of the state on the device."""
+    """Initialises a row on the device for a sequence that starts running."""
 
     row: int
     length: int
-    tokens: list[int]  # the last ones, as many as the device will read
+    tokens: list[int]  # the sequence's last tokens, as many as the device will read
     prompt_length: int
     limit: int
     stop_ids: tuple[int, ...]
@@ -21,12 +25,12 @@ class NewRow(Struct, array_like=True):
 
 
 class Patch(Struct, array_like=True):
-    """Consecutive entries of one of a row's block tables, or of its tokens."""
+    """Overwrites consecutive entries of one of a row's block tables, or of its tokens."""
 
     row: int
     start: int
     values: list[int]
-    group: int = 0  # of the cache
+    group: int = 0  # the cache group
 
 
 class BlockCopy(NamedTuple):
@@ -53,19 +57,20 @@ class Span(Struct, array_like=True, gc=False):
     offset: int  # of the first token, from the row's length on the device
     count: int
     context: int  # an upper bound on the last token's position + 1
-    # Who draws the next token. The first of them extends the row; none does inside a prompt.
+    # The choices that sample a token after this span. The first one's token extends the row. Empty
+    # for a chunk that does not end the prompt.
     choices: tuple[int, ...] = ()
     is_prompt: bool = False
-    drafts: int = 0  # how many of the tokens are drafts, each of which is sampled after too
+    drafts: int = 0  # how many of the tokens are drafts; each adds a sample
     draft_lag: int = 1  # the row's last tokens that a proposer must read before it drafts
-    steered: bool = False  # the host must see all earlier tokens before these are sampled
+    steered: bool = False  # True if sampling waits for a `Steering`, as with a grammar
     logprobs: int | None = None
     scored: list[int] = field(default_factory=list)  # next prompt tokens, for their logprobs
     scored_top: int = 0
-    embeds: bool = False  # it ends a prompt whose embedding is wanted
-    pools: bool = False  # the final states of all its tokens go into that embedding
-    adapter: int = 0  # its slot, 0 for none
-    draft_reads: int = 0  # how many of the `draft_lag` tokens it reads after the target has run
+    embeds: bool = False  # True if the span ends a prompt whose embedding is wanted
+    pools: bool = False  # True if that embedding pools the final states of all tokens
+    adapter: int = 0  # the adapter's slot, or 0 for none
+    draft_reads: int = 0  # how many of the `draft_lag` tokens are read after the target has run
 
     @property
     def needs_all_states(self) -> bool:
@@ -78,16 +83,20 @@ class Span(Struct, array_like=True, gc=False):
 
 
 class StepPlan(Struct, tag=True):
-    spans: list[Span] = []  # none: those of the last step again
+    """One step: the spans to run, and the changes to make on the device first."""
+
+    spans: list[Span] = []  # empty repeats the previous step's spans
     rows: list[NewRow] = []
     blocks: list[Patch] = []
     newest: list[Patch] = []  # rows' last tokens, for the stages of a pipeline that do not sample
-    drafts: list[Patch] = []  # the device ignores those that its tokens have overtaken
+    drafts: list[Patch] = []  # the device ignores drafts for positions that it has passed
     copies: list[BlockCopy] = []
     installs: list[Install] = []
 
 
 class Processing(Struct, array_like=True):
+    """What the logits processors and typical-p sampling need for one sample."""
+
     sample: int
     prompt: list[int]
     output: list[int]
@@ -97,13 +106,13 @@ class Processing(Struct, array_like=True):
 
 
 class Steering(Struct, tag=True):
-    """Follows the plan of a step that has steered spans, and lets it sample."""
+    """The host's masks and processors for a step with steered spans. The step then samples."""
 
-    masked: list[int] = []  # samples
-    masks: bytes = b""  # one for each of those
+    masked: list[int] = []  # the samples that have a mask of allowed tokens
+    masks: bytes = b""  # those masks, one after another
     processing: list[Processing] = []
     failures: dict[int, str] = {}  # samples that cannot be drawn, and why
-    sitting_out: list[int] = []  # first samples of spans that add no token, for lack of a mask
+    sitting_out: list[int] = []  # first samples of spans whose mask is late, so they add no token
 
 
 class Moves(Struct, tag=True):
@@ -113,7 +122,7 @@ class Moves(Struct, tag=True):
 
 
 class StepResult(Struct):
-    """`tokens`, `counts` and `logprobs` go by sample, in the order of the spans."""
+    """A step's outcome. `tokens`, `counts` and `logprobs` are indexed by sample, in span order."""
 
     tokens: list[int]
     counts: list[int]  # at a span's first sample: how many tokens its row gained

@@ -1,7 +1,9 @@
-"""Imports go down only, and the parts without tensors never load torch."""
+"""Imports go down only and form no circle, and the parts without tensors never load torch."""
 
 import ast
 import functools
+import graphlib
+import re
 from importlib.util import resolve_name
 
 import pytest
@@ -16,6 +18,17 @@ BELOW = {
     "kernels": {"proto"},
     "proto": set(),
 }
+# The other services that each may import. `common` and `directory` are libraries for all.
+SERVICE_IMPORTS = {
+    "gateway": {"router"},
+    "launcher": {"gateway", "holder", "probe", "worker"},
+    "router": set(),
+    "worker": set(),
+    "holder": set(),
+    "probe": set(),
+    "directory": set(),
+    "common": set(),
+}
 WITHOUT_TORCH = [
     "services.gateway",
     "services.launcher",
@@ -26,12 +39,18 @@ WITHOUT_TORCH = [
     "engine.cache",
     "engine.scheduling.sequence",
 ]
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts if parts[0] == "baton" else ("baton", *parts)).removesuffix(".__init__")
+
+
 FILES = {
-    ".".join(("baton", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(
-        ".__init__"
-    ): path
-    for layer in BELOW
+    module_name(path): path
+    for layer in (*BELOW, "baton")
     for path in (ROOT / layer).rglob("*.py")
+    if path.resolve() == path  # not through the symlinks in baton/
 }
 
 
@@ -41,13 +60,15 @@ def modules_of(part):
     return modules
 
 
+def package_of(module):
+    return module if FILES[module].name == "__init__.py" else module.rpartition(".")[0]
+
+
 @functools.cache
-def imports(module, for_types=True):
-    """What `module` names in any import statement, with the packages above each."""
-    path = FILES[module]
-    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
-    names = [package]
-    tree = ast.parse(path.read_text())
+def imported_names(module, for_types=True):
+    """The dotted names in all of the module's import statements, those in functions too."""
+    package, names = package_of(module), []
+    tree = ast.parse(FILES[module].read_text())
     for node in tree.body:
         if not for_types and isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
             node.body = []
@@ -57,6 +78,12 @@ def imports(module, for_types=True):
         elif isinstance(node, ast.ImportFrom):
             base = resolve_name("." * node.level + (node.module or ""), package)
             names += [f"{base}.{alias.name}" for alias in node.names]
+    return names
+
+
+def imports(module, for_types=True):
+    """What `module` names in any import statement, with the packages above each."""
+    names = [package_of(module), *imported_names(module, for_types)]
     return {name.rsplit(".", up)[0] for name in names for up in range(name.count(".") + 1)}
 
 
@@ -69,10 +96,36 @@ def test_imports_go_down(layer):
         assert not imports(module) & (above | BELOW.keys()), module
 
 
+def test_no_import_circle():
+    def defining_module(name):
+        return name if name in FILES else name.rpartition(".")[0]
+
+    graph = {
+        module: {*map(defining_module, imported_names(module))} & FILES.keys() - {module}
+        for module in FILES
+    }
+    graphlib.TopologicalSorter(graph).prepare()  # its CycleError lists the circle
+
+
+def test_services_do_not_import_each_other():
+    for module in set(modules_of("services")) - {"baton.services"}:
+        own = module.split(".")[2]
+        used = {
+            name.split(".")[2] for name in imports(module) if name.startswith("baton.services.")
+        }
+        assert used <= {own, "common", "directory", *SERVICE_IMPORTS[own]}, module
+
+
+@pytest.mark.parametrize("part", ["engine.scheduling", "services"])
+def test_scheduling_and_services_do_not_know_of_mamba(part):
+    for module in modules_of(part):
+        assert not re.search("mamba", FILES[module].read_text(), re.IGNORECASE), module
+
+
 @pytest.mark.parametrize("part", WITHOUT_TORCH)
 def test_no_torch(part):
     chains = [[module] for module in modules_of(part)]
-    seen = set()
+    seen = {"baton"}  # it imports `LLM` only when that is asked for
     while chains:
         chain = chains.pop()
         found = imports(chain[-1], for_types=False)

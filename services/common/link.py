@@ -11,13 +11,13 @@ import zmq
 
 from baton.proto.codec import BadFrameError, Decoder, encode
 from baton.proto.control import (
+    AdminJob,
     Cancel,
     Drain,
     Ended,
     FromWorker,
     Generate,
     Lend,
-    Operate,
     Output,
     Ping,
     Recall,
@@ -100,7 +100,7 @@ class WorkerLink:
     def open_jobs(self) -> int:
         return len(self._listeners)
 
-    def submit(self, request: Generate | Lend | Operate, listener: Listener) -> None:
+    def submit(self, request: Generate | Lend | AdminJob, listener: Listener) -> None:
         self._listeners[request.job] = listener
         self._send(request)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from baton.proto.control import Chore, Drain, Ended, Operate, Output, Role, SetRole, Status
+from baton.proto.control import AdminJob, Chore, Drain, Ended, Output, Role, SetRole, Status
 from baton.proto.sampling import Adapter, SamplingParams
 from baton.services.common.link import new_job_id
 from baton.services.common.settings import ClusterSettings, Routing
@@ -109,7 +109,7 @@ class Router:
         """Returns the worker's message when it is done. Raises KeyError for an unknown id."""
         link, job = self._fleet.members[worker_id].link, new_job_id()
         replies: asyncio.Queue[Output | Ended] = asyncio.Queue()
-        link.submit(Operate(job, chore, adapter), replies.put_nowait)
+        link.submit(AdminJob(job, chore, adapter), replies.put_nowait)
         try:
             ended = await replies.get()  # the link ends the job if the worker dies or stalls
         finally:

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 
 from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.engine import Engine
-from baton.proto.control import Ended, Operate
+from baton.proto.control import AdminJob, Ended
 from baton.services.worker.profiler import Profiler
 
 
 def run_admin_job(
-    request: Operate, engine: Engine, profiler: Profiler, answer: Callable[[Ended], None]
+    request: AdminJob, engine: Engine, profiler: Profiler, answer: Callable[[Ended], None]
 ) -> None:
     """Runs the command and gives the result to `answer`, perhaps later and from another thread."""
 
@@ -20,15 +20,15 @@ def run_admin_job(
 
     path = ""
     try:
-        if request.chore == "reset-prefix-cache":
+        if request.command == "reset-prefix-cache":
             engine.cache.reset()
-        elif request.chore in ("start-profile", "stop-profile"):
-            path = profiler.start() if request.chore == "start-profile" else profiler.stop()
+        elif request.command in ("start-profile", "stop-profile"):
+            path = profiler.start() if request.command == "start-profile" else profiler.stop()
         elif engine.adapters is None:
             raise ValueError("this worker was started without --enable-lora")
         elif request.adapter is None:
             raise ValueError("no adapter was named")
-        elif request.chore == "unload-adapter":
+        elif request.command == "unload-adapter":
             engine.adapters.drop(request.adapter)
         else:
             engine.adapters.read(request.adapter).add_done_callback(on_read)

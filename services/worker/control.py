@@ -15,11 +15,11 @@ from msgspec.structs import replace
 
 from baton.proto.codec import BadFrameError, Decoder, encode
 from baton.proto.control import (
+    AdminJob,
     Cancel,
     Drain,
     Generate,
     Lend,
-    Operate,
     Ping,
     Recall,
     Report,
@@ -35,7 +35,7 @@ from baton.services.common.loop_socket import LoopSocket
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
 
-EngineMessage = Generate | Lend | Operate | Cancel | Recall | Drain | SetRole
+EngineMessage = Generate | Lend | AdminJob | Cancel | Recall | Drain | SetRole
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToWorker] = Decoder(ToWorker)
@@ -139,7 +139,7 @@ class ControlServer:
             status = self._status()
             unknown = [job for job in message.jobs if job not in client.jobs]
             self._send(name, replace(status, unknown_jobs=unknown))
-        elif isinstance(message, Generate | Lend | Operate):
+        elif isinstance(message, Generate | Lend | AdminJob):
             if message.job in self._owners:
                 raise BadFrameError("its job is running already")
             self._owners[message.job] = name

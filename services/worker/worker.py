@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from baton.engine.engine import Engine
 from baton.proto.control import (
+    AdminJob,
     Cancel,
     Drain,
     Ended,
     ErrorKind,
     Generate,
     Lend,
-    Operate,
     Output,
     Recall,
     Report,
@@ -151,7 +151,7 @@ class Worker:
                     self._accept(item, arrived) if isinstance(item, Generate) else self._lend(item)
                 except ValueError as error:
                     self._report.ended.append(Ended(item.job, "invalid", str(error)))
-            case Operate():
+            case AdminJob():
                 run_admin_job(
                     item, self._engine, self._profiler, lambda e: self._inbox.put(AdminJobDone(e))
                 )
@@ -191,7 +191,7 @@ class Worker:
         job = Job(request.job, set(request.choices))
         room = self._engine.model.context - len(request.prompt)
         if request.hands_over and len(request.output) < room < request.params.max_tokens:
-            job.outgrows_context = True  # which is harmless: only one token is sampled here
+            job.outgrows_context = True  # harmless, since only one token is sampled here
             request = replace(request, params=replace(request.params, max_tokens=room))
         seq = self._engine.sequence_for(request)
         seq.stage_start = arrived

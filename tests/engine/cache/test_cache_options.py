@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.proto.control import Generate, Operate
+from baton.proto.control import AdminJob, Generate
 from baton.services.worker.admin import run_admin_job
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.support.checkpoints import save_tiny_llama
@@ -112,7 +112,7 @@ def test_after_a_reset_no_block_of_a_running_request_is_a_hit(tiny_model, choice
     while (outputs := engine.step()) is not None:
         if outputs and not tokens:
             assert engine.find_kv(prompt, "")[1] == 50
-            run_admin_job(Operate(1, "reset-prefix-cache"), engine, None, lambda ended: None)
+            run_admin_job(AdminJob(1, "reset-prefix-cache"), engine, None, lambda ended: None)
         tokens += [token for each in outputs if each.choice == 0 for token in each.tokens]
         listed |= engine.cache.take_changes()
         if tokens:

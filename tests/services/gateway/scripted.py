@@ -10,10 +10,10 @@ import zmq.asyncio
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.codec import Decoder, encode
 from baton.proto.control import (
+    AdminJob,
     Cancel,
     Ended,
     Load,
-    Operate,
     Output,
     Ping,
     Report,
@@ -84,7 +84,7 @@ class ScriptedWorker:
                     unknown = [job for job in jobs if job not in self._jobs]
                     status = Status("scripted", "ready", self.load, unknown, self.role, adapters=[])
                     await self._socket.send_multipart([client, encode(status)])
-                case Operate(job, chore, adapter):
+                case AdminJob(job, chore, adapter):
                     self.chores.append((chore, adapter))
                     ended = Ended(job, "invalid" if self.complaint else None, self.complaint)
                     await self._socket.send_multipart([client, encode(Report(ended=[ended]))])

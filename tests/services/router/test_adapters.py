@@ -69,7 +69,7 @@ async def test_a_chore_reaches_every_able_worker_and_reports_a_complaint(stage):
     loading = asyncio.create_task(stage.router.operate_all("load-adapter", ADAPTER))
     chore = await good.next_request()
     await bad.next_request()
-    assert (chore.chore, chore.adapter, loading.done()) == ("load-adapter", ADAPTER, False)
+    assert (chore.command, chore.adapter, loading.done()) == ("load-adapter", ADAPTER, False)
     await good.end(chore)
     with pytest.raises(ServingError, match="bad says invalid"):
         await loading

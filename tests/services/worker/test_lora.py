@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.proto.control import Operate
+from baton.proto.control import AdminJob
 from tests.engine.support import random_prompt, request
 from tests.models.lora.adapters import assert_matches_peft, save_adapter
 from tests.models.support import config_of, save_random
@@ -37,7 +37,7 @@ def operate(worker, chore, adapter):
 
     async def run():
         async with Client(worker) as client:
-            client.link.submit(Operate(1, chore, adapter), client._receive)
+            client.link.submit(AdminJob(1, chore, adapter), client._receive)
             ended = await client.result()
             await asyncio.sleep(1)  # for a status that is newer
             return ended, client.link.status.adapters
