@@ -14,25 +14,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SEAT_VARIABLE = "BATON_CORES_SEAT"
-_BETWEEN_STEPS_SECONDS = 0.02  # for so long after a step, a worker is expected to run another
+_BETWEEN_STEPS_SECONDS = 0.02  # a worker counts as busy for this long after a step
 _ENTRY_BYTES = 8
 
 
 def make_seats(path: Path, workers: int, cores: int) -> list[str]:
-    """A value of `SEAT_VARIABLE` for each worker."""
+    """Creates the shared table, and returns each worker's value of `SEAT_VARIABLE`."""
     path.write_bytes(bytes(workers * _ENTRY_BYTES))
     return [json.dumps([str(path), index, cores]) for index in range(workers)]
 
 
 class Seat:
-    """A place in a shared table, which says until when each worker is busy."""
+    """One worker's entry in a memory-mapped table of the times until which workers are busy."""
 
     def __init__(self, seat: str, own_threads: int) -> None:
         path, self._index, self._cores = json.loads(seat)
         self._own_threads = own_threads
         with open(path, "r+b") as file:
             self._busy_until = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
-        self._busy_until[self._index] = 0  # its predecessor may have died in a step
+        self._busy_until[self._index] = 0  # a restarted worker may have died during a step
 
     @classmethod
     def of_process(cls, own_threads: int) -> "Seat | None":
@@ -40,7 +40,7 @@ class Seat:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[int]:
-        """Gives the number of threads to run it with."""
+        """Marks this worker as busy for one step, and yields the number of threads to use."""
         self._busy_until[self._index], now = math.inf, time.time()
         busy = sum(until > now for until in self._busy_until)
         try:

@@ -15,6 +15,7 @@ Settings = TypeVar("Settings")
 
 
 def variable(name: str) -> str:
+    """The name of the environment variable for a settings field."""
     return ENV_PREFIX + name.upper()
 
 
@@ -72,7 +73,7 @@ def _verbatim(name: str, repeatable: bool) -> Callable[..., Any]:
 
 
 def declare(command: Any, parameters: list[inspect.Parameter]) -> None:
-    """Put `parameters` in place of the command's `**values`, where typer will look for them."""
+    """Replaces a command's `**values` with `parameters`, in the signature that typer reads."""
     existing = inspect.signature(command).parameters.values()
     named = [p for p in existing if p.kind is p.POSITIONAL_OR_KEYWORD]
     command.__signature__ = inspect.Signature([*named, *parameters])
@@ -80,7 +81,7 @@ def declare(command: Any, parameters: list[inspect.Parameter]) -> None:
 
 
 def build(kind: type[Settings], values: Mapping[str, Any], omit: Collection[str] = ()) -> Settings:
-    """Make `kind` from those of a command's `values` that are its fields."""
+    """Makes a settings dataclass from those of a command's `values` that are its fields."""
     names = inspect.signature(kind).parameters
     return kind(**{name: values[name] for name in names if name in values and name not in omit})
 

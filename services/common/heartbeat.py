@@ -1,6 +1,6 @@
-"""How a child of `baton up` shows that it is not frozen: it keeps touching a file.
+"""A child of `baton up` shows that it is not frozen by touching a file every few seconds.
 
-The file is absent until the child serves, and while it has a good reason not to answer.
+The file is absent while the child loads, and during `heartbeat_suspended`.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ BEAT_SECONDS = 2.0
 
 
 def start_heartbeat(is_healthy: Callable[[], bool] = lambda: True) -> None:
-    """Beats from the running event loop for as long as that runs. Does nothing with no launcher."""
+    """Touches the file from the running event loop. Without a launcher it does nothing."""
     if not (file := os.environ.get(HEARTBEAT_VARIABLE)):
         return
     loop = asyncio.get_running_loop()
@@ -31,7 +31,7 @@ def start_heartbeat(is_healthy: Callable[[], bool] = lambda: True) -> None:
 
 @contextlib.contextmanager
 def heartbeat_suspended() -> Iterator[None]:
-    """For long work that holds the interpreter, which must not be taken for a freeze."""
+    """Turns off the launcher's check for a freeze, during long work that holds the GIL."""
     if file := os.environ.get(HEARTBEAT_VARIABLE):
         Path(file).unlink(missing_ok=True)
     try:

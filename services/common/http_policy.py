@@ -10,10 +10,10 @@ HEAD_SECONDS = 10
 
 
 class SitePolicy:
-    """Tells the requests that a web page of another site makes from the user's browser.
+    """Refuses requests that another site's web page makes through the user's browser.
 
-    Such a page sends its Origin. If it has pointed its own domain at the server (DNS rebinding), it
-    has the server's origin, and sends that domain as Host.
+    Such a page normally sends its own Origin. If it has pointed its domain at this server (DNS
+    rebinding), the Origin matches, but the Host header gives that domain away.
     """
 
     def __init__(
@@ -21,7 +21,7 @@ class SitePolicy:
     ) -> None:
         self._origins = origins
         self._hosts = {host_name(host) for host in hosts}
-        # Beyond loopback the server has names that it cannot know, unless it is told.
+        # Beyond loopback the server cannot know its own names, so it checks only if given some.
         self._checks_host = "*" not in hosts and bool(hosts or is_loopback(listen_address))
 
     def refusal(self, header: Callable[[str], str | None]) -> str | None:
@@ -37,7 +37,7 @@ class SitePolicy:
         return f"The Origin {origin[:200]!r} is not in --allowed-origins."
 
     def _knows(self, name: str) -> bool:
-        # No site can rebind a number, or a name under localhost.
+        # No site can rebind an IP address, or a name under localhost.
         local = name == "localhost" or name.endswith(".localhost")
         return local or _ip_address(name) is not None or (bool(name) and name in self._hosts)
 

@@ -18,7 +18,7 @@ _FILE_OPTION = re.compile(r"cache=(?P<cache>\S+)|priority=(?P<priority>-?[0-9]{1
 
 @dataclass(frozen=True)
 class Tenant:
-    """What the requests of one API key may share and ask for. The default is a keyless server's."""
+    """What one API key's requests may share and ask for. The defaults apply if there is no key."""
 
     cache: str = ""  # only tenants with the same value share cached prefixes
     min_priority: int = -MAX_PRIORITY  # the most urgent `priority` that is allowed
@@ -31,7 +31,7 @@ class Keys:
 
 
 def load_keys(settings: GatewaySettings) -> Keys:
-    """Raises SetupError if a source of keys is given but empty: that must not open the server."""
+    """Reads all keys. An empty source raises SetupError, rather than leave the server open."""
     options: dict[str, dict[str, str]] = {}
     for value in settings.api_key or ():
         options |= {key: {} for key in _keys_in(value, "--api-key or BATON_API_KEY")}
@@ -46,7 +46,7 @@ def load_keys(settings: GatewaySettings) -> Keys:
         if more:
             raise SetupError("--admin-key takes one key, and this has several lines")
 
-    # A lone key has nobody else's requests to overtake.
+    # With a single key, an urgent priority cannot overtake another tenant.
     min_priority = -MAX_PRIORITY if len(options) == 1 else 0
     tenants = {
         key: Tenant(

@@ -11,9 +11,9 @@ from baton.proto.frames import has_message, has_more_frames, send_frames
 
 
 class LoopSocket:
-    """Not zmq.asyncio's, whose futures cost more than all else that a message needs.
+    """Calls `receive` with each message's frames, on the event loop that created the object.
 
-    `receive` gets each message's frames, on the loop that this was made on.
+    It replaces zmq.asyncio, whose futures cost more than all the rest of handling a message.
     """
 
     def __init__(self, socket: zmq.Socket[bytes], receive: Callable[[list[bytes]], None]) -> None:
@@ -28,11 +28,11 @@ class LoopSocket:
         return self._socket.closed
 
     def send(self, *frames: bytes) -> None:
-        """Never waits: a message that does not fit is dropped."""
+        """Sends a message without blocking. If the socket's queue is full, it is dropped."""
         with self._lock:
             with contextlib.suppress(zmq.Again):
                 send_frames(self._socket, *frames)
-            if has_message(self._socket):  # sending may have used up the descriptor's signal
+            if has_message(self._socket):  # a send can consume the descriptor's read event
                 self._loop.call_soon_threadsafe(self._read)
 
     def close(self) -> None:
@@ -41,7 +41,7 @@ class LoopSocket:
             self._socket.close()
 
     def _read(self) -> None:
-        """The descriptor signals only once, so this takes all that has come."""
+        """Reads every waiting message, because ZeroMQ's descriptor is edge-triggered."""
         while True:
             with self._lock:
                 if self.closed or not has_message(self._socket):

@@ -1,12 +1,12 @@
-"""Saves a process that needs no tensors the seconds and the memory that torch takes."""
+"""Keeps torch out of a process that needs no tensors, which saves seconds and memory."""
 
 import os
 import sys
 
 
 def keep_torch_out() -> None:
-    """transformers imports torch if it can, though configs and tokenizers have no use for it."""
-    if "transformers" not in sys.modules:  # or it has seen torch already, and counts on it
+    """Makes `import torch` fail, or transformers would load it even for a config or tokenizer."""
+    if "transformers" not in sys.modules:  # else it has already found torch, and relies on it
         # To the import system, None means "not installed".
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

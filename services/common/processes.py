@@ -12,14 +12,17 @@ import baton
 
 Process = subprocess.Popen[bytes]
 
-# Leads the group. Its input ends when the parent closes it or dies, by SIGKILL too; it then kills
-# the group, which takes in Redis and the children's own children. The kernel sends SIGHUP to an
-# orphaned group with a stopped member.
+# The script of the shell that leads the group. Its input ends when the parent closes the pipe or
+# dies, even by SIGKILL. It then kills the whole group, grandchildren included. It ignores SIGHUP,
+# which the kernel sends to an orphaned group that has a stopped member.
 _KEEPER = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
 
 
 class ProcessGroup:
-    """Its members get no signals from the terminal, so the parent can stop them in order."""
+    """Children in a process group of their own, which dies with this process.
+
+    They get no signals from the terminal, so the parent can stop them in order.
+    """
 
     def __init__(self) -> None:
         self._members: list[Process] = []
@@ -59,7 +62,7 @@ def python_module(name: str) -> list[str]:
 
 
 def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
-    """`port`, or for 0 any port, that can be listened on now. Raises OSError."""
+    """Checks that `port` is free, or for 0 finds a free port, and returns it. Raises OSError."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, port), family=family) as server:
         return int(server.getsockname()[1])

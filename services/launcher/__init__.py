@@ -1,1 +1,1 @@
-"""`baton up`: a whole cluster on this host."""
+"""`baton up`: starts and supervises a whole cluster on this host."""

@@ -1,4 +1,4 @@
-"""fakeredis in place of a Redis server: `python -m ... PORT [CONFIG]`."""
+"""Runs fakeredis in place of a Redis server: `python -m ... PORT [CONFIG]`."""
 
 import hmac
 import sys
@@ -11,7 +11,7 @@ _AUTH_SECONDS = 10
 
 
 class GuardedServer(TcpFakeServer):
-    """Serves a connection only if it begins with AUTH. fakeredis itself demands no password."""
+    """Serves a connection only if it begins with the right AUTH, which fakeredis never checks."""
 
     def __init__(self, port: int, password: bytes) -> None:
         super().__init__(("127.0.0.1", port))

@@ -1,4 +1,4 @@
-"""The cores that this host lets Baton use."""
+"""Counts the cores that Baton may use on this host."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ import psutil
 
 
 def usable_cores() -> int:
-    """Physical cores, as far as this process's affinity and cgroup allow."""
+    """The number of physical cores, or fewer if this process's affinity or cgroup says so."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):  # Linux
         limits.append(len(os.sched_getaffinity(0)))
@@ -19,7 +19,10 @@ def usable_cores() -> int:
 
 
 def cgroup_quotas(root: Path, membership: str) -> list[int]:
-    """The CPU quotas, in cores, of the cgroups that `membership` names and of those above them."""
+    """The CPU quotas, in cores, of a process's cgroups and their ancestors.
+
+    `membership` is the text of /proc/self/cgroup.
+    """
     quotas = []
     for line in membership.splitlines():
         _, controllers, name = line.split(":", 2)

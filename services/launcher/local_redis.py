@@ -1,4 +1,4 @@
-"""A private Redis on loopback that stores nothing."""
+"""Starts a private Redis on loopback, which writes nothing to disk."""
 
 import contextlib
 import logging
@@ -24,7 +24,10 @@ def installed_server() -> str | None:
 
 
 def write_config(path: Path) -> str:
-    """Makes a config file with a new password, which a command line would show. Returns that."""
+    """Writes a config file with a new password, and returns the password.
+
+    It goes in a file because any user can read a command line.
+    """
     password = secrets.token_hex(32)
     path.touch(mode=0o600)
     path.write_text(f"requirepass {password}\n")
@@ -34,10 +37,10 @@ def write_config(path: Path) -> str:
 def redis_command(port: int, config: Path | None = None) -> list[str]:
     files = [str(config)] if config else []
     if server := installed_server():
-        # In "/" it finds no dump.rdb of the user's to load.
+        # With "/" as its folder, Redis does not load a dump.rdb from the working directory.
         storage = ["--save", "", "--appendonly", "no", "--dir", "/"]
-        chores = ["--hz", "1"]  # waking ten times a second for them would show in idle time
-        return [server, *files, "--bind", "127.0.0.1", "--port", str(port), *storage, *chores]
+        timer = ["--hz", "1"]  # the default of ten wake-ups a second shows in idle CPU time
+        return [server, *files, "--bind", "127.0.0.1", "--port", str(port), *storage, *timer]
     _log.warning("no redis-server or valkey-server on PATH: using fakeredis, which is slower")
     return [*python_module("baton.services.launcher.embedded_redis"), str(port), *files]
 
@@ -55,7 +58,7 @@ def wait_until_listening(process: Process, port: int) -> None:
 
 
 def beat_for_redis(url: str, heartbeat: Path) -> None:
-    """Redis cannot touch a heartbeat file, so a thread does that whenever it answers a ping."""
+    """Starts a thread that touches Redis's heartbeat file whenever Redis answers a ping."""
 
     def beat() -> None:
         while heartbeat.parent.exists():

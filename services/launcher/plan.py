@@ -1,4 +1,4 @@
-"""Divides one host's cores and cards among its workers. No I/O."""
+"""Divides one host's cores, cards and GPU memory among its workers. It does no I/O."""
 
 import re
 from collections.abc import Sequence
@@ -12,18 +12,21 @@ from baton.services.common.settings import WorkerSettings
 
 GB = 10**9
 WORKING_BYTES = 4 * GB  # a CUDA context, activations and graphs
-SMALL_STEP_TOKENS = 2048  # where there is less, so that activations leave room for KV
-# A prefill worker holds a prompt only until it is sent; the others hold it for the whole answer.
+SMALL_STEP_TOKENS = 2048  # the token budget of a worker with less, to leave room for KV
+# The ratio in which workers on one card divide its spare memory. A prefill worker holds a prompt's
+# KV only until it is sent, and the others hold it for the whole answer.
 KV_PARTS: dict[Role, int] = {"prefill": 1, "decode": 4, "both": 4}
 
 
 @dataclass(frozen=True)
 class WorkerPlan:
+    """The settings that one worker will be started with."""
+
     role: Role
     settings: WorkerSettings
     engine: EngineConfig
-    own_share: bool = False  # --gpu-memory-utilization was given for this role, so is not divided
-    dealt_cores: bool = False  # --threads was not given
+    own_share: bool = False  # True if its role has its own --gpu-memory-utilization
+    dealt_cores: bool = False  # True if the launcher chose its --threads
 
     @property
     def ranks(self) -> int:
@@ -41,7 +44,10 @@ class WorkerPlan:
 
 
 def share_cores(workers: Sequence[WorkerPlan], cores: int) -> list[WorkerPlan]:
-    """Deal the cores that no --threads has claimed to the ranks, any odd ones to the last."""
+    """Sets --threads where it was not given, dividing the unclaimed cores evenly among ranks.
+
+    Any remainder goes to the last workers.
+    """
     left = cores - sum(worker.engine.threads or 0 for worker in workers)
     unset = sum(worker.ranks for worker in workers if worker.engine.threads is None)
     planned = []
@@ -55,7 +61,7 @@ def share_cores(workers: Sequence[WorkerPlan], cores: int) -> list[WorkerPlan]:
 
 
 def pooled_cores(workers: Sequence[WorkerPlan], cores: int) -> tuple[list[int], int]:
-    """The numbers of the workers that may use each other's cores, and how many those are."""
+    """The indices of the workers that may use each other's idle cores, and their core count."""
     pooled = [
         index
         for index, worker in enumerate(workers)
@@ -66,17 +72,17 @@ def pooled_cores(workers: Sequence[WorkerPlan], cores: int) -> tuple[list[int], 
 
 
 def deal_cards(workers: Sequence[WorkerPlan], count: int) -> list[WorkerPlan]:
-    """Give each worker on a GPU its --gpus. Cards are shared if there is one, or if told to."""
-    if not count:  # the workers take the CPU, or say that they cannot
+    """Sets each GPU worker's --gpus. Workers share a card only if it is the only one or named."""
+    if not count:  # the workers will use the CPU, or fail with their own message
         return list(workers)
     chosen = [_chosen_cards(worker, count) for worker in workers]
     free = [card for card in range(count) if not any(card in cards for cards in chosen)]
-    open_to = [
+    unplaced = [
         index
         for index, worker in enumerate(workers)
         if worker.engine.device in ("auto", "cuda") and not chosen[index]
     ]
-    needed = sum(workers[index].ranks for index in open_to)
+    needed = sum(workers[index].ranks for index in unplaced)
     if count == 1:
         free = [0] * needed
     if needed > len(free):
@@ -84,8 +90,8 @@ def deal_cards(workers: Sequence[WorkerPlan], count: int) -> list[WorkerPlan]:
             f"the workers need {needed} cards, one a rank, and {len(free)} of {count} are free: "
             'start fewer, or say which cards they share, as in --decode-args "--gpus 1"'
         )
-    # The widest go first, so that their ranks get aligned neighbours, which are linked best.
-    for index in sorted(open_to, key=lambda index: -workers[index].ranks):
+    # Workers with the most ranks go first, to get aligned runs of cards, which are linked best.
+    for index in sorted(unplaced, key=lambda index: -workers[index].ranks):
         chosen[index], free = free[: workers[index].ranks], free[workers[index].ranks :]
     return [
         worker.with_engine(
@@ -99,6 +105,7 @@ def deal_cards(workers: Sequence[WorkerPlan], count: int) -> list[WorkerPlan]:
 
 
 def _chosen_cards(worker: WorkerPlan, count: int) -> list[int]:
+    """The cards that the worker's own flags name, if any."""
     named = re.fullmatch(r"cuda:([0-9]+)", worker.engine.device)
     cards = [int(named[1])] if named else worker.engine.cards
     if cards and max(cards) >= count:
@@ -107,7 +114,7 @@ def _chosen_cards(worker: WorkerPlan, count: int) -> list[int]:
 
 
 def sharing_groups(workers: Sequence[WorkerPlan]) -> list[list[int]]:
-    """The numbers of workers that would hold the same weights on the same card, as it was dealt."""
+    """Groups of workers, by index, that have the same single card and the same weights."""
     groups: dict[tuple[int, str], list[int]] = {}
     for index, engine in enumerate(worker.engine for worker in workers):
         if len(engine.cards) == 1:
@@ -118,15 +125,15 @@ def sharing_groups(workers: Sequence[WorkerPlan]) -> list[list[int]]:
 def share_cards(
     workers: Sequence[WorkerPlan], weight_bytes: Sequence[int], card_bytes: Sequence[int]
 ) -> list[WorkerPlan]:
-    """Turn the --gpu-memory-utilization of each card into a share for each worker on it.
+    """Divides each card's --gpu-memory-utilization among the workers that were assigned to it.
 
-    The cards have been dealt. A worker takes the same share of all its cards, so the least counts.
+    A worker has one share for all of its cards, so it gets the smallest.
     """
     shares = [worker.engine.gpu_memory_utilization for worker in workers]
     for card, size in enumerate(card_bytes):
-        tenants = {i: worker for i, worker in enumerate(workers) if card in worker.engine.cards}
-        if len(tenants) > 1:
-            for index, share in _divide(card, size, tenants, weight_bytes).items():
+        on_card = {i: worker for i, worker in enumerate(workers) if card in worker.engine.cards}
+        if len(on_card) > 1:
+            for index, share in _divide(card, size, on_card, weight_bytes).items():
                 shares[index] = min(shares[index], share)
     planned = []
     for worker, share, weights in zip(workers, shares, weight_bytes, strict=True):
@@ -140,12 +147,16 @@ def share_cards(
 
 
 def _divide(
-    card: int, size: int, tenants: dict[int, WorkerPlan], weight_bytes: Sequence[int]
+    card: int, size: int, on_card: dict[int, WorkerPlan], weight_bytes: Sequence[int]
 ) -> dict[int, float]:
-    taken = sum(w.engine.gpu_memory_utilization for w in tenants.values() if w.own_share)
+    """Each worker's share of one card: its weights, working memory and a part of the rest.
+
+    Workers with their own --gpu-memory-utilization keep that, and are left out of the result.
+    """
+    taken = sum(w.engine.gpu_memory_utilization for w in on_card.values() if w.own_share)
     if round(taken, 6) > 1:
         raise SetupError(f"--gpu-memory-utilization adds up to {taken:g} on cuda:{card}")
-    if not (sharing := {i: worker for i, worker in tenants.items() if not worker.own_share}):
+    if not (sharing := {i: worker for i, worker in on_card.items() if not worker.own_share}):
         return {}
     budget = max(0, next(iter(sharing.values())).engine.gpu_memory_utilization - taken) * size
     ranks = {i: worker.engine.cards.count(card) for i, worker in sharing.items()}

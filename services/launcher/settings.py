@@ -38,7 +38,7 @@ class LaunchSettings:
             raise SetupError("--prefill, --decode and --both are all 0: a cluster needs a worker")
 
     def fitted_to(self, engine: EngineConfig, cards: int) -> "LaunchSettings":
-        """With no layout given, one `both` worker takes the place of a pair that lacks cards.
+        """These settings, with one `both` worker if no layout was given and a pair lacks cards.
 
         Two workers on one card take turns on it, which only delays first tokens.
         """
@@ -50,6 +50,7 @@ class LaunchSettings:
 
     @property
     def counts(self) -> dict[Role, int]:
+        """The number of workers to start in each role."""
         default = 0 if self.both and self.prefill is None and self.decode is None else 1
         return {
             "prefill": default if self.prefill is None else self.prefill,
@@ -59,6 +60,8 @@ class LaunchSettings:
 
     @property
     def args(self) -> dict[Role, str]:
+        """The extra worker flags of each role, as a command line."""
+
         def sizes(**of: int | None) -> str:
             return "".join(f"--{kind}-parallel-size {size} " for kind, size in of.items() if size)
 

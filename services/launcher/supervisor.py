@@ -1,4 +1,4 @@
-"""Runs the services as children: shows their logs, restarts the dead and frozen, and stops them."""
+"""Runs the services as children: relays their logs, restarts dead or frozen ones, stops them."""
 
 import contextlib
 import logging
@@ -18,33 +18,35 @@ from baton.services.launcher.watchdog import Watchdog
 
 STOP_SECONDS = 10
 FROZEN_SECONDS = 60  # longer than a stream waits for a paused worker
-RESTART_DELAYS = (0.5, 2, 8)  # one for each restart in a row
-STABLE_SECONDS = 600  # a child that has lived this long has all its restarts again
+RESTART_DELAYS = (0.5, 2, 8)  # seconds before each consecutive restart; after the last it gives up
+STABLE_SECONDS = 600  # a child that runs for this long has its count of restarts reset
 
 _log = logging.getLogger(__name__)
 
 
 class EndedEarlyError(SetupError):
+    """A child exited before the cluster was ready."""
+
     def __init__(self, child: "Child") -> None:
         super().__init__(child.describe_end())
         self.status = child.process.returncode
 
 
 class Child:
-    """It cannot start without the child that it `needs`, but can go on without."""
+    """One service's process, across its restarts."""
 
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str], *, quiet: bool = False
     ) -> None:
         self.name, self.env = name, dict(env)
-        self.needs: Child | None = None
-        self.heartbeat: Path | None = None  # with none, it is never taken for frozen
+        self.needs: Child | None = None  # must be running when this child starts, but not after
+        self.heartbeat: Path | None = None  # None turns off the check for a freeze
         self._command, self._quiet = command, quiet
         self._restarts = 0
 
     def start(self, group: ProcessGroup) -> None:
         if self.heartbeat:
-            self.heartbeat.unlink(missing_ok=True)  # of an earlier life
+            self.heartbeat.unlink(missing_ok=True)  # left by the previous run
         self.process = group.spawn(self._command, subprocess.PIPE, self.env)
         self._watchdog = Watchdog(self.process.pid, self.heartbeat) if self.heartbeat else None
         self._was_frozen = False
@@ -61,13 +63,13 @@ class Child:
         return self.process.poll() is None
 
     def kill_if_frozen(self) -> None:
-        """Call it often, while the child runs."""
+        """Kills the child if it has been silent for too long. Call it often."""
         if self._watchdog and self._watchdog.silent_seconds() > FROZEN_SECONDS:
             self._was_frozen = True
             self._watchdog.kill()
 
     def wind_down(self, delay: float, seconds: float) -> None:
-        """Call it often. It asks for a drain after `delay`, and kills `seconds` after that."""
+        """Sends SIGTERM after `delay`, and SIGKILL `seconds` later. Call it often."""
         now = time.monotonic()
         self._drain_at = min(self._drain_at, now + delay)
         if now >= self._drain_at and self._kill_at is None:
@@ -77,7 +79,10 @@ class Child:
             self.process.kill()
 
     def restart_delay(self) -> float | None:
-        """None if it has used up its restarts. A clean exit, as after a drain, uses none."""
+        """Counts a restart and returns the seconds to wait first, or None if none is left.
+
+        A clean exit, as after a drain, does not count.
+        """
         if self.process.returncode == 0:
             return 0
         if time.monotonic() - self._started > STABLE_SECONDS:
@@ -88,7 +93,7 @@ class Child:
         return RESTART_DELAYS[self._restarts - 1]
 
     def flush(self) -> None:
-        self._relay.join(timeout=1)  # a process of its own may still hold the pipe
+        self._relay.join(timeout=1)  # one of the child's own children may still hold the pipe
 
     def describe_end(self) -> str:
         self.flush()
@@ -115,10 +120,13 @@ class Child:
 
 
 class Supervisor:
-    """Leaving it stops every child: first by asking, then at a deadline or a second signal."""
+    """A context manager that owns the children.
+
+    On exit it asks them to stop, and kills them at a deadline or at a second signal.
+    """
 
     def __init__(self, drain_seconds: float = 0, failover_seconds: float = 0) -> None:
-        """`failover_seconds` lets a worker take over a dead one's requests before it must drain."""
+        """`failover_seconds` is the time to take over a dead worker's requests before a drain."""
         self._drain_seconds, self._failover_seconds = drain_seconds, failover_seconds
 
     def __enter__(self) -> Self:
@@ -134,8 +142,8 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         _log.info("stopping")
-        # Workers sign off in Redis and read a holder's weights, so those must outlast them.
-        # Neither has anything to save.
+        # Redis and the holders must outlast the workers, which use both until they exit. They have
+        # nothing to save, so they are simply killed at the end.
         needed = {"redis", *(child.needs.name for child in self._children if child.needs)}
         services = [child.process for child in self._children if child.name not in needed]
         # SIGTERM lets requests finish, and ends a starting service without a traceback.
@@ -159,7 +167,7 @@ class Supervisor:
         return child
 
     def dismiss(self, children: Sequence[Child]) -> None:
-        """Kill children that serve nobody yet, and wait until their memory is free."""
+        """Kills children that serve no requests yet, and waits until their memory is free."""
         for child in children:
             self._children.remove(child)
             child.process.kill()
@@ -168,7 +176,10 @@ class Supervisor:
                 child.process.wait(STOP_SECONDS)
 
     def wait_until(self, ready: Callable[[], bool]) -> bool:
-        """False when told to stop. A child that ends this early would only do so again."""
+        """Waits until `ready()`, or returns False at a stop signal.
+
+        Raises EndedEarlyError if a child exits, since a restart would only fail in the same way.
+        """
         while not self._signals:
             for child in self._children:
                 if not child.runs:
@@ -180,7 +191,10 @@ class Supervisor:
         return False
 
     def keep_alive(self, *kinds: Sequence[Child]) -> None:
-        """Restart children until told to stop, or until none is left of one of the `kinds`."""
+        """Restarts children until a stop signal comes.
+
+        Raises SetupError when all children of one of the `kinds` have used up their restarts.
+        """
         self._serving = True
         due: dict[Child, float] = {}
         while not self._signals:
@@ -190,7 +204,8 @@ class Supervisor:
                     continue
                 users = [other for other in self._children if other.needs is child]
                 if serving := [other for other in users if other.runs]:
-                    # They keep its memory, so it cannot start again until they have gone.
+                    # A dead holder's workers keep its memory allocated, so it cannot restart yet.
+                    # Once one of them has died too, drain the rest, so that all can restart.
                     for other in serving if len(serving) < len(users) else ():
                         other.wind_down(self._failover_seconds, self._drain_seconds + STOP_SECONDS)
                 elif child in due:

@@ -1,4 +1,4 @@
-"""Measures for how long a child has shown no sign of life."""
+"""Detects a frozen child by its heartbeat file."""
 
 import contextlib
 import time
@@ -6,13 +6,13 @@ from pathlib import Path
 
 import psutil
 
-# A longer gap between two checks is a pause of the launcher, as in a laptop's sleep. The child
-# has then most likely been paused too, so the rest of the gap does not count against it.
+# A longer gap between two checks means that the launcher was paused, as when a laptop sleeps. The
+# child was most likely paused too, so only this much of the gap counts as silence.
 _LONGEST_GAP_SECONDS = 1.0
 
 
 class Watchdog:
-    """For one life of one process."""
+    """Watches one process. A restarted child needs a new one."""
 
     def __init__(self, pid: int, heartbeat: Path) -> None:
         self._process, self._heartbeat = psutil.Process(pid), heartbeat
@@ -20,10 +20,10 @@ class Watchdog:
         self._checked, self._silent = time.monotonic(), 0.0
 
     def silent_seconds(self) -> float:
-        """Call it more than once a second."""
+        """Seconds since the last sign of life. Call it more than once a second."""
         earlier, self._checked = self._checked, time.monotonic()
         self._silent += min(self._checked - earlier, _LONGEST_GAP_SECONDS)
-        if self._has_lived():
+        if self._shows_life():
             self._silent = 0.0
         return self._silent
 
@@ -33,9 +33,9 @@ class Watchdog:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 
-    def _has_lived(self) -> bool:
+    def _shows_life(self) -> bool:
         try:
             earlier, self._last_beat = self._last_beat, self._heartbeat.stat().st_mtime_ns
-        except FileNotFoundError:  # it is loading, which may take any time
+        except FileNotFoundError:  # the child is loading, for which there is no limit
             return self._process.status() != psutil.STATUS_STOPPED
         return self._last_beat != earlier

@@ -1,4 +1,4 @@
-"""What the launcher, which has no torch, agrees on with a holder and its workers."""
+"""The constants and settings that the launcher, a holder and its workers share. No torch."""
 
 import os
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ LOAD_SECONDS = 3600  # long enough for a large model on a slow disk
 class HolderSetup:
     model: str
     revision: str | None
-    engine: EngineConfig  # of any of its workers
+    engine: EngineConfig  # that of any one of its workers
     workers: int
     offer_path: str  # a file that appears when the weights are loaded
     log_level: str

@@ -1,4 +1,8 @@
-"""The weight stores of the holder and of its workers, and the offer file that connects them."""
+"""The weight stores of a holder and of its workers.
+
+The holder writes a manifest file with the CUDA IPC handle of each weight. Workers wait for that
+file, and map each weight where they would otherwise have loaded it.
+"""
 
 import functools
 import logging
@@ -25,6 +29,8 @@ _log = logging.getLogger(__name__)
 
 
 class _Dense(msgspec.Struct, tag=True):
+    """Where a tensor lies in the holder's memory."""
+
     handle: bytes
     offset: int
     shape: tuple[int, ...]
@@ -55,7 +61,7 @@ class _Offer(msgspec.Struct):
 
 
 class Lending(WeightStore):
-    """The weights stay allocated for as long as this lives."""
+    """The holder's store: it loads each weight, and keeps it allocated for workers to map."""
 
     def __init__(self) -> None:
         self._kept: list[Sequence[Weight]] = []
@@ -67,13 +73,14 @@ class Lending(WeightStore):
     def get(self, name: str, make: Callable[[], Weights]) -> Weights:
         assert name not in self._described, name
         self._kept.append(weights := make())
-        try:  # at once, so that a host without IPC does not load a whole model to find that out
+        try:  # export now, so that a host without IPC fails before it loads the whole model
             self._described[name] = [_describe(weight) for weight in weights]
         except DriverError as error:
             _give_up(error)
         return weights
 
     def publish(self, path: Path, bytes_each: int) -> None:
+        """Writes the manifest, atomically."""
         offer = _Offer(os.getpid(), self._identity, bytes_each, self._described)
         partial = path.with_suffix(".partial")
         partial.write_bytes(msgspec.msgpack.encode(offer))
@@ -81,6 +88,8 @@ class Lending(WeightStore):
 
 
 class Borrowing(WeightStore):
+    """A worker's store: it maps the holder's weights, and loads none itself."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._mapping = functools.cache(Mapping)  # torch puts several tensors in one allocation
@@ -104,7 +113,7 @@ class Borrowing(WeightStore):
             return W8A8(self._tensor(form.codes), self._tensor(form.scales))
         words, scales = self._tensor(form.words), self._tensor(form.scales)
         order = self._tensor(form.order) if form.order else None
-        # Products count in this one, so workers that shared it would spoil each other's.
+        # The matmul kernel writes counters into this tensor, so each worker needs its own.
         arrivals = words.new_zeros(MOST_SPLIT_TILES)
         return Packed(words, scales, order, arrivals, form.kind, form.shape)
 
@@ -114,6 +123,7 @@ class Borrowing(WeightStore):
 
 
 def worker_store() -> WeightStore:
+    """The store for this worker: a holder's weights if the launcher named any, or its own."""
     path = os.environ.get(OFFER_VARIABLE)
     return Borrowing(Path(path)) if path else WeightStore()
 
@@ -138,13 +148,16 @@ def _await_offer(path: Path) -> _Offer:
     while time.monotonic() < deadline:
         if path.exists():
             offer = msgspec.msgpack.decode(path.read_bytes(), type=_Offer)
-            if psutil.pid_exists(offer.pid):  # or else its successor is still loading
+            if psutil.pid_exists(offer.pid):  # else the file is stale, and a new holder is loading
                 return offer
         time.sleep(0.05)
     raise SetupError(f"the shared weights were not loaded after {LOAD_SECONDS} s")
 
 
 def _give_up(error: DriverError) -> NoReturn:
-    """Copies of their own may not fit the workers' shares, so the launcher must divide anew."""
+    """Exits with `CANNOT_SHARE`, so that the launcher restarts the workers with private weights.
+
+    A worker cannot fall back by itself, since its share of memory has no room for them.
+    """
     _log.warning("the weights cannot be shared: %s", error)
     sys.exit(CANNOT_SHARE)
