@@ -46,7 +46,7 @@ def ssd_scan(
     out = torch.empty_like(x, dtype=torch.float32)
     for tokens, blocks, before in _spans(state, batch):
         h = before.view(len(blocks), heads, head_dim, -1)
-        for chunk in tokens.split(_CHUNK, dim=1):
+        for chunk in torch.split(tokens, _CHUNK, dim=1):
             # Each is [spans, heads, tokens, width].
             inputs = (x[chunk] * dt[chunk][..., None]).transpose(1, 2)
             keys, queries = (

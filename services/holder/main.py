@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
+from baton.engine.execution.loading import load_weights
 from baton.engine.execution.pool_size import GB, settled_bytes
-from baton.engine.execution.startup import load_weights
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.services.common.logs import set_up_logging

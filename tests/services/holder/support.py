@@ -9,8 +9,8 @@ import httpx
 import psutil
 import torch
 
+from baton.engine.execution.loading import load_weights
 from baton.engine.execution.pool_size import settled_bytes
-from baton.engine.execution.startup import load_weights
 from baton.kernels.linear.packed import Packed
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.store import WeightStore

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.engine.config import EngineConfig
-from baton.engine.execution import pool_size, startup
+from baton.engine.execution import loading, pool_size, startup
 from baton.kernels.backend import torch_kernels
 from baton.kernels.linear import packed
 from baton.models.layers.loader import Loader
@@ -40,7 +40,7 @@ def lend(monkeypatch, tmp_path):
 
     def lend(model, **settings):
         store, config = Lending(), EngineConfig(device="cpu", **{"dtype": "float32"} | settings)
-        startup.load_weights(fetch_checkpoint(str(model), weights=True), config, store)
+        loading.load_weights(fetch_checkpoint(str(model), weights=True), config, store)
         store.publish(tmp_path / "offer", 7)
         return Borrowing(tmp_path / "offer")
 
@@ -108,7 +108,7 @@ def test_packed_matrices_arrive_whole_with_counters_of_their_own(
     lend, monkeypatch, tiny_model, tmp_path, name
 ):
     as_on_a_gpu = {"pack_weight": packed.pack_weight, "pack_experts": packed.pack_experts}
-    monkeypatch.setattr(startup, "kernels_for", lambda _: replace(torch_kernels(), **as_on_a_gpu))
+    monkeypatch.setattr(loading, "kernels_for", lambda _: replace(torch_kernels(), **as_on_a_gpu))
     settings = {"dtype": "bfloat16"}
     if name == "experts":
         model = save_random(tmp_path / "model", config_of("mixtral"))

@@ -1,0 +1,127 @@
+"""Loads the weights of a target and its draft onto one rank, and works out their identity."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from baton.engine.config import EngineConfig
+from baton.engine.execution.device import choose_dtype, quantizes_activations, take_device
+from baton.engine.execution.rank import Rank
+from baton.engine.execution.runner import Runner
+from baton.engine.execution.state_plan import TARGET
+from baton.engine.speculation.drafter import Drafter
+from baton.engine.speculation.loading import load_drafter
+from baton.kernels.backend import kernels_for
+from baton.models.heads.pooling import EmbeddingHead
+from baton.models.layers.loader import Loader
+from baton.models.loading.config_files import read_config
+from baton.models.loading.hub import Checkpoint, fetch_checkpoint
+from baton.models.loading.sources import CheckpointWeights, RandomWeights, WeightSource
+from baton.models.loading.store import WeightStore
+from baton.models.lora.slots import AdapterSlots
+from baton.models.parallel import Shard
+from baton.models.quantization.formats import read_quantization
+from baton.models.registry import build_model, load_spec
+from baton.models.spec import ModelSpec
+from baton.proto.codec import PROTOCOL_VERSION
+from baton.proto.errors import SetupError
+
+
+@torch.inference_mode()
+def load_weights(checkpoint: Checkpoint, config: EngineConfig, store: WeightStore) -> torch.device:
+    """Fills `store` as `load_model` would for a single rank, and does nothing else."""
+    spec, device = read_spec(checkpoint, config), take_device(config, 0)
+    dtype = choose_dtype(config, spec, device)
+    try:
+        build_model(_loader(checkpoint, config, device, dtype, Shard(), store)[0], spec, context=1)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
+    return device
+
+
+def read_spec(checkpoint: Checkpoint, config: EngineConfig) -> ModelSpec:
+    return load_spec(checkpoint.folder, config.model_impl, config.trust_remote_code)
+
+
+def _open_weights(
+    folder: Path, config: EngineConfig, device: torch.device, dtype: torch.dtype
+) -> WeightSource:
+    if config.load_format == "dummy":
+        return RandomWeights(device, dtype)
+    return CheckpointWeights(folder, device, dtype)
+
+
+def _loader(
+    source: Checkpoint,
+    config: EngineConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    shard: Shard,
+    store: WeightStore,
+) -> tuple[Loader, str]:
+    """A loader for the checkpoint, and the identity of its config and weights."""
+    real = config.load_format != "dummy"
+    weights = _open_weights(source.folder, config, device, dtype)
+    identity = f"{source.config_digest} {weights.digest()}"
+    quantization = read_quantization(read_config(source.folder), config.quantization, not real)
+    if not quantizes_activations(config, device, dtype):
+        quantization = quantization.weights_only()
+    store.open(f"{identity} {config.weights_form}")
+    options = (shard, config.kv_cache_dtype == "fp8", config.enable_expert_parallel)
+    load = Loader(weights, kernels_for(device), *options, quantization=quantization, store=store)
+    return load, identity
+
+
+def load_runner(
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    config: EngineConfig,
+    rank: Rank,
+    store: WeightStore,
+    context: int,
+    samples: int,
+) -> tuple[Runner, dict[str, str]]:
+    """The runner, with no pool yet, and by name all that decides the KV of given tokens."""
+    real = config.load_format != "dummy"
+    identity = {"dtype": rank.dtype_name, "kv_dtype": config.kv_cache_dtype}
+    identity["protocol"] = str(PROTOCOL_VERSION)
+
+    if regime := spec.rope_regime(context):
+        identity["rope"] = regime
+    if spec.code_identity:
+        identity["code"] = spec.code_identity
+    if config.quantization:
+        identity["quantization"] = config.quantization
+
+    def loader(role: str, source: Checkpoint, store: WeightStore) -> Loader:
+        load, identity[role] = _loader(source, config, rank.device, rank.dtype, rank.shard, store)
+        if load.quantization.has_w8a8:
+            identity[f"{role}_activations"] = "8 bits"
+        return load
+
+    if config.enable_lora:
+        slots, most_rank = config.max_loras, config.max_lora_rank
+        rank.adapters = AdapterSlots(spec, slots, most_rank, rank.device, rank.dtype)
+    target = replace(loader("target", checkpoint, store), adapters=rank.adapters)
+    model, drafter = build_model(target, spec, context), Drafter()
+    if config.drafts_with_weights:
+        draft = fetch_checkpoint(str(config.draft_model), weights=real)
+        folders = (checkpoint.folder, draft.folder)
+        try:
+            load = loader("draft", draft, WeightStore())
+            drafter = load_drafter(config, rank, load, folders, model, context)
+        except SetupError as error:
+            raise SetupError(f"cannot draft with {draft.name}: {error}") from error
+    rank.make_state({TARGET: model.state_specs, **drafter.state_specs}, context, spec.vocab_size)
+    must_speculate = config.drafts_with_weights or config.speculate == "ngram"
+    if must_speculate and rank.plan.cache.has_recurrent_state:
+        raise SetupError("speculation does not work with recurrent layers: use --speculate off")
+    if len(rank.plan.cache.policies) > 1:  # so that workers that group layers otherwise never pair
+        identity["cache_layout"] = "2"
+    open_weights = partial(_open_weights, config=config, device=rank.device, dtype=torch.float32)
+    head = EmbeddingHead(checkpoint.folder, spec.hidden_size, open_weights)
+    if head.refusal and not model.generates:
+        raise SetupError(head.refusal)
+    return Runner(rank, model, head, drafter, samples), identity
