@@ -212,6 +212,8 @@ class Scheduler:
     def _run_length(self, decodes: list[Sequence], offers: dict[Sequence, Offer]) -> int:
         if any(seq.draft_lag > offer.drafts + 1 for seq, offer in offers.items()):
             return 1  # a draft model catches up once
+        if self.queues.in_the_way():
+            return 1  # the next plan preempts it
         # Scheduling costs in proportion to the batch, and drafts are best chosen afresh.
         adaptive = 1 if offers else min(1 + len(decodes) // 4, MOST_ADAPTIVE_STEPS)
         return min(

@@ -94,3 +94,17 @@ def test_many_choices_do_not_hold_up_a_short_request(tiny_model, choices):
     engine.folder = tiny_model
     many, short = request(random_prompt(20, 0), 16, n=choices), request(random_prompt(9, 1), 2)
     assert finishing_order(engine, many, short) == [1] + [0] * choices
+
+
+@pytest.mark.parametrize(("n", "priority"), [(32, 0), (1, -5)], ids=["fair share", "priority"])
+def test_a_request_that_may_preempt_does_not_wait_out_a_run_of_steps(tiny_model, n, priority):
+    engine, steps = make_engine(tiny_model, max_num_seqs=32, decode_steps=16), 0
+    for job in range(32 // n):
+        fields = request(random_prompt(9, job), 60, n=n)
+        engine.submit(engine.sequence_for(Generate(job=job, **fields)))
+    while engine.load().running < 32:
+        engine.step()
+    add(engine, 99, 9, 1, priority=priority)
+    while not any(output.job == 99 for output in engine.step()):
+        steps += 1
+    assert steps < 8
