@@ -126,15 +126,20 @@ class Snapshot:
                     self._outage = error
                     return Path(cached)
                 break
+        reason = ""
         for name in main_files:
             try:
                 return Path(hf_hub_download(repo, name, revision=revision))
             except OSError as error:
                 if not _is_absent(error):
                     raise
+                # As for a token that may not read gated models.
+                if isinstance(cause := error.__cause__, errors.HfHubHTTPError):
+                    reason = reason or cause.server_message or ""
         raise SetupError(
             f"{self._wanted} is not a folder, and {constants.ENDPOINT} has no {main_files[0]} "
             "for it: check the spelling, or set HF_TOKEN if it is private"
+            + (reason and f". The hub says: {reason}")
         )
 
     @property
@@ -176,7 +181,8 @@ def _is_absent(error: Exception) -> bool:
     """True if the hub answered that it has no such file. Mirrors send a bare 404, or a 403."""
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     if type(cause) is errors.HfHubHTTPError:  # its subclasses name other causes
-        return cause.response.status_code in (403, 404)
+        # A GET comes after a HEAD has found the file, so its 403 is a failed download.
+        return cause.response.status_code in (403, 404) and cause.response.request.method == "HEAD"
     return isinstance(cause, errors.RemoteEntryNotFoundError)
 
 

@@ -21,6 +21,7 @@ class MockHub(ThreadingHTTPServer):
         self.gated = set()
         self.absent = None  # a mirror's bare status for what it lacks, which includes listings
         self.broken = set()  # file names that fail
+        self.forbidden = {}  # (method, file name) -> the reason that comes with its 403
         self.requests = []
         self.downloads = []  # file names
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -70,6 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, body=json.dumps(info).encode())
         if repo in self.server.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if reason := self.server.forbidden.get((self.command, name)):
+            return self.answer(403, {"X-Error-Message": reason})
         if name in self.server.broken:
             return self.answer(400)
         if name not in files:

@@ -21,6 +21,10 @@ try:
 except SetupError as error:
     print(error)
 """
+FETCH_ADAPTER = """
+from baton.models.lora.files import read_adapter, resolve_adapter
+print(read_adapter(resolve_adapter("acme/tuned"))[1].decode())
+"""
 SMALL = {"config.json": b"{}", "tokenizer.json": b"tokens"}
 SINGLE = SMALL | {"model.safetensors": b"weights"}
 
@@ -155,3 +159,22 @@ def test_the_code_that_a_config_names_is_fetched_with_its_imports_and_not_run(hu
     files = SMALL | code | {"config.json": config.encode()}
     commit = hub.publish("acme/tiny", files | {"train.py": b""})
     assert fetch(hub, weights=False).split() == [commit, *sorted(files)]
+
+
+def test_a_download_that_is_forbidden_is_not_taken_for_absent(hub):
+    hub.publish("acme/tiny", SINGLE | {"chat_template.jinja": b"template"})
+    hub.forbidden["GET", "chat_template.jinja"] = "The link has expired"
+    assert "The link has expired" in fetch(hub)
+
+
+def test_a_403_for_the_config_is_reported_with_its_reason(hub):
+    hub.publish("acme/tiny", SINGLE)
+    hub.forbidden = {("HEAD", name): "This token may not read gated models" for name in SINGLE}
+    assert "This token may not read gated models" in fetch(hub)
+
+
+def test_an_adapter_from_a_mirror(hub):
+    hub.absent, config = 403, b'{"peft_type": "LORA"}'
+    hub.publish("acme/tuned", {"adapter_config.json": config, "adapter_model.bin": b"factors"})
+    command = [sys.executable, "-c", FETCH_ADAPTER]
+    assert subprocess.check_output(command, env=hub.environment()) == b"factors\n"
