@@ -126,6 +126,11 @@ def set_up_logging(level: str) -> None:
     logging.getLogger("baton").setLevel(level.upper())
 
 
+def print_without_waiting(text: str) -> None:
+    """Prints to standard output, which may be unread or closed just as the log may."""
+    _LossyWriter(1).write(os.fsencode(f"{text}\n"))
+
+
 def flush_log() -> None:
     """Waits until the log is written, for `FLUSH_SECONDS` at most. Call it before `os._exit`."""
     if _writer:

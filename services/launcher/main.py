@@ -25,7 +25,7 @@ from baton.services.common.cores import SEAT_VARIABLE, make_seats
 from baton.services.common.flags import ENV_PREFIX, as_environment, variable
 from baton.services.common.heartbeat import HEARTBEAT_VARIABLE
 from baton.services.common.keys import load_keys
-from baton.services.common.logs import share_dropped_lines
+from baton.services.common.logs import print_without_waiting, share_dropped_lines
 from baton.services.common.no_torch import keep_torch_out
 from baton.services.common.processes import free_port, python_module
 from baton.services.common.settings import ClusterSettings, GatewaySettings
@@ -142,7 +142,7 @@ def run_cluster(
             start(backs)
             is_ready = supervisor.wait_until(ready)
         if is_ready:
-            print(_greeting(url, model, keyed=keyed), flush=True)
+            print_without_waiting(_greeting(url, model, keyed=keyed))
             for front in fronts:  # once restarted, it must not wait for a worker that is gone
                 del front.env[variable("initial_workers")]
             supervisor.keep_alive(fronts, backs, *([child] for child in holders + own_redis))

@@ -22,6 +22,16 @@ from baton.services.launcher import supervisor
 supervisor.FROZEN_SECONDS, supervisor.RESTART_DELAYS = {FROZEN_SECONDS}, (0, 0, 0)
 main()
 """
+UNREAD = """
+import os
+from baton.cli import main
+_, pipe = os.pipe()
+os.set_blocking(pipe, False)
+os.write(pipe, bytes(2**20))  # fills it
+os.set_blocking(pipe, True)
+os.dup2(pipe, 1)
+main()
+"""
 
 
 @pytest.fixture
@@ -65,3 +75,12 @@ def test_the_fourth_death_of_redis_ends_all(up):
     wait_for(lambda: up.process.poll() is not None)
     assert up.wait_gone() == 1
     assert up.log().splitlines()[-1].startswith("error: redis was killed by signal 9")
+
+
+def test_a_standard_output_that_nobody_reads_stops_nothing(tiny_model, tmp_path):
+    with Launcher(tmp_path, tiny_model, "--both", 1, baton=(sys.executable, "-c", UNREAD)) as up:
+        port = up.wait_for_log(r"serving .* port (\d+)")[1]
+        wait_for(lambda: gateway_is_ready(f"http://127.0.0.1:{port}/ready"), START_SECONDS)
+        time.sleep(1)  # for the launcher to see that too, and to greet
+        up.process.send_signal(signal.SIGINT)
+        assert up.process.wait(30) == 0
