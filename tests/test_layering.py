@@ -116,6 +116,25 @@ def test_services_do_not_import_each_other():
         assert used <= {own, "common", "directory", *SERVICE_IMPORTS[own]}, module
 
 
+def test_the_gateways_folders_follow_a_request():
+    """A request goes http, api, prompt, router, reply, and `api` writes the response."""
+    shared = {"errors", "request", "offload", "tenants"}
+    may_import = {
+        "reply": set(),
+        "prompt": {"reply"},
+        "http": set(),
+        "telemetry": set(),
+        "adapters": set(),
+        "run": {"prompt", "reply", "telemetry", "backend", "beam_search"},
+        "pipeline": {"run", "prompt", "telemetry", "backend", "adapters"},
+        "api": {"http", "pipeline", "run", "prompt", "reply", "telemetry", "adapters"},
+    } | dict.fromkeys(shared, frozenset())
+    for part, allowed in may_import.items():
+        for module in modules_of(f"services.gateway.{part}"):
+            own = (name for name in imports(module) if name.startswith("baton.services.gateway."))
+            assert {name.split(".")[3] for name in own} <= {part, *shared, *allowed}, module
+
+
 @pytest.mark.parametrize("part", ["engine.scheduling", "services"])
 def test_scheduling_and_services_do_not_know_of_mamba(part):
     for module in modules_of(part):

@@ -182,8 +182,8 @@ async def _answer(
         try:
             if line.request is None:
                 raise ApiError(400, line.problem)
-            run, wording = await local.prepare(line.request.url, line.request.body)
-            body = materialized(wording.whole(await run.choices()))
+            run, formatter = await local.prepare(line.request.url, line.request.body)
+            body = materialized(formatter.response(await run.choices()))
             row.response = {"status_code": 200, "request_id": run.id, "body": body}
         except (ApiError, ServingError, RecursionError) as error:
             failure, failed = as_api_error(error), failed + 1

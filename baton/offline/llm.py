@@ -108,9 +108,9 @@ async def _answer_all(local: Local, url: str, bodies: list[Json], progress: bool
             prepared.append(await local.prepare(url, body))
 
     async def answer(index: int) -> None:
-        run, wording = prepared[index]
+        run, formatter = prepared[index]
         with _blaming(index):
-            whole = materialized(wording.whole(await run.choices()))
+            whole = materialized(formatter.response(await run.choices()))
         first = whole["choices"][0]
         text = first["text"] if url == COMPLETIONS else first["message"]["content"] or ""
         results[index] = Result(text, whole["choices"], whole["usage"], whole["system_fingerprint"])

@@ -15,9 +15,10 @@ from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.api.openai.routes import parse_request
-from baton.services.gateway.api.streaming import Format
-from baton.services.gateway.pipeline import Run, load_pipeline
+from baton.services.gateway.api.streaming import Formatter
+from baton.services.gateway.pipeline import load_pipeline
 from baton.services.gateway.request import Json
+from baton.services.gateway.run import Run
 from baton.settings import OfflineSettings
 
 PREPARING = 16  # requests that are tokenized, or have their grammar compiled, at once
@@ -51,13 +52,13 @@ class Local:
         self.pipeline = load_pipeline(checkpoint, settings.tokenizer, text, self.backend, adapters)
         self._preparing = asyncio.Semaphore(PREPARING)
 
-    async def prepare(self, url: str, fields: Json) -> tuple[Run, Format]:
+    async def prepare(self, url: str, fields: Json) -> tuple[Run, Formatter]:
         fields = {name: value for name, value in fields.items() if value is not None}
         async with self._preparing:
             parsed = parse_request(url, fields | {"stream": False})
             run = await self.pipeline.prepare(parsed.request)
-            wording = parsed.wording(run)
-        return run, wording
+            formatter = parsed.formatter(run)
+        return run, formatter
 
     async def each(
         self, items: Iterable[_Item], work: Callable[[_Item], Awaitable[None]], total: int | None

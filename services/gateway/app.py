@@ -1,5 +1,7 @@
 """Puts the routes, their guards and the error handling together."""
 
+from collections.abc import Callable
+
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -8,31 +10,39 @@ import baton
 from baton.services.common.http_policy import SitePolicy
 from baton.services.common.keys import Keys
 from baton.services.common.settings import GatewaySettings, split_list
-from baton.services.gateway.adapters.registry import Registry
-from baton.services.gateway.api import anthropic, tgi
-from baton.services.gateway.api.admin import admin_routes, page_routes, probe_routes
+from baton.services.gateway.adapters.registry import AdapterRegistry
+from baton.services.gateway.api.admin import admin_routes
+from baton.services.gateway.api.anthropic import output as anthropic
+from baton.services.gateway.api.anthropic.routes import anthropic_routes
+from baton.services.gateway.api.health import health_routes
 from baton.services.gateway.api.lora import adapter_routes
-from baton.services.gateway.api.openai.formatter import error_body
 from baton.services.gateway.api.openai.routes import openai_routes
-from baton.services.gateway.api.openapi import errors, serve_schema
+from baton.services.gateway.api.openapi import error_docs, serve_schema
+from baton.services.gateway.api.tgi import output as tgi
+from baton.services.gateway.api.tgi.routes import tgi_routes
 from baton.services.gateway.api.tokenize import tokenizer_routes
+from baton.services.gateway.api.web_page import page_routes
 from baton.services.gateway.errors import ApiError, as_api_error
 from baton.services.gateway.http.auth import Guards
-from baton.services.gateway.http.bodies import json_response
+from baton.services.gateway.http.errors import ErrorResponse, error_body
+from baton.services.gateway.http.responses import json_response
 from baton.services.gateway.http.shutdown import Drain
 from baton.services.gateway.pipeline import Pipeline
-from baton.services.gateway.telemetry.request_log import Journal, KeepJournal
+from baton.services.gateway.telemetry.request_log import RequestLog, RequestLogMiddleware
 from baton.services.router import Router, ServingError
 
 # By a route's tag. Any other has OpenAI's.
-_ENVELOPES = {"Anthropic": anthropic.error_body, "TGI": tgi.error_body}
+_ERROR_BODIES: dict[str, Callable[[ApiError], object]] = {
+    "Anthropic": anthropic.error_body,
+    "TGI": tgi.error_body,
+}
 
 
 def create_app(
     pipeline: Pipeline,
     router: Router,
-    registry: Registry,
-    journal: Journal,
+    registry: AdapterRegistry,
+    request_log: RequestLog,
     drain: Drain,
     settings: GatewaySettings,
     keys: Keys,
@@ -46,16 +56,16 @@ def create_app(
         version=baton.__version__,
         openapi_url=None,  # FastAPI's own pages load scripts from other sites, and skip the guards
         dependencies=[Depends(guards.site)],
-        responses=errors(),
+        responses=error_docs(ErrorResponse),
     )
     user, admin = Depends(guards.user), Depends(guards.admin)
-    for routes in (openai_routes, anthropic.anthropic_routes, tgi.tgi_routes, tokenizer_routes):
+    for routes in (openai_routes, anthropic_routes, tgi_routes, tokenizer_routes):
         app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])
-    app.include_router(admin_routes(router, journal), dependencies=[admin])
+    app.include_router(admin_routes(router, request_log), dependencies=[admin])
     app.include_router(adapter_routes(registry, pipeline.names), dependencies=[admin])
-    app.include_router(probe_routes(router, registry, pipeline.metrics, drain))
+    app.include_router(health_routes(router, registry, pipeline.metrics, drain))
     app.include_router(page_routes())
-    app.add_middleware(KeepJournal, journal=journal)
+    app.add_middleware(RequestLogMiddleware, request_log=request_log)
     if origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
@@ -68,9 +78,9 @@ def create_app(
 
 async def _error_response(request: Request, error: Exception) -> Response:
     (tag,) = getattr(request.scope.get("route"), "tags", None) or [""]
-    envelope = _ENVELOPES.get(tag, error_body)
+    make_body = _ERROR_BODIES.get(tag, error_body)
     if isinstance(error, HTTPException):
         failure = ApiError(error.status_code, error.detail)
-        return json_response(envelope(failure), failure.status, error.headers)
+        return json_response(make_body(failure), failure.status, error.headers)
     failure = as_api_error(error)
-    return json_response(envelope(failure), failure.status, failure.headers)
+    return json_response(make_body(failure), failure.status, failure.headers)

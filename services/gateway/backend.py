@@ -7,7 +7,7 @@ from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.router import Admission, ModelLimits, Trace
 
 
-class Tokens(Protocol):
+class OutputStream(Protocol):
     """One prompt's choices. `router.Generation` says what each member does."""
 
     cached_tokens: int
@@ -30,4 +30,4 @@ class Backend(Protocol):
 
     def generate(
         self, prompt: list[int], params: SamplingParams, n: int, admission: Admission
-    ) -> Tokens: ...
+    ) -> OutputStream: ...

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from baton.proto.control import Output
 from baton.proto.sampling import Logprob, SamplingParams
-from baton.services.gateway.backend import Backend, Tokens
-from baton.services.gateway.request import Beams
+from baton.services.gateway.backend import Backend, OutputStream
+from baton.services.gateway.request import BeamSearchParams
 from baton.services.router import Admission
 
 
@@ -27,7 +27,7 @@ class BeamSearch:
         prompt: list[int],
         params: SamplingParams,
         n: int,
-        beams: Beams,
+        beams: BeamSearchParams,
         stop_ids: frozenset[int],
         admission: Admission,
     ) -> None:
@@ -125,7 +125,7 @@ class BeamSearch:
         return float(beam.total / len(beam.tokens) ** self._beams.length_penalty)
 
 
-async def _top(generation: Tokens) -> Logprob:
+async def _top(generation: OutputStream) -> Logprob:
     async with generation:
         (output,) = await anext(generation)
     assert output.logprobs is not None

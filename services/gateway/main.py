@@ -16,13 +16,14 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
+from baton.services.common.http_policy import is_loopback
 from baton.services.common.keys import Keys, load_keys
 from baton.services.common.limits import allow_many_connections
 from baton.services.common.no_torch import keep_torch_out
 from baton.services.common.settings import ClusterSettings, GatewaySettings
 from baton.services.common.worker_metrics import WorkerCollector
 from baton.services.gateway.adapters.names import named_adapters
-from baton.services.gateway.adapters.registry import Registry
+from baton.services.gateway.adapters.registry import AdapterRegistry
 from baton.services.gateway.adapters.table import SharedTable
 from baton.services.gateway.app import create_app
 from baton.services.gateway.http.connection import LimitedProtocol
@@ -32,11 +33,11 @@ from baton.services.gateway.telemetry.log_metrics import LogCollector
 from baton.services.gateway.telemetry.lora_metrics import AdapterCollector
 from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.telemetry.peers import Peers
-from baton.services.gateway.telemetry.request_log import Journal
+from baton.services.gateway.telemetry.request_log import RequestLog
 from baton.services.router import Router
 
 if TYPE_CHECKING:
-    from baton.services.gateway.telemetry.spans import Spans
+    from baton.services.gateway.telemetry.spans import SpanWriter
 
 SHUTDOWN_SECONDS = 1  # for the streams that are left after a drain, or with none
 # A connection whose client has taken nothing for this long is dropped, with its buffers.
@@ -53,7 +54,8 @@ def run_gateway(model: str, cluster: ClusterSettings, settings: GatewaySettings)
     """Serves until SIGINT or SIGTERM."""
     keys = load_keys(settings)
     _check_certificate(settings)
-    keep_torch_out()
+    if not settings.trust_remote_code:  # a checkpoint's own code may import torch
+        keep_torch_out()
     allow_many_connections()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     with _listen(settings.host, settings.port, settings.reuse_port) as listener:
@@ -83,17 +85,17 @@ async def _serve(
     )
     name = f"{socket.gethostname()} {address} {port}"
     peers = Peers(cluster, checkpoint.config_digest, name)
-    flagged = named_adapters(settings.lora_modules, settings.model_names(model))
-    registry = Registry(SharedTable(cluster, checkpoint.config_digest), router, flagged)
+    configured = named_adapters(settings.lora_modules, settings.model_names(model))
+    registry = AdapterRegistry(SharedTable(cluster, checkpoint.config_digest), router, configured)
     pipeline = load_pipeline(checkpoint, cluster.tokenizer, settings, router, registry)
     _export_workers(pipeline.metrics, WorkerCollector(pipeline.model, router.workers, peers))
     pipeline.metrics.registry.register(AdapterCollector(pipeline.model, router.workers, registry))
     pipeline.metrics.registry.register(LogCollector(pipeline.model))
     spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
-    journal, drain = Journal(pipeline.metrics, spans), Drain(cluster.drain_timeout)
+    request_log, drain = RequestLog(pipeline.metrics, spans), Drain(cluster.drain_timeout)
     debug = cluster.log_level == "debug"
     config = uvicorn.Config(
-        create_app(pipeline, router, registry, journal, drain, settings, keys, address),
+        create_app(pipeline, router, registry, request_log, drain, settings, keys, address),
         http=LimitedProtocol,
         ws="none",
         lifespan="off",
@@ -116,6 +118,12 @@ async def _serve(
     gc.set_threshold(GC_ALLOCATIONS)
     async with router, peers, registry:
         _log.info("serving %s on %s port %d", model, address, port)
+        if not keys.api and not is_loopback(address):
+            _log.warning(
+                "there is no API key, so anyone who can reach %s port %d can use the model: "
+                "set BATON_API_KEY",
+                *(address, port),
+            )
         await _serve_unless_refused(server, listener, registry)
     pipeline.grammars.close()
     if spans:
@@ -123,13 +131,13 @@ async def _serve(
 
 
 async def _serve_unless_refused(
-    server: uvicorn.Server, listener: socket.socket, registry: Registry
+    server: uvicorn.Server, listener: socket.socket, registry: AdapterRegistry
 ) -> None:
     """Only workers can tell whether --lora-modules fit the model, and probes cannot wait."""
 
     async def try_adapters() -> None:
         try:
-            await registry.try_flagged()
+            await registry.verify_configured()
         except Exception:
             server.should_exit = True
             raise
@@ -147,14 +155,14 @@ def _export_workers(metrics: Metrics, collector: WorkerCollector) -> None:
     metrics.registry.register(collector)
 
 
-def _spans(endpoint: str | None, model: str) -> "Spans | None":
+def _spans(endpoint: str | None, model: str) -> "SpanWriter | None":
     if endpoint is None:
         return None
     try:
-        from baton.services.gateway.telemetry.spans import Spans
+        from baton.services.gateway.telemetry.spans import SpanWriter
     except ImportError as error:
         raise SetupError("--otlp-traces-endpoint needs `pip install baton-serve[otel]`") from error
-    return Spans(endpoint, model)
+    return SpanWriter(endpoint, model)
 
 
 def _check_certificate(settings: GatewaySettings) -> None:

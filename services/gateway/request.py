@@ -58,7 +58,7 @@ class ModelDefaults(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
 
 
-class Handling(Struct, kw_only=True):
+class ServingOptions(Struct, kw_only=True):
     """The fields that change how a request is served, and not its answer."""
 
     priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
@@ -89,7 +89,7 @@ class Sampling(ModelDefaults, kw_only=True):
     logits_processors: Annotated[list[_Name | ProcessorCall], Meta(max_length=16)] = []
 
 
-class Shape(Struct):
+class OutputConstraint(Struct):
     """What the text of an answer must be."""
 
     field: str  # the one that asked for it
@@ -98,7 +98,7 @@ class Shape(Struct):
     whitespace: str | None = None  # a pattern for the space between JSON's tokens; "" allows none
 
 
-class Beams(Struct):
+class BeamSearchParams(Struct):
     width: int
     length_penalty: float
 
@@ -124,9 +124,9 @@ class TextRequest(Struct, kw_only=True):
     prompts: list[PromptSource]
     prompt_field: str = "prompt"  # what errors call them
     sampling: Sampling
-    handling: Handling = field(default_factory=Handling)
-    shape: Shape | None = None
-    beams: Beams | None = None
+    serving: ServingOptions = field(default_factory=ServingOptions)
+    constraint: OutputConstraint | None = None
+    beams: BeamSearchParams | None = None
     # 0 only scores the prompts. None takes `default_max_tokens`, as far as the context has room.
     max_tokens: int | None = None
     default_max_tokens: int | None = None

@@ -5,14 +5,14 @@ from contextvars import ContextVar
 from baton.proto.hashing import tagged_digest
 from baton.services.common.keys import Tenant
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.request import Handling
+from baton.services.gateway.request import ServingOptions
 
 _KEYLESS = Tenant()
 # Set by the key's guard and read by the pipeline, so that no route can forget to pass it on.
 current_tenant: ContextVar[Tenant] = ContextVar("tenant", default=_KEYLESS)
 
 
-def confine(asked: Handling) -> Handling:
+def apply_tenant(asked: ServingOptions) -> ServingOptions:
     """The handling that the current request gets, given its API key."""
     tenant = current_tenant.get()
     if asked.priority < tenant.min_priority:
@@ -21,4 +21,4 @@ def confine(asked: Handling) -> Handling:
         return asked
     # A keyless client's salt is hashed too, or it could spell a tenant's.
     salt = tagged_digest(tenant=tenant.cache, salt=asked.cache_salt).hex()
-    return Handling(priority=asked.priority, cache_salt=salt)
+    return ServingOptions(priority=asked.priority, cache_salt=salt)

@@ -23,7 +23,7 @@ from baton.services.common.keys import Keys
 from baton.services.common.settings import GatewaySettings
 from baton.services.common.worker_metrics import WorkerCollector
 from baton.services.common.worker_snapshot import WorkerSnapshot
-from baton.services.gateway.api.admin import page_routes
+from baton.services.gateway.api.web_page import page_routes
 from baton.services.gateway.app import create_app
 from baton.services.gateway.http.shutdown import Drain
 from baton.services.gateway.telemetry.log_metrics import LogCollector
@@ -75,9 +75,9 @@ def fields(schema, definitions=None, above=""):
 
 
 def of_routes():
-    pipeline, router, registry, journal = (MagicMock() for _ in range(4))
+    pipeline, router, registry, request_log = (MagicMock() for _ in range(4))
     settings, keys = GatewaySettings(), Keys({}, None)
-    app = create_app(pipeline, router, registry, journal, Drain(0), settings, keys, "127.0.0.1")
+    app = create_app(pipeline, router, registry, request_log, Drain(0), settings, keys, "127.0.0.1")
     for route in (*app.routes, *page_routes().routes):
         if not getattr(route, "include_in_schema", True) and not route.path.startswith("/page/"):
             yield "GET routes", [route.path]
@@ -91,7 +91,7 @@ def of_routes():
 def of_metrics():
     metrics = Metrics("model")
     metrics.base.count_http("/", 200)  # a series with labels shows once it has counted something
-    metrics.base.count_run({"seconds": {}, "reason": "load", "failovers": 0, "migrations": 0})
+    metrics.base.count_run(MagicMock(seconds={}, reason="load", failovers=0, migrations=0))
     info = MagicMock(id="worker", role="both", block_size=16)
     load = Load(drafted_by_position=[1], accepted_by_position=[1])
     workers = [WorkerSnapshot(info, "ready", load, adapter_use=AdapterUse(1, [], []))].copy

@@ -20,51 +20,53 @@ LOAD_SECONDS = 600  # it may take a download on every worker
 _log = logging.getLogger(__name__)
 
 
-class Registry(Mapping[str, Adapter]):
+class AdapterRegistry(Mapping[str, Adapter]):
     """An async context manager. Reading it never waits, for Redis or anything else."""
 
-    def __init__(self, table: SharedTable, router: Router, flagged: dict[str, Adapter]) -> None:
+    def __init__(self, table: SharedTable, router: Router, configured: dict[str, Adapter]) -> None:
         self._table, self._router = table, router
-        self._untried = flagged  # served here, but not shared before workers have taken them
+        self._unverified = configured  # served here, but not shared before workers have taken them
 
     async def __aenter__(self) -> Self:
         with contextlib.suppress(RedisAwayError):
             await self._table.exchange()
         # A gateway that restarts with the flag that it had must not undo what an operator did.
         for name, record in self._table.records.items():
-            if name in self._untried and self._untried[name].digest == record.flagged:
+            if name in self._unverified and self._unverified[name].digest == record.flagged:
                 if record.adapter and record.adapter.digest == record.flagged:
                     continue
-                del self._untried[name]
+                del self._unverified[name]
                 _log.warning("--lora-modules: %r has since been unloaded or replaced", name)
-        self._following = asyncio.create_task(self._table.follow())
+        self._syncing = asyncio.create_task(self._table.keep_in_sync())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._following.cancel()
-        await asyncio.wait([self._following])
+        self._syncing.cancel()
+        await asyncio.wait([self._syncing])
         await self._table.aclose()
 
     def __getitem__(self, name: str) -> Adapter:
-        if adapter := self._untried.get(name) or self._table.records[name].adapter:
+        if adapter := self._unverified.get(name) or self._table.records[name].adapter:
             return adapter
         raise KeyError(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(name for name in {*self._untried, *self._table.records} if name in self))
+        return iter(
+            sorted(name for name in {*self._unverified, *self._table.records} if name in self)
+        )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     @property
     def ready(self) -> bool:
-        return not self._untried
+        return not self._unverified
 
-    async def try_flagged(self) -> None:
+    async def verify_configured(self) -> None:
         """Waits for the first workers. Raises SetupError if they refuse one of --lora-modules."""
-        while self._untried and not self._router.ready:  # noqa: ASYNC110 (it has no event)
+        while self._unverified and not self._router.ready:  # noqa: ASYNC110 (it has no event)
             await asyncio.sleep(EXCHANGE_SECONDS)
-        for name, adapter in list(self._untried.items()):
+        for name, adapter in list(self._unverified.items()):
             if (old := self._table.records.get(name)) and old.adapter == adapter:
                 continue
             try:
@@ -74,11 +76,11 @@ class Registry(Mapping[str, Adapter]):
                 if able and error.kind == "invalid":
                     raise SetupError(f"--lora-modules: {name}: {error}") from error
                 _log.warning("--lora-modules: %r could not be tried: %s", name, error)
-        for name, adapter in self._untried.items():
+        for name, adapter in self._unverified.items():
             old = self._table.records.get(name, Record(0, None))
             if (old.adapter, old.flagged) != (adapter, adapter.digest):
                 self._table.merge({name: Record(old.stamp + 1, adapter, adapter.digest)})
-        self._untried = {}
+        self._unverified = {}
 
     async def load(self, name: str, adapter: Adapter, *, replace: bool) -> None:
         await self._catch_up()
@@ -122,7 +124,7 @@ class Registry(Mapping[str, Adapter]):
         old = self._table.records.get(name, Record(0, None))
         stamp = max(time.time_ns() // 10**6, old.stamp + 1)
         self._table.merge({name: Record(stamp, adapter, old.flagged)})
-        await self._table.spread()
+        await self._table.propagate()
         if old.adapter:
             await self._release(old.adapter)
 

@@ -100,14 +100,14 @@ class SharedTable:
         self._stored = stored
         return not behind and stored == self._digest
 
-    async def spread(self) -> None:
+    async def propagate(self) -> None:
         """Waits for the other gateways. Any that cannot be reached now catches up later."""
         with contextlib.suppress(RedisAwayError, TimeoutError):
             async with asyncio.timeout(LEASE_SECONDS + 2):
                 while not await self.exchange():  # noqa: ASYNC110 (they poll too)
                     await asyncio.sleep(EXCHANGE_SECONDS / 20)
 
-    async def follow(self) -> None:
+    async def keep_in_sync(self) -> None:
         while True:
             await asyncio.sleep(EXCHANGE_SECONDS)
             with contextlib.suppress(RedisAwayError):

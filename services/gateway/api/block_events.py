@@ -1,65 +1,78 @@
-"""For the protocols in which an answer is a list of blocks that open, grow and close."""
+"""The base of the protocols that stream a reply as content blocks: Messages and Responses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
-from baton.services.gateway.http.bodies import event
-from baton.services.gateway.pipeline import Run
-from baton.services.gateway.reply.parser import Block, Reply
-from baton.services.gateway.request import Delta, Json
-
-Events = Iterator[Json]
+from baton.services.gateway.http.responses import sse_event
+from baton.services.gateway.reply.parser import Block, ReplyParser
+from baton.services.gateway.request import Delta
+from baton.services.gateway.run import Run
 
 
-class BlockFormat(ABC):
-    """Words the one choice of a run. Each event is named by its `type`."""
+class Event(Protocol):
+    """A struct whose `type` is also the name of the server-sent event that carries it."""
+
+    @property
+    def type(self) -> str: ...
+
+
+Events = Iterator[Event]
+
+
+class BlockFormatter(ABC):
+    """Parses a run's only choice into blocks. A subclass gives the events for each change."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._reply = Reply(run.prompts[0].rules)
-        self._open: Block | None = None
-        self._offsets: list[int] = []  # where each token starts
-        self._last: Delta
+        self._parser = ReplyParser(run.prompts[0].parser_config)
+        self._open_block: Block | None = None
+        self._offsets: list[int] = []  # where each token starts in the reply's text
+        self._last_delta: Delta
 
     @abstractmethod
-    def _answer(self) -> Json: ...
+    def _final_response(self) -> object: ...
 
     @abstractmethod
-    def _began(self) -> Events: ...
+    def _stream_start(self) -> Events: ...
 
     @abstractmethod
-    def _opened(self, block: Block) -> Events: ...
+    def _block_start(self, block: Block) -> Events: ...
 
     @abstractmethod
-    def _grew(self, block: Block, text: str) -> Events: ...
+    def _block_delta(self, block: Block, text: str) -> Events: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> Events: ...
+    def _block_stop(self, block: Block) -> Events: ...
 
     @abstractmethod
-    def _ended(self) -> Events: ...
+    def _stream_stop(self) -> Events: ...
 
-    def whole(self, choices: list[Delta]) -> Json:
-        self._read(choices[0])
-        return self._answer()
+    def response(self, choices: list[Delta]) -> object:
+        self._parse(choices[0])
+        return self._final_response()
 
     def chunk(self, delta: Delta) -> bytes:
-        events = list(self._began()) if delta.position == 0 else []
-        for block, text in self._read(delta):
-            if block is not self._open:
-                events += self._closed(self._open) if self._open else ()
-                events += self._opened(block)
-                self._open = block
-            events += self._grew(block, text)
-        return self._encode(events)
+        events = list(self._stream_start()) if delta.position == 0 else []
+        for block, text in self._parse(delta):
+            if block is not self._open_block:
+                events += self._stop_open_block()
+                events += self._block_start(block)
+                self._open_block = block
+            events += self._block_delta(block, text)
+        return encode_events(events)
 
     def end(self) -> bytes:
-        return self._encode([*(self._closed(self._open) if self._open else ()), *self._ended()])
+        return encode_events([*self._stop_open_block(), *self._stream_stop()])
 
-    def _read(self, delta: Delta) -> list[tuple[Block, str]]:
-        self._last = delta
+    def _stop_open_block(self) -> Iterable[Event]:
+        return self._block_stop(self._open_block) if self._open_block else ()
+
+    def _parse(self, delta: Delta) -> list[tuple[Block, str]]:
+        self._last_delta = delta
         self._offsets += delta.offsets
-        return self._reply.push(delta.text, last=delta.finish is not None)
+        return self._parser.push(delta.text, last=delta.finish is not None)
 
-    def _encode(self, events: list[Json]) -> bytes:
-        return b"".join(b"event: %b\n%b" % (each["type"].encode(), event(each)) for each in events)
+
+def encode_events(events: list[Event]) -> bytes:
+    return b"".join(b"event: %b\n%b" % (each.type.encode(), sse_event(each)) for each in events)

@@ -10,8 +10,8 @@ from msgspec import Struct
 from baton.models.lora.files import resolve_adapter
 from baton.proto.errors import SetupError
 from baton.services.gateway.adapters.names import UNNAMED, Name, Source
-from baton.services.gateway.adapters.registry import Registry
-from baton.services.gateway.api.openapi import takes
+from baton.services.gateway.adapters.registry import AdapterRegistry
+from baton.services.gateway.api.openapi import request_docs
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.http.bodies import read_struct
 
@@ -26,10 +26,10 @@ class Load(Unload):
     load_inplace: bool = False
 
 
-def adapter_routes(registry: Registry, model_names: Collection[str]) -> APIRouter:
+def adapter_routes(registry: AdapterRegistry, model_names: Collection[str]) -> APIRouter:
     routes = APIRouter(tags=["Operations"], default_response_class=PlainTextResponse)
 
-    @routes.post("/v1/load_lora_adapter", **takes(Load, answer=None))
+    @routes.post("/v1/load_lora_adapter", **request_docs(Load, answer=None))
     async def load_lora_adapter(request: Request) -> Response:
         body = await read_struct(request, Load)
         if body.lora_name in (*model_names, *UNNAMED):
@@ -41,7 +41,7 @@ def adapter_routes(registry: Registry, model_names: Collection[str]) -> APIRoute
         await registry.load(body.lora_name, adapter, replace=body.load_inplace)
         return PlainTextResponse(f"Success: {body.lora_name} is loaded.")
 
-    @routes.post("/v1/unload_lora_adapter", **takes(Unload, answer=None))
+    @routes.post("/v1/unload_lora_adapter", **request_docs(Unload, answer=None))
     async def unload_lora_adapter(request: Request) -> Response:
         body = await read_struct(request, Unload)
         await registry.unload(body.lora_name)

@@ -14,8 +14,8 @@ MAX_TOOLS = 512
 
 ToolMode = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
-SOME_MESSAGES = Meta(min_length=1, max_length=MAX_MESSAGES)
-FEW_TOOLS = Meta(max_length=MAX_TOOLS)
+MESSAGES_LIMIT = Meta(min_length=1, max_length=MAX_MESSAGES)
+TOOLS_LIMIT = Meta(max_length=MAX_TOOLS)
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
 
@@ -39,7 +39,9 @@ class Function(Struct):
         }
 
 
-def offer(functions: Sequence[Function], mode: ToolMode, named: str | None, parallel: bool) -> Json:
+def tool_fields(
+    functions: Sequence[Function], mode: ToolMode, named: str | None, parallel: bool
+) -> Json:
     """The fields of a `Chat` that are about tools. `named` is the one that must be called."""
     if named is not None and named not in (function.name for function in functions):
         raise bad_field("tool_choice", f"{named!r} is not among `tools`")

@@ -1,23 +1,25 @@
 """Bodies are checked by msgspec, so the OpenAPI page has to be told about them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 
-from baton.services.gateway.api.events import Kinds
-from baton.services.gateway.api.schemas import Failure
-from baton.services.gateway.http.bodies import json_response
+from baton.services.gateway.http.responses import json_response
 from baton.services.gateway.request import Json
 
+# The structs that the events of a stream may hold. A string stands for itself, as `[DONE]` does.
+EventTypes = tuple[type | str, ...]
 
-def gives(answer: object, *, events: Kinds = ()) -> Json:
+
+def response_docs(answer: object, *, events: EventTypes = ()) -> Json:
     """The decorator's arguments for a route whose answer has the type `answer`, or streams."""
     content = ({} if answer is None else _json(answer)) | (_stream(events) if events else {})
     return {"responses": {200: {"content": content}}}
 
 
-def takes(*bodies: type | tuple[type, ...], answer: object, events: Kinds = ()) -> Json:
+def request_docs(*bodies: type | tuple[type, ...], answer: object, events: EventTypes = ()) -> Json:
     """The same, for one that reads one of `bodies`.
 
     A tuple is one body, whose fields are read by several structs.
@@ -25,20 +27,20 @@ def takes(*bodies: type | tuple[type, ...], answer: object, events: Kinds = ()) 
     schemas = [_joined(body if isinstance(body, tuple) else (body,)) for body in bodies]
     schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
     body = {"required": True, "content": {"application/json": {"schema": schema}}}
-    return {"openapi_extra": {"requestBody": body}} | gives(answer, events=events)
+    return {"openapi_extra": {"requestBody": body}} | response_docs(answer, events=events)
 
 
-def errors() -> dict[int | str, Json]:
-    return {"default": {"description": "An error", "content": _json(Failure)}}
+def error_docs(body: type) -> dict[int | str, Json]:
+    return {"default": {"description": "An error", "content": _json(body)}}
 
 
 def _json(kind: object) -> Json:
-    return {"application/json": {"schema": _schema(kind)}}
+    return {"application/json": {"schema": _output_schema(kind)}}
 
 
-def _stream(kinds: Kinds) -> Json:
+def _stream(kinds: EventTypes) -> Json:
     """The schema is that of one event."""
-    structs = [_schema(kind) for kind in (*kinds, Failure) if not isinstance(kind, str)]
+    structs = [_output_schema(kind) for kind in kinds if not isinstance(kind, str)]
     text = {"type": "string"}
     data: Json = text | {
         "contentMediaType": "application/json",
@@ -59,7 +61,19 @@ def _joined(structs: tuple[type, ...]) -> Json:
     }
 
 
-def _schema(kind: object) -> Any:
+def _output_schema(kind: object) -> Any:
+    """The schema of what Baton sends, in which a field with a default is always present."""
+
+    def require_defaults(node: Json) -> Json:
+        fields = node.get("properties", {}) if node.get("type") == "object" else {}
+        always = [name for name, field in fields.items() if "default" in field]
+        return node | {"required": [*node.get("required", []), *always]} if always else node
+
+    return _schema(kind, require_defaults)
+
+
+def _schema(kind: object, adjust: Callable[[Json], Json] = dict) -> Any:
+    """The JSON schema of `kind` with its references inlined, and `adjust` applied to each."""
     (reference,), definitions = msgspec.json.schema_components([kind], ref_template="{name}")
 
     def inline(node: Any) -> Any:
@@ -67,7 +81,7 @@ def _schema(kind: object) -> Any:
             return list(map(inline, node))
         if not isinstance(node, dict):
             return node
-        target = definitions[node["$ref"]] if "$ref" in node else {}
+        target = adjust(definitions[node["$ref"]]) if "$ref" in node else {}
         return {key: inline(value) for key, value in (target | node).items() if key != "$ref"}
 
     return inline(reference)

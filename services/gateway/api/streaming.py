@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 from baton.services.gateway.errors import HUNG_UP, ApiError, as_api_error
 from baton.services.gateway.http.bodies import BODY_SIZE
 from baton.services.gateway.http.lazy_json import BLOCK_BYTES, json_pieces, next_block
-from baton.services.gateway.pipeline import Run
 from baton.services.gateway.request import Delta
+from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.request_log import RUN
 
 # Tokens pile up while a client is not reading. After one to two times this, it is given up.
@@ -30,31 +30,31 @@ _STREAM_HEADERS = [
 _log = logging.getLogger(__name__)
 
 
-class Format(Protocol):
+class Formatter(Protocol):
     """How a protocol words an answer."""
 
-    def whole(self, choices: list[Delta]) -> object:
+    def response(self, choices: list[Delta]) -> object:
         """The JSON body when not streaming, from one delta for each choice. See `lazy_json`."""
 
 
 @runtime_checkable
-class StreamFormat(Format, Protocol):
+class StreamFormatter(Formatter, Protocol):
     def chunk(self, delta: Delta) -> bytes: ...
 
     def end(self) -> bytes: ...
 
-    def failure(self, error: ApiError) -> bytes:
+    def error_event(self, error: ApiError) -> bytes:
         """Ends a stream in place of `end`."""
 
 
-class Answer(Response):
+class GenerationResponse(Response):
     """Sends no header before the first token, so a failure until then has its own status."""
 
-    def __init__(self, run: Run, wording: Format, *, stream: bool) -> None:
+    def __init__(self, run: Run, formatter: Formatter, *, stream: bool) -> None:
         super().__init__()
         self._run = run
-        self._wording = wording
-        self._stream = wording if stream and isinstance(wording, StreamFormat) else None
+        self._formatter = formatter
+        self._stream = formatter if stream and isinstance(formatter, StreamFormatter) else None
         self._streaming = False
         self._unsent: bytes | None = None  # the chunk that is waiting for the client
         self._repeated_entries = 0
@@ -78,7 +78,9 @@ class Answer(Response):
             if failure.status == 500:
                 _log.exception("a stream failed")
             if self._stream:  # a whole answer can only be cut off
-                await send({"type": "http.response.body", "body": self._stream.failure(failure)})
+                await send(
+                    {"type": "http.response.body", "body": self._stream.error_event(failure)}
+                )
 
     async def _send_until_hang_up(self, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message still to come is the disconnection.
@@ -105,10 +107,10 @@ class Answer(Response):
         else:
             self._run.failed_with = HUNG_UP
 
-    async def _send_stream(self, wording: StreamFormat, send: Send) -> None:
+    async def _send_stream(self, formatter: StreamFormatter, send: Send) -> None:
         async with aclosing(self._run.deltas()) as arrivals:
             async for deltas in arrivals:
-                chunks = map(wording.chunk, deltas)
+                chunks = map(formatter.chunk, deltas)
                 if sum(map(self._entries, deltas)) <= INLINE_ENTRIES:
                     await self._send_chunks(b"".join(chunks), send)
                     continue
@@ -116,7 +118,7 @@ class Answer(Response):
                     for start in range(0, len(block), BLOCK_BYTES):  # one chunk may be far longer
                         await self._send_chunks(block[start : start + BLOCK_BYTES], send)
         inline = self._repeated_entries <= INLINE_ENTRIES
-        end = wording.end() if inline else await asyncio.to_thread(wording.end)
+        end = formatter.end() if inline else await asyncio.to_thread(formatter.end)
         await send({"type": "http.response.body", "body": end})
 
     def _entries(self, delta: Delta) -> int:
@@ -139,7 +141,7 @@ class Answer(Response):
         choices = await self._run.choices()
 
         def render() -> Iterator[bytes]:
-            yield from json_pieces(self._wording.whole(choices))
+            yield from json_pieces(self._formatter.response(choices))
 
         pieces = render()
         block = await asyncio.to_thread(next_block, pieces)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.request import Json, Shape
+from baton.services.gateway.request import Json, OutputConstraint
 
 Schema = Json | str | bool  # a string holds the schema's JSON
 Choices = Annotated[list[str], Meta(min_length=1)]
@@ -16,7 +16,7 @@ class NamedSchema(Struct):
     schema: Schema | None = None
 
 
-class Format(Struct):
+class ResponseFormat(Struct):
     """OpenAI's `response_format` and `text.format`, Anthropic's `format`, and TGI's `grammar`."""
 
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
@@ -24,13 +24,13 @@ class Format(Struct):
     schema: Schema | None = None
     value: Schema | None = None
 
-    def shape(self, field: str) -> Shape | None:
+    def constraint(self, field: str) -> OutputConstraint | None:
         if self.type == "text":
             return None
         if self.type == "regex":
             if not isinstance(self.value, str):
                 raise bad_field(f"{field}.value", "must be a string")
-            return Shape(field, "regex", self.value)
+            return OutputConstraint(field, "regex", self.value)
         value: Any = self.value
         if self.type == "json_schema" and isinstance(value, dict) and "schema" in value:
             value = value["schema"]  # TGI wraps it as OpenAI does
@@ -38,7 +38,7 @@ class Format(Struct):
         schema = next((each for each in given if each is not None), None)
         if schema is None and self.type != "json_object":
             raise bad_field(field, f"has no schema, which the type {self.type!r} needs")
-        return json_shape(field, {"type": "object"} if schema is None else schema)
+        return json_constraint(field, {"type": "object"} if schema is None else schema)
 
 
 class StructuredOutputs(Struct):
@@ -52,26 +52,28 @@ class StructuredOutputs(Struct):
     disable_additional_properties: bool | None = None
     structural_tag: None = None
 
-    def shape(self, field: str, other: Shape | None) -> Shape:
+    def constraint(self, field: str, other: OutputConstraint | None) -> OutputConstraint:
         """It may hold only options, for a shape that another field asks for."""
         if self.disable_additional_properties:
             problem = "is not supported; put `additionalProperties: false` in the schema"
             raise bad_field(f"{field}.disable_additional_properties", problem)
-        shape = one_shape(
+        constraint = single_constraint(
             other,
-            *_shapes(f"{field}.", self.json, self.regex, self.choice, self.grammar),
-            json_shape(f"{field}.json_object", {"type": "object"}) if self.json_object else None,
+            *_constraints(f"{field}.", self.json, self.regex, self.choice, self.grammar),
+            json_constraint(f"{field}.json_object", {"type": "object"})
+            if self.json_object
+            else None,
         )
-        if shape is None:
+        if constraint is None:
             raise bad_field(field, "needs `json`, `json_object`, `regex`, `choice` or `grammar`")
-        shape.whitespace = "" if self.disable_any_whitespace else self.whitespace_pattern
-        return shape
+        constraint.whitespace = "" if self.disable_any_whitespace else self.whitespace_pattern
+        return constraint
 
 
-class ShapeFields(Struct, kw_only=True):
+class StructuredOutputFields(Struct, kw_only=True):
     """Those of completions and chats."""
 
-    response_format: Format | None = None
+    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
     guided_regex: str | None = None
@@ -79,27 +81,27 @@ class ShapeFields(Struct, kw_only=True):
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 
-    def shape(self) -> Shape | None:
+    def constraint(self) -> OutputConstraint | None:
         guided = (self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
-        shape = one_shape(
-            self.response_format.shape("response_format") if self.response_format else None,
-            *_shapes("guided_", *guided),
+        constraint = single_constraint(
+            self.response_format.constraint("response_format") if self.response_format else None,
+            *_constraints("guided_", *guided),
         )
         if self.structured_outputs:
-            shape = self.structured_outputs.shape("structured_outputs", shape)
-        if shape and self.guided_whitespace_pattern is not None:
-            shape.whitespace = self.guided_whitespace_pattern
-        return shape
+            constraint = self.structured_outputs.constraint("structured_outputs", constraint)
+        if constraint and self.guided_whitespace_pattern is not None:
+            constraint.whitespace = self.guided_whitespace_pattern
+        return constraint
 
 
-def one_shape(*shapes: Shape | None) -> Shape | None:
-    given = [shape for shape in shapes if shape]
+def single_constraint(*constraints: OutputConstraint | None) -> OutputConstraint | None:
+    given = [constraint for constraint in constraints if constraint]
     if len(given) > 1:
         raise bad_field(given[0].field, f"does not go with `{given[1].field}`")
     return given[0] if given else None
 
 
-def json_shape(field: str, schema: Schema) -> Shape:
+def json_constraint(field: str, schema: Schema) -> OutputConstraint:
     if isinstance(schema, str):
         try:
             schema = msgspec.json.decode(schema.removeprefix("\ufeff"))
@@ -107,17 +109,17 @@ def json_shape(field: str, schema: Schema) -> Shape:
             raise bad_field(field, f"the schema is not valid JSON: {error}") from error
     if schema is not True and not isinstance(schema, dict):
         raise bad_field(field, "the schema must be an object, or true")
-    return Shape(field, "json", {} if schema is True else schema)
+    return OutputConstraint(field, "json", {} if schema is True else schema)
 
 
-def _shapes(
+def _constraints(
     prefix: str, json: Schema | None, regex: str | None, choice: Choices | None, grammar: str | None
-) -> list[Shape | None]:
+) -> list[OutputConstraint | None]:
     if grammar is not None:
         grammar = grammar.removeprefix("\ufeff").replace("\r\n", "\n")
     return [
-        None if json is None else json_shape(f"{prefix}json", json),
-        None if regex is None else Shape(f"{prefix}regex", "regex", regex),
-        None if choice is None else Shape(f"{prefix}choice", "choice", choice),
-        None if grammar is None else Shape(f"{prefix}grammar", "grammar", grammar),
+        None if json is None else json_constraint(f"{prefix}json", json),
+        None if regex is None else OutputConstraint(f"{prefix}regex", "regex", regex),
+        None if choice is None else OutputConstraint(f"{prefix}choice", "choice", choice),
+        None if grammar is None else OutputConstraint(f"{prefix}grammar", "grammar", grammar),
     ]

@@ -5,21 +5,16 @@ from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 from tokenizers import Encoding
 
 from baton.proto.sampling import TokenId
-from baton.services.gateway.api import schemas
 from baton.services.gateway.api.openai.chat import ChatFields, read_chat
-from baton.services.gateway.api.openapi import gives, takes
+from baton.services.gateway.api.openapi import request_docs, response_docs
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.http.bodies import (
-    MAX_BODY_BYTES,
-    convert,
-    json_response,
-    long_json_response,
-    read_body,
-)
+from baton.services.gateway.http.bodies import MAX_BODY_BYTES, convert, read_body
+from baton.services.gateway.http.lazy_json import LazyArray
+from baton.services.gateway.http.responses import json_response, long_json_response
 from baton.services.gateway.offload import offload
 from baton.services.gateway.pipeline import MAX_TOKENIZED_TOKENS, Pipeline
 from baton.services.gateway.prompt.control_tokens import SplicedEncoding
@@ -47,7 +42,38 @@ class Tokens(Struct):
     model: str = ""
 
 
-class _Asked(NamedTuple):
+class Tokenized(Struct):
+    count: int
+    max_model_len: int | None
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class TokenSpan(Struct):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class TokenizedChat(Struct):
+    tokenize_response: LazyArray[TokenSpan]
+    templated_text: str
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+class TokenizerInfo(Struct):
+    """The tokenizer's other special tokens follow, each under its own name."""
+
+    tokenizer_class: str
+    eos_token: str | None
+    chat_template: str | None
+
+
+class _Query(NamedTuple):
     field: str
     source: str | Chat
     options: Options
@@ -58,17 +84,17 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
     routes = APIRouter(tags=["Tokenizer"])
     tokenizer = pipeline.tokenizer
 
-    def parse(fields: Json) -> _Asked:
+    def parse(fields: Json) -> _Query:
         options = convert(fields, Options)
         pipeline.adapter_for(options.model)
         if "messages" in fields:
-            return _Asked("messages", read_chat(fields), options, "inputs" in fields)
+            return _Query("messages", read_chat(fields), options, "inputs" in fields)
         if "inputs" in fields:
-            return _Asked("inputs", convert(fields, TgiText).inputs, options, True)
-        return _Asked("prompt", convert(fields, Text).prompt, options, False)
+            return _Query("inputs", convert(fields, TgiText).inputs, options, True)
+        return _Query("prompt", convert(fields, Text).prompt, options, False)
 
-    async def encode(asked: _Asked) -> tuple[str, _Encoding]:
-        return await pipeline.tokenize(asked.field, asked.source, asked.options.add_special_tokens)
+    async def encode(query: _Query) -> tuple[str, _Encoding]:
+        return await pipeline.tokenize(query.field, query.source, query.options.add_special_tokens)
 
     def parse_tokens(fields: Json) -> list[int]:
         body = convert(fields, Tokens)
@@ -84,54 +110,46 @@ def tokenizer_routes(pipeline: Pipeline) -> APIRouter:
 
     @routes.post(
         "/tokenize",
-        **takes(
+        **request_docs(
             (Text, Options),
             (ChatFields, Options),
             TgiText,
-            answer=schemas.Tokenized | list[schemas.Span],
+            answer=Tokenized | list[TokenSpan],
         ),
     )
     async def tokenize(request: Request) -> Response:
-        asked = await read_body(request, parse)
-        text, encoding = await encode(asked)
-        if asked.spans:
+        query = await read_body(request, parse)
+        text, encoding = await encode(query)
+        if query.spans:
             return long_json_response(_spans(text, encoding))
-        return json_response(
-            {
-                "count": len(encoding),
-                "max_model_len": pipeline.max_model_len,
-                "tokens": encoding.ids,
-                "token_strs": encoding.tokens if asked.options.return_token_strs else None,
-            }
-        )
+        names = encoding.tokens if query.options.return_token_strs else None
+        return json_response(Tokenized(len(encoding), pipeline.max_model_len, encoding.ids, names))
 
-    @routes.post("/chat_tokenize", **takes((ChatFields, Options), answer=schemas.TokenizedChat))
+    @routes.post("/chat_tokenize", **request_docs((ChatFields, Options), answer=TokenizedChat))
     async def chat_tokenize(request: Request) -> Response:
-        asked = await read_body(request, lambda fields: parse({"messages": []} | fields))
-        text, encoding = await encode(asked)
-        return long_json_response(
-            {"tokenize_response": _spans(text, encoding), "templated_text": text}
-        )
+        query = await read_body(request, lambda fields: parse({"messages": []} | fields))
+        text, encoding = await encode(query)
+        return long_json_response(TokenizedChat(_spans(text, encoding), text))
 
-    @routes.post("/detokenize", **takes(Tokens, answer=schemas.Detokenized))
+    @routes.post("/detokenize", **request_docs(Tokens, answer=Detokenized))
     async def detokenize(request: Request) -> Response:
         tokens = await read_body(request, parse_tokens)
         # Only the batch methods release the GIL.
         (text,) = await offload(
             lambda: tokenizer.backend.decode_batch([tokens], False), len(tokens)
         )
-        return json_response({"prompt": text})
+        return json_response(Detokenized(text))
 
-    @routes.get("/tokenizer_info", **gives(schemas.TokenizerInfo))
+    @routes.get("/tokenizer_info", **response_docs(TokenizerInfo))
     async def tokenizer_info() -> Response:
-        kind = {"tokenizer_class": type(tokenizer.pretrained).__name__}
-        template = {"chat_template": pipeline.template.source or None}
-        special = {"eos_token": None, **tokenizer.pretrained.special_tokens_map}
-        return json_response(kind | special | template)
+        special = tokenizer.pretrained.special_tokens_map
+        name, template = type(tokenizer.pretrained).__name__, pipeline.template.source or None
+        info = TokenizerInfo(name, special.get("eos_token"), template)
+        return json_response(structs.asdict(info) | special)
 
     return routes
 
 
-def _spans(text: str, encoding: _Encoding) -> Iterator[Json]:
+def _spans(text: str, encoding: _Encoding) -> Iterator[TokenSpan]:
     for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-        yield {"id": token, "text": text[start:stop], "start": start, "stop": stop}
+        yield TokenSpan(token, text[start:stop], start, stop)

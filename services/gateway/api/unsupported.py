@@ -1,15 +1,21 @@
 """A field that would change the answer is refused by every route that does not read it."""
 
 import functools
+import json
+from collections.abc import Mapping
 
 import msgspec
 from msgspec import Struct, structs
 
-from baton.services.gateway.api.structured_outputs import ShapeFields
-from baton.services.gateway.http.bodies import Unsupported, refuse_unsupported
+from baton.services.gateway.api.structured_outputs import StructuredOutputFields
+from baton.services.gateway.errors import bad_field
 from baton.services.gateway.request import Json, Sampling
 
-_DEFAULTS = structs.asdict(Sampling()) | structs.asdict(ShapeFields())
+# Fields that would change the answer if they were honoured, each with the values that ask for
+# nothing and so are accepted.
+Unsupported = Mapping[str, tuple[object, ...]]
+
+_DEFAULTS = structs.asdict(Sampling()) | structs.asdict(StructuredOutputFields())
 _CHANGING: Unsupported = {
     **{
         name: () if value is None else (value,)
@@ -111,12 +117,21 @@ _CHANGING: Unsupported = {
 }
 
 
-def refuse_unread(fields: Json, readers: tuple[type[Struct], ...], prefix: str = "") -> None:
+def refuse_unsupported(fields: Json, unsupported: Unsupported, prefix: str = "") -> None:
+    for name, value in fields.items():
+        if name in unsupported and value not in (None, *unsupported[name]):
+            allowed = " or ".join(map(json.dumps, unsupported[name]))
+            raise bad_field(
+                prefix + name, "is not supported" + (allowed and f", except as {allowed}")
+            )
+
+
+def refuse_unhandled(fields: Json, readers: tuple[type[Struct], ...], prefix: str = "") -> None:
     """`readers` are all the structs that the route converts `fields` to."""
-    refuse_unsupported(fields, _unread(readers), prefix)
+    refuse_unsupported(fields, _unhandled(readers), prefix)
 
 
 @functools.cache
-def _unread(readers: tuple[type[Struct], ...]) -> Unsupported:
+def _unhandled(readers: tuple[type[Struct], ...]) -> Unsupported:
     read = {name for reader in readers for name in reader.__struct_fields__}
     return {name: values for name, values in _CHANGING.items() if name not in read}

@@ -3,18 +3,15 @@
 import asyncio
 import codecs
 import functools
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
 
 from baton.services.gateway.errors import HUNG_UP, ApiError, bad_field
-from baton.services.gateway.http.lazy_json import json_pieces, next_block
 from baton.services.gateway.offload import offload
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -25,14 +22,10 @@ MAX_BODY_PARTS = 500_000
 INLINE_BODY_BYTES = 2**16  # a larger body is parsed in a thread
 BODY_SIZE = "baton.body_size"  # its key in the ASGI scope
 
-# Fields that would change the answer if they were honoured, each with the values that ask for
-# nothing and so are accepted.
-Unsupported = Mapping[str, tuple[object, ...]]
-
 _Body = TypeVar("_Body")
 _FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.*)`$")
 _type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
-_MENDABLE = re.compile(r", got `(?:null|float)`")
+_COERCIBLE = re.compile(r", got `(?:null|float)`")
 _MISSING_FIELD = re.compile(r"Object missing required field `(.*)`$")
 
 
@@ -87,15 +80,6 @@ async def _read(request: Request) -> bytearray:
     return data
 
 
-def refuse_unsupported(fields: dict[str, Any], unsupported: Unsupported, prefix: str = "") -> None:
-    for name, value in fields.items():
-        if name in unsupported and value not in (None, *unsupported[name]):
-            allowed = " or ".join(map(json.dumps, unsupported[name]))
-            raise bad_field(
-                prefix + name, "is not supported" + (allowed and f", except as {allowed}")
-            )
-
-
 def convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
     """Checks `fields` against a struct. Fields that it does not have are ignored."""
     try:
@@ -112,49 +96,21 @@ def _convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
     try:
         return msgspec.convert(fields, kind, str_keys=True)
     except msgspec.ValidationError as error:
-        if not _MENDABLE.search(str(error)):
+        if not _COERCIBLE.search(str(error)):
             raise
-    return msgspec.convert(_mended(fields, _type_info(kind)), kind, str_keys=True)
+    return msgspec.convert(_coerced(fields, _type_info(kind)), kind, str_keys=True)
 
 
-def _mended(value: Any, kind: inspect.Type) -> Any:
+def _coerced(value: Any, kind: inspect.Type) -> Any:
     """Without the null fields of structs, and with 2 for 2.0. Free JSON stays, as a schema must."""
     for option in kind.types if isinstance(kind, inspect.UnionType) else (kind,):
         if isinstance(option, inspect.StructType) and isinstance(value, dict) and value:
             given = {name: each for name, each in value.items() if each is not None}
             known = (field for field in option.fields if field.name in given)
-            return given | {field.name: _mended(given[field.name], field.type) for field in known}
+            return given | {field.name: _coerced(given[field.name], field.type) for field in known}
         if isinstance(option, inspect.ListType) and isinstance(value, list):
             item = option.item_type
-            return [_mended(each, item) if isinstance(each, dict) else each for each in value]
+            return [_coerced(each, item) if isinstance(each, dict) else each for each in value]
         if isinstance(option, inspect.IntType) and isinstance(value, float) and value.is_integer():
             return int(value)
     return value
-
-
-def json_response(
-    value: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(value), status, headers, "application/json")
-
-
-def long_json_response(value: object) -> Response:
-    """For a value with iterators in it, which threads encode as fast as the client takes it."""
-    pieces = json_pieces(value)
-    return StreamingResponse(iter(lambda: next_block(pieces), b""), media_type="application/json")
-
-
-def event(value: object) -> bytes:
-    """A server-sent event, in ASCII: some clients decode each network read on its own."""
-    try:
-        return b"data: %b\n\n" % _in_ascii(msgspec.json.encode(value))
-    except TypeError:  # it has an iterator, as few events do
-        return b"".join([b"data: ", *map(_in_ascii, json_pieces(value)), b"\n\n"])
-
-
-def _in_ascii(data: bytes) -> bytes:
-    if data.isascii():
-        return data
-    # Quoting it escapes all that is not ASCII, and its quotes and backslashes, which is undone.
-    quoted = json.dumps(data.decode()).encode()[1:-1]
-    return quoted.replace(b"\\\\", b"\0").replace(b'\\"', b'"').replace(b"\0", b"\\")

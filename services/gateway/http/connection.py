@@ -7,8 +7,8 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from baton.services.common.http_policy import HEAD_SECONDS, MAX_HEAD_BYTES
-from baton.services.gateway.api.openai.formatter import error_body
 from baton.services.gateway.errors import ApiError
+from baton.services.gateway.http.errors import error_body
 
 MAX_PIPELINED_REQUESTS = 64
 # The parser does not say where in its input the headers ended, so it is fed this much at a time.

@@ -6,9 +6,17 @@ objects take gigabytes.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, starmap
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
+
+# The type of a field that holds a list or an iterator. For the OpenAPI page it is a list.
+if TYPE_CHECKING:
+    LazyArray = Iterable
+else:
+    LazyArray = list
+
+_Item = TypeVar("_Item")
 
 BLOCK_BYTES = 2**20  # a longer answer is made only as fast as the client takes it
 
@@ -17,7 +25,7 @@ _BATCH_ITEMS = 16
 _HOLE = b"\0"  # stands for an iterator; valid JSON never has this byte
 
 
-def lazy_map(make: Callable[..., object], *columns: Sequence[Any]) -> Iterable[object]:
+def lazy_map(make: Callable[..., _Item], *columns: Sequence[Any]) -> LazyArray[_Item]:
     """Like `map`, but gives a list if that is short, which is quicker to encode."""
     items = starmap(make, zip(*columns, strict=True))
     return list(items) if len(columns[0]) <= _EAGER_ITEMS else items

@@ -1,29 +1,27 @@
 """Turns a request into what workers take. Whatever a worker would refuse is refused here."""
 
-import codecs
 import secrets
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
-from baton.proto.errors import SetupError
 from baton.proto.sampling import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, Adapter, SamplingParams
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.prompt.control_tokens import MarkedText
-from baton.services.gateway.prompt.logits_processors import bans_of, processors_of
+from baton.services.gateway.prompt.generation_config import GenerationConfig
+from baton.services.gateway.prompt.logits_processors import logits_processors, token_bans
 from baton.services.gateway.prompt.template import ChatTemplate
 from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.reply.detokenizer import Detokenizer
-from baton.services.gateway.reply.parser import PLAIN_CALLS, THINK, THINK_END, ReplyRules
+from baton.services.gateway.reply.formats import llama3_json
+from baton.services.gateway.reply.parser import ParserConfig
 from baton.services.gateway.reply.stops import StopStrings
 from baton.services.gateway.request import (
-    Beams,
+    BeamSearchParams,
     Chat,
     ModelDefaults,
-    Positive,
     PromptSource,
     TextRequest,
 )
@@ -37,7 +35,6 @@ MAX_ALLOWED_IDS = 2**23  # over all prompts, since the job of each has its own c
 MAX_CHARACTERS_PER_TOKEN = 32
 GREEDY_BELOW = 1e-5
 
-_Config = TypeVar("_Config")
 # Beams are ranked by the model's own log-probabilities, which none of these would change.
 _NOT_WITH_BEAMS = (
     "allowed_token_ids",
@@ -52,49 +49,11 @@ _NOT_WITH_BEAMS = (
 )
 
 
-class GenerationConfig(ModelDefaults, kw_only=True):
-    max_new_tokens: Positive | None = None
-    eos_token_id: int | list[int] | None = None
-    # Whether the start of an embedding is one too, and at which lengths. The names are vLLM's.
-    is_matryoshka: bool | None = None
-    matryoshka_dimensions: list[int] | None = None
-
-    @property
-    def eos_ids(self) -> list[int]:
-        named = self.eos_token_id
-        return [named] if isinstance(named, int) else named or []
-
-
-class _ModelConfig(msgspec.Struct):
-    eos_token_id: int | list[int] | None = None
-    is_matryoshka: bool | None = None
-    matryoshka_dimensions: list[int] | None = None
-
-
-def load_generation_config(folder: Path) -> GenerationConfig:
-    """Its `eos_token_id` has those of config.json too, since workers stop at both."""
-    config = _read_config(folder / "generation_config.json", GenerationConfig)
-    model = _read_config(folder / "config.json", _ModelConfig)
-    config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=model.eos_token_id).eos_ids
-    config.is_matryoshka = model.is_matryoshka
-    config.matryoshka_dimensions = model.matryoshka_dimensions
-    return config
-
-
-def _read_config(path: Path, kind: type[_Config]) -> _Config:
-    if not path.exists():
-        return kind()
-    try:
-        return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
-    except (OSError, msgspec.DecodeError) as error:
-        raise SetupError(f"cannot use {path}: {error}") from error
-
-
 @dataclass
 class Prompt:
     tokens: list[int]
     params: SamplingParams
-    rules: ReplyRules
+    parser_config: ParserConfig
     stops: StopStrings
     skipped_ids: frozenset[int]  # the special tokens that the reply's text leaves out
     # False if the reply is a text of its own, whose first word has no space before it.
@@ -160,7 +119,7 @@ class PromptBuilder:
             raise bad_field("stop_token_ids", problem)
         return (*named, eos)
 
-    def _check_beams(self, beams: Beams) -> None:
+    def _check_beams(self, beams: BeamSearchParams) -> None:
         sampling = self.request.sampling
         used = [name for name in _NOT_WITH_BEAMS if getattr(sampling, name)]
         used += ["repetition_penalty"] if sampling.repetition_penalty not in (None, 1) else []
@@ -174,18 +133,20 @@ class PromptBuilder:
     ) -> Prompt:
         """`stops` are those of the request's first prompt, once that is built."""
         name, special = self.request.prompt_field, self.request.sampling.add_special_tokens
-        rules, continued = ReplyRules(), True
+        parser_config, continued = ParserConfig(), True
         if special is None:  # a template writes its own
             special = not isinstance(source, Chat)
         if isinstance(source, Chat):
             chat, rendered = source, self.template.render(source)
-            source, rules = rendered.text, self._rules(chat, rendered.text)
+            source, parser_config = rendered.text, self._parser_config(chat, rendered.text)
             begun = not chat.add_generation_prompt and chat.messages[-1]["content"]
             # A grammar counts a leading space as part of the text that it allows.
-            continued = bool(begun or self.request.shape)
-            whole = self.template.control.ids(self._cut(rendered), add_special_tokens=special)
+            continued = bool(begun or self.request.constraint)
+            whole = self.template.control.ids(
+                self._limit_text(rendered), add_special_tokens=special
+            )
         elif isinstance(source, str):
-            text = self._cut(MarkedText(source)).text
+            text = self._limit_text(MarkedText(source)).text
             whole = self.tokenizer.encode(text, add_special_tokens=special)
         else:
             whole = source
@@ -196,54 +157,61 @@ class PromptBuilder:
         self._check_ids(name, whole)
         params = msgspec.structs.replace(params, max_tokens=max_tokens)
         skips = self.request.sampling.skip_special_tokens
-        skipped = self.tokenizer.skipped_ids(rules.markers) if skips else frozenset()
-        prompt = Prompt(tokens, params, rules, stops or self._stops(skipped), skipped, continued)
-        if self.request.echo and isinstance(source, str) and self._kept() is None:
+        skipped = self.tokenizer.skipped_ids(parser_config.markers) if skips else frozenset()
+        prompt = Prompt(
+            tokens, params, parser_config, stops or self._stops(skipped), skipped, continued
+        )
+        if self.request.echo and isinstance(source, str) and self._truncated_length() is None:
             prompt.text = source
             prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=special)
         elif self.request.echo:
-            detokenizer = Detokenizer(self.tokenizer)
+            detokenizer = Detokenizer(self.tokenizer.backend)
             pieces = [detokenizer.push(token) for token in tokens]
             prompt.text = "".join(pieces) + detokenizer.flush()
             prompt.offsets = list(accumulate(map(len, pieces[:-1]), initial=0))
         return prompt
 
-    def _rules(self, chat: Chat, text: str) -> ReplyRules:
-        rules = ReplyRules()
+    def _parser_config(self, chat: Chat, text: str) -> ParserConfig:
+        """What to look for in the replies to `chat`, whose rendered prompt is `text`."""
+        config = ParserConfig()
         if chat.tools:
-            names = {chat.only_tool or tool["name"] for tool in chat.tools}
-            syntax = self.template.call_syntax or PLAIN_CALLS
-            enforced = bool(self.request.shape or chat.must_call or chat.strict_tools)
-            rules = ReplyRules("no", syntax, names, chat.parallel_calls, enforced)
-        if self.template.reasons:
-            # A message that is continued may stand in the middle of a thought.
-            own = str(chat.messages[-1].get("content")) if chat.continue_final_message else ""
-            begun = text.rstrip().endswith(THINK) or own.rfind(THINK) > own.rfind(THINK_END)
-            return replace(rules, reasoning="begun" if begun else "maybe")
-        return rules
+            config = ParserConfig(
+                # A grammar can make a model without a format of its own call in plain JSON.
+                tool_format=self.template.tool_format or llama3_json.FORMAT,
+                tools={chat.only_tool or tool["name"] for tool in chat.tools},
+                parallel_calls=chat.parallel_calls,
+                enforced=bool(self.request.constraint or chat.must_call or chat.strict_tools),
+            )
+        if reasoning := self.template.reasoning_format:
+            # A message that is continued may end in the middle of its reasoning.
+            last = str(chat.messages[-1].get("content")) if chat.continue_final_message else ""
+            left_open = last.rfind(reasoning.start) > last.rfind(reasoning.end)
+            begun = left_open or text.rstrip().endswith(reasoning.start)
+            return replace(config, reasoning_format=reasoning, starts_in_reasoning=begun)
+        return config
 
     def _stops(self, skipped: frozenset[int]) -> StopStrings:
         stop, texts = self.request.sampling.stop, self.tokenizer.special_texts
         stops = [stop] if isinstance(stop, str) else stop
         return StopStrings(stops, {token: texts[token] for token in skipped} if stops else {})
 
-    def _cut(self, prompt: MarkedText) -> MarkedText:
+    def _limit_text(self, prompt: MarkedText) -> MarkedText:
         """As much of a prompt as is worth tokenizing."""
         length, most = len(prompt.text), self.limits.max_model_len * MAX_CHARACTERS_PER_TOKEN
-        if length > most and self._kept() is None:
+        if length > most and self._truncated_length() is None:
             detail = f"has {length} characters, and {most} is the limit"
             raise self._too_long(self.request.prompt_field, detail)
         prompt, context = prompt.tail(most), self.limits.max_model_len
-        if not (surplus := self.tokenizer.surplus(prompt.text, context)):
+        if not (excess_prefix := self.tokenizer.excess_prefix(prompt.text, context)):
             return prompt
-        if self._kept() is None:
+        if self._truncated_length() is None:
             raise self._too_long(self.request.prompt_field, f"has more than {context} tokens")
-        return prompt.tail(len(prompt.text) - surplus)
+        return prompt.tail(len(prompt.text) - excess_prefix)
 
     def _truncate(self, tokens: list[int]) -> list[int]:
-        return tokens if (kept := self._kept()) is None else tokens[-kept:]
+        return tokens if (kept := self._truncated_length()) is None else tokens[-kept:]
 
-    def _kept(self) -> int | None:
+    def _truncated_length(self) -> int | None:
         request, kept = self.request, self.request.sampling.truncate_prompt_tokens
         if kept == 0:
             raise bad_field("truncate_prompt_tokens", "must be -1, or at least 1")
@@ -309,14 +277,14 @@ class PromptBuilder:
             ignore_eos=sampling.ignore_eos,
             logprobs=self.request.logprobs,
             prompt_logprobs=self.request.prompt_logprobs,
-            priority=self.request.handling.priority,
-            cache_salt=self.request.handling.cache_salt,
+            priority=self.request.serving.priority,
+            cache_salt=self.request.serving.cache_salt,
             adapter=self.adapter,
             embed=self.request.embed,
             allowed_token_ids=None if allowed is None else tuple(set(allowed)),
-            bans=bans_of(sampling, self.tokenizer),
+            bans=token_bans(sampling, self.tokenizer),
             typical_p=sampling.typical_p,
-            processors=processors_of(sampling),
+            processors=logits_processors(sampling),
             **chosen,
         )
 

@@ -11,7 +11,7 @@ MAX_WORD_TOKENS = 64
 MAX_ARGUMENT_BYTES = 2**16
 
 
-def bans_of(sampling: Sampling, tokenizer: Tokenizer) -> tuple[Ban, ...]:
+def token_bans(sampling: Sampling, tokenizer: Tokenizer) -> tuple[Ban, ...]:
     # A word has other tokens after a space.
     forms = [form for word in sampling.bad_words for form in (word.lstrip(), f" {word.lstrip()}")]
     words = {tuple(tokenizer.encode(form, add_special_tokens=False)) for form in forms}
@@ -25,7 +25,7 @@ def bans_of(sampling: Sampling, tokenizer: Tokenizer) -> tuple[Ban, ...]:
     return (*map(Ban, sorted(words)), *singles)
 
 
-def processors_of(sampling: Sampling) -> tuple[Processor, ...]:
+def logits_processors(sampling: Sampling) -> tuple[Processor, ...]:
     processors = []
     for each in sampling.logits_processors:
         name, arguments = (each, {}) if isinstance(each, str) else (each.qualname, each.kwargs)

@@ -14,7 +14,8 @@ from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.prompt import omissions
 from baton.services.gateway.prompt.control_tokens import MARK, ControlTokens, MarkedText, Marker
-from baton.services.gateway.reply.parser import CALL_SYNTAXES, THINK_END, ReplyRules
+from baton.services.gateway.reply.formats import find_reasoning_format, find_tool_format, think
+from baton.services.gateway.reply.parser import ParserConfig
 from baton.services.gateway.request import Chat, Json
 
 if TYPE_CHECKING:
@@ -24,33 +25,31 @@ if TYPE_CHECKING:
 class ChatTemplate:
     """Renders chats, and tells how the model writes tool calls and whether it reasons."""
 
-    def __init__(self, owner: "PreTrainedTokenizerBase", settings: GatewaySettings) -> None:
-        self._owner = owner
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: GatewaySettings) -> None:
+        self._tokenizer = tokenizer
         # Processors save their template in this file, which tokenizers do not read.
-        saved = Path(owner.name_or_path, "chat_template.json")
+        saved = Path(tokenizer.name_or_path, "chat_template.json")
         if settings.chat_template is not None:
-            owner.chat_template = read_template(settings.chat_template)
-        elif not owner.chat_template and saved.is_file():
-            owner.chat_template = read_template(str(saved))
-        named = owner.chat_template
+            tokenizer.chat_template = read_template(settings.chat_template)
+        elif not tokenizer.chat_template and saved.is_file():
+            tokenizer.chat_template = read_template(str(saved))
+        named = tokenizer.chat_template
         named = named if isinstance(named, dict) else {"default": named}
         self.source: str = named.get("default") or ""
         self._with_tools: str = named.get("tool_use") or self.source
         # As template variables, these would be taken for arguments: one replaces the template.
-        self._reserved = {"messages", *inspect.signature(owner.apply_chat_template).parameters}
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
 
-        self.call_syntax = CALL_SYNTAXES.get(settings.tool_call_parser)
-        if settings.tool_call_parser == "auto":
-            found = (each for each in CALL_SYNTAXES.values() if each.sign in self._with_tools)
-            self.call_syntax = next(found, None)
-        shows_reasoning = settings.reasoning_parser == "auto" and THINK_END in self.source
-        self.reasons = shows_reasoning or settings.reasoning_parser == "think"
+        self.tool_format = find_tool_format(settings.tool_call_parser, self._with_tools)
+        self.reasoning_format = find_reasoning_format(settings.reasoning_parser, self.source)
         # Clients send the model's replies back with these in them, and templates split on some.
-        self._reply_markers = ReplyRules("maybe", self.call_syntax).markers
-        self.control = ControlTokens(owner.backend_tokenizer, self.source + self._with_tools)
+        self._reply_markers = ParserConfig(
+            reasoning_format=self.reasoning_format or think.FORMAT, tool_format=self.tool_format
+        ).markers
+        self.control = ControlTokens(tokenizer.backend_tokenizer, self.source + self._with_tools)
         try:  # which also compiles it ahead of the first request
             if self.source:
-                owner.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+                tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(
                 f"line {error.lineno} of the chat template: {error}; see --chat-template"
@@ -69,10 +68,10 @@ class ChatTemplate:
         if reserved := self._reserved & chat.variables.keys():
             raise bad_field("chat_template_kwargs", f"must not set `{min(reserved)}`")
         try:
-            chat = self._complete(self._marked(chat))
+            chat = self._without_omissions(self._marked(chat))
         except RecursionError:
             raise bad_field("messages", "they or `tools` are nested too deeply") from None
-        if chat.tools and not chat.must_call and self.call_syntax is None:
+        if chat.tools and not chat.must_call and self.tool_format is None:
             raise bad_field(
                 "tools", "need Baton to be started with this model's --tool-call-parser"
             )
@@ -98,7 +97,7 @@ class ChatTemplate:
             variables=marker.mark(chat.variables),
         )
 
-    def _complete(self, chat: Chat) -> Chat:
+    def _without_omissions(self, chat: Chat) -> Chat:
         """`chat` in a form of which the template leaves nothing out."""
         omitted = self._omitted(chat)
         loses_system = omitted is None or "the system message" in omitted
@@ -131,7 +130,7 @@ class ChatTemplate:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         tools: list[Any] = [{"type": "function", "function": tool} for tool in chat.tools]
         try:
-            text = self._owner.apply_chat_template(
+            text = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 tokenize=False,

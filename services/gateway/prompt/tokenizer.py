@@ -7,13 +7,13 @@ from pathlib import Path
 import tokenizers
 
 from baton.models.loading.tokenizer import load_tokenizer
+from baton.services.gateway.reply.detokenizer import REPLACEMENT
 
 # Tokenizing takes some 400 bytes of memory for each token, and each byte of text may be a token.
 _UNMEASURED_BYTES = 2**20
 _SLICE_CHARACTERS = 2**15
 _CUT_TOKENS = 32  # more than a cut through a word adds to the count
 
-REPLACEMENT = "\ufffd"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
 # A byte-level vocabulary writes the printable bytes of Latin-1 as themselves, and the other bytes,
 # in order, as the characters from U+0100 on.
@@ -24,8 +24,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self.pretrained = load_tokenizer(folder)
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        self.pretrained = load_tokenizer(folder, trust_remote_code)
         self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
         self.eos_id: int | None = self.pretrained.eos_token_id
         added = self.backend.get_added_tokens_decoder()
@@ -41,7 +41,7 @@ class Tokenizer:
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def surplus(self, text: str, tokens: int) -> int:
+    def excess_prefix(self, text: str, tokens: int) -> int:
         """The length of a start of `text` without which it still has more than `tokens` tokens.
 
         It counts slice by slice, in little memory. It gives 0 for a text that is small enough to

@@ -2,9 +2,10 @@
 
 from collections.abc import Container, Sequence
 
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from baton.services.gateway.prompt.tokenizer import REPLACEMENT, Tokenizer
+REPLACEMENT = "\ufffd"  # what bytes that make no character decode to
 
 _CONTEXT_TOKENS = 16
 # Each step decodes all pending tokens again, so bytes that never become text must not pile up.
@@ -26,7 +27,7 @@ class Detokenizer:
             return ""
         self._pending.append(token)
         try:
-            text: str | None = self._stream.step(self._tokenizer.backend, token)
+            text: str | None = self._stream.step(self._tokenizer, token)
         except Exception:
             # With byte fallback, one bad byte spoils the bytes before it, which are already out.
             # The stream then raises, and has no exception class of its own.
@@ -40,7 +41,7 @@ class Detokenizer:
         """What was held back. Bytes that make no character come out as U+FFFD."""
         pending = self._pending
         self._restart(pending)
-        return self._tokenizer.decode(pending)
+        return str(self._tokenizer.decode(pending, skip_special_tokens=False))
 
     def _restart(self, before: Sequence[int]) -> None:
         self._pending: list[int] = []
@@ -50,7 +51,7 @@ class Detokenizer:
         """The fewest last tokens that are whole text. Without any, a leading space is lost."""
         tokens = [token for token in before[-_CONTEXT_TOKENS:] if token not in self._skipped]
         for start in reversed(range(len(tokens))):
-            text = self._tokenizer.decode(tokens[start:])
+            text = self._tokenizer.decode(tokens[start:], skip_special_tokens=False)
             if text and not text.endswith(REPLACEMENT):
                 return tokens[start:]
         return []

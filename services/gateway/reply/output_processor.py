@@ -1,30 +1,27 @@
 """One choice's tokens become its text, and may end at a stop string."""
 
 from baton.proto.control import Output
-from baton.services.gateway.prompt.builder import Prompt
-from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.reply.detokenizer import Detokenizer
-from baton.services.gateway.reply.stops import StopMatcher
+from baton.services.gateway.reply.stops import StopMatcher, StopStrings
 from baton.services.gateway.request import Delta, Sampling
 
 
-class Choice:
+class OutputProcessor:
     """The result does not depend on how the tokens are grouped into outputs."""
 
     def __init__(
-        self, index: int, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
+        self, index: int, detokenizer: Detokenizer, stops: StopStrings, sampling: Sampling
     ) -> None:
         self.finished = False
         self._index = index
-        before = prompt.tokens if prompt.is_continued else ()
-        self._detokenizer = Detokenizer(tokenizer, before, prompt.skipped_ids)
+        self._detokenizer = detokenizer
         self._include_stop = sampling.include_stop_str_in_output
-        self._stop_strings = prompt.stops
-        self._stops = StopMatcher(list(prompt.stops.patterns), include=self._include_stop)
+        self._stop_strings = stops
+        self._stops = StopMatcher(list(stops.patterns), include=self._include_stop)
         self._min_tokens = sampling.min_tokens
         self._characters = 0
 
-    def advance(self, output: Output) -> Delta:
+    def process(self, output: Output) -> Delta:
         stops, strings, finish = self._stops, self._stop_strings, output.finish
         text, offsets = "", []
         last = len(output.tokens) - 1 if finish else None
@@ -37,7 +34,7 @@ class Choice:
             offsets.append(self._characters)
             self._characters += len(piece)
             if not hidden:
-                piece += strings.stand_ins.get(token, "")
+                piece += strings.placeholders.get(token, "")
             text += stops.push(piece, may_stop=output.position + index >= self._min_tokens)
             if stops.matched:
                 finish = "stop"

@@ -13,36 +13,36 @@ Steps = Generator[None, None, _Result]
 
 class Scanner:
     def __init__(self) -> None:
-        self.held = ""  # what has come and has not been taken
-        self.at = 0  # how much of that has been read
-        self.taken = 0
+        self.buffer = ""  # what has come and has not been taken
+        self.position = 0  # how much of that has been read
+        self.consumed = 0
         self.ended = False
 
     def take(self) -> str:
         """Removes what has been read."""
-        text, self.held = self.held[: self.at], self.held[self.at :]
-        self.taken += self.at
-        self.at = 0
+        text, self.buffer = self.buffer[: self.position], self.buffer[self.position :]
+        self.consumed += self.position
+        self.position = 0
         return text
 
     def skip_space(self) -> Steps[None]:
         while True:
-            self.at = len(self.held) - len(self.held[self.at :].lstrip())
-            if self.at < len(self.held) or self.ended:
+            self.position = len(self.buffer) - len(self.buffer[self.position :].lstrip())
+            if self.position < len(self.buffer) or self.ended:
                 return
             yield
 
     def accept(self, *words: str) -> Steps[str]:
         """Reads any space and one of `words`, which is returned. Or reads nothing."""
-        start = self.at
+        start = self.position
         yield from self.skip_space()
         while True:
-            rest = self.held[self.at :]
+            rest = self.buffer[self.position :]
             if word := next(filter(rest.startswith, words), ""):
-                self.at += len(word)
+                self.position += len(word)
                 return word
             if self.ended or not any(word.startswith(rest) for word in words):
-                self.at = start
+                self.position = start
                 return ""
             yield
 
@@ -50,23 +50,23 @@ class Scanner:
         """Sends all before `marker` and the space that leads to it. False if it never comes."""
         send(self.take())
         while True:
-            found = -1 if marker is None else self.held.find(marker)
+            found = -1 if marker is None else self.buffer.find(marker)
             if found >= 0:
-                self.at = len(self.held[:found].rstrip())
+                self.position = len(self.buffer[:found].rstrip())
             elif marker is None or self.ended:
-                self.at = len(self.held)
+                self.position = len(self.buffer)
             else:
-                begun = (n for n in range(len(marker), 0, -1) if self.held.endswith(marker[:n]))
-                self.at = len(self.held[: len(self.held) - next(begun, 0)].rstrip())
+                begun = (n for n in range(len(marker), 0, -1) if self.buffer.endswith(marker[:n]))
+                self.position = len(self.buffer[: len(self.buffer) - next(begun, 0)].rstrip())
             send(self.take())
             if found >= 0 or self.ended:
                 return found >= 0
             yield
 
     def characters_left(self) -> Steps[bool]:
-        while self.at == len(self.held) and not self.ended:
+        while self.position == len(self.buffer) and not self.ended:
             yield
-        return self.at < len(self.held)
+        return self.position < len(self.buffer)
 
 
 class ObjectEnd:
@@ -79,8 +79,8 @@ class ObjectEnd:
 
     def read(self, scanner: Scanner) -> None:
         """Reads what has come, up to the closing brace."""
-        for character in scanner.held[scanner.at :]:
-            scanner.at += 1
+        for character in scanner.buffer[scanner.position :]:
+            scanner.position += 1
             if self._escaped:
                 self._escaped = False
             elif character == '"':

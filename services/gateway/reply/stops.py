@@ -16,16 +16,18 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], skipped: Mapping[int, str]) -> None:
         joined = "\ud800".join(stops)
         spelt = {text: token for token, text in skipped.items() if text in joined} if stops else {}
-        stand_ins = dict(zip(spelt, map(chr, _SURROGATES), strict=False))
-        self.stand_ins = {spelt[text]: character for text, character in stand_ins.items()}
+        placeholders = dict(zip(spelt, map(chr, _SURROGATES), strict=False))
+        self.placeholders = {spelt[text]: character for text, character in placeholders.items()}
         # Each string to match, with the stop string that it stands for. The model may also spell a
         # special token in ordinary tokens, so the stop strings stay as they are too.
         self.patterns = {stop: stop for stop in stops}
-        if stand_ins:
-            longest_first = "|".join(map(re.escape, sorted(stand_ins, key=len, reverse=True)))
+        if placeholders:
+            longest_first = "|".join(map(re.escape, sorted(placeholders, key=len, reverse=True)))
             for stop in stops:
-                self.patterns[re.sub(longest_first, lambda match: stand_ins[match[0]], stop)] = stop
-        self._removal = dict.fromkeys(map(ord, stand_ins.values()))
+                self.patterns[re.sub(longest_first, lambda match: placeholders[match[0]], stop)] = (
+                    stop
+                )
+        self._removal = dict.fromkeys(map(ord, placeholders.values()))
 
     def visible(self, text: str) -> str:
         return text.translate(self._removal) if self._removal else text

@@ -9,7 +9,8 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from baton.proto.control import FinishReason, Stage
-from baton.services.gateway.request import Delta, Json
+from baton.services.gateway.request import Delta
+from baton.services.gateway.telemetry.records import RequestTrace
 
 STAGES = ("tokenize", "route", *get_args(Stage))  # on the way to the first token, in order
 
@@ -123,17 +124,17 @@ class ModelMetrics:
         self._failovers = counter("baton:failovers", "Jobs lost and continued.").labels(model)
         self._migrations = counter("baton:migrations", "Choices moved with KV.").labels(model)
 
-    def count_run(self, summary: Json) -> None:
-        for stage, seconds in summary["seconds"].items():
+    def count_run(self, trace: RequestTrace) -> None:
+        for stage, seconds in trace.seconds.items():
             if stage in self._stages:
                 self._stages[stage].observe(seconds)
-        if "compute" in (spent := summary["seconds"]):
+        if "compute" in (spent := trace.seconds):
             self._queue_time.observe(spent.get("blocks", 0) + spent.get("queue", 0))
             self._prefill_time.observe(spent["compute"])
-        if summary["reason"]:
-            self._routes.labels(self._model, summary["reason"]).inc()
-        self._failovers.inc(summary["failovers"])
-        self._migrations.inc(summary["migrations"])
+        if trace.reason:
+            self._routes.labels(self._model, trace.reason).inc()
+        self._failovers.inc(trace.failovers)
+        self._migrations.inc(trace.migrations)
 
     def count_http(self, route: str, status: int) -> None:
         self._http.labels(self._model, route, status).inc()

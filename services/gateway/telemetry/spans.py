@@ -3,6 +3,7 @@
 import os
 from urllib.parse import urlsplit
 
+import msgspec
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -12,8 +13,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.datastructures import Headers
 
 from baton.proto.errors import SetupError
-from baton.services.gateway.request import Json
 from baton.services.gateway.telemetry.metrics import STAGES
+from baton.services.gateway.telemetry.records import RequestRecord
 
 EXPORT_SECONDS = 3
 # By field of the record. The others are `baton.` and their field.
@@ -25,7 +26,7 @@ _STANDARD_NAMES = {
 }
 
 
-class Spans:
+class SpanWriter:
     def __init__(self, endpoint: str, model: str) -> None:
         url = urlsplit(endpoint)
         if url.scheme not in ("http", "https") or not url.netloc:
@@ -39,20 +40,20 @@ class Spans:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer, self._model = self._provider.get_tracer("baton"), model
 
-    def __call__(self, record: Json, headers: Headers) -> str:
-        seconds = record["seconds"]
-        end = _nanoseconds(record["ended"])
+    def __call__(self, record: RequestRecord, headers: Headers) -> str:
+        seconds = record.seconds
+        end = _nanoseconds(record.ended)
         start = end - _nanoseconds(seconds["total"])
         attributes = {"gen_ai.request.model": self._model} | {
             _STANDARD_NAMES.get(name, f"baton.{name}"): value
-            for name, value in record.items()
+            for name, value in msgspec.to_builtins(record).items()
             if name not in ("version", "seconds", "ended") and value is not None
         }
         parent = TraceContextTextMapPropagator().extract(headers)
         span = self._tracer.start_span(
-            f"POST {record['route']}", parent, SpanKind.SERVER, attributes, start_time=start
+            f"POST {record.route}", parent, SpanKind.SERVER, attributes, start_time=start
         )
-        if record["status"] >= 500:
+        if record.status >= 500:
             span.set_status(StatusCode.ERROR)
         # Workers report lengths and not clock times, so the stages are laid end to end.
         inside, at = set_span_in_context(span), start

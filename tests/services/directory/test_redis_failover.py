@@ -54,7 +54,7 @@ async def test_every_client_follows_to_the_new_primary(redis_url, monkeypatch):
         directory = await stack.enter_async_context(contextlib.aclosing(Directory(url)))
         adapters = table.SharedTable(cluster, "model")
         stack.push_async_callback(adapters.aclose)
-        stack.callback(asyncio.create_task(adapters.follow()).cancel)
+        stack.callback(asyncio.create_task(adapters.keep_in_sync()).cancel)
         await stack.enter_async_context(peers.Peers(cluster, "model", "gateway"))
         await stack.enter_async_context(Publisher(url, worker_info("a")))
         keys = ("baton:1:leases", "baton:1:gateways:model", "baton:1:adapter-readers:1:model")

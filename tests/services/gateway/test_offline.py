@@ -225,4 +225,4 @@ def test_the_parsers_can_be_chosen(tiny_model):
     parsers = {"tool_call_parser": "mistral", "reasoning_parser": "think"}
     with baton.LLM(tiny_model, **SETTINGS, **parsers) as llm:
         template = llm._local.pipeline.template
-        assert (template.call_syntax.opening, template.reasons) == ("[TOOL_CALLS]", True)
+        assert (template.tool_format.name, template.reasoning_format.name) == ("mistral", "think")

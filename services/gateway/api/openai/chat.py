@@ -1,32 +1,27 @@
-"""/v1/chat/completions."""
+"""The body of /v1/chat/completions, and how it becomes a `TextRequest`."""
 
-from collections import defaultdict
 from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from baton.proto.sampling import Logprob
 from baton.services.gateway.api.messages import (
-    FEW_TOOLS,
-    SOME_MESSAGES,
+    MESSAGES_LIMIT,
+    TOOLS_LIMIT,
     Function,
     TextPart,
     ToolMode,
     ToolName,
     effort_variables,
-    offer,
     text_of,
     tool_call,
+    tool_fields,
     tool_result,
 )
 from baton.services.gateway.api.openai.fields import SharedFields, shared_options
-from baton.services.gateway.api.openai.formatter import OpenAIFormat
+from baton.services.gateway.api.unsupported import Unsupported, refuse_unsupported
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.http.bodies import Unsupported, convert, refuse_unsupported
-from baton.services.gateway.http.lazy_json import lazy_map
-from baton.services.gateway.pipeline import Run
-from baton.services.gateway.reply.parser import Reply
-from baton.services.gateway.request import Chat, Delta, Json, Positive, TextRequest, TopCount
+from baton.services.gateway.http.bodies import convert
+from baton.services.gateway.request import Chat, Json, Positive, TextRequest, TopCount
 
 _UNSUPPORTED: Unsupported = {
     "audio": (),
@@ -81,8 +76,8 @@ class NamedTool(Struct):
 class ChatFields(Struct, kw_only=True):
     """The fields that decide the prompt."""
 
-    messages: Annotated[list[Message], SOME_MESSAGES]
-    tools: Annotated[list[Tool], FEW_TOOLS] = []
+    messages: Annotated[list[Message], MESSAGES_LIMIT]
+    tools: Annotated[list[Tool], TOOLS_LIMIT] = []
     tool_choice: ToolMode | NamedTool = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
@@ -114,7 +109,7 @@ def read_chat(fields: Json) -> Chat:
         and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
         variables=effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
-        **offer(functions, mode, named, body.parallel_tool_calls),
+        **tool_fields(functions, mode, named, body.parallel_tool_calls),
     )
 
 
@@ -143,77 +138,3 @@ def _message(path: str, message: Message) -> Json:
     content = text_of(f"{path}.content", message.content) or message.refusal or ""
     content = tool_result(content, is_error=message.is_error)
     return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}
-
-
-class ChatFormat(OpenAIFormat):
-    ID_PREFIX = "chatcmpl"
-    WHOLE_OBJECT = "chat.completion"
-    CHUNK_OBJECT = "chat.completion.chunk"
-
-    def __init__(self, run: Run, body: SharedFields) -> None:
-        super().__init__(run, body)
-        rules = run.prompts[0].rules
-        self._replies: dict[int, Reply] | None = None
-        if rules.markers:
-            self._replies = defaultdict(lambda: Reply(rules))
-        self._calls_begun: set[str] = set()
-
-    def _add_choice(self, answer: Json, delta: Delta) -> None:
-        message: Json = {"content": delta.text}
-        finish: str | None = delta.finish
-        if self._replies is not None:
-            reply = self._replies[delta.choice]
-            message = self._parsed(reply, delta)
-            finish = "tool_calls" if finish == "stop" and reply.called else finish
-        # The role comes with the first token: benchmarks stop their clock at the first chunk.
-        if delta.position == 0:
-            message = {"role": "assistant", "content": None, **message}
-            if echoed := self._echoed():
-                message["content"] = echoed + (message["content"] or "")
-            if delta.choice == 0:
-                answer |= self._prompt_fields(0)
-        choice: Json = {
-            "index": delta.choice,
-            "delta" if self._body.stream else "message": message,
-            "logprobs": None,
-            "finish_reason": finish,
-        }
-        if self._run.request.logprobs is not None:
-            choice["logprobs"] = {"content": lazy_map(self._entry, delta.tokens, delta.logprobs)}
-        if self._body.return_token_ids:
-            choice["token_ids"] = delta.tokens
-        answer["choices"].append(choice)
-
-    def _echoed(self) -> str:
-        (chat,) = self._run.request.prompts
-        assert isinstance(chat, Chat)
-        last = chat.messages[-1]
-        return str(last["content"]) if self._body.echo and last["role"] == "assistant" else ""
-
-    def _parsed(self, reply: Reply, delta: Delta) -> Json:
-        message: Json = {}
-        for block, text in reply.push(delta.text, last=delta.finish is not None):
-            if block.kind == "text":
-                message["content"] = message.get("content", "") + text
-            elif block.kind == "reasoning":  # clients look for one name or the other
-                message["reasoning"] = message["reasoning_content"] = text
-            else:
-                call: Json = {"function": {"arguments": text}}
-                if block.call_id not in self._calls_begun:
-                    self._calls_begun.add(block.call_id)
-                    function = {"name": block.name, "arguments": text}
-                    call = {"id": block.call_id, "type": "function", "function": function}
-                if self._body.stream:
-                    call["index"] = reply.calls.index(block)
-                message.setdefault("tool_calls", []).append(call)
-        if delta.finish and not reply.calls:
-            message.setdefault("content", "")
-        return message
-
-    def _entry(self, token: int, logprob: Logprob) -> Json:
-        top = list(map(self._scored, logprob.top_ids, logprob.top_values))
-        return self._scored(token, logprob.value) | {"top_logprobs": top}
-
-    def _scored(self, token: int, value: float) -> Json:
-        data = list(self._run.pipeline.tokenizer.token_bytes(token))
-        return {"token": self._token_text(token), "logprob": value, "bytes": data}

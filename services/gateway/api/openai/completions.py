@@ -1,20 +1,28 @@
 """/v1/completions."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.proto.sampling import Logprob
 from baton.services.gateway.api.openai.fields import (
     Prompts,
     SharedFields,
-    prompts_of,
+    read_prompts,
     shared_options,
 )
-from baton.services.gateway.api.openai.formatter import OpenAIFormat
+from baton.services.gateway.api.openai.formatter import (
+    DONE,
+    Envelope,
+    OpenAIFormatter,
+    PromptLogprobs,
+    Usage,
+    lazy_choices,
+)
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.http.bodies import convert
-from baton.services.gateway.http.lazy_json import lazy_map
+from baton.services.gateway.http.errors import ErrorResponse
+from baton.services.gateway.http.lazy_json import LazyArray, lazy_map
 from baton.services.gateway.request import Delta, Json, Positive, TextRequest, TopCount
 
 DEFAULT_MAX_TOKENS = 16
@@ -34,7 +42,7 @@ def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
         raise bad_field("max_tokens", "may be 0 only with `echo`")
     top_counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
     return body, TextRequest(
-        prompts=prompts_of("prompt", body.prompt),
+        prompts=read_prompts("prompt", body.prompt),
         max_tokens=max_tokens,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         logprobs=body.logprobs,
@@ -44,26 +52,57 @@ def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
     )
 
 
-class CompletionFormat(OpenAIFormat):
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: LazyArray[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Literal["stop", "length"] | None  # None until a stream's last chunk
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class CompletionChunk(Envelope[CompletionChoice]):
+    object: Literal["text_completion"]
+
+
+class Completion(CompletionChunk):
+    usage: Usage
+
+
+COMPLETION_EVENTS = (CompletionChunk, ErrorResponse, DONE)
+
+
+class CompletionFormatter(OpenAIFormatter):
     ID_PREFIX = "cmpl"
-    WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def _add_choice(self, answer: Json, delta: Delta) -> None:
-        request, number = self._run.request, delta.choice // self._body.n
-        choice: Json = {
-            "index": delta.choice,
-            "text": delta.text,
-            "logprobs": None if request.logprobs is None else self._logprobs(delta, number),
-            "finish_reason": delta.finish,
-        }
+    def _response(self, choices: list[Delta], usage: Usage) -> Completion:
+        made = lazy_choices(self._choice, choices)
+        return Completion(self._id, "text_completion", *self._metadata(), made, usage)
+
+    def _chunk(self, delta: Delta | None) -> CompletionChunk:
+        choices = [self._choice(delta)] if delta else []
+        return CompletionChunk(self._id, "text_completion", *self._metadata(), choices)
+
+    def _choice(self, delta: Delta) -> CompletionChoice:
+        number = delta.choice // self._body.n
+        logprobs = None if self._run.request.logprobs is None else self._logprobs(delta, number)
+        choice = CompletionChoice(delta.choice, delta.text, logprobs, delta.finish)
         if self._body.return_token_ids:
-            choice["token_ids"] = delta.tokens
+            choice.token_ids = delta.tokens
         if delta.position == 0:
-            choice["text"] = self._run.prompts[number].text + delta.text
-            choice |= self._prompt_fields(number)
-        answer["choices"].append(choice)
+            choice.text = self._run.prompts[number].text + delta.text
+            choice.prompt_token_ids, choice.prompt_logprobs = self._prompt_details(number)
+        return choice
 
-    def _logprobs(self, delta: Delta, number: int) -> Json:
+    def _logprobs(self, delta: Delta, number: int) -> CompletionLogprobs:
         prompt = self._run.prompts[number]
         tokens = delta.tokens
         logprobs: list[Logprob | None] = [*delta.logprobs]
@@ -72,12 +111,12 @@ class CompletionFormat(OpenAIFormat):
             tokens = prompt.tokens + tokens
             logprobs = [None, *self._run.prompt_logprobs[number], *logprobs]
             offsets = prompt.offsets + offsets
-        return {
-            "tokens": [self._token_text(token) for token in tokens],
-            "token_logprobs": [None if logprob is None else logprob.value for logprob in logprobs],
-            "top_logprobs": lazy_map(self._top, tokens, logprobs),
-            "text_offset": offsets,
-        }
+        return CompletionLogprobs(
+            tokens=[self._token_text(token) for token in tokens],
+            token_logprobs=[None if logprob is None else logprob.value for logprob in logprobs],
+            top_logprobs=lazy_map(self._top, tokens, logprobs),
+            text_offset=offsets,
+        )
 
     def _top(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
         """The likeliest tokens and the chosen one, each under a key of its own."""

@@ -8,12 +8,21 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from baton.services.gateway.api.openai.fields import Prompts, prompts_of
+from baton.services.gateway.api.openai.fields import Prompts, read_prompts
+from baton.services.gateway.api.openai.formatter import PromptTokensDetails
+from baton.services.gateway.api.unsupported import Unsupported, refuse_unsupported
 from baton.services.gateway.errors import ApiError, bad_field
-from baton.services.gateway.http.bodies import Unsupported, convert, refuse_unsupported
-from baton.services.gateway.http.lazy_json import lazy_map
-from baton.services.gateway.pipeline import Run
-from baton.services.gateway.request import Delta, Handling, Json, Positive, Sampling, TextRequest
+from baton.services.gateway.http.bodies import convert
+from baton.services.gateway.http.lazy_json import LazyArray, lazy_map
+from baton.services.gateway.request import (
+    Delta,
+    Json,
+    Positive,
+    Sampling,
+    ServingOptions,
+    TextRequest,
+)
+from baton.services.gateway.run import Run
 
 _UNSUPPORTED: Unsupported = {
     "embed_dtype": ("float32",),
@@ -43,26 +52,46 @@ def parse_embeddings(fields: Json) -> tuple[EmbeddingsBody, TextRequest]:
     body = convert(fields, EmbeddingsBody)
     return body, TextRequest(
         model=body.model,
-        prompts=prompts_of("input", body.input),
+        prompts=read_prompts("input", body.input),
         prompt_field="input",
         sampling=Sampling(
             temperature=0,
             add_special_tokens=body.add_special_tokens,
             truncate_prompt_tokens=body.truncate_prompt_tokens,
         ),
-        handling=convert(fields, Handling),
+        serving=convert(fields, ServingOptions),
         max_tokens=0,
         embed=True,
     )
 
 
-class EmbeddingsFormat:
+class Embedding(Struct, kw_only=True):
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingsUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Embeddings(Struct, kw_only=True):
+    id: str
+    object: Literal["list"] = "list"
+    created: int
+    model: str
+    system_fingerprint: str | None
+    data: LazyArray[Embedding]
+    usage: EmbeddingsUsage
+
+
+class EmbeddingsFormatter:
     def __init__(self, run: Run, body: EmbeddingsBody) -> None:
         self._run, self._body = run, body
-        config = run.pipeline.defaults
-        self._normalizes = (
-            run.pipeline.normalizes_embeddings or body.normalize or body.use_activation
-        )
+        config = run.config
+        self._normalizes = config.normalizes_embeddings or body.normalize or body.use_activation
         if body.dimensions is None:
             return
         if not (config.is_matryoshka or config.matryoshka_dimensions):
@@ -71,22 +100,18 @@ class EmbeddingsFormat:
         if (allowed := config.matryoshka_dimensions) and body.dimensions not in allowed:
             raise bad_field("dimensions", f"must be one of {allowed}")
 
-    def whole(self, choices: list[Delta]) -> Json:
+    def response(self, choices: list[Delta]) -> Embeddings:
         run = self._run
         vectors = list(map(self._scaled, run.embeddings))  # any error comes before the answer does
-        return {
-            "id": f"embd-{run.id}",
-            "object": "list",
-            "created": int(time.time()),
-            "model": run.model,
-            "system_fingerprint": run.system_fingerprint,
-            "data": lazy_map(self._item, range(len(vectors)), vectors),
-            "usage": {
-                "prompt_tokens": run.prompt_tokens,
-                "total_tokens": run.prompt_tokens,
-                "prompt_tokens_details": {"cached_tokens": run.cached_tokens},
-            },
-        }
+        details = PromptTokensDetails(run.cached_tokens)
+        return Embeddings(
+            id=f"embd-{run.id}",
+            created=int(time.time()),
+            model=run.model,
+            system_fingerprint=run.system_fingerprint,
+            data=lazy_map(self._item, range(len(vectors)), vectors),
+            usage=EmbeddingsUsage(run.prompt_tokens, run.prompt_tokens, details),
+        )
 
     def _scaled(self, state: bytes) -> NDArray[np.float32]:
         size = self._body.dimensions
@@ -98,7 +123,7 @@ class EmbeddingsFormat:
             raise bad_field("dimensions", f"may be {len(vector)} at most")
         return (vector / length).astype(_FLOAT32)
 
-    def _item(self, index: int, vector: NDArray[np.float32]) -> Json:
+    def _item(self, index: int, vector: NDArray[np.float32]) -> Embedding:
         as_text = self._body.encoding_format == "base64"
         embedding = base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
-        return {"object": "embedding", "index": index, "embedding": embedding}
+        return Embedding(index=index, embedding=embedding)

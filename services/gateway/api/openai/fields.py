@@ -4,16 +4,16 @@ from typing import Annotated, cast
 
 from msgspec import Meta, Struct
 
-from baton.services.gateway.api.structured_outputs import ShapeFields
+from baton.services.gateway.api.structured_outputs import StructuredOutputFields
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.http.bodies import convert
 from baton.services.gateway.request import (
-    Beams,
-    Handling,
+    BeamSearchParams,
     Json,
     PromptSource,
     PromptText,
     Sampling,
+    ServingOptions,
     TopCount,
 )
 
@@ -46,17 +46,17 @@ class SharedFields(Sampling, kw_only=True):
 
 def shared_options(fields: Json, body: SharedFields) -> Json:
     """The fields of a `TextRequest` that come from a completion and a chat alike."""
-    beams = Beams(max(body.n, body.best_of), body.length_penalty)
+    beams = BeamSearchParams(max(body.n, body.best_of), body.length_penalty)
     return {
         "model": body.model,
         "sampling": body,
-        "handling": convert(fields, Handling),
-        "shape": convert(fields, ShapeFields).shape(),
+        "serving": convert(fields, ServingOptions),
+        "constraint": convert(fields, StructuredOutputFields).constraint(),
         "beams": beams if body.use_beam_search else None,
     }
 
 
-def prompts_of(name: str, given: Prompts) -> list[PromptSource]:
+def read_prompts(name: str, given: Prompts) -> list[PromptSource]:
     if isinstance(given, str):
         return [given]
     kinds = set(map(type, given))

@@ -1,118 +1,137 @@
-"""The parts of an answer that completions and chats share."""
+"""The parts of a response that /v1/completions and /v1/chat/completions share."""
 
 import time
 from abc import ABC, abstractmethod
-from itertools import chain
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from msgspec import UNSET, Struct, UnsetType
 
 from baton.proto.sampling import Logprob
 from baton.services.gateway.api.openai.fields import SharedFields
 from baton.services.gateway.errors import ApiError
-from baton.services.gateway.http.bodies import event
-from baton.services.gateway.http.lazy_json import lazy_map
-from baton.services.gateway.pipeline import Run
-from baton.services.gateway.request import Delta, Json
+from baton.services.gateway.http.errors import error_body
+from baton.services.gateway.http.lazy_json import LazyArray, lazy_map
+from baton.services.gateway.http.responses import sse_event
+from baton.services.gateway.request import Delta
+from baton.services.gateway.run import Run
+from baton.services.gateway.telemetry.records import RequestTrace
 
-_DONE = b"data: [DONE]\n\n"
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+DONE = "[DONE]"  # the data of a stream's last event
 
-
-def error_body(error: ApiError) -> Json:
-    usual = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = _ERROR_TYPES.get(error.status, usual)
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
+_DONE_EVENT = f"data: {DONE}\n\n".encode()
+_Choice = TypeVar("_Choice")
 
 
-class OpenAIFormat(ABC):
-    """A whole answer and a chunk are worded by the same code, from deltas."""
+class PromptTokensDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | UnsetType = UNSET  # absent from running counts
+
+
+class RankedToken(Struct):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+# vLLM's form: for each token of the prompt, the candidates by token id. The first token has None.
+PromptLogprobs = LazyArray[dict[int, RankedToken] | None]
+
+
+class Envelope(Struct, Generic[_Choice]):
+    """The fields that every response and every chunk has around its choices."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str | None
+    choices: LazyArray[_Choice]
+    usage: Usage | UnsetType | None = UNSET
+    trace: RequestTrace | UnsetType = UNSET
+
+
+class OpenAIFormatter(ABC):
+    """Adds the usage, the trace and the end of the stream to what a subclass makes of choices."""
 
     ID_PREFIX: str
-    WHOLE_OBJECT: str
-    CHUNK_OBJECT: str
 
     def __init__(self, run: Run, body: SharedFields) -> None:
         self._run = run
         self._body = body
-        self._token_text = run.pipeline.tokenizer.token_text
-        self._head = {
-            "id": f"{self.ID_PREFIX}-{run.id}",
-            "object": self.CHUNK_OBJECT if body.stream else self.WHOLE_OBJECT,
-            "created": int(time.time()),
-            "model": run.model,
-        }
+        self._token_text = run.tokenizer.token_text
+        self._id, self._created = f"{self.ID_PREFIX}-{run.id}", int(time.time())
 
     @abstractmethod
-    def _add_choice(self, answer: Json, delta: Delta) -> None: ...
+    def _response(self, choices: list[Delta], usage: Usage) -> Envelope[Any]: ...
 
-    def whole(self, choices: list[Delta]) -> Json:
-        answer = {**self._start(), "usage": self._usage(), **self._trace()}
-        if choices:  # only the first adds anything but itself to the answer
-            self._add_choice(answer, choices[0])
-        if len(choices) > 1:
-            answer["choices"] = chain(answer["choices"], map(self._choice, choices[1:]))
-        return answer
+    @abstractmethod
+    def _chunk(self, delta: Delta | None) -> Envelope[Any]:
+        """The chunk for `delta`. For None, a chunk without choices."""
 
-    def _choice(self, delta: Delta) -> object:
-        answer: Json = {"choices": []}
-        self._add_choice(answer, delta)
-        return answer["choices"][0]
+    def response(self, choices: list[Delta]) -> Envelope[Any]:
+        response = self._response(choices, self._usage())
+        response.trace = self._trace()
+        return response
 
     def chunk(self, delta: Delta) -> bytes:
-        answer = self._start()
-        self._add_choice(answer, delta)
+        chunk = self._chunk(delta)
         if self._body.stream_options.continuous_usage_stats:
-            prompt = self._run.prompts[delta.choice // self._body.n]
-            answer["usage"] = _counts(len(prompt.tokens), delta.position + len(delta.tokens))
+            prompt = len(self._run.prompts[delta.choice // self._body.n].tokens)
+            completion = delta.position + len(delta.tokens)
+            chunk.usage = Usage(prompt, completion, prompt + completion)
         elif self._body.stream_options.include_usage:
-            answer["usage"] = None
-        return event(answer)
+            chunk.usage = None
+        return sse_event(chunk)
 
     def end(self) -> bytes:
         if not (self._body.stream_options.include_usage or self._body.return_trace):
-            return _DONE
-        return event(self.whole([])) + _DONE
+            return _DONE_EVENT
+        chunk = self._chunk(None)
+        chunk.usage, chunk.trace = self._usage(), self._trace()
+        return sse_event(chunk) + _DONE_EVENT
 
-    def failure(self, error: ApiError) -> bytes:
-        return event(error_body(error)) + _DONE
+    def error_event(self, error: ApiError) -> bytes:
+        return sse_event(error_body(error)) + _DONE_EVENT
 
-    def _start(self) -> Json:
-        return {**self._head, "system_fingerprint": self._run.system_fingerprint, "choices": []}
+    def _metadata(self) -> tuple[int, str, str | None]:
+        """An envelope's `created`, `model` and `system_fingerprint`."""
+        return self._created, self._run.model, self._run.system_fingerprint
 
-    def _trace(self) -> Json:
-        return {"trace": self._run.summary()} if self._body.return_trace else {}
+    def _trace(self) -> RequestTrace | UnsetType:
+        return self._run.trace() if self._body.return_trace else UNSET
 
-    def _usage(self) -> Json:
-        run = self._run
-        details = {"prompt_tokens_details": {"cached_tokens": run.cached_tokens}}
-        return _counts(run.prompt_tokens, run.completion_tokens) | details
+    def _usage(self) -> Usage:
+        prompt, completion = self._run.prompt_tokens, self._run.completion_tokens
+        details = PromptTokensDetails(self._run.cached_tokens)
+        return Usage(prompt, completion, prompt + completion, details)
 
-    def _prompt_fields(self, number: int) -> Json:
-        """What was asked for about a prompt, in vLLM's form."""
-        fields: Json = {}
+    def _prompt_details(
+        self, number: int
+    ) -> tuple[list[int] | UnsetType, PromptLogprobs | UnsetType]:
+        """`prompt_token_ids` and `prompt_logprobs` of one prompt, each if it was asked for."""
         tokens = self._run.prompts[number].tokens
-        if self._body.return_token_ids:
-            fields["prompt_token_ids"] = tokens
-        if self._body.prompt_logprobs is not None:
-            logprobs = [None, *self._run.prompt_logprobs[number]]
-            fields["prompt_logprobs"] = lazy_map(self._prompt_row, tokens, logprobs)
-        return fields
+        token_ids = tokens if self._body.return_token_ids else UNSET
+        if self._body.prompt_logprobs is None:
+            return token_ids, UNSET
+        logprobs = [None, *self._run.prompt_logprobs[number]]
+        return token_ids, lazy_map(self._candidates, tokens, logprobs)
 
-    def _prompt_row(self, token: int, logprob: Logprob | None) -> dict[int, Json] | None:
+    def _candidates(self, token: int, logprob: Logprob | None) -> dict[int, RankedToken] | None:
         if logprob is None:
             return None
-        row = {token: self._ranked(token, logprob.value, None)}
+        row = {token: RankedToken(logprob.value, None, self._token_text(token))}
         for place, other in enumerate(logprob.top_ids[: self._body.prompt_logprobs]):
-            row[other] = self._ranked(other, logprob.top_values[place], place + 1)
+            row[other] = RankedToken(logprob.top_values[place], place + 1, self._token_text(other))
         return row
 
-    def _ranked(self, token: int, value: float, rank: int | None) -> Json:
-        return {"logprob": value, "rank": rank, "decoded_token": self._token_text(token)}
 
-
-def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
+def lazy_choices(make: Callable[[Delta], _Choice], deltas: list[Delta]) -> LazyArray[_Choice]:
+    """Several choices are made only as they are encoded, since each may be megabytes long."""
+    return map(make, deltas) if len(deltas) > 1 else [make(deltas[0])]

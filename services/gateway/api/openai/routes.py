@@ -3,92 +3,115 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from baton.services.gateway.api import events, schemas
-from baton.services.gateway.api.openai.chat import ChatBody, ChatFields, ChatFormat, parse_chat
+from baton.services.gateway.api.openai.chat import ChatBody, ChatFields, parse_chat
+from baton.services.gateway.api.openai.chat_output import CHAT_EVENTS, ChatCompletion, ChatFormatter
 from baton.services.gateway.api.openai.completions import (
+    COMPLETION_EVENTS,
+    Completion,
     CompletionBody,
-    CompletionFormat,
+    CompletionFormatter,
     parse_completion,
 )
 from baton.services.gateway.api.openai.embeddings import (
+    Embeddings,
     EmbeddingsBody,
-    EmbeddingsFormat,
+    EmbeddingsFormatter,
     parse_embeddings,
 )
 from baton.services.gateway.api.openai.responses import (
     ResponsesBody,
-    ResponsesFormat,
     parse_responses,
 )
-from baton.services.gateway.api.openapi import gives, takes
-from baton.services.gateway.api.streaming import Answer, Format
-from baton.services.gateway.api.structured_outputs import ShapeFields
-from baton.services.gateway.api.unsupported import refuse_unread
-from baton.services.gateway.http.bodies import json_response, read_body
-from baton.services.gateway.pipeline import Pipeline, Run
-from baton.services.gateway.request import Handling, Json, TextRequest
+from baton.services.gateway.api.openai.responses_output import ResponsesFormatter
+from baton.services.gateway.api.openai.responses_types import RESPONSE_EVENTS, ModelResponse
+from baton.services.gateway.api.openapi import EventTypes, request_docs, response_docs
+from baton.services.gateway.api.streaming import Formatter, GenerationResponse
+from baton.services.gateway.api.structured_outputs import StructuredOutputFields
+from baton.services.gateway.api.unsupported import refuse_unhandled
+from baton.services.gateway.http.bodies import read_body
+from baton.services.gateway.http.responses import json_response
+from baton.services.gateway.pipeline import Pipeline
+from baton.services.gateway.request import Json, ServingOptions, TextRequest
+from baton.services.gateway.run import Run
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 EMBEDDINGS = "/v1/embeddings"
 FIELDS: dict[str, tuple[type[Struct], ...]] = {
-    COMPLETIONS: (CompletionBody, ShapeFields, Handling),
-    CHAT: (ChatFields, ChatBody, ShapeFields, Handling),
-    RESPONSES: (ResponsesBody, ShapeFields, Handling),
-    EMBEDDINGS: (EmbeddingsBody, Handling),
+    COMPLETIONS: (CompletionBody, StructuredOutputFields, ServingOptions),
+    CHAT: (ChatFields, ChatBody, StructuredOutputFields, ServingOptions),
+    RESPONSES: (ResponsesBody, StructuredOutputFields, ServingOptions),
+    EMBEDDINGS: (EmbeddingsBody, ServingOptions),
 }
-_PROTOCOLS: dict[str, tuple[Callable[[Json], tuple[Any, TextRequest]], Callable[..., Format]]] = {
-    COMPLETIONS: (parse_completion, CompletionFormat),
-    CHAT: (parse_chat, ChatFormat),
-    RESPONSES: (parse_responses, ResponsesFormat),
-    EMBEDDINGS: (parse_embeddings, EmbeddingsFormat),
+_PROTOCOLS: dict[
+    str, tuple[Callable[[Json], tuple[Any, TextRequest]], Callable[..., Formatter]]
+] = {
+    COMPLETIONS: (parse_completion, CompletionFormatter),
+    CHAT: (parse_chat, ChatFormatter),
+    RESPONSES: (parse_responses, ResponsesFormatter),
+    EMBEDDINGS: (parse_embeddings, EmbeddingsFormatter),
 }
+
+
+class ModelCard(Struct, kw_only=True):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "baton"
+    parent: str | None  # an adapter's base model
+    max_model_len: int | None
+
+
+class ModelList(Struct, kw_only=True):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
 
 
 class Parsed(NamedTuple):
     request: TextRequest
-    wording: Callable[[Run], Format]
+    formatter: Callable[[Run], Formatter]
     stream: bool
 
 
 def parse_request(path: str, fields: Json) -> Parsed:
-    parse, wording = _PROTOCOLS[path]
-    refuse_unread(fields, FIELDS[path])
+    parse, formatter = _PROTOCOLS[path]
+    refuse_unhandled(fields, FIELDS[path])
     body, request = parse(fields)
-    return Parsed(request, lambda run: wording(run, body), bool(fields.get("stream")))
+    return Parsed(request, lambda run: formatter(run, body), bool(fields.get("stream")))
 
 
 def openai_routes(pipeline: Pipeline) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])
     started = int(time.time())
 
-    def model_card(name: str) -> Json:
-        card = {"id": name, "object": "model", "created": started, "owned_by": "baton"}
+    def model_card(name: str) -> ModelCard:
         parent = pipeline.model if pipeline.adapter_for(name) else None
-        return card | {"parent": parent, "max_model_len": pipeline.max_model_len}
+        return ModelCard(
+            id=name, created=started, parent=parent, max_model_len=pipeline.max_model_len
+        )
 
-    def add(path: str, name: str, schema: type, kinds: events.Kinds = ()) -> None:
-        @routes.post(path, name=name, **takes(FIELDS[path], answer=schema, events=kinds))
+    def add(path: str, name: str, schema: type, kinds: EventTypes = ()) -> None:
+        @routes.post(path, name=name, **request_docs(FIELDS[path], answer=schema, events=kinds))
         async def generate(request: Request) -> Response:
             parsed = await read_body(request, partial(parse_request, path))
             run = await pipeline.prepare(parsed.request)
-            return Answer(run, parsed.wording(run), stream=parsed.stream)
+            return GenerationResponse(run, parsed.formatter(run), stream=parsed.stream)
 
-    add(COMPLETIONS, "completions", schemas.Completion, events.COMPLETION)
-    add(CHAT, "chat", schemas.ChatCompletion, events.CHAT)
-    add(RESPONSES, "responses", schemas.ModelResponse, events.RESPONSE)
-    add(EMBEDDINGS, "embeddings", schemas.Embeddings)
+    add(COMPLETIONS, "completions", Completion, COMPLETION_EVENTS)
+    add(CHAT, "chat", ChatCompletion, CHAT_EVENTS)
+    add(RESPONSES, "responses", ModelResponse, RESPONSE_EVENTS)
+    add(EMBEDDINGS, "embeddings", Embeddings)
 
-    @routes.get("/v1/models", **gives(schemas.Models))
+    @routes.get("/v1/models", **response_docs(ModelList))
     async def models() -> Response:
         cards = list(map(model_card, [pipeline.model, *pipeline.adapters]))
-        return json_response({"object": "list", "data": cards})
+        return json_response(ModelList(data=cards))
 
-    @routes.get("/v1/models/{name:path}", **gives(schemas.Model))
+    @routes.get("/v1/models/{name:path}", **response_docs(ModelCard))
     async def model(name: str) -> Response:
         return json_response(model_card(name))
 

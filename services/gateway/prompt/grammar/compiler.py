@@ -21,10 +21,10 @@ CACHED_GRAMMARS = 256
 WAIT_SECONDS = 30
 
 
-class _Verdict(msgspec.Struct):
+class _Compiled(msgspec.Struct):
     grammar: str = ""
     error: str = ""
-    lasting: bool = True  # whether another try would end the same way
+    cacheable: bool = True  # whether another try would end the same way
 
 
 class GrammarCompiler:
@@ -33,7 +33,7 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(CHILDREN, "grammar")
         self._children: dict[int, subprocess.Popen[bytes]] = {}  # by thread
-        self._verdicts: OrderedDict[tuple[str, bytes], Future[_Verdict]] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, bytes], Future[_Compiled]] = OrderedDict()
 
     async def compile(self, field: str, parts: list[Part], salt: str = "") -> str:
         """Raises a 400 that names `field`, unless this makes a grammar that workers take.
@@ -49,32 +49,32 @@ class GrammarCompiler:
             await asyncio.wait([asyncio.wrap_future(future)], timeout=WAIT_SECONDS)
         if not future.done():
             raise ApiError(429, "Too many new grammars are waiting to be compiled.")
-        if future.exception() or not future.result().lasting:
-            self._verdicts.pop((salt, line), None)
-        verdict = future.result()
-        if not verdict.grammar:
-            raise bad_field(field, verdict.error[:500])
-        if len(verdict.grammar) > MAX_GRAMMAR_CHARACTERS:
+        if future.exception() or not future.result().cacheable:
+            self._cache.pop((salt, line), None)
+        compiled = future.result()
+        if not compiled.grammar:
+            raise bad_field(field, compiled.error[:500])
+        if len(compiled.grammar) > MAX_GRAMMAR_CHARACTERS:
             raise too_large
-        return verdict.grammar
+        return compiled.grammar
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         for thread in list(self._children):
             self._end_child(thread)
 
-    def _future(self, salt: str, line: bytes) -> Future[_Verdict]:
-        verdicts, key = self._verdicts, (salt, line)
-        if key not in verdicts:
-            if len(verdicts) == CACHED_GRAMMARS:
-                if not next(iter(verdicts.values())).done():
+    def _future(self, salt: str, line: bytes) -> Future[_Compiled]:
+        cache, key = self._cache, (salt, line)
+        if key not in cache:
+            if len(cache) == CACHED_GRAMMARS:
+                if not next(iter(cache.values())).done():
                     raise ApiError(429, "Too many new grammars are waiting to be compiled.")
-                verdicts.popitem(last=False)
-            verdicts[key] = self._threads.submit(self._ask_child, line)
-        verdicts.move_to_end(key)
-        return verdicts[key]
+                cache.popitem(last=False)
+            cache[key] = self._threads.submit(self._ask_child, line)
+        cache.move_to_end(key)
+        return cache[key]
 
-    def _ask_child(self, line: bytes) -> _Verdict:
+    def _ask_child(self, line: bytes) -> _Compiled:
         thread = threading.get_ident()
         if thread in self._children and self._children[thread].poll() is not None:
             self._end_child(thread)
@@ -93,10 +93,12 @@ class GrammarCompiler:
             process.stdin.write(line + b"\n")
             process.stdin.flush()
         if (answer := process.stdout.readline()).endswith(b"\n"):
-            return msgspec.json.decode(answer, type=_Verdict)
+            return msgspec.json.decode(answer, type=_Compiled)
         if self._end_child(thread) == -signal.SIGALRM:
-            return _Verdict(error=f"it took more than {child.SECONDS} s to compile", lasting=False)
-        return _Verdict(error="it is too deep or too large to compile", lasting=False)
+            return _Compiled(
+                error=f"it took more than {child.SECONDS} s to compile", cacheable=False
+            )
+        return _Compiled(error="it is too deep or too large to compile", cacheable=False)
 
     def _end_child(self, thread: int) -> int:
         process = self._children.pop(thread)

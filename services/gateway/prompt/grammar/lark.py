@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from baton.services.gateway.reply.parser import THINK, THINK_END, CallSyntax, ReplyRules
-from baton.services.gateway.request import NO_PARAMETERS, Chat, Json, Shape
+from baton.services.gateway.reply.formats.base import ToolFormat
+from baton.services.gateway.reply.parser import ParserConfig
+from baton.services.gateway.request import NO_PARAMETERS, Chat, Json, OutputConstraint
 
 # Between two tokens of JSON: enough to indent, and too little for a small model to get lost in.
 WHITESPACE = r"[ ]|\n[ \t]{0,20}"
@@ -23,33 +24,40 @@ class Part(NamedTuple):
 
 
 def grammar_parts(
-    shape: Shape | None, chat: Chat | None, rules: ReplyRules, token_id: Callable[[str], int | None]
+    constraint: OutputConstraint | None,
+    chat: Chat | None,
+    config: ParserConfig,
+    token_id: Callable[[str], int | None],
 ) -> list[Part]:
     """Empty if the reply is free. `token_id` knows the markers that are one added token."""
     calls = chat is not None and bool(chat.tools)
     forced = chat is not None and chat.must_call
-    if not (shape or rules.enforced):
+    if not (constraint or config.enforced):
         return []
-    parts = [_shape_part(shape)] if shape and not forced else []
+    parts = [_constraint_part(constraint)] if constraint and not forced else []
     lark = _Lark(token_id)
     replies = ["@answer"] if parts else []
-    if chat and calls and rules.syntax:
-        tools = [tool for tool in chat.tools if tool["name"] in rules.tools]
+    if chat and calls and config.tool_format:
+        tools = [tool for tool in chat.tools if tool["name"] in config.tools]
         parts += [_tool_part(number, tool, chat) for number, tool in enumerate(tools)]
-        lark.add_calls(rules.syntax, [tool["name"] for tool in tools], rules.parallel_calls)
-        replies.append("calls" if shape or forced else lark.text_or_calls(rules))
+        lark.add_calls(config.tool_format, [tool["name"] for tool in tools], config.parallel_calls)
+        replies.append("calls" if constraint or forced else lark.text_or_calls(config))
     reply = f"({' | '.join(replies)})"
-    if rules.reasoning != "no":
-        thought = f"{lark.until('thought', THINK_END)} /\\n{{0,2}}/"
-        if rules.reasoning == "maybe":
-            thought = f"({lark.word(THINK)} {thought})?"
+    if reasoning := config.reasoning_format:
+        thought = f"{lark.until('thought', reasoning.end)} /\\n{{0,2}}/"
+        if not config.starts_in_reasoning:
+            thought = f"({lark.marker(reasoning.start)} {thought})?"
         reply = f"{thought} {reply}"
-    return [Part("reply", "lark", "\n".join([_OPTIONS, f"start: {reply}", *lark.rules])), *parts]
+    return [Part("reply", "lark", "\n".join([_OPTIONS, f"start: {reply}", *lark.lines])), *parts]
 
 
-def _shape_part(shape: Shape) -> Part:
-    source = _schema(shape.source, shape.whitespace) if shape.kind == "json" else shape.source
-    return Part("answer", shape.kind, source)
+def _constraint_part(constraint: OutputConstraint) -> Part:
+    source = (
+        _schema(constraint.source, constraint.whitespace)
+        if constraint.kind == "json"
+        else constraint.source
+    )
+    return Part("answer", constraint.kind, source)
 
 
 def _tool_part(number: int, tool: Json, chat: Chat) -> Part:
@@ -70,51 +78,57 @@ def _schema(schema: Json, whitespace: str | None, *, lenient: bool = False) -> J
 
 class _Lark:
     def __init__(self, token_id: Callable[[str], int | None]) -> None:
-        self.rules: list[str] = []
+        self.lines: list[str] = []
         self._token_id = token_id
 
-    def word(self, marker: str) -> str:
+    def marker(self, marker: str) -> str:
         token = self._token_id(marker)
         return _quote(marker) if token is None else f"<[{token}]>"
 
     def until(self, name: str, marker: str) -> str:
         """Any text up to the first `marker`, and that."""
         if self._token_id(marker) is None:
-            self.rules.append(f"{name}[lazy]: {_ANY} {_quote(marker)}")
+            self.lines.append(f"{name}[lazy]: {_ANY} {_quote(marker)}")
         else:
-            self.rules.append(f"{name}: {self._without(name, marker)} {self.word(marker)}")
+            self.lines.append(f"{name}: {self._without(name, marker)} {self.marker(marker)}")
         return name
 
-    def add_calls(self, syntax: CallSyntax, names: list[str], parallel: bool) -> None:
+    def add_calls(self, tool_format: ToolFormat, names: list[str], parallel: bool) -> None:
         """Defines `calls`, and `opened` for what follows their opening marker."""
-        heads = [f'{{"name": {_quote(name)}, "{syntax.key}": ' for name in names]
+        heads = [f'{{"name": {_quote(name)}, "{tool_format.arguments_key}": ' for name in names]
         each = [f'{_quote(head)} @tool{number} "}}"' for number, head in enumerate(heads)]
-        before, between, after = (self._phrase(text, syntax) for text in syntax.layout)
+        layout = (tool_format.before_calls, tool_format.between_calls, tool_format.after_calls)
+        before, between, after = (self._phrase(text, tool_format) for text in layout)
+        optional = "?" if tool_format.start_is_optional else ""
         more = f"({between} call)*" if parallel else ""
-        self.rules += [
+        self.lines += [
             f"call: {' | '.join(each)}",
             f'opened: " "? {before} call {more} {after}',
-            f"calls: {self.word(syntax.opening)}{'?' if syntax.bare else ''} opened",
+            f"calls: {self.marker(tool_format.start)}{optional} opened",
         ]
 
-    def text_or_calls(self, rules: ReplyRules) -> str:
+    def text_or_calls(self, config: ParserConfig) -> str:
         """Free text, in which whatever the parser would take for a call has to be a valid one."""
-        assert rules.syntax is not None
-        opening = rules.syntax.opening
-        if rules.syntax.bare:
-            starts = ["{", "[", *([] if rules.reasoning == "no" else [THINK])]
+        assert config.tool_format is not None
+        opening = config.tool_format.start
+        if config.tool_format.start_is_optional:
+            starts = [
+                "{",
+                "[",
+                *([config.reasoning_format.start] if config.reasoning_format else []),
+            ]
             begun = f"/\\s*/ ({' | '.join(map(_quote, starts))}) {_ANY}"
-            self.rules.append(f"PLAIN: {self._without('text', opening)} & ~({begun})")
+            self.lines.append(f"PLAIN: {self._without('text', opening)} & ~({begun})")
             return "PLAIN | calls"
         return f"{self._without('text', opening)} | {self.until('lead', opening)} opened"
 
-    def _phrase(self, text: str, syntax: CallSyntax) -> str:
-        markers = [each for each in (syntax.opening, syntax.closing) if each]
+    def _phrase(self, text: str, tool_format: ToolFormat) -> str:
+        markers = [each for each in (tool_format.start, tool_format.end) if each]
         pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text)
-        return " ".join(self.word(p) if p in markers else _quote(p) for p in pieces if p)
+        return " ".join(self.marker(p) if p in markers else _quote(p) for p in pieces if p)
 
     def _without(self, name: str, marker: str) -> str:
-        self.rules.append(f"{name.upper()}: {_ANY} & ~({_ANY} {_quote(marker)} {_ANY})")
+        self.lines.append(f"{name.upper()}: {_ANY} & ~({_ANY} {_quote(marker)} {_ANY})")
         return name.upper()
 
 

@@ -11,7 +11,8 @@ from baton.services.gateway.errors import ApiError
 from baton.services.gateway.prompt.grammar import child
 from baton.services.gateway.prompt.grammar.compiler import GrammarCompiler
 from baton.services.gateway.prompt.grammar.lark import Part, grammar_parts
-from baton.services.gateway.reply.parser import CALL_SYNTAXES, Reply, ReplyRules
+from baton.services.gateway.reply.formats import TOOL_FORMATS, think
+from baton.services.gateway.reply.parser import ParserConfig, ReplyParser
 from baton.services.gateway.request import Chat
 from tests.services.gateway.support import CHAT, COMPLETIONS, HELLO, WEATHER, post
 from tests.support.checkpoints import EOS
@@ -149,14 +150,19 @@ def test_a_named_call_in_the_other_protocols(agent, path, choice):
     ],
 )
 def test_the_parser_reads_what_the_grammar_allows_when_markers_are_text(scripted, syntax, text):
-    rules = ReplyRules("maybe", CALL_SYNTAXES[syntax], {"weather"}, enforced=True)
+    rules = ParserConfig(
+        reasoning_format=think.FORMAT,
+        tool_format=TOOL_FORMATS[syntax],
+        tools={"weather"},
+        enforced=True,
+    )
     chat = Chat(messages=HELLO, tools=[WEATHER], strict_tools=frozenset(["weather"]))
     grammar = child.compile_parts(grammar_parts(None, chat, rules, {}.get))["grammar"]
     for allowed in ("Hello", text, f"<think>Hm</think>\n{text}"):
         assert accepts(scripted, grammar, allowed)
     for lead in ("", "<think>Hm</think>"):
         assert not accepts(scripted, grammar, lead + text.replace('"Oslo"', "7"))
-    reply = Reply(rules)
+    reply = ReplyParser(rules)
     reply.push(text, last=True)
     assert [block.text for block in reply.blocks] == ['{"city": "Oslo"}'] * 2
 

@@ -44,7 +44,7 @@ def tokenizer(request):
 @REPEATABLE
 @given(prompt=st.sampled_from(["b", "b a", "b😀"]), text=st.text("ab 😀漢é\n", max_size=12))
 def test_text_follows_the_prompt_with_no_character_broken(tokenizer, prompt, text):
-    detokenizer = Detokenizer(tokenizer, tokenizer.encode(prompt, add_special_tokens=True))
+    detokenizer = Detokenizer(tokenizer.backend, tokenizer.encode(prompt, add_special_tokens=True))
     pieces = map(detokenizer.push, tokenizer.encode(text, add_special_tokens=False))
     assert "".join(pieces) == text
     assert detokenizer.flush() == ""
@@ -53,7 +53,7 @@ def test_text_follows_the_prompt_with_no_character_broken(tokenizer, prompt, tex
 @REPEATABLE
 @given(noise=st.lists(st.integers(0, 255), max_size=80))
 def test_text_recovers_after_any_bytes(tokenizer, noise):
-    detokenizer = Detokenizer(tokenizer)
+    detokenizer = Detokenizer(tokenizer.backend)
     tokens = noise + tokenizer.encode("bb ab", add_special_tokens=False)
     assert "".join(map(detokenizer.push, tokens)).endswith("bb ab")
 

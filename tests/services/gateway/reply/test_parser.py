@@ -2,13 +2,16 @@
 
 import json
 from itertools import pairwise
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic_core import from_json
 
-from baton.services.gateway.reply.parser import CALL_SYNTAXES, Reply, ReplyRules, parse_arguments
+from baton.services.common.settings import ReasoningParser, ToolCallParser
+from baton.services.gateway.reply.formats import REASONING_FORMATS, TOOL_FORMATS, think
+from baton.services.gateway.reply.parser import ParserConfig, ReplyParser, parse_arguments
 
 F, G = '{"name": "f", "arguments": {"a": 1}}', '{"name":"g","parameters":{}}'
 CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", "{}")
@@ -23,15 +26,21 @@ FRAGMENTS = [
 
 
 def blocks_of(pieces, syntax, reasoning, **rules):
-    rules = ReplyRules(reasoning, CALL_SYNTAXES[syntax], {"f", "g"}, **rules)
-    reply, sent = Reply(rules), {}
+    rules = ParserConfig(
+        reasoning_format=None if reasoning == "no" else think.FORMAT,
+        starts_in_reasoning=reasoning == "begun",
+        tool_format=TOOL_FORMATS[syntax],
+        tools={"f", "g"},
+        **rules,
+    )
+    reply, sent = ReplyParser(rules), {}
     for number, piece in enumerate(pieces, 1):
         for block, text in reply.push(piece, last=number == len(pieces)):
             sent[block] = sent.get(block, "") + text
             if block.kind == "call":
                 from_json(sent[block], allow_partial=True)  # as clients do, for each piece
     assert list(sent.items()) == [(block, block.text) for block in reply.blocks]
-    assert all(call.whole == (parse_arguments(call.text) is not None) for call in reply.calls)
+    assert all(call.complete == (parse_arguments(call.text) is not None) for call in reply.calls)
     return reply.blocks
 
 
@@ -104,7 +113,14 @@ def test_an_enforced_call_that_is_cut_short_stays_one():
 
 
 def test_text_and_arguments_leave_as_they_are_written():
-    reply = Reply(ReplyRules("maybe", CALL_SYNTAXES["hermes"], {"f"}, enforced=True))
+    reply = ReplyParser(
+        ParserConfig(
+            reasoning_format=think.FORMAT,
+            tool_format=TOOL_FORMATS["hermes"],
+            tools={"f"},
+            enforced=True,
+        )
+    )
     for piece, sent in [
         ("Wait <to", ["Wait"]),
         ('ol_call>{"name": "f", "arguments": {"a": ', ['{"a":']),
@@ -113,9 +129,9 @@ def test_text_and_arguments_leave_as_they_are_written():
         ("2}", [" 12"]),
     ]:
         assert [text for _, text in reply.push(piece, last=False)] == sent
-        assert not reply.called
+        assert not reply.has_complete_call
     assert [text for _, text in reply.push("}", last=False)] == ["}"]
-    assert reply.called
+    assert reply.has_complete_call
 
 
 VALUES = st.recursive(
@@ -135,16 +151,21 @@ def test_all_of_any_arguments_but_the_last_brace_leaves_early(value, escaped, in
 
 @settings(derandomize=True, deadline=None, max_examples=500)
 @given(
-    syntax=st.sampled_from(list(CALL_SYNTAXES)),
+    syntax=st.sampled_from(list(TOOL_FORMATS)),
     reasoning=st.sampled_from(["no", "maybe", "begun"]),
     fragments=st.lists(st.sampled_from(FRAGMENTS) | st.just(None), min_size=1, max_size=12),
     random=st.randoms(use_true_random=True),
 )
 def test_the_result_does_not_depend_on_the_cuts(syntax, reasoning, fragments, random):
-    text = "".join(fragment or CALL_SYNTAXES[syntax].opening for fragment in fragments)
+    text = "".join(fragment or TOOL_FORMATS[syntax].start for fragment in fragments)
     cuts = [0, *sorted(random.choices(range(len(text) + 1), k=6)), len(text)]
     whole = parse([text], syntax, reasoning)
     enforced = parse([text], syntax, reasoning, enforced=True)
     for pieces in ([text[a:b] for a, b in pairwise(cuts)], [*text, ""]):
         assert parse(pieces, syntax, reasoning) == whole
         assert parse(pieces, syntax, reasoning, enforced=True) == enforced
+
+
+def test_the_flags_offer_exactly_the_formats_that_have_a_file():
+    assert set(get_args(ToolCallParser)) == {"auto", *TOOL_FORMATS}
+    assert set(get_args(ReasoningParser)) == {"auto", "off", *REASONING_FORMATS}

@@ -1,50 +1,46 @@
-"""Anthropic's Messages API."""
+"""The Messages routes, and how their bodies become a `TextRequest`."""
 
-import contextlib
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct, field, structs
-from pydantic_core import from_json
 
-from baton.services.gateway.api import events, schemas
-from baton.services.gateway.api.block_events import BlockFormat, Events
+from baton.services.gateway.api.anthropic.output import (
+    EVENTS,
+    ErrorResponse,
+    Message,
+    MessageFormatter,
+    TokenCount,
+)
 from baton.services.gateway.api.messages import (
-    FEW_TOOLS,
-    SOME_MESSAGES,
+    MESSAGES_LIMIT,
+    TOOLS_LIMIT,
     Function,
     TextPart,
     ToolMode,
     ToolName,
     effort_variables,
     joined,
-    offer,
     text_of,
     text_of_part,
     tool_call,
+    tool_fields,
     tool_result,
 )
-from baton.services.gateway.api.openapi import takes
-from baton.services.gateway.api.streaming import Answer
-from baton.services.gateway.api.structured_outputs import Format, one_shape
-from baton.services.gateway.api.unsupported import refuse_unread
-from baton.services.gateway.errors import ApiError
-from baton.services.gateway.http.bodies import (
-    Unsupported,
-    convert,
-    json_response,
-    read_body,
-    refuse_unsupported,
-)
-from baton.services.gateway.pipeline import Pipeline, Run
-from baton.services.gateway.reply.parser import Block, parse_arguments
+from baton.services.gateway.api.openapi import error_docs, request_docs
+from baton.services.gateway.api.streaming import GenerationResponse
+from baton.services.gateway.api.structured_outputs import ResponseFormat, single_constraint
+from baton.services.gateway.api.unsupported import Unsupported, refuse_unhandled, refuse_unsupported
+from baton.services.gateway.http.bodies import convert, read_body
+from baton.services.gateway.http.responses import json_response
+from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.request import (
     Chat,
-    Handling,
     Json,
     ModelDefaults,
     Positive,
     Sampling,
+    ServingOptions,
     Stops,
     TextRequest,
 )
@@ -55,20 +51,6 @@ _TOOL_MODES: dict[str, ToolMode] = {
     "none": "none",
     "any": "required",
     "tool": "required",
-}
-_ERROR_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    500: "api_error",
-    503: "overloaded_error",
-}
-# For each kind of block, the type of its deltas and the field that holds their text.
-_DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
 }
 
 
@@ -106,18 +88,18 @@ class Thinking(Struct):
 
 class OutputConfig(Struct, frozen=True):
     effort: str | None = None
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
 class Conversation(Struct, kw_only=True):
     model: str = ""
-    messages: Annotated[list[Turn], SOME_MESSAGES]
+    messages: Annotated[list[Turn], MESSAGES_LIMIT]
     system: str | list[TextPart] = ""
-    tools: Annotated[list[Tool], FEW_TOOLS] = []
+    tools: Annotated[list[Tool], TOOLS_LIMIT] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: Format | None = None  # the older place of `output_config.format`
+    output_format: ResponseFormat | None = None  # the older place of `output_config.format`
     chat_template_kwargs: Json = {}
 
 
@@ -127,11 +109,11 @@ class Options(Struct, kw_only=True):
     stream: bool = False
 
 
-_FIELDS = (Conversation, Options, ModelDefaults, Handling)
+_FIELDS = (Conversation, Options, ModelDefaults, ServingOptions)
 
 
 def anthropic_routes(pipeline: Pipeline) -> APIRouter:
-    routes = APIRouter(tags=["Anthropic"])
+    routes = APIRouter(tags=["Anthropic"], responses=error_docs(ErrorResponse))
 
     def read(fields: Json) -> Conversation:
         refuse_unsupported(fields, _UNSUPPORTED)
@@ -141,7 +123,7 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
 
     def parse(fields: Json) -> tuple[TextRequest, bool]:
         """The request, and whether to stream its answer."""
-        refuse_unread(fields, _FIELDS)
+        refuse_unhandled(fields, _FIELDS)
         options, chosen = convert(fields, Options), convert(fields, ModelDefaults)
         body = read(fields)
         formats = {
@@ -153,30 +135,27 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
             prompts=[_chat(body)],
             prompt_field="messages",
             sampling=Sampling(stop=options.stop_sequences, **structs.asdict(chosen)),
-            handling=convert(fields, Handling),
-            shape=one_shape(*(each.shape(name) for name, each in formats.items() if each)),
+            serving=convert(fields, ServingOptions),
+            constraint=single_constraint(
+                *(each.constraint(name) for name, each in formats.items() if each)
+            ),
             max_tokens=options.max_tokens,
         )
         return request, options.stream
 
-    @routes.post("/v1/messages", **takes(_FIELDS, answer=schemas.Message, events=events.MESSAGE))
+    @routes.post("/v1/messages", **request_docs(_FIELDS, answer=Message, events=EVENTS))
     async def messages(request: Request) -> Response:
         parsed, stream = await read_body(request, parse)
         run = await pipeline.prepare(parsed)
-        return Answer(run, MessageFormat(run), stream=stream)
+        return GenerationResponse(run, MessageFormatter(run), stream=stream)
 
-    @routes.post("/v1/messages/count_tokens", **takes(Conversation, answer=schemas.TokenCount))
+    @routes.post("/v1/messages/count_tokens", **request_docs(Conversation, answer=TokenCount))
     async def count_tokens(request: Request) -> Response:
         chat = await read_body(request, lambda fields: _chat(read(fields)))
         _, encoding = await pipeline.tokenize("messages", chat)
-        return json_response({"input_tokens": len(encoding)})
+        return json_response(TokenCount(len(encoding)))
 
     return routes
-
-
-def error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
 def _chat(body: Conversation) -> Chat:
@@ -196,7 +175,7 @@ def _chat(body: Conversation) -> Chat:
         add_generation_prompt=not begun,
         continue_final_message=begun,
         variables=variables | body.chat_template_kwargs,
-        **offer(tools, _TOOL_MODES[choice.type], named, not choice.disable_parallel_tool_use),
+        **tool_fields(tools, _TOOL_MODES[choice.type], named, not choice.disable_parallel_tool_use),
     )
 
 
@@ -222,70 +201,3 @@ def _messages(path: str, turn: Turn) -> list[Json]:
         message["reasoning_content"] = joined(thoughts)
     message["content"] = "\n".join(texts)
     return [*results, message] if texts or not results else results
-
-
-class MessageFormat(BlockFormat):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._head = {
-            "id": f"msg_{run.id}",
-            "type": "message",
-            "role": "assistant",
-            "model": run.model,
-        }
-
-    def failure(self, error: ApiError) -> bytes:
-        return self._encode([error_body(error)])
-
-    def _answer(self) -> Json:
-        content = [_content(block, block.text) for block in self._reply.blocks]
-        return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
-
-    def _began(self) -> Events:
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield {"type": "message_start", "message": {**self._head, **empty, "usage": self._usage()}}
-
-    def _opened(self, block: Block) -> Events:
-        content = _content(block, "")
-        yield {"type": "content_block_start", "index": block.index, "content_block": content}
-
-    def _grew(self, block: Block, text: str) -> Events:
-        kind, name = _DELTAS[block.kind]
-        delta = {"type": kind, name: text}
-        yield {"type": "content_block_delta", "index": block.index, "delta": delta}
-
-    def _closed(self, block: Block) -> Events:
-        yield {"type": "content_block_stop", "index": block.index}
-
-    def _ended(self) -> Events:
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        yield {"type": "message_stop"}
-
-    def _stop(self) -> Json:
-        reason = "tool_use" if self._reply.called else "end_turn"
-        if self._last.stop_string is not None:
-            reason = "stop_sequence"
-        elif self._last.finish == "length":
-            reason = "max_tokens"
-        return {"stop_reason": reason, "stop_sequence": self._last.stop_string}
-
-    def _usage(self) -> Json:
-        run = self._run
-        return {
-            "input_tokens": run.prompt_tokens - run.cached_tokens,
-            "cache_read_input_tokens": run.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": run.completion_tokens,
-        }
-
-
-def _content(block: Block, text: str) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
-    if block.kind == "call":
-        arguments: Json = {}
-        # Of a call that is cut short, this keeps what Anthropic's client does of a stream.
-        with contextlib.suppress(ValueError):
-            arguments = parse_arguments(text) or from_json(text, allow_partial=True)
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
-    return {"type": "text", "text": text}

@@ -1,0 +1,54 @@
+"""What a checkpoint's configuration files say about sampling, stopping and embeddings."""
+
+import codecs
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from baton.models.loading.hub import list_modules
+from baton.proto.errors import SetupError
+from baton.services.gateway.request import ModelDefaults, Positive
+
+_Config = TypeVar("_Config")
+
+
+class GenerationConfig(ModelDefaults, kw_only=True):
+    max_new_tokens: Positive | None = None
+    eos_token_id: int | list[int] | None = None
+    # Whether the start of an embedding is one too, and at which lengths. The names are vLLM's.
+    is_matryoshka: bool | None = None
+    matryoshka_dimensions: list[int] | None = None
+    normalizes_embeddings: bool = True  # from modules.json
+
+    @property
+    def eos_ids(self) -> list[int]:
+        named = self.eos_token_id
+        return [named] if isinstance(named, int) else named or []
+
+
+class _ModelConfig(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+    is_matryoshka: bool | None = None
+    matryoshka_dimensions: list[int] | None = None
+
+
+def load_generation_config(folder: Path) -> GenerationConfig:
+    """Its `eos_token_id` has those of config.json too, since workers stop at both."""
+    config = _read_config(folder / "generation_config.json", GenerationConfig)
+    model = _read_config(folder / "config.json", _ModelConfig)
+    config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=model.eos_token_id).eos_ids
+    config.is_matryoshka = model.is_matryoshka
+    config.matryoshka_dimensions = model.matryoshka_dimensions
+    modules = list_modules(folder)
+    config.normalizes_embeddings = not modules or modules[-1][0] == "Normalize"
+    return config
+
+
+def _read_config(path: Path, kind: type[_Config]) -> _Config:
+    if not path.exists():
+        return kind()
+    try:
+        return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
+    except (OSError, msgspec.DecodeError) as error:
+        raise SetupError(f"cannot use {path}: {error}") from error

@@ -1,0 +1,210 @@
+"""One request being answered: its prompts go to the backend, and its outputs become deltas."""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import TypeVar
+
+import msgspec
+
+from baton.proto.control import Output
+from baton.proto.sampling import Logprob
+from baton.services.gateway.backend import Backend, OutputStream
+from baton.services.gateway.beam_search import BeamSearch
+from baton.services.gateway.prompt.builder import (
+    Prompt,
+)
+from baton.services.gateway.prompt.generation_config import GenerationConfig
+from baton.services.gateway.prompt.tokenizer import Tokenizer
+from baton.services.gateway.reply.detokenizer import Detokenizer
+from baton.services.gateway.reply.output_processor import OutputProcessor
+from baton.services.gateway.request import Delta, TextRequest, join_deltas
+from baton.services.gateway.telemetry.metrics import Metrics
+from baton.services.gateway.telemetry.records import RequestTrace
+from baton.services.router import Admission, Trace
+
+# How much of one request the event loop handles before it turns to the others.
+_TOKENS_PER_TURN, _ARRIVALS_PER_TURN, _DELTAS_PER_JOIN = 2**16, 16, 256
+
+_Item = TypeVar("_Item")
+
+
+class Run:
+    """One request being answered."""
+
+    def __init__(
+        self,
+        request: TextRequest,
+        prompts: list[Prompt],
+        *,
+        model: str,
+        tokenizer: Tokenizer,
+        config: GenerationConfig,
+        backend: Backend,
+        metrics: Metrics,
+        stop_ids: frozenset[int],
+        arrived: float,
+    ) -> None:
+        self.id = secrets.token_hex(16)
+        self.failed_with: int | None = None  # the HTTP status, if the response was cut short
+        self.request, self.prompts = request, prompts
+        self.model = model  # the name that the response gives
+        self.tokenizer, self.config, self._backend = tokenizer, config, backend
+        self.metrics = metrics.of(model)
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self.cached_tokens = 0
+        self.completion_tokens = 0
+        # For each prompt, from its second token on. Set before the prompt's first delta.
+        self.prompt_logprobs: list[list[Logprob]] = [[] for _ in prompts]
+        self.embeddings = [b""] * len(prompts)  # likewise, and as `Output` has them
+        self._stop_ids = stop_ids
+        self._arrived = arrived
+        self._seconds = {"tokenize": time.monotonic() - arrived}
+        self._traces: list[Trace] = []
+        self._admission = Admission()
+
+    @property
+    def system_fingerprint(self) -> str | None:
+        """Names the weights that answer, from the first delta on. None if no worker names any."""
+        return f"fp_{weights[:16]}" if (weights := self._admission.weights) else None
+
+    def trace(self) -> RequestTrace:
+        """Where the request went and how long that took. The route is that of its first prompt."""
+        traces, seconds = self._traces, dict(self._seconds)
+        route = traces[0].route if traces else None
+        if route:
+            seconds["route"] = traces[0].routing_seconds
+            seconds.update(traces[0].stages.items())
+        return RequestTrace(
+            id=self.id,
+            workers=list(dict.fromkeys(name for trace in traces for name in trace.workers)),
+            worker=route.worker if route else None,
+            source=route.source if route else None,
+            lender=route.lender if route else None,
+            reason=route.reason if route else None,
+            failovers=sum(trace.failovers for trace in traces),
+            migrations=sum(trace.migrations for trace in traces),
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            completion_tokens=self.completion_tokens,
+            seconds={name: round(value, 6) for name, value in seconds.items()},
+        )
+
+    def deltas(self) -> AsyncGenerator[list[Delta], None]:
+        """Whatever has arrived, never empty. Closing it early cancels the rest."""
+        streams = [self._prompt_deltas(number) for number in range(len(self.prompts))]
+        if len(streams) == 1:
+            return streams[0]
+        allowed = len(self.request.sampling.allowed_token_ids or ())
+        return _merge(streams, [len(prompt.tokens) + allowed for prompt in self.prompts])
+
+    async def choices(self) -> list[Delta]:
+        """All of `deltas`, as one for each choice."""
+        # Joined as they come: a million small deltas would make each garbage collection a pause.
+        joined: dict[int, list[Delta]] = defaultdict(list)
+        recent: dict[int, list[Delta]] = defaultdict(list)
+        async with aclosing(self.deltas()) as arrivals:
+            async for deltas in arrivals:
+                for delta in deltas:
+                    if len(recent[delta.choice]) == _DELTAS_PER_JOIN:
+                        joined[delta.choice].append(join_deltas(recent.pop(delta.choice)))
+                    recent[delta.choice].append(delta)
+        return [join_deltas(joined[index] + recent[index]) for index in sorted(recent)]
+
+    async def _prompt_deltas(self, number: int) -> AsyncGenerator[list[Delta], None]:
+        prompt, n = self.prompts[number], self.request.sampling.n
+        processors = [self._processor(prompt, number * n + index) for index in range(n)]
+        meters = [self.metrics.meter(self._arrived) for _ in processors]
+        scoring_only, started = self.request.max_tokens == 0, False
+        generation = self._generate(prompt)
+        self._traces.append(generation.trace)
+        async with generation:
+            async for outputs in generation:
+                if not started:
+                    started = True
+                    self._seconds.setdefault("first_token", time.monotonic() - self._arrived)
+                    self.cached_tokens += generation.cached_tokens
+                    self.prompt_logprobs[number] = generation.prompt_logprobs or []
+                    self.embeddings[number] = outputs[0].embedding or b""
+                    self.metrics.count_prompt(len(prompt.tokens), generation.cached_tokens)
+                deltas, now = [], time.monotonic()
+                for output in outputs if len(outputs) == 1 else _merge_by_choice(outputs):
+                    processor = processors[output.choice]
+                    delta = processor.process(output)
+                    if scoring_only:
+                        delta = Delta(delta.choice, 0, "", [], [], [], "length")
+                    if processor.finished and not output.finish:
+                        generation.stop(output.choice)
+                    self.completion_tokens += len(delta.tokens)
+                    meters[output.choice].record(delta, now)
+                    deltas.append(delta)
+                yield deltas
+
+    def _generate(self, prompt: Prompt) -> OutputStream:
+        backend, n = self._backend, self.request.sampling.n
+        params, beams = prompt.params, self.request.beams
+        if beams or n > 1 or len(self.prompts) > 1:
+            params = msgspec.structs.replace(params, request_id=int(self.id[:15], 16))
+        if beams:
+            return BeamSearch(
+                backend, prompt.tokens, params, n, beams, self._stop_ids, self._admission
+            )
+        return backend.generate(prompt.tokens, params, n, self._admission)
+
+    def _processor(self, prompt: Prompt, index: int) -> OutputProcessor:
+        context = prompt.tokens if prompt.is_continued else ()
+        detokenizer = Detokenizer(self.tokenizer.backend, context, prompt.skipped_ids)
+        return OutputProcessor(index, detokenizer, prompt.stops, self.request.sampling)
+
+
+def _merge_by_choice(outputs: list[Output]) -> Iterable[Output]:
+    """Joins what has piled up, so that a gateway that falls behind does less for each token."""
+    joined: dict[int, Output] = {}
+    for output in outputs:
+        if (first := joined.setdefault(output.choice, output)) is not output:
+            first.tokens += output.tokens
+            first.finish = output.finish
+            if first.logprobs and output.logprobs:
+                first.logprobs += output.logprobs
+    return joined.values()
+
+
+async def _merge(
+    streams: list[AsyncGenerator[_Item, None]], sizes: list[int]
+) -> AsyncGenerator[_Item, None]:
+    """The items of all streams as they come. The first failure ends them all.
+
+    `sizes` are the tokens that each stream hashes and sends when it starts.
+    """
+    arrivals: asyncio.Queue[_Item | Exception | None] = asyncio.Queue()
+
+    async def pump(stream: AsyncGenerator[_Item, None]) -> None:
+        try:
+            async with aclosing(stream):
+                async for item in stream:
+                    arrivals.put_nowait(item)
+            arrivals.put_nowait(None)
+        except Exception as error:
+            arrivals.put_nowait(error)
+
+    pumps, started = [], 0
+    try:
+        for stream, size in zip(streams, sizes, strict=True):
+            pumps.append(asyncio.create_task(pump(stream)))
+            if (started := started + size) > _TOKENS_PER_TURN:
+                started = 0
+                await asyncio.sleep(0)
+        for _ in pumps:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+                if arrivals.qsize() % _ARRIVALS_PER_TURN == _ARRIVALS_PER_TURN - 1:
+                    await asyncio.sleep(0)
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.wait(pumps)
