@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from baton.kernels.backend import torch_kernels, triton_kernels
+from tests.kernels.interpreter import speed_up_interpreter
 from tests.kernels.support import DEVICE, DTYPES
 
 if DEVICE.type == "cpu":
@@ -15,6 +16,8 @@ if DEVICE.type == "cpu":
 @pytest.fixture
 def triton_twins():
     pytest.importorskip("triton")
+    if DEVICE.type == "cpu":
+        speed_up_interpreter()
     return triton_kernels()
 
 
