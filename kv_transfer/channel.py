@@ -15,6 +15,7 @@ from zmq.utils.monitor import recv_monitor_message
 from baton.kernels.state.cache import slots_of
 from baton.kernels.state.pool_layout import PoolLayout, StateShard
 from baton.kernels.state.progress import Milestone
+from baton.kv_transfer.cipher import Cipher, Frame, KeyExchange
 from baton.kv_transfer.connectors.base import (
     PIECES_IN_FLIGHT,
     Connector,
@@ -34,6 +35,7 @@ from baton.proto.kv import (
     Endpoint,
     Grant,
     Hello,
+    KeyShare,
     Offers,
     Part,
     Stored,
@@ -48,8 +50,8 @@ _KEEPALIVE_SECONDS = 60  # or an idle channel to a host that has vanished would 
 _SETTLE_SECONDS = 0.05
 
 _log = logging.getLogger(__name__)
-_decoder: Decoder[ToSender] = Decoder(ToSender)
-_Reply = TypeVar("_Reply", Offers, Grant, Stored)
+_decoder: Decoder[ToSender | KeyShare] = Decoder(ToSender | KeyShare)
+_Reply = TypeVar("_Reply", KeyShare, Offers, Grant, Stored)
 _Parts = list[tuple[Piece, Chunk]]
 
 # Connectors by name, the best first. A string in place of one says why this rank cannot use it.
@@ -83,6 +85,7 @@ class Channel:
     def __init__(self, context: zmq.SyncContext, pool: Pool, options: Options) -> None:
         self._pool, self._options = pool, options
         self._writer: Writer | None = None
+        self._cipher: Cipher | None = None
         self._socket = context.socket(zmq.DEALER)
         self._socket.linger, self._socket.ipv6 = 0, True
         self._socket.maxmsgsize = _MAX_REPLY_BYTES
@@ -99,11 +102,15 @@ class Channel:
     def open(self, receiver: Endpoint, candidates: Candidates) -> str:
         """Connects with the first candidate that reaches the receiver, and returns its name."""
         self._socket.routing_id = signed_name(self._options.secret, receiver.address)
-        curve_secret = self._options.curve_secret_for(receiver.address)
-        secure_client(self._socket, curve_secret)
+        secret = self._options.encryption_secret_for(receiver.address)
+        secure_client(self._socket, secret, "password")
         self._socket.connect(receiver.address)
-        self._send(Hello())
         try:
+            if secret is not None:
+                exchange = KeyExchange(secret)
+                self._send(exchange.share)
+                self._cipher = exchange.finish(self._await(KeyShare), is_sender=True)
+            self._send(Hello())
             offers, reasons = self._await(Offers), []
         except TimeoutError as error:
             raise TimeoutError(f"{error} (it is frozen or cut off, or {MISMATCH})") from None
@@ -127,7 +134,7 @@ class Channel:
             except UnavailableError as error:
                 reasons.append(f"; not {name}: {error}")
                 continue
-            encrypted = "encrypted " if curve_secret and not self._writer.one_sided else ""
+            encrypted = "encrypted " if self._cipher and not self._writer.one_sided else ""
             self._name, way = name, f"{name} ({encrypted}{self._writer.description})"
             _log.info("KV goes to %s over %s%s", receiver.address, way, "".join(reasons))
             return way
@@ -236,11 +243,18 @@ class Channel:
         answers = [self._await(Stored).wanted for _ in range(in_flight)]
         return wanted and all(answers)
 
-    def _send(self, message: ToReceiver, payload: memoryview | bytes | None = None) -> None:
+    def _send(self, message: ToReceiver | KeyShare, payload: Frame | None = None) -> None:
+        header, more = encode(message), () if payload is None else (payload,)
+        frames = self._cipher.encrypt(header, *more) if self._cipher else [header, *more]
         try:
-            send_frames(self._socket, encode(message), *(() if payload is None else (payload,)))
+            send_frames(self._socket, *frames)
         except zmq.Again:
-            raise ConnectionError("it takes no data") from None
+            ended = self._ends.poll(int(1000 * _SETTLE_SECONDS))
+            raise ConnectionError(self._why_ended() if ended else "it takes no data") from None
+
+    def _why_ended(self) -> str:
+        refused = recv_monitor_message(self._ends)["event"] & FAILED_HANDSHAKES
+        return MISMATCH if refused else "it is not connected"
 
     def _await(self, kind: type[_Reply]) -> _Reply:
         deadline = time.monotonic() + self._options.timeout
@@ -248,10 +262,11 @@ class Channel:
             ready, _, _ = zmq.select([self._socket, self._ends], [], [], left)
             if self._socket in ready:
                 if frame := self._socket.recv():  # an empty frame is the receiver's liveness probe
+                    if self._cipher:
+                        frame, _ = self._cipher.decrypt(frame)
                     if isinstance(reply := _decoder.decode(frame), kind):
                         return reply
                     raise ValueError(f"it answered with {type(reply).__name__}")
             elif ready:
-                refused = recv_monitor_message(self._ends)["event"] & FAILED_HANDSHAKES
-                raise ConnectionError(MISMATCH if refused else "it is not connected")
+                raise ConnectionError(self._why_ended())
         raise TimeoutError(f"it did not answer in {self._options.timeout:g} s")

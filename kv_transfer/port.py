@@ -36,9 +36,9 @@ CONNECTORS: list[type[Connector]] = [CudaIpcConnector, ShmConnector, NixlConnect
 _log = logging.getLogger(__name__)
 
 
-def data_socket(curve_secret: str | None) -> GuardedSocket:
+def data_socket(encryption_secret: str | None) -> GuardedSocket:
     """Makes the socket on which a rank receives KV. The caller binds it."""
-    socket = GuardedSocket(curve_secret)
+    socket = GuardedSocket(encryption_secret, "password")
     socket.router_mandatory = True
     socket.maxmsgsize, socket.rcvhwm = MAX_PIECE_BYTES, 2 * PIECES_IN_FLIGHT
     return socket

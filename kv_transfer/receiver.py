@@ -12,12 +12,24 @@ import torch
 import zmq
 
 from baton.kernels.state.cache import slots_of
-from baton.kv_transfer.connectors.base import Connector, Options
+from baton.kv_transfer.cipher import Cipher, KeyExchange
+from baton.kv_transfer.connectors.base import MAX_PIECE_BYTES, Connector, Options
 from baton.kv_transfer.plan import Region
 from baton.kv_transfer.pool import Pool, within
 from baton.proto.codec import Decoder, encode
 from baton.proto.frames import has_more_frames, send_frames
-from baton.proto.kv import Ask, Chunk, Done, Grant, Hello, Offers, Stored, ToReceiver
+from baton.proto.kv import (
+    Ask,
+    Chunk,
+    Done,
+    Grant,
+    Hello,
+    KeyShare,
+    Offers,
+    Stored,
+    ToReceiver,
+    ToSender,
+)
 from baton.proto.ranks import Arrived, Dropped, Event, Expect, Forget, Released
 from baton.proto.secret import is_signed
 
@@ -29,6 +41,7 @@ _PROBES_AFTER_EXIT = 4
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToReceiver] = Decoder(ToReceiver)
+_share_decoder: Decoder[KeyShare] = Decoder(KeyShare)
 
 
 @dataclass
@@ -71,6 +84,9 @@ class Receiver:
         self._connectors = {connector.name: connector for connector in connectors}
         self._transfers: dict[int, _Transfer] = {}
         self._grants: dict[bytes, _OpenGrant] = {}  # by sender
+        self._secret = options.encryption_secret_for(options.address)
+        self._ciphers: dict[bytes, Cipher] = {}  # by sender
+        self._decrypted = pool.host_buffer(MAX_PIECE_BYTES).numpy().data if self._secret else None
         self._commands: deque[Expect | Forget] = deque()
         self._wake_reader, self._wake_writer = socket.socketpair()
 
@@ -117,33 +133,50 @@ class Receiver:
     def _receive(self) -> None:
         sender, header, payload = self._socket.recv(), self._socket.recv(), []
         while has_more_frames(self._socket):
-            payload.append(self._socket.recv(copy=False))
+            payload.append(self._socket.recv(copy=False).buffer)
         try:
             options = self._options
             if not (sender in self._grants or is_signed(sender, options.secret, options.address)):
                 raise ValueError("its sender does not know the cluster secret")
+            if cipher := self._ciphers.get(sender):
+                header, payload = cipher.decrypt(header, payload, self._decrypted)
+            elif self._secret is not None:
+                self._agree_on_keys(sender, _share_decoder.decode(header), self._secret)
+                return
             match message := _decoder.decode(header):
                 case Hello():
-                    self._reply(sender, encode(self._offers()))
+                    self._reply(sender, self._offers())
                 case Ask():
                     self._end_grant(sender)
-                    self._reply(sender, encode(Grant(self._grant(sender, message))))
+                    self._reply(sender, Grant(self._grant(sender, message)))
                 case Chunk():
                     if (grant := self._grants.get(sender)) is None:
                         raise ValueError("nothing was granted to its sender")
                     try:
-                        wanted = self._store(grant, message, [frame.buffer for frame in payload])
+                        wanted = self._store(grant, message, payload)
                     finally:  # a grant that outlived a refused chunk would stay in quarantine
                         if message.last:
                             self._end_grant(sender)
                     if payload:
-                        self._reply(sender, encode(Stored(wanted)))
+                        self._reply(sender, Stored(wanted))
                     self._forget_if_complete(grant.ask.job)
                 case Done():
                     self._end_grant(sender)
         except ValueError as error:
             _log.debug("dropped a frame on the data socket: %s", error)
             self._notify(Dropped())
+
+    def _agree_on_keys(self, sender: bytes, share: KeyShare, secret: str) -> None:
+        """Answers a new sender's share, and drops the keys of senders that have disconnected."""
+        exchange = KeyExchange(secret)
+        cipher = exchange.finish(share, is_sender=False)
+        self._ciphers = {
+            other: each
+            for other, each in self._ciphers.items()
+            if other in self._grants or self._send(other, b"")
+        }
+        self._ciphers[sender] = cipher
+        self._send(sender, encode(exchange.share))
 
     def _offers(self) -> Offers:
         own = self._pool.cache.layout
@@ -218,12 +251,16 @@ class Receiver:
         A sender closes its connection only after it has stopped writing, or by exiting.
         """
         for sender, grant in list(self._grants.items()):
-            if grant.ask.job not in self._transfers and not self._reply(sender, b""):
+            if grant.ask.job not in self._transfers and not self._send(sender, b""):
                 grant.missed_probes += 1
                 if grant.missed_probes > _PROBES_AFTER_EXIT:
                     self._end_grant(sender)
 
-    def _reply(self, sender: bytes, frame: bytes) -> bool:
+    def _reply(self, sender: bytes, message: ToSender) -> None:
+        header, cipher = encode(message), self._ciphers.get(sender)
+        self._send(sender, cipher.encrypt(header)[0] if cipher else header)
+
+    def _send(self, sender: bytes, frame: bytes | memoryview) -> bool:
         """Sends a frame. Returns False if the sender has disconnected."""
         try:
             send_frames(self._socket, sender, frame)

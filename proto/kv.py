@@ -60,6 +60,12 @@ class Destination(Struct, frozen=True):
     checksum: bool = False  # True if every chunk must carry a checksum
 
 
+class KeyShare(Struct, frozen=True, tag=True):
+    """An X25519 public key. On an encrypted connection each end sends one first, in the clear."""
+
+    public: bytes
+
+
 class Hello(Struct, frozen=True, tag="Hello"):
     """Opens a connection."""
 

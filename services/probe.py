@@ -16,6 +16,8 @@ from baton.services.common.settings import ClusterSettings
 
 SECONDS = 3.0
 
+_TRUE = ("1", "true", "t", "yes", "y", "on")  # as the commands read a switch's variable
+
 
 def gateway_is_ready(url: str) -> bool:
     parts = urlsplit(url)
@@ -36,10 +38,9 @@ def gateway_is_ready(url: str) -> bool:
 
 async def worker_is_ready(address: str) -> bool:
     names = ("cluster_secret", "cluster_secret_file")
-    cluster = build(
-        ClusterSettings, {name: os.environ.get(variable(name)) or None for name in names}
-    )
-    link = WorkerLink(address, SECONDS, cluster.secret())
+    values: dict[str, object] = {name: os.environ.get(variable(name)) or None for name in names}
+    values["insecure"] = os.environ.get(variable("insecure"), "").strip().lower() in _TRUE
+    link = WorkerLink(address, SECONDS, build(ClusterSettings, values).secret(create=False))
     try:
         while link.status is None and not link.silent:  # noqa: ASYNC110 (a link has no event)
             await asyncio.sleep(0.02)

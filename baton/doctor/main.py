@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import sys
 from collections.abc import AsyncIterator
 
@@ -37,11 +36,12 @@ async def _examine(cluster: ClusterSettings) -> AsyncIterator[Finding]:
     for finding in check_host():
         yield finding
     try:
-        secret = _existing_secret(cluster)
+        secret = cluster.secret(create=False)
     except SetupError as error:
         yield Finding("secret", str(error), "Give this command the secret that the services have.")
         return
-    yield Finding("secret", "given" if secret else "none is given, which suits loopback only")
+    source = "given" if cluster.has_explicit_secret else "this user's, which suits loopback only"
+    yield Finding("secret", source if secret else "none, as with --insecure")
 
     try:
         workers = await _listed_workers(cluster)
@@ -76,14 +76,6 @@ async def _examine(cluster: ClusterSettings) -> AsyncIterator[Finding]:
                 ready.append(Reached(info, link))
         for sender, receiver in itertools.permutations(ready, 2):
             yield await check_pair(sender, receiver)
-
-
-def _existing_secret(cluster: ClusterSettings) -> str | None:
-    """A service would make a missing file."""
-    path = cluster.cluster_secret_file
-    if cluster.cluster_secret is None and path is not None and not os.path.exists(path):
-        raise SetupError(f"there is no --cluster-secret-file {path}")
-    return cluster.secret()
 
 
 async def _listed_workers(cluster: ClusterSettings) -> list[WorkerInfo]:

@@ -21,7 +21,7 @@ class UnavailableError(Exception):
     """A connector cannot work on this rank, or cannot reach a peer. The message says why."""
 
 
-def curve_secret(secret: str | None, encrypt: bool | None, host: str) -> str | None:
+def encryption_secret(secret: str | None, encrypt: bool | None, host: str) -> str | None:
     """The secret that encrypts the data socket advertised on `host`, or None for plain TCP.
 
     By default only a loopback address is plain. Both ends must reach the same answer, so names are
@@ -45,8 +45,8 @@ class Options:
     encrypt: bool | None = None  # as --encrypt-kv
     require_rdma: bool = False
 
-    def curve_secret_for(self, address: str) -> str | None:
-        return curve_secret(self.secret, self.encrypt, urlsplit(address).hostname or "")
+    def encryption_secret_for(self, address: str) -> str | None:
+        return encryption_secret(self.secret, self.encrypt, urlsplit(address).hostname or "")
 
 
 class Piece(NamedTuple):

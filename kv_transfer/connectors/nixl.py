@@ -138,7 +138,7 @@ def choose_transport(options: Options) -> tuple[Transport, str]:
     if options.require_rdma or not wanted:  # over TCP, NIXL is no faster than zmq, and less safe
         among = "" if named == "all" else f" among UCX_NET_DEVICES={named}"
         raise UnavailableError(f"no RDMA port is up{among}")
-    if options.curve_secret_for(options.address):
+    if options.encryption_secret_for(options.address):
         raise UnavailableError(
             "no RDMA port is up, and over TCP it cannot encrypt: use zmq, or pass --no-encrypt-kv"
         )

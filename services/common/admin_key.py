@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from baton.proto.secret import new_secret, trim_key
+from baton.services.common.state_folder import state_folder
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -48,7 +49,7 @@ def find_admin_key(url: str) -> tuple[str, str | None]:
     except (OSError, UnicodeError):
         addresses = []  # the request will report it
     for address in addresses:
-        if key := _read_if_locked(_key_file(address, port)):
+        if key := _read_if_locked(address, port):
             netloc = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
             return (url if parts.scheme == "https" else parts._replace(netloc=netloc).geturl()), key
     return url, None
@@ -60,13 +61,12 @@ def _addresses(host: str, family: socket.AddressFamily) -> list[str]:
 
 
 def _key_file(address: str, port: int) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     # Hosts may share a home folder.
-    return Path(state, "baton", f"admin-{socket.gethostname()}-{address}-{port}.key")
+    return state_folder() / f"admin-{socket.gethostname()}-{address}-{port}.key"
 
 
-def _read_if_locked(path: Path) -> str | None:
-    with contextlib.suppress(OSError), path.open(encoding="utf-8") as file:
+def _read_if_locked(address: str, port: int) -> str | None:
+    with contextlib.suppress(OSError), _key_file(address, port).open(encoding="utf-8") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,6 +1,7 @@
 """The services' settings. Each field is a flag, and its annotation holds the help text."""
 
 import ipaddress
+import os
 import re
 import socket
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from urllib.parse import quote
 
 from baton.proto.errors import SetupError
 from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in, trim_key
+from baton.services.common.state_folder import state_folder
 
 Routing = Literal["ttft", "least-load", "round-robin"]
 ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral"]
@@ -44,12 +46,14 @@ class ClusterSettings:
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], "How much to log."] = "info"
     cluster_secret: Annotated[
-        str | None, "What services must know to talk to each other. Best given as a variable."
+        str | None,
+        "What services must know to talk to each other. Best given as a variable."
+        " Default, on loopback only: one for each user, in a file.",
     ] = None
     cluster_secret_file: Annotated[
         str | None, "A file that holds the secret. If it is missing, it is made with a random one."
     ] = None
-    insecure: Annotated[bool, "Listen beyond loopback even without a cluster secret."] = False
+    insecure: Annotated[bool, "Use no cluster secret unless one is given, on any --host."] = False
     encrypt_kv: Annotated[
         bool | None,
         "Encrypt all KV on a network, which rules out nixl; or none. Default: with a secret, KV"
@@ -63,11 +67,25 @@ class ClusterSettings:
             url = _with_password(self.redis_url, Path(self.redis_password_file))
             object.__setattr__(self, "redis_url", url)  # every client of Redis takes just a URL
 
-    def secret(self) -> str | None:
-        """The secret, or None. Raises SetupError if it is too short, or needed and missing."""
+    @property
+    def has_explicit_secret(self) -> bool:
+        return self.cluster_secret is not None or self.cluster_secret_file is not None
+
+    def secret(self, *, create: bool = True) -> str | None:
+        """The explicit secret, else none with --insecure, else this user's. Raises SetupError.
+
+        A missing file is made, unless `create` is false: a client of running services makes none.
+        """
         secret = self.cluster_secret
-        if secret is None and self.cluster_secret_file is not None:
-            secret = secret_in(Path(self.cluster_secret_file))
+        if secret is None and (file := self.cluster_secret_file) is not None:
+            if not (create or os.path.exists(file)):
+                raise SetupError(f"there is no --cluster-secret-file {file}")
+            try:
+                secret = secret_in(Path(file))
+            except (OSError, UnicodeError) as error:
+                raise SetupError(f"cannot use --cluster-secret-file {file}: {error}") from error
+        elif secret is None and not self.insecure:
+            secret = _default_secret(create)
         if secret is None:
             if self.encrypt_kv:
                 raise SetupError("--encrypt-kv needs BATON_CLUSTER_SECRET")
@@ -81,11 +99,30 @@ class ClusterSettings:
 
     def check_listening(self, host: str) -> None:
         """Raises SetupError if a service must not listen on `host`."""
-        if self.secret() is None and not self.insecure and not _is_loopback(host):
+        if not (self.has_explicit_secret or self.insecure or _is_loopback(host)):
             raise SetupError(
                 f"--host {host} is beyond loopback, so the cluster needs a secret: give every "
                 "service the same BATON_CLUSTER_SECRET, or pass --insecure"
             )
+        self.secret()  # so that a bad one stops the start at once
+
+
+def _default_secret(create: bool) -> str | None:
+    """The secret of one user's services on loopback, which keeps the host's other users out."""
+    try:
+        path = state_folder() / "cluster.secret"
+        if not (create or os.path.exists(path)):
+            return None
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        secret = secret_in(path)
+        if len(secret) < MIN_SECRET_CHARACTERS:
+            raise SetupError(f"the cluster secret in {path} is too short: delete that file")
+        return secret
+    except (OSError, UnicodeError) as error:
+        raise SetupError(
+            f"cannot keep this user's cluster secret ({error}): set XDG_STATE_HOME to a folder "
+            "that you can write, or give every service the same BATON_CLUSTER_SECRET"
+        ) from error
 
 
 def _with_password(url: str, file: Path) -> str:

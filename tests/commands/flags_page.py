@@ -35,7 +35,7 @@ These belong to other programs, and keep the meaning that they have there. Compo
 |---|---|
 | `HF_TOKEN`, `HF_HOME`, `HF_HUB_OFFLINE` | [Downloading models](running.md#models) |
 | `VLLM_API_KEY` | A gateway's API key, if it is given no other |
-| `XDG_STATE_HOME` | Where `baton up` keeps its [admin key](security.md#the-admin-key) |
+| `XDG_STATE_HOME` | Where the admin key and the [default secret](security.md) are kept |
 | `CUDA_VISIBLE_DEVICES` | The cards that Baton may use |
 | `OMP_WAIT_POLICY` | Importing Baton sets it to `PASSIVE`, unless it is set |
 | `CC`, `TRITON_CACHE_DIR` | Triton's C compiler, which `baton doctor` looks for, and its cache |

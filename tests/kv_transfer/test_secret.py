@@ -51,13 +51,13 @@ def test_useless_secrets_are_refused(tmp_path):
         ({"cluster_secret": "hunter2"}, "at least 16 characters"),
         ({"cluster_secret_file": str(tmp_path / "empty")}, "at least 16 characters"),
         ({"cluster_secret_file": str(tmp_path / "no" / "folder")}, "--cluster-secret-file"),
-        ({"encrypt_kv": True}, "--encrypt-kv needs"),
+        ({"encrypt_kv": True, "insecure": True}, "--encrypt-kv needs"),
     ]:
         with pytest.raises(SetupError, match=complaint):
             ClusterSettings(**fields).secret()
 
 
-def test_only_loopback_needs_no_secret():
+def test_only_loopback_needs_no_explicit_secret():
     for host in ("127.0.0.1", "127.1.2.3", "::1", "localhost"):
         ClusterSettings().check_listening(host)
     for host in ("0.0.0.0", "::", "", "0", "192.0.2.7"):
@@ -81,7 +81,7 @@ def test_only_loopback_needs_no_secret():
 )
 def test_which_data_sockets_are_encrypted(address, encrypt, encrypted):
     options = Options(address="tcp://127.0.0.1:7001", secret=SECRET, encrypt=encrypt)
-    assert options.curve_secret_for(address) == (SECRET if encrypted else None)
+    assert options.encryption_secret_for(address) == (SECRET if encrypted else None)
 
 
 def test_nixl_over_tcp_leaves_the_host_only_when_told_to(monkeypatch):

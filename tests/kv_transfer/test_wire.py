@@ -1,6 +1,8 @@
 """A port faces frames that no honest peer would send."""
 
+import contextlib
 import random
+import threading
 from types import SimpleNamespace
 
 import msgspec
@@ -44,11 +46,10 @@ def context():
         context.destroy()
 
 
-def dial(context, side, name=None, curve_secret=None):
+def dial(context, side, name=None):
     socket = context.socket(zmq.DEALER)
     if name:
         socket.routing_id = name
-    secure_client(socket, curve_secret)
     socket.connect(side.endpoints[0].address)
     return socket
 
@@ -188,3 +189,86 @@ def test_a_sender_with_other_secrets_is_told_so(sides, own, other):
     assert "same cluster secret" in sender.errors(JOB, TOKENS.stop)[0]
     receiver.first.wait(Dropped)
     assert receiver.first.seen(Arrived, job=JOB)[-1].end == TOKENS.start
+
+
+@contextlib.contextmanager
+def relayed(context, receiver, change):
+    """Stands between one sender and an encrypted receiver, and yields a side to send to.
+
+    `change` turns each message to the receiver into a list of messages. Also yields all frames.
+    """
+    front, back, seen = context.socket(zmq.ROUTER), context.socket(zmq.DEALER), []
+    front.plain_server, ended = True, threading.Event()
+    address = f"tcp://127.0.0.1:{front.bind_to_random_port('tcp://127.0.0.1')}"
+    (endpoint,) = receiver.endpoints
+    back.routing_id = signed_name(SECRET, endpoint.address)
+    secure_client(back, SECRET, "password")
+    back.connect(endpoint.address)
+    gate = context.socket(zmq.REP)
+    gate.bind("inproc://zeromq.zap.01")
+
+    def relay():
+        while not ended.is_set():
+            ready, _, _ = zmq.select([gate, front, back], [], [], 0.05)
+            if gate in ready:
+                gate.send_multipart([*gate.recv_multipart()[:2], b"200", b"", b"", b""])
+            if front in ready:
+                name, *frames = front.recv_multipart()
+                seen.extend(frames)
+                for message in change(frames):
+                    back.send_multipart(message)
+            if back in ready:
+                seen.append(back.recv())
+                front.send_multipart([name, seen[-1]])
+
+    thread = threading.Thread(target=relay)
+    thread.start()
+    try:
+        yield SimpleNamespace(endpoints=(Endpoint(address, endpoint.parts),)), seen
+    finally:
+        ended.set()
+        thread.join()
+
+
+def test_an_encrypted_transfer_shows_nothing_and_ignores_replays(sides, context):
+    sender, receiver = (sides.start(connector="zmq", secret=SECRET, encrypt=True) for _ in "12")
+    receiver.expect(JOB, TABLE, TOKENS)
+    with relayed(context, receiver, lambda frames: [frames, frames]) as (there, seen):
+        sender.send(JOB, TABLE, TOKENS, there)
+        assert not sender.errors(JOB, TOKENS.stop)
+    receiver.first.wait(Arrived, job=JOB, end=TOKENS.stop)
+    eventually(lambda: len(receiver.first.seen(Dropped)) == 4)  # KeyShare, Hello, Ask and Chunk
+    one_head = sender.contents()[0][0][0, 0, TABLE[1], 0, 0].tobytes()
+    assert one_head in receiver.contents()[0][0].tobytes()
+    wire = b"".join(seen)
+    assert len(wire) > len(TOKENS) * TOKEN_BYTES
+    assert not any(plain in wire for plain in (one_head, b"Offers", b"Grant", b"Chunk"))
+
+
+def test_a_changed_payload_never_reaches_the_pool(sides, context):
+    def change(frames):
+        return [[frames[0], *(bytes([each[0] ^ 1]) + each[1:] for each in frames[1:])]]
+
+    flags = {"connector": "zmq", "secret": SECRET, "encrypt": True}
+    sender, receiver = sides.start(**flags, timeout=2), sides.start(**flags)
+    receiver.expect(JOB, TABLE, TOKENS)
+    before = receiver.contents()
+    with relayed(context, receiver, change) as (there, seen):
+        sender.send(JOB, TABLE, TOKENS, there)
+        assert sender.errors(JOB, TOKENS.stop)
+    assert max(map(len, seen)) > len(TOKENS) * TOKEN_BYTES
+    receiver.first.wait(Dropped)
+    assert not changed_blocks(before, receiver.contents())
+    receiver.tell(Forget(JOB))
+    hand_over(sender, receiver)
+
+
+def test_a_new_sender_leaves_the_keys_of_an_idle_one_alone(sides):
+    first, second, receiver = (
+        sides.start(connector="zmq", secret=SECRET, encrypt=True) for _ in range(3)
+    )
+    for job, sender in enumerate((first, second, first), JOB):
+        receiver.expect(job, TABLE, TOKENS)
+        sender.send(job, TABLE, TOKENS, receiver)
+        assert not sender.errors(job, TOKENS.stop)
+    assert not receiver.first.seen(Dropped)

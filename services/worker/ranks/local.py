@@ -14,7 +14,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_device
 from baton.engine.execution.pending import PendingStep
 from baton.engine.execution.startup import load_model
-from baton.kv_transfer.connectors.base import Options, curve_secret
+from baton.kv_transfer.connectors.base import Options, encryption_secret
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.loading.hub import fetch_checkpoint
@@ -54,7 +54,7 @@ class LocalRank:
         if nics := split_list(settings.nics):
             os.environ["UCX_NET_DEVICES"] = nics[setup.rank % len(nics)]
         host = setup.advertised_host
-        socket = data_socket(curve_secret(cluster.secret(), cluster.encrypt_kv, host))
+        socket = data_socket(encryption_secret(cluster.secret(), cluster.encrypt_kv, host))
         port = settings.port and settings.port + 1 + setup.rank
         address = listen(socket, settings.host, port, host)
         real = setup.engine.load_format != "dummy"

@@ -4,9 +4,6 @@ import asyncio
 import struct
 from collections import defaultdict
 
-import zmq
-import zmq.asyncio
-
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.codec import Decoder, encode
 from baton.proto.control import (
@@ -24,6 +21,7 @@ from baton.proto.control import (
 from baton.proto.sampling import Logprob
 from baton.services.directory import Publisher
 from tests.services.router.support import worker_info
+from tests.support.secret import worker_socket
 
 CERTAIN = Logprob(0.0, [], [])
 
@@ -55,7 +53,7 @@ class ScriptedWorker:
         return len(self._jobs)
 
     async def __aenter__(self):
-        self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        self._socket = worker_socket()
         self._socket.linger = 0
         self._socket.bind("tcp://127.0.0.1:*")
         info = worker_info(

@@ -4,9 +4,6 @@ import asyncio
 import inspect
 import time
 
-import zmq
-import zmq.asyncio
-
 from baton.proto.codec import PROTOCOL_VERSION, Decoder, encode
 from baton.proto.control import (
     Cancel,
@@ -25,6 +22,7 @@ from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import chain_hashes, chain_root
 from baton.proto.sampling import SamplingParams
 from baton.services.directory import Publisher
+from tests.support.secret import worker_socket
 
 
 def worker_info(name, role="both", **fields):
@@ -65,7 +63,7 @@ class Puppet:
     def __init__(
         self, redis_url, name, role, address="tcp://127.0.0.1:*", load=None, capacity=None, **fields
     ):
-        self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        self._socket = worker_socket()
         self._socket.linger = 0
         self._socket.bind(address)
         self.info = worker_info(name, role, address=self._socket.last_endpoint.decode(), **fields)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from baton.proto.control import Ended, Generate
 from baton.services.common.link import WorkerLink, new_job_id
 from tests.support.cluster import STATUS_AGE, Cluster, wait_for
+from tests.support.secret import default_secret
 
 
 @contextlib.contextmanager
@@ -63,7 +64,7 @@ class Client:
         self.outputs = []
 
     async def __aenter__(self):
-        self.link, self._ended = WorkerLink(self._address, 20), asyncio.Future()
+        self.link, self._ended = WorkerLink(self._address, 20, default_secret()), asyncio.Future()
         return self
 
     async def __aexit__(self, *_):

@@ -11,6 +11,7 @@ import zmq
 from baton.proto.codec import encode
 from baton.proto.control import Generate
 from baton.proto.kv import Destination, Endpoint
+from baton.proto.secret import secure_client
 from tests.engine.support import random_prompt, request
 from tests.kv_transfer.ranks import needs_nixl
 from tests.services.worker.support import (
@@ -26,6 +27,7 @@ from tests.services.worker.support import (
 )
 from tests.support.cluster import wait_for
 from tests.support.oracle import greedy_tokens
+from tests.support.secret import default_secret
 
 CONNECTORS = [
     "zmq",
@@ -209,6 +211,8 @@ def test_a_source_that_is_not_there_costs_only_time(cluster):
             return (await client.result()).error, client.tokens
 
     with zmq.Context() as context, context.socket(zmq.ROUTER) as silent:
+        secure_client(silent, default_secret())
+        silent.curve_server = True
         port = silent.bind_to_random_port("tcp://127.0.0.1")
         for source in ("no address", f"tcp://127.0.0.1:{port}"):
             assert asyncio.run(with_source(source)) == (
@@ -234,6 +238,7 @@ def test_malformed_frames_are_dropped_and_counted(cluster):
         context.socket(zmq.DEALER) as socket,
     ):
         socket.linger = 5000
+        secure_client(socket, default_secret())
         socket.connect(address_of(cluster.decode))
         for frame in frames:
             socket.send(frame)
