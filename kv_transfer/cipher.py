@@ -1,6 +1,6 @@
 """AES-256-GCM for the messages of one connection to a data socket.
 
-CurveZMQ, which encrypts the control sockets, takes over ten times the CPU time for each byte.
+CurveZMQ, which encrypts the control sockets, takes several times the CPU time for each byte.
 
 The two ends exchange new X25519 keys in the clear. The connection's keys come from that exchange
 and from the cluster secret, so only ends that know the secret understand each other, and a secret
