@@ -74,7 +74,8 @@ class _Check:
         skeleton, plan, spec = self._skeleton, self._plan, self._spec
         generator = torch.Generator().manual_seed(0)
         ids = torch.randint(spec.vocab_size, (_TOKENS + 1,), generator=generator)
-        expected = skeleton.root(input_ids=ids[None, :-1], use_cache=False).logits[0]
+        # With a cache, as in generation: some models pass KV between their layers through it.
+        expected = skeleton.root(input_ids=ids[None, :-1], use_cache=True).logits[0]
 
         skeleton.use_attention(_WITH_MASKS)
         skeleton.states(ids[:-1], torch.arange(_TOKENS), self._note_attention)
