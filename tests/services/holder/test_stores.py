@@ -80,6 +80,11 @@ def test_flags_that_change_the_weights(engines, tiny_model, settings):
     assert_alike(*engines(tiny_model, **settings))
 
 
+def test_a_model_that_runs_through_transformers(engines, tmp_path):
+    model = save_random(tmp_path / "model", config_of("qwen3_moe", tie_word_embeddings=True))
+    assert_alike(*engines(model, model_impl="transformers"))
+
+
 def test_the_scales_of_fp8_kv(engines, tmp_path):
     file = save_tiny_llama(tmp_path / "model", attention_bias=True) / "model.safetensors"
     scales = {f"model.layers.{n}.self_attn.kv_scale": torch.tensor(0.1) for n in range(2)}
