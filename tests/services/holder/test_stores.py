@@ -154,7 +154,7 @@ def test_a_holder_whose_torch_has_no_gpu_says_so(tiny_model, caplog):
 def test_borrowed_weights_count_against_a_share_but_are_no_scratch(monkeypatch, tiny_model):
     rank = make_engine(tiny_model).model.runner.rank
     rank.device = torch.device("cuda")
-    monkeypatch.setattr(Shard, "gather", lambda self, own, device: [own])
+    monkeypatch.setattr(Shard, "all_gather", lambda self, own, device: [own])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60 * GB, 80 * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * GB)
     blocks = pool_size.pool_slabs(rank, EngineConfig(gpu_memory_utilization=0.5), 0, 2 * GB, 8 * GB)
