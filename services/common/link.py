@@ -5,7 +5,6 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Callable
-from urllib.parse import urlsplit
 
 import zmq
 
@@ -66,10 +65,10 @@ class WorkerLink:
         self._unanswered = 0
         self._unexcused = 0  # consecutive unanswered pings during which other workers answered
         self._port_closed = False
-        self._port_check: asyncio.Task[None] | None = None
+        self._redials: zmq.Socket[bytes] | None = None  # a monitor, while the port is in doubt
         self._listeners: dict[int, Listener] = {}
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-        socket = context.socket(zmq.DEALER)
+        socket = self._dealer = context.socket(zmq.DEALER)
         socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
         socket.linger, socket.ipv6, socket.hwm = 0, True, QUEUED_MESSAGES
         secure_client(socket, secret)
@@ -119,8 +118,7 @@ class WorkerLink:
         if self._socket.closed:
             return
         self._timer.cancel()
-        if self._port_check:
-            self._port_check.cancel()
+        self._stop_checking_port()
         self._lose(list(self._listeners), "is no longer in use")
         self._socket.close()
 
@@ -139,25 +137,34 @@ class WorkerLink:
         quiet = self.status is not None and seconds > self._timeout / 2 and not self.lost
         if quiet and not self.others_answer():
             self._unexcused = 0
-            if self._port_check is None or self._port_check.done():
-                self._port_check = self._loop.create_task(self._check_port())
+            self._check_port()
+        else:
+            self._stop_checking_port()
         overdue = self._unexcused * PING_SECONDS > self._timeout or seconds > PAUSE_SECONDS
         self.lost |= self.silent and (overdue or self._port_closed)
         if self.lost:
             self._lose(list(self._listeners), f"was silent for {seconds:g} s")
         self._ping()
 
-    async def _check_port(self) -> None:
-        """Tells a dead worker from a paused one, for which the kernel still takes connections."""
-        url = urlsplit(self.address)
-        with contextlib.suppress(OSError):  # a timeout, or no route: the host may be asleep
-            try:
-                async with asyncio.timeout(self._timeout):
-                    _, writer = await asyncio.open_connection(url.hostname, url.port)
-                writer.close()
-            except ConnectionRefusedError:
-                self._port_closed = True
-        await asyncio.sleep(self._timeout / 3)
+    def _check_port(self) -> None:
+        """Tells a dead worker, whose port the socket keeps dialling, from a paused one.
+
+        A connection made only to try the port would count as a failed handshake at the worker.
+        """
+        if self._redials is not None:
+            self._port_closed |= bool(self._redials.poll(0))
+            return
+        with contextlib.suppress(zmq.ZMQError):  # out of sockets: `PAUSE_SECONDS` still holds
+            name = f"inproc://{secrets.token_hex(8)}"
+            self._redials = self._dealer.get_monitor_socket(zmq.Event.CONNECT_RETRIED, name)
+        if self._redials is None:
+            self._dealer.disable_monitor()
+
+    def _stop_checking_port(self) -> None:
+        if self._redials is not None:
+            self._dealer.disable_monitor()  # first, or an event with no reader would block ZeroMQ
+            self._redials.close(linger=0)
+            self._redials = None
 
     def _receive(self, frames: list[bytes]) -> None:
         try:

@@ -58,13 +58,17 @@ async def test_a_job_goes_on_at_the_worker_that_wakes(stage, monkeypatch):
     assert (await second.next_request()).output == [1]
 
 
+def dropped_frames(cluster):
+    return sum(row["dropped_frames"] for row in cluster.workers())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("others", [(), ("gateway", "redis")], ids=["workers", "everything"])
 def test_no_stream_is_lost_when_real_workers_pause_for_7_s(cluster, others):
     prompts = [new_tokens(40) for _ in range(3)]
     expected = [complete(cluster, prompt, 400).choices[0].token_ids for prompt in prompts]
     streams = [complete(cluster, prompt, 400, stream=True) for prompt in prompts]
-    paused = living(cluster, "prefill", "decode", *others)
+    dropped, paused = dropped_frames(cluster), living(cluster, "prefill", "decode", *others)
     for service in paused:
         service.freeze()
     time.sleep(7)
@@ -72,3 +76,4 @@ def test_no_stream_is_lost_when_real_workers_pause_for_7_s(cluster, others):
         service.thaw()
     tokens = [[t for chunk in stream for t in chunk.choices[0].token_ids] for stream in streams]
     assert tokens == expected
+    assert dropped_frames(cluster) == dropped  # nobody took the gateway for a stranger
