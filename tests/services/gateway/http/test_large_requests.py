@@ -1,13 +1,16 @@
 """Whatever one request asks, the gateway answers others and its memory stays bounded."""
 
+import asyncio
 import json
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from baton.services.gateway.offload import offload
 from tests.services.gateway.support import CHAT, COMPLETIONS, HELLO, events, post, scripted_cluster
 
 MIB = 2**20
@@ -116,6 +119,24 @@ def test_health_answers_and_memory_stays_bounded(roomy, name):
     assert longest < 1
     assert most - before < 1024 * MIB
     assert answer.result() == status
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("size", [MIB // 2, FULL])
+async def test_many_large_requests_take_turns_and_let_small_ones_pass(size):
+    started, release = [], threading.Event()
+
+    def work():
+        started.append(True)
+        release.wait(30)
+
+    large = asyncio.gather(*(offload(work, size) for _ in range(40)))
+    try:
+        await asyncio.wait_for(asyncio.ensure_future(offload(list, 5000)), 10)
+        assert len(started) <= 2
+    finally:
+        release.set()
+        await large
 
 
 def test_a_body_of_too_many_parts_is_refused(scripted):
