@@ -27,6 +27,7 @@ from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.request import Chat, TextRequest
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.metrics import Metrics
+from baton.services.gateway.telemetry.request_log import current_metrics
 from baton.services.gateway.tenants import apply_tenant
 from baton.services.router import ServingError
 
@@ -71,8 +72,10 @@ class Pipeline:
     async def prepare(self, request: TextRequest) -> Run:
         """Checks and tokenizes. No worker hears of the request before `Run.deltas` is read."""
         arrived = time.monotonic()
-        request.serving = apply_tenant(request.serving)
         adapter = self.adapter_for(request.model, request.model_field)
+        model = request.model if adapter else self.model
+        current_metrics.set(self.metrics.of(model))
+        request.serving = apply_tenant(request.serving)
         limits = self.backend.limits()
         builder = PromptBuilder(
             request, adapter, self.tokenizer, self.template, self.defaults, limits
@@ -85,7 +88,7 @@ class Pipeline:
         return Run(
             request,
             prompts,
-            model=request.model if adapter else self.model,
+            model=model,
             tokenizer=self.tokenizer,
             config=self.defaults,
             backend=self.backend,

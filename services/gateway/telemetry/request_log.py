@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import msgspec
@@ -21,13 +22,15 @@ MAX_CLIENT_ID = 128
 # Takes a record and the request's headers, and gives the id of the trace that it joined.
 WriteSpans = Callable[[RequestRecord, Headers], str]
 
+# Set as soon as a request has named its model, so that a refusal counts for that model too.
+current_metrics: ContextVar[ModelMetrics | None] = ContextVar("metrics", default=None)
+
 _log = logging.getLogger(__name__)
 
 
 class LoggedRun(Protocol):
     """What the log reads of a `Run`."""
 
-    metrics: ModelMetrics
     failed_with: int | None
 
     def trace(self) -> RequestTrace: ...
@@ -44,7 +47,7 @@ class RequestLog:
         # Routes go by their pattern, so clients cannot add labels.
         route = getattr(scope.get("route"), "path", "other")
         run: LoggedRun | None = scope.get(RUN)
-        metrics = run.metrics if run else self._metrics.base
+        metrics = current_metrics.get() or self._metrics.base
         if run and run.failed_with:  # a stream's header says 200 however it ends
             status = run.failed_with
         metrics.count_http(route, status)
@@ -74,6 +77,7 @@ class RequestLogMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, start = None, time.monotonic()
+        current_metrics.set(None)  # a pipelined request inherits the context of the one before it
 
         async def send_and_keep_status(message: Message) -> None:
             nonlocal status

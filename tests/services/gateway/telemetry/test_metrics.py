@@ -43,7 +43,7 @@ def test_an_adapters_traffic_is_its_own(scripted, tmp_path):
         "vllm:request_success_total": 1,
         "vllm:time_to_first_token_seconds_count": 1,
         "baton:routes_total": 1,
-        "baton:http_requests_total": 1,
+        "baton:http_requests_total": 2,
     }
 
     def counts(model):
@@ -54,6 +54,9 @@ def test_an_adapters_traffic_is_its_own(scripted, tmp_path):
     before = counts(scripted.model)
     with adapter(scripted, tmp_path, "counted"):
         post(scripted, model="counted", prompt="Hi")
+        refused = {"model": "counted", "prompt": "Hi", "max_tokens": 10**9}
+        assert scripted.http.post(COMPLETIONS, json=refused).status_code == 400
+    wait_for(lambda: counts("counted")["baton:http_requests_total"] == 2, 10)
     assert counts("counted") == pytest.approx(growth)
     assert counts(scripted.model) == before
 
