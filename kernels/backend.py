@@ -17,7 +17,8 @@ from baton.kernels.linear.lora import Stack
 from baton.kernels.linear.packed import Weight
 from baton.kernels.linear.quantized import Matrix
 from baton.kernels.linear.w8a8 import Input, QuantizedInput
-from baton.kernels.recurrent import ssm
+from baton.kernels.recurrent import delta, snapshot, ssm
+from baton.kernels.recurrent.delta import DeltaWeights
 from baton.kernels.recurrent.plan import RecurrentBatch
 from baton.kernels.sampling import accept, masks, sample
 from baton.kernels.state import blocks, inputs
@@ -44,6 +45,8 @@ class Kernels:
     paged_attention: Callable[[Tensor, Tensor, AttentionBatch, Scoring], Tensor]
     causal_conv: Callable[[Tensor, Tensor, Tensor | None, Tensor, RecurrentBatch], Tensor]
     ssd_scan: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, RecurrentBatch], Tensor]
+    gated_delta: Callable[[Tensor, Tensor, DeltaWeights, Tensor, Tensor, RecurrentBatch], Tensor]
+    copy_states: Callable[[Tensor, Tensor, Tensor], None]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Rows, Samples], Tensor]
     accept: Callable[[Tensor, Rows, Samples], Tensor]
@@ -68,6 +71,8 @@ def torch_kernels() -> Kernels:
         paged_attention=paged.paged_attention,
         causal_conv=ssm.causal_conv,
         ssd_scan=ssm.ssd_scan,
+        gated_delta=delta.gated_delta,
+        copy_states=snapshot.copy_states,
         mask_logits=masks.mask_logits,
         sample=sample.sample,
         accept=accept.accept,
@@ -86,6 +91,7 @@ def triton_kernels() -> Kernels:
     from baton.kernels.elementwise import activation_triton, norm_triton
     from baton.kernels.experts import moe_triton
     from baton.kernels.linear import lora_triton, matmul_triton
+    from baton.kernels.recurrent import delta_triton, snapshot_triton
     from baton.kernels.sampling import accept_triton, masks_triton, sample_triton
     from baton.kernels.state import blocks_triton, inputs_triton
 
@@ -104,6 +110,8 @@ def triton_kernels() -> Kernels:
         paged_attention=cudnn.paged_attention,
         causal_conv=ssm.causal_conv,
         ssd_scan=ssm.ssd_scan,
+        gated_delta=delta_triton.gated_delta,
+        copy_states=snapshot_triton.copy_states,
         mask_logits=masks_triton.mask_logits,
         sample=sample_triton.sample,
         accept=accept_triton.accept,

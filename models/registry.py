@@ -21,6 +21,7 @@ from baton.models.families import (
     opt,
     phi3,
     qwen,
+    qwen3_5,
 )
 from baton.models.loading.config_files import read_config
 from baton.models.loading.remote_code import code_digest
@@ -51,7 +52,12 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "qwen3_5_text": qwen3_5.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen3_5.qwen3_next,
 }
 # The checkpoints of these families still name code that transformers has since adopted.
 _ADOPTED_CODE = ("phi3", "falcon")

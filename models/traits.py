@@ -49,6 +49,7 @@ class AttentionSpec(BlockSpec):
     qk_norm: NormSpec | None = None  # of each query and key head
     scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
     softcap: float = 0
+    output_gate: bool = False  # after each query, q_proj has a gate for that head's output
     qkv_bias: bool = False
     output_bias: bool = False
     name: str = "self_attn"
@@ -58,7 +59,7 @@ class AttentionSpec(BlockSpec):
 
     def projections(self, hidden_size: int) -> Shapes:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        widths = {"q_proj": queries * (1 + self.output_gate), "k_proj": keys, "v_proj": keys}
         if self.qkv:
             widths = {self.qkv: sum(widths.values())}
         shapes = {self.path(name): (width, hidden_size) for name, width in widths.items()}
@@ -93,6 +94,8 @@ class ExpertsSpec(BlockSpec):
     top_k: int  # experts for each token
     intermediate_size: int
     renormalize: bool  # True if the weights of a token's experts are scaled to add up to one
+    # An expert that every token goes through. The sigmoid of the module NAME_gate scales it.
+    shared: DenseMlpSpec | None = None
     name: str = "mlp"
     gate: str = "gate_proj"
     up: str = "up_proj"
@@ -103,7 +106,8 @@ class ExpertsSpec(BlockSpec):
 
     def parameters(self, hidden_size: int, active: bool) -> int:
         experts = self.top_k if active else self.num_experts
-        return experts * 3 * hidden_size * self.intermediate_size
+        shared = self.shared.parameters(hidden_size, active) if self.shared else 0
+        return experts * 3 * hidden_size * self.intermediate_size + shared
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,9 +13,10 @@ from baton.engine.execution.graphs import Bucket
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.state_plan import StateSpecs
 from baton.kernels.attention.plan import Ints, Spans, Tiling, expand, plan_work
+from baton.kernels.recurrent.plan import most_items, plan_recurrent
 from baton.kernels.state.cache import staged, upload
 from baton.kernels.state.rows import MAX_RUN, Samples
-from baton.models.state import KVSpec
+from baton.models.state import KVSpec, RecurrentSpec
 from baton.proto.steps import Span
 
 _ALIGNMENT = 4  # in entries: Triton compiles a kernel again for a pointer that is aligned less
@@ -41,6 +42,7 @@ class Batch:
     keep: Tensor  # for each sample, the token whose logits it draws from
     samples: Samples
     work: dict[tuple[int, int], AttentionWork]  # by a layer's numbers of heads and KV heads
+    recurrent_work: list[Tensor]  # the lists of `plan_recurrent`, if the model has such layers
     adapters: Tensor | None
 
 
@@ -55,6 +57,7 @@ class Batcher:
         ):
             own = rank.shard.heads(*heads)
             self._tilings[heads] = rank.attention_tiling(len(own.query), len(own.kv))
+        self._is_recurrent = any(isinstance(spec, RecurrentSpec) for spec in specs)
         self._buffers: dict[Bucket, Tensor] = {}
         self._loaded: dict[Bucket, tuple[object, Batch]] = {}  # what each buffer holds
         self._adapters = rank.adapters and AdapterTiles(rank.adapters.slots, rank.device)
@@ -90,6 +93,8 @@ class Batcher:
         arrays = [layout.rows[span], layout.offsets[span] + index, *samples]
         for tiling in self._tilings.values():
             arrays += plan_work(layout, tiling)
+        if self._is_recurrent:
+            arrays += plan_recurrent(layout)
 
         sizes, idle = [len(array) for array in arrays], 0
         if bucket is not None:
@@ -98,6 +103,8 @@ class Batcher:
             for tiling in self._tilings.values():
                 tall_items = tiling.most_tall_items(tokens, chunks)
                 sizes += [tiling.most_short_items(draws), tall_items, draws]
+            if self._is_recurrent:
+                sizes += most_items(tokens, draws, chunks)
         fills = [idle, 0, 0, idle, *[0] * (len(arrays) - 4)]
         token_rows, offsets, keep, *rest = self._upload(arrays, sizes, fills, bucket)
         work = {
@@ -105,7 +112,11 @@ class Batcher:
             for at, (heads, tiling) in enumerate(self._tilings.items())
         }
         adapters = self._adapters.load(slots, layout.counts, bucket) if self._adapters else None
-        return Batch(bucket, layout, token_rows, offsets, keep, Samples(*rest[:4]), work, adapters)
+        inputs, recurrent = (
+            (token_rows, offsets, keep, Samples(*rest[:4])),
+            rest[4 + 3 * len(work) :],
+        )
+        return Batch(bucket, layout, *inputs, work, recurrent, adapters)
 
     def _upload(
         self, arrays: list[Ints], sizes: list[int], fills: list[int], bucket: Bucket | None

@@ -1,6 +1,5 @@
 """Builds a model's step context: looks a batch up in the rows, and binds each layer's state."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,7 +7,6 @@ from baton.engine.execution.batch import Batch
 from baton.engine.execution.rank import Rank
 from baton.kernels.attention.plan import AttentionBatch
 from baton.kernels.recurrent.plan import RecurrentBatch
-from baton.kernels.state.cache import upload
 from baton.models.state import KVSpec, LatentSpec
 from baton.models.step import KVState, LatentState, LayerState, RecurrentState, Step
 
@@ -39,7 +37,8 @@ def make_step(rank: Rank, model: str, batch: Batch) -> tuple[Step, Tensor]:
             for layer, cache in zip(layers, tensors[0].unbind(), strict=True):
                 states[layer] = LatentState(cache[0, :, 0], slots, table)
         else:
-            recurrent = RecurrentBatch(batch.spans, positions, _state_blocks(rank, batch))
+            blocks = _state_blocks(rank, batch)
+            recurrent = RecurrentBatch(batch.spans, positions, blocks, *batch.recurrent_work)
             for at, layer in enumerate(layers):
                 pairs = zip(spec.sections, tensors, strict=True)
                 sections = {section.name: tensor[at, 0, :, :, 0] for section, tensor in pairs}
@@ -48,14 +47,19 @@ def make_step(rank: Rank, model: str, batch: Batch) -> tuple[Step, Tensor]:
 
 
 def save_snapshots(rank: Rank, batch: Batch) -> None:
-    """After a forward pass: copies each recurrent state that stands at the end of a block into that
-    block's entry, if it has one. It waits for the device, so no CUDA graph can hold it."""
+    """After a forward pass, copies each recurrent state that stands at the end of a block.
+
+    The copy goes to that block's entry in the table, unless the entry is 0.
+    """
     group, size = len(rank.table.groups) - 1, rank.block_size
-    ends = upload((batch.spans.starts + batch.spans.counts - 1).astype(np.int64), rank.device)
+    firsts, counts, _ = torch.cat(batch.recurrent_work[:2]).unbind(1)
+    ends = (firsts + counts - 1).clamp_(min=0)
     slots = look_up(rank, batch, batch.offsets, group)[2][ends]
-    if len(due := ((slots >= size) & (slots % size == size - 1)).nonzero().flatten()):
-        states, tensors = _state_blocks(rank, batch)[ends[due]], rank.cache.tensors
-        rank.copy_slots(group, states, slots[due] // size, tensors, tensors)
+    targets = torch.where((counts > 0) & (slots % size == size - 1), slots // size, 0)
+    sources = _state_blocks(rank, batch)[ends]
+    for index in rank.cache.layout.shards_of(group):
+        if len(tensor := rank.cache.tensors[index]):  # a pipeline stage may have none of its layers
+            rank.kernels.copy_states(tensor[:, 0, :, :, 0], sources, targets)
 
 
 def _state_blocks(rank: Rank, batch: Batch) -> Tensor:

@@ -71,8 +71,7 @@ def load_model(
         longest = layout.longest_sequence(rank.cache.layout.num_slabs, context)
         context = fitting_context(config, context, longest)
         compile_kernels(runner, spec.vocab_size)
-        can_record = shard.supports_graphs and not layout.has_recurrent_state
-        if gpu and can_record and runner.supports_graphs and not config.enforce_eager:
+        if gpu and shard.supports_graphs and runner.supports_graphs and not config.enforce_eager:
             record_graphs(runner, tokens, samples)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error

@@ -34,9 +34,14 @@ class Launch(NamedTuple):
     stages: int
 
 
+WIDE_TALL, WIDE_SHORT = Launch(64, 8, 2), Launch(32, 4, 3)  # for 16-bit heads of 256 on Hopper
+
+
 def launch_config(queries: Tensor, tall: bool) -> Launch:
     """The tile for a batch. Cards other than Hopper get one that fits their shared memory."""
     vector_bytes = queries.shape[-1] * queries.element_size()
+    if (queries.shape[-1], vector_bytes) == (256, 512) and is_hopper(queries.device):
+        return WIDE_TALL if tall else WIDE_SHORT
     if vector_bytes > 256 or has_little_shared_memory(queries.device):
         return Launch(16, 8 if tall else 4, 1)
     return Launch(64, 8 if tall else 4, 3 if is_hopper(queries.device) else 2)

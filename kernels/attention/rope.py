@@ -26,7 +26,7 @@ def rope_and_store(
 ) -> Tensor:
     """Rotates queries and keys, stores keys and values at `slots`, and returns the queries.
 
-    qkv: `[tokens, (heads + 2 * kv_heads) * head_dim]`, which may be overwritten
+    qkv: `[tokens, (heads + 2 * kv_heads) * head_dim]`, with any row stride; it may be overwritten
     rotations: `[context, head_dim]` in float32, cosines then sines
     cache: `[2, blocks, kv_heads, block_size, head_dim]`; in float8_e4m3fn, values saturate
     returns: `[tokens, heads, head_dim]`

@@ -14,6 +14,7 @@ FP8_MAX = tl.constexpr(rope.FP8_MAX)
 @triton.jit(do_not_specialize=["positions", "slots"])
 def _rope_and_store(
     qkv: tl.tensor,
+    qkv_stride: tl.tensor,
     rotations: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -35,7 +36,7 @@ def _rope_and_store(
     column = tl.arange(0, HALF_TILE)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
+    source = qkv + token * qkv_stride + head * 2 * HALF + column
     start_next(OVERLAP)
     slot = tl.load(slots + token).to(tl.int64)
     rotation = rotations + tl.load(positions + token).to(tl.int64) * 2 * HALF + column
@@ -78,7 +79,8 @@ def rope_and_store(
     heads = qkv.view(len(qkv), -1, head_dim)
     query_heads, half = heads.shape[1] - 2 * kv_heads, head_dim // 2
     _rope_and_store[(len(qkv), triton.cdiv(heads.shape[1], _HEADS_A_PROGRAM))](
-        *(qkv, rotations, positions, slots, cache, cache.stride(0), *(norm or (None, 0))),
+        *(qkv, qkv.stride(0)),
+        *(rotations, positions, slots, cache, cache.stride(0), *(norm or (None, 0))),
         *(query_heads, kv_heads, block_size, cache.stride(1)),
         *(half, triton.next_power_of_2(half), _HEADS_A_PROGRAM),
         **overlap(qkv),

@@ -23,7 +23,7 @@ def causal_conv(
     state: `[blocks, heads, channels / heads * (kernel - 1)]`, each channel's last inputs
     """
     out, kernel = torch.empty_like(x), weight.shape[1]
-    for tokens, blocks, before in _spans(state, batch):
+    for tokens, blocks, before in equal_spans(state, batch):
         inputs = torch.cat((before.view(len(blocks), -1, kernel - 1), x[tokens].mT.float()), dim=2)
         state[blocks] = inputs[..., 1 - kernel :].reshape(before.shape).to(state.dtype)
         y = (inputs.unfold(2, kernel, 1) * weight[:, None]).sum(dim=3).mT
@@ -44,7 +44,7 @@ def ssd_scan(
     """
     _, heads, head_dim = x.shape
     out = torch.empty_like(x, dtype=torch.float32)
-    for tokens, blocks, before in _spans(state, batch):
+    for tokens, blocks, before in equal_spans(state, batch):
         h = before.view(len(blocks), heads, head_dim, -1)
         for chunk in torch.split(tokens, _CHUNK, dim=1):
             # Each is [spans, heads, tokens, width].
@@ -64,7 +64,7 @@ def ssd_scan(
     return out
 
 
-def _spans(state: Tensor, batch: RecurrentBatch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def equal_spans(state: Tensor, batch: RecurrentBatch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """For each set of equally long spans: `[spans, count]` tokens, their blocks, and the states."""
     starts, counts = batch.spans.starts, batch.spans.counts
     for count in np.unique(counts):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from baton.models.families.common import attention, decoder, experts, gated_mlp, rms_norm, windowed
-from baton.models.traits import DecoderSpec
+from baton.models.traits import BlockSpec, DecoderSpec, ExpertsSpec
 
 
 def qwen2(config: Any) -> DecoderSpec:
@@ -17,9 +17,13 @@ def qwen3(config: Any) -> DecoderSpec:
 
 
 def qwen3_moe(config: Any) -> DecoderSpec:
-    size, step = config.moe_intermediate_size, config.decoder_sparse_step
+    size = config.moe_intermediate_size
     sparse = experts(config, intermediate_size=size, renormalize=config.norm_topk_prob)
-    dense = qwen3(config)
-    layers = set(range(step - 1, dense.layers, step)) - set(config.mlp_only_layers)
-    mlps = (sparse if layer in layers else mlp for layer, mlp in enumerate(dense.mlps))
-    return replace(dense, mlps=tuple(mlps))
+    return replace(qwen3(config), mlps=tuple(experts_by_layer(config, sparse)))
+
+
+def experts_by_layer(config: Any, sparse: ExpertsSpec) -> list[BlockSpec]:
+    """`sparse` in the layers that have experts, and a dense MLP in the others."""
+    step, count = config.decoder_sparse_step, config.num_hidden_layers
+    layers = set(range(step - 1, count, step)) - set(config.mlp_only_layers)
+    return [sparse if layer in layers else gated_mlp(config) for layer in range(count)]

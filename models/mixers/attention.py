@@ -34,14 +34,20 @@ class Attention(Mixer[AttentionSpec]):
     ) -> None:
         """`input_size`, if not `hidden_size`, and `Scoring.first_key` are for EAGLE heads."""
         dim, own = spec.head_dim, load.shard.heads(spec.num_heads, spec.num_kv_heads)
+        order = rotary.paired_order(dim)
         # The cache holds keys and values divided by their scales. Queries and outputs undo that.
         k_scale, v_scale = (_kv_scale(load, plane) for plane in "kv")
         scales, self._qk_norm = [k_scale, 1 / k_scale, 1 / v_scale], None
         if norm := spec.qk_norm:  # it would cancel a scale that came before it
             query, key = (read_gain(load / f"{each}_norm", norm, dim).float() for each in "qk")
-            self._qk_norm = HeadNorm(torch.stack((query * k_scale, key / k_scale)), norm.eps)
+            gains = torch.stack((query * k_scale, key / k_scale))[:, order].contiguous()
+            self._qk_norm = HeadNorm(gains, norm.eps)
             scales[:2] = 1, 1
-        qkv = _qkv_projections(spec, own, scales, rotary.paired_order(dim))
+        qkv = _qkv_projections(spec, own, scales, order)
+        self._gate_width = len(own.query) * dim if spec.output_gate else 0
+        if spec.output_gate:
+            assert scales[0] == 1  # the gates share the queries' projection
+            qkv[0] = _with_gates(qkv[0], own.query, dim)
         self._qkv = ColumnLinear(load, input_size or hidden_size, *qkv, bias=spec.qkv_bias)
         self.input_type = self._qkv.input_type
         width, part = spec.num_heads * dim, range(own.query.start * dim, own.query.stop * dim)
@@ -63,7 +69,9 @@ class Attention(Mixer[AttentionSpec]):
 
     def __call__(self, x: Input, step: Step, keep: Tensor | None) -> Tensor:
         kernels, (cache, slots, batch) = self._kernels, step.kv(self._layer)
-        qkv = self._qkv(x, step.adapters)
+        qkv, gates = self._qkv(x, step.adapters), None
+        if self._gate_width:
+            gates, qkv = qkv[:, : self._gate_width], qkv[:, self._gate_width :]
         queries = kernels.rope_and_store(
             qkv, self._rotations, step.positions, slots, cache, self._qk_norm
         )
@@ -76,6 +84,8 @@ class Attention(Mixer[AttentionSpec]):
             attended = attended.index_select(0, keep)
         else:
             return qkv.new_empty(0, self._hidden_size)
+        if gates is not None:
+            attended *= (gates if keep is None else gates.index_select(0, keep)).sigmoid()
         return self._output(attended, step.adapters)
 
 
@@ -101,6 +111,13 @@ def _qkv_projections(
             names, counts, places, orders, scales, strict=True
         )
     ]
+
+
+def _with_gates(queries: Projection, heads: range, dim: int) -> Projection:
+    """The output gates and then `queries`, from a matrix with each head's query, then gate."""
+    gates = [(2 * head + 1) * dim + row for head in heads for row in range(dim)]
+    rows = [row + row // dim * dim for row in queries.rows]
+    return queries._replace(outputs=2 * queries.outputs, rows=gates + rows)
 
 
 def _kv_scale(load: Loader, plane: str) -> float:

@@ -20,6 +20,8 @@ _CONV_SECTIONS = ("conv_x", "conv_b", "conv_c")
 
 
 class Mamba2(Mixer[Mamba2Spec]):
+    supports_graphs = False
+
     def __init__(
         self, load: Loader, spec: Mamba2Spec, hidden_size: int, layer: int, rotary: RotaryTables
     ) -> None:

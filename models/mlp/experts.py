@@ -1,5 +1,7 @@
 """A mixture of experts."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from baton.kernels.experts.moe import Experts
@@ -9,6 +11,7 @@ from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.linear import ColumnLinear
 from baton.models.layers.loader import Loader
 from baton.models.mlp.base import Mlp
+from baton.models.mlp.dense import DenseMlp
 from baton.models.traits import ExpertsSpec
 from baton.proto.errors import SetupError
 
@@ -20,10 +23,18 @@ class ExpertsMlp(Mlp):
         self._experts = load_experts(load / "experts", spec, hidden_size)
         self._router = ColumnLinear.replicated(load, "gate", hidden_size, spec.num_experts)
         self._mix, self._shard = load.products.mix_experts, load.shard
+        self._shared: tuple[DenseMlp, ColumnLinear] | None = None
+        if shared := spec.shared:
+            mlp = DenseMlp(replace(load / shared.name, adapters=None), shared, hidden_size)
+            self._shared = mlp, ColumnLinear.replicated(load, f"{shared.name}_gate", hidden_size, 1)
 
     def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
         assert isinstance(x, Tensor)  # it has no `input_type`: the router reads it unrounded
-        return self._shard.all_reduce(self._mix(x, self._router(x), self._experts))
+        y = self._shard.all_reduce(self._mix(x, self._router(x), self._experts))
+        if self._shared is None:
+            return y
+        mlp, gate = self._shared
+        return y.addcmul_(mlp(x, None), gate(x).sigmoid_())
 
 
 def load_experts(load: Loader, spec: ExpertsSpec, hidden_size: int) -> Experts:

@@ -22,6 +22,8 @@ from baton.kernels.linear.lora import Stack, plan_tiles
 from baton.kernels.linear.packed import Packed
 from baton.kernels.linear.w8a8 import W8A8
 from baton.kernels.overlap_triton import has_little_shared_memory
+from baton.kernels.recurrent.delta import DeltaWeights
+from baton.kernels.recurrent.plan import RecurrentBatch
 from tests.kernels.support import make_batch, make_rows, make_samples
 
 META = torch.device("meta")
@@ -171,6 +173,18 @@ def use_w8a8(kernels, tokens):
     kernels.mix_experts(empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, 8, True))
 
 
+def use_gated_delta(kernels):
+    """At the shape of Qwen3.5-9B."""
+    vector, items = empty(90, dtype=torch.int32), empty(2, 3, dtype=torch.int32)
+    x, rates = empty(90, 12352).split([12288, 64], dim=1)
+    by_head, gain = empty(32, dtype=torch.float32), empty(128)
+    weights = DeltaWeights(empty(8192, 4), by_head, by_head, gain, 1e-6, 128, 2)
+    states = [empty(2, 9, *shape, dtype=torch.float32) for shape in ((16, 1536), (32, 128**2))]
+    batch = RecurrentBatch(None, vector, vector, items, items, items)
+    kernels.gated_delta(x, rates, weights, *(state[0] for state in states), batch)
+    kernels.copy_states(states[1], vector, vector)
+
+
 def main(architecture):
     if isinstance(architecture, str):
         torch.version.hip = "stand-in"  # before the kernels that look at it are imported
@@ -188,6 +202,7 @@ def main(architecture):
     for dim, dtype in [(256, None), (128, torch.float32)]:
         attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
     use_other_families(kernels)
+    use_gated_delta(kernels)
     if architecture in (89, 90):
         use_float8(kernels)
     warmed = set(variants)

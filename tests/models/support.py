@@ -31,6 +31,15 @@ LONG_ROPE = {
     "long_factor": [1.0, 2.0, 4.0, 6.0, 8.0, 9.0],
     "partial_rotary_factor": 0.75,
 }
+HYBRID = GATED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
 
 # By model type, and after a space the variant. Each value is far enough from its default to tell.
 CONFIGS = {

@@ -1,4 +1,4 @@
-"""Recurrent state, alone (Mamba-2) and beside attention (Bamba), against transformers."""
+"""Recurrent state, alone (Mamba-2) and beside attention (Bamba, Qwen3.5), against transformers."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from baton.proto.control import Generate
 from baton.proto.errors import SetupError
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.kv_transfer.ranks import needs_nixl
-from tests.models.support import COMMON, GATED, assert_logprobs_match
+from tests.models.support import COMMON, GATED, HYBRID, assert_logprobs_match
 from tests.services.worker.support import address_of, complete, growth, pair, run_job
 from tests.support.checkpoints import save_byte_tokenizer
 
@@ -20,6 +20,7 @@ CONFIGS = {
     "bamba": GATED
     | {"num_hidden_layers": 3, "attn_layer_indices": [1], "mamba_chunk_size": 64}
     | {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 12},
+    "qwen3_5_text": HYBRID,
 }
 STATE_BYTES = 2 * 4 * (3 * (128 + 2 * 24) + 128 * 12)  # two layers of convolution and scan
 SAMPLED = {"temperature": 0.9, "seed": 7}

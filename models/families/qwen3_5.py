@@ -1,0 +1,109 @@
+"""Qwen3-Next and Qwen3.5: Gated DeltaNet in most layers, and gated attention in the others."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from baton.models.families.common import attention, decoder, experts, gated_mlp, require
+from baton.models.families.qwen import experts_by_layer
+from baton.models.rope_config import read_ropes
+from baton.models.traits import (
+    BlockSpec,
+    DecoderSpec,
+    DenseMlpSpec,
+    ExpertsSpec,
+    Names,
+    NormSpec,
+    Shapes,
+)
+from baton.proto.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaSpec(BlockSpec):
+    implementation = "baton.models.mixers.gated_delta:GatedDelta"
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_kernel: int
+    norm_eps: float
+    interleaved: bool  # the input projections are two matrices, each stored key head by key head
+    name: str = "linear_attn"
+
+    def __post_init__(self) -> None:
+        if self.num_value_heads % self.num_key_heads:
+            raise SetupError("linear_num_value_heads is not a multiple of linear_num_key_heads")
+        if not {self.key_dim, self.value_dim} <= {16, 32, 64, 128}:
+            raise SetupError("DeltaNet heads must have a size of 16, 32, 64 or 128")
+        if not 2 <= self.conv_kernel <= 8:
+            raise SetupError(f"a convolution kernel of {self.conv_kernel} is not supported")
+
+    @property
+    def group(self) -> int:
+        """The number of value heads that share a query and a key."""
+        return self.num_value_heads // self.num_key_heads
+
+    @property
+    def value_size(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def conv_size(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.value_size
+
+    def projections(self, hidden_size: int) -> Shapes:
+        return {}
+
+    def parameters(self, hidden_size: int, active: bool) -> int:
+        return hidden_size * (self.conv_size + 2 * self.value_size + 2 * self.num_value_heads)
+
+
+def qwen3_next(config: Any) -> DecoderSpec:
+    mlps = experts_by_layer(config, _with_shared_expert(config, config.norm_topk_prob))
+    return _hybrid(config, mlps, interleaved=True)
+
+
+def qwen3_5(config: Any) -> DecoderSpec:
+    """The text model, alone or beside a vision tower. For text, M-RoPE is plain RoPE."""
+    return _hybrid(config, gated_mlp(config), interleaved=False)
+
+
+def qwen3_5_moe(config: Any) -> DecoderSpec:
+    return _hybrid(config, _with_shared_expert(config, renormalize=True), interleaved=False)
+
+
+def _with_shared_expert(config: Any, renormalize: bool) -> ExpertsSpec:
+    """Routed experts beside one shared expert, which has a gate of its own."""
+    size = config.shared_expert_intermediate_size
+    return experts(
+        config,
+        intermediate_size=config.moe_intermediate_size,
+        renormalize=renormalize,
+        shared=DenseMlpSpec(name="shared_expert", intermediate_size=size, activation="silu"),
+    )
+
+
+def _hybrid(config: Any, mlps: BlockSpec | list[BlockSpec], interleaved: bool) -> DecoderSpec:
+    require(config, hidden_act="silu")
+    norm = NormSpec("rms_plus_one", config.rms_norm_eps)
+    mixers = {
+        "full_attention": attention(config, config.attention_bias, qk_norm=norm, output_gate=True),
+        "linear_attention": GatedDeltaSpec(
+            num_key_heads=config.linear_num_key_heads,
+            num_value_heads=config.linear_num_value_heads,
+            key_dim=config.linear_key_head_dim,
+            value_dim=config.linear_value_head_dim,
+            conv_kernel=config.linear_conv_kernel_dim,
+            norm_eps=config.rms_norm_eps,
+            interleaved=interleaved,
+        ),
+    }
+    return decoder(
+        config,
+        [mixers[kind] for kind in config.layer_types],
+        mlps,
+        norm=norm,
+        ropes=read_ropes(config, partial=True),
+        names=Names(body=("model", "model.language_model", "language_model", "")),
+    )

@@ -1,0 +1,97 @@
+"""Gated DeltaNet against its definition, token by token in float64."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from baton.kernels.attention.plan import Spans, expand
+from baton.kernels.recurrent.delta import DeltaWeights
+from baton.kernels.recurrent.plan import RecurrentBatch, plan_recurrent
+from tests.kernels.support import DEVICE, ints, randn
+
+LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaNs
+
+
+def make_batch(counts, starts, blocks):
+    """Spans from the positions `starts` on, with a padding item in each list."""
+    counts = np.array(counts, np.int32)
+    span, index = expand(counts)
+    spans = Spans(span[: len(counts)], -counts, counts, counts)
+    lists = (ints(np.pad(items, ((0, 1), (0, 0)))) for items in plan_recurrent(spans))
+    return RecurrentBatch(spans, ints(np.take(starts, span) + index), ints(blocks)[span], *lists)
+
+
+def by_definition(x, rates, w, history, s):
+    """One span's outputs, and both states after it."""
+    x, rates, history, s = (each.double() for each in (x, rates, history, s))
+    channels, heads, outputs = len(w.conv), len(w.decay), []
+    history, s = history.view(channels, -1), s.view(heads, w.key_dim, -1)
+    for token, (b, a) in zip(x, rates.view(len(x), 2, heads, 1), strict=True):
+        window = torch.cat((history, token[:channels, None]), dim=1)
+        history, qkv = window[:, 1:], F.silu((window * w.conv).sum(1)).view(heads // w.group, -1)
+        q, k = (qkv[:, at : at + w.key_dim].repeat_interleave(w.group, 0) for at in (0, w.key_dim))
+        q, k = (each / (each.square().sum(1, True) + 1e-6).sqrt() for each in (q, k))
+        v = qkv[:, 2 * w.key_dim :].reshape(heads, -1)
+        s = s * (w.decay[:, None] * F.softplus(a + w.dt_bias[:, None])).exp()[..., None]
+        s = s + k[..., None] * (b.sigmoid() * (v - (k[..., None] * s).sum(1)))[:, None]
+        y = (q[..., None] * s).sum(1) / w.key_dim**0.5
+        y = y / (y.square().mean(1, True) + w.eps).sqrt() * w.gain
+        outputs.append(y.flatten() * F.silu(token[channels:]))
+    return torch.stack(outputs), history.flatten(), s.flatten()
+
+
+def check(kernels, dtype, counts, starts, shape=(2, 2, 16, 32, 4), repeats=False):
+    key_heads, group, key_dim, value_dim, kernel = shape
+    heads, width = key_heads * group, 2 * key_dim + group * value_dim
+    decay, gain = -torch.logspace(-2.5, 0.5, heads, device=DEVICE), randn(value_dim, dtype=dtype)
+    conv = randn(key_heads * width, kernel, dtype=dtype) / 2
+    weights = DeltaWeights(conv, decay, randn(heads), gain, 1e-6, key_dim, group)
+    projected = randn(sum(counts), len(conv) + heads * (value_dim + 2), dtype=dtype)
+    x, rates = projected[:, : -2 * heads], projected[:, -2 * heads :]
+    if repeats:  # one key throughout, written at full strength and never decaying
+        projected[:] = projected[0].clone()
+        rates[:, :heads], rates[:, heads:] = 8, -8
+    blocks = list(range(len(counts), 0, -1))
+    # As in a pool, other tensors lie between the blocks.
+    sizes = (key_heads, width * (kernel - 1)), (heads, key_dim * value_dim)
+    states = [randn(len(counts) + 2, 2, *size)[:, 0] for size in sizes]
+    for state in states:
+        state[[block for block, start in zip(blocks, starts, strict=True) if not start]] = torch.nan
+    before = [state.nan_to_num() for state in states]
+
+    out = kernels.gated_delta(x, rates, weights, *states, make_batch(counts, starts, blocks))
+    for block, *span, own in zip(blocks, *(t.split(counts) for t in (x, rates, out)), strict=True):
+        expected = by_definition(*span, weights, *(state[block] for state in before))
+        for actual, exact in zip(
+            (own, *(s[block].flatten() for s in states)), expected, strict=True
+        ):
+            assert (actual - exact).norm() / exact.norm() < LIMITS[dtype]
+    assert all(torch.equal(state[-1], old[-1]) for state, old in zip(states, before, strict=True))
+
+
+def test_a_batch_of_short_and_long_spans(kernels, dtype):
+    check(kernels, dtype, [1, 1, 3, 17, 65, 64], [0, 9, 0, 2, 0, 7])
+
+
+def test_other_shapes(kernels):
+    check(kernels, torch.float32, [2, 20], [5, 5], shape=(1, 3, 32, 16, 3))
+
+
+def test_a_token_that_repeats(kernels, dtype):
+    check(kernels, dtype, [64], [0], shape=(1, 1, 16, 16, 4), repeats=True)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="too large for the interpreter")
+def test_the_shape_of_qwen3_5(triton_twins):
+    counts, starts = [1] * 40 + [16, 700, 130], [3] * 40 + [0, 0, 64]
+    check(triton_twins, torch.bfloat16, counts, starts, shape=(16, 2, 128, 128, 4))
+
+
+def test_a_snapshot_is_copied_only_where_it_has_a_block(kernels):
+    states = randn(5, 2, 3, 3000).transpose(0, 1)
+    expected = states.clone()
+    expected[:, 4] = states[:, 1]
+    kernels.copy_states(states, ints([2, 1, 3]), ints([0, 4, 0]))
+    assert torch.equal(states, expected)
