@@ -46,7 +46,7 @@ def load_drafter(
     spec = load_spec(folders[1], trust_remote_code=config.trust_remote_code)
     if kind == "draft":
         draft = build_model(load, spec, context)
-        if not (draft.supports_graphs or config.enforce_eager):
+        if rank.device.type == "cuda" and not (draft.supports_graphs or config.enforce_eager):
             raise SetupError("its code does not run in CUDA graphs: add --enforce-eager")
         return ModelDrafter(rank, draft, target.spec.vocab_size, most)
     if raw["model_type"] != "llama" or not isinstance(spec, DecoderSpec):

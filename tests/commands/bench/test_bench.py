@@ -239,7 +239,7 @@ def test_a_plot_of_two_servers(scripted, bench, tmp_path):
         ("--prompts a.txt --json ./a.txt", "would be overwritten"),
         ("--plot p.png --overlay a.txt", "not the --json file"),
         ("--plot p.png", "pip install matplotlib"),
-        ("--tokenizer .", "as --tokenizer"),
+        ("--tokenizer .", "no usable tokenizer .* with --tokenizer"),
     ],
 )
 def test_mistakes_are_found_before_any_request(scripted, monkeypatch, tmp_path, flags, message):

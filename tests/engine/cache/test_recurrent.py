@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.engine.cache import recurrent
 from baton.engine.guidance import guide
@@ -11,38 +10,17 @@ from baton.proto.control import Generate
 from baton.proto.errors import SetupError
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.kv_transfer.ranks import needs_nixl
-from tests.models.support import COMMON, GATED, HYBRID, assert_logprobs_match
+from tests.models.support import assert_logprobs_match, config_of, save_random
 from tests.services.worker.support import address_of, complete, growth, pair, run_job
-from tests.support.checkpoints import save_byte_tokenizer
 
-CONFIGS = {
-    "mamba2": {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 12, "use_bias": True},
-    "bamba": GATED
-    | {"num_hidden_layers": 3, "attn_layer_indices": [1], "mamba_chunk_size": 64}
-    | {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 12},
-    "qwen3_5_text": HYBRID,
-}
+FAMILIES = ("mamba2", "bamba", "qwen3_5_text")
 STATE_BYTES = 2 * 4 * (3 * (128 + 2 * 24) + 128 * 12)  # two layers of convolution and scan
 SAMPLED = {"temperature": 0.9, "seed": 7}
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
+@pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
-    return save(request.param, tmp_path_factory.mktemp(request.param))
-
-
-def save(family, folder, **changes):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **COMMON | CONFIGS[family] | changes)
-    model = AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        noise = 0.15 * torch.randn_like(parameter)
-        parameter.data = parameter.data + noise if parameter.ndim == 1 else noise
-        if name.endswith("A_log"):  # a slow decay, or a wrong state would soon be forgotten
-            parameter.data.uniform_(-5, -2)
-    model.save_pretrained(folder)
-    save_byte_tokenizer(folder)
-    return folder
+    return save_random(tmp_path_factory.mktemp(request.param), config_of(request.param))
 
 
 def engine_for(model, **settings):
@@ -209,7 +187,7 @@ def test_a_hand_over_reshards_the_state_by_section(model, prefill, decode, conne
 
 @pytest.mark.slow
 def test_a_state_larger_than_a_piece_is_cut_by_layers_and_heads(tmp_path):
-    model = save("mamba2", tmp_path, state_size=8400, chunk_size=16)  # 4.3 MB a layer
+    model = save_random(tmp_path, config_of("mamba2", state_size=8400, chunk_size=16))  # 4.3 MB
     flags = ("--dtype", "float32", "--num-blocks", 4, "--kv-connector", "zmq")
     with pair(model, both_get=(*flags, "--max-model-len", 64)) as cluster:
         with growth(cluster, cluster.decode) as grown:

@@ -59,8 +59,8 @@ def test_padding_changes_no_answer(padded, tiny_model):
         ([16] * 8 + [1], 1, False),
         ([100], 128, True),
         ([100, 100], 65, False),
-        ([1024], 1, True),
-        ([1025], 1, False),
+        ([2048], 1, True),
+        ([2049], 1, False),
     ],
 )
 def test_a_step_that_outgrows_any_part_of_a_bucket_runs_eagerly(padded, counts, choices, fits):

@@ -4,7 +4,7 @@ import json
 
 from transformers import AutoConfig
 
-from tests.models.support import COMMON, GATED, WINDOW
+from tests.models.cases import COMMON, GATED, WINDOW
 
 SMALL = {"max_num_batched_tokens": 40, "num_blocks": 80, "max_num_seqs": 2}
 EXPERTS = GATED | {"num_experts_per_tok": 2, "moe_intermediate_size": 32}

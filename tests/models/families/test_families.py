@@ -13,9 +13,9 @@ from transformers import Gemma3Config
 from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
+from tests.models.cases.attention import LONG_ROPE
 from tests.models.support import (
     CONFIGS,
-    LONG_ROPE,
     assert_logprobs_match,
     assert_matches_transformers,
     config_of,
@@ -44,6 +44,7 @@ def logprobs(model, **settings):
 def test_logits_match_transformers(saved, case, device):
     engine = make_engine(saved(case), device=device, ahead=device == "cpu", **SMALL)
     assert_matches_transformers(engine, saved(case))
+    assert bool(engine.model.runner.rank.graphs.buckets) == (device == "cuda")
     counted = reference_model(str(saved(case))).num_parameters()
     assert 0.65 * counted < engine.model.spec.parameter_count <= counted
 

@@ -1,24 +1,55 @@
 """Each family through separate processes, from one degree of tensor parallelism to another."""
 
+import os
+
 import pytest
 from transformers import AutoTokenizer
 
 from baton.models.loading.hub import fetch_checkpoint
-from tests.engine.support import random_prompt
+from tests import ROOT
+from tests.engine.support import DEVICES, make_engine, random_prompt
 from tests.models.support import CONFIGS, assert_logprobs_match, handed_over
+from tests.services.router import processors
+from tests.services.worker.support import complete, growth, pair
 from tests.support.oracle import greedy_tokens
 
 pytestmark = pytest.mark.slow
 
+TP = "--tensor-parallel-size"
+SMALL = ("--dtype", "float32", "--max-model-len", 128, "--max-num-seqs", 2, "--speculate", "off")
+SMALL += ("--max-num-batched-tokens", 64, "--num-blocks", 64, "--kv-connector", "zmq")
 
+
+def checked_turn(cluster, model, prompt, tolerance):
+    """The reply's tokens, which are transformers', and how many of the prompt's were cached."""
+    answer = complete(cluster, prompt, 12, logprobs=0)
+    tokens, scores = (answer["choices"][0][name] for name in ("token_ids", "logprobs"))
+    assert_logprobs_match(model, prompt, tokens, scores["token_logprobs"], tolerance)
+    return tokens, answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", [case for case in CONFIGS if " " not in case] + ["falcon 40B"])
-def test_random_weights_from_one_rank_to_two(saved, case):
-    prompts = [random_prompt(70, 0), random_prompt(9, 1)]
-    for prompt, choice in zip(
-        prompts, handed_over(saved(case), prompts, (1, 2), "off"), strict=True
-    ):
-        values = choice["logprobs"]["token_logprobs"]
-        assert_logprobs_match(saved(case), prompt, choice["token_ids"], values)
+def test_two_turns_from_one_rank_to_two(saved, tmp_path, monkeypatch, case, device):
+    model, tolerance = saved(case), 2e-4 if device == "cpu" else 1e-3
+    processors.install(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}", prepend=os.pathsep)
+    with pair(model, (TP, 1), (TP, 2), (*SMALL, "--device", device)) as cluster:
+        with growth(cluster, cluster.decode) as grown:
+            first = random_prompt(70, 0)
+            reply, cached = checked_turn(cluster, model, first, tolerance)
+            assert cached == 0
+            _, cached = checked_turn(cluster, model, first + reply + [1, 2] * 10, tolerance)
+            assert cached > len(first) - 32  # all but its last two blocks
+            checked_turn(cluster, model, random_prompt(9, 1), tolerance)
+        assert grown["prefill_tokens"] == 0
+
+        # The check above can fail: it notices the loss of any one tensor of the state.
+        for tensor in range(len(make_engine(model, num_blocks=64).model.runner.rank.cache.tensors)):
+            fault = {"qualname": "ship_zeros", "kwargs": {"tensor": tensor}}
+            complete(cluster, [1, 2], 1, logits_processors=[fault])
+            with pytest.raises(AssertionError, match=r"not close|other tokens"):
+                checked_turn(cluster, model, random_prompt(40, 2 + tensor), tolerance)
 
 
 def test_whole_experts_on_each_rank(saved):
