@@ -1,4 +1,4 @@
-"""Puts the routes, their guards and the error handling together."""
+"""Builds the FastAPI app from the routes, their guards and the error handlers."""
 
 from collections.abc import Callable
 
@@ -31,7 +31,7 @@ from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.telemetry.request_log import RequestLog, RequestLogMiddleware
 from baton.services.router import Router, ServingError
 
-# By a route's tag. Any other has OpenAI's.
+# How an error is written, by the route's tag. All other routes use OpenAI's form.
 _ERROR_BODIES: dict[str, Callable[[ApiError], object]] = {
     "Anthropic": anthropic.error_body,
     "TGI": tgi.error_body,

@@ -1,4 +1,4 @@
-"""What makes tokens for the pipeline: the router, or an engine in this process."""
+"""The interface of what generates tokens: the router, or an engine in this process."""
 
 from typing import Protocol, Self
 
@@ -8,7 +8,7 @@ from baton.services.router import Admission, ModelLimits, Trace
 
 
 class OutputStream(Protocol):
-    """One prompt's choices. `router.Generation` says what each member does."""
+    """The outputs of one prompt's choices. `router.Generation` documents each member."""
 
     cached_tokens: int
     prompt_logprobs: list[Logprob] | None

@@ -13,13 +13,13 @@ from baton.services.router import Admission
 
 
 class _Beam(NamedTuple):
-    total: float  # of its tokens' log-probabilities
+    total: float  # the sum of its tokens' log-probabilities
     tokens: list[int]
     logprobs: list[Logprob]
 
 
 class BeamSearch:
-    """Reads like one generation, whose `n` choices come whole at the end, the best first."""
+    """An `OutputStream` whose `n` choices all arrive at the end, the best first."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class BeamSearch:
         self._backend, self._prompt, self._params = backend, prompt, params
         self._n, self._beams, self._stop_ids = n, beams, stop_ids
         self._admission, self._done = admission, False
-        # Whichever of a beam's tokens end it, `width` others are then left to go on with.
+        # Enough candidates that `width` remain even if all the stop tokens are among them.
         candidates = max(beams.width + len(stop_ids), params.logprobs or 0)
         self._step = SamplingParams(
             max_tokens=1,
@@ -44,7 +44,7 @@ class BeamSearch:
             cache_salt=params.cache_salt,
             adapter=params.adapter,
         )
-        # The first step computes the prompt, so it stands for the search.
+        # The first step computes the prompt, so its trace and cache hits are those of the search.
         first = replace(self._step, prompt_logprobs=params.prompt_logprobs)
         self._first = backend.generate(prompt, first, 1, admission)
         self.trace = self._first.trace
@@ -110,6 +110,7 @@ class BeamSearch:
         return finished
 
     async def _extend(self, beams: list[_Beam]) -> list[Logprob]:
+        """The next token's candidates for each beam."""
         steps = (
             self._backend.generate(self._prompt + b.tokens, self._step, 1, self._admission)
             for b in beams

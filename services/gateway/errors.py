@@ -1,4 +1,4 @@
-"""What a client is told when its request fails."""
+"""The error that a failed request raises, before a protocol gives it a JSON form."""
 
 from baton.services.router import ServingError
 
@@ -8,7 +8,7 @@ _STATUS_OF_KIND = {"busy": 429, "invalid": 400, "unavailable": 503}
 
 
 class ApiError(Exception):
-    """A failure in no protocol's words yet. `param` is the request field at fault."""
+    """A failure with an HTTP status. `param` is the request field at fault."""
 
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None

@@ -39,12 +39,12 @@ from baton.services.router import Router
 if TYPE_CHECKING:
     from baton.services.gateway.telemetry.spans import SpanWriter
 
-SHUTDOWN_SECONDS = 1  # for the streams that are left after a drain, or with none
+SHUTDOWN_SECONDS = 1  # the wait for streams that outlast a drain, or after SIGINT
 # A connection whose client has taken nothing for this long is dropped, with its buffers.
 STUCK_SECONDS = 120
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 95
-# With the default of 700, each report of a worker starts collections that find nothing.
+# With Python's default of 700, each worker status starts garbage collections that find nothing.
 GC_ALLOCATIONS = 50_000
 
 _log = logging.getLogger(__name__)
@@ -133,7 +133,11 @@ async def _serve(
 async def _serve_unless_refused(
     server: uvicorn.Server, listener: socket.socket, registry: AdapterRegistry
 ) -> None:
-    """Only workers can tell whether --lora-modules fit the model, and probes cannot wait."""
+    """Serves, but stops if the workers refuse an adapter of --lora-modules.
+
+    Only workers can check adapters, and health probes cannot wait for them, so serving starts
+    first.
+    """
 
     async def try_adapters() -> None:
         try:
@@ -149,7 +153,7 @@ async def _serve_unless_refused(
 
 
 def _export_workers(metrics: Metrics, collector: WorkerCollector) -> None:
-    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # gateways that share a port count in files there
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # where gateways on one port share counters
         metrics.registry = prometheus_client.CollectorRegistry()
         MultiProcessCollector(metrics.registry)  # type: ignore[no-untyped-call]
     metrics.registry.register(collector)

@@ -1,4 +1,4 @@
-"""Runs work whose size a client decides away from the event loop."""
+"""Runs work in a thread, so that a large request does not block the event loop."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""From a `TextRequest`, through the router, to a stream of `Delta`s."""
+"""Turns a `TextRequest` into a `Run`: it checks, tokenizes and compiles any grammar."""
 
 import time
 from collections.abc import Mapping
@@ -31,15 +31,17 @@ from baton.services.gateway.telemetry.request_log import current_metrics
 from baton.services.gateway.tenants import apply_tenant
 from baton.services.router import ServingError
 
-# Prompts up to this size take about a millisecond, which is less than a busy loop's detour through
-# a thread.
+# Prompts up to this size are built on the event loop. They take about a millisecond, which is less
+# than a round trip through a thread while the loop is busy.
 INLINE_BYTES = 4096
 MAX_TOKENIZED_CHARACTERS = MAX_TOKENIZED_TOKENS = 2_000_000
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    names: list[str]  # of the model; answers give the first
+    """All that the routes share to serve one model."""
+
+    names: list[str]  # the model's names; responses use the first
     adapters: Mapping[str, Adapter]
     tokenizer: Tokenizer
     template: ChatTemplate
@@ -54,14 +56,14 @@ class Pipeline:
 
     @property
     def max_model_len(self) -> int | None:
-        """Only workers know it."""
+        """The longest context of any worker, or None while there is no worker."""
         try:
             return self.backend.limits().max_model_len
         except ServingError:
             return None
 
     def adapter_for(self, name: str, param: str = "model") -> Adapter | None:
-        """None for the model itself. A name of neither gets a 404."""
+        """The adapter called `name`, or None for the base model. Raises a 404 for other names."""
         if name in self.names or name in UNNAMED:
             return None
         if (adapter := self.adapters.get(name)) is None:
@@ -70,7 +72,10 @@ class Pipeline:
         return adapter
 
     async def prepare(self, request: TextRequest) -> Run:
-        """Checks and tokenizes. No worker hears of the request before `Run.deltas` is read."""
+        """Checks and tokenizes a request.
+
+        Nothing is sent to a worker until `Run.deltas` is read.
+        """
         arrived = time.monotonic()
         adapter = self.adapter_for(request.model, request.model_field)
         model = request.model if adapter else self.model
@@ -98,7 +103,7 @@ class Pipeline:
         )
 
     async def _add_grammar(self, request: TextRequest, prompts: list[Prompt]) -> None:
-        # Only a chat has rules for its reply, and it is its request's one prompt.
+        # Only a chat's reply is parsed, and a chat is always its request's only prompt.
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
         parts = grammar_parts(
             request.constraint, chat, prompts[0].parser_config, self.tokenizer.added_ids.get
@@ -110,7 +115,7 @@ class Pipeline:
             if request.constraint and not (chat and chat.must_call)
             else "tools"
         )
-        # The first two would keep a grammar from ending.
+        # `min_tokens` and `ignore_eos` would keep a grammar from ending.
         clashes = {
             "min_tokens": request.sampling.min_tokens,
             "ignore_eos": request.sampling.ignore_eos,
@@ -125,7 +130,10 @@ class Pipeline:
     async def tokenize(
         self, name: str, source: str | Chat, add_special_tokens: bool | None = None
     ) -> tuple[str, Encoding | SplicedEncoding]:
-        """The text and tokens of the field `name`, which need not fit the context."""
+        """The text and tokens of `source`, which need not fit the context.
+
+        Errors call it `name`.
+        """
         special = isinstance(source, str) if add_special_tokens is None else add_special_tokens
 
         def work() -> tuple[str, Encoding | SplicedEncoding]:

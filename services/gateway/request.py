@@ -1,4 +1,4 @@
-"""The one request that every protocol is translated to, and the events that answer it."""
+"""`TextRequest`, to which every protocol's body is converted, and the deltas that answer it."""
 
 from typing import Annotated, Any, Literal
 
@@ -27,7 +27,7 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 Mass = Annotated[float, Meta(gt=0, le=1)]
-# Only for the OpenAPI page: `PromptBuilder` refuses an empty one, in the same words on each route.
+# The minimum is only for the OpenAPI page: `PromptBuilder` refuses an empty prompt on any route.
 PromptText = Annotated[str, Meta(extra_json_schema={"minLength": 1})]
 _Position = Annotated[int, Meta(ge=0, lt=2**31)]
 _Name = Annotated[str, Meta(min_length=1, max_length=200)]
@@ -36,7 +36,7 @@ NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 
 
 class BannedTokens(Struct):
-    """They may not stand at the output's positions from `start` to before `end`."""
+    """Tokens that may not appear at output positions from `start` up to, not including, `end`."""
 
     token_ids: list[TokenId]
     start: _Position = 0
@@ -59,14 +59,14 @@ class ModelDefaults(Struct, kw_only=True):
 
 
 class ServingOptions(Struct, kw_only=True):
-    """The fields that change how a request is served, and not its answer."""
+    """The fields that change how a request is scheduled and cached, but not its output."""
 
     priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
 
 class Sampling(ModelDefaults, kw_only=True):
-    """Sampling as a client may ask for it. Converting to this type checks the ranges."""
+    """The sampling fields of a request. Converting to this type checks their ranges."""
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     seed: int | None = None
@@ -79,7 +79,7 @@ class Sampling(ModelDefaults, kw_only=True):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    add_special_tokens: bool | None = None  # None adds them to text, but not to a chat
+    add_special_tokens: bool | None = None  # by default, added to a text but not to a chat
     # Keeps that many last tokens. -1 keeps as many as the context has room for.
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     typical_p: Mass = 1.0
@@ -90,9 +90,9 @@ class Sampling(ModelDefaults, kw_only=True):
 
 
 class OutputConstraint(Struct):
-    """What the text of an answer must be."""
+    """What structured output must match: a JSON schema, a regex, a choice or a grammar."""
 
-    field: str  # the one that asked for it
+    field: str  # the request field that asked for it, for errors
     kind: Literal["json", "regex", "choice", "grammar"]
     source: Any
     whitespace: str | None = None  # a pattern for the space between JSON's tokens; "" allows none
@@ -104,11 +104,13 @@ class BeamSearchParams(Struct):
 
 
 class Chat(Struct, kw_only=True):
+    """A conversation and its tools, as a chat template takes them."""
+
     messages: list[Json]  # as templates expect them, which is nearly OpenAI's form
     tools: list[Json] = []  # each has a name, a description and parameters
-    strict_tools: frozenset[str] = frozenset()  # those whose arguments must fit their schema
+    strict_tools: frozenset[str] = frozenset()  # the tools whose arguments must fit their schema
     must_call: bool = False
-    only_tool: str | None = None  # the one that it may call
+    only_tool: str | None = None  # if set, the only tool that the model may call
     parallel_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -119,10 +121,12 @@ PromptSource = str | list[int] | Chat
 
 
 class TextRequest(Struct, kw_only=True):
+    """A generation or embedding request, whichever protocol it came by."""
+
     model: str = ""  # a name of the model, or of an adapter
-    model_field: str = "model"  # what errors call that
+    model_field: str = "model"  # the name of that field, for errors
     prompts: list[PromptSource]
-    prompt_field: str = "prompt"  # what errors call them
+    prompt_field: str = "prompt"  # the name of that field, for errors
     sampling: Sampling
     serving: ServingOptions = field(default_factory=ServingOptions)
     constraint: OutputConstraint | None = None
@@ -137,7 +141,7 @@ class TextRequest(Struct, kw_only=True):
 
 
 class Delta(Struct):
-    """What one choice has gained. Prompt p has the choices from p * n to p * n + n - 1."""
+    """New output of one choice. Prompt p has the choices from p * n to p * n + n - 1."""
 
     choice: int
     position: int  # how many tokens came before these
@@ -146,11 +150,11 @@ class Delta(Struct):
     offsets: list[int]  # where each token starts in the choice's text
     logprobs: list[Logprob]  # one for each token, if they were asked for
     finish: FinishReason | None = None
-    stop_string: str | None = None  # the one that finished it
+    stop_string: str | None = None  # the stop string that ended the choice
 
 
 def join_deltas(deltas: list[Delta]) -> Delta:
-    """All of one choice's deltas, as one."""
+    """Joins consecutive deltas of one choice into one."""
     return Delta(
         deltas[0].choice,
         deltas[0].position,

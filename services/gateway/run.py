@@ -33,7 +33,7 @@ _Item = TypeVar("_Item")
 
 
 class Run:
-    """One request being answered."""
+    """One request from its prepared prompts to its last token, with its usage and its trace."""
 
     def __init__(
         self,
@@ -57,9 +57,9 @@ class Run:
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.cached_tokens = 0
         self.completion_tokens = 0
-        # For each prompt, from its second token on. Set before the prompt's first delta.
+        # Each prompt's log-probabilities, from its second token on. Set before its first delta.
         self.prompt_logprobs: list[list[Logprob]] = [[] for _ in prompts]
-        self.embeddings = [b""] * len(prompts)  # likewise, and as `Output` has them
+        self.embeddings = [b""] * len(prompts)  # float32 bytes, set at the same time
         self._stop_ids = stop_ids
         self._arrived = arrived
         self._seconds = {"tokenize": time.monotonic() - arrived}
@@ -68,7 +68,7 @@ class Run:
 
     @property
     def system_fingerprint(self) -> str | None:
-        """Names the weights that answer, from the first delta on. None if no worker names any."""
+        """The identity of the weights that serve this run. None until a worker has named them."""
         return f"fp_{weights[:16]}" if (weights := self._admission.weights) else None
 
     def trace(self) -> RequestTrace:
@@ -94,7 +94,7 @@ class Run:
         )
 
     def deltas(self) -> AsyncGenerator[list[Delta], None]:
-        """Whatever has arrived, never empty. Closing it early cancels the rest."""
+        """Starts generating, and yields the deltas as they arrive. Closing it cancels the rest."""
         streams = [self._prompt_deltas(number) for number in range(len(self.prompts))]
         if len(streams) == 1:
             return streams[0]
@@ -102,7 +102,7 @@ class Run:
         return _merge(streams, [len(prompt.tokens) + allowed for prompt in self.prompts])
 
     async def choices(self) -> list[Delta]:
-        """All of `deltas`, as one for each choice."""
+        """Generates to the end, and returns one joined delta for each choice."""
         # Joined as they come: a million small deltas would make each garbage collection a pause.
         joined: dict[int, list[Delta]] = defaultdict(list)
         recent: dict[int, list[Delta]] = defaultdict(list)
@@ -161,7 +161,7 @@ class Run:
 
 
 def _merge_by_choice(outputs: list[Output]) -> Iterable[Output]:
-    """Joins what has piled up, so that a gateway that falls behind does less for each token."""
+    """Joins each choice's outputs, so that a gateway that is behind does less for each token."""
     joined: dict[int, Output] = {}
     for output in outputs:
         if (first := joined.setdefault(output.choice, output)) is not output:
@@ -175,9 +175,9 @@ def _merge_by_choice(outputs: list[Output]) -> Iterable[Output]:
 async def _merge(
     streams: list[AsyncGenerator[_Item, None]], sizes: list[int]
 ) -> AsyncGenerator[_Item, None]:
-    """The items of all streams as they come. The first failure ends them all.
+    """Yields the items of all streams as they arrive. The first failure ends them all.
 
-    `sizes` are the tokens that each stream hashes and sends when it starts.
+    `sizes` counts the tokens that each stream hashes and sends when it starts.
     """
     arrivals: asyncio.Queue[_Item | Exception | None] = asyncio.Queue()
 

@@ -13,12 +13,12 @@ current_tenant: ContextVar[Tenant] = ContextVar("tenant", default=_KEYLESS)
 
 
 def apply_tenant(asked: ServingOptions) -> ServingOptions:
-    """The handling that the current request gets, given its API key."""
+    """Checks the priority against the current API key, and salts the cache with its tenant."""
     tenant = current_tenant.get()
     if asked.priority < tenant.min_priority:
         raise bad_field("priority", f"must be at least {tenant.min_priority} with this API key")
     if not (tenant.cache or asked.cache_salt):
         return asked
-    # A keyless client's salt is hashed too, or it could spell a tenant's.
+    # The salt of a client without a key is hashed too, or it could imitate a tenant's.
     salt = tagged_digest(tenant=tenant.cache, salt=asked.cache_salt).hex()
     return ServingOptions(priority=asked.priority, cache_salt=salt)

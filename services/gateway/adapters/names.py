@@ -1,4 +1,4 @@
-"""What an adapter may be called, and the flag that names some."""
+"""The rules for a LoRA adapter's name, and the parser of --lora-modules."""
 
 import os
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 from baton.services.common.settings import split_list
 
-# These stand for the model. huggingface_hub's InferenceClient sends "dummy" when it has only a URL.
+# Names that mean the base model. huggingface_hub's client sends "dummy" when it has only a URL.
 UNNAMED = ("", "dummy")
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f]*$(?!\n)"
@@ -27,7 +27,7 @@ class _Module(Struct):
 
 
 def named_adapters(flag: str | None, model_names: Collection[str] = ()) -> dict[str, Adapter]:
-    """Those of --lora-modules. It may download them."""
+    """The adapters that --lora-modules lists, by name. Resolving them may download them."""
     adapters: dict[str, Adapter] = {}
     try:
         for module in _modules((flag or "").strip()):
@@ -40,7 +40,7 @@ def named_adapters(flag: str | None, model_names: Collection[str] = ()) -> dict[
 
 
 def _modules(flag: str) -> list[_Module]:
-    if flag.startswith(("{", "[")):  # vLLM's other form
+    if flag.startswith(("{", "[")):  # vLLM's JSON form
         return msgspec.json.decode(flag if flag[0] == "[" else f"[{flag}]", type=list[_Module])
     return list(map(_module, split_list(flag)))
 

@@ -1,4 +1,4 @@
-"""Which name stands for which adapter. Workers need not know: a request says what to fetch."""
+"""Maps names to LoRA adapters. Workers keep no such map: each request says what to load."""
 
 import asyncio
 import contextlib
@@ -15,22 +15,23 @@ from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.router import Router, ServingError
 
 MAX_ADAPTERS = 4096
-LOAD_SECONDS = 600  # it may take a download on every worker
+LOAD_SECONDS = 600  # loading may mean a download on every worker
 
 _log = logging.getLogger(__name__)
 
 
 class AdapterRegistry(Mapping[str, Adapter]):
-    """An async context manager. Reading it never waits, for Redis or anything else."""
+    """The adapters in service, by name. An async context manager; lookups never wait."""
 
     def __init__(self, table: SharedTable, router: Router, configured: dict[str, Adapter]) -> None:
         self._table, self._router = table, router
-        self._unverified = configured  # served here, but not shared before workers have taken them
+        # Those of --lora-modules: served here, but shared only once workers have loaded them.
+        self._unverified = configured
 
     async def __aenter__(self) -> Self:
         with contextlib.suppress(RedisAwayError):
             await self._table.exchange()
-        # A gateway that restarts with the flag that it had must not undo what an operator did.
+        # A gateway that restarts with the same flag must not undo an operator's load or unload.
         for name, record in self._table.records.items():
             if name in self._unverified and self._unverified[name].digest == record.flagged:
                 if record.adapter and record.adapter.digest == record.flagged:
@@ -60,11 +61,12 @@ class AdapterRegistry(Mapping[str, Adapter]):
 
     @property
     def ready(self) -> bool:
+        """True once the adapters of --lora-modules have been verified."""
         return not self._unverified
 
     async def verify_configured(self) -> None:
-        """Waits for the first workers. Raises SetupError if they refuse one of --lora-modules."""
-        while self._unverified and not self._router.ready:  # noqa: ASYNC110 (it has no event)
+        """Has the first workers load --lora-modules. Raises SetupError if they refuse one."""
+        while self._unverified and not self._router.ready:  # noqa: ASYNC110 (nothing to await)
             await asyncio.sleep(EXCHANGE_SECONDS)
         for name, adapter in list(self._unverified.items()):
             if (old := self._table.records.get(name)) and old.adapter == adapter:
@@ -87,7 +89,7 @@ class AdapterRegistry(Mapping[str, Adapter]):
         self._check_free(name, replace)
         try:
             await self._ask_workers(adapter)
-            self._check_free(name, replace)  # that took a while
+            self._check_free(name, replace)  # the name may have been taken meanwhile
         except (ServingError, ApiError):
             await self._release(adapter)
             raise
@@ -129,7 +131,10 @@ class AdapterRegistry(Mapping[str, Adapter]):
             await self._release(old.adapter)
 
     async def _release(self, adapter: Adapter) -> None:
-        """Only a hint: a worker that misses it drops the adapter when it needs the room."""
+        """Tells workers to unload `adapter` if no name uses it.
+
+        A worker that misses this evicts the adapter when it needs the slot.
+        """
         if all(other.digest != adapter.digest for other in self.values()):
             with contextlib.suppress(ServingError):
                 await self._router.operate_all("unload-adapter", adapter)

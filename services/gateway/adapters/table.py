@@ -1,4 +1,4 @@
-"""A table of names that gateways share. Each has all of it, and Redis only passes it on.
+"""The table of adapter names. Each gateway holds a full copy, and Redis only relays it.
 
     adapters:VERSION:MODEL          hash  `table`, which is JSON, its `digest` and its `signature`
     adapter-readers:VERSION:MODEL   hash  gateway -> the end of its lease, and its table's digest
@@ -28,8 +28,9 @@ LEASE_SECONDS = 3
 # A gateway that is cut off from Redis for longer brings an unloaded name back.
 REMEMBER_UNLOADED_SECONDS = 24 * 3600
 
-# Stores any table, unless another has come since the one that it replaces. Gives the stored digest,
-# how many gateways have another, and the stored table with its signature if this one does.
+# Stores the given table, unless the stored one has changed since the caller last read it. Returns
+# the stored digest, the number of gateways with another table, and, if the caller is one of them,
+# the stored table and its signature.
 _EXCHANGE = b"""
 local scope, reader, lease, digest, replaces, text, signature = unpack(ARGV)
 local key, readers = prefix .. 'adapters:' .. scope, prefix .. 'adapter-readers:' .. scope
@@ -59,16 +60,22 @@ _log = logging.getLogger(__name__)
 
 
 class Record(Struct, frozen=True):
-    stamp: int  # above that of the record which it replaced; of an operator's, the time in ms
+    """What one name stands for. The fields are stored in Redis, so their names must stay."""
+
+    # A version, above that of the record it replaces; for a load or unload, the time in ms.
+    stamp: int
     adapter: Adapter | None  # None once unloaded
-    flagged: str = ""  # the digest of what --lora-modules last gave this name
+    flagged: str = ""  # the digest of the adapter that --lora-modules last gave this name
 
     @property
     def rank(self) -> tuple[int, bytes]:
+        """Orders two records of one name. The JSON breaks ties alike on every gateway."""
         return self.stamp, msgspec.json.encode(self)
 
 
 class SharedTable:
+    """One gateway's copy of the table."""
+
     def __init__(self, cluster: ClusterSettings, config_digest: str) -> None:
         self.records: dict[str, Record] = {}
         self._store, self._secret = Store(cluster.redis_url, cluster.namespace), cluster.secret()
@@ -87,7 +94,10 @@ class SharedTable:
         self._digest = hashlib.sha256(self._text).hexdigest().encode()
 
     async def exchange(self) -> bool:
-        """Whether every gateway now has this table. Raises RedisAwayError."""
+        """Syncs with Redis once.
+
+        True if every gateway now has this table. Raises RedisAwayError.
+        """
         text = self._text if self._digest != self._stored else b""
         signature = text and signed_name(self._secret, self._signed_part(text))
         stored, behind, text, signature = await self._store.run(
@@ -101,7 +111,7 @@ class SharedTable:
         return not behind and stored == self._digest
 
     async def propagate(self) -> None:
-        """Waits for the other gateways. Any that cannot be reached now catches up later."""
+        """Waits until the other gateways have this table. Unreachable ones catch up later."""
         with contextlib.suppress(RedisAwayError, TimeoutError):
             async with asyncio.timeout(LEASE_SECONDS + 2):
                 while not await self.exchange():  # noqa: ASYNC110 (they poll too)

@@ -1,4 +1,4 @@
-"""The routes for probes, Prometheus and operators."""
+"""The routes under /admin, with which operators inspect and command workers."""
 
 from collections.abc import Awaitable
 
@@ -52,7 +52,7 @@ def admin_routes(router: Router, request_log: RequestLog) -> APIRouter:
             await order
         except KeyError:
             raise _no_worker(worker_id) from None
-        # One that had nothing to finish may have left already.
+        # A drained worker that had nothing to finish may have left already.
         rows = [_row(worker) for worker in router.workers() if worker.info.id == worker_id]
         return json_response(Workers(rows))
 

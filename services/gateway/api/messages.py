@@ -1,4 +1,4 @@
-"""A chat's parts in the form that templates expect, whichever protocol they came by."""
+"""Converts messages and tools from any protocol to the form that chat templates expect."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -42,7 +42,7 @@ class Function(Struct):
 def tool_fields(
     functions: Sequence[Function], mode: ToolMode, named: str | None, parallel: bool
 ) -> Json:
-    """The fields of a `Chat` that are about tools. `named` is the one that must be called."""
+    """The fields of a `Chat` that concern tools. `named` is the tool that must be called."""
     if named is not None and named not in (function.name for function in functions):
         raise bad_field("tool_choice", f"{named!r} is not among `tools`")
     if mode == "required" and not functions:
@@ -57,6 +57,7 @@ def tool_fields(
 
 
 def text_of(path: str, content: str | Sequence[TextPart] | None) -> str:
+    """The text of a message's content. `path` names the field in errors."""
     if content is None or isinstance(content, str):
         return content or ""
     return "\n".join(text_of_part(f"{path}[{i}]", part) for i, part in enumerate(content))
@@ -71,14 +72,14 @@ def text_of_part(path: str, part: TextPart) -> str:
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    """Templates write `arguments` as JSON themselves, so a string would be quoted twice."""
+    """A call with its arguments parsed: templates write them as JSON, and would quote a string."""
     if isinstance(arguments, str) and (parsed := parse_arguments(arguments or "{}")) is not None:
         arguments = parsed
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def tool_result(text: str, *, is_error: bool | None) -> str:
-    """No template has a place for `is_error`, so the text says it."""
+    """A tool's result as text. No template has a place for `is_error`, so the text says it."""
     return f"Error: {text}" if is_error else text
 
 
@@ -87,7 +88,7 @@ def joined(texts: Sequence[str]) -> str:
 
 
 def effort_variables(effort: str | None) -> Json:
-    """Only a template can act on a wish for more or less reasoning."""
+    """The template variables for a reasoning effort, on which only a template can act."""
     if effort is None:
         return {}
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"}

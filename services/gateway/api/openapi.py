@@ -1,4 +1,4 @@
-"""Bodies are checked by msgspec, so the OpenAPI page has to be told about them."""
+"""Derives the OpenAPI page from the msgspec structs of requests and responses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +14,15 @@ EventTypes = tuple[type | str, ...]
 
 
 def response_docs(answer: object, *, events: EventTypes = ()) -> Json:
-    """The decorator's arguments for a route whose answer has the type `answer`, or streams."""
+    """Arguments for a route's decorator that describe its response and its stream's events."""
     content = ({} if answer is None else _json(answer)) | (_stream(events) if events else {})
     return {"responses": {200: {"content": content}}}
 
 
 def request_docs(*bodies: type | tuple[type, ...], answer: object, events: EventTypes = ()) -> Json:
-    """The same, for one that reads one of `bodies`.
+    """Like `response_docs`, for a route whose request body is one of `bodies`.
 
-    A tuple is one body, whose fields are read by several structs.
+    A tuple is one body whose fields are read by several structs.
     """
     schemas = [_joined(body if isinstance(body, tuple) else (body,)) for body in bodies]
     schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
@@ -39,7 +39,7 @@ def _json(kind: object) -> Json:
 
 
 def _stream(kinds: EventTypes) -> Json:
-    """The schema is that of one event."""
+    """Describes a stream of server-sent events by the schema of one event."""
     structs = [_output_schema(kind) for kind in kinds if not isinstance(kind, str)]
     text = {"type": "string"}
     data: Json = text | {
@@ -53,6 +53,7 @@ def _stream(kinds: EventTypes) -> Json:
 
 
 def _joined(structs: tuple[type, ...]) -> Json:
+    """The schema of one object that has the fields of all `structs`."""
     parts = list(map(_schema, structs))
     return {
         "type": "object",

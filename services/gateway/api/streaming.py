@@ -1,4 +1,4 @@
-"""Sends a run's result, whole or as a stream, for as long as the client listens."""
+"""Sends a run's response, whole or as a stream, for as long as the client listens."""
 
 import asyncio
 import logging
@@ -16,9 +16,10 @@ from baton.services.gateway.request import Delta
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.request_log import RUN
 
-# Tokens pile up while a client is not reading. After one to two times this, it is given up.
+# Tokens pile up while a client is not reading, so it is dropped after one to two times this.
 READER_SECONDS = 15
-# Chunks with more tokens and log-probabilities than this, about 10 ms' worth, are made in a thread.
+# Chunks with more entries (tokens and log-probabilities), about 10 ms of work, are made in a
+# thread.
 INLINE_ENTRIES = 4096
 
 _STREAM_HEADERS = [
@@ -31,24 +32,29 @@ _log = logging.getLogger(__name__)
 
 
 class Formatter(Protocol):
-    """How a protocol words an answer."""
+    """Writes a run's output in one protocol's form."""
 
     def response(self, choices: list[Delta]) -> object:
-        """The JSON body when not streaming, from one delta for each choice. See `lazy_json`."""
+        """The body when not streaming, from one delta for each choice. It may hold lazy arrays."""
 
 
 @runtime_checkable
 class StreamFormatter(Formatter, Protocol):
+    """A formatter that can also stream. Each method returns server-sent events."""
+
     def chunk(self, delta: Delta) -> bytes: ...
 
     def end(self) -> bytes: ...
 
     def error_event(self, error: ApiError) -> bytes:
-        """Ends a stream in place of `end`."""
+        """The events that end a failed stream, in place of `end`."""
 
 
 class GenerationResponse(Response):
-    """Sends no header before the first token, so a failure until then has its own status."""
+    """Runs a request and sends its output.
+
+    Headers wait for the first token, so that a failure until then gets its own HTTP status.
+    """
 
     def __init__(self, run: Run, formatter: Formatter, *, stream: bool) -> None:
         super().__init__()
@@ -77,7 +83,7 @@ class GenerationResponse(Response):
             self._run.failed_with = failure.status
             if failure.status == 500:
                 _log.exception("a stream failed")
-            if self._stream:  # a whole answer can only be cut off
+            if self._stream:  # a response that is not a stream can only be cut off
                 await send(
                     {"type": "http.response.body", "body": self._stream.error_event(failure)}
                 )
@@ -97,7 +103,7 @@ class GenerationResponse(Response):
                 if unsent is not None and unsent is self._unsent and not hang_up.done():
                     raise ApiError(408, "The client did not read the stream quickly enough.")
         except asyncio.CancelledError:
-            # The server does this to requests that outlast its shutdown.
+            # uvicorn cancels the requests that outlast its shutdown.
             raise ApiError(503, "The gateway is shutting down.") from None
         finally:
             hang_up.cancel()
@@ -122,6 +128,7 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body", "body": end})
 
     def _entries(self, delta: Delta) -> int:
+        """Estimates the work of formatting `delta`, for comparison with `INLINE_ENTRIES`."""
         own = len(delta.tokens) * self._entries_per_token
         return own if delta.position else own + self._prompt_entries + self._repeated_entries
 

@@ -1,4 +1,4 @@
-"""The ways in which clients ask for a shape of output."""
+"""The request fields for structured output, each of which becomes an `OutputConstraint`."""
 
 from typing import Annotated, Any, Literal
 
@@ -53,7 +53,7 @@ class StructuredOutputs(Struct):
     structural_tag: None = None
 
     def constraint(self, field: str, other: OutputConstraint | None) -> OutputConstraint:
-        """It may hold only options, for a shape that another field asks for."""
+        """The constraint of this field. If it has only options, they apply to `other`."""
         if self.disable_additional_properties:
             problem = "is not supported; put `additionalProperties: false` in the schema"
             raise bad_field(f"{field}.disable_additional_properties", problem)
@@ -71,7 +71,7 @@ class StructuredOutputs(Struct):
 
 
 class StructuredOutputFields(Struct, kw_only=True):
-    """Those of completions and chats."""
+    """OpenAI's and vLLM's fields for structured output."""
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -95,6 +95,7 @@ class StructuredOutputFields(Struct, kw_only=True):
 
 
 def single_constraint(*constraints: OutputConstraint | None) -> OutputConstraint | None:
+    """The one constraint that is not None, if any. Raises a 400 if there are several."""
     given = [constraint for constraint in constraints if constraint]
     if len(given) > 1:
         raise bad_field(given[0].field, f"does not go with `{given[1].field}`")

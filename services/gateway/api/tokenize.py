@@ -1,4 +1,4 @@
-"""The tokenizer's own routes, in vLLM's form and in TGI's."""
+"""The routes that tokenize and detokenize, in vLLM's form and in TGI's."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A field that would change the answer is refused by every route that does not read it."""
+"""Refuses request fields that a route does not support, where ignoring them would mislead."""
 
 import functools
 import json
@@ -11,8 +11,8 @@ from baton.services.gateway.api.structured_outputs import StructuredOutputFields
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.request import Json, Sampling
 
-# Fields that would change the answer if they were honoured, each with the values that ask for
-# nothing and so are accepted.
+# Fields that would change the output if they were honoured. Each maps to its neutral values, which
+# are accepted.
 Unsupported = Mapping[str, tuple[object, ...]]
 
 _DEFAULTS = structs.asdict(Sampling()) | structs.asdict(StructuredOutputFields())
@@ -21,7 +21,7 @@ _CHANGING: Unsupported = {
         name: () if value is None else (value,)
         for name, value in msgspec.json.decode(msgspec.json.encode(_DEFAULTS)).items()
     },
-    # Some routes read these.
+    # Fields that only some routes handle.
     "add_generation_prompt": (True,),
     "best_of": (1,),
     "chat_template_kwargs": ({},),
@@ -45,7 +45,7 @@ _CHANGING: Unsupported = {
     "tools": ([],),
     "top_logprobs": (0,),
     "use_beam_search": (False,),
-    # None reads these, which are from OpenAI, vLLM and other servers.
+    # Fields of OpenAI, vLLM and other servers that no route handles.
     "chat_template": (),
     "custom_logit_processor": (),
     "custom_params": ({},),
@@ -118,6 +118,7 @@ _CHANGING: Unsupported = {
 
 
 def refuse_unsupported(fields: Json, unsupported: Unsupported, prefix: str = "") -> None:
+    """Raises a 400 if a field of `unsupported` has a value that is not neutral."""
     for name, value in fields.items():
         if name in unsupported and value not in (None, *unsupported[name]):
             allowed = " or ".join(map(json.dumps, unsupported[name]))
@@ -127,7 +128,7 @@ def refuse_unsupported(fields: Json, unsupported: Unsupported, prefix: str = "")
 
 
 def refuse_unhandled(fields: Json, readers: tuple[type[Struct], ...], prefix: str = "") -> None:
-    """`readers` are all the structs that the route converts `fields` to."""
+    """Raises a 400 for a known field that changes the output but is in none of `readers`."""
     refuse_unsupported(fields, _unhandled(readers), prefix)
 
 

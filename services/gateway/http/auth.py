@@ -1,4 +1,4 @@
-"""Who may call a route. Each guard is a FastAPI dependency."""
+"""Authentication and cross-site checks. Each guard is a FastAPI dependency."""
 
 import hashlib
 
@@ -12,19 +12,20 @@ from baton.services.gateway.tenants import current_tenant
 
 class Guards:
     def __init__(self, keys: Keys, sites: SitePolicy, listen_address: str) -> None:
-        # Keys are looked up by digest, so the time that takes says nothing about them.
+        # Keys are looked up by digest, so that the lookup's timing reveals nothing about them.
         self._tenants = {_digest(key.encode()): tenant for key, tenant in keys.api.items()}
         self._admin = None if keys.admin is None else _digest(keys.admin.encode())
         self._sites, self._on_loopback = sites, is_loopback(listen_address)
 
     async def site(self, request: Request) -> None:
-        """Refuses other sites' pages. A request with a valid key is not from one."""
+        """Refuses requests that another site's page made a browser send, unless they have a key."""
         if refusal := self._sites.refusal(request.headers.get):
             sent = _sent_keys(request)
             if not any(key in self._tenants or key == self._admin for key in sent):
                 raise ApiError(403, refusal)
 
     async def user(self, request: Request) -> None:
+        """Requires an API key if any is set, and makes its tenant the current one."""
         if not self._tenants:
             return
         for key in _sent_keys(request):
@@ -34,6 +35,7 @@ class Guards:
         raise _wrong_key("--api-key")
 
     async def admin(self, request: Request) -> None:
+        """Requires the admin key. If no key of any kind is set, loopback requests pass."""
         if self._admin is not None:
             if self._admin not in _sent_keys(request):
                 raise _wrong_key("--admin-key")

@@ -1,4 +1,4 @@
-"""JSON in and out of HTTP bodies."""
+"""Reads a request's JSON body within limits of size and time, and converts it to structs."""
 
 import asyncio
 import codecs
@@ -16,11 +16,11 @@ from baton.services.gateway.offload import offload
 
 MAX_BODY_BYTES = 16 * 2**20
 BODY_SECONDS = 60
-# Objects, arrays and strings. Decoding and checking are single C calls, whose time and memory go
-# by these and not by bytes.
+# The most objects, arrays and strings in a body. Decoding and validating are single C calls, whose
+# time and memory depend on this count and not on the bytes.
 MAX_BODY_PARTS = 500_000
 INLINE_BODY_BYTES = 2**16  # a larger body is parsed in a thread
-BODY_SIZE = "baton.body_size"  # its key in the ASGI scope
+BODY_SIZE = "baton.body_size"  # the key of the body's size in the ASGI scope
 
 _Body = TypeVar("_Body")
 _FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.*)`$")
@@ -30,7 +30,7 @@ _MISSING_FIELD = re.compile(r"Object missing required field `(.*)`$")
 
 
 async def read_body(request: Request, parse: Callable[[dict[str, Any]], _Body]) -> _Body:
-    """What `parse` makes of the body's JSON object. It may be called in another thread."""
+    """Reads the body's JSON object and returns `parse` of it, in a thread if the body is large."""
     data = await _read(request)
     request.scope[BODY_SIZE] = len(data)
     if len(data) <= INLINE_BODY_BYTES:
@@ -57,7 +57,7 @@ def _fields(data: bytearray) -> dict[str, Any]:
 
 
 def _count_parts(data: bytearray) -> int:
-    """Those inside strings count too: tool calls' arguments and schemas are decoded in turn."""
+    """Counts objects, arrays and strings, also within strings, which may be decoded in turn."""
     openings = sum(map(data.count, (b"{", b"[", rb"\u007b", rb"\u007B", rb"\u005b", rb"\u005B")))
     return openings + (data.count(b'"') + data.count(rb"\u0022")) // 2
 
@@ -81,7 +81,7 @@ async def _read(request: Request) -> bytearray:
 
 
 def convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
-    """Checks `fields` against a struct. Fields that it does not have are ignored."""
+    """Validates `fields` as the struct `kind`, or raises a 400. Unknown fields are ignored."""
     try:
         return _convert(fields, kind)
     except msgspec.ValidationError as error:
@@ -102,7 +102,7 @@ def _convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
 
 
 def _coerced(value: Any, kind: inspect.Type) -> Any:
-    """Without the null fields of structs, and with 2 for 2.0. Free JSON stays, as a schema must."""
+    """`value` without null struct fields, and with 2 for 2.0. Untyped JSON is left as it is."""
     for option in kind.types if isinstance(kind, inspect.UnionType) else (kind,):
         if isinstance(option, inspect.StructType) and isinstance(value, dict) and value:
             given = {name: each for name, each in value.items() if each is not None}

@@ -16,10 +16,11 @@ _SLICE_BYTES = 4096
 
 
 class LimitedProtocol(HttpToolsProtocol):
-    """A connection is always being answered, or under the keep-alive timer, or under the deadline.
+    """Limits the size of headers, the time they take, and the number of pipelined requests.
 
-    The deadline runs from the connection's start, or from the first byte after an answer, until a
-    request's headers are complete. So it also ends the unread body of a request that was refused.
+    A connection is always being answered, under the keep-alive timer, or under the header deadline.
+    That deadline runs from the connection's start, or from the first byte after a response, until a
+    request's headers are complete. So it also ends the unread body of a refused request.
     """
 
     _head_deadline: asyncio.TimerHandle | None = None
@@ -86,7 +87,7 @@ class LimitedProtocol(HttpToolsProtocol):
             self._head_deadline = None
 
     def _close(self, error: ApiError) -> None:
-        """Sends `error` first, unless the client would take it for part of another answer."""
+        """Closes the connection, sending `error` first unless another response is under way."""
         if self._in_head and not self._answering and not self.transport.is_closing():
             body = msgspec.json.encode(error_body(error))
             head = (

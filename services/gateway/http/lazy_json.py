@@ -18,7 +18,7 @@ else:
 
 _Item = TypeVar("_Item")
 
-BLOCK_BYTES = 2**20  # a longer answer is made only as fast as the client takes it
+BLOCK_BYTES = 2**20  # a longer response is encoded only as fast as the client reads it
 
 _EAGER_ITEMS = 64
 _BATCH_ITEMS = 16
@@ -56,7 +56,7 @@ def _pieces(value: object, kept: slice) -> Iterator[bytes]:
 
 
 def next_block(pieces: Iterator[bytes]) -> bytes:
-    """The next pieces, joined. It has under `BLOCK_BYTES` only if none is left."""
+    """Joins the next pieces into a block, which is under `BLOCK_BYTES` only if it is the last."""
     taken, size = [], 0
     for piece in pieces:
         taken.append(piece)
@@ -66,5 +66,5 @@ def next_block(pieces: Iterator[bytes]) -> bytes:
 
 
 def materialized(value: object) -> Any:
-    """`value` with a list in place of each iterator."""
+    """`value` as plain dicts and lists, with a list in place of each iterator."""
     return msgspec.to_builtins(value, enc_hook=list)

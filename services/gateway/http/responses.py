@@ -16,7 +16,7 @@ def json_response(
 
 
 def long_json_response(value: object) -> Response:
-    """For a value with iterators in it, which threads encode as fast as the client takes it."""
+    """A response for a value with lazy arrays, encoded in threads as the client reads it."""
     pieces = json_pieces(value)
     return StreamingResponse(iter(lambda: next_block(pieces), b""), media_type="application/json")
 
@@ -25,13 +25,13 @@ def sse_event(value: object) -> bytes:
     """A server-sent event, in ASCII: some clients decode each network read on its own."""
     try:
         return b"data: %b\n\n" % _in_ascii(msgspec.json.encode(value))
-    except TypeError:  # it has an iterator, as few events do
+    except TypeError:  # the value has a lazy array, which is rare
         return b"".join([b"data: ", *map(_in_ascii, json_pieces(value)), b"\n\n"])
 
 
 def _in_ascii(data: bytes) -> bytes:
     if data.isascii():
         return data
-    # Quoting it escapes all that is not ASCII, and its quotes and backslashes, which is undone.
+    # `json.dumps` escapes all that is not ASCII, but also quotes and backslashes, which we restore.
     quoted = json.dumps(data.decode()).encode()[1:-1]
     return quoted.replace(b"\\\\", b"\0").replace(b'\\"', b'"').replace(b"\0", b"\\")

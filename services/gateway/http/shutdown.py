@@ -1,4 +1,4 @@
-"""How a gateway ends: it fails /ready, and finishes what it has begun."""
+"""Graceful shutdown: the gateway fails /ready, and finishes the requests it has begun."""
 
 import logging
 import signal
@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 
 class Drain:
+    """Whether the gateway is draining, and since when."""
+
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self._began: float | None = None
@@ -33,13 +35,13 @@ class Drain:
         self._began = time.monotonic()
 
     async def admit(self) -> None:
-        """A FastAPI dependency."""
+        """A FastAPI dependency that refuses new requests once the grace period is over."""
         if self.begun and self.seconds > min(GRACE_SECONDS, self.timeout / 2):
             raise ApiError(503, "The gateway is shutting down.")
 
 
 class DrainingServer(uvicorn.Server):
-    """SIGTERM drains. SIGINT, or a second signal, ends the streams at once."""
+    """A uvicorn server that drains on SIGTERM. SIGINT or a second signal stops it at once."""
 
     def __init__(self, config: uvicorn.Config, drain: Drain, *, shares_port: bool) -> None:
         super().__init__(config)
@@ -71,6 +73,6 @@ class DrainingServer(uvicorn.Server):
         # Clients then come back on a new connection, which may reach another gateway.
         self.config.encoded_headers.append((b"connection", b"close"))
         self.server_state.default_headers.append((b"connection", b"close"))
-        if self._shares_port:  # the others take the new connections
+        if self._shares_port:  # the port's other processes take the new connections
             for server in self.servers:
                 server.close()

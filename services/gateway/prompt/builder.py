@@ -1,4 +1,4 @@
-"""Turns a request into what workers take. Whatever a worker would refuse is refused here."""
+"""Builds a request's token ids and sampling parameters, and refuses what a worker would."""
 
 import secrets
 from dataclasses import dataclass, field, replace
@@ -51,12 +51,14 @@ _NOT_WITH_BEAMS = (
 
 @dataclass
 class Prompt:
+    """One prompt as workers take it, and how to turn their output into its reply."""
+
     tokens: list[int]
     params: SamplingParams
     parser_config: ParserConfig
     stops: StopStrings
     skipped_ids: frozenset[int]  # the special tokens that the reply's text leaves out
-    # False if the reply is a text of its own, whose first word has no space before it.
+    # True if the reply continues the prompt's text, so that its first word keeps a leading space.
     is_continued: bool
     # With `echo`: the prompt as text, and where each token starts in it.
     text: str = ""
@@ -65,7 +67,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class PromptBuilder:
-    """Slow for long prompts, so it may be run in a thread."""
+    """Builds the prompts of one request. Long ones take a while, so it may run in a thread."""
 
     request: TextRequest
     adapter: Adapter | None
@@ -102,12 +104,13 @@ class PromptBuilder:
         return prompts
 
     def stop_ids(self) -> frozenset[int]:
+        """Every token id that ends a choice."""
         sampling = self.request.sampling
         eos_ids = [] if sampling.ignore_eos else self.defaults.eos_ids
         return frozenset([*self._stop_token_ids(), *eos_ids])
 
     def _stop_token_ids(self) -> tuple[int, ...]:
-        """The client's, and the tokenizer's EOS: workers know only those of the model's configs."""
+        """The client's stop tokens, plus the tokenizer's EOS if the model's configs lack it."""
         sampling, eos = self.request.sampling, self.tokenizer.eos_id
         named = sampling.stop_token_ids
         if sampling.ignore_eos or eos is None or eos >= self.limits.vocab_size:
@@ -131,10 +134,10 @@ class PromptBuilder:
     def _prompt(
         self, source: PromptSource, params: SamplingParams, stops: StopStrings | None
     ) -> Prompt:
-        """`stops` are those of the request's first prompt, once that is built."""
+        """Builds one prompt. `stops` is the first prompt's, to be shared, or None for the first."""
         name, special = self.request.prompt_field, self.request.sampling.add_special_tokens
         parser_config, continued = ParserConfig(), True
-        if special is None:  # a template writes its own
+        if special is None:  # a chat template writes its own special tokens
             special = not isinstance(source, Chat)
         if isinstance(source, Chat):
             chat, rendered = source, self.template.render(source)
@@ -196,7 +199,10 @@ class PromptBuilder:
         return StopStrings(stops, {token: texts[token] for token in skipped} if stops else {})
 
     def _limit_text(self, prompt: MarkedText) -> MarkedText:
-        """As much of a prompt as is worth tokenizing."""
+        """Refuses text that cannot fit the context, or with truncation keeps only its end.
+
+        This bounds the cost of tokenizing.
+        """
         length, most = len(prompt.text), self.limits.max_model_len * MAX_CHARACTERS_PER_TOKEN
         if length > most and self._truncated_length() is None:
             detail = f"has {length} characters, and {most} is the limit"
@@ -212,6 +218,7 @@ class PromptBuilder:
         return tokens if (kept := self._truncated_length()) is None else tokens[-kept:]
 
     def _truncated_length(self) -> int | None:
+        """How many last tokens `truncate_prompt_tokens` keeps, or None if it is not set."""
         request, kept = self.request, self.request.sampling.truncate_prompt_tokens
         if kept == 0:
             raise bad_field("truncate_prompt_tokens", "must be -1, or at least 1")
@@ -227,10 +234,11 @@ class PromptBuilder:
                 raise bad_field(name, f"token id {token} is outside the range 0 to {size - 1}")
 
     def _max_tokens(self, name: str, prompt_tokens: int) -> int:
+        """The `max_tokens` to send for a prompt. Raises a 400 if the context lacks room for it."""
         request, room = self.request, self.limits.max_model_len - prompt_tokens
         asked = request.max_tokens
         if asked is None:
-            # More than the smallest context has room for would rule out the workers that have it.
+            # By default fill only the smallest context that fits, so that no worker is ruled out.
             least = prompt_tokens + max(request.sampling.min_tokens, 1)
             rest = self.limits.smallest_context(least) - prompt_tokens
             asked = min(rest, request.default_max_tokens or self.defaults.max_new_tokens or rest)
@@ -254,7 +262,7 @@ class PromptBuilder:
         return ApiError(400, message, param=name, code="context_length_exceeded")
 
     def _params(self) -> SamplingParams:
-        """All but `max_tokens` and the grammar."""
+        """The sampling parameters, except `max_tokens` and the grammar, which are set later."""
         sampling, allowed = self.request.sampling, self.request.sampling.allowed_token_ids
         chosen: dict[str, Any] = {
             name: value

@@ -20,9 +20,10 @@ from tokenizers import Encoding, Tokenizer, models
 from baton.services.gateway.errors import bad_field
 
 MAX_MARKS = 65_536
-MAX_ITEMS = 500_000  # of a chat's arrays, which a template's `tojson` writes with the GIL held
-# A mark says that the character before it is the client's. Digits pass unchanged through a
-# template's `tojson`, `string` and `upper`. With one 9 only, no digits beside it can shift a match.
+MAX_ITEMS = 500_000  # the most array items in a chat: a template's `tojson` holds the GIL
+# A mark says that the character before it came from the client. It is made of digits, which pass
+# unchanged through a template's `tojson`, `string` and `upper`. Only its first digit is a 9, so
+# neighbouring digits cannot shift a match.
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))
 
 _TAG = re.compile(r"<.+>|\[.+\]")
@@ -33,6 +34,8 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class MarkedText:
+    """A rendered prompt, and the positions at which the client's text spells a control token."""
+
     text: str
     marks: list[int] = field(default_factory=list)  # ascending; each is just past a character
 
@@ -42,7 +45,7 @@ class MarkedText:
         return cls("".join(pieces), list(accumulate(map(len, pieces[:-1]))))
 
     def tail(self, length: int) -> "MarkedText":
-        """Its last `length` characters."""
+        """The last `length` characters, with their marks."""
         cut = max(len(self.text) - length, 0)
         return MarkedText(self.text[cut:], [mark - cut for mark in self.marks if mark > cut])
 
@@ -52,7 +55,7 @@ class MarkedText:
 
 @dataclass
 class SplicedEncoding:
-    """The parts of an `Encoding` that the gateway reads, for tokens from several of them."""
+    """Stands in for an `Encoding` when a prompt's tokens are joined from several."""
 
     ids: list[int]
     offsets: list[Span]
@@ -91,16 +94,18 @@ class ControlTokens:
             isinstance(backend.model, models.Unigram)
             or any(added[token].normalized for token in self._spellings)
         )
-        # The same model, not a copy, without the added tokens.
+        # A tokenizer that shares the model but has no added tokens, and so reads their text as
+        # text.
         self._plain = Tokenizer(backend.model)
         self._plain.normalizer = backend.normalizer
         self._plain.pre_tokenizer = backend.pre_tokenizer
-        # It stands for the token before a stretch, since a text's start may get a space added.
+        # Put before a stretch in place of the preceding token, or the stretch may get a leading
+        # space.
         self._anchor = f"<{MARK}>"
         self._plain.add_special_tokens([self._anchor])
 
     def positions(self, text: str, allowed: Collection[str]) -> Iterator[int]:
-        """Where `text` needs marks, in ascending order but for the last few."""
+        """The positions at which `text` needs a mark. They ascend, except for the last few."""
         for match in self._first_characters.finditer(text):
             if not any(text.startswith(each, match.start()) for each in allowed):
                 yield match.end()
@@ -115,6 +120,7 @@ class ControlTokens:
         return key in self._tag_names
 
     def ids(self, prompt: MarkedText, *, add_special_tokens: bool) -> list[int]:
+        """The token ids of `prompt`. Quicker than `encode` when nothing is marked."""
         if prompt.marks or self._check_always:
             return list(self.encode(prompt, add_special_tokens=add_special_tokens).ids)
         # Only the batch methods release the GIL.
@@ -151,11 +157,13 @@ class ControlTokens:
         return SplicedEncoding(ids, offsets, names)
 
     def _is_forged(self, prompt: MarkedText, token: int, span: Span) -> bool:
+        """True if the control token at `span` comes from the client's text, not the template's."""
         start, end = span
         misspelt = self._spellings[token].strip() not in prompt.text[start:end]
         return end > 0 and (misspelt or prompt.is_marked(start, end))
 
     def _as_text(self, text: str, start: int, end: int) -> Iterator[tuple[int, Span]]:
+        """Tokenizes `text[start:end]` as plain text, giving each token with its span."""
         anchor = self._anchor if start else ""
         (encoding,) = self._plain.encode_batch([anchor + text[start:end]])
         shift = start - len(anchor)
@@ -177,7 +185,7 @@ class ControlTokens:
 
 
 class Marker:
-    """Marks the strings of one chat."""
+    """Puts marks into the strings of one chat, within limits on their number."""
 
     def __init__(self, control: ControlTokens) -> None:
         self._control = control

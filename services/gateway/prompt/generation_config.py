@@ -14,9 +14,11 @@ _Config = TypeVar("_Config")
 
 
 class GenerationConfig(ModelDefaults, kw_only=True):
+    """The checkpoint's defaults, mostly from generation_config.json."""
+
     max_new_tokens: Positive | None = None
     eos_token_id: int | list[int] | None = None
-    # Whether the start of an embedding is one too, and at which lengths. The names are vLLM's.
+    # Whether an embedding may be truncated, and to which lengths. The names are vLLM's.
     is_matryoshka: bool | None = None
     matryoshka_dimensions: list[int] | None = None
     normalizes_embeddings: bool = True  # from modules.json
@@ -34,7 +36,7 @@ class _ModelConfig(msgspec.Struct):
 
 
 def load_generation_config(folder: Path) -> GenerationConfig:
-    """Its `eos_token_id` has those of config.json too, since workers stop at both."""
+    """Reads a checkpoint's files. The EOS ids include config.json's, at which workers stop too."""
     config = _read_config(folder / "generation_config.json", GenerationConfig)
     model = _read_config(folder / "config.json", _ModelConfig)
     config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=model.eos_token_id).eos_ids

@@ -1,4 +1,4 @@
-"""The sampling fields that forbid tokens or change logits, as workers take them."""
+"""Converts `bad_words`, `banned_tokens` and `logits_processors` to the workers' form."""
 
 import msgspec
 
@@ -12,7 +12,7 @@ MAX_ARGUMENT_BYTES = 2**16
 
 
 def token_bans(sampling: Sampling, tokenizer: Tokenizer) -> tuple[Ban, ...]:
-    # A word has other tokens after a space.
+    # A word tokenizes differently after a space, so both forms are banned.
     forms = [form for word in sampling.bad_words for form in (word.lstrip(), f" {word.lstrip()}")]
     words = {tuple(tokenizer.encode(form, add_special_tokens=False)) for form in forms}
     if not all(0 < len(tokens) <= MAX_WORD_TOKENS for tokens in words):

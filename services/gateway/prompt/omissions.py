@@ -1,4 +1,4 @@
-"""Finds the parts of a chat that a template would leave out, and moves those that can be moved."""
+"""Finds the parts of a chat that a template drops, and rewrites the chat so that it keeps them."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def has_later_system_message(chat: Chat) -> bool:
 
 
 def with_one_system_message(chat: Chat) -> Chat:
-    """All system messages joined into one, which comes first."""
+    """`chat` with all its system messages joined into one, which comes first."""
     system = [message for message in chat.messages if message["role"] in _SYSTEM_ROLES]
     others = [message for message in chat.messages if message["role"] not in _SYSTEM_ROLES]
     content = "\n\n".join(message["content"] for message in system if message["content"])
@@ -66,7 +66,7 @@ def with_one_system_message(chat: Chat) -> Chat:
 
 
 def with_tools_as_text(chat: Chat) -> Chat:
-    """The tools described at the start of the last user message, which every template writes."""
+    """`chat` with its tools described in the last user message, which every template renders."""
     tools = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in chat.tools)
     text, messages = f"Tools that you can call:\n{tools}", list(chat.messages)
     users = [index for index, message in enumerate(messages) if message["role"] == "user"]

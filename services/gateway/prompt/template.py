@@ -1,4 +1,4 @@
-"""A chat becomes a prompt."""
+"""Renders a chat to a prompt with the model's chat template."""
 
 import inspect
 import json
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class ChatTemplate:
-    """Renders chats, and tells how the model writes tool calls and whether it reasons."""
+    """Renders chats, and knows the formats in which the model calls tools and reasons."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: GatewaySettings) -> None:
         self._tokenizer = tokenizer
@@ -37,28 +37,30 @@ class ChatTemplate:
         named = named if isinstance(named, dict) else {"default": named}
         self.source: str = named.get("default") or ""
         self._with_tools: str = named.get("tool_use") or self.source
-        # As template variables, these would be taken for arguments: one replaces the template.
+        # A client's template variable must not have one of these names: it would be taken for an
+        # argument of `apply_chat_template`, one of which replaces the template.
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
 
         self.tool_format = find_tool_format(settings.tool_call_parser, self._with_tools)
         self.reasoning_format = find_reasoning_format(settings.reasoning_parser, self.source)
-        # Clients send the model's replies back with these in them, and templates split on some.
+        # Markers that stay control tokens in an assistant's message: clients send replies back with
+        # them inside, and templates split on some.
         self._reply_markers = ParserConfig(
             reasoning_format=self.reasoning_format or think.FORMAT, tool_format=self.tool_format
         ).markers
         self.control = ControlTokens(tokenizer.backend_tokenizer, self.source + self._with_tools)
-        try:  # which also compiles it ahead of the first request
+        try:  # this also compiles the template ahead of the first request
             if self.source:
                 tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(
                 f"line {error.lineno} of the chat template: {error}; see --chat-template"
             ) from error
-        except Exception:  # it may just want another chat than this one
+        except Exception:  # the template may only refuse this particular chat
             pass
 
     def render(self, chat: Chat) -> MarkedText:
-        """The prompt, for `control` to tokenize. Raises a 400 if part of `chat` would be lost."""
+        """The prompt's text, for `control` to tokenize. Raises a 400 if part of `chat` is lost."""
         if not self._source_for(chat):
             raise bad_field(
                 "messages",
@@ -98,7 +100,7 @@ class ChatTemplate:
         )
 
     def _without_omissions(self, chat: Chat) -> Chat:
-        """`chat` in a form of which the template leaves nothing out."""
+        """Rewrites `chat` so that the template drops none of it, or raises a 400."""
         omitted = self._omitted(chat)
         loses_system = omitted is None or "the system message" in omitted
         if loses_system and omissions.has_later_system_message(chat):
@@ -118,7 +120,7 @@ class ChatTemplate:
         return chat
 
     def _omitted(self, chat: Chat) -> set[omissions.Part] | None:
-        """None if the template refuses the chat."""
+        """The parts of `chat` that the template drops, or None if it refuses the chat."""
         try:
             return omissions.omitted_parts(chat, self._apply)
         except ApiError:
@@ -145,7 +147,7 @@ class ChatTemplate:
 
 
 def read_template(flag: str) -> str | dict[str, str]:
-    """A template, or several by name, from Jinja's text, a Jinja file or a JSON file."""
+    """Reads --chat-template: Jinja text, a Jinja file, or a JSON file of one or more templates."""
     text = flag
     if "{" not in flag or os.path.isfile(flag):
         try:

@@ -42,7 +42,7 @@ class Tokenizer:
         return list(encoding.ids)
 
     def excess_prefix(self, text: str, tokens: int) -> int:
-        """The length of a start of `text` without which it still has more than `tokens` tokens.
+        """How many leading characters can go while `text` still has more than `tokens` tokens.
 
         It counts slice by slice, in little memory. It gives 0 for a text that is small enough to
         tokenize whole, so it is no exact check of the limit.
@@ -72,7 +72,7 @@ class Tokenizer:
         return str(self.backend.decode(list(tokens), skip_special_tokens=False))
 
     def skipped_ids(self, kept: Iterable[str]) -> frozenset[int]:
-        """The special tokens, less those that read as one of `kept`."""
+        """The ids of the special tokens that a reply's text omits: all but those in `kept`."""
         ids = set(map(self.backend.token_to_id, kept))
         return self.special_ids - ids if ids else self.special_ids
 

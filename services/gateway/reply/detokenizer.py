@@ -13,7 +13,7 @@ _MAX_PENDING_TOKENS = 64
 
 
 class Detokenizer:
-    """Gives the text that follows `prompt`, holding back only an unfinished character."""
+    """Decodes the tokens that follow `prompt`, holding back only an unfinished character."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skipped: Container[int] = ()
@@ -23,6 +23,7 @@ class Detokenizer:
         self._restart(prompt)
 
     def push(self, token: int) -> str:
+        """Adds a token, and returns the text that it completes."""
         if token in self._skipped:
             return ""
         self._pending.append(token)
@@ -38,7 +39,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What was held back. Bytes that make no character come out as U+FFFD."""
+        """Returns the text that was held back. Bytes that make no character become U+FFFD."""
         pending = self._pending
         self._restart(pending)
         return str(self._tokenizer.decode(pending, skip_special_tokens=False))
@@ -48,7 +49,7 @@ class Detokenizer:
         self._stream = DecodeStream(self._context(before))
 
     def _context(self, before: Sequence[int]) -> list[int]:
-        """The fewest last tokens that are whole text. Without any, a leading space is lost."""
+        """The shortest end of `before` that is whole text. It keeps the next leading space."""
         tokens = [token for token in before[-_CONTEXT_TOKENS:] if token not in self._skipped]
         for start in reversed(range(len(tokens))):
             text = self._tokenizer.decode(tokens[start:], skip_special_tokens=False)

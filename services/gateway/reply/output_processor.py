@@ -1,4 +1,4 @@
-"""One choice's tokens become its text, and may end at a stop string."""
+"""Turns a worker's outputs for one choice into text deltas, and applies stop strings."""
 
 from baton.proto.control import Output
 from baton.services.gateway.reply.detokenizer import Detokenizer
@@ -7,7 +7,7 @@ from baton.services.gateway.request import Delta, Sampling
 
 
 class OutputProcessor:
-    """The result does not depend on how the tokens are grouped into outputs."""
+    """Detokenizes one choice. Its text does not depend on how tokens are grouped in outputs."""
 
     def __init__(
         self, index: int, detokenizer: Detokenizer, stops: StopStrings, sampling: Sampling

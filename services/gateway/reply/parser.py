@@ -25,12 +25,14 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass(eq=False)
 class Block:
+    """One stretch of a reply: reasoning, text, or a single tool call."""
+
     kind: Kind
-    index: int  # among the reply's blocks
-    text: str = ""  # of a call, its arguments
+    index: int  # its position among the reply's blocks
+    text: str = ""  # for a call, its arguments as JSON
     name: str = ""
     call_id: str = ""
-    complete: bool = False  # of a call: it has ended, and has parsed
+    complete: bool = False  # True for a call that has ended and parsed
 
 
 class _Call(msgspec.Struct):
@@ -64,20 +66,20 @@ class ParserConfig:
 
 
 class ReplyParser:
-    """One choice. Its blocks do not depend on how the text is cut into pieces."""
+    """Parses one choice incrementally. The blocks do not depend on how the text is cut up."""
 
     def __init__(self, config: ParserConfig) -> None:
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
-        self.has_complete_call = False  # whether there is a call that a client can run
-        self.reasoning_characters = 0  # as written, with the markers
+        self.has_complete_call = False  # True once there is a call that a client can run
+        self.reasoning_characters = 0  # the length of the reasoning, with its markers
         self._config = config
         self._scanner = Scanner()
         self._updates: list[tuple[Block, str]] = []
         self._steps = self._parse()
 
     def push(self, piece: str, *, last: bool) -> list[tuple[Block, str]]:
-        """The blocks that have grown, each with its new text."""
+        """Adds text, and returns the blocks that have grown, each with its new text."""
         self._scanner.buffer += piece
         self._scanner.ended = last
         next(self._steps, None)
@@ -105,7 +107,7 @@ class ReplyParser:
             yield from self._calls(tool_format)
 
     def _calls(self, tool_format: ToolFormat) -> Steps[None]:
-        """One call, or a list of them. What has been read and is no call stays held, as text."""
+        """Parses one call or a list of calls. What is no call stays in the buffer, as text."""
         scanner = self._scanner
         listed = yield from scanner.accept("[")
         while (yield from self._call()):
@@ -117,7 +119,7 @@ class ReplyParser:
                 return
 
     def _call(self) -> Steps[bool]:
-        """Either `{"name": …, "arguments": {…}}` or `name[ARGS]{…}`."""
+        """Parses `{"name": …, "arguments": {…}}` or `name[ARGS]{…}`. False if it is no call."""
         scanner, end = self._scanner, ObjectEnd()
         named = yield from scanner.accept(*(name + _ARGS for name in self._config.tools))
         if not (yield from scanner.accept("{")):
@@ -135,9 +137,9 @@ class ReplyParser:
         if not named:
             name, arguments = _split_call(arguments)
         if name not in self._config.tools or parse_arguments(arguments) is None:
-            # One that has been opened and is cut short stays a call, as at OpenAI.
+            # A call that has begun to stream and is cut short stays a call, as at OpenAI.
             return call is not None and not end.reached
-        # A key that comes twice can change the call.
+        # A repeated key can make the finished call differ from what was streamed.
         if not (call and call.name == name and arguments.startswith(call.text)):
             call = self._open_call(name)
         if call:
@@ -148,6 +150,7 @@ class ReplyParser:
     def _stream_arguments(
         self, call: Block | None, name: str, valid_prefix: JsonPrefix
     ) -> Block | None:
+        """Emits the arguments as far as they are valid JSON, opening the call if need be."""
         valid_prefix.read(buffer := self._scanner.buffer)
         call = call or self._open_call(name)
         if call and (text := buffer[valid_prefix.start + len(call.text) : valid_prefix.end]):
@@ -155,11 +158,12 @@ class ReplyParser:
         return call
 
     def _drop_read(self) -> Steps[None]:
-        """And the space after it."""
+        """Discards what has been read, and any whitespace after it."""
         yield from self._scanner.skip_space()
         self._scanner.take()
 
     def _open_call(self, name: str) -> Block | None:
+        """Starts a call's block. None if parallel calls are off and one call is complete."""
         if self.has_complete_call and not self._config.parallel_calls:
             return None
         # Mistral's templates accept only ids of nine letters and digits.
@@ -182,7 +186,7 @@ class ReplyParser:
 
 
 def parse_arguments(text: str) -> dict[str, Any] | None:
-    """None unless `text` is a JSON object."""
+    """The JSON object in `text`, or None if `text` is not one."""
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):

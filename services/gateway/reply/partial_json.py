@@ -1,22 +1,23 @@
-"""Tells how much of a JSON object that is still being written may be sent."""
+"""Finds how much of an unfinished JSON object is valid, and so may be streamed."""
 
 import re
 
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
-# A number or a word is known to be whole only by what follows it.
+# A number, `true`, `false` or `null` is known to be whole only from the character after it.
 _TOKEN = re.compile(rf'[ \t\r\n]*(?:([][{{}}:,"])|(?:{_NUMBER}|true|false|null)(?=[] \t\r\n,}}]))')
 _CHARACTERS = re.compile(
     r'(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]'
     r"|\\u(?i:(?!d[89a-f])[0-9a-f]{4}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2}))*"
 )
-_SCALAR = "0"  # stands for a number or a word
+_SCALAR = "0"  # stands for a number, `true`, `false` or `null`
 _VALUE = '{["' + _SCALAR
 
 
 class JsonPrefix:
-    """The text from `start` to `end` could begin an object, so clients' partial parsers take it.
+    """Tracks the longest text, from `start` to `end`, that could begin a JSON object.
 
-    It stops at a mistake, and before the last brace: what it has passed is never a whole object.
+    Clients' partial parsers accept such text. It stops at a syntax error and before the closing
+    brace, so it is never a whole object.
     """
 
     def __init__(self, start: int) -> None:
@@ -26,7 +27,7 @@ class JsonPrefix:
         self._in_string = False
 
     def read(self, text: str) -> None:
-        """`text` begins with what it was the last time."""
+        """Advances `end`. `text` must extend the text of the previous call."""
         while True:
             if self._in_string:
                 characters = _CHARACTERS.match(text, self.end)

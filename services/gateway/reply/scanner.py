@@ -12,14 +12,16 @@ Steps = Generator[None, None, _Result]
 
 
 class Scanner:
+    """A cursor over a buffer of text, to which the owner appends."""
+
     def __init__(self) -> None:
-        self.buffer = ""  # what has come and has not been taken
-        self.position = 0  # how much of that has been read
+        self.buffer = ""  # the text that has arrived and has not been taken
+        self.position = 0  # how much of the buffer has been read
         self.consumed = 0
         self.ended = False
 
     def take(self) -> str:
-        """Removes what has been read."""
+        """Removes the text that has been read from the buffer, and returns it."""
         text, self.buffer = self.buffer[: self.position], self.buffer[self.position :]
         self.consumed += self.position
         self.position = 0
@@ -33,7 +35,7 @@ class Scanner:
             yield
 
     def accept(self, *words: str) -> Steps[str]:
-        """Reads any space and one of `words`, which is returned. Or reads nothing."""
+        """Reads whitespace and one of `words`, and returns that word. Else reads nothing."""
         start = self.position
         yield from self.skip_space()
         while True:
@@ -47,7 +49,10 @@ class Scanner:
             yield
 
     def pass_until(self, marker: str | None, send: Callable[[str], None]) -> Steps[bool]:
-        """Sends all before `marker` and the space that leads to it. False if it never comes."""
+        """Passes the text before `marker` to `send`, less its trailing whitespace.
+
+        Returns False if the text ends without the marker.
+        """
         send(self.take())
         while True:
             found = -1 if marker is None else self.buffer.find(marker)
@@ -64,13 +69,14 @@ class Scanner:
             yield
 
     def characters_left(self) -> Steps[bool]:
+        """Waits for unread text. False if the text has ended without any."""
         while self.position == len(self.buffer) and not self.ended:
             yield
         return self.position < len(self.buffer)
 
 
 class ObjectEnd:
-    """Finds where a JSON object closes, without judging what is in it."""
+    """Finds the closing brace of a JSON object, without validating its content."""
 
     def __init__(self) -> None:
         self.reached = False
@@ -78,7 +84,7 @@ class ObjectEnd:
         self._in_string = self._escaped = False
 
     def read(self, scanner: Scanner) -> None:
-        """Reads what has come, up to the closing brace."""
+        """Advances the scanner to the end of its buffer, or to just past the closing brace."""
         for character in scanner.buffer[scanner.position :]:
             scanner.position += 1
             if self._escaped:

@@ -1,4 +1,4 @@
-"""Stop strings in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in pieces."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ _SURROGATES = range(0xD800, 0xE000)
 class StopStrings:
     """A request's stop strings, which may spell special tokens that the text leaves out.
 
-    The matcher gets a stand-in character for such a token, and `visible` takes that out again.
+    The matcher gets a placeholder character for such a token, and `visible` removes it again.
     """
 
     def __init__(self, stops: Sequence[str], skipped: Mapping[int, str]) -> None:
@@ -34,14 +34,14 @@ class StopStrings:
 
 
 class StopMatcher:
-    """Passes text on, less the end of it that may turn out to begin a stop string.
+    """Passes text through, but holds back an end that may be the start of a stop string.
 
-    With `include`, the text ends after the stop string, so nothing has to wait.
+    With `include` the text ends after the stop string, so nothing is held back.
     """
 
     def __init__(self, stops: Sequence[str], *, include: bool = False) -> None:
         self.matched: str | None = None
-        self._tail = ""  # it may begin a stop string
+        self._tail = ""  # the end of the text that may begin a stop string
         self._stops = stops
         self._include = include
         self._first_characters = {stop[0] for stop in stops}
@@ -51,7 +51,7 @@ class StopMatcher:
         return "" if self._include else self._tail
 
     def push(self, piece: str, *, may_stop: bool) -> str:
-        """The text that is now safe to send. Without `may_stop`, a stop string is plain text."""
+        """Returns the text that is now safe to send. Without `may_stop`, stops are ignored."""
         if not self._stops:
             return piece
         text, old = self._tail + piece, len(self._tail)

@@ -10,7 +10,7 @@ from baton.services.common import logs
 
 
 class LogCollector(Collector):
-    """Under `baton up` it is the launcher that drops lines, since it relays everyone's."""
+    """Counts this gateway's dropped lines, and those of the `baton up` that relays its log."""
 
     def __init__(self, model: str) -> None:
         self._model = model

@@ -1,6 +1,6 @@
-"""`vllm:lora_requests_info`, by which an inference gateway sends a request to where its adapter is.
+"""`vllm:lora_requests_info`, by which a Kubernetes inference gateway finds loaded adapters.
 
-It is read from the workers' status, so gateways that share a port all give the same answer.
+It is read from the workers' status, so gateways that share a port all report the same.
 """
 
 import time

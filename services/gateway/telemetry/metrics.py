@@ -12,14 +12,14 @@ from baton.proto.control import FinishReason, Stage
 from baton.services.gateway.request import Delta
 from baton.services.gateway.telemetry.records import RequestTrace
 
-STAGES = ("tokenize", "route", *get_args(Stage))  # on the way to the first token, in order
+STAGES = ("tokenize", "route", *get_args(Stage))  # before the first token, in order
 
 _GAP_BUCKETS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _STAGE_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, *_WAIT_BUCKETS[:-2])
 _TOKEN_BUCKETS = tuple(4**power for power in range(10))
 
-# Each name costs some 300 series, which stay until the gateway ends.
+# Each `model_name` costs some 300 series, which stay until the gateway exits.
 MAX_LABELLED_MODELS = 64
 OTHER_ADAPTERS = "(other adapters)"
 
@@ -35,6 +35,7 @@ class Metrics:
         self._by_name = {model: self.base}
 
     def of(self, name: str) -> "ModelMetrics":
+        """The series for a model or adapter. Past the limit, new adapters share one set."""
         if name not in self._by_name and len(self._by_name) >= MAX_LABELLED_MODELS:
             name = OTHER_ADAPTERS
         if name not in self._by_name:
@@ -150,6 +151,8 @@ class ModelMetrics:
 
 
 class ChoiceMeter:
+    """Records the token counts and latencies of one choice."""
+
     def __init__(self, metrics: ModelMetrics, arrived: float) -> None:
         self._metrics = metrics
         self._arrived = self._first = self._last = arrived

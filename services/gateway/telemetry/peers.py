@@ -1,4 +1,4 @@
-"""The gateways of one model count each other, so that they report the workers only once."""
+"""Counts the gateways of one model through Redis, so that they export workers' metrics once."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,10 @@ return redis.call('ZRANGE', key, 0, -1)
 
 
 class Peers:
-    """Processes that share a port have one name. While Redis is away the last count holds."""
+    """Holds this gateway's lease, and counts all leases. An async context manager.
+
+    Processes that share a port have one name. While Redis is unavailable the last count holds.
+    """
 
     def __init__(self, cluster: ClusterSettings, config_digest: str, name: str) -> None:
         self.count = 1

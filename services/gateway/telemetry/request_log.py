@@ -1,4 +1,4 @@
-"""What is left of a request when it ends: a log line, counts, and perhaps spans."""
+"""Records each finished request: a log line, metrics, and spans if they are on."""
 
 import logging
 import time
@@ -15,11 +15,11 @@ from baton.services.gateway.errors import HUNG_UP
 from baton.services.gateway.telemetry.metrics import Metrics, ModelMetrics
 from baton.services.gateway.telemetry.records import RequestRecord, RequestTrace
 
-RUN = "baton.run"  # its key in the ASGI scope
+RUN = "baton.run"  # the key of a request's `Run` in the ASGI scope
 RECENT_REQUESTS = 256
 MAX_CLIENT_ID = 128
 
-# Takes a record and the request's headers, and gives the id of the trace that it joined.
+# Exports spans from a record and the request's headers, and returns their trace id.
 WriteSpans = Callable[[RequestRecord, Headers], str]
 
 # Set as soon as a request has named its model, so that a refusal counts for that model too.
@@ -37,14 +37,14 @@ class LoggedRun(Protocol):
 
 
 class RequestLog:
-    """No record holds any text of a prompt or an answer, or an error message that could."""
+    """Logs requests and keeps the latest. Records omit error messages, which may quote text."""
 
     def __init__(self, metrics: Metrics, spans: WriteSpans | None) -> None:
         self.recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
         self._metrics, self._spans = metrics, spans
 
     def add(self, scope: Scope, status: int, seconds: float) -> None:
-        # Routes go by their pattern, so clients cannot add labels.
+        # The label is the route's pattern and not the path, so that clients cannot add series.
         route = getattr(scope.get("route"), "path", "other")
         run: LoggedRun | None = scope.get(RUN)
         metrics = current_metrics.get() or self._metrics.base
@@ -69,7 +69,7 @@ class RequestLog:
 
 
 class RequestLogMiddleware:
-    """ASGI middleware."""
+    """ASGI middleware that adds each request to the log when it ends."""
 
     def __init__(self, app: ASGIApp, request_log: RequestLog) -> None:
         self._app = app

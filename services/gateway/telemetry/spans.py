@@ -17,7 +17,7 @@ from baton.services.gateway.telemetry.metrics import STAGES
 from baton.services.gateway.telemetry.records import RequestRecord
 
 EXPORT_SECONDS = 3
-# By field of the record. The others are `baton.` and their field.
+# OpenTelemetry's names for fields of the record. Any other field becomes `baton.FIELD`.
 _STANDARD_NAMES = {
     "route": "http.route",
     "status": "http.response.status_code",
@@ -55,7 +55,7 @@ class SpanWriter:
         )
         if record.status >= 500:
             span.set_status(StatusCode.ERROR)
-        # Workers report lengths and not clock times, so the stages are laid end to end.
+        # Workers report durations and not clock times, so the stages are laid end to end.
         inside, at = set_span_in_context(span), start
         for stage in filter(seconds.__contains__, STAGES):
             child = self._tracer.start_span(stage, inside, start_time=at)
@@ -67,7 +67,7 @@ class SpanWriter:
         return format_trace_id(span.get_span_context().trace_id)
 
     def close(self) -> None:
-        """Sends what is left."""
+        """Exports the spans that are still queued."""
         self._provider.shutdown()
 
 

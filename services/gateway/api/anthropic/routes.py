@@ -122,7 +122,7 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
         return body
 
     def parse(fields: Json) -> tuple[TextRequest, bool]:
-        """The request, and whether to stream its answer."""
+        """Returns the request, and whether to stream the response."""
         refuse_unhandled(fields, _FIELDS)
         options, chosen = convert(fields, Options), convert(fields, ModelDefaults)
         body = read(fields)
@@ -180,7 +180,7 @@ def _chat(body: Conversation) -> Chat:
 
 
 def _messages(path: str, turn: Turn) -> list[Json]:
-    """Templates want each tool result as a message of its own."""
+    """Converts one turn to template messages, in which each tool result is a message."""
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
     message: Json = {"role": turn.role}

@@ -74,7 +74,7 @@ class NamedTool(Struct):
 
 
 class ChatFields(Struct, kw_only=True):
-    """The fields that decide the prompt."""
+    """The fields of a chat request that decide its prompt."""
 
     messages: Annotated[list[Message], MESSAGES_LIMIT]
     tools: Annotated[list[Tool], TOOLS_LIMIT] = []
@@ -87,7 +87,7 @@ class ChatFields(Struct, kw_only=True):
 
 
 class ChatBody(SharedFields, kw_only=True):
-    """The fields that decide the answer."""
+    """The fields of a chat request that decide its sampling and its response."""
 
     max_completion_tokens: Positive | None = None
     max_tokens: Positive | None = None

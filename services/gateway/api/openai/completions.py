@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""The body, the response and the stream chunks of /v1/completions."""
 
 from typing import Annotated, Literal
 
@@ -119,7 +119,7 @@ class CompletionFormatter(OpenAIFormatter):
         )
 
     def _top(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
-        """The likeliest tokens and the chosen one, each under a key of its own."""
+        """One position's `top_logprobs`: the likeliest tokens and the chosen one, by their text."""
         if logprob is None:
             return None
         count = self._run.request.logprobs

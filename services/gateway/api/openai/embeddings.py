@@ -1,4 +1,4 @@
-"""/v1/embeddings: a vector for each input. Workers pool it; here it is cut and scaled."""
+"""/v1/embeddings. Workers pool the hidden states; the gateway truncates and normalises."""
 
 import base64
 import time
@@ -40,7 +40,7 @@ class EmbeddingsBody(Struct, kw_only=True):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
-    # Both are vLLM's names for scaling to length 1, also where the checkpoint does not.
+    # vLLM's two names for scaling to length 1, even if the checkpoint does not ask for it.
     normalize: bool = False
     use_activation: bool = False
     add_special_tokens: bool = True
@@ -102,7 +102,8 @@ class EmbeddingsFormatter:
 
     def response(self, choices: list[Delta]) -> Embeddings:
         run = self._run
-        vectors = list(map(self._scaled, run.embeddings))  # any error comes before the answer does
+        # Eagerly, so that an error precedes the response.
+        vectors = list(map(self._scaled, run.embeddings))
         details = PromptTokensDetails(run.cached_tokens)
         return Embeddings(
             id=f"embd-{run.id}",

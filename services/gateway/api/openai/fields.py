@@ -45,7 +45,7 @@ class SharedFields(Sampling, kw_only=True):
 
 
 def shared_options(fields: Json, body: SharedFields) -> Json:
-    """The fields of a `TextRequest` that come from a completion and a chat alike."""
+    """The arguments of `TextRequest` that completions and chats fill in the same way."""
     beams = BeamSearchParams(max(body.n, body.best_of), body.length_penalty)
     return {
         "model": body.model,
@@ -57,6 +57,7 @@ def shared_options(fields: Json, body: SharedFields) -> Json:
 
 
 def read_prompts(name: str, given: Prompts) -> list[PromptSource]:
+    """Splits the field `name` into prompts: it holds a text, token ids, or a list of either."""
     if isinstance(given, str):
         return [given]
     kinds = set(map(type, given))

@@ -122,7 +122,7 @@ def parse_responses(fields: Json) -> tuple[ResponsesBody, TextRequest]:
 
 
 def _messages(items: list[Item]) -> list[Json]:
-    """The items of one turn of the assistant are one message to a template."""
+    """Converts input items to template messages. Consecutive assistant items become one."""
     messages: list[Json] = []
     for number, item in enumerate(items):
         text = text_of(f"input[{number}].content", item.content)
@@ -143,7 +143,7 @@ def _messages(items: list[Item]) -> list[Json]:
                 turn.setdefault("reasoning_content", []).append(text)
             else:
                 turn["content"].append(text)
-    # Joined only now: adding each item to a string takes time in the square of their number.
+    # Joined at the end, since appending each item to a string would take quadratic time.
     for turn in messages:
         if turn["role"] == "assistant":
             turn |= {

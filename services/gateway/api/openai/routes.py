@@ -1,4 +1,4 @@
-"""OpenAI's routes."""
+"""OpenAI's routes. `parse_request` also serves `baton.LLM` and `baton run-batch`."""
 
 import time
 from collections.abc import Callable
@@ -72,6 +72,8 @@ class ModelList(Struct, kw_only=True):
 
 
 class Parsed(NamedTuple):
+    """A checked request, and the means to make the formatter of its response."""
+
     request: TextRequest
     formatter: Callable[[Run], Formatter]
     stream: bool

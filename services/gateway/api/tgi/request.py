@@ -55,6 +55,7 @@ class RootBody(GenerateBody):
 
 
 def parse_generate(stream: bool | None, fields: Json) -> tuple[RootBody, TextRequest]:
+    """Checks a body. `stream` is None on the root route, where the body decides."""
     body = convert(fields, RootBody)
     fields.pop("options", None)  # of Hugging Face's hosted API, about its cache and its queue
     refuse_unhandled(fields, (RootBody,))
@@ -70,7 +71,8 @@ def _request(body: GenerateBody, stream: bool) -> TextRequest:
     asked = body.parameters
     given = structs.asdict(asked)
     chosen: Json = {k: usual if given[k] is None else given[k] for k, usual in _NEUTRAL.items()}
-    # Decoding is greedy unless it is told to sample, or has a setting that only sampling uses.
+    # As in TGI, decoding is greedy unless `do_sample` or a setting that only sampling uses is
+    # given.
     warped = any(
         chosen[name] != _NEUTRAL[name] for name in _NEUTRAL.keys() - {"repetition_penalty"}
     )

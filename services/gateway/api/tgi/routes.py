@@ -28,7 +28,7 @@ def tgi_routes(pipeline: Pipeline) -> APIRouter:
     routes = APIRouter(tags=["TGI"], responses=error_docs(ErrorResponse))
 
     async def answer(request: Request, stream: bool | None) -> Response:
-        """`stream` is None on the root route, where the body decides."""
+        """Serves any of the three routes. `stream` is None at the root, where the body decides."""
         body, parsed = await read_body(request, partial(parse_generate, stream))
         run = await pipeline.prepare(parsed)
         return GenerationResponse(

@@ -1,1 +1,1 @@
-"""Structured output: from what clients ask for to a grammar that is safe to give a worker."""
+"""Structured output: builds and checks the llguidance grammar that a worker will enforce."""

@@ -1,7 +1,7 @@
 """The process that compiles grammars: a line of JSON in, a line of JSON out.
 
-A grammar can keep llguidance busy for long, or overflow its stack. Only a process can be ended
-then. It is run by its path and imports little, so that it starts quickly.
+A grammar can keep llguidance busy for long or overflow its stack, and only a process can be killed
+then. This file is run by its path and imports little, so that it starts quickly.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ from llguidance import LLMatcher, grammar_from
 
 SECONDS = 5
 MEMORY_BYTES = 2 * 2**30
-# An eighth of the usual, so that what compiles here has room to spare in a worker.
+# An eighth of the usual stack, so that a grammar that compiles here is safe in a worker.
 STACK_BYTES = 2**20
 
 
 def compile_parts(parts: list[list[Any]]) -> dict[str, str]:
-    """Each part is a name, a kind and a source. The first may refer to the others as `@name`."""
+    """Joins (name, kind, source) parts into one grammar. The first names others as `@name`."""
     grammars = []
     try:
         for name, kind, source in parts:
@@ -41,12 +41,12 @@ def compile_parts(parts: list[list[Any]]) -> dict[str, str]:
 
 def _serve() -> None:
     for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MEMORY_BYTES)):
-        with contextlib.suppress(ValueError, OSError):  # it is lower already
+        with contextlib.suppress(ValueError, OSError):  # the limit is lower already
             resource.setrlimit(limit, (value, value))
     threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin.buffer:
-            signal.alarm(SECONDS)  # it has no handler, so it ends the process
+            signal.alarm(SECONDS)  # SIGALRM has no handler, so it ends the process
             print(json.dumps(thread.submit(compile_parts, json.loads(line)).result()), flush=True)
             signal.alarm(0)
 

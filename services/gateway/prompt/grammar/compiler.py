@@ -24,11 +24,15 @@ WAIT_SECONDS = 30
 class _Compiled(msgspec.Struct):
     grammar: str = ""
     error: str = ""
-    cacheable: bool = True  # whether another try would end the same way
+    cacheable: bool = True  # False if another attempt might end differently
 
 
 class GrammarCompiler:
-    """Use it on one event loop. A child starts when first needed, and ends with its input."""
+    """A cache of grammars over a few child processes.
+
+    Use it on one event loop. A child starts when it is first needed, and exits when its stdin
+    closes.
+    """
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(CHILDREN, "grammar")
@@ -36,7 +40,7 @@ class GrammarCompiler:
         self._cache: OrderedDict[tuple[str, bytes], Future[_Compiled]] = OrderedDict()
 
     async def compile(self, field: str, parts: list[Part], salt: str = "") -> str:
-        """Raises a 400 that names `field`, unless this makes a grammar that workers take.
+        """Returns the grammar for `parts`, or raises a 400 that names `field`.
 
         The cache is per `salt`, or a quick answer would show which schemas other clients use.
         """

@@ -1,4 +1,4 @@
-"""Lays out a whole reply in llguidance's Lark: reasoning, then the asked shape or tool calls."""
+"""Writes a reply's grammar in llguidance's Lark: reasoning, then the output or tool calls."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from baton.services.gateway.reply.formats.base import ToolFormat
 from baton.services.gateway.reply.parser import ParserConfig
 from baton.services.gateway.request import NO_PARAMETERS, Chat, Json, OutputConstraint
 
-# Between two tokens of JSON: enough to indent, and too little for a small model to get lost in.
+# Whitespace allowed in JSON: enough to indent, and too little for a small model to loop in.
 WHITESPACE = r"[ ]|\n[ \t]{0,20}"
 _ANY = "/(?s:.*)/"
 # llguidance would tokenize the text that a grammar forces. Where that spells an added token, it
@@ -18,6 +18,8 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 class Part(NamedTuple):
+    """One sub-grammar: a Lark text, a JSON schema, a regex or a list of choices."""
+
     name: str
     kind: str
     source: Any
@@ -29,7 +31,10 @@ def grammar_parts(
     config: ParserConfig,
     token_id: Callable[[str], int | None],
 ) -> list[Part]:
-    """Empty if the reply is free. `token_id` knows the markers that are one added token."""
+    """The parts of a reply's grammar, or none if the reply is unconstrained.
+
+    `token_id` gives the id of a marker that is one added token, and None for any other.
+    """
     calls = chat is not None and bool(chat.tools)
     forced = chat is not None and chat.must_call
     if not (constraint or config.enforced):
@@ -69,7 +74,7 @@ def _tool_part(number: int, tool: Json, chat: Chat) -> Part:
 
 
 def _schema(schema: Json, whitespace: str | None, *, lenient: bool = False) -> Json:
-    """`lenient` skips the keywords that llguidance cannot enforce, which otherwise are errors."""
+    """Adds llguidance's options. `lenient` ignores keywords that it cannot enforce."""
     options: Json = {"lenient": lenient, "whitespace_flexible": False}
     if whitespace != "":
         options["whitespace_pattern"] = whitespace or WHITESPACE
@@ -77,16 +82,19 @@ def _schema(schema: Json, whitespace: str | None, *, lenient: bool = False) -> J
 
 
 class _Lark:
+    """Collects the rules of a Lark grammar. Methods return expressions that refer to them."""
+
     def __init__(self, token_id: Callable[[str], int | None]) -> None:
         self.lines: list[str] = []
         self._token_id = token_id
 
     def marker(self, marker: str) -> str:
+        """Matches `marker`, as its token if it is a single added token."""
         token = self._token_id(marker)
         return _quote(marker) if token is None else f"<[{token}]>"
 
     def until(self, name: str, marker: str) -> str:
-        """Any text up to the first `marker`, and that."""
+        """Matches any text up to and including the first `marker`."""
         if self._token_id(marker) is None:
             self.lines.append(f"{name}[lazy]: {_ANY} {_quote(marker)}")
         else:
@@ -94,7 +102,7 @@ class _Lark:
         return name
 
     def add_calls(self, tool_format: ToolFormat, names: list[str], parallel: bool) -> None:
-        """Defines `calls`, and `opened` for what follows their opening marker."""
+        """Defines the rules `calls`, and `opened` for what follows the start marker."""
         heads = [f'{{"name": {_quote(name)}, "{tool_format.arguments_key}": ' for name in names]
         each = [f'{_quote(head)} @tool{number} "}}"' for number, head in enumerate(heads)]
         layout = (tool_format.before_calls, tool_format.between_calls, tool_format.after_calls)
@@ -108,7 +116,7 @@ class _Lark:
         ]
 
     def text_or_calls(self, config: ParserConfig) -> str:
-        """Free text, in which whatever the parser would take for a call has to be a valid one."""
+        """Matches free text, in which whatever the parser would take for a call must be valid."""
         assert config.tool_format is not None
         opening = config.tool_format.start
         if config.tool_format.start_is_optional:
@@ -128,6 +136,7 @@ class _Lark:
         return " ".join(self.marker(p) if p in markers else _quote(p) for p in pieces if p)
 
     def _without(self, name: str, marker: str) -> str:
+        """Matches any text that does not contain `marker`."""
         self.lines.append(f"{name.upper()}: {_ANY} & ~({_ANY} {_quote(marker)} {_ANY})")
         return name.upper()
 
