@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 __all__ = ["LLM"]
 __version__ = "0.1.0"
 
-stop_spinning()  # here, because every way to run a model passes here before it loads torch
+stop_spinning()  # here, since every way to run a model imports this before torch
 
 
 def __getattr__(name: str) -> object:

@@ -25,7 +25,7 @@ def run_chat(url: str, server: ClientSettings, settings: ChatSettings) -> None:
         asked = [*history, {"role": "user", "content": line}]
         pieces: list[str] = []
         try:
-            with contextlib.suppress(KeyboardInterrupt):  # it stops the answer, not the chat
+            with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C stops the answer, not the chat
                 asyncio.run(_answer(client, body | {"model": model, "messages": asked}, pieces))
         except ServerError as error:
             if not sys.stdin.isatty():

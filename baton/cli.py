@@ -80,7 +80,7 @@ def _up(model: Model, **values: Any) -> None:
     launch = build(LaunchSettings, values)
     cluster = build(ClusterSettings, values, omit=["redis_url"])
     gateway = build(GatewaySettings, values)
-    # A bad one is found before the model is loaded.
+    # Resolved here, so that a bad adapter is reported before the model is loaded.
     if named_adapters(gateway.lora_modules, gateway.model_names(model)):
         values["enable_lora"] = True
     engine = build(EngineConfig, values)

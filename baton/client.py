@@ -86,7 +86,7 @@ def printable(text: str) -> str:
 
 
 class Client:
-    """An async context manager. Whatever goes wrong with a request is a `ServerError`."""
+    """An HTTP client and async context manager. Any failed request raises `ServerError`."""
 
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         self.url, key = _root(url), trim_key(key or "")
@@ -116,7 +116,10 @@ class Client:
         return models[0].id
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[Chunk]:
-        """Each event as it arrives. A stream that stops before its finish reason has failed."""
+        """Yields each event as it arrives.
+
+        A stream that ends without a finish reason has failed.
+        """
         finished = False
         async with self._request("POST", path, body | {"stream": True}) as response:
             async for line in response.content:
@@ -165,14 +168,14 @@ def admin_client(url: str, key: str | None, timeout: float) -> Client:
 
 
 async def _let_close(response: aiohttp.ClientResponse) -> None:
-    """A connection is used again only if its response has ended, so give that a moment."""
+    """Waits briefly for the response to end, since only then can its connection be reused."""
     with contextlib.suppress(TimeoutError, aiohttp.ClientError):
         async with asyncio.timeout(_CLOSING_SECONDS):
             await response.content.wait_eof()
 
 
 def _root(url: str) -> str:
-    """People give the server's address, its /v1, or a whole route."""
+    """The server's base URL, from its address, its /v1, or a whole route."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

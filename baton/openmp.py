@@ -11,7 +11,7 @@ import threading
 
 
 def stop_spinning() -> None:
-    """Leaves a policy that the user has set alone."""
+    """Sets OpenMP's wait policy to passive, unless the user has set one."""
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         if sys.modules.get("torch") and sys.platform == "linux":
@@ -19,10 +19,11 @@ def stop_spinning() -> None:
 
 
 def _hold_idle_threads() -> None:
-    """For a program that imported torch first, so that GNU OpenMP has read its variables.
+    """Stops the spinning in a program that imported torch first, too early for the variable.
 
-    It has no call to change the policy, but all but stops spinning while it manages more threads
-    than there are CPUs. A team's threads sleep, and last as long as the thread that made them.
+    GNU OpenMP has no call to change the policy, but all but stops spinning while it manages more
+    threads than there are CPUs. So this starts such a team, whose threads sleep and last as long as
+    the thread that made them.
     """
     torch_library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
     harmless, size = ctypes.CDLL(None).getpid, (os.cpu_count() or 1) + 1

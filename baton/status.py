@@ -24,7 +24,7 @@ class _Workers(Struct):
 
 
 def show_status(url: str, admin_key: str | None) -> None:
-    """Exits with 1 if no worker is ready."""
+    """Prints a table of the workers, and exits with 1 if none is ready."""
     workers = asyncio.run(_fetch(admin_client(url, admin_key, TIMEOUT_SECONDS)))
     print_table([_row(worker) for worker in workers])
     if not any(worker.state == "ready" for worker in workers):

@@ -10,7 +10,7 @@ from baton.client import printable
 
 
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:
-    """The first row's keys are the headings. No cell is ever cut short to fit."""
+    """Prints rows under the first row's keys as headings. No cell is ever cut short to fit."""
     if not rows:
         return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))

@@ -47,7 +47,7 @@ class Worker:
             info=self.info,
             on_device=listed,
             cached_tokens=listed,
-            coming_tokens=prefix_tokens(request, {b for job in self.queue for b in job.blocks}),
+            pending_tokens=prefix_tokens(request, {b for job in self.queue for b in job.blocks}),
             queued_tokens=sum(job.computed_tokens for job in self.queue),
             prefill_rate=self.rate,
             transfer_rate=TRANSFER_SPEEDUP * self.rate,

@@ -68,7 +68,7 @@ class Lend(Struct, frozen=True, tag="Lend"):
     scope: str = ""  # see `SamplingParams.scope`
 
 
-Chore = Literal[
+AdminCommand = Literal[
     "reset-prefix-cache", "start-profile", "stop-profile", "load-adapter", "unload-adapter"
 ]
 
@@ -77,7 +77,7 @@ class AdminJob(Struct, frozen=True, tag="Operate"):
     """An operator's command. It has no outputs, and its `Ended` has the result or the error."""
 
     job: int
-    command: Chore = field(name="chore")
+    command: AdminCommand = field(name="chore")
     adapter: Adapter | None = None
 
 

@@ -1,4 +1,4 @@
-"""Sends conversations at the pace of a level, and notes when each piece of an answer arrives."""
+"""Sends conversations at one load level, and records when each piece of an answer arrives."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from baton.bench.loads import Conversation
 from baton.bench.settings import Level, LoadSettings
 from baton.client import Client, Message, ServerError, Usage
 
-AHEAD_SECONDS = 2.0  # spent on prompts before a run, which bounds their memory too
+AHEAD_SECONDS = 2.0  # the most time spent making prompts before a run, which bounds their memory
 WATCH_SECONDS = 0.01
 
 
@@ -22,11 +22,11 @@ class Sample:
     sent: float
     asked_tokens: int
     ended: float = 0.0
-    arrivals: list[float] = field(default_factory=list)  # of the events that carried output
+    arrivals: list[float] = field(default_factory=list)  # the times of the events that had output
     usage: Usage = field(default_factory=Usage)
     error: str | None = None
-    late: float = 0.0  # how long after its time this client got round to sending it
-    turn: int = 0  # of its conversation
+    late: float = 0.0  # how far behind schedule this client sent the request
+    turn: int = 0  # its position in its conversation
 
 
 class Driver:
@@ -44,7 +44,10 @@ class Driver:
     async def run(
         self, level: Level, conversations: Iterator[Conversation], record: Callable[[Sample], None]
     ) -> float:
-        """Returns the longest that the event loop lagged, which latencies may include."""
+        """Sends all conversations.
+
+        Returns the event loop's worst lag, which latencies may include.
+        """
         users = int(level.value) if level.pacing == "concurrency" else 0
         conversations = _made_ahead(conversations, users)
         lag, due = 0.0, perf_counter()
@@ -89,7 +92,7 @@ class Driver:
     async def converse(
         self, conversation: Conversation, record: Callable[[Sample], None], due: float | None = None
     ) -> None:
-        """After a turn has failed, the later ones are not sent."""
+        """Sends a conversation's turns one after another, and stops at the first that fails."""
         history: list[Message] = []
         for number, turn in enumerate(conversation.turns):
             history += turn
@@ -114,7 +117,8 @@ class Driver:
         async for chunk in self._client.stream(path, body):
             sample.usage = chunk.usage or sample.usage
             for choice in chunk.choices or ():
-                # An event with only a role is no token. An answer without text begins as it ends.
+                # An event with only a role is no token. If an answer has no text, its end counts as
+                # one.
                 silent = choice.finish_reason and not sample.arrivals
                 if choice.has_output or silent:
                     sample.arrivals.append(perf_counter())
@@ -123,7 +127,7 @@ class Driver:
 
 
 def _made_ahead(conversations: Iterator[Conversation], least: int) -> Iterator[Conversation]:
-    """Making a prompt during a run holds up every request in flight."""
+    """Makes prompts before the run, since making one during it stalls all requests in flight."""
     made, deadline = list(itertools.islice(conversations, least)), perf_counter() + AHEAD_SECONDS
     while perf_counter() < deadline and (conversation := next(conversations, None)):
         made.append(conversation)

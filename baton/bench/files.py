@@ -22,7 +22,8 @@ Record = TypeVar("Record")
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 
 _NOT_SPACE = re.compile(r"\S")
-_SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}  # others name a model
+# Any other speaker is a model.
+_SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}
 
 
 class Prompt(Struct):
@@ -65,7 +66,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def read_trace(path: Path) -> list[TracedRequest]:
-    """In order of arrival."""
+    """The requests of a trace in Mooncake's format, in order of arrival."""
     requests = _convert(
         path, _json_records(path), lambda row: msgspec.convert(row, TracedRequest, strict=False)
     )
@@ -87,7 +88,7 @@ def read_text(path: Path) -> str:
 
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Values one after another, however they are laid out. An array stands for its items."""
+    """Yields each JSON value of a file, or each item of an array, with its place for errors."""
     text, decoder = read_text(path), json.JSONDecoder()
     line, start, end = 1, 0, 0
     while found := _NOT_SPACE.search(text, end):
@@ -105,7 +106,7 @@ def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
 def _convert(
     path: Path, records: Iterator[tuple[str, Any]], convert: Callable[[Any], Record | None]
 ) -> list[Record]:
-    """A record that converts to None is left out."""
+    """Converts each record, leaving out those that give None. An error names the record's place."""
     converted = []
     for place, record in records:
         try:
@@ -140,7 +141,10 @@ def _prompt(record: Any) -> Prompt | None:
 
 
 def _sharegpt_prompt(record: _ShareGpt) -> Prompt | None:
-    """Its long conversations are cut anywhere, so some begin with an answer or ask nothing."""
+    """A ShareGPT conversation up to its last question, or None if it has no question.
+
+    That data set cuts long conversations anywhere, so some begin with an answer.
+    """
     messages: list[Message] = []
     end = 0  # of the last question
     for turn in record.conversations:

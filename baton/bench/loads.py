@@ -1,4 +1,4 @@
-"""What each load sends. Text is made on demand, as a trace may hold gigabytes."""
+"""The conversations of each kind of load. Text is made on demand: a trace may hold gigabytes."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ class Load:
             messages = (message for prompt in self._prompts for message in prompt.messages)
             if not all(isinstance(message.get("content"), str) for message in messages):
                 raise SetupError(f"{settings.prompts} has messages that need --endpoint chat")
-        # Each run goes on in the file, so that it finds as little as possible cached.
+        # Each run continues in the file where the last one stopped, to avoid cache hits.
         self._unsent = itertools.cycle(self._prompts)
         self.turns = settings.turns if settings.load == "multi-turn" else 1
 
@@ -43,7 +43,7 @@ class Load:
         return f"{settings.load}, {prefix}{settings.input_tokens} in, {settings.output_tokens} out"
 
     def count(self, level: Level) -> int:
-        """The conversations of one run."""
+        """The number of conversations in one run."""
         if given := len(self._trace) or self._settings.requests or len(self._prompts):
             return given
         factor = REQUESTS_A_USER if level.pacing == "concurrency" else ARRIVAL_SECONDS
@@ -52,11 +52,11 @@ class Load:
     def conversations(
         self, level: Level, words: Sequence[str], seed: str
     ) -> Iterator[Conversation]:
-        """Those of one run. Runs with different seeds share no made-up text."""
+        """The conversations of one run. Runs with different seeds share no made-up text."""
         settings = self._settings
 
         def text(name: object, tokens: int) -> str:
-            """One name gives one text, of which a shorter one is a prefix."""
+            """Made-up text that depends only on `name`. A shorter one is a prefix of a longer."""
             return "".join(random.Random(f"{seed} {name}").choices(words, k=tokens))
 
         for number, arrival in enumerate(self._arrivals(level)):
@@ -77,7 +77,7 @@ class Load:
             yield Conversation(turns, output, arrival)
 
     def _arrivals(self, level: Level) -> list[float]:
-        """The same for every server."""
+        """Each conversation's start time, which is the same for every server."""
         count = self.count(level)
         if level.pacing == "speed":
             start = self._trace[0].timestamp

@@ -1,4 +1,4 @@
-"""Checks what was asked, runs each level, and reports."""
+"""Runs `baton bench`: checks the settings, measures each load level, and reports."""
 
 import asyncio
 import gc
@@ -107,7 +107,7 @@ def _words(settings: LoadSettings, model: str) -> list[str]:
 
 
 async def _warm_up(driver: Driver) -> None:
-    """One request that is not measured, and shows a wrong key or model at once."""
+    """Sends one unmeasured request, which shows a wrong key or model at once."""
     samples: list[Sample] = []
     await driver.converse(Conversation([[{"role": "user", "content": "Hi"}]], 2), samples.append)
     if error := samples[0].error:

@@ -1,4 +1,4 @@
-"""Latency against load, for one server or two."""
+"""Plots latency against load, for one server or two."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ PANELS = {
 
 @matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"})
 def draw(path: Path, servers: Sequence[Results]) -> None:
-    """The x axis is what was served, so that runs paced in different ways can be compared."""
+    """Saves the plot. Its x axis is throughput, so that differently paced runs can be compared."""
     figure = Figure(figsize=(13, 4.6), dpi=130, layout="constrained")
     legend, notes = {}, []
     for axes, (metric, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
@@ -56,7 +56,7 @@ def draw(path: Path, servers: Sequence[Results]) -> None:
 
 
 def _separate(figure: Figure, notes: Sequence[Annotation]) -> None:
-    """A saturated server's points coincide, so the notes of lower levels give way to the left."""
+    """Shifts overlapping labels to the left, since a saturated server's points coincide."""
     for note in notes:
         note.set(in_layout=False, annotation_clip=False)
     figure.draw_without_rendering()

@@ -27,7 +27,7 @@ class Spread(Struct):
 
 
 class Run(Struct, kw_only=True):
-    """Rates and latencies count completed requests only. None means not known."""
+    """The figures of one level. Rates and latencies count completed requests; None is unknown."""
 
     level: Level
     seconds: float
@@ -71,7 +71,7 @@ class Results(_Versioned, kw_only=True):
 def read_results(path: Path) -> Results:
     text = read_text(path)
     try:
-        # By itself, since another version may have other fields.
+        # The version is read first, since another version may have other fields.
         if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
             raise SetupError(f"{path} has version {version}; this Baton reads {VERSION}")
         return msgspec.json.decode(text, type=Results)
@@ -82,7 +82,7 @@ def read_results(path: Path) -> Results:
 def summarize(
     level: Level, samples: Sequence[Sample], objectives: Objectives, lag: float = 0.0
 ) -> Run:
-    """`lag` is the longest that the client's event loop was held up, in seconds."""
+    """Computes a level's figures. `lag` is the worst stall of the client's loop, in seconds."""
     starts, end = [s.sent for s in samples if not s.turn], max(s.ended for s in samples)
     seconds = end - min(starts)
     done = [s for s in samples if s.error is None]

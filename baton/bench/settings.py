@@ -16,7 +16,7 @@ MAX_COUNT = 1_000_000
 
 
 class Level(Struct, frozen=True):
-    """How hard one run presses."""
+    """The load of one run: a concurrency, an arrival rate, or a trace's speed."""
 
     pacing: Pacing
     value: float
@@ -27,7 +27,7 @@ class Level(Struct, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadSettings:
-    """What is sent."""
+    """The requests to send."""
 
     load: Annotated[
         Literal["random", "shared-prefix", "multi-turn"], "The kind of made-up prompts."
@@ -71,7 +71,10 @@ class LoadSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class PaceSettings:
-    """When it is sent. Each takes a list such as 1,4,16, and each value is one run."""
+    """When to send requests.
+
+    Each field takes a list such as 1,4,16, with one run for each value.
+    """
 
     concurrency: Annotated[
         str | None, "Requests in flight, as a list such as 1,4,16. Default: 1."

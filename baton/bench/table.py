@@ -1,4 +1,4 @@
-"""The results in the terminal."""
+"""Prints a benchmark's results as a table, with remarks on whatever may skew them."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The pieces that made-up prompts are joined from. Each is one token."""
+"""The words from which made-up prompts are built. Each is one token."""
 
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.tokenizer import load_tokenizer

@@ -1,4 +1,4 @@
-"""What a check reports."""
+"""The result of one check."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Finding:
     subject: str
     text: str
-    remedy: str | None = None  # every failure has one, and nothing else
+    remedy: str | None = None  # what to do about a failure; None if the check passed
 
     def __str__(self) -> str:
         if self.remedy is None:

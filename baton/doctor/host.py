@@ -1,4 +1,4 @@
-"""Checks of this host alone."""
+"""Checks this host's installation and its GPUs."""
 
 import os
 import platform

@@ -20,7 +20,7 @@ from baton.services.directory.store import check_redis
 
 
 def run_doctor(cluster: ClusterSettings) -> None:
-    """Exits with 1 if anything is wrong."""
+    """Prints each finding, and exits with 1 if any check failed."""
 
     async def report() -> int:
         failures = 0

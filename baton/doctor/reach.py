@@ -1,4 +1,4 @@
-"""Whether this host reaches one worker, and if not, why."""
+"""Checks that this host can reach a worker, and finds out why if it cannot."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ def _port(address: str) -> str:
 
 
 async def _connect(address: str, seconds: float) -> str | None:
-    """Why a TCP connection failed."""
+    """Tries a TCP connection. Returns why it failed, or None if it succeeded."""
     try:
         parts = urlsplit(address)
         async with asyncio.timeout(seconds):

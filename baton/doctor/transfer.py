@@ -1,4 +1,4 @@
-"""A real hand-over between two workers: checksummed, and compared with computing the prompt."""
+"""Tests a KV transfer between two workers, by checksum and against computing the prompt."""
 
 import asyncio
 import random
@@ -14,7 +14,7 @@ from baton.services.common.link import WorkerLink, new_job_id
 
 PROMPT_TOKENS = 512
 JOB_SECONDS = 120
-# Of a log-probability. Rounding in 16 bits stays well below it.
+# The largest difference allowed in a log-probability. Rounding in 16 bits stays well below it.
 TOLERANCE = 0.5
 
 
@@ -25,8 +25,8 @@ class Reached(NamedTuple):
 
 class _Trial(NamedTuple):
     scores: list[float]
-    # A source's first token is passed on while the transfer lasts. One that comes after the end of
-    # that stage was drawn by the receiver, which had given up.
+    # True if the receiver gave up on the transfer. It passes a source's first token on during the
+    # transfer, so a first token that comes after that stage was sampled by the receiver itself.
     gave_up: bool
     intact: bool | None
 
@@ -83,7 +83,7 @@ async def _next_status(link: WorkerLink) -> None:
 
 
 async def _run(link: WorkerLink, prompt: list[int], source: str | None) -> _Trial:
-    """The log-probabilities of a forced continuation. A new salt keeps every cache out of it."""
+    """Scores a forced continuation of `prompt`. A new cache salt prevents any cache hit."""
     params = SamplingParams(
         max_tokens=8,
         temperature=0,

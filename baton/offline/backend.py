@@ -1,4 +1,4 @@
-"""An engine that takes its steps on the event loop, in the place of the router."""
+"""Stands in for the router: runs an engine in this process, stepping it on the event loop."""
 
 import asyncio
 import itertools
@@ -19,7 +19,7 @@ from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter, Logprob, SamplingParams
 from baton.services.router import Admission, ModelLimits, ServingError, Trace
 
-# Nobody watches these tokens arrive, and text is made more quickly from many at once.
+# Outputs are handed on at this interval: nobody streams them, and detokenizing in bulk is quicker.
 READ_SECONDS = 0.05
 
 
@@ -67,7 +67,7 @@ class EngineBackend:
                     failed, why = engine.failures.popitem()
                     if job := self.jobs.get(failed):
                         job.fail(ServingError("invalid", why))
-                engine.cache.take_changes()  # they are for an index, and would pile up
+                engine.cache.take_changes()  # only an index needs them, and they would pile up
                 await asyncio.sleep(0)
         except Exception as error:
             for job in self.jobs.values():
@@ -75,7 +75,7 @@ class EngineBackend:
 
 
 class Job:
-    """One prompt's choices, read as the router's are."""
+    """The outputs of one prompt's choices, with the interface of `router.Generation`."""
 
     def __init__(self, backend: EngineBackend, request: Generate) -> None:
         self.cached_tokens = 0

@@ -28,7 +28,8 @@ from baton.services.gateway.request import Json
 from baton.services.router import ServingError
 from baton.settings import OfflineSettings
 
-# An answer's id is this and a digest of its origin and request. The digit is that rule's version.
+# An answer's id is this prefix and a digest of the request and of `origin_digest`. The digit is the
+# version of that rule.
 _ID_PREFIX = "batch_req_1"
 
 _log = logging.getLogger(__name__)
@@ -58,13 +59,13 @@ class _Line:
     id: str = ""
     custom_id: str | int | None = None
     request: _Request | None = None
-    problem: str = ""  # why there is no request
+    problem: str = ""  # why the line could not be read as a request
 
 
 def run_batch(
     model: str, source: Path, target: Path, settings: OfflineSettings, config: EngineConfig
 ) -> None:
-    """Exits with 1 if a line failed."""
+    """Answers the lines of `source` that `target` has no answer for. Exits with 1 if any failed."""
     try:
         if not source.is_file():
             raise SetupError(f"there is no file {source}")
@@ -129,7 +130,7 @@ def _locked(target: Path) -> BinaryIO:
 
 
 def _keep_answers(target: Path, ids: set[str]) -> set[str]:
-    """Takes failures and a torn last line out of the output. Returns the ids of what is left."""
+    """Removes failures and a half-written last line from the output. Returns the ids left."""
     done, head = set(), f'{{"id":"{_ID_PREFIX}'.encode()
     scratch = target.resolve().with_name(f".{target.name}.{os.getpid()}")
     try:
@@ -172,7 +173,7 @@ async def _answer(
     total: int,
     output: BinaryIO,
 ) -> int:
-    from baton.offline.local import Local  # which imports torch, so the files are checked first
+    from baton.offline.local import Local  # this imports torch, so the files are checked first
 
     local, failed = Local(model, settings, config), 0
 

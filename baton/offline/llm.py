@@ -1,4 +1,4 @@
-"""`baton.LLM`."""
+"""`baton.LLM`: generation from Python, with no server."""
 
 import asyncio
 import dataclasses
@@ -64,7 +64,7 @@ class LLM:
         return self._batch(CHAT, "messages", [messages] if one else messages, fields, progress)
 
     def close(self) -> None:
-        """Lets go of the model."""
+        """Frees the model. The object cannot be used afterwards."""
         self._local = None
         self._stop_children()
         self._stop()
@@ -83,7 +83,8 @@ class LLM:
         known = {field for struct in FIELDS[url] for field in struct.__struct_fields__}
         if unknown := fields.keys() - (known - {name, "stream"}):
             raise TypeError(f"there is no field {min(unknown)!r}")
-        # As JSON would have them: token ids as keys become strings, and tuples lists.
+        # A round trip through JSON turns token ids that are keys into strings, and tuples into
+        # lists.
         shared = msgspec.json.decode(msgspec.json.encode(fields))
         bodies = [shared | {name: source} for source in sources]
         return self._call(_answer_all(self._local, url, bodies, progress))
@@ -104,12 +105,12 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
 async def _answer_all(local: Local, url: str, bodies: list[Json], progress: bool) -> list[Result]:
     prepared, results = [], {}
     for index, body in enumerate(bodies):  # all are checked before any is computed
-        with _blaming(index):
+        with _as_value_error(index):
             prepared.append(await local.prepare(url, body))
 
     async def answer(index: int) -> None:
         run, formatter = prepared[index]
-        with _blaming(index):
+        with _as_value_error(index):
             whole = materialized(formatter.response(await run.choices()))
         first = whole["choices"][0]
         text = first["text"] if url == COMPLETIONS else first["message"]["content"] or ""
@@ -120,7 +121,7 @@ async def _answer_all(local: Local, url: str, bodies: list[Json], progress: bool
 
 
 @contextmanager
-def _blaming(index: int) -> Iterator[None]:
+def _as_value_error(index: int) -> Iterator[None]:
     try:
         yield
     except (ApiError, ServingError) as error:

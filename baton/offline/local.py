@@ -27,7 +27,7 @@ _Item = TypeVar("_Item")
 
 
 class Local:
-    """Make it and use it on one event loop, whose thread then runs the model."""
+    """A pipeline over a local engine. Make and use it on one event loop, which runs the model."""
 
     def __init__(self, model: str, settings: OfflineSettings, config: EngineConfig) -> None:
         real = config.load_format != "dummy"
@@ -63,22 +63,27 @@ class Local:
     async def each(
         self, items: Iterable[_Item], work: Callable[[_Item], Awaitable[None]], total: int | None
     ) -> None:
-        """Keeps the engine full, with a progress bar if there is a `total` and a terminal."""
+        """Runs `work` on enough items at once to fill the engine.
+
+        `total` turns on a progress bar.
+        """
         console, left = Console(stderr=True), iter(items)
         hidden = total is None or not (console.is_terminal or console.is_jupyter)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
 
-        async def lane() -> None:
+        async def consume() -> None:
             for item in left:
                 await work(item)
                 progress.advance(bar)
 
         with Progress(*columns, console=console, disable=hidden) as progress:
             bar = progress.add_task("Generating", total=total)
-            lanes = [asyncio.create_task(lane()) for _ in range(2 * self.backend.engine.model.rows)]
+            tasks = [
+                asyncio.create_task(consume()) for _ in range(2 * self.backend.engine.model.rows)
+            ]
             try:
-                await asyncio.gather(*lanes)
+                await asyncio.gather(*tasks)
             finally:
-                for task in lanes:
+                for task in tasks:
                     task.cancel()
-                await asyncio.wait(lanes)
+                await asyncio.wait(tasks)

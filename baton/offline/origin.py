@@ -1,4 +1,4 @@
-"""What, beside a request, decides its answer."""
+"""A digest of the model and the settings that decide answers, by which run-batch resumes."""
 
 import hashlib
 
@@ -15,7 +15,7 @@ _MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.*", "chat_t
 
 
 def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -> str:
-    """Settings of size and speed are left out, so that a run can go on with others."""
+    """Settings of size and speed are not in the digest, so a run can resume with other ones."""
     weights = _identity(model, settings.revision)
     own_tokenizer = settings.tokenizer is None or settings.tokenizer == model
     adapters = named_adapters(settings.lora_modules)
@@ -40,6 +40,7 @@ def _identity(name: str, revision: str | None) -> object:
     checkpoint = fetch_checkpoint(name, revision, weights=False)
     if checkpoint.commit is not None:
         return name, checkpoint.commit
-    # Training overwrites a folder's files, and they are too large to read for this.
+    # Sizes and times stand for the content: training overwrites a folder's files, and they are too
+    # large to hash here.
     files = {path: path.stat() for each in _MODEL_FILES for path in checkpoint.folder.glob(each)}
     return sorted((bytes(path), stat.st_size, stat.st_mtime_ns) for path, stat in files.items())

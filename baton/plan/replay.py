@@ -1,4 +1,4 @@
-"""Requests on their way through the real routing policy and simulated workers."""
+"""Replays a trace through the real routing policy and simulated workers."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -26,7 +26,10 @@ def replay(
     link_gbps: float,
     policy: Policy | None = None,
 ) -> list[Sample]:
-    """Each request must fit the card's context."""
+    """Simulates a fleet with these roles, and returns each request's timings.
+
+    Every request must fit `card.CONTEXT`.
+    """
     clock, routing, rate = Clock(), policy or Policy(), link_gbps * 1e9 / 8 / card.KV_BYTES_A_TOKEN
     workers = {str(n): Worker(str(n), role, clock, rate) for n, role in enumerate(roles)}
     token_of: dict[object, int] = {}  # each block of the trace repeats a token of its own
@@ -75,7 +78,7 @@ class _Pull:
 
 
 class _Request:
-    """Making one routes and submits it."""
+    """One simulated request. The constructor routes and submits it."""
 
     def __init__(
         self,
@@ -97,10 +100,10 @@ class _Request:
         policy.note(route)
         self._worker, self._source = workers[route.worker], workers[route.source or route.worker]
         self._lender = workers[route.lender] if route.lender else None
-        self._booked_tokens = route.computed_tokens
+        self._queued_tokens = route.computed_tokens
         self._worker.sequences += 1
         self._source.queued_tokens += route.computed_tokens
-        self._source.coming.add(self._chain)
+        self._source.pending.add(self._chain)
 
         seq = self._sequence()
         if route.source:
@@ -151,8 +154,8 @@ class _Request:
     def _receive(self, output: Output) -> None:
         sample = self.sample
         if not sample.arrivals:
-            self._source.queued_tokens -= self._booked_tokens
-            self._source.coming.remove(self._chain)
+            self._source.queued_tokens -= self._queued_tokens
+            self._source.pending.remove(self._chain)
             details = {"cached_tokens": output.cached_tokens}
             usage = {"prompt_tokens": len(self._tokens), "prompt_tokens_details": details}
             sample.usage = msgspec.convert(usage, Usage)
@@ -160,4 +163,5 @@ class _Request:
         if output.finish:
             sample.ended = self._clock.now
             self._worker.sequences -= 1
-            self._tokens, self._chain = [], []  # its listeners outlive it
+            # Free these, since the workers' listeners keep the request alive.
+            self._tokens, self._chain = [], []

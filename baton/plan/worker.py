@@ -18,7 +18,7 @@ from baton.proto.control import Output, Role
 from baton.proto.directory import WorkerInfo
 from baton.proto.steps import StepResult
 from baton.services.router.costs import Candidate
-from baton.services.router.unlisted import Openings, Prefixes
+from baton.services.router.unindexed import UnindexedHolders, UnindexedPrefixes
 
 
 class Clock:
@@ -53,9 +53,9 @@ class Worker:
         )
         self.cache = CacheManager(CacheLayout(card.BLOCK_SIZE), card.BLOCKS)
         self.queues = RequestQueues(self.cache, card.ROWS)
-        # What a gateway would have booked here.
+        # The load that a gateway's `WorkerView` would count for this worker.
         self.queued_tokens = self.sequences = 0
-        self.coming = Prefixes(name, Openings())
+        self.pending = UnindexedPrefixes(name, UnindexedHolders())
         self._scheduler = Scheduler(self.queues, card.BUDGET, Speculator(Proposer()))
         self._clock, self._transfer_rate = clock, transfer_rate
         self._listeners: dict[int, Callable[[Output], None]] = {}
@@ -72,7 +72,7 @@ class Worker:
             info=self.info,
             on_device=cached,
             cached_tokens=cached,
-            coming_tokens=self.coming.tokens_of(chain),
+            pending_tokens=self.pending.tokens_of(chain),
             queued_tokens=self.queued_tokens,
             sequences=self.sequences,
             free_tokens=self.cache.groups[0].pool.num_free * card.BLOCK_SIZE - unplaced,
@@ -86,7 +86,10 @@ class Worker:
         self.wake()
 
     def send(self, tokens: int, since: float, last: int) -> float:
-        """Seconds until KV has arrived that was ready from `since` on, its `last` tokens now."""
+        """Queues a KV transfer on this worker's link, and returns the seconds until it ends.
+
+        Its `tokens` became ready from the time `since` on, the `last` of them only now.
+        """
         now, rate = self._clock.now, self._transfer_rate
         self._link_free = max(max(self._link_free, since) + tokens / rate, now + last / rate)
         return self._link_free - now
@@ -98,7 +101,8 @@ class Worker:
                 self._scheduler.note_launched(step)
                 self._stepping, seconds = True, card.step_seconds(step.spans)
                 self._clock.after(seconds, partial(self._commit, step, seconds))
-            elif self.queues.preemptions == preemptions:  # else it has just made room
+            # After a preemption, scheduling may succeed.
+            elif self.queues.preemptions == preemptions:
                 return
 
     def _commit(self, step: ScheduledStep, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""A worker's side of the directory."""
+"""Publishes one worker and its cached prefixes to Redis."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import msgspec
 
 from baton.proto.directory import Tier, WorkerInfo
 from baton.services.directory import scripts
-from baton.services.directory.store import RedisAwayError, Store
+from baton.services.directory.store import RedisUnavailableError, Store
 
 LEASE_MILLISECONDS = 5000
 HEARTBEAT_SECONDS = 1.0
@@ -20,16 +20,17 @@ LEAVE_SECONDS = 0.5
 class Publisher:
     """Keeps one worker listed, with the prefixes it holds. Use it on one event loop.
 
-    It has its own copy of what the worker holds, so after any doubt about what Redis has, it
+    It keeps its own copy of what the worker holds. After any doubt about what Redis has, it
     compares the two and sends the difference.
     """
 
     def __init__(self, redis_url: str, info: WorkerInfo, namespace: str = "") -> None:
         self._store = Store(redis_url, namespace)
         self._info = info
-        self._held: dict[bytes, None] = {}  # ordered, so that heads are republished before tails
+        # Ordered, so that a prefix's first blocks are republished first.
+        self._held: dict[bytes, None] = {}
         self._unsent: dict[bytes, bool] = {}
-        self._in_step = False  # whether Redis's entries plus `_unsent` are known to be `_held`
+        self._in_sync = False  # True if Redis's entries plus `_unsent` are known to equal `_held`
         self._update_number = 0
         self._changed = asyncio.Event()
 
@@ -41,12 +42,12 @@ class Publisher:
     async def __aexit__(self, *_: object) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
-        with contextlib.suppress(RedisAwayError):  # then the lease runs out
+        with contextlib.suppress(RedisUnavailableError):  # then the lease runs out
             await self._store.run(scripts.LEAVE, self._info.id, seconds=LEAVE_SECONDS)
         await self._store.aclose()
 
     def record(self, changes: Mapping[bytes, Tier | None]) -> None:
-        """Note where the blocks with these chain hashes are now. None: they are gone."""
+        """Notes the tier that each block hash is now in. None means that it was evicted."""
         for digest, tier in changes.items():
             self._note(scripts.ANYWHERE + digest, tier is not None)
             self._note(scripts.ON_HOST + digest, tier == "host")
@@ -58,7 +59,7 @@ class Publisher:
             self._held[entry] = None
         else:
             del self._held[entry]
-        if self._in_step:
+        if self._in_sync:
             self._unsent[entry] = held
             self._changed.set()
 
@@ -73,14 +74,14 @@ class Publisher:
     async def _publish(self) -> None:
         self._changed.clear()
         try:
-            if not (self._in_step and await self._send_changes()):
+            if not (self._in_sync and await self._send_changes()):
                 await self._join()
-                self._in_step = await self._send_changes()
-        except RedisAwayError:
-            self._in_step = False
+                self._in_sync = await self._send_changes()
+        except RedisUnavailableError:
+            self._in_sync = False
 
     async def _join(self) -> None:
-        """List the worker, and leave in `_unsent` whatever Redis has wrong."""
+        """Lists the worker, and fills `_unsent` with the corrections that Redis needs."""
         self._update_number += 1
         await self._write(scripts.JOIN, msgspec.json.encode(self._info))
         listed: set[bytes] = set()
@@ -92,10 +93,10 @@ class Publisher:
                 break
         self._unsent = dict.fromkeys(listed - self._held.keys(), False)
         self._unsent |= {entry: True for entry in self._held if entry not in listed}
-        self._in_step = True
+        self._in_sync = True
 
     async def _send_changes(self) -> bool:
-        """Renew the lease and empty `_unsent`. False if Redis has lost track of this worker."""
+        """Renews the lease and sends `_unsent`. False if Redis has lost track of this worker."""
         changes, self._unsent = list(self._unsent.items()), {}
         for start in range(0, max(len(changes), 1), scripts.BATCH_ENTRIES):
             batch = changes[start : start + scripts.BATCH_ENTRIES]

@@ -1,4 +1,4 @@
-"""A gateway's side of the directory."""
+"""Reads from Redis which workers exist, and which of them have a prompt's prefix cached."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,10 @@ import msgspec
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import HASH_TOKENS
 from baton.services.directory import scripts
-from baton.services.directory.store import RedisAwayError, Store
+from baton.services.directory.store import RedisUnavailableError, Store
 
 LOOKUP_SECONDS = 0.2
-REAP_BATCHES = 32  # for each reading of the members
+REAP_BATCHES = 32  # of departed workers' entries, removed in each call of `members`
 
 _log = logging.getLogger(__name__)
 _info_decoder = msgspec.json.Decoder(WorkerInfo)
@@ -26,15 +26,15 @@ class Match(NamedTuple):
     """The leading tokens of a prompt that one worker has cached."""
 
     tokens: int = 0
-    on_device: int = 0  # the rest are in its host memory
+    on_device: int = 0  # how many of them are on the device; the rest are in host memory
 
 
-_Chain = tuple[bytes, bytes]  # its hashes, and the named workers
+_Chain = tuple[bytes, bytes]  # a prompt's hashes joined, and the JSON list of named workers
 _Lookup = tuple[list[_Chain], asyncio.Future[list[bytes]]]
 
 
 class Directory:
-    """Reads members and cached prefixes. Use it on one event loop, and poll `members`."""
+    """A gateway's reader of the directory. Use it on one event loop, and poll `members`."""
 
     def __init__(self, redis_url: str, namespace: str = "") -> None:
         self._store = Store(redis_url, namespace)
@@ -49,13 +49,13 @@ class Directory:
         await self._store.aclose()
 
     async def members(self) -> list[WorkerInfo] | None:
-        """The workers whose lease runs, or None if Redis is away. Reaps some of the others."""
+        """The workers with a live lease, or None without Redis. Also reaps some expired ones."""
         try:
             departed, entries = await self._store.run(scripts.MEMBERS)
             for _ in range(REAP_BATCHES if departed else 0):
                 if not await self._store.run(scripts.REAP):
                     break
-        except RedisAwayError:
+        except RedisUnavailableError:
             return None
         infos = []
         self._unreadable.intersection_update(entries)
@@ -69,9 +69,9 @@ class Directory:
         return infos
 
     async def agree_on_weights(self, config_digest: str, expected: str, proposal: str) -> str:
-        """The weights in service: `proposal`, unless a gateway has named others than `expected`."""
-        if not self._store.away:
-            with contextlib.suppress(RedisAwayError):
+        """The weights in service, which become `proposal` first if they are `expected`."""
+        if not self._store.unavailable:
+            with contextlib.suppress(RedisUnavailableError):
                 script = scripts.AGREE_ON_WEIGHTS
                 agreed: bytes = await self._store.run(script, config_digest, expected, proposal)
                 return agreed.decode(errors="replace")
@@ -80,15 +80,15 @@ class Directory:
     async def matches(
         self, chains: Sequence[Sequence[bytes]], named: Sequence[str] = (), runs: Sequence[int] = ()
     ) -> dict[str, Match]:
-        """For each worker id, what it holds of one of these hash chains, longest first.
+        """Maps worker ids to how much of one of these hash chains they hold, longest first.
 
-        If any are `named`, most others are left out where many hold the same. Chains with gaps
-        come with `runs`, the number of runs that each of their hashes covers.
-        After a failure the answer is empty and immediate, until `members` reaches Redis again.
+        Where many workers hold the same prefix, only the `named` ones and a few others are listed.
+        For chains with gaps, `runs` gives each hash's position, in units of `HASH_TOKENS`. After a
+        failure the result is empty and immediate, until `members` reaches Redis again.
         """
         names = msgspec.json.encode(named)
         joined = [(b"".join(chain), names) for chain in chains if chain]
-        if self._store.away or not joined:
+        if self._store.unavailable or not joined:
             return {}
         covered = [0, *runs] if runs else range(1 + max(map(len, chains)))
         if self._waiting is not None:
@@ -117,8 +117,8 @@ class Directory:
             self._send_waiting()
 
     async def _look_up(self, chains: list[_Chain]) -> list[bytes]:
-        if not self._store.away:
-            with contextlib.suppress(RedisAwayError):
+        if not self._store.unavailable:
+            with contextlib.suppress(RedisUnavailableError):
                 words = [word for pair in chains for word in pair]
                 return list(await self._store.run(scripts.LOOKUP, *words, seconds=LOOKUP_SECONDS))
         return [b"[]"] * len(chains)

@@ -20,12 +20,13 @@ FORMAT_VERSION = 1
 KEY_PREFIX = f"baton:{FORMAT_VERSION}:"
 ANYWHERE, ON_HOST = b"a", b"h"
 ENTRY_BYTES = 1 + HASH_BYTES
-# Entries that one script may write. Redis answers nobody else meanwhile.
+# The most entries that one script writes, since Redis answers nobody else meanwhile.
 BATCH_ENTRIES = 256
 # A lookup tells this many of the longest matches apart. Shorter ones may be rounded down.
 EXACT_LENGTHS = 16
-# Of more holders than this, a lookup that names workers lists only those, and a few at random.
-# It also tells only half as many lengths apart, and no more once it has listed this many workers.
+# If a prefix has more holders than this, a lookup that names workers lists only those and a few at
+# random. Such a lookup also tells only half as many lengths apart, and no further ones once it has
+# listed this many workers.
 CROWD = 16
 
 _PRELUDE = f"""
@@ -43,7 +44,7 @@ end
 
 
 def preamble(namespace: str) -> bytes:
-    """What must go before each script. `ClusterSettings` has checked the name."""
+    """The Lua that goes before each script. `ClusterSettings` has validated `namespace`."""
     return f"local prefix = '{KEY_PREFIX}{namespace and namespace + '/'}'".encode()
 
 
@@ -65,8 +66,9 @@ local page = redis.call('SSCAN', held(id), cursor, 'COUNT', batch)
 return {tonumber(page[1]), table.concat(page[2])}
 """)
 
-# Renews the lease too. Refused, with 0, unless it follows the last update that Redis knows: so a
-# worker notices that it was reaped, or that Redis came back empty or from an older snapshot.
+# Applies a batch of changes and renews the lease. Returns 0 unless the batch follows the last one
+# that Redis knows, so a worker notices that it was reaped, or that Redis came back empty or from an
+# older snapshot.
 UPDATE = _script("""
 local id, number, lease, stored, evicted = unpack(ARGV)
 if tonumber(redis.call('HGET', updates, id) or -1) ~= number - 1 then return 0 end
@@ -88,8 +90,8 @@ redis.call('ZADD', leases, 0, ARGV[1])
 redis.call('HDEL', updates, ARGV[1])
 """)
 
-# {how many leases have ended, the info of each worker whose lease has not}. The ZREM changes
-# nothing, but a replica refuses it, so no reader stays with the stale list of a demoted primary.
+# Returns {the number of expired leases, the info of each live worker}. The ZREM changes nothing,
+# but a replica refuses it, so no reader keeps the stale list of a demoted primary.
 MEMBERS = _script("""
 redis.call('ZREM', leases, '')
 local time, infos = now(), {}
@@ -99,7 +101,7 @@ end
 return {redis.call('ZCOUNT', leases, '-inf', time), infos}
 """)
 
-# Compare and set: the weights in service. The key outlasts its last gateway by a minute.
+# Compare-and-set of the weights in service. The key outlasts its last gateway by a minute.
 AGREE_ON_WEIGHTS = _script("""
 local config, expected, proposal = unpack(ARGV)
 local key = prefix .. 'weights:' .. config
@@ -121,10 +123,10 @@ if #entries < batch then redis.call('ZREM', leases, id) end
 return 1
 """)
 
-# For each chain of hashes, which comes with a JSON list of named workers, a JSON list of [length,
-# how much of it is on the device, [workers]], longest first. Workers evict tails first, so holders
-# only shrink along a chain, and a stretch with as many at its end as at its start needs no look
-# inside. The part in host memory is a tail.
+# Takes pairs of a hash chain and a JSON list of named workers. Returns for each a JSON list of
+# [length, how much of it is on the device, [workers]], longest first. Workers evict a prefix from
+# its end, so the number of holders only falls along a chain, and the search skips any stretch with
+# as many holders at its end as at its start. The part in host memory is always at the end.
 LOOKUP = _script("""
 local answers, size = {}, width - 1
 for index = 1, #ARGV / 2 do

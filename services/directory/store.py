@@ -1,4 +1,4 @@
-"""A connection to a Redis that may be away."""
+"""Runs Lua scripts on a Redis that may be unavailable."""
 
 import asyncio
 import contextlib
@@ -18,12 +18,12 @@ CALL_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
-class RedisAwayError(Exception):
+class RedisUnavailableError(Exception):
     """Redis failed a script or did not answer in time. The script may have run all the same."""
 
 
 def check_redis(url: str) -> None:
-    """For commands that should fail at once rather than wait for Redis."""
+    """Raises SetupError unless Redis answers, for commands that should not wait for it."""
     try:
         with redis.Redis.from_url(
             url, protocol=2, socket_timeout=5, socket_connect_timeout=5
@@ -34,12 +34,12 @@ def check_redis(url: str) -> None:
 
 
 class Store:
-    """Runs scripts under a deadline, and logs when Redis goes and when it returns."""
+    """Runs scripts under a deadline, and logs when Redis fails and when it recovers."""
 
     def __init__(self, url: str, namespace: str) -> None:
         self._preamble = preamble(namespace)
-        self.away = False  # whether the last call failed
-        # Kept here, because the client's pool takes longer over a call than Redis does.
+        self.unavailable = False  # True if the last call failed
+        # Our own pool of connections, because redis-py's takes longer over a call than Redis does.
         self._idle: list[AbstractConnection] = []
         try:
             # The client's own timeout is off because on Python 3.11 it can swallow a cancellation.
@@ -51,20 +51,20 @@ class Store:
     async def run(
         self, script: bytes, *args: bytes | str | int, seconds: float = CALL_SECONDS
     ) -> Any:
-        """The script must do no harm if it runs twice."""
+        """Runs `script`, which must be idempotent: a broken connection makes it run again."""
         try:
             async with asyncio.timeout(seconds):
                 # Not EVALSHA: a Redis that has just restarted would need two more round trips.
                 result = await self._call("EVAL", self._preamble + script, 0, *args)
         except (RedisError, OSError) as error:
             reason = str(error) or f"no answer in {seconds:g} s"
-            if not self.away:
+            if not self.unavailable:
                 _log.warning("Redis is unavailable; going on without it and retrying: %s", reason)
-            self.away = True
-            raise RedisAwayError(reason) from error
-        if self.away:
+            self.unavailable = True
+            raise RedisUnavailableError(reason) from error
+        if self.unavailable:
             _log.info("Redis is available")
-        self.away = False
+        self.unavailable = False
         return result
 
     async def aclose(self) -> None:
@@ -90,6 +90,6 @@ class Store:
 
 
 async def _exchange(connection: AbstractConnection, words: tuple[bytes | str | int, ...]) -> Any:
-    """It connects if need be. A failure or a cancellation disconnects, so no reply is left over."""
+    """Sends one command, connecting if need be. Any failure disconnects, leaving no stale reply."""
     await connection.send_command(*words)
     return await connection.read_response()

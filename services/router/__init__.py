@@ -1,4 +1,4 @@
-"""Chooses workers for each request and sees it through. A library inside every gateway."""
+"""Chooses workers for each request, and fails over between them. A library in every gateway."""
 
 from baton.services.router.errors import ServingError
 from baton.services.router.generation import Generation

@@ -9,7 +9,7 @@ from msgspec import Struct
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import HASH_TOKENS
 from baton.proto.sampling import Task
-from baton.services.router.recent import Recent
+from baton.services.router.recent_use import RecentUse
 
 # Tokens a second until some worker has measured them. Slow, so that a hand-over is the default.
 ASSUMED_PREFILL_RATE = 1000.0
@@ -17,7 +17,7 @@ ASSUMED_TRANSFER_SPEEDUP = 4.0
 HAND_OVER_SECONDS = 0.002  # the messages around a transfer
 MIN_FETCH_TOKENS = 2 * HASH_TOKENS
 
-# These are in tokens of prefill, which makes them hold for any model and device.
+# These costs are in tokens of prefill, so that they hold for any model and device.
 HOST_COST = 0.15  # of bringing one token back from host memory
 SEQUENCE_COST = 256.0  # of decoding beside one more sequence
 ADAPTER_COST = 2048.0  # of loading an adapter, and so evicting another
@@ -28,96 +28,103 @@ RECENT_COST = 0.2  # of each token stored lately, or a shared prefix would fill 
 
 @dataclass(slots=True, kw_only=True)
 class Demand:
-    tokens: int  # those that need KV: the prompt, and any output so far
+    """What one job needs of a worker."""
+
+    tokens: int  # the tokens that need KV: the prompt, and any output so far
     new_tokens: int  # the most that a choice may still add
     choices: int = 1
     priority: int = 0  # lower goes first
-    adapter: str | None = None  # its digest
+    adapter: str | None = None  # the digest of its LoRA adapter
     task: Task = "generate"
 
 
 class Candidate(Struct, kw_only=True):
-    """A live worker, as it looks to one job."""
+    """A live worker's load, and how much of one job's prompt it has."""
 
     info: WorkerInfo
-    # Three prefixes of this job's tokens.
+    # The lengths of three prefixes of the job's tokens.
     on_device: int = 0
     cached_tokens: int = 0  # on the device or in host memory
-    coming_tokens: int = 0  # which jobs ahead of this one are to compute here
+    pending_tokens: int = 0  # to be computed here by jobs ahead of this one
     queued_tokens: int = 0
     sequences: int = 0
     free_tokens: int = 0  # room in the KV pool, counting blocks that are merely cached
-    has_free_row: bool = True  # and no queue for it
+    has_free_row: bool = True  # True if the batch has room and nothing is queued for it
     prefill_rate: float = 0  # tokens a second; 0 if not known
     transfer_rate: float = 0  # of the KV that it sends
-    refusals: int = 0  # of this job, by routes that this worker was part of
+    refusals: int = 0  # how often a route through this worker has refused the job
     lacks_adapter: bool = False
 
 
 class Prefill(Struct):
-    """How one worker would come by a job's KV."""
+    """The predicted cost for one worker to compute a job's prompt."""
 
     worker: Candidate
-    lender: Candidate | None  # from which it first fetches a prefix
-    stored: int  # tokens that it lacks
-    computed: int  # those of them that it does not fetch
+    lender: Candidate | None  # the worker from which it first fetches a prefix
+    stored: int  # tokens that it has not cached
+    computed: int  # those of the stored tokens that it computes and does not fetch
     seconds: float  # to the first token
-    cost: float  # that, and what it takes from later jobs
+    cost: float  # `seconds`, plus the cost to later jobs of what it evicts
 
 
 class Costs:
-    """For one job."""
+    """Predicts the costs of one job on each candidate."""
 
-    def __init__(self, demand: Demand, candidates: Sequence[Candidate], recent: Recent) -> None:
+    def __init__(self, demand: Demand, candidates: Sequence[Candidate], recent: RecentUse) -> None:
         self._tokens, self._recent = demand.tokens, recent
         self._prefill_rate = _mean([c.prefill_rate for c in candidates]) or ASSUMED_PREFILL_RATE
         self._transfer_rate = _mean([c.transfer_rate for c in candidates]) or (
             ASSUMED_TRANSFER_SPEEDUP * self._prefill_rate
         )
-        self._hot_tokens = max(each.coming_tokens for each in candidates)
-        # By fingerprint. A worker lends between two steps, so of equals the least busy is best.
+        self._hot_tokens = max(each.pending_tokens for each in candidates)
+        # The best lender for each KV fingerprint. A worker lends between two steps, so among equals
+        # the least busy is best.
         holders = [each for each in candidates if each.cached_tokens >= MIN_FETCH_TOKENS]
-        holders.sort(key=lambda each: (each.cached_tokens - _loading(each), -each.queued_tokens))
+        holders.sort(
+            key=lambda each: (each.cached_tokens - _host_load_cost(each), -each.queued_tokens)
+        )
         self._lenders = {each.info.fingerprint: each for each in holders}
 
     def prefill(self, worker: Candidate) -> Prefill:
         rate = worker.prefill_rate or self._prefill_rate
-        own = max(worker.cached_tokens, worker.coming_tokens)
+        own = max(worker.cached_tokens, worker.pending_tokens)
         stored = computed = max(self._tokens - own, 1)  # the last token is needed for its logits
-        seconds = (worker.queued_tokens + _loading(worker)) / rate
+        seconds = (worker.queued_tokens + _host_load_cost(worker)) / rate
         lender = self._lenders.get(worker.info.fingerprint)
         left, fetching = stored, math.inf
         if lender and lender.cached_tokens - own >= MIN_FETCH_TOKENS:
             left = max(self._tokens - lender.cached_tokens, 1)
-            # No less than the mean, or a lender that was slow once would never be measured again.
+            # Assume at least the mean, or a lender that was slow once would never be measured
+            # again.
             transfer_rate = max(lender.transfer_rate, self._transfer_rate)
-            fetching = (stored - left) / transfer_rate + _loading(lender) / rate
+            fetching = (stored - left) / transfer_rate + _host_load_cost(lender) / rate
         if fetching < (stored - left) / rate:
             computed, seconds = left, seconds + fetching
         else:
             lender = None
         seconds += computed / rate
         hot = max(self._hot_tokens - own, 0)
-        wear = HOT_STORE_COST * hot + STORE_COST * (stored - hot)
-        wear += RECENT_COST * self._recent.tokens(worker.info.id)
-        wear += ADAPTER_COST * worker.lacks_adapter
-        cost = seconds + wear / self._prefill_rate
+        cache_cost = HOT_STORE_COST * hot + STORE_COST * (stored - hot)
+        cache_cost += RECENT_COST * self._recent.tokens(worker.info.id)
+        cache_cost += ADAPTER_COST * worker.lacks_adapter
+        cost = seconds + cache_cost / self._prefill_rate
         return Prefill(worker, lender, stored, computed, seconds, cost)
 
     def hand_over(self, source: Candidate, worker: Candidate) -> float:
-        """The time to bring the worker what it lacks."""
+        """Seconds to send `worker` the KV that it lacks from `source`."""
         missing = self._tokens - worker.cached_tokens
-        loading = _loading(worker) + ADAPTER_COST * worker.lacks_adapter
+        loading = _host_load_cost(worker) + ADAPTER_COST * worker.lacks_adapter
         seconds = HAND_OVER_SECONDS + loading / self._prefill_rate
         return seconds + missing / (source.transfer_rate or self._transfer_rate)
 
     def decode(self, worker: Candidate) -> float:
+        """The cost, in seconds, of sharing decode steps with the sequences already on `worker`."""
         return SEQUENCE_COST * worker.sequences / self._prefill_rate
 
 
-def _loading(worker: Candidate) -> float:
-    """The cost of bringing its part of the prefix back from host memory."""
-    return HOST_COST * max(worker.cached_tokens - max(worker.on_device, worker.coming_tokens), 0)
+def _host_load_cost(worker: Candidate) -> float:
+    """The cost, in tokens of prefill, of loading a worker's prefix from host memory."""
+    return HOST_COST * max(worker.cached_tokens - max(worker.on_device, worker.pending_tokens), 0)
 
 
 def _mean(rates: list[float]) -> float:

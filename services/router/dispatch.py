@@ -1,4 +1,4 @@
-"""Gives the policy what it needs to know, and books the work that it assigns."""
+"""Gathers the candidates for a job, asks the policy, and assigns the job to its choice."""
 
 import random
 import time
@@ -7,50 +7,53 @@ from dataclasses import replace
 from itertools import islice
 
 from baton.services.directory import Directory
-from baton.services.router.booking import Booking
+from baton.services.router.assignment import Assignment
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.errors import NO_ADAPTERS, ServingError
-from baton.services.router.fleet import SHORTLIST, Fleet, Kind
+from baton.services.router.fleet import SHORTLIST, Fleet, WorkerGroup
 from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, History
-from baton.services.router.member import Member
-from baton.services.router.policy import Policy, Route, choose_refuge
-from baton.services.router.prefixes import NO_MATCH, Finder, Prefix
-from baton.services.router.unlisted import Openings
+from baton.services.router.policy import Policy, Route, choose_migration_target
+from baton.services.router.prefix_lookup import NO_MATCH, PrefixFinder, PrefixLookup
+from baton.services.router.unindexed import UnindexedHolders
+from baton.services.router.worker_view import WorkerView
 
 
 class Dispatcher:
     def __init__(
         self, fleet: Fleet, directory: Directory, policy: Policy, max_queue_seconds: float
     ) -> None:
-        self._fleet, self._policy, self._finder = fleet, policy, Finder(fleet, directory)
+        self._fleet, self._policy, self._finder = fleet, policy, PrefixFinder(fleet, directory)
         self.max_queue_seconds = max_queue_seconds
 
-    async def look_up(self, prompt: list[int], scope: str) -> Prefix:
-        if len(self._fleet.members) < 2 or not self._policy.uses_prefixes:
-            return Prefix()
+    async def look_up(self, prompt: list[int], scope: str) -> PrefixLookup:
+        if len(self._fleet.workers) < 2 or not self._policy.uses_prefixes:
+            return PrefixLookup()
         return await self._finder.look_up(prompt, scope)
 
-    def note_answer(self, booking: Booking, output: Sequence[int]) -> None:
-        self._finder.note(booking.answered(output))
+    def note_answer(self, assignment: Assignment, output: Sequence[int]) -> None:
+        self._finder.note(assignment.answered(output))
 
     def contexts(self, demand: Demand) -> list[int]:
-        """Those of the live workers that could serve it, shortest first."""
-        return sorted({member.info.max_model_len for member in self._able(demand)})
+        """The context lengths of the live workers that could serve `demand`, shortest first."""
+        return sorted({worker.info.max_model_len for worker in self._able(demand)})
 
-    def book(
-        self, demand: Demand, prefix: Prefix, history: History, refused_by: tuple[Route, ...]
-    ) -> Booking:
-        """The route adds to the request's workers at risk only as far as the bound allows."""
+    def assign(
+        self, demand: Demand, prefix: PrefixLookup, history: History, refused_by: tuple[Route, ...]
+    ) -> Assignment:
+        """Routes a job, or raises ServingError.
+
+        It keeps the request within `MAX_WORKERS_AT_RISK`.
+        """
         refusals = [name for route in refused_by for name in (route.worker, route.source)]
         limit, now = 0 if history.admitted else self.max_queue_seconds, time.monotonic()
         request, at_risk = history.request, history.request.at_risk
 
-        def is_full(member: Member) -> bool:
-            return limit > 0 and member.backlog.exceeds(limit, demand.priority, now)
+        def is_full(worker: WorkerView) -> bool:
+            return limit > 0 and worker.queue_delay.exceeds(limit, demand.priority, now)
 
-        def describe(member: Member) -> Candidate:
-            refused = refusals.count(member.id) + is_full(member)
-            return member.candidate(prefix.chain(member), prefix.match(member), refused, demand)
+        def describe(worker: WorkerView) -> Candidate:
+            refused = refusals.count(worker.id) + is_full(worker)
+            return worker.candidate(prefix.chain(worker), prefix.match(worker), refused, demand)
 
         def choose(wanted: Demand, candidates: list[Candidate]) -> Route | None:
             if (route := self._policy.choose(wanted, candidates)) is None:
@@ -63,42 +66,45 @@ class Dispatcher:
             return within if request.suspects else within or route
 
         for wanted in self._demands(demand, request):
-            for members in self._pools(demand, prefix, history, at_risk):
-                if (route := choose(wanted, list(map(describe, members)))) is None:
+            for workers in self._pools(demand, prefix, history, at_risk):
+                if (route := choose(wanted, list(map(describe, workers)))) is None:
                     continue
-                if route in refused_by or is_full(self._fleet.members[route.worker]):
+                if route in refused_by or is_full(self._fleet.workers[route.worker]):
                     raise ServingError("busy", "the workers' queues are full")
-                if not request.claim_weights(self._fleet.members[route.worker].info.weights):
+                if not request.claim_weights(self._fleet.workers[route.worker].info.weights):
                     raise ServingError("unavailable", "the weights that began this answer are gone")
                 self._policy.note(route)
-                return Booking(route, self._fleet.members, wanted, prefix, request)
+                return Assignment(route, self._fleet.workers, wanted, prefix, request)
         raise self._why_not(demand, request)
 
-    def book_move(
-        self, demand: Demand, prefix: Prefix, request: Admission, old: Member
-    ) -> Booking | None:
-        if old.id not in request.lost_by:  # it is leaving, and the request has not crashed it
+    def assign_migration(
+        self, demand: Demand, prefix: PrefixLookup, request: Admission, old: WorkerView
+    ) -> Assignment | None:
+        """Routes a running choice away from the draining worker `old`. None if it fits nowhere."""
+        # The worker is draining, and the request has not crashed it.
+        if old.id not in request.lost_by:
             request.suspects.discard(old.id)
         at_risk = request.at_risk
         candidates = [
-            member.candidate([], NO_MATCH, 0, demand)
-            for member in self._able(demand)
-            if len(at_risk | {member.id}) <= MAX_WORKERS_AT_RISK
+            worker.candidate([], NO_MATCH, 0, demand)
+            for worker in self._able(demand)
+            if len(at_risk | {worker.id}) <= MAX_WORKERS_AT_RISK
         ]
-        route = choose_refuge(demand, old.info, candidates)
-        return Booking(route, self._fleet.members, demand, prefix, request) if route else None
+        route = choose_migration_target(demand, old.info, candidates)
+        return Assignment(route, self._fleet.workers, demand, prefix, request) if route else None
 
-    def _able(self, demand: Demand) -> list[Member]:
-        return [member for member in self._fleet.live() if member.serves(demand)]
+    def _able(self, demand: Demand) -> list[WorkerView]:
+        return [worker for worker in self._fleet.live() if worker.serves(demand)]
 
     def _why_not(self, demand: Demand, request: Admission) -> ServingError:
+        """The error for a job that has no route."""
         if not (live := self._fleet.live()):
             return ServingError("unavailable", "no worker is available")
-        if not any(demand.task in member.info.tasks for member in live):
+        if not any(demand.task in worker.info.tasks for worker in live):
             message = f"no available worker can {demand.task}"
             # A worker that can may be back soon, so the client should try again.
-            members = self._fleet.members.values()
-            if request.granted or any(demand.task in member.info.tasks for member in members):
+            workers = self._fleet.workers.values()
+            if request.granted or any(demand.task in worker.info.tasks for worker in workers):
                 return ServingError("unavailable", message)
             why = live[0].info.task_refusals.get(demand.task)
             return ServingError("invalid", f"{message}: {why}" if why else message)
@@ -112,30 +118,42 @@ class Dispatcher:
         )
 
     def _demands(self, demand: Demand, request: Admission) -> Iterator[Demand]:
-        """After a failure, a shorter answer is better than an error."""
+        """Yields `demand`, then after a failure shorter versions of it: those beat an error."""
         yield demand
         for context in reversed(self.contexts(demand)) if request.suspects else ():
             if 0 < context - demand.tokens < demand.new_tokens:
                 yield replace(demand, new_tokens=context - demand.tokens)
 
     def _pools(
-        self, demand: Demand, prefix: Prefix, history: History, at_risk: set[str]
-    ) -> Iterator[list[Member]]:
-        """The workers to choose among, the preferred ones first."""
+        self, demand: Demand, prefix: PrefixLookup, history: History, at_risk: set[str]
+    ) -> Iterator[list[WorkerView]]:
+        """Yields sets of workers to choose among, the preferred set first."""
         request, trusted = history.request, []
-        for kind in self._fleet.kinds:
-            if demand.task not in kind.members[0].info.tasks:
+        for group in self._fleet.groups:
+            if demand.task not in group.workers[0].info.tasks:
                 continue
             if demand.adapter:
-                kind = Kind(member for member in kind.members if member.serves(demand))
-            members: Iterable[Member] = kind.values()
-            if self._policy.uses_prefixes and kind.is_large:
-                members = _shortlist(kind, demand, prefix, at_risk, self._fleet.unlisted)
-            trusted += [m for m in members if m.alive and m.id not in request.lost_by]
-        heir = self._fleet.members.get(request.replacement or "")
-        if heir and heir.alive and heir.serves(demand) and heir.id not in request.lost_by:
-            wanted = None if heir.info.role == "prefill" else ("prefill", heir.info.fingerprint)
-            yield [heir, *(m for m in trusted if (m.info.role, m.info.fingerprint) == wanted)]
+                group = WorkerGroup(worker for worker in group.workers if worker.serves(demand))
+            workers: Iterable[WorkerView] = group.values()
+            if self._policy.uses_prefixes and group.is_large:
+                workers = _shortlist(group, demand, prefix, at_risk, self._fleet.unindexed)
+            trusted += [m for m in workers if m.alive and m.id not in request.lost_by]
+        replacement = self._fleet.workers.get(request.replacement or "")
+        if (
+            replacement
+            and replacement.alive
+            and replacement.serves(demand)
+            and replacement.id not in request.lost_by
+        ):
+            wanted = (
+                None
+                if replacement.info.role == "prefill"
+                else ("prefill", replacement.info.fingerprint)
+            )
+            yield [
+                replacement,
+                *(m for m in trusted if (m.info.role, m.info.fingerprint) == wanted),
+            ]
         if history.fingerprint:
             yield [m for m in trusted if m.info.fingerprint == history.fingerprint]
         yield trusted
@@ -144,18 +162,22 @@ class Dispatcher:
 
 
 def _shortlist(
-    kind: Kind, demand: Demand, prefix: Prefix, at_risk: set[str], unlisted: Openings
-) -> Iterable[Member]:
-    """Of many like workers: those with most of the prefix, and a few others for their load."""
-    best = [kind[name] for name in islice(filter(kind.__contains__, prefix.matches), SHORTLIST)]
+    group: WorkerGroup,
+    demand: Demand,
+    prefix: PrefixLookup,
+    at_risk: set[str],
+    unindexed: UnindexedHolders,
+) -> Iterable[WorkerView]:
+    """Picks from a large group the workers with most of the prefix, and a few at random."""
+    best = [group[name] for name in islice(filter(group.__contains__, prefix.matches), SHORTLIST)]
     least = prefix.match(best[-1]).tokens if len(best) == SHORTLIST else 0
-    holders = filter(kind.__contains__, unlisted.holders(prefix.chain(kind.members[0]), least))
-    best += [kind[name] for name in islice(holders, SHORTLIST)]
+    holders = filter(group.__contains__, unindexed.holders(prefix.chain(group.workers[0]), least))
+    best += [group[name] for name in islice(holders, SHORTLIST)]
     if demand.adapter:
-        loaded = [member for member in kind.members if demand.adapter in (member.adapters or ())]
+        loaded = [worker for worker in group.workers if demand.adapter in (worker.adapters or ())]
         best += random.sample(loaded, min(len(loaded), SHORTLIST))
-    best += [kind[name] for name in at_risk if name in kind]
-    # The index was asked about these. A second attempt draws others.
-    others = [kind[name] for name in prefix.sampled if name in kind]
-    prefix.sampled.difference_update(member.id for member in others)
-    return dict.fromkeys(best + (others or kind.sample()))
+    best += [group[name] for name in at_risk if name in group]
+    # The lookup named these, so their matches are known. A second attempt samples others.
+    others = [group[name] for name in prefix.sampled if name in group]
+    prefix.sampled.difference_update(worker.id for worker in others)
+    return dict.fromkeys(best + (others or group.sample()))

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from baton.services.directory import Directory
-from baton.services.router.member import Member
+from baton.services.router.worker_view import WorkerView
 
 _log = logging.getLogger(__name__)
 
@@ -21,11 +21,11 @@ class WeightsElection:
         self._weights = ""  # in service
         self._announced: set[str] = set()  # ids of the workers that were logged as standing by
 
-    async def run(self, members: Collection[Member]) -> None:
-        """Sets `standby` on each member. Call it after each reading of the directory."""
+    async def run(self, workers: Collection[WorkerView]) -> None:
+        """Sets `standby` on each worker. Call it after each reading of the directory."""
         weights = self._weights
         for _ in range(2):  # Redis may name weights whose workers have all left
-            if not (proposal := _propose(weights, members)):
+            if not (proposal := _propose(weights, workers)):
                 break
             weights = await self._directory.agree_on_weights(self._config_digest, weights, proposal)
             if weights == proposal:
@@ -33,24 +33,24 @@ class WeightsElection:
         if self._weights not in ("", weights):
             _log.warning("the fleet now serves weights %.16s, not %.16s", weights, self._weights)
         self._weights = weights
-        for member in members:
+        for worker in workers:
             # A worker of a release that named no weights cannot be checked, and serves as it did.
-            member.standby = member.info.weights not in ("", weights)
-            if member.standby and not member.leaving and member.id not in self._announced:
+            worker.standby = worker.info.weights not in ("", weights)
+            if worker.standby and not worker.leaving and worker.id not in self._announced:
                 _log.warning(
                     "worker %s has other weights (%.16s) than the fleet serves (%.16s). It gets "
                     "no requests unless all workers with the fleet's weights stop",
-                    *(member.id, member.info.weights, weights),
+                    *(worker.id, worker.info.weights, weights),
                 )
-        self._announced = {member.id for member in members if member.standby}
+        self._announced = {worker.id for worker in workers if worker.standby}
 
 
-def _propose(current: str, members: Collection[Member]) -> str:
-    """`current` if it has workers. Else the weights with most workers, then with the oldest."""
+def _propose(current: str, workers: Collection[WorkerView]) -> str:
+    """`current` if a worker has those weights. Else those of most workers, or of the oldest."""
     start_times: dict[str, list[float]] = defaultdict(list)
-    for member in members:
-        if member.info.weights and not member.leaving:
-            start_times[member.info.weights].append(member.info.started)
+    for worker in workers:
+        if worker.info.weights and not worker.leaving:
+            start_times[worker.info.weights].append(worker.info.started)
     if current in start_times:
         return current
     ranked = [(-len(times), min(times), weights) for weights, times in start_times.items()]

@@ -8,7 +8,11 @@ NO_ADAPTERS = "no worker serves adapters: start one with --enable-lora"
 
 
 class ServingError(Exception):
-    """busy: queues are full. invalid: no worker could serve it. unavailable: no worker is left."""
+    """A request that cannot be served.
+
+    Its `kind` is "busy" if the queues are full, "invalid" if no worker could ever serve it, and
+    "unavailable" if no worker is left for it.
+    """
 
     def __init__(self, kind: ServingErrorKind, message: str) -> None:
         super().__init__(message)

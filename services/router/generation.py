@@ -1,4 +1,4 @@
-"""One request's tokens, across however many workers it takes."""
+"""Streams one prompt's tokens, with failover and migration between workers."""
 
 import asyncio
 import logging
@@ -13,39 +13,42 @@ from baton.proto.control import Ended, Generate, Output, Recall
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.common.link import new_job_id
 from baton.services.directory import Match
-from baton.services.router.booking import Booking
+from baton.services.router.assignment import Assignment
 from baton.services.router.costs import Demand
 from baton.services.router.dispatch import Dispatcher
 from baton.services.router.errors import ServingError
 from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, Attempts, History
-from baton.services.router.member import Member
-from baton.services.router.prefixes import Prefix
+from baton.services.router.prefix_lookup import PrefixLookup
 from baton.services.router.trace import Trace
+from baton.services.router.worker_view import WorkerView
 
-MAX_LOSSES = 8  # of one choice; it bounds the attempts at workers that lose jobs and live
+MAX_LOSSES = 8  # lost jobs of one choice; bounds the retries at workers that stay alive
 MAX_REFUSALS = 3
 MAX_OUTPUTS_AT_ONCE = 2048
-MOVE_SECONDS = 5.0  # the longest that a stream pauses for a move
-MOVE_RETRY_SECONDS = 1.0
-WATCH_SECONDS = 0.1  # between two looks at the source of a job that has no token yet
+MIGRATION_SECONDS = 5.0  # the longest that a stream pauses for a migration
+MIGRATION_RETRY_SECONDS = 1.0
+WATCH_SECONDS = 0.1  # between checks on the source of a job that has no token yet
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Job:
-    """One attempt at some of the choices."""
+    """One attempt by one worker at some of the choices."""
 
-    choices: list[int]  # less those that have moved away
-    booking: Booking
+    choices: list[int]  # without those that have migrated away
+    assignment: Assignment
     attempts: Attempts
-    start: int  # the output tokens that each of them had before it
-    next_move: float = 0  # the earliest time to try one
+    start: int  # the number of output tokens that each choice had when the job began
+    next_migration: float = 0  # the earliest time to try a migration
 
 
 @dataclass
-class _Move:
-    """A choice on its way from a draining worker, which goes on with it in case the move fails."""
+class _Migration:
+    """A choice that is moving off a draining worker.
+
+    The old job goes on, and its outputs are withheld, in case the migration fails.
+    """
 
     old_job: int
     new_job: int
@@ -80,20 +83,20 @@ class Generation:
         self._prompt = prompt
         self._encoded_prompt: list[int] | None = None
         self._params = params
-        self._prefix, self._history, self._admission = Prefix(), History(admission), admission
+        self._prefix, self._history, self._admission = PrefixLookup(), History(admission), admission
         self._open: dict[int, list[int]] = {choice: [] for choice in range(n)}  # tokens so far
         self._jobs: dict[int, _Job] = {}
-        self._moves: dict[int, _Move] = {}  # by choice
+        self._migrations: dict[int, _Migration] = {}  # by choice
         self._unread: list[Output] = []
         self._error: ServingError | None = None
-        self._news = asyncio.Event()
+        self._wake_reader = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         began = time.monotonic()
         if limit := self._dispatcher.max_queue_seconds:
             self._queue_deadline = began + limit
         asyncio.get_running_loop().call_soon(self._encode_prompt)  # while the index is asked
-        if self._params.prompt_logprobs is None:  # those are computed whatever is cached
+        if self._params.prompt_logprobs is None:  # these need the whole prompt computed
             self._prefix = await self._dispatcher.look_up(self._prompt, self._params.scope)
         self._history.admitted = self._admission.granted
         self._submit(list(self._open), Attempts())
@@ -113,8 +116,8 @@ class Generation:
                 raise self._error
             if not self._open:
                 raise StopAsyncIteration
-            self._news.clear()
-            await self._news.wait()
+            self._wake_reader.clear()
+            await self._wake_reader.wait()
         if len(self._unread) > MAX_OUTPUTS_AT_ONCE:
             await asyncio.sleep(0)  # a reader that is far behind must not keep the event loop
         outputs = self._unread[:MAX_OUTPUTS_AT_ONCE]
@@ -122,17 +125,17 @@ class Generation:
         return outputs
 
     def stop(self, choice: int) -> None:
-        """End one choice early. No more of its outputs are yielded."""
+        """Ends one choice early. No more of its outputs are yielded."""
         self._unread = [output for output in self._unread if output.choice != choice]
         if (tokens := self._open.pop(choice, None)) is None:
             return
-        self._moves.pop(choice, None)
+        self._migrations.pop(choice, None)
         for job_id, job in list(self._jobs.items()):
             if choice in job.choices:
-                if not job.booking.prefilling:
-                    self._dispatcher.note_answer(job.booking, tokens)
+                if not job.assignment.prefilling:
+                    self._dispatcher.note_answer(job.assignment, tokens)
                 self._cancel_choice(job_id, choice)
-        self._news.set()
+        self._wake_reader.set()
 
     def _encode_prompt(self) -> list[int]:
         if self._encoded_prompt is None:
@@ -140,7 +143,7 @@ class Generation:
         return self._encoded_prompt
 
     def _queue_seconds_left(self) -> float | None:
-        """None if the request is seen through, however long it waits."""
+        """How much longer the request may queue, or None if it has no deadline."""
         if self._queue_deadline is None or self._history.admitted or self._started:
             return None
         return max(self._queue_deadline - time.monotonic(), 0)
@@ -157,18 +160,20 @@ class Generation:
         )
 
     def _submit(self, choices: list[int], attempts: Attempts) -> None:
-        """Start a job for choices that all have the same output so far."""
+        """Routes and sends a job for choices that all have the same output so far."""
         demand = self._demand(choices)
-        booking = self._dispatcher.book(demand, self._prefix, self._history, attempts.refused_by)
+        assignment = self._dispatcher.assign(
+            demand, self._prefix, self._history, attempts.refused_by
+        )
         if self._admission.suspects:
-            self._admission.replacement = booking.worker.id
+            self._admission.replacement = assignment.worker.id
         if not self._started:
-            self.trace.route = booking.route
-        self._send(choices, booking, attempts)
+            self.trace.route = assignment.route
+        self._send(choices, assignment, attempts)
 
-    def _send(self, choices: list[int], booking: Booking, attempts: Attempts) -> int:
+    def _send(self, choices: list[int], assignment: Assignment, attempts: Attempts) -> int:
         output = self._open[choices[0]]
-        params = replace(self._params, max_tokens=len(output) + booking.new_tokens)
+        params = replace(self._params, max_tokens=len(output) + assignment.new_tokens)
         request = Generate(
             job=new_job_id(),
             prompt=self._encode_prompt(),
@@ -177,27 +182,31 @@ class Generation:
             max_queue_seconds=self._queue_seconds_left(),
             output=output,
             choices=tuple(choices),
-            source=booking.source.info.address if booking.route.source else None,
-            prefix_from=booking.lender.info.address if booking.lender else None,
+            source=assignment.source.info.address if assignment.route.source else None,
+            prefix_from=assignment.lender.info.address if assignment.lender else None,
         )
-        self._jobs[request.job] = _Job(choices, booking, attempts, len(output))
-        self.trace.note_workers(booking.route)
-        booking.worker.link.submit(request, self._receive)
+        self._jobs[request.job] = _Job(choices, assignment, attempts, len(output))
+        self.trace.note_workers(assignment.route)
+        assignment.worker.link.submit(request, self._receive)
         self._sent_at = time.monotonic()
-        booking.sent()
-        if booking.route.source:
+        assignment.sent()
+        if assignment.route.source:
             asyncio.get_running_loop().call_later(WATCH_SECONDS, self._watch_source, request.job)
         return request.job
 
     def _watch_source(self, job_id: int) -> None:
-        """Left alone, each queued job would wait for a lost source, and then do without one."""
-        if (job := self._jobs.get(job_id)) is None or not job.booking.prefilling:
+        """Reroutes a job whose source has failed, and recalls it from one that drains.
+
+        Otherwise each queued job would wait out a lost source, and then be computed by its decode
+        worker.
+        """
+        if (job := self._jobs.get(job_id)) is None or not job.assignment.prefilling:
             return
-        if (source := job.booking.source).failed:
+        if (source := job.assignment.source).failed:
             self._recover(Ended(job_id, "lost", "it is gone as the source"), culprit=source)
             return
         if source.draining:
-            job.booking.worker.link.command(Recall(job_id))
+            job.assignment.worker.link.command(Recall(job_id))
         asyncio.get_running_loop().call_later(WATCH_SECONDS, self._watch_source, job_id)
 
     def _receive(self, message: Output | Ended) -> None:
@@ -207,17 +216,17 @@ class Generation:
         job, choice = self._jobs[message.job], message.choice
         if choice not in job.choices:
             return
-        move = self._moves.get(choice)
-        if move and message.job == move.old_job:
-            self._withhold(move, message)
+        migration = self._migrations.get(choice)
+        if migration and message.job == migration.old_job:
+            self._withhold(migration, message)
             return
         tokens = self._open.get(choice)
         if tokens is not None and message.position != len(tokens):
             self._recover(Ended(message.job, "lost", "some of its tokens did not arrive"))
             return
-        if move:
-            self._complete_move(choice)
-        if job.booking.prefilling and choice == job.choices[0]:
+        if migration:
+            self._complete_migration(choice)
+        if job.assignment.prefilling and choice == job.choices[0]:
             self._note_first_output(job, message)
         if message.stages and choice == 0:
             self.trace.add_stages(message.stages)
@@ -225,38 +234,39 @@ class Generation:
             tokens += message.tokens
             self._unread.append(message)
             if message.finish is not None:
-                self._dispatcher.note_answer(job.booking, self._open.pop(choice))
+                self._dispatcher.note_answer(job.assignment, self._open.pop(choice))
             # A job's first token may come from its source, ahead of the KV.
-            elif job.booking.worker.draining and message.position > job.start:
-                self._begin_move(message.job, choice)
-        self._news.set()
+            elif job.assignment.worker.draining and message.position > job.start:
+                self._begin_migration(message.job, choice)
+        self._wake_reader.set()
 
     def _note_first_output(self, job: _Job, output: Output) -> None:
-        job.booking.prefilled()
-        # If the job has to continue elsewhere, this is the place to get the prompt's KV.
+        job.assignment.prefilled()
+        # If the job must continue elsewhere, its source is where to fetch the prompt's KV.
         length = len(self._prompt)
-        self._prefix.matches[job.booking.source.id] = Match(length, length)
+        self._prefix.matches[job.assignment.source.id] = Match(length, length)
         if not self._started:
-            self._started, self.trace.route = True, job.booking.route
+            self._started, self.trace.route = True, job.assignment.route
             self._admission.answered = True
-            self._history.fingerprint = job.booking.worker.info.fingerprint
+            self._history.fingerprint = job.assignment.worker.info.fingerprint
             self.cached_tokens = output.cached_tokens or 0
             self.prompt_logprobs = output.prompt_logprobs
 
-    def _recover(self, ended: Ended, culprit: Member | None = None) -> None:
-        """A job is over. Continue those of its choices that are not."""
-        for choice, move in list(self._moves.items()):
-            if ended.job == move.new_job:
-                self._abandon_move(choice)
+    def _recover(self, ended: Ended, culprit: WorkerView | None = None) -> None:
+        """Handles the end of a job, resubmitting those of its choices that have not finished."""
+        for choice, migration in list(self._migrations.items()):
+            if ended.job == migration.new_job:
+                self._abandon_migration(choice)
                 return
-            if ended.job == move.old_job:  # the new worker computes what it could not fetch
-                del self._moves[choice]
+            if ended.job == migration.old_job:  # the new worker computes what it could not fetch
+                del self._migrations[choice]
                 self._jobs[ended.job].choices.remove(choice)
-        at_risk = self._jobs[ended.job].booking.at_risk
+        at_risk = self._jobs[ended.job].assignment.at_risk
         job = self._drop(ended.job)
-        self._news.set()
+        self._wake_reader.set()
         if not self._started:
-            # Nothing has been yielded, so start afresh: the first choice brings the prompt's facts.
+            # Nothing has been yielded, so start afresh: only the first choice's first output
+            # carries the cached token count and the prompt's log-probabilities.
             unstopped = [*self._open, *(output.choice for output in self._unread)]
             self._open = {choice: [] for choice in unstopped}
             self._unread = []
@@ -266,7 +276,7 @@ class Generation:
         fresh = [choice for choice in choices if not self._open[choice]]
         groups = [[choice] for choice in choices if self._open[choice]]
         try:
-            attempts = self._note_failure(job, ended, culprit or job.booking.worker, at_risk)
+            attempts = self._note_failure(job, ended, culprit or job.assignment.worker, at_risk)
             for group in [fresh, *groups] if fresh else groups:
                 if not self._end_if_outgrown(ended.job, group[0]):
                     self._submit(group, attempts)
@@ -276,9 +286,9 @@ class Generation:
             self._close()
 
     def _note_failure(
-        self, job: _Job, ended: Ended, culprit: Member, at_risk: set[str]
+        self, job: _Job, ended: Ended, culprit: WorkerView, at_risk: set[str]
     ) -> Attempts:
-        """What the next job has behind it. Raises if there is to be none."""
+        """Records why a job ended. Returns the retry's `Attempts`, or raises if none is allowed."""
         request, attempts = self._admission, job.attempts
         if ended.error == "invalid":
             raise ServingError("invalid", ended.message)
@@ -291,22 +301,23 @@ class Generation:
                 raise ServingError("busy", f"the request waited {limit:g} s in the workers' queues")
             if len(attempts.refused_by) + 1 == MAX_REFUSALS:
                 raise ServingError("busy", "the workers' queues are full")
-            return Attempts(attempts.losses, (*attempts.refused_by, job.booking.route))
+            return Attempts(attempts.losses, (*attempts.refused_by, job.assignment.route))
         self._history.admitted = True
         if ended.error == "recalled":
             return Attempts(attempts.losses)
         _log.warning("worker %s lost a job: %s", culprit.id, ended.message or "it ended early")
         request.lost_by.add(culprit.id)
         request.suspects |= at_risk
-        if culprit is not job.booking.worker:  # which may have begun on the prompt by itself
-            request.replacement = job.booking.worker.id
+        # The decode worker may have begun on the prompt itself.
+        if culprit is not job.assignment.worker:
+            request.replacement = job.assignment.worker.id
         if len(request.lost_by) >= MAX_WORKERS_AT_RISK or attempts.losses + 1 == MAX_LOSSES:
             times = max(len(request.lost_by), attempts.losses + 1)
             raise ServingError("unavailable", f"workers failed {times} times on this request")
         return Attempts(attempts.losses + 1)
 
     def _end_if_outgrown(self, job_id: int, choice: int) -> bool:
-        """A choice that fills the longest context left has reached its length."""
+        """Finishes a choice with "length" if it fills the longest remaining context. True if so."""
         position = len(self._open[choice])
         contexts = self._dispatcher.contexts(self._demand([choice]))
         if not position or not contexts or len(self._prompt) + position < contexts[-1]:
@@ -315,34 +326,36 @@ class Generation:
         self._unread.append(Output(job_id, choice, position, [], "length"))
         return True
 
-    def _begin_move(self, job_id: int, choice: int) -> None:
+    def _begin_migration(self, job_id: int, choice: int) -> None:
         job, now = self._jobs[job_id], time.monotonic()
-        if now < job.next_move or job.booking.prefilling:
+        if now < job.next_migration or job.assignment.prefilling:
             return
-        demand, old = self._demand([choice]), job.booking.worker
-        if booking := self._dispatcher.book_move(demand, self._prefix, self._admission, old):
-            new_job = self._send([choice], booking, job.attempts)
-            self._moves[choice] = _Move(job_id, new_job, now + MOVE_SECONDS)
+        demand, old = self._demand([choice]), job.assignment.worker
+        if assignment := self._dispatcher.assign_migration(
+            demand, self._prefix, self._admission, old
+        ):
+            new_job = self._send([choice], assignment, job.attempts)
+            self._migrations[choice] = _Migration(job_id, new_job, now + MIGRATION_SECONDS)
         else:
-            job.next_move = now + MOVE_RETRY_SECONDS
+            job.next_migration = now + MIGRATION_RETRY_SECONDS
 
-    def _withhold(self, move: _Move, output: Output) -> None:
-        move.withheld.append(output)
-        if output.finish or time.monotonic() > move.deadline:
-            self._abandon_move(output.choice)
+    def _withhold(self, migration: _Migration, output: Output) -> None:
+        migration.withheld.append(output)
+        if output.finish or time.monotonic() > migration.deadline:
+            self._abandon_migration(output.choice)
 
-    def _complete_move(self, choice: int) -> None:
-        old_job = self._moves.pop(choice).old_job
+    def _complete_migration(self, choice: int) -> None:
+        old_job = self._migrations.pop(choice).old_job
         self._jobs[old_job].choices.remove(choice)
         self._cancel_choice(old_job, choice)
         self.trace.migrations += 1
 
-    def _abandon_move(self, choice: int) -> None:
-        move = self._moves.pop(choice)
-        self._drop(move.new_job)
-        self._jobs[move.old_job].next_move = time.monotonic() + MOVE_RETRY_SECONDS
-        for output in move.withheld:
-            if move.old_job in self._jobs:  # a gap among them ends it
+    def _abandon_migration(self, choice: int) -> None:
+        migration = self._migrations.pop(choice)
+        self._drop(migration.new_job)
+        self._jobs[migration.old_job].next_migration = time.monotonic() + MIGRATION_RETRY_SECONDS
+        for output in migration.withheld:
+            if migration.old_job in self._jobs:  # a gap in the withheld outputs ends that job
                 self._receive(output)
 
     def _cancel_choice(self, job_id: int, choice: int) -> None:
@@ -350,17 +363,17 @@ class Generation:
         if not any(each in self._open for each in job.choices):
             self._drop(job_id)
         elif self._started:
-            job.booking.worker.link.cancel(job_id, choice)
+            job.assignment.worker.link.cancel(job_id, choice)
 
     def _drop(self, job_id: int) -> _Job:
         job = self._jobs.pop(job_id)
-        job.booking.worker.link.cancel(job_id)
-        job.booking.release()
+        job.assignment.worker.link.cancel(job_id)
+        job.assignment.release()
         return job
 
     def _close(self) -> None:
         for job_id in list(self._jobs):
             self._drop(job_id)
         self._open.clear()
-        self._moves.clear()
-        self._news.set()
+        self._migrations.clear()
+        self._wake_reader.set()

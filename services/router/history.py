@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from baton.services.router.member import Member
 from baton.services.router.policy import Route
+from baton.services.router.worker_view import WorkerView
 
 # A request that crashes whoever computes it costs this many workers at most. Fewer would fail a
 # request whose source and decode worker die together, and more could end a fleet of 2 + 2.
@@ -13,15 +13,17 @@ MAX_WORKERS_AT_RISK = 3
 
 @dataclass
 class Admission:
-    """Shared by the generations of one request: its prompts, or the steps of its beam search."""
+    """Routing state shared by all generations of a request: its prompts, or its beam steps."""
 
-    granted: bool = False  # only the first of them can be refused
-    answered: bool = False  # one of them has a token, so a late refusal would waste its work
-    weights: str = ""  # the identity of those that compute it, once a worker has named one
-    computing: Counter[Member] = field(default_factory=Counter)  # its jobs, by who works on them
+    granted: bool = False  # True once one generation is routed; later ones are not refused for load
+    answered: bool = False  # True once one has a token, whose work a late refusal would waste
+    weights: str = ""  # the identity of the weights that serve it, once a worker has named one
+    # The number of its jobs at each worker.
+    computing: Counter[WorkerView] = field(default_factory=Counter)
     lost_by: set[str] = field(default_factory=set)
-    suspects: set[str] = field(default_factory=set)  # all that were computing a job when it failed
-    replacement: str | None = None  # takes every lost choice, for as long as it lasts
+    # All workers that were computing one of its jobs when that failed.
+    suspects: set[str] = field(default_factory=set)
+    replacement: str | None = None  # the worker that takes all lost choices, while it lives
 
     def claim_weights(self, weights: str) -> bool:
         """Binds the request to a worker's weights. False if that would mix two in one answer."""
@@ -32,23 +34,23 @@ class Admission:
 
     @property
     def at_risk(self) -> set[str]:
-        """The workers that it may have crashed or yet may, less those that are leaving anyway."""
+        """The workers that the request may have crashed or still could, except draining ones."""
         busy = (each.id for each, jobs in self.computing.items() if jobs and not each.draining)
         return self.suspects.union(busy)
 
 
 @dataclass
 class History:
-    """Of one generation, whichever of its choices it happened to."""
+    """Routing state of one generation, shared by its choices."""
 
     request: Admission
-    admitted: bool = False  # it is seen through, however long the queues are
-    fingerprint: str | None = None  # of the worker that gave its first token
+    admitted: bool = False  # True if it may no longer be refused, however long the queues are
+    fingerprint: str | None = None  # the KV fingerprint of the worker that gave its first token
 
 
 @dataclass(frozen=True)
 class Attempts:
-    """Those that came before one job."""
+    """The failed attempts that came before a job."""
 
     losses: int = 0
     refused_by: tuple[Route, ...] = ()

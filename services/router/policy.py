@@ -1,4 +1,4 @@
-"""Which workers get a job. No I/O and no clock, so that a simulation can run it too."""
+"""Chooses the workers for a job. It has no I/O and no clock, so a simulation can run it too."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,45 +7,50 @@ from typing import Literal
 from baton.proto.directory import WorkerInfo
 from baton.services.common.settings import Routing
 from baton.services.router.costs import HAND_OVER_SECONDS, Candidate, Costs, Demand, Prefill
-from baton.services.router.recent import Recent
+from baton.services.router.recent_use import RecentUse
 
-LOCAL_MARGIN = 2.0  # how many times quicker a prefill on a decode worker must be
+LOCAL_MARGIN = 2.0  # how many times quicker a prefill on a decode worker must be to be chosen
 LOCAL_MOST_TOKENS = 512
-GROWTH_BLOCKS = 4  # of room that a moving sequence needs beyond its tokens
+GROWTH_BLOCKS = 4  # the free blocks that a migrating sequence needs beyond its tokens
 
-# prefix: the computing worker has part of the prompt. fetch: it gets one from the lender. load:
-# neither. local: a decode worker computes the prompt. drain: the job is moving.
+# Why a route was chosen. prefix: the computing worker has part of the prompt cached. fetch: it
+# fetches a part from the lender. load: neither. local: a decode worker computes the prompt. drain:
+# the job is migrating.
 Reason = Literal["prefix", "fetch", "load", "local", "drain", "least-load", "round-robin"]
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    worker: str  # gets the job and streams its tokens
-    source: str | None = None  # computes the prompt for it
+    worker: str  # the id of the worker that gets the job and streams its tokens
+    source: str | None = None  # the worker that computes the prompt, if that is another
     lender: str | None = field(default=None, compare=False)  # has a prefix worth fetching first
     reason: Reason = field(default="load", compare=False)
-    # Of the worker that computes the prompt: the tokens that it lacks, and that it cannot fetch.
+    # The prompt tokens that the computing worker lacks, and those of them that it cannot fetch.
     stored_tokens: int = field(default=0, compare=False)
     computed_tokens: int = field(default=0, compare=False)
 
 
 class Policy:
-    """With `local_prefill_below` None, predictions decide which prompts decode workers compute."""
+    """Ranks routes by `routing`.
+
+    A decode worker computes a prompt itself if it has fewer than `local_prefill_below` uncached
+    tokens or, when that is None, if this is predicted to be quicker.
+    """
 
     def __init__(self, routing: Routing = "ttft", local_prefill_below: int | None = None) -> None:
         self.uses_prefixes = routing == "ttft"
         self._routing = routing
         self._local_below = local_prefill_below if self.uses_prefixes else local_prefill_below or 0
-        self._recent = Recent()
+        self._recent = RecentUse()
 
     def choose(self, demand: Demand, candidates: Sequence[Candidate]) -> Route | None:
         """The cheapest route, or None if no context is long enough."""
-        # A source draws one token. Only the worker that streams needs room for them all.
+        # A source samples only one token, so only the streaming worker needs room for the output.
         able = [each for each in candidates if demand.tokens < each.info.max_model_len]
         if not any(_holds_all(each, demand) for each in able):
             return None
         # Ties go to the worker that has waited longest for a job.
-        able.sort(key=lambda each: self._recent.turn(each.info.id))
+        able.sort(key=lambda each: self._recent.last_used(each.info.id))
         costs = Costs(demand, candidates, self._recent)
         if demand.new_tokens == 1:
             prefillers = [each for each in able if each.info.role != "decode"] or able
@@ -64,7 +69,7 @@ class Policy:
         )
 
     def note(self, route: Route) -> None:
-        """The route has been taken."""
+        """Records that `route` has been taken."""
         self._recent.note(route.worker, route.source or route.worker, route.stored_tokens)
 
     def _pairs(
@@ -107,6 +112,7 @@ class Policy:
         return "prefix" if prefill.stored < demand.tokens else "load"
 
     def _is_short(self, demand: Demand, worker: Candidate) -> bool:
+        """True if the worker lacks fewer of the prompt's tokens than `local_prefill_below`."""
         # A hand-over brings only the last windows, so a listed prefix may be of no use.
         cached = 0 if worker.info.slides else worker.cached_tokens
         return max(demand.tokens - cached, 1) < (self._local_below or 0)
@@ -135,8 +141,10 @@ class Policy:
         return refusals, max(needed - worker.free_tokens, 0), cost
 
 
-def choose_refuge(demand: Demand, old: WorkerInfo, candidates: Sequence[Candidate]) -> Route | None:
-    """Where a running sequence can go with its KV. None if it fits nowhere."""
+def choose_migration_target(
+    demand: Demand, old: WorkerInfo, candidates: Sequence[Candidate]
+) -> Route | None:
+    """The route to which a running sequence can move with its KV, or None if it fits nowhere."""
     fitting = [
         each
         for each in candidates

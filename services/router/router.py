@@ -1,11 +1,11 @@
-"""The router as a gateway sees it."""
+"""The router's interface to a gateway: generation, readiness and commands to workers."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from baton.proto.control import AdminJob, Chore, Drain, Ended, Output, Role, SetRole, Status
+from baton.proto.control import AdminCommand, AdminJob, Drain, Ended, Output, Role, SetRole, Status
 from baton.proto.sampling import Adapter, SamplingParams
 from baton.services.common.link import new_job_id
 from baton.services.common.settings import ClusterSettings, Routing
@@ -28,16 +28,16 @@ RESEND_SECONDS = 0.1
 class ModelLimits:
     max_model_len: int
     vocab_size: int
-    shorter_contexts: tuple[int, ...] = ()  # of other live workers
+    shorter_contexts: tuple[int, ...] = ()  # the context lengths of other live workers
 
     def smallest_context(self, tokens: int) -> int:
-        """Of those that hold so many tokens; failing that, the longest."""
+        """The shortest context that holds `tokens`, or the longest if none does."""
         holding = [context for context in self.shorter_contexts if context >= tokens]
         return min(holding, default=self.max_model_len)
 
 
 class Router:
-    """An async context manager. Use it on one event loop."""
+    """Follows the directory and routes requests. An async context manager, for one event loop."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Router:
         self._workers_needed = max(initial_workers, 1)
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(self._follow_members())
+        self._task = asyncio.create_task(self._follow_workers())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -71,16 +71,16 @@ class Router:
 
     @property
     def ready(self) -> bool:
-        """First when the initial workers have joined, and then while each role has its least."""
+        """True once the initial workers have joined, and then while each role has its minimum."""
         self._note_initial_workers()
-        roles = [member.info.role for member in self._fleet.live()]
+        roles = [worker.info.role for worker in self._fleet.live()]
         return len(roles) >= self._workers_needed and all(
             roles.count(role) + roles.count("both") >= least for role, least in self._least.items()
         )
 
     def limits(self) -> ModelLimits:
-        """Those of the live worker with the longest context."""
-        infos = [member.info for member in self._fleet.live()]
+        """The limits of the live worker with the longest context."""
+        infos = [worker.info for worker in self._fleet.live()]
         if not infos:
             raise ServingError("unavailable", "no worker is available")
         longest = max(infos, key=lambda info: info.max_model_len)
@@ -88,7 +88,7 @@ class Router:
         return ModelLimits(longest.max_model_len, longest.vocab_size, tuple(sorted(shorter)))
 
     def workers(self) -> list[WorkerSnapshot]:
-        return [member.view() for _, member in sorted(self._fleet.members.items())]
+        return [worker.snapshot() for _, worker in sorted(self._fleet.workers.items())]
 
     def generate(
         self, prompt: list[int], params: SamplingParams, n: int, admission: Admission | None = None
@@ -105,11 +105,13 @@ class Router:
         """Returns when the worker has the role. Raises KeyError for an unknown id."""
         await self._command(worker_id, SetRole(role, worker_id), lambda status: status.role == role)
 
-    async def operate(self, worker_id: str, chore: Chore, adapter: Adapter | None = None) -> str:
-        """Returns the worker's message when it is done. Raises KeyError for an unknown id."""
-        link, job = self._fleet.members[worker_id].link, new_job_id()
+    async def run_command(
+        self, worker_id: str, command: AdminCommand, adapter: Adapter | None = None
+    ) -> str:
+        """Runs `command` on one worker and returns its reply. Raises KeyError for an unknown id."""
+        link, job = self._fleet.workers[worker_id].link, new_job_id()
         replies: asyncio.Queue[Output | Ended] = asyncio.Queue()
-        link.submit(AdminJob(job, chore, adapter), replies.put_nowait)
+        link.submit(AdminJob(job, command, adapter), replies.put_nowait)
         try:
             ended = await replies.get()  # the link ends the job if the worker dies or stalls
         finally:
@@ -121,40 +123,41 @@ class Router:
             )
         return ended.message
 
-    async def operate_all(
-        self, chore: Chore, adapter: Adapter | None = None
+    async def broadcast_command(
+        self, command: AdminCommand, adapter: Adapter | None = None
     ) -> list[WorkerSnapshot]:
-        """At every live worker that can do it. Waits for them all, then raises any failure."""
+        """Runs `command` on every live worker that can. Waits for all, then raises any failure."""
         live = self._fleet.live()
-        able = [member for member in live if adapter is None or member.adapters is not None]
+        able = [worker for worker in live if adapter is None or worker.adapters is not None]
         if not live:
             raise ServingError("unavailable", "no worker is available")
         if not able:
             raise ServingError("invalid", NO_ADAPTERS)
-        chores = (self.operate(member.id, chore, adapter) for member in able)
-        for result in await asyncio.gather(*chores, return_exceptions=True):
+        commands = (self.run_command(worker.id, command, adapter) for worker in able)
+        for result in await asyncio.gather(*commands, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
-        return [member.view() for member in able]
+        return [worker.snapshot() for worker in able]
 
     async def _command(
         self, worker_id: str, message: Drain | SetRole, is_done: Callable[[Status], bool]
     ) -> None:
-        member = self._fleet.members[worker_id]
+        """Resends `message` until the worker's status shows that it has taken effect."""
+        worker = self._fleet.workers[worker_id]
         for _ in range(round(COMMAND_SECONDS / RESEND_SECONDS)):
-            if member.status and is_done(member.status):
+            if worker.status and is_done(worker.status):
                 return
-            if member.gone or worker_id not in self._fleet.members:
+            if worker.gone or worker_id not in self._fleet.workers:
                 break
-            member.link.command(message)
+            worker.link.command(message)
             await asyncio.sleep(RESEND_SECONDS)
         raise ServingError("unavailable", f"worker {worker_id} does not answer")
 
-    async def _follow_members(self) -> None:
+    async def _follow_workers(self) -> None:
         while True:
             if (listed := await self._directory.members()) is not None:
                 self._fleet.update(listed)
-            await self._election.run(list(self._fleet.members.values()))
+            await self._election.run(list(self._fleet.workers.values()))
             self._note_initial_workers()
             await asyncio.sleep(POLL_SECONDS)
 

@@ -8,8 +8,9 @@ from baton.services.router.policy import Route
 
 @dataclass
 class Trace:
-    route: Route | None = None  # the one that gave the first token, or the last one tried
-    workers: list[str] = field(default_factory=list)  # ids of all that were given work, in order
+    route: Route | None = None  # the route that gave the first token, or the last one tried
+    # Ids of all workers that were given work, in order.
+    workers: list[str] = field(default_factory=list)
     routing_seconds: float = 0
     stages: dict[Stage, float] = field(default_factory=dict)  # seconds, of choice 0
     failovers: int = 0  # jobs that were lost and continued

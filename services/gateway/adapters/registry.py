@@ -9,7 +9,7 @@ from typing import Self
 
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
-from baton.services.directory.store import RedisAwayError
+from baton.services.directory.store import RedisUnavailableError
 from baton.services.gateway.adapters.table import EXCHANGE_SECONDS, Record, SharedTable
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.router import Router, ServingError
@@ -29,7 +29,7 @@ class AdapterRegistry(Mapping[str, Adapter]):
         self._unverified = configured
 
     async def __aenter__(self) -> Self:
-        with contextlib.suppress(RedisAwayError):
+        with contextlib.suppress(RedisUnavailableError):
             await self._table.exchange()
         # A gateway that restarts with the same flag must not undo an operator's load or unload.
         for name, record in self._table.records.items():
@@ -106,7 +106,7 @@ class AdapterRegistry(Mapping[str, Adapter]):
             raise ApiError(503, "Waiting for workers.")
         try:
             await self._table.exchange()
-        except RedisAwayError:
+        except RedisUnavailableError:
             raise ApiError(503, "Redis is away, so other gateways could not be told.") from None
 
     def _check_free(self, name: str, replace: bool) -> None:
@@ -118,7 +118,7 @@ class AdapterRegistry(Mapping[str, Adapter]):
     async def _ask_workers(self, adapter: Adapter) -> None:
         try:
             async with asyncio.timeout(LOAD_SECONDS):
-                await self._router.operate_all("load-adapter", adapter)
+                await self._router.broadcast_command("load-adapter", adapter)
         except TimeoutError:
             raise ServingError("unavailable", f"loading took over {LOAD_SECONDS} s") from None
 
@@ -137,4 +137,4 @@ class AdapterRegistry(Mapping[str, Adapter]):
         """
         if all(other.digest != adapter.digest for other in self.values()):
             with contextlib.suppress(ServingError):
-                await self._router.operate_all("unload-adapter", adapter)
+                await self._router.broadcast_command("unload-adapter", adapter)

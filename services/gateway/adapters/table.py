@@ -20,7 +20,7 @@ from msgspec import Struct
 from baton.proto.sampling import Adapter
 from baton.proto.secret import is_signed, signed_name
 from baton.services.common.settings import ClusterSettings
-from baton.services.directory.store import RedisAwayError, Store
+from baton.services.directory.store import RedisUnavailableError, Store
 
 FORMAT_VERSION = 1
 EXCHANGE_SECONDS = 1.0
@@ -96,7 +96,7 @@ class SharedTable:
     async def exchange(self) -> bool:
         """Syncs with Redis once.
 
-        True if every gateway now has this table. Raises RedisAwayError.
+        True if every gateway now has this table. Raises RedisUnavailableError.
         """
         text = self._text if self._digest != self._stored else b""
         signature = text and signed_name(self._secret, self._signed_part(text))
@@ -112,7 +112,7 @@ class SharedTable:
 
     async def propagate(self) -> None:
         """Waits until the other gateways have this table. Unreachable ones catch up later."""
-        with contextlib.suppress(RedisAwayError, TimeoutError):
+        with contextlib.suppress(RedisUnavailableError, TimeoutError):
             async with asyncio.timeout(LEASE_SECONDS + 2):
                 while not await self.exchange():  # noqa: ASYNC110 (they poll too)
                     await asyncio.sleep(EXCHANGE_SECONDS / 20)
@@ -120,7 +120,7 @@ class SharedTable:
     async def keep_in_sync(self) -> None:
         while True:
             await asyncio.sleep(EXCHANGE_SECONDS)
-            with contextlib.suppress(RedisAwayError):
+            with contextlib.suppress(RedisUnavailableError):
                 await self.exchange()
 
     async def aclose(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct, structs
 
-from baton.proto.control import Chore, Load, Role
+from baton.proto.control import AdminCommand, Load, Role
 from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.gateway.api.openapi import request_docs, response_docs
 from baton.services.gateway.errors import ApiError
@@ -69,9 +69,9 @@ def admin_routes(router: Router, request_log: RequestLog) -> APIRouter:
         body = await read_struct(request, NewRole)
         return await command(id, router.set_role(id, body.role))
 
-    async def profile(worker_id: str, chore: Chore) -> Response:
+    async def profile(worker_id: str, action: AdminCommand) -> Response:
         try:
-            return json_response(Profile(await router.operate(worker_id, chore)))
+            return json_response(Profile(await router.run_command(worker_id, action)))
         except KeyError:
             raise _no_worker(worker_id) from None
 
@@ -85,7 +85,7 @@ def admin_routes(router: Router, request_log: RequestLog) -> APIRouter:
 
     @routes.post("/admin/reset-prefix-cache", **response_docs(Workers))
     async def reset_prefix_cache() -> Response:
-        ready = await router.operate_all("reset-prefix-cache")
+        ready = await router.broadcast_command("reset-prefix-cache")
         return json_response(Workers([_row(worker) for worker in ready]))
 
     @routes.get("/admin/requests", **response_docs(Requests))

@@ -5,7 +5,7 @@ import contextlib
 from typing import Self
 
 from baton.services.common.settings import ClusterSettings
-from baton.services.directory.store import RedisAwayError, Store
+from baton.services.directory.store import RedisUnavailableError, Store
 
 RENEW_SECONDS = 1.0
 LEASE_SECONDS = 5
@@ -44,7 +44,7 @@ class Peers:
 
     async def _renew(self) -> None:
         while True:
-            with contextlib.suppress(RedisAwayError):
+            with contextlib.suppress(RedisUnavailableError):
                 names = await self._store.run(_RENEW, self._model, self._name, LEASE_SECONDS)
                 self.count, self.is_first = len(names), min(names) == self._name
             await asyncio.sleep(RENEW_SECONDS)

@@ -63,14 +63,14 @@ async def test_an_adapter_never_goes_to_a_worker_that_serves_none(stage):
 async def test_a_chore_reaches_every_able_worker_and_reports_a_complaint(stage):
     plain = await stage.add("plain", "both")
     with pytest.raises(ServingError, match="--enable-lora"):
-        await stage.router.operate_all("load-adapter", ADAPTER)
+        await stage.router.broadcast_command("load-adapter", ADAPTER)
     good, bad = [await stage.add(name, "both", capacity=ABLE) for name in ("good", "bad")]
     bad.refusal = "invalid"
-    loading = asyncio.create_task(stage.router.operate_all("load-adapter", ADAPTER))
-    chore = await good.next_request()
+    loading = asyncio.create_task(stage.router.broadcast_command("load-adapter", ADAPTER))
+    action = await good.next_request()
     await bad.next_request()
-    assert (chore.command, chore.adapter, loading.done()) == ("load-adapter", ADAPTER, False)
-    await good.end(chore)
+    assert (action.command, action.adapter, loading.done()) == ("load-adapter", ADAPTER, False)
+    await good.end(action)
     with pytest.raises(ServingError, match="bad says invalid"):
         await loading
     assert plain.requests == []

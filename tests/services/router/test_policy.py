@@ -73,7 +73,7 @@ def test_a_prefix_in_host_memory_is_fetched_unless_nearly_as_much_is_on_a_device
     [
         {"cached_tokens": 176},
         {"cached_tokens": 960, "on_device": 0, "transfer_rate": 1100, "prefill_rate": 1000},
-        {"coming_tokens": 960},
+        {"pending_tokens": 960},
         {"cached_tokens": 960, "fingerprint": "other"},
         {"cached_tokens": 960, "transfer_rate": 900, "prefill_rate": 1000},
     ],
@@ -84,8 +84,8 @@ def test_nothing_is_fetched_that_is_little_or_not_there_or_slower_than_computing
 
 
 def test_a_hot_prefix_spreads_by_being_fetched():
-    for coming, expected in [(0, ("p1", None)), (800, ("p2", "p1"))]:
-        holder = worker("p1", cached_tokens=800, coming_tokens=coming, queued_tokens=1000)
+    for pending, expected in [(0, ("p1", None)), (800, ("p2", "p1"))]:
+        holder = worker("p1", cached_tokens=800, pending_tokens=pending, queued_tokens=1000)
         chosen = route(holder, worker("p2"), worker("d"))
         assert (chosen.source, chosen.lender) == expected
 

@@ -10,7 +10,7 @@ from redis import Redis
 from baton.proto.control import Cancel, Load, Status
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.directory import Directory, Match, publisher
-from baton.services.router import Admission, ModelLimits, ServingError, unlisted
+from baton.services.router import Admission, ModelLimits, ServingError, unindexed
 from baton.services.router.costs import Demand
 from baton.services.router.generation import MAX_LOSSES, MAX_REFUSALS
 from baton.services.router.history import MAX_WORKERS_AT_RISK
@@ -205,7 +205,7 @@ async def test_a_late_status_does_not_pass_own_work_off_as_anothers(stage):
     generation = await stage.generate()
     await worker.emit(await worker.next_request(), 0, [1], finish="stop")
     await read_all(generation)
-    known = stage.router._fleet.members["w"]
+    known = stage.router._fleet.workers["w"]
     late = Load(blocks_total=10_000, queued_tokens=len(PROMPT))
     for others in (0, len(PROMPT)):  # the second status cannot be about the job
         known.note_status(Status("w", "ready", late))
@@ -215,7 +215,7 @@ async def test_a_late_status_does_not_pass_own_work_off_as_anothers(stage):
 
 
 async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(stage, monkeypatch):
-    monkeypatch.setattr(unlisted, "INDEX_LAG_SECONDS", 0)
+    monkeypatch.setattr(unindexed, "INDEX_LAG_SECONDS", 0)
     first, second = await stage.add("first", "prefill"), await stage.add("second", "prefill")
     generations = [await stage.generate([*PROMPT, n], max_tokens=1) for n in range(3)]
     for generation in generations:

@@ -5,23 +5,23 @@ import random
 
 import pytest
 
-from baton.services.router.backlog import Backlog
+from baton.services.router.queue_delay import QueueDelay
 
 LIMIT = 30
 
 
 def waits(load, rows, seconds):
     """Of the jobs that arrive once the start is past: each one's wait, or None if refused."""
-    rng, backlog, free, starts, now, result = random.Random(0), Backlog(), [0] * rows, [], 0, []
+    rng, delay, free, starts, now, result = random.Random(0), QueueDelay(), [0] * rows, [], 0, []
     while now < 1500:
         now += rng.expovariate(load * rows / seconds)
         while starts and starts[0][0] <= now:
             start, job = heapq.heappop(starts)
-            backlog.remove(job, start)
-            backlog.note_start(len(starts) + sum(end > start for end in free))
+            delay.remove(job, start)
+            delay.note_start(len(starts) + sum(end > start for end in free))
         wait = None
-        if not backlog.exceeds(LIMIT, 0, now):
-            backlog.add(now, 0, now)
+        if not delay.exceeds(LIMIT, 0, now):
+            delay.add(now, 0, now)
             start = max(free[0], now)
             heapq.heapreplace(free, start + seconds * rng.uniform(0.5, 1.5))
             heapq.heappush(starts, (start, now))

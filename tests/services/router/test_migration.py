@@ -59,7 +59,7 @@ async def test_moving_choices_keep_to_three_workers(stage):
 @pytest.mark.parametrize("how", ["outrun", "refused", "late"])
 async def test_a_move_that_comes_to_nothing_loses_no_token(stage, monkeypatch, how):
     if how == "late":
-        monkeypatch.setattr(generation_module, "MOVE_SECONDS", 0)
+        monkeypatch.setattr(generation_module, "MIGRATION_SECONDS", 0)
     generation, old, request, new = await draining(stage)
     move = await new.next_request()
     await old.emit(request, 2, [3])

@@ -11,37 +11,44 @@ from baton.proto.directory import WorkerInfo
 from baton.services.common.link import WorkerLink
 from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.directory import Match
-from baton.services.router.backlog import Backlog
 from baton.services.router.costs import Candidate, Demand
-from baton.services.router.unlisted import Openings, Prefixes
+from baton.services.router.queue_delay import QueueDelay
+from baton.services.router.unindexed import UnindexedHolders, UnindexedPrefixes
 
 
 class Work(NamedTuple):
+    """An amount of load on a worker."""
+
     queued_tokens: int = 0
     sequences: int = 0
     held_tokens: int = 0
 
 
-class Member:
+class WorkerView:
+    """The link to one worker, and this gateway's estimate of its load and its cache."""
+
     def __init__(
-        self, info: WorkerInfo, peer_timeout: float, secret: str | None, openings: Openings
+        self, info: WorkerInfo, peer_timeout: float, secret: str | None, holders: UnindexedHolders
     ) -> None:
-        self.id, self.info = info.id, info  # with the role that the worker itself last named
-        self.status: Status | None = None  # None too if another incarnation has taken its address
+        self.id, self.info = info.id, info  # `info` has the role that the worker last reported
+        self.status: Status | None = None  # also None if another worker has taken over its address
         # True if its weights are not those that the fleet serves, or have yet to be checked.
         self.standby = bool(info.weights)
         self.link = WorkerLink(info.address, peer_timeout, secret)
         self.link.on_status = self.note_status
-        # A status is up to a ping old, which is too old for a burst. So it is used only for the
-        # work of other gateways: what it shows beyond this gateway's most since the one before.
+        # A status can be a ping old, which is too old in a burst. So this gateway counts its own
+        # work, and takes from the status only other gateways' work: what exceeds its own peak since
+        # the previous status.
         self._own = self._peak = self._others = Work()
-        self.backlog = Backlog()
-        self.coming = Prefixes(self.id, openings)  # that it has been sent to compute
-        self.fresh = Prefixes(self.id, openings)  # that it has just cached
+        self.queue_delay = QueueDelay()
+        # Prompts that it has been sent but has not computed yet.
+        self.pending = UnindexedPrefixes(self.id, holders)
+        # Cached too recently for the index to list.
+        self.just_cached = UnindexedPrefixes(self.id, holders)
 
     @property
     def adapters(self) -> list[str] | None:
-        """The digests of those that it holds. None if it cannot serve any."""
+        """The digests of the worker's loaded adapters, or None if it does not serve LoRA."""
         return status.adapters if (status := self.status) else None
 
     @property
@@ -58,26 +65,27 @@ class Member:
 
     @property
     def sequences(self) -> int:
-        """Those of this gateway."""
+        """The number of sequences that this gateway has at the worker."""
         return self._own.sequences
 
     @property
     def gone(self) -> bool:
+        """True if the link is lost, or another worker answers at the address."""
         return self.link.lost or self.status is not self.link.status
 
     @property
     def failed(self) -> bool:
-        """It will finish no job that it holds."""
+        """True if the worker will not finish the jobs that it holds."""
         return self.gone or self.status is None or self.status.state not in ("ready", "draining")
 
-    def view(self) -> WorkerSnapshot:
+    def snapshot(self) -> WorkerSnapshot:
         status = self.status
         if status is not None and not self.link.silent:
             state = "standby" if self.standby and status.state == "ready" else status.state
             return WorkerSnapshot(
                 self.info, state, status.load, status.adapters, status.adapter_use
             )
-        # Old counters are still true. Old gauges are not.
+        # An unreachable worker keeps its last counters, but its gauges are stale.
         load = replace(
             status.load if status else Load(), running=0, waiting=0, queued_tokens=0, blocks_held=0
         )
@@ -107,6 +115,7 @@ class Member:
     def candidate(
         self, chain: Sequence[bytes], listed: Match, refusals: int, demand: Demand
     ) -> Candidate:
+        """Describes the worker to the policy. `listed` is the index's match for `chain`."""
         own, others, status = self._own, self._others, self.status
         assert status is not None
         on_device = self.on_device(chain, listed)
@@ -114,7 +123,7 @@ class Member:
             info=self.info,
             on_device=on_device,
             cached_tokens=max(listed.tokens, on_device),
-            coming_tokens=self.coming.tokens_of(chain),
+            pending_tokens=self.pending.tokens_of(chain),
             queued_tokens=self.queued_tokens,
             sequences=own.sequences + others.sequences,
             has_free_row=self._has_free_row,
@@ -126,7 +135,7 @@ class Member:
         )
 
     def on_device(self, chain: Sequence[bytes], listed: Match) -> int:
-        return max(listed.on_device, self.fresh.tokens_of(chain))
+        return max(listed.on_device, self.just_cached.tokens_of(chain))
 
     def add_work(self, work: Work, sign: int = 1) -> None:
         queued, sequences, held = self._own
