@@ -24,8 +24,10 @@ test-all: $(RDMA)
 	$(BIN)/pytest $(ARGS)
 
 SEED = 0
+FAMILY =
 chaos: install
-	SEED=$(SEED) $(BIN)/pytest -s tests/services/router/test_faults.py::test_long_chaos $(ARGS)
+	SEED=$(SEED) FAMILY="$(FAMILY)" \
+		$(BIN)/pytest -s tests/services/router/test_faults.py::test_long_chaos $(ARGS)
 
 test-rdma: $(RDMA)
 	$(BIN)/python tests/kv_transfer/rdma_guest.py $(BIN)/pytest -sv --timeout 900 \

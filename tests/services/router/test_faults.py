@@ -1,4 +1,7 @@
-"""Slow tests of faults. `make chaos` runs the first; SEED= chooses its requests and faults."""
+"""Slow tests of faults.
+
+`make chaos` runs the first. SEED= chooses its requests and faults, and FAMILY= its model.
+"""
 
 import os
 import random
@@ -10,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import ROOT
+from tests.models.support import CONFIGS, config_of, save_random
 from tests.services.router import chaos, faults
-from tests.services.router.fleet import living, replenish
+from tests.services.router.fleet import Fleet, living, replenish
 from tests.support.cluster import Cluster, clean_environment, wait_for
 from tests.support.oracle import greedy_tokens
 
@@ -24,9 +28,21 @@ main()
 """
 
 
+@pytest.fixture
+def chaos_cluster(request, tmp_path):
+    if not (case := os.environ.get("FAMILY")):
+        yield request.getfixturevalue("cluster")
+        return
+    if case not in CONFIGS:
+        pytest.fail(f"FAMILY={case} is none of: {', '.join(CONFIGS)}", pytrace=False)
+    with Fleet(save_random(tmp_path / "model", config_of(case)), tmp_path) as cluster:
+        replenish(cluster)
+        yield cluster
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_long_chaos(cluster):
+def test_long_chaos(chaos_cluster):
     rng = random.Random(int(os.environ.get("SEED", 0)))
     ends = (faults.kill, faults.terminate, faults.drain)
     of_workers = [
@@ -40,7 +56,7 @@ def test_long_chaos(cluster):
         second = rng.choice(every)
         rounds.append([first] if second[1] == first[1] else [first, second])
     rng.shuffle(rounds)
-    faults.run_rounds(cluster, rng, rounds, chaos.CLIENTS)
+    faults.run_rounds(chaos_cluster, rng, rounds, chaos.CLIENTS)
 
 
 @pytest.mark.slow
