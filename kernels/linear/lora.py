@@ -18,7 +18,7 @@ _MOST_IN_SHORT_TILES = 256
 
 
 class Stack(NamedTuple):
-    """The LoRA factors of all slots, for up to three projections of one input. Slot 1 is first."""
+    """The LoRA factors of all slots, for up to four projections of one input. Slot 1 is first."""
 
     a: Tensor  # [slots, projections * rank, inputs], where rank is a power of two from 16 on
     b: Tensor  # [slots, outputs, rank]

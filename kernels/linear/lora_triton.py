@@ -103,6 +103,7 @@ def _expand(
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     THIRD: tl.constexpr,
+    FOURTH: tl.constexpr,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -120,8 +121,12 @@ def _expand(
     # Each projection starts a tile of outputs anew.
     second: tl.constexpr = (FIRST + OUTPUT_TILE - 1) // OUTPUT_TILE
     third: tl.constexpr = second + (SECOND + OUTPUT_TILE - 1) // OUTPUT_TILE
+    fourth: tl.constexpr = third + (THIRD + OUTPUT_TILE - 1) // OUTPUT_TILE
+    outputs: tl.constexpr = FIRST + SECOND + THIRD + FOURTH
     index, part, start, end = tl.program_id(0), 0, 0, FIRST
-    if index >= third:
+    if index >= fourth:
+        index, part, start, end = index - fourth, 3, outputs - FOURTH, outputs
+    elif index >= third:
         index, part, start, end = index - third, 2, FIRST + SECOND, FIRST + SECOND + THIRD
     elif index >= second:
         index, part, start, end = index - second, 1, FIRST, FIRST + SECOND
@@ -130,7 +135,7 @@ def _expand(
     rank, inside = tl.arange(0, RANK_TILE)[None, :], (token >= 0) & (output[None, :] < end)
     line = tl.program_id(1) * SPLITS * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     low += line * RANKS + part * RANK + rank
-    b += ((slot - 1) * (FIRST + SECOND + THIRD) + output[:, None]) * RANK + rank
+    b += ((slot - 1) * outputs + output[:, None]) * RANK + rank
     y += token * y_stride + output[None, :]
     used, stored = (token >= 0) & (slot > 0), (output[:, None] < end) & (slot > 0)
     total, up = (
@@ -174,9 +179,9 @@ def add_adapters(y: Tensor, x: Tensor, stack: Stack, tiles: Tensor, gated: bool)
     )
 
     out = y.new_empty(len(y), stack.widths[0]) if gated else None
-    across = sum(ceil(width / tuning.outputs) for width in stack.widths[: 1 if gated else 3])
+    across = sum(ceil(width / tuning.outputs) for width in stack.widths[: 1 if gated else 4])
     _expand[(across, len(tiles))](
-        *(low, stack.b, tiles, y, y.stride(0), out, *(*stack.widths, 0, 0)[:3]),
+        *(low, stack.b, tiles, y, y.stride(0), out, *(*stack.widths, 0, 0, 0)[:4]),
         *(rank, ranks, splits, height, tuning.outputs, min(rank, tuning.ranks)),
         num_warps=tuning.warps,
         **options | {"num_stages": 1},

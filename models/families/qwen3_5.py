@@ -53,10 +53,12 @@ class GatedDeltaSpec(BlockSpec):
         return 2 * self.num_key_heads * self.key_dim + self.value_size
 
     def projections(self, hidden_size: int) -> Shapes:
-        return {}
-
-    def parameters(self, hidden_size: int, active: bool) -> int:
-        return hidden_size * (self.conv_size + 2 * self.value_size + 2 * self.num_value_heads)
+        heads = self.num_value_heads
+        widths = {"qkv": self.conv_size, "z": self.value_size, "b": heads, "a": heads}
+        if self.interleaved:
+            widths = {"qkvz": self.conv_size + self.value_size, "ba": 2 * heads}
+        shapes = {self.path(f"in_proj_{x}"): (width, hidden_size) for x, width in widths.items()}
+        return shapes | {self.path("out_proj"): (hidden_size, self.value_size)}
 
 
 def qwen3_next(config: Any) -> DecoderSpec:

@@ -1,7 +1,5 @@
 """The Gated DeltaNet mixer. Ranks divide its key heads, each with its value heads."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from baton.kernels.linear.w8a8 import Input
@@ -21,7 +19,6 @@ class GatedDelta(Mixer[GatedDeltaSpec]):
     def __init__(
         self, load: Loader, spec: GatedDeltaSpec, hidden_size: int, layer: int, rotary: RotaryTables
     ) -> None:
-        load = replace(load, adapters=None)
         self._layer, self._kernels = layer, load.kernels
         key_heads, value_heads = _own_heads(spec, load.shard)
         values = range(value_heads.start * spec.value_dim, value_heads.stop * spec.value_dim)
@@ -57,8 +54,8 @@ class GatedDelta(Mixer[GatedDeltaSpec]):
         )
 
     def __call__(self, x: Input, step: Step, keep: Tensor | None) -> Tensor:
-        (state, batch), projected = step.recurrent(self._layer), self._in_proj(x)
-        rates = self._rates(x) if self._rates else projected[:, self._width :]
+        (state, batch), projected = step.recurrent(self._layer), self._in_proj(x, step.adapters)
+        rates = self._rates(x, step.adapters) if self._rates else projected[:, self._width :]
         y = self._kernels.gated_delta(
             projected[:, : self._width], rates, self._weights, state["conv"], state["delta"], batch
         )
@@ -66,7 +63,7 @@ class GatedDelta(Mixer[GatedDeltaSpec]):
             step.on_stored(self._layer)
         if keep is not None and not len(y := y.index_select(0, keep)):
             return y
-        return self._out_proj(y)
+        return self._out_proj(y, step.adapters)
 
 
 def _own_heads(spec: GatedDeltaSpec, shard: Shard) -> tuple[range, range]:

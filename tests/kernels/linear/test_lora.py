@@ -40,7 +40,7 @@ def test_tiles_hold_each_token_once_in_a_shape_that_a_graph_can_keep(tokens):
 @pytest.mark.parametrize(
     ("tokens", "inputs", "widths", "rank"),
     [
-        (40, 600, (300, 20, 20), 16),
+        (40, 600, (300, 20, 20, 6), 16),
         (5, 70, (37,), 32),
         (9, 64, (270, 270), 32),
         (260, 600, (24, 24), 16),

@@ -101,13 +101,24 @@ def test_padded_batches_follow_a_change_of_adapter(tiny_model, three, monkeypatc
 QUICK = ("gpt2", "phi3")
 
 
+def targets_of(case):
+    """The modules to adapt. peft refuses `out_proj` in some families, and Baton the experts."""
+    inputs = [
+        "x_proj",
+        *(f"in_proj{end}" for end in ("", "_qkv", "_z", "_b", "_a", "_qkvz", "_ba")),
+    ]
+    if case.split()[0] in ("mamba", "mamba2", "falcon_mamba", "nemotron_h"):
+        return ATTENTION + inputs
+    return [*ATTENTION, *inputs, "out_proj"] if "experts" in str(CONFIGS[case]) else "all-linear"
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "case", [pytest.param(c, marks=() if c in QUICK else pytest.mark.slow) for c in CONFIGS]
 )
 def test_every_family(saved, tmp_path, case, device):
-    model, targets = saved(case), ATTENTION if "experts" in str(CONFIGS[case]) else "all-linear"
-    adapter = save_adapter(model, tmp_path, target_modules=targets)
+    model = saved(case)
+    adapter = save_adapter(model, tmp_path, target_modules=targets_of(case))
     engine = make_engine(model, device=device, ahead=device == "cpu", **SMALL)
     check(engine, model, [adapter, None])
 
