@@ -62,7 +62,7 @@ def gated_delta(
     out = torch.zeros_like(v)
     for tokens, blocks, before in equal_spans(state, batch):
         s = before.view(len(blocks), heads, key_dim, value_dim)
-        for chunk in tokens.split(CHUNK, dim=1):
+        for chunk in torch.split(tokens, CHUNK, dim=1):
             y, s = _advance(s, *(each[chunk].transpose(1, 2) for each in (q, k, v, beta, g)))
             out[chunk] = y.transpose(1, 2)
         state[blocks] = s.flatten(2)
