@@ -18,20 +18,17 @@ class EngineConfig:
     ] = None
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
-        "Of weights and KV. auto is float32 on a CPU, and on a GPU the checkpoint's 16-bit type, or"
-        " float16 where the card has no bfloat16.",
+        "Of weights and KV. auto is float32 on a CPU, else the checkpoint's 16-bit type.",
     ] = "auto"
     load_format: Annotated[
         Literal["auto", "dummy"], "dummy makes random weights, for measuring speed."
     ] = "auto"
     model_impl: Annotated[
         Literal["auto", "baton", "transformers"],
-        "Whose code runs the model. auto is Baton's if it has the family, else transformers'.",
+        "Whose code runs the model. auto prefers Baton's.",
     ] = "auto"
     trust_remote_code: Annotated[bool, "Run the Python files that come with a checkpoint."] = False
-    quantization: Annotated[
-        Literal["fp8"] | None, "Quantise the weights as they load. Default: as they are stored."
-    ] = None
+    quantization: Annotated[Literal["fp8"] | None, "Quantise the weights as they load."] = None
     activation_quantization: Annotated[
         Literal["auto", "on", "off"],
         "Whether FP8 and INT8 weights get 8-bit activations where their scheme asks for them. auto"
@@ -49,20 +46,14 @@ class EngineConfig:
     max_num_batched_tokens: Annotated[
         int | None, "Most tokens in one step. Default: 8192 on a GPU, 512 on a CPU."
     ] = None
-    tensor_parallel_size: Annotated[
-        int, "Processes that share the model, each on the next card, up to its attention heads."
-    ] = 1
-    pipeline_parallel_size: Annotated[
-        int, "Stages that share the layers, each with --tensor-parallel-size processes."
-    ] = 1
-    enable_expert_parallel: Annotated[
-        bool, "Give each rank whole experts of a mixture, and not a slice of every one."
-    ] = False
+    tensor_parallel_size: Annotated[int, "Ranks that divide each layer."] = 1
+    pipeline_parallel_size: Annotated[int, "Stages that share the layers."] = 1
+    enable_expert_parallel: Annotated[bool, "Give each rank whole experts, not slices."] = False
     enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prefixes seen before."] = True
     host_cache_gb: Annotated[float, "Host memory for the blocks that the pool evicts."] = 0
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8"], "auto is --dtype. fp8 takes one byte a number, and rounds more."
+        Literal["auto", "fp8"], "auto is --dtype. fp8 is smaller and less exact."
     ] = "auto"
     enable_lora: Annotated[bool, "Serve LoRA adapters."] = False
     max_loras: Annotated[int, "Most adapters in one batch."] = 8
@@ -70,7 +61,7 @@ class EngineConfig:
     threads: Annotated[int | None, "CPU threads for the model. Default: one a core."] = None
     speculate: Annotated[
         Literal["off", "auto", "ngram", "draft", "eagle", "mlp"],
-        "What drafts tokens. auto uses --draft-model if given, else ngram, and only where it pays.",
+        "What drafts tokens. auto drafts only where it pays.",
     ] = "auto"
     draft_model: Annotated[
         str | None, "Hub id or folder of a draft model, an EAGLE head or an MLP speculator."

@@ -32,8 +32,8 @@ class LoadSettings:
     load: Annotated[
         Literal["random", "shared-prefix", "multi-turn"], "The kind of made-up prompts."
     ] = "random"
-    prompts: Annotated[Path | None, "Send the prompts of a .txt, .jsonl or .json file."] = None
-    trace: Annotated[Path | None, "Replay a trace in Mooncake's format."] = None
+    prompts: Annotated[Path | None, "A .txt, .jsonl or .json file."] = None
+    trace: Annotated[Path | None, "A trace in Mooncake's format."] = None
     requests: Annotated[
         int | None,
         "Requests, or conversations, at each level. "
@@ -46,7 +46,7 @@ class LoadSettings:
     turns: Annotated[int, "Turns of a multi-turn conversation."] = 4
     trace_scale: Annotated[float, "Multiplies the trace's prompt and output lengths."] = 1.0
     tokenizer: Annotated[
-        str | None, "Hub id or folder of the server's tokenizer, to make prompt lengths exact."
+        str | None, "The server's (hub id or folder), for exact prompt lengths."
     ] = None
     endpoint: Annotated[Literal["chat", "completions"], "The route to call."] = "chat"
     temperature: Annotated[float, "Of every request."] = 0.0
@@ -76,13 +76,9 @@ class PaceSettings:
     Each field takes a list such as 1,4,16, with one run for each value.
     """
 
-    concurrency: Annotated[
-        str | None, "Requests in flight, as a list such as 1,4,16. Default: 1."
-    ] = None
+    concurrency: Annotated[str | None, "Requests in flight, such as 1,4,16. Default: 1."] = None
     rate: Annotated[str | None, "Poisson arrivals a second, as a list."] = None
-    speed: Annotated[
-        str | None, "How many times faster than recorded a trace runs, as a list. Default: 1."
-    ] = None
+    speed: Annotated[str | None, "A trace's speed-up, as a list. Default: 1."] = None
 
     def levels(self, *, traced: bool) -> list[Level]:
         lists: dict[Pacing, str | None] = {
@@ -124,8 +120,8 @@ class Objectives:
 @dataclass(frozen=True, kw_only=True)
 class ReportSettings:
     json: Annotated[Path | None, "Write the results here."] = None
-    plot: Annotated[Path | None, "Draw latency against load in a .png, .svg or .pdf file."] = None
-    overlay: Annotated[Path | None, "An earlier --json file, to draw in the same plot."] = None
+    plot: Annotated[Path | None, "Draw latency against load (.png, .svg or .pdf)."] = None
+    overlay: Annotated[Path | None, "An earlier --json file to plot too."] = None
     label: Annotated[str | None, "This server's name in the results. Default: URL."] = None
 
     def __post_init__(self) -> None:

@@ -37,7 +37,7 @@ class ClusterSettings:
         "redis://127.0.0.1:6379"
     )
     redis_password_file: Annotated[
-        str | None, "A file that holds Redis's password, for a --redis-url that has none."
+        str | None, "Redis's password, for a --redis-url without one."
     ] = None
     namespace: Annotated[str, "A name that keeps fleets apart in one Redis."] = ""
     peer_timeout: Annotated[float, "Seconds of silence after which a worker counts as dead."] = 3.0
@@ -47,17 +47,15 @@ class ClusterSettings:
     log_level: Annotated[Literal["debug", "info", "warning", "error"], "How much to log."] = "info"
     cluster_secret: Annotated[
         str | None,
-        "What services must know to talk to each other. Best given as a variable."
-        " Default, on loopback only: one for each user, in a file.",
+        "What services prove themselves with. Default, on loopback only: one for each user.",
     ] = None
     cluster_secret_file: Annotated[
-        str | None, "A file that holds the secret. If it is missing, it is made with a random one."
+        str | None, "The secret's file. If missing, it is made at random."
     ] = None
     insecure: Annotated[bool, "Use no cluster secret unless one is given, on any --host."] = False
     encrypt_kv: Annotated[
         bool | None,
-        "Encrypt all KV on a network, which rules out nixl; or none. Default: with a secret, KV"
-        " over TCP beyond loopback is encrypted, and RDMA is allowed.",
+        "Encrypt all KV on a network, or none. Default, with a secret: TCP beyond loopback.",
     ] = None
 
     def __post_init__(self) -> None:
@@ -145,24 +143,23 @@ def _is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
-    host: Annotated[str, "The address to listen on for gateways and other workers."] = "127.0.0.1"
+    host: Annotated[str, "The address to listen on."] = "127.0.0.1"
     port: Annotated[
         int, "The control port; KV arrives on the next ones, one a rank. 0 takes free ports."
     ] = 0
     advertise_host: Annotated[
         str | None,
-        "The address at which others reach this worker. Default: --host, or for 0.0.0.0 the one"
-        " from which it reaches Redis.",
+        "Where others reach this worker. Default: --host, or for 0.0.0.0 the one facing Redis.",
     ] = None
     probe_port: Annotated[int | None, "A port for /health, /ready and /metrics."] = None
     profile_dir: Annotated[str | None, "A folder for traces. It allows the profiler's routes."] = (
         None
     )
     nics: Annotated[str | None, "The RDMA port of each rank, such as mlx5_0:1,mlx5_1:1."] = None
-    max_waiting: Annotated[int, "Requests that may wait here before more are refused."] = 1024
+    max_waiting: Annotated[int, "Most requests that may wait here."] = 1024
     kv_connector: Annotated[
         Literal["auto", "zmq", "shm", "cuda-ipc", "nixl"],
-        "How KV travels. auto takes the best for each pair of workers; no other falls back.",
+        "How KV travels. auto takes the best for each pair.",
     ] = "auto"
     require_rdma: Annotated[bool, "Refuse to start without RDMA, and never send KV by TCP."] = False
 
@@ -178,18 +175,17 @@ class GatewaySettings:
     ssl_keyfile: Annotated[str | None, "Its private key, unless that is in the same file."] = None
     root_path: Annotated[str | None, "The prefix that a proxy strips from paths."] = None
     allowed_origins: Annotated[
-        str | None, "Origins whose web pages may call the API, with commas between, or `*`."
+        str | None, "Comma-separated origins whose pages may call the API, or `*`."
     ] = None
     allowed_hosts: Annotated[
         str | None,
-        "Names by which clients without a key reach the gateway, with commas between, or `*`."
-        " Default: on loopback only localhost and IP addresses, elsewhere any.",
+        "Comma-separated host names for keyless clients, or `*`, the default beyond loopback.",
     ] = None
     served_model_name: Annotated[
-        str | None, "Names for MODEL in the API, with commas between. Answers give the first."
+        str | None, "Comma-separated names for MODEL. Answers give the first."
     ] = None
     lora_modules: Annotated[
-        str | None, "LoRA adapters to serve, as NAME=SOURCE[@REVISION] with commas between."
+        str | None, "Comma-separated LoRA adapters, as NAME=SOURCE[@REVISION]."
     ] = None
     chat_template: Annotated[
         str | None, "A Jinja file, its text, or a chat_template.json. Default: the checkpoint's."
@@ -197,40 +193,38 @@ class GatewaySettings:
     trust_remote_code: Annotated[bool, "Run a tokenizer's own Python files."] = False
     tool_call_parser: Annotated[
         ToolCallParser,
-        "How the model writes tool calls. auto tells from the chat template.",
+        "How the model writes tool calls.",
     ] = "auto"
     reasoning_parser: Annotated[
         ReasoningParser,
-        "think gives text in think tags its own field. auto does if the chat template has them.",
+        "How the model marks its reasoning.",
     ] = "auto"
-    api_key: Annotated[
-        list[str] | None, "A key that clients may send. Repeat the flag, or give one key a line."
-    ] = field(default=None, metadata=_VERBATIM)
-    api_key_file: Annotated[
-        str | None, "A file of more keys, which can also say which of them share a prefix cache."
-    ] = field(default=None, metadata=_VERBATIM)
+    api_key: Annotated[list[str] | None, "A clients' key. Repeat the flag, or give one a line."] = (
+        field(default=None, metadata=_VERBATIM)
+    )
+    api_key_file: Annotated[str | None, "More keys, with their prefix caches and priorities."] = (
+        field(default=None, metadata=_VERBATIM)
+    )
     admin_key: Annotated[
         str | None,
-        "The key for the admin routes. Without it they work only on loopback with no API key."
-        " With an API key, `baton up` makes one.",
+        "The key for the admin routes.",
     ] = field(default=None, metadata=_VERBATIM)
     otlp_traces_endpoint: Annotated[
-        str | None, "The URL of an OpenTelemetry collector's HTTP port, to send spans to."
+        str | None, "An OpenTelemetry collector's HTTP URL, for spans."
     ] = None
     local_prefill_below: Annotated[
         int | None,
-        "A prompt with fewer uncached tokens is prefilled where it decodes. 0 means never."
-        " Default: when that is predicted to be clearly quicker.",
+        "Prompts with fewer uncached tokens are prefilled where they decode. Default: adapts.",
     ] = None
-    max_queue_seconds: Annotated[
-        float, "A request that waits longer in a queue, or would, gets a 429. 0 means no limit."
-    ] = 30.0
+    max_queue_seconds: Annotated[float, "A longer wait in a queue gives 429. 0 means no limit."] = (
+        30.0
+    )
     routing: Annotated[
-        Routing, "ttft goes by predicted time to first token. The others ignore what is cached."
+        Routing, "ttft predicts the time to first token. The others ignore caches."
     ] = "ttft"
-    min_prefill: Annotated[int, "/ready needs this many workers that prefill, at all times."] = 0
-    min_decode: Annotated[int, "/ready needs this many workers that decode, at all times."] = 0
-    initial_workers: Annotated[int, "Workers that must have joined before /ready is first 200."] = 1
+    min_prefill: Annotated[int, "Prefilling workers that /ready always needs."] = 0
+    min_decode: Annotated[int, "Decoding workers that /ready always needs."] = 0
+    initial_workers: Annotated[int, "Workers that /ready needs at first."] = 1
 
     def model_names(self, model: str) -> list[str]:
         return [*split_list(self.served_model_name), model]

@@ -17,14 +17,14 @@ class LaunchSettings:
         "Workers that prefill and decode. Default: 0, but on one GPU 1 and no others, unless a flag"
         " names the prefill or decode role.",
     ] = None
-    prefill_tp: Annotated[int | None, "--tensor-parallel-size of the prefill workers."] = None
-    decode_tp: Annotated[int | None, "--tensor-parallel-size of the decode workers."] = None
-    prefill_pp: Annotated[int | None, "--pipeline-parallel-size of the prefill workers."] = None
-    decode_pp: Annotated[int | None, "--pipeline-parallel-size of the decode workers."] = None
+    prefill_tp: Annotated[int | None, "Prefill workers' --tensor-parallel-size."] = None
+    decode_tp: Annotated[int | None, "Decode workers' --tensor-parallel-size."] = None
+    prefill_pp: Annotated[int | None, "Prefill workers' --pipeline-parallel-size."] = None
+    decode_pp: Annotated[int | None, "Decode workers' --pipeline-parallel-size."] = None
     gateways: Annotated[int, "Gateway processes, which share the port."] = 1
-    prefill_args: Annotated[str, "Worker flags for the prefill workers alone, in one string."] = ""
-    decode_args: Annotated[str, "Worker flags for the decode workers alone, in one string."] = ""
-    both_args: Annotated[str, "Worker flags for the --both workers alone, in one string."] = ""
+    prefill_args: Annotated[str, "Prefill workers' own flags, in one string."] = ""
+    decode_args: Annotated[str, "Decode workers' own flags."] = ""
+    both_args: Annotated[str, "The --both workers' own flags."] = ""
     redis_url: Annotated[str | None, "A Redis to use. Default: start one."] = None
 
     def __post_init__(self) -> None:

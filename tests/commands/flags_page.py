@@ -16,37 +16,33 @@ INTRODUCTION = """\
 <!-- Written by `python -m tests.commands.flags_page`. Edit the settings dataclasses instead. -->
 # Flags
 
-Every flag in these tables is also an environment variable: \
-`--max-model-len 4096` is `BATON_MAX_MODEL_LEN=4096`, \
-and `--no-enable-prefix-caching` is `BATON_ENABLE_PREFIX_CACHING=false`. The flag wins. Give keys \
-as variables: other users of a host can read a command line.
+Every flag is also a variable, which it overrides: \
+`--max-model-len 4096` is `BATON_MAX_MODEL_LEN=4096`. A switch has a negative, such as \
+`--no-enable-prefix-caching` or `BATON_ENABLE_PREFIX_CACHING=false`. Give keys as variables: \
+other users can read a command line.
 
 The commands are `baton up`, `gateway`, `prefill`, `decode`, `both` and `run-batch`, which take \
 MODEL; `status`, `chat` and `bench`, which take URL; `plan`, which takes TRACE; and `doctor`. Each \
-has `--help`. `baton --version` gives the version, and `python -m baton` is the same as `baton`.
+has `--help`. `baton --version` and `python -m baton` work too.
 """
 OTHER_VARIABLES = """\
 ## Other variables
 
-These belong to other programs, and keep the meaning that they have there. Compose's are in \
-[running.md](running.md#with-docker-compose) and [deploying.md](deploying.md).
-
-| Variable | Use |
-|---|---|
-| `HF_TOKEN`, `HF_HOME`, `HF_HUB_OFFLINE` | [Downloading models](running.md#models) |
-| `VLLM_API_KEY` | A gateway's API key, if it is given no other |
-| `XDG_STATE_HOME` | Where the admin key and the [default secret](security.md) are kept |
-| `CUDA_VISIBLE_DEVICES` | The cards that Baton may use |
-| `OMP_WAIT_POLICY` | Importing Baton sets it to `PASSIVE`, unless it is set |
-| `CC`, `TRITON_CACHE_DIR` | Triton's C compiler, which `baton doctor` looks for, and its cache |
-| `UCX_NET_DEVICES` | The [RDMA](kv-transfer.md#rdma) ports to use. Baton sets `UCX_TLS` itself |
-| `GLOO_SOCKET_IFNAME`, `NCCL_SOCKET_IFNAME` | Between a worker's ranks. Default: loopback |
-| `OTEL_SERVICE_NAME` and OpenTelemetry's others | [Spans](operating.md#spans) |
+These keep their usual meanings, as do those of [the hub](running.md#models) and \
+[OpenTelemetry](operating.md#spans): `VLLM_API_KEY`, `XDG_STATE_HOME` (for the admin key and \
+default secret), `CUDA_VISIBLE_DEVICES`, `CC`, `TRITON_CACHE_DIR`, `UCX_NET_DEVICES` (Baton sets \
+`UCX_TLS`), `GLOO_SOCKET_IFNAME` and `NCCL_SOCKET_IFNAME` (default: loopback), and \
+`OMP_WAIT_POLICY` (importing Baton defaults it to `PASSIVE`).
 
 `BATON_CORES_SEAT`, `BATON_HEARTBEAT_FILE`, `BATON_LOG_DROPS_FILE`, `BATON_WEIGHTS_OFFER` and \
-`PROMETHEUS_MULTIPROC_DIR` are internal. `baton up` sets them for its own processes: do not set \
-them yourself.
+`PROMETHEUS_MULTIPROC_DIR` are for `baton up` alone to set.
 """
+
+
+def flag(field):
+    return "--" + field.name.replace("_", "-")
+
+
 SECTIONS = [
     (
         "Launcher",
@@ -74,9 +70,10 @@ SECTIONS = [
     ),
     (
         "Batch",
-        "For [`baton run-batch`](offline.md), with the engine's flags. "
-        "It reads `--input-file` (`-i`) and writes `--output-file` (`-o`).",
-        OfflineSettings,
+        "[`baton run-batch`](offline.md) reads `--input-file` (`-i`) and writes `--output-file` "
+        "(`-o`). It takes the engine's flags and, as above, "
+        + ", ".join(f"`{flag(field)}`" for field in dataclasses.fields(OfflineSettings))
+        + ".",
     ),
     ("Status", "For `baton status`.", StatusSettings),
     ("Server", "For `baton chat` and `baton bench`.", ClientSettings),
@@ -92,22 +89,20 @@ SECTIONS = [
 
 def row(field):
     kind, text = get_args(field.type)
-    name = field.name.replace("_", "-")
     if kind is bool:
-        return f"| `--{name}`, `--no-{name}` | {'on' if field.default else 'off'} | {text} |"
-    if kind == bool | None:
-        return f"| `--{name}`, `--no-{name}` | | {text} |"
+        return f"| `{flag(field)}` | {'on' if field.default else 'off'} | {text} |"
     literals = [each for each in (kind, *get_args(kind)) if get_origin(each) is Literal]
     choices = "".join(" " + r"\|".join(get_args(each)) for each in literals)
     default = "" if field.default in (None, "") else f"`{field.default}`"
-    return f"| `--{name}{choices}` | {default} | {text} |"
+    return f"| `{flag(field)}{choices}` | {default} | {text} |"
 
 
 def render():
     lines = [INTRODUCTION]
     for title, scope, *groups in SECTIONS:
-        lines += [f"## {title}\n\n{scope}\n", "| Flag | Default | Meaning |", "|---|---|---|"]
-        lines += [*(row(field) for group in groups for field in dataclasses.fields(group)), ""]
+        lines.append(f"## {title}\n\n{scope}\n")
+        if rows := [row(field) for group in groups for field in dataclasses.fields(group)]:
+            lines += ["| Flag | Default | Meaning |", "|---|---|---|", *rows, ""]
     return "\n".join([*lines, OTHER_VARIABLES])
 
 
