@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.kernels.attention import paged, rope
 from baton.kernels.attention.plan import AttentionBatch, Scoring
-from baton.kernels.attention.rope import HeadNorm
+from baton.kernels.attention.rope import HeadNorm, Temperature
 from baton.kernels.elementwise import activation, norm
 from baton.kernels.experts import moe
 from baton.kernels.experts.moe import Experts
@@ -41,7 +41,9 @@ class Kernels:
     ]
     activate: Callable[[Tensor, str, bool], Tensor]
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
-    rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, HeadNorm | None], Tensor]
+    rope_and_store: Callable[
+        [Tensor, Tensor | None, Tensor, Tensor, Tensor, HeadNorm | None, Temperature | None], Tensor
+    ]
     paged_attention: Callable[[Tensor, Tensor, AttentionBatch, Scoring], Tensor]
     causal_conv: Callable[[Tensor, Tensor, Tensor | None, Tensor, RecurrentBatch], Tensor]
     ssd_scan: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, RecurrentBatch], Tensor]

@@ -27,7 +27,11 @@ def read_ropes(config: Any, partial: bool = False, any_type: bool = False) -> Ro
 
 def rotary_dim(ropes: Ropes, head_dim: int) -> int:
     """How many of a head's first values rotate."""
-    shares = (rope.get("partial_rotary_factor", 1) for rope in ropes.values())
+    shares = (
+        # Proportional RoPE pairs values across the whole head, and turns some pairs by angle 0.
+        1 if rope["rope_type"] == "proportional" else rope.get("partial_rotary_factor", 1)
+        for rope in ropes.values()
+    )
     return int(head_dim * next(shares, 0))
 
 

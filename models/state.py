@@ -16,6 +16,7 @@ class KVSpec:
     num_kv_heads: int
     head_dim: int
     window: int = 0  # a token attends to this many keys, its own included; 0 is all of them
+    chunked: bool = False  # the window does not slide: it starts at a multiple of its size
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Defaults are Llama's. A name is a module's path in the checkpoint, and "" is an 
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from baton.models.spec import ModelSpec
 
@@ -14,7 +14,7 @@ Shapes = dict[str, tuple[int, int]]  # by name within a layer: a matrix's output
 
 @dataclass(frozen=True)
 class NormSpec:
-    kind: Literal["rms", "rms_plus_one", "layer"]
+    kind: Literal["rms", "rms_plus_one", "rms_no_weight", "layer"]
     eps: float
 
 
@@ -37,6 +37,14 @@ class BlockSpec(ABC):
         return f"{self.name}.{module}" if self.name else module
 
 
+class Temperature(NamedTuple):
+    """Multiplies a query by `1 + strength * ln(1 + (position + offset) // period)`."""
+
+    strength: float
+    period: int
+    offset: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(BlockSpec):
     implementation = "baton.models.mixers.attention:Attention"
@@ -45,8 +53,16 @@ class AttentionSpec(BlockSpec):
     num_kv_heads: int
     head_dim: int
     window: int = 0  # 0 is none
+    chunked: bool = False  # the window does not slide: it starts at a multiple of its size
+    rope: bool = True  # False in a layer that leaves out the model's RoPE
+    interleaved_rope: bool = False  # neighbours rotate together, not values half a head apart
     alibi: bool = False
-    qk_norm: NormSpec | None = None  # of each query and key head
+    temperature: Temperature | None = None
+    qk_norm: NormSpec | None = None  # of each query and key head, before RoPE
+    qk_norm_across_heads: bool = False  # instead, of all queries together and all keys together
+    value_norm: bool = False  # each value head has that norm too, with no weight
+    sinks: bool = False  # each head has a learned score that takes part of the softmax
+    kv_layer: int | None = None  # the layer whose keys and values it reads, if it has none itself
     scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
     softcap: float = 0
     output_gate: bool = False  # after each query, q_proj has a gate for that head's output
@@ -55,11 +71,14 @@ class AttentionSpec(BlockSpec):
     name: str = "self_attn"
     qkv: str = ""  # one matrix in place of q_proj, k_proj and v_proj
     grouped_qkv: bool = False  # `qkv` goes KV head by KV head: its queries, its key, its value
+    value: str = "v_proj"  # "k_proj" if one matrix gives both
     output: str = "o_proj"
 
     def projections(self, hidden_size: int) -> Shapes:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        widths = {"q_proj": queries * (1 + self.output_gate), "k_proj": keys, "v_proj": keys}
+        widths = {"q_proj": queries * (1 + self.output_gate)}
+        if self.kv_layer is None:
+            widths |= {"k_proj": keys, self.value: keys}
         if self.qkv:
             widths = {self.qkv: sum(widths.values())}
         shapes = {self.path(name): (width, hidden_size) for name, width in widths.items()}

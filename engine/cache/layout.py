@@ -20,6 +20,7 @@ class Policy(NamedTuple):
 
     is_recurrent: bool = False
     window: int = 0
+    chunked: bool = False
 
 
 @dataclass(frozen=True)

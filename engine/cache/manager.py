@@ -13,7 +13,7 @@ from baton.engine.cache.host_tier import HostTier
 from baton.engine.cache.layout import CacheLayout
 from baton.engine.cache.memory import make_memory
 from baton.engine.cache.recurrent import RecurrentGroup
-from baton.engine.cache.sliding_window import SlidingWindowGroup
+from baton.engine.cache.sliding_window import ChunkedGroup, SlidingWindowGroup
 from baton.proto.directory import Tier
 from baton.proto.hashing import HASH_TOKENS
 from baton.proto.steps import BlockCopy, Patch
@@ -55,7 +55,8 @@ class CacheManager:
                 self._recurrent = RecurrentGroup(*common)
                 self.groups.append(self._recurrent)
             elif policy.window:
-                self.groups.append(SlidingWindowGroup(*common, policy.window))
+                kind = ChunkedGroup if policy.chunked else SlidingWindowGroup
+                self.groups.append(kind(*common, policy.window))
             else:
                 self.groups.append(CacheGroup(*common))
         self._freeing = [group for group in self.groups if not group.needs_whole_prefix]

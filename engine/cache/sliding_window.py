@@ -1,4 +1,4 @@
-"""The policy of layers that attend only to a window of recent tokens."""
+"""The policies of layers that attend only to recent tokens: a sliding window, or a chunk."""
 
 from collections.abc import Callable
 
@@ -49,3 +49,11 @@ class SlidingWindowGroup(CacheGroup):
 
     def _first_entry(self, num_tokens: int) -> int:
         return self.first_needed(0, num_tokens) // self.block_size
+
+
+class ChunkedGroup(SlidingWindowGroup):
+    """A token attends only within its own chunk of `window` positions, as in Llama 4."""
+
+    def first_needed(self, known: int, end: int) -> int:
+        # As under a sliding window, it keeps enough to compute the last token again.
+        return max(known, (end - 1) // self._window * self._window)

@@ -76,7 +76,9 @@ def plan_state(
 
 
 def _policy(spec: StateSpec) -> Policy:
-    return Policy(isinstance(spec, RecurrentSpec), spec.window if isinstance(spec, KVSpec) else 0)
+    if isinstance(spec, KVSpec) and spec.window:
+        return Policy(window=spec.window, chunked=spec.chunked)
+    return Policy(isinstance(spec, RecurrentSpec))
 
 
 def _tensors(

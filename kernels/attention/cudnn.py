@@ -43,7 +43,9 @@ def _slots(blocks: Tensor, cache: Tensor, tokens: int) -> Tensor:
 def _suits(queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring) -> bool:
     if len(queries) != CHUNK or len(batch.spans.rows) > 1 or len(batch.tall) <= 1:
         return False
-    if scoring.cap or scoring.window or scoring.first_key or scoring.slopes is not None:
+    if scoring.cap or scoring.window or scoring.first_key:
+        return False
+    if scoring.slopes is not None or scoring.sinks is not None:
         return False
     if (queries.shape[2], queries.element_size(), queries.dtype) != (_DIM, 2, cache.dtype):
         return False

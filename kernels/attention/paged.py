@@ -33,7 +33,8 @@ def paged_attention(
     """
     _, _, kv_heads, _, head_dim = cache.shape
     scale = scoring.scale or head_dim**-0.5
-    if (reach := (scoring.window, scoring.first_key, cache.stride())) not in batch.derived:
+    reach = scoring.window, scoring.chunked, scoring.first_key, cache.stride()
+    if reach not in batch.derived:
         batch.derived[reach] = [
             _group(spans, cache, batch, scoring, queries.dtype) for spans in _alike(batch)
         ]
@@ -47,13 +48,24 @@ def paged_attention(
         asked = (
             queries[group.tokens].view(spans, count, *out.shape[1:]).transpose(1, 2).flatten(2, 3)
         )
-        if scoring.cap:
-            scores = (asked.float() @ keys.float().mT * (scale / scoring.cap)).tanh() * scoring.cap
-            result = (scores + group.bias).softmax(dim=-1).to(values.dtype) @ values
+        if scoring.cap or scoring.sinks is not None:
+            weights = _weights(asked.float() @ keys.float().mT * scale, group, scoring)
+            result = weights.to(values.dtype) @ values
         else:
             result = F.scaled_dot_product_attention(asked, keys, values, group.bias, scale=scale)
         out[group.tokens] = torch.unflatten(result, 2, (count, -1)).transpose(1, 2)
     return out.flatten(1)
+
+
+def _weights(scores: Tensor, group: _Group, scoring: Scoring) -> Tensor:
+    """The softmax of `scores`, which has the shape of `group.bias`, under a cap or beside sinks."""
+    if scoring.cap:
+        scores = (scores / scoring.cap).tanh() * scoring.cap
+    scores = scores + group.bias
+    if scoring.sinks is None:
+        return scores.softmax(dim=-1)
+    sinks = scoring.sinks.view(scores.shape[1], -1, 1).repeat(1, group.tokens.shape[1], 1)
+    return (scores - scores.logsumexp(dim=-1, keepdim=True).logaddexp(sinks)).exp()
 
 
 def _pages(cache: Tensor) -> Tensor:
@@ -82,7 +94,8 @@ def _group(
     positions = batch.positions[index][..., None]
 
     window = scoring.window or 2**30
-    first = (positions[:, 0] - window + 1).clamp(min=0) // block_size
+    starts = positions - (positions % window if scoring.chunked else window - 1)
+    first = starts[:, 0].clamp(min=0) // block_size
     last = positions[:, -1] // block_size
     entries = first + torch.arange(int((last - first).max()) + 1, device=device)
     rows = torch.as_tensor(spans.rows[chosen, None], device=device)
@@ -92,8 +105,8 @@ def _group(
     pages = torch.stack((pages, pages + plane))
 
     keys = first[:, None] * block_size + torch.arange(table.shape[1] * block_size, device=device)
-    unseen = (keys > positions[:, -1:]) | (keys <= positions[:, :1] - window)
-    earliest = positions.clamp(max=scoring.first_key).maximum(positions - window + 1)
+    unseen = (keys > positions[:, -1:]) | (keys < starts[:, :1])
+    earliest = positions.clamp(max=scoring.first_key).maximum(starts)
     hidden = (keys > positions) | (keys < earliest)
     bias = cache.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
     bias = bias[:, None, :, None].expand(-1, -1, -1, batch.tiling.group, -1)

@@ -62,6 +62,12 @@ def _blocks(
 
 
 @triton.jit
+def _window_start(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    """The first key that a query sees. It is negative while a sliding window is not yet full."""
+    return position - (position % WINDOW if CHUNKED else WINDOW - 1)
+
+
+@triton.jit
 def _fold_keys(
     state: tl.tuple,
     query: tl.tensor,
@@ -79,6 +85,7 @@ def _fold_keys(
     DIM: tl.constexpr,
     FIRST_KEY: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     CAP: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
@@ -113,7 +120,7 @@ def _fold_keys(
             if FIRST_KEY > 0:
                 seen &= key[None, :] >= tl.minimum(position, FIRST_KEY)[:, None]
             if WINDOW > 0:
-                seen &= key[None, :] > position[:, None] - WINDOW
+                seen &= key[None, :] >= _window_start(position, WINDOW, CHUNKED)[:, None]
             score = tl.where(seen, score, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
         weight = tl.exp2(score * scale - new_peak[:, None])
@@ -141,6 +148,7 @@ def _attend(
     log_totals: tl.tensor,
     scale: tl.tensor,
     slopes: tl.tensor,
+    sinks: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -149,6 +157,7 @@ def _attend(
     DIM_TILE: tl.constexpr,
     FIRST_KEY: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     CAP: tl.constexpr,
     HEIGHT: tl.constexpr,
     KEYS: tl.constexpr,
@@ -175,7 +184,7 @@ def _attend(
     context = tl.load(positions + first + count - 1) + 1
     earliest = 0
     if WINDOW > 0:
-        earliest = tl.maximum(tl.load(positions + first) + 1 - WINDOW, 0)
+        earliest = tl.maximum(_window_start(tl.load(positions + first), WINDOW, CHUNKED), 0)
     behind = earliest // KEYS * KEYS
     share = tl.cdiv(context - behind, splits * KEYS) * KEYS
     start = behind + split * share
@@ -187,19 +196,23 @@ def _attend(
 
     await_previous(OVERLAP)
     query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
-    zeros = tl.zeros([HEIGHT], tl.float32)
-    state = tl.zeros([HEIGHT, DIM_TILE], tl.float32), zeros, zeros + NO_SCORE
+    total = tl.zeros([HEIGHT], tl.float32)
+    peak = total + NO_SCORE
+    if sinks is not None:  # the first split counts the sink, so the merge needs to know nothing
+        total = tl.where(split == 0, 1.0, total)
+        peak = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, peak)
+    state = tl.zeros([HEIGHT, DIM_TILE], tl.float32), total, peak
     if partials is None and FIRST_KEY + WINDOW == 0:
         # Every line of a tall tile sees the keys before its first token, so they need no mask.
         diagonal = tl.load(positions + first) // KEYS * KEYS
         state = _fold_keys(
             state, query, position, start, diagonal, earliest, table, keys, values, scale, slope,
-            BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, False,
+            BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CHUNKED, CAP, KEYS, False,
         )  # fmt: skip
         start = diagonal
     weighted, total, peak = _fold_keys(
         state, query, position, start, end, earliest, table, keys, values, scale, slope,
-        BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CAP, KEYS, True,
+        BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CHUNKED, CAP, KEYS, True,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # a split may hold no key that this line sees
@@ -275,9 +288,10 @@ def paged_attention(
         _attend[(len(work) * kv_heads,)](
             *(queries, queries.stride(0), cache, cache.stride(0)),
             *(batch.block_table, batch.block_table.stride(0), batch.positions, work),
-            *(out, partials, totals, LOG2_E.value * scale, scoring.slopes),
+            *(out, partials, totals, LOG2_E.value * scale, scoring.slopes, scoring.sinks),
             *(kv_heads, tiling.group, block_size, cache.stride(1), dim, dim_tile),
-            *(scoring.first_key, scoring.window, scoring.cap / scale, height, launch.keys),
+            *(scoring.first_key, scoring.window, scoring.chunked, scoring.cap / scale),
+            *(height, launch.keys),
             num_warps=launch.warps,
             num_stages=launch.stages,
             **overlap(queries),

@@ -97,6 +97,8 @@ class Scoring(NamedTuple):
     slopes: Tensor | None = None  # [heads] in float32, alike in every layer: the loss a position
     window: int = 0  # only this many keys are seen, the query's own among them
     first_key: int = 0  # earlier keys are seen only by their own query
+    chunked: bool = False  # the window does not slide: it starts at a multiple of its size
+    sinks: Tensor | None = None  # [heads] in float32: the score of one more key, with value zero
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:

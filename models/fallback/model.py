@@ -46,11 +46,6 @@ class FallbackModel(Model):
         )
         self._skeleton.use_attention(ATTENTION)
         load_weights(self._skeleton.root, load, plan, spec.hidden_size)
-        # The model has rotated its queries and keys, so the kernel that stores them turns by 0.
-        self._no_rotation = {
-            dim: F.pad(torch.ones(1, dim // 2, device=device), (0, dim // 2))
-            for dim in {kv.head_dim for kv in self._kv}
-        }
         if device.type == "cuda" and self._waits_for_device(device):
             _log.warning("the model's code waits for the GPU, so it runs without CUDA graphs")
             self.supports_graphs = False
@@ -62,8 +57,7 @@ class FallbackModel(Model):
         if step.taps:
             raise refusal(self.spec.whole_config, "it cannot feed an EAGLE-3 head")
         inputs = step.token_ids if step.input_embeddings is None else step.input_embeddings
-        layers, zeros = iter(range(len(self._kv))), torch.zeros_like(step.positions)
-        attend = partial(self._attend, step, layers, zeros)
+        attend = partial(self._attend, step, iter(range(len(self._kv))))
         states = self._skeleton.states(inputs, step.positions, attend).to(self._dtype)
         return states if step.keep is None else states.index_select(0, step.keep), []
 
@@ -74,7 +68,6 @@ class FallbackModel(Model):
         self,
         step: Step,
         layers: Iterator[int],
-        zeros: Tensor,
         module: nn.Module,
         q: Tensor,
         k: Tensor,
@@ -93,8 +86,8 @@ class FallbackModel(Model):
             v = F.pad(v, (0, dim - value_dim))
         qkv = torch.cat([each[0].transpose(0, 1).to(self._dtype) for each in (q, k, v)], dim=1)
         qkv = qkv.reshape(tokens, -1).contiguous()
-        rotation = self._no_rotation[dim]
-        queries = self._kernels.rope_and_store(qkv, rotation, zeros, slots, cache, None)
+        # The model has rotated its queries and keys already.
+        queries = self._kernels.rope_and_store(qkv, None, step.positions, slots, cache, None, None)
         if step.on_stored:
             step.on_stored(layer)
         softcap, window = options.get("softcap") or 0, self._windows[layer]

@@ -29,6 +29,8 @@ class Norm:
 
 def read_gain(load: Loader, spec: NormSpec, size: int) -> Tensor:
     """What a norm multiplies by."""
+    if spec.kind == "rms_no_weight":
+        return torch.ones(size, device=load.weights.device)
     weight = load.read("weight", (size,))
     # In 16 bits, adding one would round away most of a small weight.
     return weight.float() + 1 if spec.kind == "rms_plus_one" else weight

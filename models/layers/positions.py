@@ -14,6 +14,7 @@ class RotaryTables:
 
     def __init__(self, spec: ModelSpec, context: int, device: torch.device) -> None:
         self.context, self._spec, self._device = context, spec, device
+        self.rotates = bool(spec.ropes)  # False if the model has no RoPE
         self._tables: dict[tuple[str | None, int], Tensor] = {}
 
     def table(self, layer: int, head_dim: int) -> Tensor:
@@ -27,16 +28,18 @@ class RotaryTables:
             self._tables[key] = torch.cat((cos, F.pad(angles.sin() * scale, unrotated)), dim=-1)
         return self._tables[key]
 
-    def paired_order(self, head_dim: int) -> list[int]:
+    def paired_order(self, head_dim: int, interleaved: bool = False) -> list[int]:
         """The order in which to keep a query's or key's values. Their product is the same in any.
 
-        The kernel rotates each value with the one half a head further on. Under partial rotary,
-        this order puts the rotating pairs that far apart.
+        The kernel rotates each value with the one half a head further on. Under partial rotary, or
+        if the checkpoint's pairs are `interleaved` neighbours, this order puts them that far apart.
         """
         rotating = rotary_dim(self._spec.ropes, head_dim)
         half, rest = rotating // 2, range(rotating, head_dim)
-        middle = len(rest) // 2
-        return [*range(half), *rest[:middle], *range(half, rotating), *rest[middle:]]
+        low, high, middle = range(half), range(half, rotating), len(rest) // 2
+        if interleaved:
+            low, high = range(0, rotating, 2), range(1, rotating, 2)
+        return [*low, *rest[:middle], *high, *rest[middle:]]
 
     def _frequencies(self, layer_type: str | None, head_dim: int) -> tuple[Tensor, float]:
         """The angle that each rotating pair turns by a position, and a factor for the table."""
@@ -46,6 +49,10 @@ class RotaryTables:
         rope, rotating = spec.ropes[layer_type], rotary_dim(spec.ropes, head_dim)
         if (kind := rope["rope_type"]) == "default":
             return 1.0 / rope["rope_theta"] ** (torch.arange(0, rotating, 2).float() / rotating), 1
+        if kind == "proportional":  # the angles of a whole head, of which only the fastest turn
+            turning = int(rope.get("partial_rotary_factor", 1) * head_dim // 2)
+            exponents = torch.arange(0, 2 * turning, 2).float() / head_dim
+            return 1.0 / rope["rope_theta"] ** exponents / rope.get("factor", 1), 1
         # Scalings that depend on a length get the server's context, so that cached keys suit all.
         return ROPE_INIT_FUNCTIONS[kind](spec.config, seq_len=self.context, layer_type=layer_type)
 

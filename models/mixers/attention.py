@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from baton.kernels.attention.plan import Scoring
-from baton.kernels.attention.rope import HeadNorm
 from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader
-from baton.models.layers.norm import read_gain
 from baton.models.layers.positions import RotaryTables, alibi_slopes
 from baton.models.mixers.base import Mixer
+from baton.models.mixers.qk_norm import QKNorm
 from baton.models.parallel import Heads, Shard
 from baton.models.state import KVSpec
 from baton.models.step import Step
@@ -34,16 +34,17 @@ class Attention(Mixer[AttentionSpec]):
     ) -> None:
         """`input_size`, if not `hidden_size`, and `Scoring.first_key` are for EAGLE heads."""
         dim, own = spec.head_dim, load.shard.heads(spec.num_heads, spec.num_kv_heads)
-        order = rotary.paired_order(dim)
+        order = rotary.paired_order(dim, spec.interleaved_rope)
+        self._layer, self._stores = layer, spec.kv_layer is None
+        self._kv_layer = layer if spec.kv_layer is None else spec.kv_layer
+        kv_load = replace(load, prefix=load.prefix.replace(f".{layer}.", f".{self._kv_layer}."))
         # The cache holds keys and values divided by their scales. Queries and outputs undo that.
-        k_scale, v_scale = (_kv_scale(load, plane) for plane in "kv")
-        scales, self._qk_norm = [k_scale, 1 / k_scale, 1 / v_scale], None
-        if norm := spec.qk_norm:  # it would cancel a scale that came before it
-            query, key = (read_gain(load / f"{each}_norm", norm, dim).float() for each in "qk")
-            gains = torch.stack((query * k_scale, key / k_scale))[:, order].contiguous()
-            self._qk_norm = HeadNorm(gains, norm.eps)
-            scales[:2] = 1, 1
-        qkv = _qkv_projections(spec, own, scales, order)
+        k_scale, v_scale = (_kv_scale(kv_load, plane) for plane in "kv")
+        scales, self._norm = [k_scale, 1 / k_scale, 1 / v_scale], None
+        if spec.qk_norm:  # it would cancel a scale that came before it
+            self._norm = QKNorm(load, spec, own, scales, order)
+            scales = [1, 1, 1 if spec.value_norm else scales[2]]
+        qkv = _qkv_projections(spec, own, scales, order)[: 3 if self._stores else 1]
         self._gate_width = len(own.query) * dim if spec.output_gate else 0
         if spec.output_gate:
             assert scales[0] == 1  # the gates share the queries' projection
@@ -55,25 +56,28 @@ class Attention(Mixer[AttentionSpec]):
             load / spec.output, width, part, hidden_size, spec.output_bias, v_scale
         )
 
-        self._rotations, slopes = rotary.table(layer, dim), None
-        if spec.alibi:
-            slopes = self._rotations.new_tensor(alibi_slopes(spec.num_heads))[list(own.query)]
-        # A window that holds the whole context hides nothing, and attention is faster with none.
-        window = spec.window if spec.window < rotary.context else 0
-        self._scoring = Scoring(spec.scale, spec.softcap, slopes, window, first_key)
-        self._kernels, self._layer, self._hidden_size = load.kernels, layer, hidden_size
+        self._rotations = rotary.table(layer, dim) if spec.rope and rotary.rotates else None
+        self._temperature = spec.temperature
+        self._scoring = _scoring(load, spec, own.query, rotary.context, first_key)
+        self._kernels, self._hidden_size = load.kernels, hidden_size
 
     @staticmethod
-    def state_spec(spec: AttentionSpec, shard: Shard) -> KVSpec:
-        return KVSpec(spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.window)
+    def state_spec(spec: AttentionSpec, shard: Shard) -> KVSpec | None:
+        if spec.kv_layer is not None:
+            return None
+        return KVSpec(spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.window, spec.chunked)
 
     def __call__(self, x: Input, step: Step, keep: Tensor | None) -> Tensor:
-        kernels, (cache, slots, batch) = self._kernels, step.kv(self._layer)
+        """A layer that reads another's KV needs no other tokens, so its `x` has only `keep`."""
+        kernels, (cache, slots, batch) = self._kernels, step.kv(self._kv_layer)
         qkv, gates = self._qkv(x, step.adapters), None
+        if keep is not None and not self._stores:
+            qkv = qkv.new_zeros(len(slots), qkv.shape[1]).index_copy_(0, keep.long(), qkv)
         if self._gate_width:
             gates, qkv = qkv[:, : self._gate_width], qkv[:, self._gate_width :]
+        written, norm = cache if self._stores else cache[:, :, :0], self._norm and self._norm(qkv)
         queries = kernels.rope_and_store(
-            qkv, self._rotations, step.positions, slots, cache, self._qk_norm
+            qkv, self._rotations, step.positions, slots, written, norm, self._temperature
         )
         if step.on_stored:
             step.on_stored(self._layer)
@@ -89,12 +93,26 @@ class Attention(Mixer[AttentionSpec]):
         return self._output(attended, step.adapters)
 
 
+def _scoring(
+    load: Loader, spec: AttentionSpec, heads: range, context: int, first_key: int
+) -> Scoring:
+    slopes = sinks = None
+    if spec.alibi:
+        slopes = torch.tensor(alibi_slopes(spec.num_heads), device=load.weights.device)[list(heads)]
+    if spec.sinks:
+        sinks = load.read("sinks", (spec.num_heads,), heads).float()
+    # A window that holds the whole context hides nothing, and attention is faster with none.
+    window = spec.window if spec.window < context else 0
+    chunked = spec.chunked and window > 0
+    return Scoring(spec.scale, spec.softcap, slopes, window, first_key, chunked, sinks)
+
+
 def _qkv_projections(
     spec: AttentionSpec, own: Heads, scales: Sequence[float], paired_order: list[int]
 ) -> list[Projection]:
     """Where a checkpoint keeps this rank's queries, keys and values."""
     dim, heads, kv_heads = spec.head_dim, spec.num_heads, spec.num_kv_heads
-    names, counts = ["q_proj", "k_proj", "v_proj"], [heads, kv_heads, kv_heads]
+    names, counts = ["q_proj", "k_proj", spec.value], [heads, kv_heads, kv_heads]
     places: list[Sequence[int]] = [own.query, own.kv, own.kv]  # in heads
     if spec.qkv:
         names, counts, group = [spec.qkv] * 3, [sum(counts)] * 3, heads // kv_heads

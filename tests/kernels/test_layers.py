@@ -77,6 +77,27 @@ def test_rope_and_store(kernels, dtype, heads, kv_heads, dim, normed):
     assert_close(cache, exact)
 
 
+@pytest.mark.parametrize("form", ["value norm", "across heads", "only queries"])
+def test_other_norms_and_a_temperature_without_rope(kernels, dtype, form):
+    kv_heads, positions = 0 if form == "only queries" else 2, ints([0, 6, 7, 99])
+    qkv, cache = randn(4, 3 + 2 * kv_heads, 48, dtype=dtype), randn(2, 1, 2, 4, 48, dtype=dtype)
+    exact, stored = qkv.double(), cache.double()
+    if form == "across heads":
+        norm = rope.HeadNorm(randn(5, 48), 0.1, randn(4, 2).square())
+        exact[:, :5] *= (norm.mean_squares + 0.1).rsqrt()[:, [0, 0, 0, 1, 1], None] * norm.gains
+    else:
+        norm, planes = rope.HeadNorm(randn(1 + kv_heads, 48), 0.1), [0, 0, 0, 1, 1, 2, 2]
+        exact = torch.rms_norm(exact, [48], eps=0.1) * norm.gains[planes[: qkv.shape[1]]]
+    exact[:, :3] *= 1 + 0.3 * ints([1, 1, 2, 13]).log()[:, None, None]
+    if kv_heads:
+        stored[:, 0] = exact[:, 3:].unflatten(1, (2, 2)).permute(1, 2, 0, 3)
+
+    written = ints(range(4)), cache[:, :, :kv_heads]
+    queries = kernels.rope_and_store(qkv.flatten(1), None, positions, *written, norm, (0.3, 8, 1))
+    assert_close(queries, exact[:, :3])
+    assert_close(cache, stored)
+
+
 @pytest.mark.parametrize("rounds", [False, True])
 def test_a_float8_cache_takes_the_nearest_value_and_saturates(kernels, dtype, fp8, rounds):
     if rounds and DEVICE.type == "cpu" and kernels.rope_and_store is not rope.rope_and_store:

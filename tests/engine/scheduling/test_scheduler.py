@@ -30,6 +30,7 @@ LAYOUTS = [
     CacheLayout(BLOCK, (Policy(window=21),)),
     CacheLayout(BLOCK, (FULL, Policy(window=16)), (1, 1)),
     CacheLayout(BLOCK, (FULL, Policy(window=5), Policy(window=40)), (5, 2, 1)),
+    CacheLayout(BLOCK, (FULL, Policy(window=24, chunked=True)), (3, 1)),
     CacheLayout(BLOCK, (RECURRENT,)),
     CacheLayout(BLOCK, (FULL, RECURRENT), (3, 1)),
     CacheLayout(BLOCK, (FULL, Policy(window=21), RECURRENT), (2, 3, 2)),
@@ -114,7 +115,9 @@ class Device:
         first = row.length + span.offset
         states = kv_of(row.tokens.get(at, 0) for at in range(first + span.count))
         end = min(first + span.count, row.limit - 1)
-        for group, (is_recurrent, window) in enumerate(self.policies if first < end else ()):
+        for group, (is_recurrent, window, chunked) in enumerate(
+            self.policies if first < end else ()
+        ):
             table = row.tables[group]
             if is_recurrent:
                 assert not first or self.kv.read(group, table[0])[0] == states[first - 1]
@@ -122,7 +125,8 @@ class Device:
                 for block in filter(None, (table[0], snapshot)):
                     self.kv.write(group, block, {0: states[end - 1]})
                 continue
-            for at in range(max(first + 1 - window, 0) if window else 0, end):
+            seen = first % window if chunked else (window or end) - 1  # before the first token
+            for at in range(max(first - seen, 0), end):
                 if at < first:
                     assert self.kv.read(group, table[at // BLOCK])[at % BLOCK] == states[at]
                 else:
@@ -285,6 +289,8 @@ class World:
                 table, position = seq.block_table, seq.num_computed_tokens
                 if seq.started and table.freed_at == position:
                     behind = max(position - policy.window, 0) // BLOCK
+                    if policy.chunked:
+                        behind = max(position - 1, 0) // policy.window * policy.window // BLOCK
                     assert not any(table.groups[group.index][:behind])
         rows = [seq.row for seq in self.sequences if seq.row is not None]
         assert len(rows) == len(set(rows))

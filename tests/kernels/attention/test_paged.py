@@ -40,9 +40,16 @@ def check(
             scores -= scoring.slopes[:, None, None] * (position - at)
         if scoring.window:
             seen &= position - at < scoring.window
+            if scoring.chunked:
+                seen &= position // scoring.window == at // scoring.window
             behind = at[: max(context - count + 1 - scoring.window, 0)]
+            if scoring.chunked:
+                behind = at[: (context - count) // scoring.window * scoring.window]
             cache[:, table[row, behind // block_size], :, behind % block_size] = torch.nan
-        weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
+        scores = scores.masked_fill(~seen, -torch.inf)
+        if scoring.sinks is not None:
+            scores = torch.cat((scores, scoring.sinks[:, None, None].expand(-1, count, 1)), dim=-1)
+        weights = scores.softmax(dim=-1)[..., :context]
         exact.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
     exact = torch.cat(exact)
     cache = cache.to(stored or dtype)
@@ -129,6 +136,18 @@ def test_keys_before_the_first_are_hidden(kernels, dtype, first_key):
 def test_keys_behind_a_window_are_neither_seen_nor_read(kernels, dtype, window):
     shapes = [(1, 400), (5, 259), (40, 300), (30, 30), (1, 37), (1, 38)]
     check(kernels, dtype, shapes, (4, 2, 32), scoring=Scoring(window=window))
+
+
+def test_keys_before_a_chunk_are_neither_seen_nor_read(kernels, dtype):
+    shapes = [(1, 399), (5, 203), (40, 320), (30, 30), (1, 100), (1, 101)]
+    check(kernels, dtype, shapes, (4, 2, 32), scoring=Scoring(window=100, chunked=True))
+
+
+@pytest.mark.parametrize("window", [0, 37])
+def test_sinks_count_once_however_a_context_is_split(kernels, dtype, window):
+    scoring = Scoring(window=window, sinks=torch.tensor([-30.0, 2, 4, 6], device=DEVICE))
+    batch = check(kernels, dtype, [(2, 300), (40, 90), (1, 1)], (4, 2, 32), scoring=scoring)
+    assert len(batch.merges) > 0
 
 
 def test_capped_scores_with_a_scale_of_their_own(kernels, dtype):
