@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.attention.plan import AttentionBatch, Ints, Scoring
-from baton.kernels.state.rows import MAX_RUN
 
 
 class _Group(NamedTuple):
@@ -36,7 +35,8 @@ def paged_attention(
     reach = scoring.window, scoring.chunked, scoring.first_key, cache.stride()
     if reach not in batch.derived:
         batch.derived[reach] = [
-            _group(spans, cache, batch, scoring, queries.dtype) for spans in _alike(batch)
+            _group(spans, cache, batch, scoring, queries.dtype)
+            for spans in batch.spans.by_context()
         ]
     out = queries.new_zeros(len(queries), kv_heads, batch.tiling.group, head_dim)
     for group in batch.derived[reach]:
@@ -73,14 +73,6 @@ def _pages(cache: Tensor) -> Tensor:
     step = math.gcd(*cache.stride()[:3])
     last = sum((cache.shape[axis] - 1) * cache.stride(axis) for axis in range(3))
     return cache.as_strided((last // step + 1, cache.shape[3] * cache.shape[4]), (step, 1))
-
-
-def _alike(batch: AttentionBatch) -> list[Ints]:
-    """Groups spans by context, so that padding at most doubles one. A prompt chunk goes alone."""
-    spans = batch.spans
-    sizes = np.ceil(np.log2(np.maximum(spans.contexts, 64)))
-    keys = np.where(spans.counts > MAX_RUN, -1 - np.arange(len(sizes)), sizes)
-    return [np.flatnonzero(keys == key).astype(np.int32) for key in np.unique(keys)]
 
 
 def _group(

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.attention import plan
-from baton.kernels.attention.plan import AttentionBatch, Scoring
+from baton.kernels.attention.plan import AttentionBatch, Scoring, Tiling
 from baton.kernels.overlap_triton import (
     await_previous,
     has_little_shared_memory,
@@ -304,11 +304,21 @@ def paged_attention(
         partials = queries.new_empty(lines, dim, dtype=torch.float32)
         totals = queries.new_empty(lines, dtype=torch.float32)
         attend(batch.short, tiling.short_height, partials, totals)
-        if len(batch.merges):
-            _merge[(min(len(batch.merges), _MERGE_LANES), heads)](
-                *(partials, totals, batch.merges, len(batch.merges), out),
-                *(kv_heads, tiling.group, dim, dim_tile, tiling.short_height, _MERGE_SPLITS),
-                num_warps=1,
-                **overlap(queries),
-            )
+        merge_splits(partials, totals, batch.merges, out.view(tokens, heads, dim), tiling)
     return out
+
+
+def merge_splits(
+    partials: Tensor, log_totals: Tensor, merges: Tensor, out: Tensor, tiling: Tiling
+) -> None:
+    """Joins the results of split tiles into `out`, which is a dense `[tokens, heads, dim]`."""
+    _, heads, dim = out.shape
+    dim_tile = max(triton.next_power_of_2(dim), 16)
+    if len(merges):
+        _merge[(min(len(merges), _MERGE_LANES), heads)](
+            *(partials, log_totals, merges, len(merges), out),
+            *(heads // tiling.group, tiling.group, dim, dim_tile),
+            *(tiling.short_height, _MERGE_SPLITS),
+            num_warps=4 if dim > 256 else 1,
+            **overlap(out),
+        )

@@ -18,7 +18,6 @@ Ints = NDArray[np.int32]
 
 WORK_WIDTH = 5  # row, first token, tokens, split, splits
 MERGE_WIDTH = 4  # token, its tile's first work item, splits, its index in the tile
-MAX_SPLITS = 32
 
 
 class Spans(NamedTuple):
@@ -38,6 +37,12 @@ class Spans(NamedTuple):
         """The number of spans that are long enough for tall tiles."""
         return int((self.counts > MAX_RUN).sum())
 
+    def by_context(self) -> list[Ints]:
+        """Groups of spans in which padding at most doubles a context. A prompt chunk goes alone."""
+        sizes = np.ceil(np.log2(np.maximum(self.contexts, 64)))
+        keys = np.where(self.counts > MAX_RUN, -1 - np.arange(len(sizes)), sizes)
+        return [np.flatnonzero(keys == key).astype(np.int32) for key in np.unique(keys)]
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -46,6 +51,7 @@ class Tiling:
     short_height: int = 32
     tall_height: int = 128
     min_split_tokens: int = 64
+    max_splits: int = 32
 
     @classmethod
     def fit(cls, heads: int, kv_heads: int, processors: int, small: bool = False) -> "Tiling":
@@ -57,7 +63,7 @@ class Tiling:
         return cls(group, items, max(cls.short_height, height), max(tall, height))
 
     def most_short_items(self, tokens: int) -> int:
-        return min(tokens + self.split_items, tokens * MAX_SPLITS)
+        return min(tokens + self.split_items, tokens * self.max_splits)
 
     def most_tall_items(self, tokens: int, chunks: int) -> int:
         return tokens // (self.tall_height // self.group) + chunks if chunks else 0
@@ -115,7 +121,7 @@ def plan_work(spans: Spans, tiling: Tiling) -> Work:
     tall = _plan_tall(spans, is_tall, tiling) if count else no_items
     if count == len(is_tall):
         return Work(no_items, tall, np.empty((0, MERGE_WIDTH), np.int32))
-    short, merges = _plan_short(spans, ~is_tall, tiling)
+    short, merges = plan_short(spans, ~is_tall, tiling)
     return Work(short, tall, merges)
 
 
@@ -127,13 +133,14 @@ def _plan_tall(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> Ints:
     return tall[np.lexsort((-contexts, ~is_end))]
 
 
-def _plan_short(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> tuple[Ints, Ints]:
+def plan_short(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> tuple[Ints, Ints]:
+    """The short tiles of the chosen spans: `Work.short` and `Work.merges`."""
     short, contexts = _tiles(spans, chosen, tiling.short_height // tiling.group)
     order = np.argsort(-contexts)
     short, contexts = short[order], contexts[order]
     # Rounding down keeps the items of split tiles within `split_items`, which sizes their buffer.
     share = max(-(-int(contexts.sum()) // tiling.split_items), tiling.min_split_tokens)
-    splits = np.clip(contexts // share, 1, MAX_SPLITS).astype(np.int32)
+    splits = np.clip(contexts // share, 1, tiling.max_splits).astype(np.int32)
     tile, split = expand(splits)
     items = short[tile]
     items[:, 3], items[:, 4] = split, splits[tile]
