@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from baton.kernels.experts.moe import Experts
+from baton.kernels.experts.routing import Router
 from baton.kernels.linear.lora import Stack, plan_tiles
 from baton.kernels.state.rows import STOP_IDS_WIDTH
 from benchmarks.kernels_timing import (
@@ -61,7 +62,7 @@ def experts(card: Card) -> Iterator[Result]:
     """A layer of Qwen3-30B-A3B. Each call is routed anew, and must read the experts it chose."""
     count, chosen, hidden, inner = 128, 8, 2048, 768
     weights = randn(count, 2 * inner, hidden, std=0.02), randn(count, hidden, inner, std=0.02)
-    layer, size = Experts(*weights, 0, chosen, True), 3 * inner * hidden
+    layer, size = Experts(*weights, 0, Router(chosen, True)), 3 * inner * hidden
     for rows in ROWS:
         x, routings = randn(rows, hidden), [randn(rows, count) for _ in range(CALLS)]
         micros = time_calls([partial(card.kernels.mix_experts, x, r, layer) for r in routings])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 from baton.models.spec import ModelSpec
+from baton.proto.errors import SetupError
 
 Shapes = dict[str, tuple[int, int]]  # by name within a layer: a matrix's outputs and inputs
 
@@ -104,29 +105,86 @@ class DenseMlpSpec(BlockSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RouterSpec:
+    """How a mixture scores its experts. Names are paths within the mixture."""
+
+    name: str = "gate"
+    bias: bool = False
+    float32: bool = False  # its logits are not rounded to the model's type
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: str = ""  # a tensor that is added to the scores, only to choose experts
+    # A token chooses among the experts of its `top_groups` best groups.
+    num_groups: int = 1
+    top_groups: int = 1
+    group_top_k: Literal[1, 2] = 1  # a group's score is the sum of so many of its best
+    scale: float = 1  # of the weights, after any renormalising
+    expert_scales: str = ""  # a tensor with one more such factor for each expert
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentExpertsSpec:
+    """Projections around the routed experts, which then work on fewer values."""
+
+    size: int
+    down: str
+    up: str
+    bias: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExpertsSpec(BlockSpec):
-    """A mixture of experts, each a SiLU-gated MLP."""
+    """A mixture of experts. A checkpoint has modules for each one, or stacks all in two tensors."""
 
     implementation = "baton.models.mlp.experts:ExpertsMlp"
 
     num_experts: int
     top_k: int  # experts for each token
     intermediate_size: int
-    renormalize: bool  # True if the weights of a token's experts are scaled to add up to one
-    # An expert that every token goes through. The sigmoid of the module NAME_gate scales it.
-    shared: DenseMlpSpec | None = None
+    # True if a token's weights are scaled to add up to one, as by a softmax of the top k logits.
+    renormalize: bool
+    router: RouterSpec = field(default_factory=RouterSpec)
+    scales_inputs: bool = False  # a weight multiplies the expert's input, not its output
+    activation: str = "silu"
+    swiglu_limit: float = 0  # if set, the activation is gpt-oss's clamped SwiGLU
+    bias: bool = False  # in the tensors STACKED_bias
+    shared: DenseMlpSpec | None = None  # an expert that every token goes through
+    shared_gate: str = ""  # a module whose sigmoid scales the shared expert
+    latent: LatentExpertsSpec | None = None
     name: str = "mlp"
-    gate: str = "gate_proj"
+    experts: str = "experts"  # where the modules of each expert lie, or the stacked tensors
+    gate: str = "gate_proj"  # "" if the experts have none
     up: str = "up_proj"
     down: str = "down_proj"
+    stacked: tuple[str, str] = ("gate_up_proj", "down_proj")
+    transposed: bool = False  # the stacked tensors are [experts, inputs, outputs]
+    interleaved: bool = False  # in them, gates and up projections alternate
+
+    def __post_init__(self) -> None:
+        count, router = self.num_experts, self.router
+        if not 0 < self.top_k <= count:
+            raise SetupError(f"num_experts_per_tok is {self.top_k}, and there are {count} experts")
+        groups, top = router.num_groups, router.top_groups
+        if not 0 < top <= groups or count % groups or count // groups < router.group_top_k:
+            raise SetupError(f"n_group {groups} and topk_group {top} do not fit {count} experts")
+        if self.top_k > count // groups * top:
+            raise SetupError(f"topk_group {top} leaves fewer than {self.top_k} experts to choose")
+
+    @property
+    def up_matrices(self) -> int:
+        return 2 if self.gate else 1
 
     def projections(self, hidden_size: int) -> Shapes:
-        return {}
+        shapes = self.shared.projections(hidden_size) if self.shared else {}
+        if latent := self.latent:
+            shapes |= {latent.down: (latent.size, hidden_size)}
+            shapes |= {latent.up: (hidden_size, latent.size)}
+        return {self.path(name): shape for name, shape in shapes.items()}
 
     def parameters(self, hidden_size: int, active: bool) -> int:
-        experts = self.top_k if active else self.num_experts
-        shared = self.shared.parameters(hidden_size, active) if self.shared else 0
-        return experts * 3 * hidden_size * self.intermediate_size + shared
+        width = self.latent.size if self.latent else hidden_size
+        each = (self.up_matrices + 1) * width * self.intermediate_size
+        routed = each * (self.top_k if active else self.num_experts)
+        return routed + super().parameters(hidden_size, active)
 
 
 @dataclass(frozen=True, kw_only=True)

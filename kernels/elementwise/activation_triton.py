@@ -37,17 +37,19 @@ def _activate(
     await_previous(OVERLAP)
     gate = tl.load(x + token * (2 if GATED else 1) * INNER + column, inside).to(tl.float32)
     up = tl.load(x + token * 2 * INNER + INNER + column, inside).to(tl.float32) if GATED else 1.0
-    tl.store(out + token * INNER + column, _function(gate, FUNCTION) * up, inside)
+    tl.store(out + token * INNER + column, apply_function(gate, FUNCTION) * up, inside)
 
 
 @triton.jit
-def _function(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+def apply_function(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "silu":
         y = x * tl.sigmoid(x)
     elif FUNCTION == "gelu":
         y = x * (0.5 + 0.5 * tl.erf(x * 0.5**0.5))
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
         y = x * tl.sigmoid((x + 0.044715 * x * x * x) * _ROOT_8_BY_PI)
+    elif FUNCTION == "relu2":
+        y = tl.maximum(x, 0.0) * x
     else:
         tl.static_assert(FUNCTION == "relu")
         y = tl.maximum(x, 0.0)

@@ -1,4 +1,4 @@
-"""A mixture of experts: a token goes through the few gated MLPs that the router ranks first."""
+"""A mixture of experts: a token goes through the few MLPs that the router ranks first."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,25 +6,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.kernels.linear.matmul import gated_linear, linear
+from baton.kernels.elementwise.activation import activate
+from baton.kernels.experts.routing import Router, route
+from baton.kernels.linear.matmul import linear
 from baton.kernels.linear.packed import Packed, Weight
 from baton.kernels.linear.quantized import Matrix, dense
 from baton.kernels.linear.w8a8 import experts_as_w8a8
+
+SWIGLU_ALPHA = 1.702
 
 
 class Experts(NamedTuple):
     """The experts that one rank holds, whole or in part."""
 
-    gate_up: Weight  # [held, 2 * inner, hidden], each one's gate first
+    gate_up: Weight  # [held, 2 * inner, hidden], each one's gate first; or, with no gate, inner
     down: Weight  # [held, hidden, inner]
     first: int  # the number of the first one held
-    chosen: int  # for each token, among all experts
-    normalized: bool  # whether the shares of the chosen add up to one, or those of all
+    router: Router
+    activation: str = "silu"  # a key of `activation.FUNCTIONS`
+    swiglu_limit: float = 0  # if set, `clamped_swiglu` replaces the activation
+    gate_up_bias: Tensor | None = None  # [held, outputs]
+    down_bias: Tensor | None = None
+    scales_inputs: bool = False  # True if a share multiplies the expert's input, not its output
+
+    @property
+    def is_gated(self) -> bool:
+        return self.gate_up.shape[1] != self.down.shape[2]
 
 
 def pack_experts(matrices: Sequence[Matrix]) -> Weight:
     """Stacks one matrix of each expert, in the form that `mix_experts` reads."""
     return experts_as_w8a8(matrices) or torch.stack([dense(matrix) for matrix in matrices])
+
+
+def clamped_swiglu(x: Tensor, limit: float) -> Tensor:
+    """The activation of gpt-oss. `x` holds the gate, then up."""
+    gate, up = x.chunk(2, dim=-1)
+    gate = gate.clamp(max=limit)
+    return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
 
 
 def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
@@ -33,15 +52,24 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     x: `[tokens, hidden]`; a row of padding may hold anything, and affects no other
     logits: `[tokens, all experts]`
     """
-    assert not isinstance(experts.gate_up, Packed)
-    assert not isinstance(experts.down, Packed)
-    shares, chosen = logits.float().softmax(dim=-1).topk(experts.chosen)
-    if experts.normalized:
-        shares /= shares.sum(dim=-1, keepdim=True)
+    chosen, shares = route(logits, experts.router)
     chosen -= experts.first
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in set(chosen.flatten().tolist()) & set(range(experts.down.shape[0])):
         tokens, places = torch.where(chosen == expert)
-        inner = gated_linear(x[tokens], experts.gate_up[expert])
-        out[tokens] += linear(inner, experts.down[expert], None) * shares[tokens, places, None]
+        share = shares[tokens, places, None]
+        inner = _project(x[tokens], experts.gate_up, experts.gate_up_bias, expert)
+        if experts.scales_inputs:
+            inner *= share
+        if experts.swiglu_limit:
+            inner = clamped_swiglu(inner, experts.swiglu_limit)
+        else:
+            inner = activate(inner, experts.activation, experts.is_gated)
+        outputs = _project(inner, experts.down, experts.down_bias, expert)
+        out[tokens] += outputs if experts.scales_inputs else outputs * share
     return out.to(x.dtype)
+
+
+def _project(x: Tensor, weight: Weight, bias: Tensor | None, expert: int) -> Tensor:
+    assert not isinstance(weight, Packed)
+    return linear(x, weight[expert], None if bias is None else bias[expert])

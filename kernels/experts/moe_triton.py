@@ -1,7 +1,7 @@
-"""The Triton twin of `moe`. The host never learns the routing, so a CUDA graph can hold it.
+"""The Triton twin of `moe`.
 
-A pair is a token with one of its choices, numbered `token * chosen + choice`. Each expert lists its
-pairs, and a product runs over tiles of those lists, gathering its rows as it reads them.
+Each expert has a list of its pairs (`routing_triton`). A product runs over tiles of those lists,
+and gathers its rows as it reads them.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.elementwise.activation_triton import gate_halves
-from baton.kernels.experts.moe import Experts
+from baton.kernels.elementwise.activation_triton import apply_function
+from baton.kernels.experts.moe import SWIGLU_ALPHA, Experts
+from baton.kernels.experts.routing_triton import Routing, route
 from baton.kernels.linear.packed import Packed, Weight
 from baton.kernels.linear.unpack_triton import BLOCK, multiply_tiles
 from baton.kernels.linear.w8a8 import W8A8
@@ -27,7 +28,7 @@ from baton.kernels.overlap_triton import (
 
 # Programs go down this many tiles before they move across, so that L2 holds what they share.
 BAND = tl.constexpr(8)
-LISTED_AT_ONCE = tl.constexpr(2048)
+_SWIGLU_ALPHA = tl.constexpr(SWIGLU_ALPHA)
 _ADDED_AT_ONCE = tl.constexpr(1024)
 
 
@@ -39,7 +40,7 @@ class Tile(NamedTuple):
     warps: int
 
 
-def choose_tile(weight: Weight, pairs_an_expert: float, gated: bool, device: torch.device) -> Tile:
+def choose_tile(weight: Weight, pairs_an_expert: float, is_up: bool, device: torch.device) -> Tile:
     """The tile that was fastest on Hopper. Other cards get one that fits their shared memory."""
     if has_little_shared_memory(device):
         return Tile(16, 64, 128, 1, 4)
@@ -52,7 +53,7 @@ def choose_tile(weight: Weight, pairs_an_expert: float, gated: bool, device: tor
     # A block-scaled product takes one group of inputs a turn, and needs a second accumulator.
     block_scaled = isinstance(weight, W8A8) and weight.is_block_scaled
     if pairs_an_expert <= 12:
-        if gated:
+        if is_up:
             return Tile(16, 64, 128, 6, 4)
         is_sparse = pairs_an_expert < 0.5 and not block_scaled
         return Tile(16, 64, 256, 4, 4) if is_sparse else Tile(16, 128, 128, 4, 4)
@@ -66,53 +67,20 @@ def choose_tile(weight: Weight, pairs_an_expert: float, gated: bool, device: tor
 
 
 @triton.jit
-def _route(
-    logits: tl.tensor,
-    choices: tl.tensor,
-    shares: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TILE: tl.constexpr,
-    FIRST: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    NORMALIZED: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    token, expert = tl.program_id(0), tl.arange(0, TILE)
-    start_next(OVERLAP)
-    await_previous(OVERLAP)
-    logit = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, -float("inf"))
-    share = tl.exp(logit.to(tl.float32) - tl.max(logit.to(tl.float32)))
-    # Even a row of NaNs must choose different experts, or an expert's list could overflow. So the
-    # shares are ranked by their bits, which keeps their order and leaves nothing unordered.
-    left = tl.where(expert < EXPERTS, share.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    place = tl.full([TILE], -1, tl.int32)
-    for choice in range(CHOSEN):
-        is_best = expert == tl.argmax(left, 0)
-        place, left = tl.where(is_best, choice, place), tl.where(is_best, -1, left)
-    total = tl.sum(tl.where(place >= 0, share, 0.0) if NORMALIZED else share)
-    tl.store(choices + token * CHOSEN + place, expert - FIRST, place >= 0)
-    tl.store(shares + token * CHOSEN + place, share / total, place >= 0)
-
-
-@triton.jit(do_not_specialize=["pairs", "tokens"])
-def _list_pairs(
-    choices: tl.tensor,
-    lists: tl.tensor,
-    counts: tl.tensor,
-    pairs: tl.tensor,
-    tokens: tl.tensor,
-    OVERLAP: tl.constexpr,
-) -> None:
-    expert, count = tl.program_id(0), 0
-    start_next(OVERLAP)
-    await_previous(OVERLAP)
-    for base in range(0, pairs, LISTED_AT_ONCE):
-        pair = base + tl.arange(0, LISTED_AT_ONCE)
-        is_mine = tl.load(choices + pair, pair < pairs, -1) == expert
-        ones = is_mine.to(tl.int32)
-        tl.store(lists + expert * tokens + count + tl.cumsum(ones, 0) - 1, pair, is_mine)
-        count += tl.sum(ones)
-    tl.store(counts + expert, count)
+def _activated(
+    total: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    if GATED:
+        gate, up = total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
+        if LIMIT:
+            gate = tl.minimum(gate, LIMIT)
+            up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
+            result = gate * tl.sigmoid(gate * _SWIGLU_ALPHA) * (up + 1)
+        else:
+            result = apply_function(gate, FUNCTION) * up
+    else:
+        result = apply_function(total, FUNCTION)
+    return result
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -121,6 +89,7 @@ def _multiply_pairs(
     x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
     lists: tl.tensor,
@@ -137,13 +106,17 @@ def _multiply_pairs(
     SLAB: tl.constexpr,
     KIND: tl.constexpr,
     STAGES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Multiplies pairs by their experts: `[.., DEPTH]` to `[pairs, WIDTH]`, weighted or gated.
+    """Multiplies pairs by their experts: `[.., DEPTH]` to `[pairs, WIDTH]`.
 
     `SLAB` inputs share a scale. `KIND` is that of a `Packed` weight, and empty for any other.
+    The product is multiplied by `shares`, if given, and then activated, if there is a `FUNCTION`.
     """
-    halves: tl.constexpr = 2 if shares is None else 1
+    halves: tl.constexpr = 2 if GATED else 1
     columns: tl.constexpr = OUTPUTS // halves
     across: tl.constexpr = (WIDTH + columns - 1) // columns
     tile = tl.program_id(0) // (BAND * across) * BAND + tl.program_id(0) % BAND
@@ -193,7 +166,11 @@ def _multiply_pairs(
         weight += first_row * (DEPTH // (8 if KIND == "int4" else 4))
         scales += first_row * (DEPTH // SLAB)
         total = multiply_tiles(x, live, weight, scales, row, height, 0, DEPTH // BLOCK, SLAB, KIND)
-    result = gate_halves(total) if shares is None else total * tl.load(shares + pair)[:, None]
+    if bias is not None:
+        total += tl.load(bias + first_row + row)[None, :]
+    if shares is not None:
+        total *= tl.load(shares + pair)[:, None]
+    result = total if FUNCTION == "" else _activated(total, FUNCTION, GATED, LIMIT)
     output = first_output + tl.arange(0, columns)[None, :]
     tl.store(out + pair[:, None] * WIDTH + output, result, live[:, None] & (output < WIDTH))
 
@@ -201,44 +178,43 @@ def _multiply_pairs(
 @triton.jit
 def _add_choices(
     outputs: tl.tensor,
+    shares: tl.tensor,
+    choices: tl.tensor,
     out: tl.tensor,
     HIDDEN: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HELD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """With `choices`, it skips the pairs of another rank's experts, which were never written."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * _ADDED_AT_ONCE + tl.arange(0, _ADDED_AT_ONCE)
     start_next(OVERLAP)
     await_previous(OVERLAP)
     total = tl.zeros([_ADDED_AT_ONCE], tl.float32)
-    for choice in tl.static_range(CHOSEN):
-        total += tl.load(outputs + (token * CHOSEN + choice) * HIDDEN + column, column < HIDDEN)
+    for choice in tl.static_range(TOP_K):
+        pair, wanted = token * TOP_K + choice, column < HIDDEN
+        if choices is not None:
+            expert = tl.load(choices + pair)
+            wanted &= (expert >= 0) & (expert < HELD)
+        output = tl.load(outputs + pair * HIDDEN + column, wanted, 0.0).to(tl.float32)
+        total += output if shares is None else output * tl.load(shares + pair)
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
 
 
-class Routing(NamedTuple):
-    choices: Tensor  # [pairs]: each pair's expert, counted from the first that is held
-    shares: Tensor  # [pairs]
-    lists: Tensor  # [held, tokens]: each expert's pairs
-    counts: Tensor  # [held]: the length of each list
-
-
-def route(logits: Tensor, experts: Experts) -> Routing:
-    (tokens, every), held, chosen = logits.shape, experts.down.shape[0], experts.chosen
-    choices, options = logits.new_empty(tokens * chosen, dtype=torch.int32), overlap(logits)
-    lists, counts = choices.new_empty(held, tokens), choices.new_empty(held)
-    shares = torch.empty_like(choices, dtype=torch.float32)
-    form = (every, triton.next_power_of_2(every), experts.first, chosen, experts.normalized)
-    _route[(tokens,)](logits, choices, shares, *form, num_warps=1, **options)
-    _list_pairs[(held,)](choices, lists, counts, len(choices), tokens, **options)
-    return Routing(choices, shares, lists, counts)
-
-
 def multiply_pairs(
-    x: Tensor, weight: Weight, routing: Routing, gated: bool, out: Tensor, tile: Tile
-) -> None:
-    """Fills `out` for the pairs whose expert is here. `x` has a row for each token, or pair."""
-    (held, tokens), pairs = routing.lists.shape, len(out)
+    x: Tensor, experts: Experts, routing: Routing, is_up: bool, tile: Tile
+) -> Tensor:
+    """The up projection and activation of each token's pairs, or each pair's down projection."""
+    (held, tokens), pairs = routing.lists.shape, len(routing.choices)
+    if is_up:
+        weight, width = experts.gate_up, experts.down.shape[2]
+        terms = experts.gate_up_bias, routing.shares if experts.scales_inputs else None
+        activation = experts.activation, experts.is_gated, experts.swiglu_limit
+    else:
+        weight, width = experts.down, experts.down.shape[1]
+        terms, activation = (experts.down_bias, None), ("", False, 0)
+    out = x.new_empty(pairs, width)
     stored: tuple[Tensor | None, Tensor, Tensor | None]
     if isinstance(weight, Tensor):
         stored, form = (None, weight, None), (0, "")
@@ -251,26 +227,28 @@ def multiply_pairs(
         stored, form = (None, weight.words, weight.scales), (weight.slab, weight.kind)
     bands = triton.cdiv(min(pairs, pairs // tile.pairs + held), BAND.value)
     _multiply_pairs[(bands * BAND.value * triton.cdiv(weight.shape[1], tile.outputs),)](
-        *(x, *stored, None if gated else routing.shares, out, routing.lists, routing.counts),
-        *(tokens, held, triton.next_power_of_2(held), pairs // len(x), out.shape[1], x.shape[1]),
+        *(x, *stored, *terms, out, routing.lists, routing.counts),
+        *(tokens, held, triton.next_power_of_2(held), pairs // len(x), width, x.shape[1]),
         *(tile.pairs, tile.outputs, tile.input_bytes // x.element_size(), *form, tile.stages),
+        *activation,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlap(x),
     )
+    return out
 
 
 def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-    (tokens, every), (held, hidden, inner) = logits.shape, experts.down.shape
-    pairs, routing, out = tokens * experts.chosen, route(logits, experts), torch.empty_like(x)
-    middle = x.new_empty(pairs, inner)
-    # The pairs of another rank's experts stay unwritten.
-    outputs = x.new_zeros(pairs, hidden) if held < every else x.new_empty(pairs, hidden)
-    for source, weight, target in (x, experts.gate_up, middle), (middle, experts.down, outputs):
-        tile = choose_tile(weight, pairs / every, target is middle, x.device)
-        multiply_pairs(source, weight, routing, target is middle, target, tile)
+    (tokens, every), (held, hidden, _) = logits.shape, experts.down.shape
+    routing, top_k = route(logits, experts.router, experts.first, held), experts.router.top_k
+    outputs, out = x, torch.empty_like(x)
+    for weight, is_up in (experts.gate_up, True), (experts.down, False):
+        tile = choose_tile(weight, tokens * top_k / every, is_up, x.device)
+        outputs = multiply_pairs(outputs, experts, routing, is_up, tile)
+    shares = None if experts.scales_inputs else routing.shares
+    choices = routing.choices if held < every else None
     _add_choices[(tokens, triton.cdiv(hidden, _ADDED_AT_ONCE.value))](
-        outputs, out, hidden, experts.chosen, **overlap(x)
+        outputs, shares, choices, out, hidden, top_k, held, **overlap(x)
     )
     return out
 

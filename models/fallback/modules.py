@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations import moe
 
+from baton.kernels.experts.routing import Router
 from baton.models.fallback.plan import Split
 from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader
-from baton.models.mlp.experts import load_experts
+from baton.models.mlp.expert_weights import load_experts
 from baton.models.traits import ExpertsSpec
 
 Forward = Callable[[Tensor], Tensor]
@@ -67,7 +68,8 @@ def routed_experts(load: Loader, module: Any, top_k: int) -> Callable[..., Tenso
     spec = ExpertsSpec(num_experts=count, top_k=top_k, intermediate_size=inner, renormalize=True)
     if not load.weights.lacks(f"{load.prefix}0.w1"):
         spec = replace(spec, gate="w1", up="w3", down="w2")
-    experts, mix, shard = load_experts(load, spec, hidden), load.products.mix_experts, load.shard
+    experts = load_experts(load, spec, hidden, Router(top_k, renormalize=True))
+    mix, shard = load.products.mix_experts, load.shard
 
     def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         # The kernel routes by logits. The softmax of these is the weights, divided by their sum.

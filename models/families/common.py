@@ -12,6 +12,7 @@ from baton.models.traits import (
     DenseMlpSpec,
     ExpertsSpec,
     NormSpec,
+    RouterSpec,
 )
 from baton.proto.errors import SetupError
 
@@ -20,6 +21,7 @@ _ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     "gelu": "gelu",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -84,11 +86,27 @@ def plain_mlp(size: int, function: str, up: str, down: str, **traits: Any) -> De
 
 
 def experts(config: Any, **traits: Any) -> ExpertsSpec:
-    require(config, hidden_act="silu")
-    count, top_k = config.num_experts, config.num_experts_per_tok
-    if not 0 < top_k <= count:
-        raise SetupError(f"num_experts_per_tok is {top_k}, and there are {count} experts")
-    return ExpertsSpec(num_experts=count, top_k=top_k, **traits)
+    """Unless `traits` give `num_experts`, `top_k` and `activation`, they are the config's."""
+    if "num_experts" not in traits:
+        traits["num_experts"] = config.num_experts
+    if "top_k" not in traits:
+        traits["top_k"] = config.num_experts_per_tok
+    if "activation" not in traits:
+        traits["activation"] = activation(config.hidden_act)
+    return ExpertsSpec(**traits)
+
+
+def grouped_sigmoid_router(config: Any) -> RouterSpec:
+    """DeepSeek V3's router, which other families have taken over."""
+    return RouterSpec(
+        float32=True,
+        scoring="sigmoid",
+        selection_bias="gate.e_score_correction_bias",
+        num_groups=config.n_group,
+        top_groups=config.topk_group,
+        group_top_k=2,
+        scale=config.routed_scaling_factor,
+    )
 
 
 def rms_norm(config: Any) -> NormSpec:

@@ -83,6 +83,7 @@ def _with_shared_expert(config: Any, renormalize: bool) -> ExpertsSpec:
         intermediate_size=config.moe_intermediate_size,
         renormalize=renormalize,
         shared=DenseMlpSpec(name="shared_expert", intermediate_size=size, activation="silu"),
+        shared_gate="shared_expert_gate",
     )
 
 

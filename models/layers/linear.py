@@ -98,7 +98,11 @@ class RowLinear:
             self._lora = load.adapters.add(part, [target])
 
     def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
+        return self._shard.all_reduce(self.partial(x, adapters))
+
+    def partial(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
+        """This rank's term of the output."""
         y = self._kernels.linear(x, self._weight, self._bias)
         if adapters is not None:  # the term is linear in the inputs, so it joins the same sum
             y = self._kernels.add_adapters(y, x, self._lora, adapters, False)
-        return self._shard.all_reduce(y)
+        return y

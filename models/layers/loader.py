@@ -45,6 +45,11 @@ class Loader:
         """A loader for what --quantization leaves alone."""
         return replace(self, quantization=replace(self.quantization, at_load=None))
 
+    @property
+    def float32(self) -> "Loader":
+        """A loader for parameters that must not be rounded to the model's type."""
+        return replace(self, weights=self.weights.as_type(torch.float32))
+
     def has(self, name: str) -> bool:
         return self.weights.has(self.prefix + name)
 

@@ -56,6 +56,12 @@ class WeightSource(ABC):
         """The same weights, with each stored tensor under `rename(name)`."""
         return self
 
+    def as_type(self, dtype: torch.dtype) -> "WeightSource":
+        """The same weights, read in another type."""
+        other = copy.copy(self)
+        other.dtype = dtype
+        return other
+
     @abstractmethod
     def has(self, name: str) -> bool: ...
 
@@ -136,6 +142,39 @@ class CheckpointWeights(WeightSource):
         if shape is not None and stored != shape:
             raise SetupError(f"{name} in {self._folder} is {list(stored)}, not {list(shape)}")
         return tensor
+
+
+class StackedExpert(WeightSource):
+    """One expert of the tensor `stacked`, as if that were a module with the expert's `weight`.
+
+    Its `weight_scale` is then the expert's part of STACKED_scale, and so on.
+    """
+
+    def __init__(self, whole: WeightSource, stacked: str, number: int, count: int) -> None:
+        super().__init__(whole.device, whole.dtype)
+        self._whole, self._stacked, self._number, self._count = whole, stacked, number, count
+
+    def has(self, name: str) -> bool:
+        return self._whole.has(self._stored_name(name))
+
+    def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if shape:
+            return self._open(name, shape).to(self.device, copy=True)
+        every = self._whole.stored(name := self._stored_name(name))
+        if every.shape[:1] != (self._count,):
+            raise SetupError(f"{name} is {list(every.shape)}, and there are {self._count} experts")
+        return every[self._number]
+
+    def digest(self) -> str:
+        return self._whole.digest()
+
+    def _open(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        every = self._whole._open(self._stored_name(name), (self._count, *shape))
+        tensor: Tensor = every[self._number : self._number + 1][0]
+        return tensor
+
+    def _stored_name(self, name: str) -> str:
+        return name.replace(f"{self._stacked}.weight", self._stacked)
 
 
 def _weight_files(folder: Path) -> tuple[list[Path], bool]:

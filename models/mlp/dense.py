@@ -22,9 +22,16 @@ class DenseMlp(Mlp):
         self.input_type = self._up.input_type
         self._activate = load.kernels.activate
         self._activation = (spec.activation, bool(spec.gate))
+        self._shard = load.shard
         self._is_fused = not spec.bias and self._activation == ("silu", True)
 
     def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
+        return self._shard.all_reduce(self.partial(x, adapters))
+
+    def partial(self, x: Input, adapters: Tensor | None) -> Tensor:
+        """This rank's term of the output."""
         if self._is_fused:
-            return self._down(self._up.gated(x, adapters), adapters)
-        return self._down(self._activate(self._up(x, adapters), *self._activation), adapters)
+            inner = self._up.gated(x, adapters)
+        else:
+            inner = self._activate(self._up(x, adapters), *self._activation)
+        return self._down.partial(inner, adapters)

@@ -18,6 +18,7 @@ from baton.kernels.attention.plan import Scoring, Tiling
 from baton.kernels.attention.rope import HeadNorm
 from baton.kernels.backend import triton_kernels
 from baton.kernels.experts.moe import Experts
+from baton.kernels.experts.routing import Router
 from baton.kernels.linear.lora import Stack, plan_tiles
 from baton.kernels.linear.packed import Packed
 from baton.kernels.linear.w8a8 import W8A8
@@ -129,7 +130,7 @@ def mix(kernels, tokens, dtype=None):
     """At the shape of Qwen3-30B-A3B."""
     weights = (empty(128, *shape, dtype=dtype) for shape in ((1536, 2048), (2048, 768)))
     x, logits = empty(tokens, 2048, dtype=dtype), empty(tokens, 128, dtype=dtype)
-    kernels.mix_experts(x, logits, Experts(*weights, 0, 8, True))
+    kernels.mix_experts(x, logits, Experts(*weights, 0, Router(8, True)))
 
 
 def adapt(kernels, tokens, rank=16, dtype=None):
@@ -156,7 +157,9 @@ def use_quantized(kernels, tokens):
     kernels.gated_linear(x, packed("float8", 1, 28672, 4096))
     kernels.gated_linear(x, packed("int8", 1, 28672, 4096, slab=16))
     weights = packed("int8", 128, 1536, 2048), packed("int4", 128, 2048, 768, slab=16)
-    kernels.mix_experts(empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, 8, True))
+    kernels.mix_experts(
+        empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, Router(8, True))
+    )
 
 
 def use_w8a8(kernels, tokens):
@@ -170,7 +173,9 @@ def use_w8a8(kernels, tokens):
     kernels.linear(x, weight(4096, 4096, kind=torch.int8), empty(4096))
     kernels.linear(x, weight(6144, 4096, groups=32), None)
     weights = weight(128, 1536, 2048), weight(128, 2048, 768, groups=6)
-    kernels.mix_experts(empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, 8, True))
+    kernels.mix_experts(
+        empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, Router(8, True))
+    )
 
 
 def use_gated_delta(kernels):

@@ -3,28 +3,48 @@
 import pytest
 import torch
 
+from baton.kernels.elementwise.activation import FUNCTIONS
 from baton.kernels.experts.moe import Experts
-from tests.kernels.support import DEVICE, assert_close, randn
+from baton.kernels.experts.routing import Router
+from tests.kernels.support import DEVICE, DTYPES, assert_close, randn
 
 
-def check(kernels, dtype, tokens, every, chosen, *, held=None, normalized=True, shape=(64, 40)):
+def written_out(x, shares, experts):
+    """`shares` is `[tokens, held]`, and 0 where an expert is not chosen."""
+    before, after = (shares, shares > 0) if experts.scales_inputs else (shares > 0, shares)
+    inner = torch.einsum("th,eih->tei", x.double(), experts.gate_up.double()) * before[..., None]
+    inner += 0 if experts.gate_up_bias is None else experts.gate_up_bias
+    gate, up = inner.chunk(2, -1) if experts.is_gated else (inner, 1)
+    if limit := experts.swiglu_limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+        inner = gate / (1 + (-1.702 * gate).exp()) * up
+    else:
+        inner = FUNCTIONS[experts.activation](gate) * up
+    outputs = torch.einsum("tei,ehi->teh", inner, experts.down.double())
+    outputs += 0 if experts.down_bias is None else experts.down_bias
+    return (outputs * after[..., None]).sum(1)
+
+
+def check(kernels, dtype, tokens, every, chosen, *, held=None, shape=(64, 40), **form):
     """Expert 0 is always chosen and the last one never, and the last two tokens are garbage."""
     (hidden, inner), held = shape, held or range(every)
-    x = randn(tokens + 2, hidden, dtype=dtype)
-    gate_up = randn(len(held), 2 * inner, hidden, dtype=dtype) / hidden**0.5
+    x, height = randn(tokens + 2, hidden, dtype=dtype), inner * (1 + form.pop("gated", True))
+    gate_up = randn(len(held), height, hidden, dtype=dtype) / hidden**0.5
     down = randn(len(held), hidden, inner, dtype=dtype) / inner**0.5
+    if form.pop("bias", False):
+        form["gate_up_bias"] = randn(len(held), height, dtype=dtype)
+        form["down_bias"] = randn(len(held), hidden, dtype=dtype)
+    router = Router(chosen, form.pop("normalized", True))
+    experts = Experts(gate_up, down, held.start, router, **form)
     logits = (torch.rand(tokens + 2, every, device=DEVICE).argsort() / 32).to(dtype)  # no ties
     logits[:, 0], logits[:, -1] = every / 32, -1
 
     shares = logits[:tokens].double().softmax(-1)
     shares *= shares >= shares.topk(chosen).values[:, -1:]
-    shares /= shares.sum(-1, keepdim=True) if normalized else 1
-    gate, up = torch.einsum("th,eih->tei", x[:tokens].double(), gate_up.double()).chunk(2, -1)
-    outputs = torch.einsum("tei,ehi->teh", gate * gate.sigmoid() * up, down.double())
-    exact = (outputs * shares[:, list(held), None]).sum(1)
+    shares /= shares.sum(-1, keepdim=True) if router.renormalize else 1
+    exact = written_out(x[:tokens], shares[:, list(held)], experts)
 
     x[-2], logits[-2], logits[-1] = torch.nan, torch.nan, torch.inf
-    experts = Experts(gate_up, down, held.start, chosen, normalized)
     assert_close(kernels.mix_experts(x, logits, experts)[:tokens], exact)
 
 
@@ -43,6 +63,19 @@ def test_shares_that_are_not_normalised_and_sizes_of_several_tiles(kernels, dtyp
 @pytest.mark.parametrize("held", [range(3), range(3, 8)])
 def test_a_rank_with_some_of_the_experts(kernels, dtype, held):
     check(kernels, dtype, 20, 8, 3, held=held)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"activation": "relu2", "gated": False},
+        {"activation": "gelu_tanh", "scales_inputs": True},
+        {"swiglu_limit": 1.5, "bias": True},
+    ],
+    ids=["no gate", "scaled inputs", "clamped"],
+)
+def test_other_kinds_of_expert(kernels, form):
+    check(kernels, DTYPES[-1], 5, 4, 2, **form)
 
 
 @pytest.mark.skipif(DEVICE.type == "cpu", reason="too large for the interpreter")

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from baton.kernels.experts.moe import Experts, mix_experts
+from baton.kernels.experts.routing import Router
 from baton.kernels.linear.packed import Packed, pack_weight
 from baton.kernels.linear.quantized import Quantized, dense
 from tests.kernels.support import DEVICE, DTYPES, assert_close, randn
@@ -116,8 +117,8 @@ def test_experts(triton_twins, kind, tokens, shuffled, dtype):
     x = randn(tokens, 128, dtype=dtype)
     logits = (torch.rand(tokens, 5, device=DEVICE).argsort() / 4).to(dtype)  # no ties
     plain = (torch.stack([dense(each).float() for each in matrices]) for matrices in weights)
-    exact = mix_experts(x.float(), logits, Experts(*plain, 1, 2, True))
-    experts = Experts(*map(triton_twins.pack_experts, weights), 1, 2, True)
+    exact = mix_experts(x.float(), logits, Experts(*plain, 1, Router(2, True)))
+    experts = Experts(*map(triton_twins.pack_experts, weights), 1, Router(2, True))
     assert_close(triton_twins.mix_experts(x, logits, experts), exact)
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from baton.kernels.elementwise import norm
 from baton.kernels.experts import moe
+from baton.kernels.experts.routing import Router
 from baton.kernels.linear import w8a8
 from baton.kernels.linear.quantized import Quantized, dense
 from tests.kernels.support import DEVICE, assert_close, randn
@@ -141,7 +142,7 @@ def test_products_of_a_real_size(triton_twins, kind, group, shape):
 def test_experts(triton_twins, kind, group, tokens):
     shapes = (512, 256), (256, 256)
     matrices = [[random_matrix(kind, group, *shape) for _ in range(3)] for shape in shapes]
-    held = moe.Experts(*map(triton_twins.pack_experts, matrices), 1, 2, True)
+    held = moe.Experts(*map(triton_twins.pack_experts, matrices), 1, Router(2, True))
     assert isinstance(held.down, w8a8.W8A8)
     x, logits = randn(tokens, 256, dtype=DTYPE), randn(tokens, 4)
     # A value near the middle of two codes may go either way, the second time that it is rounded.

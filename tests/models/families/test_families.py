@@ -189,7 +189,7 @@ OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}}
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("mixtral", {"num_experts_per_tok": 5}, "there are 4 experts"),
-        ("mixtral", {"hidden_act": "gelu"}, "hidden_act gelu"),
+        ("mixtral", {"hidden_act": "mish"}, "mish"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "quick_gelu"}, "quick_gelu"),
         ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),

@@ -1,0 +1,96 @@
+"""Reads a rank's part of a layer's experts, however a checkpoint lays them out."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from baton.kernels.experts.moe import Experts
+from baton.kernels.experts.routing import Router
+from baton.kernels.linear.packed import Weight
+from baton.kernels.linear.quantized import Matrix, are_alike, stack
+from baton.models.layers.loader import Loader
+from baton.models.loading.sources import StackedExpert
+from baton.models.quantization.stored import StoredLinear
+from baton.models.traits import ExpertsSpec
+from baton.proto.errors import SetupError
+
+
+def load_experts(load: Loader, spec: ExpertsSpec, hidden_size: int, router: Router) -> Experts:
+    """This rank's part of the experts under `load`."""
+    held, part = range(spec.num_experts), load.shard.part(spec.intermediate_size)
+    if load.expert_parallel:
+        if load.shard.size > len(held):
+            raise SetupError(f"{load.shard.size} ranks are too many for {len(held)} experts")
+        held, part = load.shard.part(spec.num_experts), range(spec.intermediate_size)
+
+    def read() -> tuple[Weight, Weight]:
+        read_one = _read_stacked if _is_stacked(load, spec) else _read_modules
+        ups, downs = zip(*(read_one(load, spec, hidden_size, n, part) for n in held), strict=True)
+        return _packed(load, ups), _packed(load, downs)
+
+    gate_up, down = load.stored("", read)
+    biases = _read_biases(load, spec, hidden_size, held, part) if spec.bias else (None, None)
+    activation = (spec.activation, spec.swiglu_limit)
+    return Experts(gate_up, down, held.start, router, *activation, *biases, spec.scales_inputs)
+
+
+def stacked_rows(spec: ExpertsSpec, part: range) -> list[int]:
+    """Where an expert's stacked matrix has the gates of `part`, and then its up projections."""
+    if spec.interleaved:
+        return [2 * row + half for half in (0, 1) for row in part]
+    return [half * spec.intermediate_size + row for half in range(spec.up_matrices) for row in part]
+
+
+def _read_modules(
+    load: Loader, spec: ExpertsSpec, hidden: int, number: int, part: range
+) -> tuple[Matrix, Matrix]:
+    """The gate and up matrix of an expert that has modules of its own, and its down matrix."""
+    expert, inner = load / str(number), spec.intermediate_size
+    ups = [(expert / name).matrix(inner, hidden, part) for name in (spec.gate, spec.up) if name]
+    if not are_alike(ups[0], ups[-1]):
+        raise SetupError(f"{expert.prefix}{spec.gate} and {spec.up} are quantised differently")
+    return stack(ups), (expert / spec.down).matrix(hidden, inner, range(hidden), part)
+
+
+def _read_stacked(
+    load: Loader, spec: ExpertsSpec, hidden: int, number: int, part: range
+) -> tuple[Matrix, Matrix]:
+    """Like `_read_modules`, for a checkpoint that stacks all experts in two tensors."""
+    inner = spec.intermediate_size
+    up, down = (_one_of(load, spec, name, number) for name in spec.stacked)
+    gate_up = up.matrix(spec.up_matrices * inner, hidden, stacked_rows(spec, part))
+    return gate_up, down.matrix(hidden, inner, range(hidden), part)
+
+
+def _one_of(load: Loader, spec: ExpertsSpec, name: str, number: int) -> Loader:
+    """A loader to which one expert of the stacked tensor `name` is an ordinary linear module."""
+    weights = StackedExpert(load.weights, load.prefix + name, number, spec.num_experts)
+    module = replace(load / name, weights=weights, transposed=spec.transposed)
+    # Makers differ in whether they transpose such a matrix's codes and scales too.
+    if spec.transposed and StoredLinear(weights, module.prefix, 0, 0).marker():
+        raise SetupError(f"{load.prefix}{name} is quantised and transposed, which is not supported")
+    return module
+
+
+def _is_stacked(load: Loader, spec: ExpertsSpec) -> bool:
+    return load.has(spec.stacked[1])
+
+
+def _read_biases(
+    load: Loader, spec: ExpertsSpec, hidden: int, held: range, part: range
+) -> tuple[Tensor, Tensor]:
+    widths = spec.up_matrices * spec.intermediate_size, hidden
+    gate_up, down = (
+        load.read(f"{name}_bias", (spec.num_experts, width), held)
+        for name, width in zip(spec.stacked, widths, strict=True)
+    )
+    # Of the ranks that hold slices of one expert, only the first adds the bias of its outputs.
+    gate_up = gate_up[:, stacked_rows(spec, part)].contiguous()
+    return gate_up, down if part.start == 0 else torch.zeros_like(down)
+
+
+def _packed(load: Loader, matrices: tuple[Matrix, ...]) -> Weight:
+    if len({None if isinstance(each, Tensor) else each.codes.dtype for each in matrices}) > 1:
+        raise SetupError(f"{load.prefix[:-1]} are not all quantised to the same type")
+    return load.products.pack_experts(matrices)
