@@ -27,11 +27,10 @@ def _driver() -> Any:
 
 def _call(function: str, *arguments: object) -> list[Any]:
     """Calls the driver, and returns the call's results without its status."""
-    results: list[Any]
     status, *results = getattr(_driver(), function)(*arguments)
     if status:
         raise DriverError(f"{function} failed with {status.name}")
-    return results
+    return list(results)
 
 
 def export(tensor: Tensor) -> tuple[bytes, int]:
