@@ -81,14 +81,14 @@ class Side:
         self.arrival(job, 0)
 
     def arrival(self, job: int, end: int) -> float:
-        """When this side had the tokens before `end`."""
+        """The time at which this side had the tokens before `end`."""
         while True:
             when, event = self.events.get(timeout=SECONDS)
             if isinstance(event, Arrived) and (event.job, event.end) == (job, end):
                 return when
 
     def sums(self) -> list[int]:
-        """Of each block, in the prompt's order."""
+        """The sum of each block's bytes, in the prompt's order, to check a transfer."""
         return self.kv.sum((0, 1, 3, 4, 5), dtype=torch.int32)[self.blocks].tolist()
 
     def settle(self) -> None:
@@ -150,7 +150,7 @@ class Bench:
             )
 
     def hand_over(self, there: Destination, behind_step: bool) -> float:
-        """In one `Send`, as a worker moves a step's KV or lends a prefix."""
+        """Times a transfer of one `Send`, as when a worker moves a step's KV or lends a prefix."""
         own = self.own
         self.job += 1
         self.remote("expect", self.job)

@@ -32,7 +32,7 @@ def token_times(http: httpx.Client, tokens: int, rest: float) -> list[float]:
 
 
 def kv_moved(http: httpx.Client) -> tuple[int, set[str]]:
-    """The bytes that its workers have received so far, and the connectors that they last used."""
+    """The KV bytes that a server's workers have received, and the connectors last used."""
     time.sleep(STATUS_SECONDS)
     workers = http.get("/admin/workers").raise_for_status().json()["workers"]
     ways = {route["way"] for worker in workers for route in worker["kv_routes"].values()}

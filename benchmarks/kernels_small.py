@@ -59,7 +59,7 @@ def activation(card: Card) -> Iterator[Result]:
 
 
 def experts(card: Card) -> Iterator[Result]:
-    """A layer of Qwen3-30B-A3B. Each call is routed anew, and must read the experts it chose."""
+    """Times a layer of Qwen3-30B-A3B. Each call is routed anew, and reads the experts it chose."""
     count, chosen, hidden, inner = 128, 8, 2048, 768
     weights = randn(count, 2 * inner, hidden, std=0.02), randn(count, hidden, inner, std=0.02)
     layer, size = Experts(*weights, 0, Router(chosen, True)), 3 * inner * hidden
@@ -72,7 +72,7 @@ def experts(card: Card) -> Iterator[Result]:
 
 
 def lora(card: Card) -> Iterator[Result]:
-    """Rows take the adapters in turn."""
+    """Times the adapters' products, with the adapters dealt out to the rows."""
     count, rank, outputs = 8, 16, sum(QKV_WIDTHS)
     shapes = (count, len(QKV_WIDTHS) * rank, HIDDEN), (count, outputs, rank)
     stacks = [Stack(*(randn(*s, std=0.02) for s in shapes), QKV_WIDTHS) for _ in range(LAYERS)]
@@ -98,7 +98,7 @@ def masks(card: Card) -> Iterator[Result]:
 
 
 def accept(card: Card) -> Iterator[Result]:
-    """Every draft is right, and the rows have room for all that the replays append."""
+    """Times accepting drafts. All are right, and the rows have room for what replays append."""
     for rows, run in [(1, 1), (16, 5), (256, 1)]:
         state, index = make_rows(rows, context=4096, length=1, limit=4096), np.arange(rows * run)
         samples = make_samples(index // run, index % run, runs=run * (index % run == 0))

@@ -105,7 +105,7 @@ class Bench(Card):
                 yield Result(f"{name}, {rows} rows", own, limit, library)
 
     def quantized(self) -> Iterator[Result]:
-        """A layer's four products, beside ours in bfloat16."""
+        """Times a layer's four products with quantised weights, beside Baton's in bfloat16."""
 
         def products(layer: dict[str, Any], x: dict[int, Tensor]) -> None:
             for name, weight in layer.items():
@@ -195,7 +195,7 @@ class Bench(Card):
             )
 
     def forward(self, x: Tensor, batch: AttentionBatch, caches: list[Tensor], last: int) -> Tensor:
-        """The logits of the `last` tokens."""
+        """Runs all layers, and returns the logits of the `last` tokens."""
         kernels, residual, positions = self.kernels, None, batch.positions
         for index, layer in enumerate(self.layers):
             cache = caches[index % len(caches)]
@@ -211,7 +211,7 @@ class Bench(Card):
         return kernels.linear(x[-last:], self.head, None)
 
     def step(self, rows: int, new: int, context: int) -> Result:
-        """All layers, the head and greedy sampling."""
+        """Times a whole step: all layers, the head and greedy sampling."""
         shapes, tokens = [(new, context)] * rows, rows * new
         sampled = rows if new == context else tokens
         x, paged = randn(tokens, HIDDEN), self.paged(shapes)

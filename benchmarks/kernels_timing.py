@@ -46,6 +46,8 @@ def time_calls(calls: Sequence[Callable[[], object]], replays: int = 9) -> float
 
 
 class Card:
+    """This GPU's kernels, and the measured rates from which limits are computed."""
+
     def __init__(self) -> None:
         self.kernels = triton_kernels()
         self.properties = torch.cuda.get_device_properties("cuda")

@@ -26,7 +26,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.execution.startup import load_model
-from baton.engine.guidance.guides import Guides
+from baton.engine.guidance.factory import GuideFactory
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
@@ -66,7 +66,7 @@ class Case:
     neighbour_tokens: int = 0
 
 
-def made_up_guides(spec: ModelSpec) -> Guides:
+def made_up_guides(spec: ModelSpec) -> GuideFactory:
     pieces = dict.fromkeys(pre_tokenizers.ByteLevel.alphabet())
     words = re.compile(r" ?[A-Za-z]{1,14}|[0-9]{1,3}| ?[!-/:-@\[-`{-~]{1,4}| {2,16}")
     for path in sorted(Path(torch.__file__).parent.rglob("*.py")):
@@ -85,10 +85,10 @@ def made_up_guides(spec: ModelSpec) -> Guides:
     print(f"random weights, and a made-up vocabulary of {len(vocab)} tokens")
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(f"{folder}/tokenizer.json")
-        return Guides(Path(folder), spec)
+        return GuideFactory(Path(folder), spec)
 
 
-def measure(engine: Engine, guides: Guides, case: Case, steps: int) -> None:
+def measure(engine: Engine, guides: GuideFactory, case: Case, steps: int) -> None:
     for job in range(WATCHED + case.neighbours):
         grammar = GRAMMARS[case.kind] if job >= WATCHED else None
         params = SamplingParams(
@@ -132,7 +132,9 @@ def main() -> None:
     checkpoint = fetch_checkpoint(args.model, weights=not args.random)
     model = load_model(checkpoint, config, Shard())
     engine, device = Engine(model, config, model.runner), model.runner.rank.device
-    guides = made_up_guides(model.spec) if args.random else Guides(checkpoint.folder, model.spec)
+    guides = (
+        made_up_guides(model.spec) if args.random else GuideFactory(checkpoint.folder, model.spec)
+    )
 
     random.seed(0)
     cases = [Case(count, kind) for count in (1, 8) for kind in ("plain", "JSON schema")]

@@ -62,7 +62,7 @@ def run_steps(engine: Engine, steps: int) -> float:
 
 
 def busy_share(trace: profile, show: bool, steps: int) -> float:
-    """Of the time from the first kernel to the last, that in which any kernel or copy ran."""
+    """The share of the time from the first kernel to the last in which any kernel or copy ran."""
     work = [e for e in trace.events() or [] if e.device_type == torch.autograd.DeviceType.CUDA]
     work.sort(key=lambda event: event.time_range.start)
     busy: Counter[str] = Counter()
@@ -104,7 +104,7 @@ def profile_prefill(engine: Engine, batch: int, context: int) -> None:
 
 
 def profile_prompt_beside(engine: Engine, context: int) -> None:
-    """Beside the sequences that are decoding."""
+    """Profiles the steps of one long prompt, beside the sequences that are decoding."""
     decodes, steps = len(engine.queues.running), 0
     prompt = add(engine, decodes, context, 1, 0)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:

@@ -91,7 +91,7 @@ class EngineConfig:
 
     @property
     def cards(self) -> list[int]:
-        """Those of --gpus, by rank."""
+        """The cards that --gpus names, by rank."""
         return [int(card) for card in self.gpus.split(",")] if self.gpus else []
 
     def __post_init__(self) -> None:

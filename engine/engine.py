@@ -10,7 +10,7 @@ from baton.engine.cache.block_table import BlockTable
 from baton.engine.cache.manager import CacheManager
 from baton.engine.config import EngineConfig
 from baton.engine.execution.startup import LoadedModel
-from baton.engine.guidance.guides import Guides, needs_guide
+from baton.engine.guidance.factory import GuideFactory, needs_guide
 from baton.engine.guidance.processors import installed, needs_processing
 from baton.engine.guidance.steering import failed_sequences, steer
 from baton.engine.preparation import Preparation, Wake
@@ -60,7 +60,7 @@ class Engine:
         model: LoadedModel,
         config: EngineConfig,
         executor: Executor,
-        guides: Guides | None = None,
+        guides: GuideFactory | None = None,
     ) -> None:
         self.model, self._executor = model, executor
         self.cache = CacheManager(

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from baton.engine.adapters.cache import AdapterCache, HeldAdapter
-from baton.engine.guidance.guides import Guides, needs_guide
+from baton.engine.guidance.factory import GuideFactory, needs_guide
 from baton.engine.scheduling.sequence import Sequence
 
 _COMPILING_THREADS = 2
@@ -17,7 +17,7 @@ Wake = Callable[[], object]
 class Preparation:
     """Use it from the engine's thread."""
 
-    def __init__(self, adapters: AdapterCache | None, guides: Guides | None) -> None:
+    def __init__(self, adapters: AdapterCache | None, guides: GuideFactory | None) -> None:
         self._adapters, self._guides = adapters, guides
         self._compiler = ThreadPoolExecutor(_COMPILING_THREADS)
         self.pending: dict[Sequence, Wake] = {}  # removing a sequence cancels it

@@ -23,6 +23,8 @@ _Queue = SimpleQueue[tuple[SendTask, Callable[[_Outcome], None]]]
 
 
 class Sender:
+    """Divides each `Send` among the receiving ranks, and reports `Sent` when all are done."""
+
     def __init__(
         self,
         pool: Pool,

@@ -30,6 +30,8 @@ class Sample:
 
 
 class Driver:
+    """Sends one run's conversations, and keeps a `Sample` of each request."""
+
     def __init__(self, client: Client, model: str, settings: LoadSettings) -> None:
         self._client = client
         self._chat = settings.endpoint == "chat"

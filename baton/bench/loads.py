@@ -23,6 +23,8 @@ class Conversation:
 
 
 class Load:
+    """Makes each run's conversations, from a prompt file, a trace or made-up text."""
+
     def __init__(self, settings: LoadSettings) -> None:
         self._settings = settings
         self._prompts = read_prompts(settings.prompts) if settings.prompts else []

@@ -15,9 +15,9 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from baton.bench.driver import Driver, Sample
 from baton.bench.loads import Conversation, Load
+from baton.bench.report import print_results
 from baton.bench.results import VERSION, Results, read_results, summarize
 from baton.bench.settings import Level, LoadSettings, Objectives, PaceSettings, ReportSettings
-from baton.bench.table import print_results
 from baton.bench.words import COMMON_WORDS, words_of
 from baton.client import Client, ServerError
 from baton.models.loading.tokenizer import tokenizer_file

@@ -19,6 +19,8 @@ VERSION = 1
 
 
 class Spread(Struct):
+    """The mean and the percentiles of one latency."""
+
     mean: float
     p50: float
     p90: float
@@ -56,6 +58,8 @@ class _Versioned(Struct):
 
 
 class Results(_Versioned, kw_only=True):
+    """The contents of a --json file. Users keep those, so a new field needs a default."""
+
     label: str
     url: str
     model: str

@@ -1,4 +1,4 @@
-"""Runs the checks, each only if those that it builds on have passed."""
+"""Runs `baton doctor`'s checks, each only if those that it builds on have passed."""
 
 import asyncio
 import contextlib
@@ -81,6 +81,6 @@ async def _examine(cluster: ClusterSettings) -> AsyncIterator[Finding]:
 async def _listed_workers(cluster: ClusterSettings) -> list[WorkerInfo]:
     check_redis(cluster.redis_url)
     async with contextlib.aclosing(Directory(cluster.redis_url, cluster.namespace)) as directory:
-        if (workers := await directory.members()) is None:
+        if (workers := await directory.workers()) is None:
             raise SetupError("it does not run scripts for this user")
     return sorted(workers, key=lambda info: info.id)

@@ -11,7 +11,7 @@ from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.execution.startup import load_model
-from baton.engine.guidance.guides import Guides
+from baton.engine.guidance.factory import GuideFactory
 from baton.models.loading.hub import Checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate, Output
@@ -24,13 +24,15 @@ READ_SECONDS = 0.05
 
 
 class EngineBackend:
+    """The gateway pipeline's `Backend`, over one engine in this process."""
+
     def __init__(self, checkpoint: Checkpoint, tokenizer: Path, config: EngineConfig) -> None:
         if config.ranks > 1:
             raise SetupError(
                 "--tensor-parallel-size and --pipeline-parallel-size need a server: use `baton up`"
             )
         model = load_model(checkpoint, config, Shard())
-        guides = Guides(tokenizer, model.spec, config.trust_remote_code)
+        guides = GuideFactory(tokenizer, model.spec, config.trust_remote_code)
         self.engine = Engine(model, config, model.runner, guides)
         self.jobs: dict[int, Job] = {}
         self._ids = itertools.count()

@@ -173,9 +173,11 @@ async def _answer(
     total: int,
     output: BinaryIO,
 ) -> int:
-    from baton.offline.local import Local  # this imports torch, so the files are checked first
+    from baton.offline.local import (
+        LocalPipeline,  # this imports torch, so the files are checked first
+    )
 
-    local, failed = Local(model, settings, config), 0
+    local, failed = LocalPipeline(model, settings, config), 0
 
     async def answer(line: _Line) -> None:
         nonlocal failed

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from baton.engine.config import EngineConfig
-from baton.offline.local import Local
+from baton.offline.local import LocalPipeline
 from baton.services.gateway.api.openai.routes import CHAT, COMPLETIONS, FIELDS
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.http.lazy_json import materialized
@@ -39,14 +39,14 @@ class LLM:
         own = {name: settings.pop(name) for name in vars(OfflineSettings()) if name in settings}
         offline, config = OfflineSettings(**own), EngineConfig(**settings)
 
-        async def load() -> Local:
-            return Local(str(model), offline, config)
+        async def load() -> LocalPipeline:
+            return LocalPipeline(str(model), offline, config)
 
         # A loop of its own, since the caller may be inside one, as in a notebook.
         self._loop = loop = asyncio.new_event_loop()
         threading.Thread(target=_run, args=[loop], name="baton", daemon=True).start()
         self._stop = weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
-        self._local: Local | None = self._call(load())
+        self._local: LocalPipeline | None = self._call(load())
         self._stop_children = weakref.finalize(self, self._local.pipeline.grammars.close)
 
     def generate(
@@ -102,7 +102,9 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
     loop.close()
 
 
-async def _answer_all(local: Local, url: str, bodies: list[Json], progress: bool) -> list[Result]:
+async def _answer_all(
+    local: LocalPipeline, url: str, bodies: list[Json], progress: bool
+) -> list[Result]:
     prepared, results = [], {}
     for index, body in enumerate(bodies):  # all are checked before any is computed
         with _as_value_error(index):

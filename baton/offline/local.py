@@ -26,7 +26,7 @@ PREPARING = 16  # requests that are tokenized, or have their grammar compiled, a
 _Item = TypeVar("_Item")
 
 
-class Local:
+class LocalPipeline:
     """A pipeline over a local engine. Make and use it on one event loop, which runs the model."""
 
     def __init__(self, model: str, settings: OfflineSettings, config: EngineConfig) -> None:

@@ -15,7 +15,7 @@ _MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.*", "chat_t
 
 
 def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -> str:
-    """Settings of size and speed are not in the digest, so a run can resume with other ones."""
+    """Digests what decides answers. Size and speed are left out, so a resumed run may differ."""
     weights = _identity(model, settings.revision)
     own_tokenizer = settings.tokenizer is None or settings.tokenizer == model
     adapters = named_adapters(settings.lora_modules)

@@ -22,6 +22,8 @@ from baton.services.router.unindexed import UnindexedHolders, UnindexedPrefixes
 
 
 class Clock:
+    """Simulated time: it runs the scheduled actions in order, without waiting."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[[], None]]] = []
@@ -37,6 +39,8 @@ class Clock:
 
 
 class Worker:
+    """One simulated card. Its steps take the times that `card.step_seconds` predicts."""
+
     def __init__(self, name: str, role: Role, clock: Clock, transfer_rate: float) -> None:
         self.info = WorkerInfo(
             id=name,

@@ -17,7 +17,7 @@ _CPU_POOL_BYTES = 2 * GB
 _log = logging.getLogger(__name__)
 
 
-def settled_bytes(device: torch.device) -> int:
+def reserved_bytes(device: torch.device) -> int:
     """The GPU memory that torch holds once its work is done and its own cache is emptied."""
     if device.type != "cuda":
         return 0

@@ -19,6 +19,8 @@ from baton.proto.steps import Span
 
 @dataclass
 class Rank:
+    """One device, with its kernels, its shard of the model, its rows and its cache."""
+
     device: torch.device
     dtype: torch.dtype
     fp8_kv: bool

@@ -26,6 +26,8 @@ _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabul
 
 
 class Runner:
+    """The model runner: it turns a `StepPlan` into a forward pass and sampling."""
+
     def __init__(
         self, rank: Rank, model: Model, head: EmbeddingHead, drafter: Drafter, samples: int
     ) -> None:

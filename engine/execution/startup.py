@@ -10,7 +10,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_dtype, take_device
 from baton.engine.execution.host_cache import HostCache
 from baton.engine.execution.loading import load_runner, read_spec
-from baton.engine.execution.pool_size import fitting_context, host_slabs, pool_slabs, settled_bytes
+from baton.engine.execution.pool_size import fitting_context, host_slabs, pool_slabs, reserved_bytes
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.execution.timing import attention_parity, measure_costs, tokens_beside_decodes
@@ -33,6 +33,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A rank's warmed-up runner, and the facts that the engine and the router need."""
+
     runner: Runner
     spec: ModelSpec
     fingerprint: str  # of all that decides the KV of given tokens
@@ -105,7 +107,7 @@ def _allocate_pool(
 ) -> None:
     """Runs the largest step on a GPU, to see how much memory it leaves for the pool."""
     rank = runner.rank
-    own_bytes = settled_bytes(rank.device)
+    own_bytes = reserved_bytes(rank.device)
     if rank.device.type == "cuda":
         largest = Span(rank.table.idle_row, 0, tokens, 1, (0,) * samples, is_prompt=True)
         largest.adapter = int(config.enable_lora)

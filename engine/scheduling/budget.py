@@ -16,6 +16,8 @@ _OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
+    """The limits on the size of one step."""
+
     tokens: int
     samples: int  # at least one for each row, and one request's choices
     # Beside decodes, a step is kept short. Its tokens then count by their predicted time: one at
@@ -27,6 +29,8 @@ class Budget:
 
 
 class Chunker:
+    """Chunked prefill: decides how many tokens of which prompts go into a step."""
+
     def __init__(self, queues: RequestQueues, budget: Budget) -> None:
         self._queues, self._budget = queues, budget
         self._overtook = False  # in the last step with prompts
@@ -41,7 +45,7 @@ class Chunker:
         tokens, samples, time = budget.tokens - decodes, budget.samples - decodes, 0.0
         if decodes:
             whole = self._step_tokens(prompts, decodes)
-            prompts, time = self._in_turn(prompts), max(whole - decodes, whole / 2)
+            prompts, time = self._ordered(prompts), max(whole - decodes, whole / 2)
         for seq in prompts:
             start = len(seq.tokens) - (left := seq.prompt_left)
             most = next((end - start for end in seq.block_table.chunk_ends if end > start), left)
@@ -75,7 +79,7 @@ class Chunker:
         self._peak_backlog = max(self._peak_backlog, backlog)
         return max(short, _in_units(self._peak_backlog / _BACKLOG_STEPS))
 
-    def _in_turn(self, prompts: list[Sequence]) -> list[Sequence]:
+    def _ordered(self, prompts: list[Sequence]) -> list[Sequence]:
         """Orders the prompts. In every other step, short ones go ahead of the oldest."""
         oldest, most_urgent = prompts[0], min(seq.params.priority for seq in prompts)
 

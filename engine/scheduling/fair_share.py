@@ -14,6 +14,8 @@ _SHARES = 8  # a request is sure of this fraction of the rows
 
 
 class FairShare:
+    """Finds the sequences by which a request exceeds its share of the rows."""
+
     def __init__(self, rows: int) -> None:
         self._share = max(rows // _SHARES, 1)
 

@@ -34,6 +34,8 @@ _queue_order = attrgetter("queue_order")
 
 
 class RequestQueues:
+    """Admits, preempts and finishes sequences. The cache manager supplies their blocks."""
+
     def __init__(self, cache: CacheManager, rows: int, adapters: int = 0) -> None:
         self.cache, self._rows = cache, rows
         self.slots = AdapterSlots(adapters)

@@ -20,6 +20,8 @@ MOST_ADAPTIVE_STEPS = 8
 
 @dataclass
 class ScheduledStep:
+    """A step's plan for the ranks, and what `Scheduler.commit` needs to apply its result."""
+
     plan: StepPlan
     spans: list[Span]
     seqs: list[Sequence]
@@ -28,6 +30,8 @@ class ScheduledStep:
 
 
 class Scheduler:
+    """For each step call `schedule`, then `note_launched`, and with its result `commit`."""
+
     def __init__(self, queues: RequestQueues, budget: Budget, speculator: Speculator) -> None:
         self.queues, self.speculator = queues, speculator
         self.prefill_tokens = self.generated_tokens = 0
@@ -225,8 +229,8 @@ class Scheduler:
     ) -> tuple[int, dict[Sequence, Offer]]:
         """Allocates the blocks of a run. If memory is short, returns fewer steps, or no drafts."""
         while steps > 1 or offers:
-            fed = ((s, steps * (1 + offers[s].drafts if s in offers else 1)) for s in decodes)
-            if self._cache.grow((seq.block_table, seq.reach(count)) for seq, count in fed):
+            needs = ((s, steps * (1 + offers[s].drafts if s in offers else 1)) for s in decodes)
+            if self._cache.grow((seq.block_table, seq.reach(count)) for seq, count in needs):
                 break
             steps, offers = (steps // 2, offers) if steps > 1 else (1, {})
         return steps, offers

@@ -27,6 +27,8 @@ class Source(Protocol):
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
+    """The tokens of one choice, with its blocks, its row and its progress."""
+
     job: int
     choice: int
     params: SamplingParams

@@ -14,7 +14,7 @@ from baton.services.directory import scripts
 from baton.services.directory.store import RedisUnavailableError, Store
 
 LOOKUP_SECONDS = 0.2
-REAP_BATCHES = 32  # of departed workers' entries, removed in each call of `members`
+REAP_BATCHES = 32  # of departed workers' entries, removed in each call of `workers`
 
 _log = logging.getLogger(__name__)
 _info_decoder = msgspec.json.Decoder(WorkerInfo)
@@ -34,7 +34,7 @@ _Lookup = tuple[list[_Chain], asyncio.Future[list[bytes]]]
 
 
 class Directory:
-    """A gateway's reader of the directory. Use it on one event loop, and poll `members`."""
+    """A gateway's reader of the directory. Use it on one event loop, and poll `workers`."""
 
     def __init__(self, redis_url: str, namespace: str = "") -> None:
         self._store = Store(redis_url, namespace)
@@ -48,10 +48,10 @@ class Directory:
             await last
         await self._store.aclose()
 
-    async def members(self) -> list[WorkerInfo] | None:
+    async def workers(self) -> list[WorkerInfo] | None:
         """The workers with a live lease, or None without Redis. Also reaps some expired ones."""
         try:
-            departed, entries = await self._store.run(scripts.MEMBERS)
+            departed, entries = await self._store.run(scripts.WORKERS)
             for _ in range(REAP_BATCHES if departed else 0):
                 if not await self._store.run(scripts.REAP):
                     break
@@ -69,7 +69,10 @@ class Directory:
         return infos
 
     async def agree_on_weights(self, config_digest: str, expected: str, proposal: str) -> str:
-        """The weights in service, which become `proposal` first if they are `expected`."""
+        """Returns the digest of the weights in service, after a compare-and-set.
+
+        `proposal` replaces it if it is `expected` or unset. Without Redis, returns `proposal`.
+        """
         if not self._store.unavailable:
             with contextlib.suppress(RedisUnavailableError):
                 script = scripts.AGREE_ON_WEIGHTS
@@ -84,7 +87,7 @@ class Directory:
 
         Where many workers hold the same prefix, only the `named` ones and a few others are listed.
         For chains with gaps, `runs` gives each hash's position, in units of `HASH_TOKENS`. After a
-        failure the result is empty and immediate, until `members` reaches Redis again.
+        failure the result is empty and immediate, until `workers` reaches Redis again.
         """
         names = msgspec.json.encode(named)
         joined = [(b"".join(chain), names) for chain in chains if chain]

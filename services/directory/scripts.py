@@ -1,4 +1,4 @@
-"""The stored format, and the Lua scripts that are its only readers and writers.
+"""The format of the keys in Redis, and the Lua scripts that are its only readers and writers.
 
     leases          sorted set  worker id -> when its lease ends, in ms on Redis's clock
     workers         hash        worker id -> its WorkerInfo as JSON
@@ -92,7 +92,7 @@ redis.call('HDEL', updates, ARGV[1])
 
 # Returns {the number of expired leases, the info of each live worker}. The ZREM changes nothing,
 # but a replica refuses it, so no reader keeps the stale list of a demoted primary.
-MEMBERS = _script("""
+WORKERS = _script("""
 redis.call('ZREM', leases, '')
 local time, infos = now(), {}
 for _, id in ipairs(redis.call('ZRANGEBYSCORE', leases, time + 1, '+inf')) do

@@ -17,7 +17,7 @@ from baton.services.gateway.api.anthropic.routes import anthropic_routes
 from baton.services.gateway.api.health import health_routes
 from baton.services.gateway.api.lora import adapter_routes
 from baton.services.gateway.api.openai.routes import openai_routes
-from baton.services.gateway.api.openapi import error_docs, serve_schema
+from baton.services.gateway.api.schema_page import error_docs, serve_schema
 from baton.services.gateway.api.tgi import output as tgi
 from baton.services.gateway.api.tgi.routes import tgi_routes
 from baton.services.gateway.api.tokenize import tokenizer_routes

@@ -1,4 +1,4 @@
-"""Loads the weights, says where they are, and then only stays alive. The launcher runs this."""
+"""The holder process: it loads shared weights, publishes their IPC handles, and stays alive."""
 
 import logging
 import signal
@@ -8,23 +8,24 @@ from pathlib import Path
 import msgspec
 
 from baton.engine.execution.loading import load_weights
-from baton.engine.execution.pool_size import GB, settled_bytes
+from baton.engine.execution.pool_size import GB, reserved_bytes
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.services.common.logs import set_up_logging
 from baton.services.common.shared_weights.setup import CONTEXT_BYTES, HolderSetup
-from baton.services.common.shared_weights.stores import Lending
+from baton.services.common.shared_weights.stores import HolderStore
 
 _log = logging.getLogger("baton.services.holder.main")
 
 
 def run_holder(setup: HolderSetup) -> None:
     set_up_logging(setup.log_level)
-    real, store = setup.engine.load_format != "dummy", Lending()
+    real, store = setup.engine.load_format != "dummy", HolderStore()
     checkpoint = fetch_checkpoint(setup.model, setup.revision, weights=real)
     device = load_weights(checkpoint, setup.engine, store)
-    # Before the offer: on seeing it, workers read the weights and measure the card's free memory.
-    size = settled_bytes(device)
+    # This waits for the device and frees torch's cache, which must precede the manifest: on seeing
+    # that, workers read the weights and measure the card's free memory.
+    size = reserved_bytes(device)
     store.publish(Path(setup.offer_path), (size + CONTEXT_BYTES) // setup.workers)
     _log.info("holding %.2f GB of weights on %s for %d workers", size / GB, device, setup.workers)
     while True:

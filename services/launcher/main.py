@@ -21,7 +21,7 @@ from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
 from baton.services.common.admin_key import new_admin_key
-from baton.services.common.cores import SEAT_VARIABLE, make_seats
+from baton.services.common.cores import CORE_SHARE_VARIABLE, make_core_shares
 from baton.services.common.flags import ENV_PREFIX, as_environment, variable
 from baton.services.common.heartbeat import HEARTBEAT_VARIABLE
 from baton.services.common.keys import load_keys
@@ -166,7 +166,7 @@ def _with_admin_key(gateway: GatewaySettings, keyed: bool) -> Iterator[GatewaySe
 def _back_children(
     model: str, cluster: ClusterSettings, layout: _Layout, groups: list[list[int]], scratch: str
 ) -> tuple[list[Child], list[Child]]:
-    """A holder of weights for each group, and the workers."""
+    """The children behind the gateways: a holder of weights for each group, and the workers."""
     holders, workers = [], _worker_children(model, cluster, layout.divide(groups))
     for number, group in enumerate(groups):
         name, engine = f"weights-{number}", layout.workers[group[0]].engine
@@ -181,9 +181,9 @@ def _back_children(
         for index in group:
             workers[index].needs, workers[index].env[terms.OFFER_VARIABLE] = holders[-1], path
     pooled, cores = pooled_cores(layout.workers, host.usable_cores())
-    seats = make_seats(Path(scratch, "cores"), len(pooled), cores)
-    for index, seat in zip(pooled, seats, strict=True):
-        workers[index].env[SEAT_VARIABLE] = seat
+    shares = make_core_shares(Path(scratch, "cores"), len(pooled), cores)
+    for index, share in zip(pooled, shares, strict=True):
+        workers[index].env[CORE_SHARE_VARIABLE] = share
     return holders, workers
 
 
@@ -253,7 +253,7 @@ def _spec(checkpoint: Checkpoint, engine: EngineConfig) -> "ModelSpec":
 
 
 def _draft_bytes(engine: EngineConfig, drafts: dict[str, Checkpoint]) -> int:
-    """A draft counts as large as its files: a head's config does not give its size."""
+    """The size of a draft's files, since a head's config does not give its size."""
     if not engine.drafts_with_weights:
         return 0
     folder = drafts[str(engine.draft_model)].folder
@@ -270,7 +270,7 @@ def _env(*settings: Any) -> dict[str, str]:
 def _start_redis(
     supervisor: Supervisor, cluster: ClusterSettings, scratch: str
 ) -> tuple[Child, str]:
-    """The child, and a URL that holds its password."""
+    """Starts a private Redis. Returns its child, and a URL that holds its password."""
     port, config = free_port(), Path(scratch, "redis.conf")
     url = f"redis://:{local_redis.write_config(config)}@127.0.0.1:{port}"
     command = local_redis.redis_command(port, config)

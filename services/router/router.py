@@ -155,7 +155,7 @@ class Router:
 
     async def _follow_workers(self) -> None:
         while True:
-            if (listed := await self._directory.members()) is not None:
+            if (listed := await self._directory.workers()) is not None:
                 self._fleet.update(listed)
             await self._election.run(list(self._fleet.workers.values()))
             self._note_initial_workers()

@@ -54,7 +54,7 @@ def run_worker(
 
     # These import torch, which is slow, so the quick checks come first.
     from baton.engine.engine import Engine
-    from baton.engine.guidance.guides import Guides
+    from baton.engine.guidance.factory import GuideFactory
     from baton.services.worker.network import Network
     from baton.services.worker.profiler import Profiler
     from baton.services.worker.ranks.group import RankGroup
@@ -95,7 +95,7 @@ def run_worker(
             cluster.drain_timeout,
             ranks.model.rows,
         )
-        guides = Guides(tokenizer.folder, ranks.model.spec, engine.trust_remote_code)
+        guides = GuideFactory(tokenizer.folder, ranks.model.spec, engine.trust_remote_code)
         worker = Worker(
             health,
             Engine(ranks.model, engine, ranks, guides),

@@ -10,7 +10,7 @@ import torch
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.execution.startup import load_model
-from baton.engine.guidance.guides import needs_guide
+from baton.engine.guidance.factory import needs_guide
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate

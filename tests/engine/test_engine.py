@@ -8,7 +8,7 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
-from baton.engine.guidance.guides import Guides
+from baton.engine.guidance.factory import GuideFactory
 from baton.proto.control import Generate
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.support.oracle import greedy_tokens, reference_logits
@@ -143,7 +143,7 @@ def test_what_cannot_be_served_is_refused(tiny_model, fields, named):
 
 def test_submit_compiles_a_grammar_aside_and_cancel_reaches_every_stage(tiny_model):
     loaded, woken = make_engine(tiny_model).model, threading.Semaphore(0)
-    engine = Engine(loaded, EngineConfig(), loaded.runner, Guides(tiny_model, loaded.spec))
+    engine = Engine(loaded, EngineConfig(), loaded.runner, GuideFactory(tiny_model, loaded.spec))
     grammars = ['start: "abc"', "start: (", 'start: "never"']
     for job, grammar in enumerate(grammars):
         fields = request([1], 3, grammar=grammar)

@@ -60,7 +60,7 @@ class _Offer(msgspec.Struct):
     weights: dict[str, list[_Form]]
 
 
-class Lending(WeightStore):
+class HolderStore(WeightStore):
     """The holder's store: it loads each weight, and keeps it allocated for workers to map."""
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class Lending(WeightStore):
         partial.replace(path)
 
 
-class Borrowing(WeightStore):
+class MappedStore(WeightStore):
     """A worker's store: it maps the holder's weights, and loads none itself."""
 
     def __init__(self, path: Path) -> None:
@@ -125,7 +125,7 @@ class Borrowing(WeightStore):
 def worker_store() -> WeightStore:
     """The store for this worker: a holder's weights if the launcher named any, or its own."""
     path = os.environ.get(OFFER_VARIABLE)
-    return Borrowing(Path(path)) if path else WeightStore()
+    return MappedStore(Path(path)) if path else WeightStore()
 
 
 def _describe(weight: Weight) -> _Form:

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from baton.proto.control import AdminCommand, Load, Role
 from baton.services.common.worker_snapshot import WorkerSnapshot
-from baton.services.gateway.api.openapi import request_docs, response_docs
+from baton.services.gateway.api.schema_page import request_docs, response_docs
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.http.bodies import read_struct
 from baton.services.gateway.http.responses import json_response

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 import baton
 from baton.services.gateway.adapters.registry import AdapterRegistry
-from baton.services.gateway.api.openapi import response_docs
+from baton.services.gateway.api.schema_page import response_docs
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.http.responses import json_response
 from baton.services.gateway.http.shutdown import Drain

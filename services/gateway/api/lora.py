@@ -11,7 +11,7 @@ from baton.models.lora.files import resolve_adapter
 from baton.proto.errors import SetupError
 from baton.services.gateway.adapters.names import UNNAMED, Name, Source
 from baton.services.gateway.adapters.registry import AdapterRegistry
-from baton.services.gateway.api.openapi import request_docs
+from baton.services.gateway.api.schema_page import request_docs
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.http.bodies import read_struct
 

@@ -10,7 +10,7 @@ from tokenizers import Encoding
 
 from baton.proto.sampling import TokenId
 from baton.services.gateway.api.openai.chat import ChatFields, read_chat
-from baton.services.gateway.api.openapi import request_docs, response_docs
+from baton.services.gateway.api.schema_page import request_docs, response_docs
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.http.bodies import MAX_BODY_BYTES, convert, read_body
 from baton.services.gateway.http.lazy_json import LazyArray

@@ -34,6 +34,8 @@ class DeferredStep:
 
 
 class DeferredRank:
+    """Wraps a `LocalRank`, and holds each step back until its result is asked for."""
+
     def __init__(self, rank: LocalRank) -> None:
         self._rank = rank
         # Steps that have not run, each with the commands that came after it.

@@ -21,7 +21,7 @@ from baton.models.loading.hub import fetch_checkpoint
 from baton.models.parallel import Shard
 from baton.proto.ranks import Command, Event, Expect
 from baton.proto.steps import Moves, Steering, StepPlan
-from baton.services.common.cores import Seat
+from baton.services.common.cores import CoreShare
 from baton.services.common.settings import ClusterSettings, WorkerSettings, split_list
 from baton.services.common.shared_weights.stores import worker_store
 from baton.services.worker.addresses import listen
@@ -49,6 +49,8 @@ class RankSetup:
 
 
 class LocalRank:
+    """Loads this rank's shard, opens its data socket, and executes commands in order."""
+
     def __init__(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
         settings, cluster = setup.settings, setup.cluster
         if nics := split_list(settings.nics):
@@ -62,7 +64,7 @@ class LocalRank:
         config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
         self.model = load_model(checkpoint, config, shard, worker_store())
         rank = self.model.runner.rank
-        self._seat = Seat.of_process(torch.get_num_threads())
+        self._core_share = CoreShare.of_process(torch.get_num_threads())
         options = Options(
             address=address,
             connector=settings.kv_connector,
@@ -74,9 +76,9 @@ class LocalRank:
         self.port = Port(Pool(rank.cache, rank.kernels), socket, options, setup.rank, notify)
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        if self._seat is None:
+        if self._core_share is None:
             return self.model.runner.launch(plan)
-        with self._seat.step() as threads:  # on a CPU, a launch runs the step
+        with self._core_share.step() as threads:  # on a CPU, a launch runs the step
             if threads != torch.get_num_threads():
                 torch.set_num_threads(threads)
             return self.model.runner.launch(plan)

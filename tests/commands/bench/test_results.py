@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 from baton.bench.driver import Sample
 from baton.bench.plot import draw
+from baton.bench.report import print_results
 from baton.bench.results import VERSION, Results, summarize
 from baton.bench.settings import Level, Objectives
-from baton.bench.table import print_results
 from baton.client import Usage
 
 LEVEL = Level("rate", 1)

@@ -5,7 +5,7 @@ import torch
 
 from baton.engine.cache import recurrent
 from baton.engine.guidance import guide
-from baton.engine.guidance.guides import Guides
+from baton.engine.guidance.factory import GuideFactory
 from baton.proto.control import Generate
 from baton.proto.errors import SetupError
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
@@ -136,7 +136,7 @@ def test_a_late_mask_does_not_feed_a_token_twice(model, monkeypatch):
     engine, prompt = engine_for(model), random_prompt(9, 0)
     monkeypatch.setattr(guide.Guide, "begin", lambda *_: None)  # no mask is ever ready in time
     fields = request(prompt, 8, logprobs=0, allowed_token_ids=tuple(range(258)))
-    (answer,) = generate(engine, fields, guides=Guides(model, engine.model.spec))
+    (answer,) = generate(engine, fields, guides=GuideFactory(model, engine.model.spec))
     assert_logprobs_match(model, prompt, answer.tokens, [s.value for s in answer.logprobs])
 
 

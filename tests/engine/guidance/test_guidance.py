@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from transformers import AutoTokenizer, TypicalLogitsWarper
 
 from baton.engine.guidance import grammar, guide, processors
-from baton.engine.guidance.guides import Guides
+from baton.engine.guidance.factory import GuideFactory
 from baton.models.registry import load_spec
 from baton.proto.control import Generate
 from baton.proto.sampling import Ban, Processor, SamplingParams
@@ -45,7 +45,7 @@ REQUESTS = [
 
 @pytest.fixture(scope="module")
 def guides(deep_model):
-    return Guides(deep_model, load_spec(deep_model))
+    return GuideFactory(deep_model, load_spec(deep_model))
 
 
 @pytest.fixture(scope="module")

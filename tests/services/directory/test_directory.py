@@ -28,16 +28,16 @@ def reading(url):
 
 
 async def names(directory):
-    return sorted(info.id for info in await directory.members() or [])
+    return sorted(info.id for info in await directory.workers() or [])
 
 
 async def holders(directory, *chains):
-    await directory.members()
+    await directory.workers()
     return {name: match.tokens for name, match in (await directory.matches(chains)).items()}
 
 
 async def keys_after_reaping(directory, url):
-    await directory.members()
+    await directory.workers()
     with Redis.from_url(url) as redis:
         return redis.keys()
 
@@ -46,7 +46,7 @@ async def join_store_evict_and_leave(url):
     other = chain(range(1600), "other weights")
     async with reading(url) as directory:
         async with Publisher(url, worker_info("a")) as a, Publisher(url, worker_info("b")) as b:
-            assert sorted(await directory.members(), key=str) == list(map(worker_info, "ab"))
+            assert sorted(await directory.workers(), key=str) == list(map(worker_info, "ab"))
             assert await holders(directory, PROMPT) == {}
             a.record(dict.fromkeys(PROMPT, "device"))
             b.record(dict.fromkeys(other[:3], "device"))
@@ -56,7 +56,7 @@ async def join_store_evict_and_leave(url):
             await eventually(lambda: directory.matches([PROMPT]), {"a": (1600, 32)})
             a.record(dict.fromkeys(PROMPT[:5], "device") | dict.fromkeys(PROMPT[7:], None))
             await eventually(lambda: directory.matches([PROMPT]), {"a": (112, 80)})
-        assert await directory.members() == []
+        assert await directory.workers() == []
         await eventually(lambda: keys_after_reaping(directory, url), [])
 
 
@@ -130,7 +130,7 @@ async def test_a_worker_starts_without_redis_and_republishes_when_it_comes_back_
     with Processes() as processes:
         async with reading(url) as directory, Publisher(url, worker_info("a")) as worker:
             worker.record(dict.fromkeys(PROMPT, "device"))
-            assert await directory.members() is None
+            assert await directory.workers() is None
             redis = processes.start_redis(port)
             await eventually(lambda: holders(directory, PROMPT), {"a": 1600})
 

@@ -40,7 +40,7 @@ async def test_every_client_follows_to_the_new_primary(redis_url, monkeypatch):
     monkeypatch.setattr(table, "EXCHANGE_SECONDS", 0.05)
 
     async def names():
-        return sorted(info.id for info in await directory.members() or [])
+        return sorted(info.id for info in await directory.workers() or [])
 
     endpoint, new_port = Endpoint(int(redis_url.rpartition(":")[2])), free_port()
     async with contextlib.AsyncExitStack() as stack:

@@ -46,7 +46,7 @@ class ScriptedWorker:
         self.refusal = None  # an error kind with which to end every job
         self.state = [3.0, 0.0, -4.0]  # of which embeddings are made
         self.complaint = ""  # about any adapter that it is asked to load
-        self.requests, self.chores = [], []
+        self.requests, self.admin_jobs = [], []
 
     @property
     def open_jobs(self):
@@ -82,8 +82,8 @@ class ScriptedWorker:
                     unknown = [job for job in jobs if job not in self._jobs]
                     status = Status("scripted", "ready", self.load, unknown, self.role, adapters=[])
                     await self._socket.send_multipart([client, encode(status)])
-                case AdminJob(job, chore, adapter):
-                    self.chores.append((chore, adapter))
+                case AdminJob(job, command, adapter):
+                    self.admin_jobs.append((command, adapter))
                     ended = Ended(job, "invalid" if self.complaint else None, self.complaint)
                     await self._socket.send_multipart([client, encode(Report(ended=[ended]))])
                 case SetRole(role):

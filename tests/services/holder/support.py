@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from baton.engine.execution.loading import load_weights
-from baton.engine.execution.pool_size import settled_bytes
+from baton.engine.execution.pool_size import reserved_bytes
 from baton.kernels.linear.packed import Packed
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.store import WeightStore
@@ -83,7 +83,7 @@ def weights_on(store, model, config):
             return taken[name]
 
     checkpoint = fetch_checkpoint(str(model), weights=True)
-    settled_bytes(load_weights(checkpoint, config, Noting()))  # each load has its own stream
+    reserved_bytes(load_weights(checkpoint, config, Noting()))  # each load has its own stream
     return taken
 
 

@@ -11,7 +11,7 @@ from baton.models.loading.store import WeightStore
 from baton.models.registry import load_spec
 from baton.services.common.processes import python_module
 from baton.services.common.shared_weights.setup import HolderSetup
-from baton.services.common.shared_weights.stores import Borrowing
+from baton.services.common.shared_weights.stores import MappedStore
 from tests.engine.support import random_prompt
 from tests.models.quantization.formats import FORMATS, write
 from tests.models.support import config_of, edit_json, save_random
@@ -118,7 +118,7 @@ def test_quantised_weights_arrive_whole_and_outlive_their_holder(holders, name):
     setup, holder = holders[name]
     wait_for(Path(setup.offer_path).exists, START_SECONDS, holder.log)
     own = weights_on(WeightStore(), setup.model, setup.engine)
-    borrowed = weights_on(Borrowing(Path(setup.offer_path)), setup.model, setup.engine)
+    borrowed = weights_on(MappedStore(Path(setup.offer_path)), setup.model, setup.engine)
     assert_same_weights(own, borrowed)
     holder.kill()
     assert_same_weights(own, borrowed)

@@ -19,7 +19,7 @@ from baton.models.parallel import Shard
 from baton.proto.errors import SetupError
 from baton.services.common.shared_weights import stores
 from baton.services.common.shared_weights.setup import CANNOT_SHARE
-from baton.services.common.shared_weights.stores import Borrowing, Lending
+from baton.services.common.shared_weights.stores import HolderStore, MappedStore
 from tests.engine import support
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models.quantization.formats import FORMATS, write
@@ -39,10 +39,10 @@ def lend(monkeypatch, tmp_path):
     stand_in.replace_driver(monkeypatch.setattr)
 
     def lend(model, **settings):
-        store, config = Lending(), EngineConfig(device="cpu", **{"dtype": "float32"} | settings)
+        store, config = HolderStore(), EngineConfig(device="cpu", **{"dtype": "float32"} | settings)
         loading.load_weights(fetch_checkpoint(str(model), weights=True), config, store)
         store.publish(tmp_path / "offer", 7)
-        return Borrowing(tmp_path / "offer")
+        return MappedStore(tmp_path / "offer")
 
     return lend
 
@@ -146,7 +146,7 @@ def test_a_dead_holders_offer_is_not_taken(lend, monkeypatch, tiny_model):
 
 def test_a_holder_whose_torch_has_no_gpu_says_so(tiny_model, caplog):
     with pytest.raises(SystemExit) as ended:
-        weights_on(Lending(), tiny_model, EngineConfig(device="cpu"))
+        weights_on(HolderStore(), tiny_model, EngineConfig(device="cpu"))
     assert ended.value.code == CANNOT_SHARE
     assert caplog.messages == ["the weights cannot be shared: the memory is not on a GPU"]
 

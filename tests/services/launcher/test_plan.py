@@ -84,13 +84,13 @@ def test_only_single_ranks_on_dealt_cores_lend_them():
 
 def test_a_worker_uses_the_cores_of_those_that_are_idle(tmp_path, monkeypatch):
     monkeypatch.setattr(cores, "_BETWEEN_STEPS_SECONDS", 0)
-    seats = cores.make_seats(tmp_path / "cores", 3, 8)
-    one, two, three = map(cores.Seat, seats, (2, 3, 3))
+    shares = cores.make_core_shares(tmp_path / "cores", 3, 8)
+    one, two, three = map(cores.CoreShare, shares, (2, 3, 3))
     with one.step() as alone, two.step() as beside_one, three.step() as beside_two:
         assert (alone, beside_one, beside_two) == (8, 4, 3)
     killed_in_a_step = one.step()
     killed_in_a_step.__enter__()
-    cores.Seat(seats[0], 2)
+    cores.CoreShare(shares[0], 2)
     with two.step() as threads:
         assert threads == 8
 

@@ -60,7 +60,7 @@ async def test_an_adapter_never_goes_to_a_worker_that_serves_none(stage):
     assert plain.requests == []
 
 
-async def test_a_chore_reaches_every_able_worker_and_reports_a_complaint(stage):
+async def test_an_admin_job_reaches_every_able_worker_and_reports_a_complaint(stage):
     plain = await stage.add("plain", "both")
     with pytest.raises(ServingError, match="--enable-lora"):
         await stage.router.broadcast_command("load-adapter", ADAPTER)

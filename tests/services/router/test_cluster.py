@@ -59,7 +59,7 @@ def indexed(cluster, prompt):
 
     async def read():
         async with contextlib.aclosing(Directory(cluster.redis_url)) as directory:
-            infos = [info for info in await directory.members() or [] if info.role == "prefill"]
+            infos = [info for info in await directory.workers() or [] if info.role == "prefill"]
             chains = [chain(prompt, info.fingerprint) for info in infos]
             held = await directory.matches(chains)
             return {info.pid: held[info.id].tokens for info in infos if info.id in held}

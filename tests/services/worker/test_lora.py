@@ -1,4 +1,4 @@
-"""Adapters in real processes: across a hand-over, under tensor parallelism, and as chores."""
+"""Adapters in real processes: across a hand-over, under tensor parallelism, and as admin jobs."""
 
 import asyncio
 import shutil
@@ -32,12 +32,12 @@ def check_at_once(model, jobs):
         assert_matches_peft(model, adapter, prompt, *answer)
 
 
-def operate(worker, chore, adapter):
+def operate(worker, command, adapter):
     """The ending, and the digests that the worker names after it."""
 
     async def run():
         async with Client(worker) as client:
-            client.link.submit(AdminJob(1, chore, adapter), client._receive)
+            client.link.submit(AdminJob(1, command, adapter), client._receive)
             ended = await client.result()
             await asyncio.sleep(1)  # for a status that is newer
             return ended, client.link.status.adapters
@@ -70,7 +70,7 @@ def test_workers_with_one_slot_each_compute_each_others_prompts(tiny_model, tmp_
         check_at_once(tiny_model, [(each, *way) for way in ways * 2 for each in adapters])
 
 
-def test_chores_and_requests_name_what_is_wrong(tiny_model, tmp_path):
+def test_admin_jobs_and_requests_name_what_is_wrong(tiny_model, tmp_path):
     good = save_adapter(tiny_model, tmp_path / "good")
     wide = save_adapter(tiny_model, tmp_path / "wide", r=32)
     with Cluster(tiny_model) as cluster:

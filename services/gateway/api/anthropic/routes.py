@@ -27,7 +27,7 @@ from baton.services.gateway.api.messages import (
     tool_fields,
     tool_result,
 )
-from baton.services.gateway.api.openapi import error_docs, request_docs
+from baton.services.gateway.api.schema_page import error_docs, request_docs
 from baton.services.gateway.api.streaming import GenerationResponse
 from baton.services.gateway.api.structured_outputs import ResponseFormat, single_constraint
 from baton.services.gateway.api.unsupported import Unsupported, refuse_unhandled, refuse_unsupported

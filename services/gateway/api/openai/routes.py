@@ -29,7 +29,7 @@ from baton.services.gateway.api.openai.responses import (
 )
 from baton.services.gateway.api.openai.responses_output import ResponsesFormatter
 from baton.services.gateway.api.openai.responses_types import RESPONSE_EVENTS, ModelResponse
-from baton.services.gateway.api.openapi import EventTypes, request_docs, response_docs
+from baton.services.gateway.api.schema_page import EventTypes, request_docs, response_docs
 from baton.services.gateway.api.streaming import Formatter, GenerationResponse
 from baton.services.gateway.api.structured_outputs import StructuredOutputFields
 from baton.services.gateway.api.unsupported import refuse_unhandled

@@ -5,7 +5,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 import baton
-from baton.services.gateway.api.openapi import error_docs, request_docs, response_docs
+from baton.services.gateway.api.schema_page import error_docs, request_docs, response_docs
 from baton.services.gateway.api.streaming import GenerationResponse
 from baton.services.gateway.api.tgi.output import (
     EVENTS,

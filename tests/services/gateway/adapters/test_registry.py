@@ -72,7 +72,7 @@ def test_every_route_carries_the_adapter(scripted, folders):
     assert post(scripted, "/tokenize", model="team/sql", prompt="Hi")["tokens"]
 
     assert admin(scripted, UNLOAD, "team/sql").is_success
-    assert scripted.worker.chores == [("load-adapter", adapter), ("unload-adapter", adapter)]
+    assert scripted.worker.admin_jobs == [("load-adapter", adapter), ("unload-adapter", adapter)]
     assert adapter_of(scripted, name="team/sql") == 404
     assert scripted.http.post("/generate", json=tgi).status_code == 404
     assert admin(scripted, UNLOAD, "team/sql").status_code == 404
@@ -94,7 +94,7 @@ def test_a_name_changes_only_when_asked_and_when_workers_agree(scripted, folders
     scripted.worker.complaint = ""
     admin(scripted, LOAD, lora_path=two.source, load_inplace=True).raise_for_status()
     assert (adapter_of(scripted), adapter_of(scripted, name="same")) == (two, one)
-    assert ("unload-adapter", one) not in scripted.worker.chores
+    assert ("unload-adapter", one) not in scripted.worker.admin_jobs
     for name in ("sql", "same"):
         admin(scripted, UNLOAD, name).raise_for_status()
 
@@ -112,7 +112,7 @@ def test_bad_loads(scripted, folders, tmp_path):
         response = admin(scripted, LOAD, name, lora_path=source)
         assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     assert scripted.http.post(LOAD, json={}).status_code == 401  # the users' key
-    assert not scripted.worker.chores
+    assert not scripted.worker.admin_jobs
 
 
 def test_the_flag(monkeypatch, folders):
@@ -187,7 +187,7 @@ def test_gateways_agree(tiny_model, folders):
         wait_for(ready, 120, cluster.logs)
 
     with scripted_cluster(tiny_model, "--lora-modules", f"sql={one.source}") as cluster:
-        assert cluster.worker.chores == [("load-adapter", one)]
+        assert cluster.worker.admin_jobs == [("load-adapter", one)]
         url, _ = start_other()
         wait_ready(url)
         assert adapter_of(cluster, url) == one

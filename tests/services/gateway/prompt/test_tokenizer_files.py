@@ -12,7 +12,7 @@ import pytest
 import sentencepiece
 import tokenizers
 
-from baton.engine.guidance.guides import Guides
+from baton.engine.guidance.factory import GuideFactory
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.registry import load_spec
 from baton.proto.sampling import SamplingParams
@@ -86,7 +86,7 @@ def test_a_checkpoint_without_tokenizer_json(tiny_model, tmp_path, save):
 
     grammar = json.dumps({"grammars": [{"lark_grammar": "start: /[xz]/"}]})
     params = SamplingParams(max_tokens=1, grammar=grammar)
-    guide = Guides(tmp_path, load_spec(tmp_path)).make(params, (2,))
+    guide = GuideFactory(tmp_path, load_spec(tmp_path)).make(params, (2,))
     (mask,) = guide.masks([], [])
     allowed = [token for token in range(320) if mask[token // 8] >> token % 8 & 1]
     assert {tokenizer.token_text(token) for token in allowed} == {"x", "z"}
@@ -96,7 +96,7 @@ def test_a_grammar_may_end_with_the_tokenizers_eos(tiny_model):
     spec = dataclasses.replace(load_spec(tiny_model), eos_ids=(BOS,))
     grammar = json.dumps({"grammars": [{"lark_grammar": "start: /x*/"}]})
     params = SamplingParams(max_tokens=1, grammar=grammar)
-    (mask,) = Guides(tiny_model, spec).make(params, (BOS, EOS)).masks([], [])
+    (mask,) = GuideFactory(tiny_model, spec).make(params, (BOS, EOS)).masks([], [])
     assert mask[EOS // 8] >> EOS % 8 & 1
 
 

@@ -22,7 +22,9 @@ def needs_guide(params: SamplingParams) -> bool:
     return params.grammar is not None or params.allowed_token_ids is not None or bool(banning)
 
 
-class Guides:
+class GuideFactory:
+    """Holds a model's vocabulary as llguidance needs it, and its compiled grammars."""
+
     def __init__(
         self, tokenizer_folder: Path, spec: ModelSpec, trust_remote_code: bool = False
     ) -> None:
@@ -45,7 +47,7 @@ class Guides:
     def make(
         self, params: SamplingParams, stop_ids: tuple[int, ...], output: Sequence[int] = ()
     ) -> Guide:
-        """With the mask that follows `output`. Raises ValueError if the grammar is not valid."""
+        """A guide that has consumed `output`. Raises ValueError if the grammar is not valid."""
         grammar = None
         if params.grammar is not None:
             grammar = self._compile(params.grammar, params.cache_salt).copy()
@@ -56,7 +58,7 @@ class Guides:
         return guide
 
     def _compile_anew(self, grammar: str, salt: str) -> Grammar:
-        """`salt` only divides the cache, or timing would show which grammars other keys use."""
+        """Compiles a grammar. `salt` divides the cache, so timing shows no other key's grammars."""
         if isinstance(self._tokenizer, str):
             raise ValueError(self._tokenizer)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
