@@ -70,9 +70,9 @@ class Chunker:
         if quarters := decodes // _DECODES_A_QUARTER:
             short = usual + _in_units(usual * quarters / 4)
         waiting = (len(seq.tokens) - seq.num_computed_tokens for seq in self._queues.waiting)
-        backlog = 0
+        backlog = -most  # what one step without decodes would take is no queue
         for tokens in chain((seq.prompt_left for seq in prompts), waiting):
-            backlog += min(tokens, most)  # one very long prompt is no queue
+            backlog += min(tokens, most)  # nor is one very long prompt
             if backlog >= most * _BACKLOG_STEPS:
                 break
         # Steps that shrank with the backlog would make its last prompt wait longest.
