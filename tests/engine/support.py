@@ -36,6 +36,8 @@ class Late:
 
 def make_engine(model, *, ahead=True, **settings):
     defaults = {"device": "cpu", "dtype": "float32", "speculate": "off", "threads": 1}
+    if settings.get("device") == "cuda":  # tests share the card, and a pool would fill it
+        defaults["num_blocks"] = 2048
     config = EngineConfig(**defaults | settings)
     checkpoint = fetch_checkpoint(str(model), weights=config.load_format != "dummy")
     loaded = load_model(checkpoint, config, Shard())

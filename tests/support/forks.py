@@ -28,6 +28,7 @@ _READ_LATE = (ENV_PREFIX, "PYTEST_", "PYTHONPATH", "TMPDIR", "UCX_", "GLOO_", "N
 _KINDS = {"gateway": "gateway"} if sys.platform == "linux" else {}
 if _KINDS and not shutil.which("nvidia-smi"):  # CUDA fails in a fork if an import has touched it
     _KINDS |= dict.fromkeys(["prefill", "decode", "both"], "worker")
+_INITIAL_PATH = os.environ.get("PYTHONPATH", "")  # Baton's own dependencies may lie there
 
 _lock = threading.Lock()
 
@@ -74,7 +75,7 @@ class _Server:
             process = subprocess.Popen(
                 [sys.executable, "-m", "tests.support.fork_server", kind, str(theirs.fileno())],
                 cwd=ROOT,
-                env=dict(env),
+                env=dict(env, PYTHONPATH=_INITIAL_PATH),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=subprocess.STDOUT,

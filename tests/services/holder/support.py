@@ -11,7 +11,6 @@ import torch
 
 from baton.engine.execution.loading import load_weights
 from baton.engine.execution.pool_size import reserved_bytes
-from baton.kernels.linear.packed import Packed
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.store import WeightStore
 from tests import ROOT
@@ -99,5 +98,5 @@ def assert_same_weights(ours, theirs):
 
 
 def _fields(weight):
-    is_packed = isinstance(weight, Packed)
+    is_packed = dataclasses.is_dataclass(weight)
     return [getattr(weight, f.name) for f in dataclasses.fields(weight)] if is_packed else [weight]
