@@ -75,7 +75,8 @@ class Attention(Mixer[AttentionSpec]):
             qkv = qkv.new_zeros(len(slots), qkv.shape[1]).index_copy_(0, keep.long(), qkv)
         if self._gate_width:
             gates, qkv = qkv[:, : self._gate_width], qkv[:, self._gate_width :]
-        written, norm = cache if self._stores else cache[:, :, :0], self._norm and self._norm(qkv)
+        written = cache if self._stores else cache[:, :, :0]
+        norm = self._norm(qkv) if self._norm else None
         queries = kernels.rope_and_store(
             qkv, self._rotations, step.positions, slots, written, norm, self._temperature
         )
