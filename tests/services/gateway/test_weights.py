@@ -58,6 +58,6 @@ def test_a_stranger_stands_by_until_the_old_workers_stop(tiny_model, tmp_path):
         assert "has other weights" in cluster.gateway.log()
         (before,) = {named() for _ in range(6)}
         for worker in old:
-            worker.kill()
+            worker.stop()
         cluster.wait_ready()
         assert named() != before

@@ -1,9 +1,12 @@
 """A fleet serves one checkpoint at a time, and an answer never has two."""
 
+import asyncio
+
 import pytest
 import redis
 
-from baton.services.router import Admission
+from baton.services.router import Admission, election
+from baton.services.router.router import POLL_SECONDS
 from tests.services.router.stage import Stage, failure, read_all
 from tests.services.router.support import eventually
 
@@ -57,6 +60,27 @@ async def test_new_weights_take_over_when_the_old_workers_drain(stage):
     await old.end(first, "lost")
     assert "weights that began this answer" in str(await failure(begun))
     assert (len(new.requests), streaming.weights) == (1, "a")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("then", ["it comes back", "a stranger restarts", "time runs out"])
+async def test_a_crash_does_not_put_a_stranger_in_service(stage, monkeypatch, caplog, then):
+    old = await add(stage, "old", "a")
+    await add(stage, "new", "b", "standby")
+    old.close_socket()
+    await old.publisher.__aexit__(None, None, None)  # as when its lease ends
+    await eventually(lambda: "old" in stage.states(), False)
+    await asyncio.sleep(2 * POLL_SECONDS)
+    assert stage.states() == {"new": "standby"}
+    assert caplog.text.count("has gone without a drain") == 1
+
+    if then == "it comes back":
+        await add(stage, "again", "a")
+    elif then == "a stranger restarts":
+        await add(stage, "again", "b")
+    else:
+        monkeypatch.setattr(election, "COMEBACK_SECONDS", 0)
+    await eventually(lambda: stage.states()["new"], "standby" if "back" in then else "ready")
 
 
 async def test_a_stream_goes_on_from_a_released_worker_that_names_no_weights(stage):
