@@ -2,9 +2,10 @@
 
 import asyncio
 import codecs
+import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,6 +21,8 @@ BODY_SECONDS = 60
 # time and memory depend on this count and not on the bytes.
 MAX_BODY_PARTS = 500_000
 INLINE_BODY_BYTES = 2**16  # a larger body is parsed in a thread
+# For all bodies together, while they arrive and wait to be parsed. Inline ones are never refused.
+MAX_BUFFERED_BYTES = 512 * 2**20
 BODY_SIZE = "baton.body_size"  # the key of the body's size in the ASGI scope
 
 _Body = TypeVar("_Body")
@@ -29,13 +32,40 @@ _COERCIBLE = re.compile(r", got `(?:null|float)`")
 _MISSING_FIELD = re.compile(r"Object missing required field `(.*)`$")
 
 
+class _Buffers:
+    """Counts the bytes of the bodies that this process holds unparsed."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    @contextlib.contextmanager
+    def new(self) -> Iterator[bytearray]:
+        """Yields an empty buffer, to be filled only through `extend`."""
+        data = bytearray()
+        try:
+            yield data
+        finally:
+            self._bytes -= len(data)
+            data.clear()  # an error's traceback would keep it until a garbage collection
+
+    def extend(self, data: bytearray, piece: bytes) -> None:
+        data += piece
+        self._bytes += len(piece)
+        if len(data) > INLINE_BODY_BYTES and self._bytes > MAX_BUFFERED_BYTES:
+            raise ApiError(429, "The gateway is holding too many large bodies. Try again.")
+
+
+_buffers = _Buffers()
+
+
 async def read_body(request: Request, parse: Callable[[dict[str, Any]], _Body]) -> _Body:
     """Reads the body's JSON object and returns `parse` of it, in a thread if the body is large."""
-    data = await _read(request)
-    request.scope[BODY_SIZE] = len(data)
-    if len(data) <= INLINE_BODY_BYTES:
-        return parse(_fields(data))
-    return await offload(lambda: parse(_fields(data)), len(data))
+    with _buffers.new() as data:
+        await _read(request, data)
+        request.scope[BODY_SIZE] = len(data)
+        if len(data) <= INLINE_BODY_BYTES:
+            return parse(_fields(data))
+        return await offload(lambda: parse(_fields(data)), len(data))
 
 
 async def read_struct(request: Request, kind: type[_Body]) -> _Body:
@@ -62,22 +92,20 @@ def _count_parts(data: bytearray) -> int:
     return openings + (data.count(b'"') + data.count(rb"\u0022")) // 2
 
 
-async def _read(request: Request) -> bytearray:
+async def _read(request: Request, data: bytearray) -> None:
     too_large = ApiError(413, f"The body may have {MAX_BODY_BYTES} bytes at most.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    data = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():
-                data += piece
+                _buffers.extend(data, piece)
                 if len(data) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
     except ClientDisconnect:
         raise ApiError(HUNG_UP, "The client hung up.") from None
-    return data
 
 
 def convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:

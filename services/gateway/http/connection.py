@@ -1,12 +1,15 @@
 """uvicorn's HTTP protocol, with the limits on a connection that it lacks."""
 
 import asyncio
+from collections import OrderedDict
 from http import HTTPStatus
+from typing import ClassVar
 
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from baton.services.common.http_policy import HEAD_SECONDS, MAX_HEAD_BYTES
+from baton.services.common.limits import most_connections
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.http.errors import error_body
 
@@ -16,12 +19,17 @@ _SLICE_BYTES = 4096
 
 
 class LimitedProtocol(HttpToolsProtocol):
-    """Limits the size of headers, the time they take, and the number of pipelined requests.
+    """Limits the size of headers, the time they take, pipelined requests and connections.
 
     A connection is always being answered, under the keep-alive timer, or under the header deadline.
     That deadline runs from the connection's start, or from the first byte after a response, until a
     request's headers are complete. So it also ends the unread body of a refused request.
+
+    When there are too many connections, a new one closes the one that has longest been without a
+    whole request. Refusing the new one would let a client lock all others out with idle ones.
     """
+
+    _without_request: ClassVar[OrderedDict["LimitedProtocol", None]] = OrderedDict()  # oldest first
 
     _head_deadline: asyncio.TimerHandle | None = None
     _head_bytes = 0  # since the parser last completed anything; a chunked body's trailers count too
@@ -30,8 +38,13 @@ class LimitedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._start_deadline()
+        self._without_request[self] = None
+        if len(self.connections) > most_connections():
+            oldest, _ = self._without_request.popitem(last=False)
+            oldest.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._without_request.pop(self, None)
         self._stop_deadline()
         super().connection_lost(exc)
 
@@ -66,11 +79,19 @@ class LimitedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._head_bytes = 0
         super().on_message_complete()
-        if not self._answering:  # it was answered before its body had arrived
+        if self._answering:
+            self._without_request.pop(self, None)
+        else:  # it was answered before its body had arrived
             self._stop_deadline()
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
+
+    def on_response_complete(self) -> None:
+        # With pipelining, `cycle` is already the next request's.
+        if self in self.connections and (not self._answering or self.cycle.more_body):
+            self._without_request[self] = None
+        super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
 
     @property
     def _answering(self) -> bool:

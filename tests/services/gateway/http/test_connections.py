@@ -6,6 +6,7 @@ import socket
 import time
 
 import httpx
+import psutil
 import pytest
 
 from baton.services.worker.probe_server import ProbeServer
@@ -100,3 +101,26 @@ def test_slow_headers_are_cut_off_and_slow_answers_are_not(scripted, probe_url):
         wait_for(all_closed, 25, lambda: drips.values())
         assert half_line.recv(65536).startswith(b"HTTP/1.1 408")
         assert select.select([waiting, idle, late_body], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"", GET + b"\r\n", CHUNKED],
+    ids=["silent", "kept alive", "without their bodies"],
+)
+def test_idle_connections_lock_nobody_out_and_cut_no_answer(scripted, start):
+    gateway = psutil.Process(scripted.gateway.pid)
+    soft, hard = gateway.rlimit(psutil.RLIMIT_NOFILE)
+    scripted.say("a", end=False)
+    with contextlib.ExitStack() as stack:
+        body = b'{"prompt": "Hi"}'
+        waiting = stack.enter_context(connect(scripted.url))
+        waiting.sendall(CHUNKED + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body))
+        wait_for(lambda: scripted.worker.open_jobs)
+        gateway.rlimit(psutil.RLIMIT_NOFILE, (256, hard))
+        stack.callback(gateway.rlimit, psutil.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(300):
+            stack.enter_context(connect(scripted.url)).sendall(start)
+        assert httpx.get(f"{scripted.url}/health", trust_env=False).is_success
+        assert gateway.num_fds() < 256
+        assert select.select([waiting], [], [], 0)[0] == []

@@ -1,6 +1,7 @@
 """Whatever one request asks, the gateway answers others and its memory stays bounded."""
 
 import asyncio
+import contextlib
 import json
 import random
 import threading
@@ -11,7 +12,9 @@ import psutil
 import pytest
 
 from baton.services.gateway.offload import offload
+from tests.services.gateway.http.test_connections import POST, connect
 from tests.services.gateway.support import CHAT, COMPLETIONS, HELLO, events, post, scripted_cluster
+from tests.support.cluster import wait_for
 
 MIB = 2**20
 FULL = 16 * MIB - 4096
@@ -137,6 +140,21 @@ async def test_many_large_requests_take_turns_and_let_small_ones_pass(size):
     finally:
         release.set()
         await large
+
+
+@pytest.mark.slow
+def test_unfinished_bodies_hold_bounded_memory_and_let_small_ones_pass(roomy):
+    gateway = psutil.Process(roomy.gateway.pid)
+    before = gateway.memory_info().rss
+    unfinished = POST + b"Content-Length: %d\r\n\r\n" % (FULL + 1) + b" " * FULL
+    large = b'{"prompt": "Hi", "max_tokens": 1}'.rjust(FULL)
+    with roomy.fresh(), contextlib.ExitStack() as stack:
+        for _ in range(80):
+            stack.enter_context(connect(roomy.url)).sendall(unfinished)
+        assert gateway.memory_info().rss - before < 768 * MIB
+        assert roomy.http.post(COMPLETIONS, content=large).status_code == 429
+        post(roomy, prompt="Hi", max_tokens=1)
+    wait_for(lambda: roomy.http.post(COMPLETIONS, content=large).is_success)
 
 
 def test_a_body_of_too_many_parts_is_refused(scripted):
