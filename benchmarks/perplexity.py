@@ -13,13 +13,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.execution.startup import load_model
 from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.tokenizer import load_tokenizer
 from baton.models.parallel import Shard
 from baton.models.quantization.formats import read_quantization
 from baton.proto.control import Generate
@@ -49,7 +48,8 @@ def main() -> None:
     args = parser.parse_args()
 
     text = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in read_rows(args.gsm8k))
-    tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
+    tokenizer = load_tokenizer(fetch_checkpoint(args.model, weights=False).folder)
+    tokens = tokenizer(text, verbose=False).input_ids
     windows = [tokens[at : at + args.length] for at in range(0, len(tokens), args.length)]
 
     def report(name: str, model: str, **settings: Any) -> None:

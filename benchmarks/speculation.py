@@ -16,12 +16,11 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.execution.startup import load_model
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.tokenizer import load_tokenizer
 from baton.models.parallel import Shard
 from baton.proto.control import Generate
 from baton.proto.sampling import SamplingParams
@@ -137,7 +136,8 @@ def main() -> None:
     if lacking := [mode for mode in wanted if mode not in possible]:
         parser.error(f"--modes {lacking[0]} needs --draft-model")
     modes = {mode: load(args.model, mode, args.draft_model, args.device) for mode in wanted}
-    tokenizer, size = AutoTokenizer.from_pretrained(args.model), args.concurrency
+    tokenizer = load_tokenizer(fetch_checkpoint(args.model, weights=False).folder)
+    size = args.concurrency
     for task, texts in tasks(args.humaneval, args.gsm8k).items():
         chats = [[{"role": "user", "content": text}] for text in texts[: size * args.batches]]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
