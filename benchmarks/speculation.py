@@ -81,7 +81,7 @@ class Contestant:
         self.answers.append([])
 
     def take_turn(self) -> bool:
-        """Whether there is more to do."""
+        """Steps the engine for `TURN_SECONDS`. True if it has more to do."""
         started = time.perf_counter()
         while (outputs := self.engine.step()) is not None:
             for output in outputs:
