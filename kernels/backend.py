@@ -12,6 +12,10 @@ from baton.kernels.attention.rope import HeadNorm, Temperature
 from baton.kernels.elementwise import activation, norm
 from baton.kernels.experts import moe
 from baton.kernels.experts.moe import Experts
+from baton.kernels.latent import attention as latent
+from baton.kernels.latent import indexer, store
+from baton.kernels.latent.attention import LatentWeights
+from baton.kernels.latent.plan import LatentBatch
 from baton.kernels.linear import lora, matmul, packed
 from baton.kernels.linear.lora import Stack
 from baton.kernels.linear.packed import Weight
@@ -45,6 +49,9 @@ class Kernels:
         [Tensor, Tensor | None, Tensor, Tensor, Tensor, HeadNorm | None, Temperature | None], Tensor
     ]
     paged_attention: Callable[[Tensor, Tensor, AttentionBatch, Scoring], Tensor]
+    store_latents: Callable[[Tensor, float | None, Tensor, Tensor, Tensor, Tensor], None]
+    latent_attention: Callable[[Tensor, Tensor, LatentWeights, LatentBatch], Tensor]
+    select_keys: Callable[[Tensor, Tensor, Tensor, Tensor, LatentBatch], Tensor]
     causal_conv: Callable[[Tensor, Tensor, Tensor | None, Tensor, RecurrentBatch], Tensor]
     ssd_scan: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, RecurrentBatch], Tensor]
     gated_delta: Callable[[Tensor, Tensor, DeltaWeights, Tensor, Tensor, RecurrentBatch], Tensor]
@@ -71,6 +78,9 @@ def torch_kernels() -> Kernels:
         mix_experts=moe.mix_experts,
         rope_and_store=rope.rope_and_store,
         paged_attention=paged.paged_attention,
+        store_latents=store.store_latents,
+        latent_attention=latent.latent_attention,
+        select_keys=indexer.select_keys,
         causal_conv=ssm.causal_conv,
         ssd_scan=ssm.ssd_scan,
         gated_delta=delta.gated_delta,
@@ -92,6 +102,7 @@ def triton_kernels() -> Kernels:
     from baton.kernels.attention import cudnn, rope_triton
     from baton.kernels.elementwise import activation_triton, norm_triton
     from baton.kernels.experts import moe_triton
+    from baton.kernels.latent import attention_triton, indexer_triton, store_triton
     from baton.kernels.linear import lora_triton, matmul_triton
     from baton.kernels.recurrent import delta_triton, snapshot_triton
     from baton.kernels.sampling import accept_triton, masks_triton, sample_triton
@@ -110,6 +121,9 @@ def triton_kernels() -> Kernels:
         mix_experts=moe_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
         paged_attention=cudnn.paged_attention,
+        store_latents=store_triton.store_latents,
+        latent_attention=attention_triton.latent_attention,
+        select_keys=indexer_triton.select_keys,
         causal_conv=ssm.causal_conv,
         ssd_scan=ssm.ssd_scan,
         gated_delta=delta_triton.gated_delta,

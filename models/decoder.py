@@ -17,6 +17,7 @@ from baton.models.layers.positions import RotaryTables
 from baton.models.mixers.base import Mixer
 from baton.models.mlp.base import Mlp
 from baton.models.model import Model
+from baton.models.parallel import Shard
 from baton.models.step import Step
 from baton.models.traits import BlockSpec, DecoderSpec
 from baton.proto.errors import SetupError
@@ -31,6 +32,7 @@ class Decoder(Model):
 
     def __init__(self, load: Loader, spec: DecoderSpec, context: int) -> None:
         self.spec, shard, names = spec, load.shard, spec.names
+        _check_stages(spec, shard)
         self.state_specs = [_mixer_class(each).state_spec(each, shard) for each in spec.mixers]
         self.supports_graphs = all(_mixer_class(each).supports_graphs for each in spec.mixers)
         self._is_first, self._is_last = shard.is_first_stage, shard.is_last_stage
@@ -152,6 +154,17 @@ class DecoderLayer:
         normed, residual = self._mlp_norm.for_product(x, residual, input_type)
         x = mlp(normed, adapters)
         return self._after_mlp(x) if self._after_mlp else x, residual
+
+
+def _check_stages(spec: DecoderSpec, shard: Shard) -> None:
+    for stage in range(shard.stages):
+        layers = replace(shard, stage=stage).layers(spec.layers)
+        for layer in layers:
+            if (source := spec.mixers[layer].source_layer) is not None and source not in layers:
+                raise SetupError(
+                    f"--pipeline-parallel-size {shard.stages} is not supported for this model: "
+                    f"it parts layer {layer} from layer {source}, which that reads"
+                )
 
 
 def _mixer_class(spec: BlockSpec) -> type[Mixer[BlockSpec]]:

@@ -24,6 +24,9 @@ class LatentSpec:
     """One vector for each token, which every rank holds whole."""
 
     width: int
+    # The query heads that attend to the vectors, over all ranks. With any, they count as KV.
+    num_heads: int = 0
+    top_k: int = 0  # the most vectors that a token attends to; 0 is all
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from baton.kernels.attention.plan import AttentionBatch
+from baton.kernels.latent.plan import LatentBatch
 from baton.kernels.recurrent.plan import RecurrentBatch
 
 
@@ -19,11 +20,11 @@ class KVState(NamedTuple):
 
 
 class LatentState(NamedTuple):
-    """For a layer with a `LatentSpec`."""
+    """For a layer with a `LatentSpec` that has heads."""
 
     cache: Tensor  # [blocks, block_size, width]
     slots: Tensor  # [tokens]
-    block_table: Tensor  # [rows, most blocks]
+    attention: LatentBatch
 
 
 class RecurrentState(NamedTuple):
@@ -58,6 +59,11 @@ class Step:
     def kv(self, layer: int) -> KVState:
         state = self.states[layer]
         assert isinstance(state, KVState)
+        return state
+
+    def latent(self, layer: int) -> LatentState:
+        state = self.states[layer]
+        assert isinstance(state, LatentState)
         return state
 
     def recurrent(self, layer: int) -> RecurrentState:

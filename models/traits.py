@@ -34,6 +34,11 @@ class BlockSpec(ABC):
         """About how many parameters it has. If `active`, those that one token meets."""
         return sum(outputs * inputs for outputs, inputs in self.projections(hidden_size).values())
 
+    @property
+    def source_layer(self) -> int | None:
+        """An earlier layer whose state or results it reads, and so must share a stage with."""
+        return None
+
     def path(self, module: str) -> str:
         return f"{self.name}.{module}" if self.name else module
 
@@ -74,6 +79,10 @@ class AttentionSpec(BlockSpec):
     grouped_qkv: bool = False  # `qkv` goes KV head by KV head: its queries, its key, its value
     value: str = "v_proj"  # "k_proj" if one matrix gives both
     output: str = "o_proj"
+
+    @property
+    def source_layer(self) -> int | None:
+        return self.kv_layer
 
     def projections(self, hidden_size: int) -> Shapes:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim

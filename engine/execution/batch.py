@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +15,11 @@ from baton.engine.execution.graphs import Bucket
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.state_plan import StateSpecs
 from baton.kernels.attention.plan import Ints, Spans, Tiling, expand, plan_work
+from baton.kernels.latent.plan import LatentTiling, LatentWork, Pass, plan_latent
 from baton.kernels.recurrent.plan import most_items, plan_recurrent
 from baton.kernels.state.cache import staged, upload
 from baton.kernels.state.rows import MAX_RUN, Samples
-from baton.models.state import KVSpec, RecurrentSpec
+from baton.models.state import KVSpec, LatentSpec, RecurrentSpec
 from baton.proto.steps import Span
 
 _ALIGNMENT = 4  # in entries: Triton compiles a kernel again for a pointer that is aligned less
@@ -43,6 +46,7 @@ class Batch:
     samples: Samples
     work: dict[tuple[int, int], AttentionWork]  # by a layer's numbers of heads and KV heads
     recurrent_work: list[Tensor]  # the lists of `plan_recurrent`, if the model has such layers
+    latent_work: tuple[LatentTiling, LatentWork, list[Pass]] | None
     adapters: Tensor | None
 
 
@@ -58,9 +62,20 @@ class Batcher:
             own = rank.shard.heads(*heads)
             self._tilings[heads] = rank.attention_tiling(len(own.query), len(own.kv))
         self._is_recurrent = any(isinstance(spec, RecurrentSpec) for spec in specs)
+        self._latent = next((s for s in specs if isinstance(s, LatentSpec) and s.num_heads), None)
         self._buffers: dict[Bucket, Tensor] = {}
         self._loaded: dict[Bucket, tuple[object, Batch]] = {}  # what each buffer holds
         self._adapters = rank.adapters and AdapterTiles(rank.adapters.slots, rank.device)
+
+    @cached_property
+    def _latent_tiling(self) -> LatentTiling | None:
+        """Made late, because a draft's batcher is older than the rows."""
+        if (spec := self._latent) is None:
+            return None
+        rank = self._rank
+        heads = len(rank.shard.heads(spec.num_heads, spec.num_heads).query)
+        context = rank.table.rows.block_table.shape[1] * rank.block_size
+        return LatentTiling.fit(heads, spec.top_k, context, rank.attention_tiling(1, 1))
 
     def load(self, spans: list[Span]) -> Batch:
         slots = [span.adapter for span in spans] if self._adapters else []
@@ -84,15 +99,20 @@ class Batcher:
         short = [span.count for span in spans if span.count <= MAX_RUN]
         samples = max(sum(short), sum(span.samples for span in spans))
         fits = samples <= bucket.samples and len(spans) - len(short) <= bucket.chunks
+        if fits and (latent := self._latent_tiling):
+            fits = latent.fits_graph(_as_arrays(_layout(spans, Tiling.min_split_tokens)))
         return bucket if fits else None
 
     def _build(self, spans: Table, drawn: Table, slots: list[int], bucket: Bucket | None) -> Batch:
-        layout = Spans(*np.array(spans, np.int32).T)
+        layout = _as_arrays(spans)
         span, index = expand(layout.counts)
         samples = np.array(drawn, np.int32).reshape(-1, 5).T
         arrays = [layout.rows[span], layout.offsets[span] + index, *samples]
         for tiling in self._tilings.values():
             arrays += plan_work(layout, tiling)
+        if latent := self._latent_tiling:
+            lists, passes = plan_latent(layout, latent)
+            arrays += lists
         if self._is_recurrent:
             arrays += plan_recurrent(layout)
 
@@ -103,20 +123,22 @@ class Batcher:
             for tiling in self._tilings.values():
                 tall_items = tiling.most_tall_items(tokens, chunks)
                 sizes += [tiling.most_short_items(draws), tall_items, draws]
+            if latent:
+                sizes += latent.most_items(tokens, chunks)
             if self._is_recurrent:
                 sizes += most_items(tokens, draws, chunks)
         fills = [idle, 0, 0, idle, *[0] * (len(arrays) - 4)]
-        token_rows, offsets, keep, *rest = self._upload(arrays, sizes, fills, bucket)
+        uploaded = iter(self._upload(arrays, sizes, fills, bucket))
+        token_rows, offsets, keep, *drawing = islice(uploaded, 7)
         work = {
-            heads: AttentionWork(tiling, *rest[4 + 3 * at : 7 + 3 * at])
-            for at, (heads, tiling) in enumerate(self._tilings.items())
+            key: AttentionWork(each, *islice(uploaded, 3)) for key, each in self._tilings.items()
         }
-        adapters = self._adapters.load(slots, layout.counts, bucket) if self._adapters else None
-        inputs, recurrent = (
-            (token_rows, offsets, keep, Samples(*rest[:4])),
-            rest[4 + 3 * len(work) :],
+        latent_work = (
+            (latent, LatentWork(*islice(uploaded, len(lists))), passes) if latent else None
         )
-        return Batch(bucket, layout, *inputs, work, recurrent, adapters)
+        adapters = self._adapters.load(slots, layout.counts, bucket) if self._adapters else None
+        inputs = token_rows, offsets, keep, Samples(*drawing)
+        return Batch(bucket, layout, *inputs, work, list(uploaded), latent_work, adapters)
 
     def _upload(
         self, arrays: list[Ints], sizes: list[int], fills: list[int], bucket: Bucket | None
@@ -144,6 +166,10 @@ class Batcher:
 
 def _least_that_holds(sizes: list[int], tokens: int) -> int | None:
     return sizes[bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
+
+
+def _as_arrays(spans: Table) -> Spans:
+    return Spans(*np.array(spans, np.int32).T)
 
 
 def _layout(spans: list[Span], unit: int) -> Table:

@@ -6,6 +6,7 @@ from torch import Tensor
 from baton.engine.execution.batch import Batch
 from baton.engine.execution.rank import Rank
 from baton.kernels.attention.plan import AttentionBatch
+from baton.kernels.latent.plan import LatentBatch
 from baton.kernels.recurrent.plan import RecurrentBatch
 from baton.models.state import KVSpec, LatentSpec
 from baton.models.step import KVState, LatentState, LayerState, RecurrentState, Step
@@ -24,6 +25,7 @@ def make_step(rank: Rank, model: str, batch: Batch) -> tuple[Step, Tensor]:
     ids, positions, first_slots = look_up(rank, batch, batch.offsets)
     chunks = batch.bucket.chunks if batch.bucket else batch.spans.chunks
     states: dict[int, LayerState] = {}
+    latent: LatentBatch | None = None  # one for all layers, as it carries the selected keys on
     for spec, layers, group, indices in rank.plan.layer_sets[model]:
         slots = look_up(rank, batch, batch.offsets, group)[2] if group else first_slots
         table = rank.table.groups[group].block_table
@@ -34,8 +36,11 @@ def make_step(rank: Rank, model: str, batch: Batch) -> tuple[Step, Tensor]:
             for layer, cache in zip(layers, tensors[0].unbind(), strict=True):
                 states[layer] = KVState(cache, slots, attention)
         elif isinstance(spec, LatentSpec):
+            assert batch.latent_work is not None
+            inputs = batch.spans, table, batch.token_rows, positions
+            latent = latent or LatentBatch(*inputs, *batch.latent_work)
             for layer, cache in zip(layers, tensors[0].unbind(), strict=True):
-                states[layer] = LatentState(cache[0, :, 0], slots, table)
+                states[layer] = LatentState(cache[0, :, 0], slots, latent)
         else:
             blocks = _state_blocks(rank, batch)
             recurrent = RecurrentBatch(batch.spans, positions, blocks, *batch.recurrent_work)

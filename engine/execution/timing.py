@@ -10,7 +10,7 @@ from baton.engine.execution.state_plan import StateSpecs
 from baton.engine.scheduling.budget import TOKEN_UNIT
 from baton.engine.speculation.costs import Curve, StepCosts
 from baton.models.spec import ModelSpec
-from baton.models.state import KVSpec
+from baton.models.state import KVSpec, LatentSpec
 from baton.proto.steps import Span, StepPlan
 
 # The prompt work that a step usually takes on while others wait for their next token.
@@ -41,6 +41,8 @@ def tokens_beside_decodes(runner: Runner, tokens: int) -> int:
 def attention_parity(spec: ModelSpec, states: StateSpecs) -> int:
     """The position at which a token's attention takes as long as its matrix products."""
     flops_a_key = sum(4 * s.num_heads * s.head_dim for s in states if isinstance(s, KVSpec))
+    # In the expanded form, a head spends about one operation for each value of a latent.
+    flops_a_key += sum(s.num_heads * s.width for s in states if isinstance(s, LatentSpec))
     return int(2 * spec.active_parameter_count * _ATTENTION_EFFICIENCY / max(flops_a_key, 1))
 
 

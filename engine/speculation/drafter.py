@@ -12,7 +12,7 @@ from baton.engine.execution.rank import Rank
 from baton.engine.execution.state_plan import StateSpecs
 from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.proposer import Offer, Proposer
-from baton.models.state import KVSpec
+from baton.models.state import KVSpec, LatentSpec
 from baton.proto.steps import Span
 
 DRAFT = "draft"  # the name of its own layers in the cache
@@ -44,7 +44,8 @@ class Drafter(Proposer):
     def kv_share(self, target: StateSpecs) -> float:
         """The size of its KV, as a fraction of the target's."""
         own, theirs = (
-            sum(each.num_kv_heads * each.head_dim for each in specs if isinstance(each, KVSpec))
+            sum(2 * each.num_kv_heads * each.head_dim for each in specs if isinstance(each, KVSpec))
+            + sum(each.width for each in specs if isinstance(each, LatentSpec))
             for specs in (self.state_specs.get(DRAFT, ()), target)
         )
         return own / max(theirs, 1)

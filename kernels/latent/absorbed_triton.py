@@ -1,0 +1,224 @@
+"""The absorbed form of latent attention: project the queries, attend, project the results."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.attention.paged_triton import LOG2_E, NO_SCORE, WORK_WIDTH, Launch, merge_splits
+from baton.kernels.latent.attention import LatentWeights
+from baton.kernels.latent.plan import LatentBatch
+from baton.kernels.latent.store_triton import (
+    Pages,
+    load_rotated,
+    load_rows,
+    offsets_of,
+    padded,
+    slots_of,
+    store_rows,
+)
+from baton.kernels.overlap_triton import await_previous, is_hopper, overlap, start_next
+
+HOPPER, OTHER = Launch(64, 4, 2), Launch(16, 4, 1)  # the latter also for float32
+_PROJECTED = 64  # tokens and columns of one program
+
+
+@triton.jit
+def multiply_rows(
+    starts: tl.tensor,
+    live: tl.tensor,
+    weight: tl.tensor,
+    column: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """The outputs `column` of a matrix, for the vectors at `starts`, in float32."""
+    STEP: tl.constexpr = 64 if weight.dtype.element_ty.primitive_bitwidth == 16 else 16
+    result = tl.zeros([starts.shape[0], column.shape[0]], tl.float32)
+    for base in range(0, INPUTS, STEP):
+        inner = base + tl.arange(0, STEP)
+        rows = tl.load(starts[:, None] + inner[None, :], live[:, None] & (inner < INPUTS), 0.0)
+        at = inner[:, None] * INPUT_STRIDE + column[None, :] * OUTPUT_STRIDE
+        matrix = tl.load(weight + at, (inner < INPUTS)[:, None] & (column < OUTPUTS), 0.0)
+        result = tl.dot(rows.to(matrix.dtype), matrix, result, input_precision="ieee")
+    return result
+
+
+@triton.jit(do_not_specialize=["tokens", "count"])
+def _project_heads(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    weight: tl.tensor,
+    head_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Multiplies some of the listed tokens by some columns of one head's matrix."""
+    start_next(OVERLAP)
+    entry, head = tl.program_id(2) * TILE + tl.arange(0, TILE), tl.program_id(1)
+    column = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    token = tl.load(tokens + entry, entry < count, 0).to(tl.int64) - 1
+    await_previous(OVERLAP)
+    if tl.max(token) >= 0:
+        result = multiply_rows(
+            x + token * x_strides[0] + head * x_strides[1], token >= 0, weight + head * head_stride,
+            column, INPUTS, OUTPUTS, INPUT_STRIDE, OUTPUT_STRIDE,
+        )  # fmt: skip
+        target = out + (token * out_stride + head * OUTPUTS)[:, None] + column[None, :]
+        tl.store(target, result, (token >= 0)[:, None] & (column < OUTPUTS))
+
+
+@triton.jit
+def _key_slots(
+    table: tl.tensor, key: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, TOP_K: tl.constexpr
+) -> tl.tensor:
+    """With `TOP_K`, `table` lists slots, as a block table would if blocks held one token."""
+    return slots_of(table, key, end, 1 if TOP_K else BLOCK_SIZE)
+
+
+@triton.jit(do_not_specialize=["positions", "work", "heads", "group", "lines"])
+def _attend_absorbed(
+    queries: tl.tensor,
+    query_strides: tl.tuple,
+    rotations: tl.tensor,
+    mixed: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    positions: tl.tensor,
+    work: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    lines: tl.tensor,
+    TOP_K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    FIXED: tl.constexpr,
+    ROTARY: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Computes one work item for `group` heads. An unsplit result replaces its query in `mixed`.
+
+    Scores are `[keys, lines]`, not the reverse: a product on Hopper has at least 64 rows, which the
+    keys and the latent's values fill, and a rank's few heads would not.
+    """
+    start_next(OVERLAP)
+    groups = tl.cdiv(heads, group)
+    work += tl.program_id(0) // groups * WORK_WIDTH
+    row, first, count = tl.load(work), tl.load(work + 1), tl.load(work + 2)
+    split, splits = tl.load(work + 3), tl.load(work + 4)
+    if count == 0:
+        await_previous(OVERLAP)
+        return
+
+    line = tl.arange(0, HEIGHT)
+    token = (first + line // group).to(tl.int64)
+    head = tl.program_id(0) % groups * group + line % group
+    live = (line // group < count) & (head < heads)
+    position = tl.load(positions + token, live, 0)
+    context = tl.load(positions + first + count - 1) + 1
+    if TOP_K:
+        context, row = tl.minimum(context, TOP_K), first
+    share = tl.cdiv(context, splits * KEYS) * KEYS
+    start = split * share
+    end = tl.minimum(start + share, context)
+    last = tl.minimum(position, end - 1)
+    table += row.to(tl.int64) * table_stride
+
+    await_previous(OVERLAP)
+    own = mixed + (token * groups * group + head) * FIXED
+    query = load_rows(own, live, FIXED)
+    rotary = queries + token * query_strides[0] + head * query_strides[1]
+    turned = load_rotated(rotary, live, rotations, position, ROTARY).to(query.dtype)
+    weighted = tl.zeros([padded(FIXED), HEIGHT], tl.float32)
+    totals, peak = tl.zeros([KEYS, HEIGHT], tl.float32), tl.full([HEIGHT], NO_SCORE, tl.float32)
+    # Slots are looked up a turn early, so that the loads of latents do not wait for the table.
+    slot = _key_slots(table, start + tl.arange(0, KEYS), end, BLOCK_SIZE, TOP_K)
+    for base in range(start, end, KEYS):
+        key = base + tl.arange(0, KEYS)
+        vectors = cache + offsets_of(slot, BLOCK_SIZE, BLOCK_STRIDE, SLOT_STRIDE)
+        slot = _key_slots(table, key + KEYS, end, BLOCK_SIZE, TOP_K)
+        latents = load_rows(vectors, key < end, FIXED).to(query.dtype)
+        shared = load_rows(vectors + FIXED, key < end, ROTARY).to(query.dtype)
+        score = tl.dot(latents, query.T, input_precision="ieee")
+        score = tl.dot(shared, turned.T, score, input_precision="ieee")
+        score = tl.where(key[:, None] <= last[None, :], score * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(score, 0))
+        weight, shrink = tl.exp2(score - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
+        totals = totals * shrink + weight
+        weighted = tl.dot(
+            latents.T, weight.to(query.dtype), weighted * shrink, input_precision="ieee"
+        )
+        peak = new_peak
+
+    total = tl.maximum(tl.sum(totals, 0), 1e-30)  # a split may hold no key that this line sees
+    result = (weighted / total[None, :]).T
+    if splits == 1:
+        store_rows(own, result, live, FIXED)
+    else:
+        partial = tl.program_id(0) * lines + line
+        store_rows(partials + partial * FIXED, result, live, FIXED)
+        tl.store(log_totals + partial, peak + tl.log2(total), live)
+
+
+def attend_absorbed(
+    queries: Tensor,
+    cache: Tensor,
+    weights: LatentWeights,
+    batch: LatentBatch,
+    mixed: Tensor,
+    out: Tensor,
+) -> None:
+    """Fills `out`, `[tokens, heads, value_dim]`, for the batch's absorbed tokens.
+
+    `mixed` is scratch memory for a latent of each token and head, with heads in whole groups.
+    """
+    (up, key_dim, rotations, scale), work = weights, batch.work
+    tiling, groups, rank = batch.tiling.absorbed, batch.tiling.head_groups, up.shape[2]
+    lines = tiling.split_items * groups * tiling.short_height
+    partials = queries.new_empty(lines, rank, dtype=torch.float32)
+    totals = queries.new_empty(lines, dtype=torch.float32)
+    table = batch.selected if batch.tiling.top_k else batch.block_table
+    assert table is not None
+    launch = HOPPER if is_hopper(queries.device) and queries.element_size() == 2 else OTHER
+
+    _project(queries, up[:, :key_dim], mixed, work.tokens)
+    _attend_absorbed[(len(work.items) * groups,)](
+        *(queries[..., key_dim:], queries.stride()[:2], rotations, mixed, cache),
+        *(table, table.stride(0), batch.positions, work.items, partials, totals),
+        *(LOG2_E.value * scale, len(up), tiling.group, tiling.short_height),
+        *(batch.tiling.top_k, padded(tiling.short_height), launch.keys),
+        **Pages.of(cache, rotations),
+        **overlap(queries),
+        num_warps=launch.warps,
+        num_stages=launch.stages,
+    )
+    merge_splits(partials, totals, work.merges, mixed, tiling)
+    _project(mixed, up[:, key_dim:].mT, out, work.tokens)
+
+
+def _project(x: Tensor, weight: Tensor, out: Tensor, tokens: Tensor) -> None:
+    """`out[t, h] = x[t, h, :inputs] @ weight[h]`, for the tokens of `LatentWork.tokens`."""
+    heads, inputs, outputs = weight.shape
+    grid = triton.cdiv(outputs, _PROJECTED), heads, triton.cdiv(len(tokens), _PROJECTED)
+    _project_heads[grid](
+        *(x, x.stride()[:2], weight, weight.stride(0), out, out.stride(0), tokens, len(tokens)),
+        *(inputs, outputs, *weight.stride()[1:], _PROJECTED),
+        **overlap(x),
+    )
