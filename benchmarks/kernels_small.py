@@ -74,7 +74,7 @@ def experts(card: Card) -> Iterator[Result]:
 def lora(card: Card) -> Iterator[Result]:
     """Times the adapters' products, with the adapters dealt out to the rows."""
     count, rank, outputs = 8, 16, sum(QKV_WIDTHS)
-    shapes = (count, len(QKV_WIDTHS) * rank, HIDDEN), (count, outputs, rank)
+    shapes = (count, len(QKV_WIDTHS) * rank, HIDDEN), (count, outputs, rank), (count, outputs)
     stacks = [Stack(*(randn(*s, std=0.02) for s in shapes), QKV_WIDTHS) for _ in range(LAYERS)]
     size = stacks[0].a[0].numel() + stacks[0].b[0].numel()
     for rows in ROWS:

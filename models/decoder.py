@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 class Decoder(Model):
     spec: DecoderSpec
+    layer_class: "type[DecoderLayer] | None" = None  # for a subclass with layers of its own
 
     def __init__(self, load: Loader, spec: DecoderSpec, context: int) -> None:
         self.spec, shard, names = spec, load.shard, spec.names
@@ -47,10 +48,11 @@ class Decoder(Model):
         self._positions = _learned_positions(body, spec, context) if names.positions else None
 
         self._layers: dict[int, DecoderLayer] = {}
+        layer_class = self.layer_class or DecoderLayer
         rotary, reported = RotaryTables(spec, context, load.weights.device), time.monotonic()
         for index in shard.layers(spec.layers):
             layer = replace(body / f"{names.layers}.{index}", transposed=spec.transposed)
-            self._layers[index] = DecoderLayer(layer, spec, index, rotary)
+            self._layers[index] = layer_class(layer, spec, index, rotary)
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 _log.info("loaded %d of %d layers", index + 1, spec.layers)
                 reported = time.monotonic()
@@ -58,7 +60,7 @@ class Decoder(Model):
     def _load_tables(self, load: Loader, body: Loader) -> None:
         """Loads the embedding and the LM head, as far as this pipeline stage needs them."""
         spec, names = self.spec, self.spec.names
-        shape = spec.vocab_size, spec.hidden_size
+        shape = spec.vocab_size, spec.embedding_size
         # Embedding models are published without a head. Their steps sample all the same.
         self.generates = spec.tied_embeddings or not all(map(load.weights.lacks, names.head))
         if not self.generates:
@@ -73,11 +75,14 @@ class Decoder(Model):
             if not has_head:
                 return self._embedding.weight
             table = read_table(head, *shape)
+            if spec.normalized_head:
+                table = F.normalize(table.float()).to(table.dtype)
             is_copy = self._is_first and table.equal(self._embedding.weight)
             return self._embedding.weight if is_copy else table
 
         if self._is_last:
-            self._lm_head = LMHead(load, head_table, spec.vocab_size)
+            biased = head if spec.head_bias and self.generates else None
+            self._lm_head = LMHead(load, head_table, spec.vocab_size, biased)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._embedding(token_ids)
@@ -95,7 +100,7 @@ class Decoder(Model):
         if not self._is_last:
             return x + residual, []
         if len(x):
-            x = self._final_norm(x, residual)[0]
+            x = self._outputs(x, residual, step)
         if keep is not None and not drops_early:
             x = x.index_select(0, keep)
         return x, [tapped[tap] for tap in step.taps]
@@ -113,7 +118,10 @@ class Decoder(Model):
             return x
         if self._positions is not None:
             x = x + F.embedding(step.positions, self._positions)
-        return self._first_norm(x)[0] if self._first_norm else x
+        return self._first_norm(x, None, step.adapters)[0] if self._first_norm else x
+
+    def _outputs(self, x: Tensor, residual: Tensor, step: Step) -> Tensor:
+        return self._final_norm(x, residual, step.adapters)[0]
 
 
 class DecoderLayer:
@@ -136,9 +144,7 @@ class DecoderLayer:
     ) -> tuple[Tensor, Tensor]:
         """Updates the state for all tokens, and returns the outputs at `keep` (None: all)."""
         mixer, mlp, adapters = self._mixer, self._mlp, step.adapters
-        # Adapters read the input unrounded, so with them the norm must not quantise it.
-        input_type = mixer.input_type if adapters is None else None
-        normed, residual = self._mixer_norm.for_product(x, residual, input_type)
+        normed, residual = self._mixer_norm.for_product(x, residual, mixer.input_type, adapters)
         x = mixer(normed, step, keep)
         if keep is not None:
             if not len(keep):
@@ -149,9 +155,8 @@ class DecoderLayer:
         if mlp is None:
             return x, residual
         if self._parallel:
-            return x + mlp(self._mlp_norm(residual)[0], adapters), residual
-        input_type = mlp.input_type if adapters is None else None
-        normed, residual = self._mlp_norm.for_product(x, residual, input_type)
+            return x + mlp(self._mlp_norm(residual, None, adapters)[0], adapters), residual
+        normed, residual = self._mlp_norm.for_product(x, residual, mlp.input_type, adapters)
         x = mlp(normed, adapters)
         return self._after_mlp(x) if self._after_mlp else x, residual
 

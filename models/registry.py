@@ -11,17 +11,26 @@ from transformers import AutoConfig, __version__
 
 from baton.models.fallback.spec import causal_lm_class, fallback_spec
 from baton.models.families import (
+    baichuan,
+    chatglm,
+    cohere,
     gemma,
     gpt2,
     granite,
+    internlm2,
     llama,
     mamba2,
     megatron,
+    minicpm,
     mistral,
+    mpt,
     opt,
+    phi,
     phi3,
     qwen,
+    qwen1,
     qwen3_5,
+    unadopted,
 )
 from baton.models.loading.config_files import read_config
 from baton.models.loading.remote_code import code_digest
@@ -35,21 +44,33 @@ if TYPE_CHECKING:
 
 # Each takes transformers' config of the text model, and refuses any switch that it cannot follow.
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
+    "aquila": llama.llama,
+    "baichuan": baichuan.baichuan,
     "bamba": mamba2.bamba,
     "bloom": megatron.bloom,
+    "chatglm": chatglm.chatglm,
+    "cohere": cohere.cohere,
+    "cohere2": cohere.cohere2,
     "falcon": megatron.falcon,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
     "gpt2": gpt2.gpt2,
+    "gpt_bigcode": gpt2.gpt_bigcode,
     "gpt_neox": megatron.gpt_neox,
+    "gptj": gpt2.gptj,
     "granite": granite.granite,
+    "internlm2": internlm2.internlm2,
     "llama": llama.llama,
     "mamba2": mamba2.mamba2,
+    "minicpm": minicpm.minicpm,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
+    "mpt": mpt.mpt,
     "opt": opt.opt,
+    "phi": phi.phi,
     "phi3": phi3.phi3,
+    "qwen": qwen1.qwen,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_5": qwen3_5.qwen3_5,
@@ -60,7 +81,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3_next": qwen3_5.qwen3_next,
 }
 # The checkpoints of these families still name code that transformers has since adopted.
-_ADOPTED_CODE = ("phi3", "falcon")
+_ADOPTED_CODE = ("cohere", "phi", "phi3", "falcon")
 
 
 def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = False) -> ModelSpec:
@@ -69,8 +90,9 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
     A model with no family, or with code of its own, falls back to the code of transformers.
     """
     raw = read_config(folder)
-    runs_own_code = _runs_own_code(raw, model_impl, trust_remote_code)
-    family = None if runs_own_code else _family(str(raw.get("model_type")), model_impl)
+    replaced = "" if model_impl == "transformers" else unadopted.model_type(raw, _own_class(raw))
+    runs_own_code = not replaced and _runs_own_code(raw, model_impl, trust_remote_code)
+    family = None if runs_own_code else _family(replaced or str(raw.get("model_type")), model_impl)
     task = r"\w+For(?!CausalLM|ConditionalGeneration)[A-Z]\w+"
     if other := re.search(task, str(raw.get("architectures"))):
         raise SetupError(f"the architecture {other[0]} is not supported: it generates no text")
@@ -80,6 +102,8 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
             raw["rope_scaling"]["type"] = "longrope"
         if runs_own_code:
             whole = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        elif replaced:
+            whole = unadopted.read(raw, replaced)
         else:
             whole = AutoConfig.for_model(**raw)
         text = whole.get_text_config()
@@ -104,15 +128,21 @@ def build_model(load: "Loader", spec: ModelSpec, context: int) -> "Model":
     return model
 
 
+def _own_class(raw: dict[str, Any]) -> str:
+    """The class in a checkpoint's own code that its config names, as "module.Class", or ""."""
+    code = raw.get("auto_map")
+    name = isinstance(code, dict) and (code.get("AutoModelForCausalLM") or code.get("AutoModel"))
+    return str(name or "")
+
+
 def _runs_own_code(raw: dict[str, Any], model_impl: str, is_trusted: bool) -> bool:
     """True if the checkpoint needs its own Python files. Raises SetupError if they may not run."""
-    model_type, code = str(raw.get("model_type")), raw.get("auto_map")
-    name = isinstance(code, dict) and (code.get("AutoModelForCausalLM") or code.get("AutoModel"))
+    model_type, name = str(raw.get("model_type")), _own_class(raw)
     if not name:
         return False
     # Some variants of our families change the code and keep the name, such as to attend both ways.
     may_be_adopted = model_type in _ADOPTED_CODE or model_type not in FAMILIES
-    if may_be_adopted and str(name).rpartition(".")[2] == causal_lm_class(model_type):
+    if may_be_adopted and name.rpartition(".")[2] == causal_lm_class(model_type):
         return False
     if not is_trusted:
         raise SetupError(

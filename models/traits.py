@@ -15,7 +15,7 @@ Shapes = dict[str, tuple[int, int]]  # by name within a layer: a matrix's output
 
 @dataclass(frozen=True)
 class NormSpec:
-    kind: Literal["rms", "rms_plus_one", "rms_no_weight", "layer"]
+    kind: Literal["rms", "rms_plus_one", "rms_no_weight", "layer", "layer_no_bias"]
     eps: float
 
 
@@ -62,7 +62,8 @@ class AttentionSpec(BlockSpec):
     chunked: bool = False  # the window does not slide: it starts at a multiple of its size
     rope: bool = True  # False in a layer that leaves out the model's RoPE
     interleaved_rope: bool = False  # neighbours rotate together, not values half a head apart
-    alibi: bool = False
+    alibi: tuple[float, ...] = ()  # by head: what a score loses for each token of distance
+    clip_qkv: float = 0  # the bound on the values of queries, keys and values; 0 is none
     temperature: Temperature | None = None
     qk_norm: NormSpec | None = None  # of each query and key head, before RoPE
     qk_norm_across_heads: bool = False  # instead, of all queries together and all keys together
@@ -230,14 +231,32 @@ class DecoderSpec(ModelSpec):
     first_position: int = 0  # the row of position 0 in the table of learned positions
     embedding_scale: float = 1
     residual_scale: float = 1  # of what the mixer and the MLP add
+    head_bias: bool = False
+    normalized_head: bool = False  # each row of the LM head is scaled to length one
     logit_scale: float = 1
     logit_softcap: float = 0
+
+    @property
+    def embedding_size(self) -> int:
+        """The width of the embedding table and the LM head."""
+        return self.hidden_size
 
     def layer_parameters(self, active: bool) -> int:
         blocks = filter(None, self.mixers + self.mlps)
         return sum(block.parameters(self.hidden_size, active) for block in blocks)
 
     def projections(self, layer: int) -> Shapes:
-        """The matrices of a layer that a LoRA adapter may change."""
+        """The matrices of a layer that a LoRA adapter may change. Layer -1 is the body itself."""
+        if layer < 0:
+            return {}
         shapes, mlp = self.mixers[layer].projections(self.hidden_size), self.mlps[layer]
         return shapes | mlp.projections(self.hidden_size) if mlp else shapes
+
+    def biased_norms(self, layer: int) -> list[str]:
+        """The norms of a layer, or of the body, whose biases a LoRA adapter may change."""
+        names = self.names
+        in_body, in_layer = (
+            [names.embedding_norm, names.final_norm],
+            [names.mixer_norm, names.mlp_norm],
+        )
+        return [] if self.norm.kind != "layer" else in_body if layer < 0 else in_layer

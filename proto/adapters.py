@@ -4,13 +4,15 @@ from msgspec import Struct
 
 
 class Factors(Struct, array_like=True):
-    """An adapter's change to one projection, `b @ a`, already scaled and in the model's dtype."""
+    """An adapter's change to one module, `b @ a` and a bias, scaled and in the model's dtype."""
 
-    layer: int
+    layer: int  # -1 outside the layers
     module: str
-    rank: int
+    rank: int  # 0 if only the bias changes
     a: bytearray  # [rank, inputs]
     b: bytearray  # [outputs, rank]
+    bias: bytearray  # [outputs], or empty
+    replaces_bias: bool  # True if `bias` stands in for the model's own; else it is added
 
 
 class Install(Struct, array_like=True):

@@ -1,4 +1,4 @@
-"""Adds `x @ A.T @ B.T` to a projection's outputs, with each token's own adapter.
+"""Adds `x @ A.T @ B.T + bias` to a projection's outputs, with each token's own adapter.
 
 The host sorts a batch's tokens into tiles that have one adapter each. So a step reads only the
 adapters that it uses, and reads each once for a whole tile.
@@ -22,6 +22,7 @@ class Stack(NamedTuple):
 
     a: Tensor  # [slots, projections * rank, inputs], where rank is a power of two from 16 on
     b: Tensor  # [slots, outputs, rank]
+    bias: Tensor  # [slots, outputs]
     widths: tuple[int, ...]  # how many of the outputs each projection has
 
 
@@ -50,5 +51,6 @@ def add_adapters(y: Tensor, x: Tensor, stack: Stack, tiles: Tensor, gated: bool)
     lows = (x[tokens] @ stack.a[slots].mT).chunk(len(stack.widths), dim=2)
     factors = stack.b[slots].split_with_sizes(stack.widths, dim=1)
     updates = torch.cat([low @ b.mT for low, b in zip(lows, factors, strict=True)], dim=2)
+    updates += stack.bias[slots, None]
     y.index_add_(0, tokens[tokens >= 0], updates[tokens >= 0])
     return activate(y) if gated else y

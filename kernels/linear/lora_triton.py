@@ -96,6 +96,7 @@ def _update(
 def _expand(
     low: tl.tensor,
     b: tl.tensor,
+    bias: tl.tensor,
     tiles: tl.tensor,
     y: tl.tensor,
     y_stride: tl.tensor,
@@ -142,15 +143,20 @@ def _expand(
         tl.zeros([HEIGHT, OUTPUT_TILE], tl.float32),
         tl.zeros([HEIGHT, OUTPUT_TILE], tl.float32),
     )
+    bias += (slot - 1) * outputs + output[None, :]
+    has_bias = (output[None, :] < end) & (slot > 0)
+    shift = tl.load(bias, has_bias, 0.0).to(tl.float32)
+    if gated is not None:
+        up_shift = tl.load(bias + FIRST, has_bias, 0.0).to(tl.float32)
     for base in range(0, RANK, RANK_TILE):
         factor = tl.load(b + base, stored, 0.0)
         if gated is not None:
             up_factor = tl.load(b + FIRST * RANK + base, stored, 0.0)
         await_previous(OVERLAP)
         if base == 0:
-            total = tl.load(y, inside, 0.0).to(tl.float32)
+            total = tl.load(y, inside, 0.0).to(tl.float32) + shift
             if gated is not None:
-                up = tl.load(y + FIRST, inside, 0.0).to(tl.float32)
+                up = tl.load(y + FIRST, inside, 0.0).to(tl.float32) + up_shift
         total = _update(total, low + base, used, factor, SPLITS, HEIGHT * RANKS)
         if gated is not None:
             up = _update(up, low + RANK + base, used, up_factor, SPLITS, HEIGHT * RANKS)
@@ -181,7 +187,7 @@ def add_adapters(y: Tensor, x: Tensor, stack: Stack, tiles: Tensor, gated: bool)
     out = y.new_empty(len(y), stack.widths[0]) if gated else None
     across = sum(ceil(width / tuning.outputs) for width in stack.widths[: 1 if gated else 4])
     _expand[(across, len(tiles))](
-        *(low, stack.b, tiles, y, y.stride(0), out, *(*stack.widths, 0, 0, 0)[:4]),
+        *(low, stack.b, stack.bias, tiles, y, y.stride(0), out, *(*stack.widths, 0, 0, 0)[:4]),
         *(rank, ranks, splits, height, tuning.outputs, min(rank, tuning.ranks)),
         num_warps=tuning.warps,
         **options | {"num_stages": 1},

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from baton.models.rope_config import read_ropes, rotary_dim
+from baton.models.rope_config import Ropes, read_ropes, rotary_dim
 from baton.models.traits import (
     AttentionSpec,
     BlockSpec,
@@ -71,6 +71,18 @@ def windowed(config: Any, spec: AttentionSpec, by_layer: bool = True) -> list[At
     if not by_layer and window and "full_attention" in kinds:
         raise SetupError("layer_types is not supported in this family")
     return [replace(spec, window=sizes[kind]) for kind in kinds]
+
+
+def alibi_slopes(heads: int, bias_max: float = 8) -> tuple[float, ...]:
+    """A geometric series down to 2**-bias_max. Heads beyond a power of two go between its terms."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [*range(1, whole + 1), *(index + 0.5 for index in range(heads - whole))]
+    return tuple(2 ** (-bias_max * step / whole) for step in steps)
+
+
+def plain_rope(theta: float, share: float) -> Ropes:
+    """Unscaled RoPE on `share` of each head, for a config with no `rope_parameters`."""
+    return {None: {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": share}}
 
 
 def gated_mlp(config: Any, **traits: Any) -> DenseMlpSpec:

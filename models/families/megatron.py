@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from baton.models.families.common import attention, decoder, plain_mlp, require
+from baton.models.families.common import alibi_slopes, attention, decoder, plain_mlp, require
 from baton.models.rope_config import read_ropes
 from baton.models.traits import AttentionSpec, DecoderSpec, DenseMlpSpec, Names, NormSpec
 
@@ -29,7 +29,6 @@ def gpt_neox(config: Any) -> DecoderSpec:
 
 
 def falcon(config: Any) -> DecoderSpec:
-    require(config, alibi=False)  # its biases are rounded to bfloat16 position by position
     names = replace(_NAMES, mlp_norm="input_layernorm") if config.parallel_attn else _NAMES
     if config.new_decoder_architecture:
         require(config, parallel_attn=True)
@@ -37,11 +36,15 @@ def falcon(config: Any) -> DecoderSpec:
             names = replace(names, mixer_norm="ln_attn", mlp_norm="ln_mlp")
     is_multi_query = config.multi_query and not config.new_decoder_architecture
     kv_heads = 1 if is_multi_query else config.num_kv_heads
+    # Falcon-RW adds ALiBi's biases to the scores before it scales them.
+    slopes = alibi_slopes(config.num_attention_heads) if config.alibi else ()
+    slopes = tuple(slope * config.head_dim**-0.5 for slope in slopes)
     return decoder(
         config,
-        _fused_attention(config, config.bias, num_kv_heads=kv_heads),
+        _fused_attention(config, config.bias, num_kv_heads=kv_heads, alibi=slopes),
         _mlp(config.ffn_hidden_size, config.activation, config.bias),
         norm=NormSpec("layer", config.layer_norm_epsilon),
+        ropes={} if config.alibi else read_ropes(config),
         names=names,
         parallel=config.parallel_attn,
     )
@@ -51,7 +54,7 @@ def bloom(config: Any) -> DecoderSpec:
     require(config, apply_residual_connection_post_layernorm=False, slow_but_exact=False)
     return decoder(
         config,
-        _fused_attention(config, bias=True, alibi=True),
+        _fused_attention(config, bias=True, alibi=alibi_slopes(config.num_attention_heads)),
         _mlp(4 * config.hidden_size, "gelu_pytorch_tanh", bias=True),
         norm=NormSpec("layer", config.layer_norm_epsilon),
         ropes={},

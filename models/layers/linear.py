@@ -47,8 +47,8 @@ class ColumnLinear:
         if isinstance(self._weight, W8A8) and not self._others:
             self.input_type = self._weight.codes.dtype
         if load.adapters:
-            targets = [Target(load.prefix + p.name, p.rows, p.scale) for p in parts]
-            self._lora = load.adapters.add(range(inputs), targets)
+            targets = [Target(load.prefix + p.name, p.rows, p.scale, p.scale) for p in parts]
+            self._lora = load.adapters.add(range(inputs), targets, self._bias)
 
     @classmethod
     def replicated(
@@ -94,8 +94,9 @@ class RowLinear:
         self._bias = load.read("bias", (outputs,)) if bias and load.shard.rank == 0 else None
         self._kernels, self._shard = load.products, load.shard
         if load.adapters:
-            target = Target(load.prefix.removesuffix("."), range(outputs), scale)
-            self._lora = load.adapters.add(part, [target])
+            name, adds_bias = load.prefix.removesuffix("."), load.shard.rank == 0
+            target = Target(name, range(outputs), scale, adds_bias)
+            self._lora = load.adapters.add(part, [target], self._bias)
 
     def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
         return self._shard.all_reduce(self.partial(x, adapters))

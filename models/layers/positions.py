@@ -1,4 +1,4 @@
-"""Position encodings inside attention: RoPE's angles, and ALiBi's slopes."""
+"""The angles by which RoPE turns queries and keys."""
 
 import torch
 import torch.nn.functional as F
@@ -55,10 +55,3 @@ class RotaryTables:
             return 1.0 / rope["rope_theta"] ** exponents / rope.get("factor", 1), 1
         # Scalings that depend on a length get the server's context, so that cached keys suit all.
         return ROPE_INIT_FUNCTIONS[kind](spec.config, seq_len=self.context, layer_type=layer_type)
-
-
-def alibi_slopes(heads: int) -> list[float]:
-    """A geometric series down to 2**-8. Heads beyond a power of two go between its first terms."""
-    whole = 1 << (heads.bit_length() - 1)
-    steps = [*range(1, whole + 1), *(index + 0.5 for index in range(heads - whole))]
-    return [2 ** (-8 * step / whole) for step in steps]

@@ -13,15 +13,18 @@ from baton.proto.adapters import Factors
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# A trained copy of a module's own bias is `base_layer.bias` if the module has factors too.
+_TENSOR = re.compile(
+    r"(?:base_model\.model\.)?(.+?)\.(lora_[AB]\.weight|lora_B\.bias|base_layer\.bias|bias)"
+)
 _UNUSED = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # text never passes through them
 
 
 def layer_module(spec: DecoderSpec, module: str) -> tuple[int, str]:
     """`(3, "mlp.up_proj")` for `model.layers.3.mlp.up_proj`, and layer -1 outside the layers."""
     bodies = "|".join(re.escape(f"{body}.") for body in spec.names.body if body)
-    found = re.fullmatch(rf"(?:{bodies})?{spec.names.layers}\.([0-9]+)\.(.+)", module)
-    return (int(found[1]), found[2]) if found else (-1, module)
+    found = re.fullmatch(rf"(?:{bodies})?(?:{spec.names.layers}\.([0-9]+)\.)?(.+)", module)
+    return (int(found[1] or -1), found[2]) if found else (-1, module)
 
 
 def read_factors(
@@ -30,19 +33,19 @@ def read_factors(
     config, data = read_adapter(adapter)
     try:
         factors = [
-            _checked(spec, config, module, pair, max_rank, dtype)
-            for module, pair in _pairs(data).items()
-            if config.targets(module, layer_module(spec, module)[0])
+            _checked(spec, config, module, tensors, max_rank, dtype)
+            for module, tensors in _by_module(data).items()
+            if tensors.keys() == {"bias"} or config.targets(module, layer_module(spec, module)[0])
         ]
-        if not factors:
+        if not any(each.rank for each in factors):
             raise SetupError("it has weights for none of its target_modules")
     except SetupError as error:
         raise SetupError(f"cannot use the adapter {adapter.source}: {error}") from error
     return factors
 
 
-def _pairs(data: bytes) -> dict[str, dict[str, Tensor]]:
-    """The factors "A" and "B" of each module in a weights file."""
+def _by_module(data: bytes) -> dict[str, dict[str, Tensor]]:
+    """The tensors in a weights file, by module and then by the rest of their name."""
     try:
         if data.startswith(b"PK\3\4"):  # as older releases of peft saved it
             tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
@@ -51,45 +54,53 @@ def _pairs(data: bytes) -> dict[str, dict[str, Tensor]]:
         tensors = {str(name): tensor.detach() for name, tensor in tensors.items()}
     except Exception as error:  # both readers raise many types
         raise SetupError(f"its weights are not readable: {error}") from error
-    pairs: dict[str, dict[str, Tensor]] = {}
+    modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if _UNUSED.search(name):
             continue
-        if not (found := _FACTOR.fullmatch(name)):
-            raise SetupError(f"{name} is not supported, only lora_A and lora_B of projections")
-        pairs.setdefault(found[1], {})[found[2]] = tensor
-    return pairs
+        if not (found := _TENSOR.fullmatch(name)):
+            raise SetupError(f"{name} is not supported, only lora_A, lora_B and biases")
+        modules.setdefault(found[1], {})[found[2]] = tensor
+    return modules
 
 
 def _checked(
     spec: DecoderSpec,
     config: AdapterConfig,
     module: str,
-    pair: dict[str, Tensor],
+    tensors: dict[str, Tensor],
     max_rank: int,
     dtype: torch.dtype,
 ) -> Factors:
-    (layer, name), rank = layer_module(spec, module), config.rank(module)
+    (layer, name), has_factors = layer_module(spec, module), any("lora" in key for key in tensors)
     if layer >= spec.layers:
         raise SetupError(f"it adapts {module}, and the model has {spec.layers} layers")
-    if layer < 0 or name not in (shapes := spec.projections(layer)):
+    shapes = spec.projections(layer)
+    if not has_factors:
+        shapes = shapes | dict.fromkeys(spec.biased_norms(layer), (spec.hidden_size, 0))
+    if name not in shapes and has_factors:
         raise SetupError(f"{module} is not a projection of this model's attention or dense MLP")
+    if name not in shapes:
+        raise SetupError(f"{module}.bias is not supported, only biases of projections and norms")
+    rank, (outputs, inputs) = config.rank(module) if has_factors else 0, shapes[name]
     if rank > max_rank:
         raise SetupError(f"{module} has rank {rank}, above --max-lora-rank {max_rank}")
-    outputs, inputs = shapes[name]
-    stored = []
-    for kind, shape, scale in (
-        ("A", (rank, inputs), 1),
-        ("B", (outputs, rank), config.scale(module)),
-    ):
-        if kind not in pair:
-            raise SetupError(f"{module} lacks lora_{kind}")
-        if pair[kind].shape != shape:
-            raise SetupError(
-                f"lora_{kind} of {module} is {list(pair[kind].shape)}, not {list(shape)}"
-            )
-        stored.append(bytearray(shape[0] * shape[1] * dtype.itemsize))
-        values = torch.frombuffer(stored[-1], dtype=dtype).view(shape)
-        if not values.copy_(pair[kind].float() * scale).isfinite().all():
-            raise SetupError(f"lora_{kind} of {module} is not finite in {dtype}")
-    return Factors(layer, name, rank, *stored)
+
+    def read(key: str, *shape: int) -> Tensor:
+        if key not in tensors:
+            raise SetupError(f"{module} lacks {key}")
+        if (found := tensors[key].shape) != shape:
+            raise SetupError(f"{key} of {module} is {list(found)}, not {list(shape)}")
+        return tensors[key].float() * (config.scale(module) if key.startswith("lora_B") else 1)
+
+    def packed(values: Tensor) -> bytearray:
+        data = bytearray(values.numel() * dtype.itemsize)
+        if not torch.frombuffer(data, dtype=dtype).view_as(values).copy_(values).isfinite().all():
+            raise SetupError(f"its weights for {module} are not finite in {dtype}")
+        return data
+
+    a = packed(read("lora_A.weight", rank, inputs)) if rank else bytearray()
+    b = packed(read("lora_B.weight", outputs, rank)) if rank else bytearray()
+    biases = {key: read(key, outputs) for key in tensors if key.endswith("bias")}
+    bias = packed(torch.stack(list(biases.values())).sum(0)) if biases else bytearray()
+    return Factors(layer, name, rank, a, b, bias, any("lora" not in key for key in biases))

@@ -19,13 +19,13 @@ _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Trainers add keys of their own, and peft ignores those. These are peft's options that change the
 # result, and the form of name that it gives to a new variant. VeLoRA only changes training.
 _VARIANT = re.compile(
-    r"modules_to_save|trainable_token_indices|target_parameters|layer_replication|lora_bias"
+    r"modules_to_save|trainable_token_indices|target_parameters|layer_replication"
     r"|alora_invocation_tokens|(arrow|kasa|megatron|(?!velora)\w*ora)_config|use_(?!rslora)\w*ora"
 )
 _ALLOWED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
-    "bias": (None, "none"),
+    "bias": (None, "none", "all", "lora_only"),
     # The other initialisations also change the model's own weights.
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
 }

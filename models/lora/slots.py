@@ -1,6 +1,7 @@
 """The slots that hold adapters on a device. A rank keeps the slices that match its weights."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ class Target(NamedTuple):
     module: str
     rows: Sequence[int]
     scale: float  # that was folded into the weight
+    bias_scale: float  # likewise into the bias; 0 if another rank adds the bias
 
 
 class _Destination(NamedTuple):
@@ -30,9 +32,11 @@ class _Destination(NamedTuple):
 
     a: Tensor  # views of a stack
     b: Tensor
+    bias: Tensor
+    own_bias: Tensor | None  # the model's, as this rank adds it
     columns: slice
     rows: slice | Tensor
-    scale: float
+    target: Target
 
 
 class AdapterSlots:
@@ -47,19 +51,24 @@ class AdapterSlots:
         self._stacks: list[Stack] = []
         self._destinations: dict[tuple[int, str], list[_Destination]] = {}  # by layer and module
 
-    def add(self, columns: range, targets: Sequence[Target]) -> Stack:
+    def add(self, columns: range, targets: Sequence[Target], own_bias: Tensor | None) -> Stack:
         """Makes room in every slot for projections that are computed as one product."""
         widths = tuple(len(target.rows) for target in targets)
-        a, b = (
-            torch.zeros(self.slots, *shape, device=self._device, dtype=self._dtype)
-            for shape in ((len(targets) * self._rank, len(columns)), (sum(widths), self._rank))
+        zeros = partial(torch.zeros, self.slots, device=self._device, dtype=self._dtype)
+        a, b = zeros(len(targets) * self._rank, len(columns)), zeros(sum(widths), self._rank)
+        bias = zeros(sum(widths))
+        views = zip(
+            a.chunk(len(targets), dim=1),
+            b.split_with_sizes(widths, dim=1),
+            bias.split_with_sizes(widths, dim=1),
+            [None] * len(targets) if own_bias is None else own_bias.split_with_sizes(widths),
+            strict=True,
         )
-        views = zip(a.chunk(len(targets), dim=1), b.split_with_sizes(widths, dim=1), strict=True)
         for target, view in zip(targets, views, strict=True):
             held = slice(columns.start, columns.stop), _index(target.rows)
             found = self._destinations.setdefault(layer_module(self._spec, target.module), [])
-            found.append(_Destination(*view, *held, target.scale))
-        self._stacks.append(Stack(a, b, widths))
+            found.append(_Destination(*view, *held, target))
+        self._stacks.append(Stack(a, b, bias, widths))
         return self._stacks[-1]
 
     def read(self, adapter: Adapter) -> list[Factors]:
@@ -72,16 +81,26 @@ class AdapterSlots:
             self._fill(install.slot - 1, install.factors)
 
     def _fill(self, slot: int, adapter: list[Factors]) -> None:
-        torch._foreach_zero_([each[slot] for stack in self._stacks for each in (stack.a, stack.b)])
+        torch._foreach_zero_(
+            [t[slot] for each in self._stacks for t in (each.a, each.b, each.bias)]
+        )
         for factors in adapter:
-            rank = factors.rank
-            a = torch.frombuffer(factors.a, dtype=self._dtype).view(rank, -1)
-            b = torch.frombuffer(factors.b, dtype=self._dtype).view(-1, rank)
             # A pipeline stage has no destination for the layers of other stages.
             for to in self._destinations.get((factors.layer, factors.module), ()):
-                rows = b[to.rows] if to.scale == 1 else b[to.rows] * to.scale
-                to.a[slot, :rank].copy_(a[:, to.columns], non_blocking=True)
-                to.b[slot, :, :rank].copy_(rows, non_blocking=True)
+                self._copy(factors, to, slot)
+
+    def _copy(self, factors: Factors, to: _Destination, slot: int) -> None:
+        if rank := factors.rank:
+            a = torch.frombuffer(factors.a, dtype=self._dtype).view(rank, -1)
+            b = torch.frombuffer(factors.b, dtype=self._dtype).view(-1, rank)[to.rows]
+            b = b if to.target.scale == 1 else b * to.target.scale
+            to.a[slot, :rank].copy_(a[:, to.columns], non_blocking=True)
+            to.b[slot, :, :rank].copy_(b, non_blocking=True)
+        if factors.bias:
+            bias = torch.frombuffer(factors.bias, dtype=self._dtype)[to.rows]
+            to.bias[slot].copy_(bias * to.target.bias_scale, non_blocking=True)
+            if factors.replaces_bias and to.own_bias is not None:
+                to.bias[slot] -= to.own_bias
 
 
 def _index(rows: Sequence[int]) -> slice | Tensor:

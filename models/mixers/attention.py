@@ -11,9 +11,9 @@ from baton.kernels.attention.plan import Scoring
 from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader
-from baton.models.layers.positions import RotaryTables, alibi_slopes
+from baton.models.layers.positions import RotaryTables
 from baton.models.mixers.base import Mixer
-from baton.models.mixers.qk_norm import QKNorm
+from baton.models.mixers.qk_norm import QKLayerNorm, QKNorm
 from baton.models.parallel import Heads, Shard
 from baton.models.state import KVSpec
 from baton.models.step import Step
@@ -40,9 +40,11 @@ class Attention(Mixer[AttentionSpec]):
         kv_load = replace(load, prefix=load.prefix.replace(f".{layer}.", f".{self._kv_layer}."))
         # The cache holds keys and values divided by their scales. Queries and outputs undo that.
         k_scale, v_scale = (_kv_scale(kv_load, plane) for plane in "kv")
-        scales, self._norm = [k_scale, 1 / k_scale, 1 / v_scale], None
+        scales = [k_scale, 1 / k_scale, 1 / v_scale]
+        self._norm: QKNorm | QKLayerNorm | None = None
         if spec.qk_norm:  # it would cancel a scale that came before it
-            self._norm = QKNorm(load, spec, own, scales, order)
+            norm_class = QKLayerNorm if spec.qk_norm.kind == "layer_no_bias" else QKNorm
+            self._norm = norm_class(load, spec, own, scales, order)
             scales = [1, 1, 1 if spec.value_norm else scales[2]]
         qkv = _qkv_projections(spec, own, scales, order)[: 3 if self._stores else 1]
         self._gate_width = len(own.query) * dim if spec.output_gate else 0
@@ -50,7 +52,11 @@ class Attention(Mixer[AttentionSpec]):
             assert scales[0] == 1  # the gates share the queries' projection
             qkv[0] = _with_gates(qkv[0], own.query, dim)
         self._qkv = ColumnLinear(load, input_size or hidden_size, *qkv, bias=spec.qkv_bias)
-        self.input_type = self._qkv.input_type
+        self.input_type, self._bounds = self._qkv.input_type, None
+        if spec.clip_qkv:  # by column, since the scales are folded into the weights
+            bounds = [spec.clip_qkv * part.scale for part in qkv for _ in part.rows]
+            upper = torch.tensor(bounds, dtype=load.weights.dtype, device=load.weights.device)
+            self._bounds = -upper, upper
         width, part = spec.num_heads * dim, range(own.query.start * dim, own.query.stop * dim)
         self._output = RowLinear(
             load / spec.output, width, part, hidden_size, spec.output_bias, v_scale
@@ -71,6 +77,8 @@ class Attention(Mixer[AttentionSpec]):
         """A layer that reads another's KV needs no other tokens, so its `x` has only `keep`."""
         kernels, (cache, slots, batch) = self._kernels, step.kv(self._kv_layer)
         qkv, gates = self._qkv(x, step.adapters), None
+        if self._bounds:
+            qkv.clamp_(*self._bounds)
         if keep is not None and not self._stores:
             qkv = qkv.new_zeros(len(slots), qkv.shape[1]).index_copy_(0, keep.long(), qkv)
         if self._gate_width:
@@ -99,7 +107,7 @@ def _scoring(
 ) -> Scoring:
     slopes = sinks = None
     if spec.alibi:
-        slopes = torch.tensor(alibi_slopes(spec.num_heads), device=load.weights.device)[list(heads)]
+        slopes = torch.tensor(spec.alibi, device=load.weights.device)[list(heads)]
     if spec.sinks:
         sinks = load.read("sinks", (spec.num_heads,), heads).float()
     # A window that holds the whole context hides nothing, and attention is faster with none.

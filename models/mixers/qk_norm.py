@@ -1,8 +1,9 @@
-"""The RMSNorm of attention's queries and keys, in the form that the RoPE kernel applies."""
+"""Norms of attention's queries and keys."""
 
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.attention.rope import HeadNorm
@@ -13,6 +14,8 @@ from baton.models.traits import AttentionSpec
 
 
 class QKNorm:
+    """An RMSNorm, in the form that the RoPE kernel applies."""
+
     def __init__(
         self,
         load: Loader,
@@ -43,6 +46,30 @@ class QKNorm:
         heads = qkv.view(len(qkv), -1, self._norm.gains.shape[1])[:, : len(self._shares)]
         squares = torch.linalg.vector_norm(heads, dim=-1, dtype=torch.float32).square_()
         return self._norm._replace(mean_squares=self._shard.all_reduce(squares @ self._shares))
+
+
+class QKLayerNorm:
+    """A LayerNorm with no bias, and with weights of its own for each head."""
+
+    def __init__(
+        self,
+        load: Loader,
+        spec: AttentionSpec,
+        own: Heads,
+        scales: Sequence[float],
+        order: list[int],
+    ) -> None:
+        assert spec.qk_norm
+        queries = load.read("q_norm.weight", (spec.num_heads, spec.head_dim), own.query)
+        keys = load.read("k_norm.weight", (spec.num_kv_heads, spec.head_dim), own.kv)
+        self._gains = torch.cat((queries * scales[0], keys * scales[1]))[:, order].float()
+        self._eps = spec.qk_norm.eps
+
+    def __call__(self, qkv: Tensor) -> None:
+        """Normalises in place, which leaves nothing for the RoPE kernel to apply."""
+        count, dim = self._gains.shape
+        heads = qkv.view(len(qkv), -1, dim)[:, :count]
+        heads.copy_(F.layer_norm(heads.float(), (dim,), eps=self._eps) * self._gains)
 
 
 def _shares(spec: AttentionSpec, own: Heads) -> Tensor:

@@ -136,7 +136,7 @@ def mix(kernels, tokens, dtype=None):
 def adapt(kernels, tokens, rank=16, dtype=None):
     tiles = empty(*plan_tiles(np.arange(tokens) % 9).shape, dtype=torch.int32)
     for inputs, *widths in (4096, 4096, 1024, 1024), (4096, 14336, 14336), (14336, 4096):
-        shapes = (8, len(widths) * rank, inputs), (8, sum(widths), rank)
+        shapes = (8, len(widths) * rank, inputs), (8, sum(widths), rank), (8, sum(widths))
         stack = Stack(*(empty(*shape, dtype=dtype) for shape in shapes), tuple(widths))
         x, y = (empty(tokens, size, dtype=dtype) for size in (inputs, sum(widths)))
         kernels.add_adapters(y, x, stack, tiles, len(widths) == 2)

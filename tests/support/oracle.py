@@ -1,6 +1,7 @@
 """What transformers says a model does."""
 
 import functools
+import os
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 @functools.cache
 def reference_model(model):
+    """For a family that transformers lacks, the checkpoint has the same model in a subfolder."""
+    if os.path.isdir(equivalent := f"{model}/equivalent"):
+        model = equivalent
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
 

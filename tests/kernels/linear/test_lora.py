@@ -14,7 +14,8 @@ SLOTS = 3
 
 def make_stack(inputs, widths, rank, dtype):
     a = randn(SLOTS, len(widths) * rank, inputs) / inputs**0.5
-    return Stack(a.to(dtype), (randn(SLOTS, sum(widths), rank) / rank**0.5 / 4).to(dtype), widths)
+    b, bias = randn(SLOTS, sum(widths), rank) / rank**0.5 / 4, randn(SLOTS, sum(widths)) / 4
+    return Stack(a.to(dtype), b.to(dtype), bias.to(dtype), widths)
 
 
 def exact(y, x, stack, slots, gated):
@@ -22,7 +23,7 @@ def exact(y, x, stack, slots, gated):
     for slot in range(SLOTS):
         a, b = stack.a[slot].double().chunk(len(stack.widths)), stack.b[slot].double()
         change = torch.cat([up @ down for up, down in zip(b.split(stack.widths), a, strict=True)])
-        y = y + (ints(slots) == slot + 1)[:, None] * (x.double() @ change.T)
+        y = y + (ints(slots) == slot + 1)[:, None] * (x.double() @ change.T + stack.bias[slot])
     return F.silu(y[:, : stack.widths[0]]) * y[:, stack.widths[0] :] if gated else y
 
 
@@ -60,7 +61,7 @@ def test_each_token_gets_its_own_adapters_term(kernels, dtype, tokens, inputs, w
         randn(tokens, sum(widths), dtype=dtype),
     )
     wanted = exact(y, x, stack, slots, gated)
-    stack.a[1] = stack.b[1] = torch.nan  # no token has that slot
+    stack.a[1] = stack.b[1] = stack.bias[1] = torch.nan  # no token has that slot
     assert_close(kernels.add_adapters(y, x, stack, ints(plan_tiles(slots, SLOTS)), gated), wanted)
 
 

@@ -14,7 +14,7 @@ from tests.models.fallback.support import config_of
 def check(tmp_path):
     def check(model_type, ranks=1, **overrides):
         config_of(model_type, **overrides).save_pretrained(tmp_path)
-        spec = load_spec(tmp_path)
+        spec = load_spec(tmp_path, "transformers")
         return check_model(spec, spec.default_context, ranks)
 
     return check

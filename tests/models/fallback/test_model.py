@@ -49,7 +49,7 @@ def mean_error(engine, model):
 def test_logits_match_transformers(saved_type, model_type, caplog):
     caplog.set_level(logging.INFO, "baton")
     model = saved_type(model_type)
-    engine = make_engine(model, **SMALL)
+    engine = make_engine(model, model_impl="transformers", **SMALL)
     assert f"{model_type} runs through" in caplog.text
     assert_matches_transformers(engine, model)
     counted = reference_model(str(model)).num_parameters()
@@ -126,7 +126,7 @@ def test_nothing_around_the_kernels_passes_through_the_host(saved_type, model_ty
 def test_a_hand_over_to_more_ranks_and_then_the_prefix_cache(saved_type, model_type, ranks):
     model, first = saved_type(model_type), random_prompt(70, 0)
     prompts = [first, first[:66] + random_prompt(9, 1)]
-    choices = handed_over(model, prompts, (1, ranks), "off")
+    choices = handed_over(model, prompts, (1, ranks), "off", "--model-impl", "transformers")
     assert [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in choices] == [0, 64]
     for prompt, choice in zip(prompts, choices, strict=True):
         values = choice["logprobs"]["token_logprobs"]
@@ -191,7 +191,7 @@ def test_a_checkpoint_saved_without_its_tied_head(tmp_path):
     model = save_random(tmp_path / "m", config_of("cohere"))
     file = shutil.copytree(model, tmp_path / "bare") / "model.safetensors"
     save_file({name.removeprefix("model."): each for name, each in load_file(file).items()}, file)
-    assert_matches(file.parent, model)
+    assert_matches(file.parent, model, model_impl="transformers")
 
 
 def test_specs_load_without_torch(saved_type):

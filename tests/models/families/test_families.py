@@ -194,7 +194,8 @@ OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}}
         ("gpt2", {"activation_function": "quick_gelu"}, "quick_gelu"),
         ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
         ("opt", {"word_embed_proj_dim": 32}, "word_embed_proj_dim 32"),
-        ("falcon", {"alibi": True}, "alibi"),
+        ("phi", {"qk_layernorm": True}, "qk_layernorm"),
+        ("gpt_bigcode", {"add_cross_attention": True}, "add_cross_attention"),
         ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual"),
     ],
 )

@@ -9,6 +9,7 @@ from baton.models.loading.hub import fetch_checkpoint
 from tests import ROOT
 from tests.engine.support import DEVICES, make_engine, random_prompt
 from tests.models.support import CONFIGS, assert_logprobs_match, handed_over
+from tests.models.unadopted import LAYOUTS
 from tests.services.router import processors
 from tests.services.worker.support import complete, growth, pair
 from tests.support.oracle import greedy_tokens
@@ -29,7 +30,9 @@ def checked_turn(cluster, model, prompt, tolerance):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", [case for case in CONFIGS if " " not in case] + ["falcon 40B"])
+@pytest.mark.parametrize(
+    "case", [case for case in [*CONFIGS, *LAYOUTS] if " " not in case] + ["falcon 40B", "opt 350m"]
+)
 def test_two_turns_from_one_rank_to_two(saved, tmp_path, monkeypatch, case, device):
     model, tolerance = saved(case), 2e-4 if device == "cpu" else 1e-3
     processors.install(tmp_path)

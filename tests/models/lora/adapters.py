@@ -21,6 +21,8 @@ def save_adapter(model, folder, seed=0, **config):
         for name, parameter in adapted.named_parameters():
             if "lora_" in name:
                 parameter.data.normal_(std=0.1)
+            elif parameter.requires_grad:  # a bias of the model's own
+                parameter.data += 0.1 * torch.randn_like(parameter)
         adapted.save_pretrained(folder)
     return resolve_adapter(str(folder))
 

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 
 from baton.engine.execution.graphs import Graphs
 from baton.models.lora.files import read_adapter, resolve_adapter
+from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 from tests.engine.support import DEVICES, make_engine, random_prompt, request
@@ -99,6 +100,7 @@ def test_padded_batches_follow_a_change_of_adapter(tiny_model, three, monkeypatc
 
 
 QUICK = ("gpt2", "phi3")
+BIASED = ("qwen2", "bloom", "falcon", "opt 350m")
 
 
 def targets_of(case):
@@ -121,6 +123,26 @@ def test_every_family(saved, tmp_path, case, device):
     adapter = save_adapter(model, tmp_path, target_modules=targets_of(case))
     engine = make_engine(model, device=device, ahead=device == "cpu", **SMALL)
     check(engine, model, [adapter, None])
+
+
+@pytest.mark.filterwarnings("ignore:`lora_bias=True` was passed")  # for a layer with no bias
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "case",
+    ["gpt2", *(pytest.param(c, marks=pytest.mark.slow) for c in BIASED)],
+)
+def test_trained_biases(saved, tmp_path, case, device):
+    model, first = saved(case), next(iter(load_spec(saved(case)).projections(0))).split(".")[-1]
+    configs = [
+        {"bias": "all", "target_modules": [first]},
+        {"bias": "lora_only", "lora_bias": True, "lora_alpha": 6},
+        {},  # it takes over a slot that had biases
+        {"lora_bias": True},
+    ]
+    adapters = [save_adapter(model, tmp_path / str(n), n, **c) for n, c in enumerate(configs)]
+    engine = make_engine(model, device=device, ahead=device == "cpu", max_loras=2, **SMALL)
+    check(engine, model, [*adapters[:2], None])
+    check(engine, model, adapters[2:])
 
 
 @pytest.mark.parametrize(
@@ -219,8 +241,7 @@ def test_files_as_people_leave_them(engine, tiny_model, folder):
     [
         ({"use_dora": True}, "use_dora true"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"bias": "all"}, 'bias "all"'),
-        ({"lora_bias": True}, "lora_bias"),
+        ({"bias": "some"}, 'bias "some"'),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
@@ -260,6 +281,10 @@ def pair(module, outputs=64):
         ({"model.embed_tokens.lora_embedding_A": (16, 258)}, 0, "lora_embedding_A is not supp"),
         ({f"{QUERY}.lora_A.weight": (16, 64)}, 0, "q_proj lacks lora_B"),
         (pair(QUERY, 65), 0, r"is \[65, 16\], not \[64, 16\]"),
+        (pair(QUERY) | {f"{QUERY}.lora_B.bias": (65,)}, 0, r"lora_B.bias of .* is \[65\]"),
+        (pair(QUERY) | {"lm_head.bias": (258,)}, 0, "lm_head.bias is not supported"),
+        (pair(QUERY) | {"model.norm.bias": (64,)}, 0, "norm.bias is not supported"),
+        ({f"{QUERY}.bias": (64,)}, 0, "none of its target_modules"),
         (pair(QUERY), torch.nan, "not finite"),
     ],
 )

@@ -45,18 +45,21 @@ def operate(worker, command, adapter):
     return asyncio.run(run())
 
 
+@pytest.mark.filterwarnings("ignore:`lora_bias=True` was passed")  # for a layer with no bias
 @pytest.mark.parametrize(
     ("case", "prefill", "decode"),
     [
         ("qwen2", "--tensor-parallel-size 1", "--tensor-parallel-size 2"),
         ("gpt2", "--tensor-parallel-size 2", "--tensor-parallel-size 3"),
         ("phi3", "--pipeline-parallel-size 2", "--pipeline-parallel-size 2 --max-loras 2"),
+        ("opt 350m", "--pipeline-parallel-size 2", "--tensor-parallel-size 2"),
         ("falcon 40B", "--tensor-parallel-size 3", "--max-loras 2"),
     ],
 )
 def test_adapters_match_peft_across_a_hand_over(tmp_path, case, prefill, decode):
     model = save_random(tmp_path / "model", config_of(case))
-    adapters = [save_adapter(model, tmp_path / str(r), r, r=r) for r in (2, 8, 16)]
+    configs = [{"r": 2}, {"r": 8, "bias": "all", "lora_bias": True}, {"r": 16}]
+    adapters = [save_adapter(model, tmp_path / str(n), n, **c) for n, c in enumerate(configs)]
     with pair(model, prefill.split(), decode.split(), ["--enable-lora"]) as cluster:
         with growth(cluster, cluster.decode) as grown:
             check_at_once(model, [(a, cluster.decode, cluster.prefill) for a in (*adapters, None)])
