@@ -60,7 +60,7 @@ def test_logits_match_transformers(saved_type, model_type, caplog):
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_in_cuda_graphs(saved_type, model_type):
     model = saved_type(model_type)
-    engine = make_engine(model, device="cuda", ahead=False, **SMALL)
+    engine = make_engine(model, model_impl="transformers", device="cuda", ahead=False, **SMALL)
     assert engine.model.runner.rank.graphs.buckets
     assert_matches_transformers(engine, model)
 
@@ -69,7 +69,9 @@ def test_in_cuda_graphs(saved_type, model_type):
 @pytest.mark.parametrize("model_type", ["olmo2", "qwen2_moe"])
 def test_in_cuda_graphs_in_bfloat16(saved_type, model_type):
     model = saved_type(model_type)
-    engine = make_engine(model, device="cuda", dtype="bfloat16", ahead=False, **SMALL)
+    engine = make_engine(
+        model, model_impl="transformers", device="cuda", dtype="bfloat16", ahead=False, **SMALL
+    )
     assert engine.model.runner.rank.graphs.buckets
     assert mean_error(engine, model) < 0.1
 
@@ -80,7 +82,7 @@ def test_code_that_waits_for_the_gpu_runs_without_graphs(saved_type, monkeypatch
 
     forward, model = Olmo2MLP.forward, saved_type("olmo2")
     monkeypatch.setattr(Olmo2MLP, "forward", lambda self, x: forward(self, x) + 0 * bool(x.any()))
-    engine = make_engine(model, device="cuda", ahead=False, **SMALL)
+    engine = make_engine(model, model_impl="transformers", device="cuda", ahead=False, **SMALL)
     assert not engine.model.runner.rank.graphs.buckets
     assert_matches_transformers(engine, model)
 
@@ -106,7 +108,9 @@ def test_nothing_around_the_kernels_passes_through_the_host(saved_type, model_ty
     for name in ("forward", "unembed"):
         method = partial(noted, getattr(FallbackModel, name))
         monkeypatch.setattr(FallbackModel, name, lambda *args, method=method: method(*args))
-    generate(make_engine(saved_type(model_type), **SMALL), request(PROMPT, 2))
+    generate(
+        make_engine(saved_type(model_type), model_impl="transformers", **SMALL), request(PROMPT, 2)
+    )
     assert "embedding" in seen
     assert not seen & {
         "item",
