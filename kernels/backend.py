@@ -18,7 +18,7 @@ from baton.kernels.latent.attention import LatentWeights
 from baton.kernels.latent.plan import LatentBatch
 from baton.kernels.linear import lora, matmul, packed
 from baton.kernels.linear.lora import Stack
-from baton.kernels.linear.packed import Weight
+from baton.kernels.linear.packed import ExpertsWeight, Weight
 from baton.kernels.linear.quantized import Matrix
 from baton.kernels.linear.w8a8 import Input, QuantizedInput
 from baton.kernels.recurrent import delta, snapshot, ssm
@@ -34,7 +34,7 @@ from baton.proto.errors import SetupError
 class Kernels:
     prepare_inputs: Callable[[Rows, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
     pack_weight: Callable[[Matrix], Weight]
-    pack_experts: Callable[[Sequence[Matrix]], Weight]
+    pack_experts: Callable[[Sequence[Matrix]], ExpertsWeight]
     linear: Callable[[Input, Weight, Tensor | None], Tensor]
     gated_linear: Callable[[Input, Weight], Tensor]
     add_adapters: Callable[[Tensor, Tensor, Stack, Tensor, bool], Tensor]

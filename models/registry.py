@@ -15,13 +15,17 @@ from baton.models.families import (
     chatglm,
     cohere,
     gemma,
+    glm4,
     gpt2,
+    gpt_oss,
     granite,
     internlm2,
     llama,
+    llama4,
     mamba2,
     megatron,
     minicpm,
+    minimax,
     mistral,
     mpt,
     opt,
@@ -55,15 +59,23 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
+    "glm4": glm4.glm4,
+    "glm4_moe": glm4.glm4_moe,
     "gpt2": gpt2.gpt2,
     "gpt_bigcode": gpt2.gpt_bigcode,
     "gpt_neox": megatron.gpt_neox,
+    "gpt_oss": gpt_oss.gpt_oss,
     "gptj": gpt2.gptj,
     "granite": granite.granite,
+    "granitemoe": granite.granitemoe,
+    "granitemoeshared": granite.granitemoeshared,
     "internlm2": internlm2.internlm2,
     "llama": llama.llama,
+    "llama4": llama4.llama4,
+    "llama4_text": llama4.llama4,
     "mamba2": mamba2.mamba2,
     "minicpm": minicpm.minicpm,
+    "minimax_m2": minimax.minimax_m2,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
     "mpt": mpt.mpt,
@@ -72,6 +84,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "phi3": phi3.phi3,
     "qwen": qwen1.qwen,
     "qwen2": qwen.qwen2,
+    "qwen2_moe": qwen.qwen2_moe,
     "qwen3": qwen.qwen3,
     "qwen3_5": qwen3_5.qwen3_5,
     "qwen3_5_moe": qwen3_5.qwen3_5_moe,
@@ -81,7 +94,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3_next": qwen3_5.qwen3_next,
 }
 # The checkpoints of these families still name code that transformers has since adopted.
-_ADOPTED_CODE = ("cohere", "phi", "phi3", "falcon")
+_ADOPTED_CODE = ("cohere", "minimax_m2", "phi", "phi3", "falcon")
 
 
 def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = False) -> ModelSpec:

@@ -72,11 +72,18 @@ class ModelSpec(ABC):
         """About how much GPU memory the weights take, under --dtype and --quantization."""
         if dtype == "float32":
             return 4 * self.parameter_count
-        stored = [scheme.bits for scheme in self.quantization.schemes]
-        if not (stored or at_load):
-            return 2 * self.parameter_count
-        bits = max(stored or [8]) + 0.25  # with a scale and a zero point for 128 weights
-        return 2 * self._table_parameters + int(self.layer_parameters(active=False) * bits / 8)
+        layers, stored = self.layer_parameters(active=False), self.quantization.schemes
+        # Each with a scale and a zero point for 128 weights, or a byte for 32.
+        other_bits = 8.25 if at_load else 16
+        stored_bits = max(scheme.bits for scheme in stored) + 0.25 if stored else other_bits
+        count = self.routed_parameters if self.quantization.experts_only else layers
+        bits = count * stored_bits + (layers - count) * other_bits
+        return 2 * self._table_parameters + int(bits / 8)
+
+    @property
+    def routed_parameters(self) -> int:
+        """How many of the layers' parameters are those of routed experts, if that is known."""
+        return 0
 
     @property
     def _table_parameters(self) -> int:

@@ -191,10 +191,13 @@ class ExpertsSpec(BlockSpec):
         return {self.path(name): shape for name, shape in shapes.items()}
 
     def parameters(self, hidden_size: int, active: bool) -> int:
-        width = self.latent.size if self.latent else hidden_size
-        each = (self.up_matrices + 1) * width * self.intermediate_size
-        routed = each * (self.top_k if active else self.num_experts)
+        routed = self.expert_size(hidden_size) * (self.top_k if active else self.num_experts)
         return routed + super().parameters(hidden_size, active)
+
+    def expert_size(self, hidden_size: int) -> int:
+        """The parameters of one routed expert."""
+        width = self.latent.size if self.latent else hidden_size
+        return (self.up_matrices + 1) * width * self.intermediate_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,6 +247,11 @@ class DecoderSpec(ModelSpec):
     def layer_parameters(self, active: bool) -> int:
         blocks = filter(None, self.mixers + self.mlps)
         return sum(block.parameters(self.hidden_size, active) for block in blocks)
+
+    @property
+    def routed_parameters(self) -> int:
+        mixtures = (mlp for mlp in self.mlps if isinstance(mlp, ExpertsSpec))
+        return sum(each.num_experts * each.expert_size(self.hidden_size) for each in mixtures)
 
     def projections(self, layer: int) -> Shapes:
         """The matrices of a layer that a LoRA adapter may change. Layer -1 is the body itself."""

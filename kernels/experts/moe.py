@@ -9,9 +9,9 @@ from torch import Tensor
 from baton.kernels.elementwise.activation import activate
 from baton.kernels.experts.routing import Router, route
 from baton.kernels.linear.matmul import linear
-from baton.kernels.linear.packed import Packed, Weight
+from baton.kernels.linear.packed import ExpertsWeight
 from baton.kernels.linear.quantized import Matrix, dense
-from baton.kernels.linear.w8a8 import experts_as_w8a8
+from baton.kernels.linear.w8a8 import W8A8, experts_as_w8a8
 
 SWIGLU_ALPHA = 1.702
 
@@ -19,8 +19,8 @@ SWIGLU_ALPHA = 1.702
 class Experts(NamedTuple):
     """The experts that one rank holds, whole or in part."""
 
-    gate_up: Weight  # [held, 2 * inner, hidden], each one's gate first; or, with no gate, inner
-    down: Weight  # [held, hidden, inner]
+    gate_up: ExpertsWeight  # [held, 2 * inner, hidden], gates first; with no gate, half of that
+    down: ExpertsWeight  # [held, hidden, inner]
     first: int  # the number of the first one held
     router: Router
     activation: str = "silu"  # a key of `activation.FUNCTIONS`
@@ -34,7 +34,7 @@ class Experts(NamedTuple):
         return self.gate_up.shape[1] != self.down.shape[2]
 
 
-def pack_experts(matrices: Sequence[Matrix]) -> Weight:
+def pack_experts(matrices: Sequence[Matrix]) -> ExpertsWeight:
     """Stacks one matrix of each expert, in the form that `mix_experts` reads."""
     return experts_as_w8a8(matrices) or torch.stack([dense(matrix) for matrix in matrices])
 
@@ -70,6 +70,6 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     return out.to(x.dtype)
 
 
-def _project(x: Tensor, weight: Weight, bias: Tensor | None, expert: int) -> Tensor:
-    assert not isinstance(weight, Packed)
+def _project(x: Tensor, weight: ExpertsWeight, bias: Tensor | None, expert: int) -> Tensor:
+    assert isinstance(weight, Tensor | W8A8)
     return linear(x, weight[expert], None if bias is None else bias[expert])

@@ -4,6 +4,7 @@ Each expert has a list of its pairs (`routing_triton`). A product runs over tile
 and gathers its rows as it reads them.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,9 @@ from torch import Tensor
 from baton.kernels.elementwise.activation_triton import apply_function
 from baton.kernels.experts.moe import SWIGLU_ALPHA, Experts
 from baton.kernels.experts.routing_triton import Routing, route
-from baton.kernels.linear.packed import Packed, Weight
+from baton.kernels.linear.mxfp4 import Mxfp4
+from baton.kernels.linear.mxfp4_triton import multiply_mxfp4
+from baton.kernels.linear.packed import ExpertsWeight, Packed
 from baton.kernels.linear.unpack_triton import BLOCK, multiply_tiles
 from baton.kernels.linear.w8a8 import W8A8
 from baton.kernels.linear.w8a8_triton import GROUP, empty_total, quantize_input
@@ -40,10 +43,27 @@ class Tile(NamedTuple):
     warps: int
 
 
-def choose_tile(weight: Weight, pairs_an_expert: float, is_up: bool, device: torch.device) -> Tile:
+# By the most pairs that an expert has on average.
+MXFP4_TILES = [
+    (12, Tile(16, 64, 512, 4, 4)),
+    (24, Tile(32, 128, 256, 4, 4)),
+    (96, Tile(64, 128, 256, 3, 4)),
+    (math.inf, Tile(128, 256, 128, 4, 8)),
+]
+
+
+def _mxfp4_tiles(device: torch.device) -> list[tuple[float, Tile]]:
+    return MXFP4_TILES if is_hopper(device) else [MXFP4_TILES[0], (math.inf, MXFP4_TILES[1][1])]
+
+
+def choose_tile(
+    weight: ExpertsWeight, pairs_an_expert: float, is_up: bool, device: torch.device
+) -> Tile:
     """The tile that was fastest on Hopper. Other cards get one that fits their shared memory."""
     if has_little_shared_memory(device):
         return Tile(16, 64, 128, 1, 4)
+    if isinstance(weight, Mxfp4):
+        return next(tile for most, tile in _mxfp4_tiles(device) if pairs_an_expert <= most)
     if isinstance(weight, Packed):
         if pairs_an_expert <= 12:
             return Tile(16, 64, 256, 4, 4)
@@ -68,11 +88,17 @@ def choose_tile(weight: Weight, pairs_an_expert: float, is_up: bool, device: tor
 
 @triton.jit
 def _activated(
-    total: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr
+    total: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
+    """If gated, runs of `RUN` gates and of their up projections take turns along `total`."""
     if GATED:
-        gate, up = total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
-        if LIMIT:
+        runs = total.reshape(total.shape[0], total.shape[1] // (2 * RUN), 2, RUN)
+        gate, up = runs.permute(0, 1, 3, 2).reshape(total.shape[0], total.shape[1] // 2, 2).split()
+        if LIMIT > 0:
             gate = tl.minimum(gate, LIMIT)
             up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
             result = gate * tl.sigmoid(gate * _SWIGLU_ALPHA) * (up + 1)
@@ -89,6 +115,7 @@ def _multiply_pairs(
     x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    gains: tl.tensor,
     bias: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
@@ -113,7 +140,7 @@ def _multiply_pairs(
 ) -> None:
     """Multiplies pairs by their experts: `[.., DEPTH]` to `[pairs, WIDTH]`.
 
-    `SLAB` inputs share a scale. `KIND` is that of a `Packed` weight, and empty for any other.
+    `SLAB` inputs share a scale. `KIND` is that of a `Packed` weight, "mxfp4", or else empty.
     The product is multiplied by `shares`, if given, and then activated, if there is a `FUNCTION`.
     """
     halves: tl.constexpr = 2 if GATED else 1
@@ -135,7 +162,10 @@ def _multiply_pairs(
     pair = tl.load(lists + expert * tokens + entry, live, 0).to(tl.int64)
 
     line, column = tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)[None, :]
-    row = tl.minimum(first_output + line % columns, WIDTH - 1) + line // columns * WIDTH
+    # On the left of a product, lines eight apart are one thread's, so it gates them by itself.
+    run: tl.constexpr = 8 if KIND == "mxfp4" else columns
+    row = tl.minimum(first_output + line // (halves * run) * run + line % run, WIDTH - 1)
+    row += line // run % halves * WIDTH
     height, first_row = halves * WIDTH, expert.to(tl.int64) * (halves * WIDTH)
     x += pair // PAIRS_A_ROW * DEPTH
     if KIND == "":
@@ -162,6 +192,9 @@ def _multiply_pairs(
             total *= tl.load(x_scales + pair // PAIRS_A_ROW)[:, None]
             if not block_scaled:
                 total *= tl.load(scales)[None, :]
+    elif KIND == "mxfp4":
+        total = multiply_mxfp4(x, live, weight, scales, expert, row, halves * WIDTH, DEPTH, INPUTS)
+        total *= tl.load(gains + first_row + row)[None, :]
     else:
         weight += first_row * (DEPTH // (8 if KIND == "int4" else 4))
         scales += first_row * (DEPTH // SLAB)
@@ -170,7 +203,7 @@ def _multiply_pairs(
         total += tl.load(bias + first_row + row)[None, :]
     if shares is not None:
         total *= tl.load(shares + pair)[:, None]
-    result = total if FUNCTION == "" else _activated(total, FUNCTION, GATED, LIMIT)
+    result = total if FUNCTION == "" else _activated(total, FUNCTION, GATED, LIMIT, run)
     output = first_output + tl.arange(0, columns)[None, :]
     tl.store(out + pair[:, None] * WIDTH + output, result, live[:, None] & (output < WIDTH))
 
@@ -215,16 +248,18 @@ def multiply_pairs(
         weight, width = experts.down, experts.down.shape[1]
         terms, activation = (experts.down_bias, None), ("", False, 0)
     out = x.new_empty(pairs, width)
-    stored: tuple[Tensor | None, Tensor, Tensor | None]
+    stored: tuple[Tensor | None, Tensor, Tensor | None, Tensor | None]
     if isinstance(weight, Tensor):
-        stored, form = (None, weight, None), (0, "")
+        stored, form = (None, weight, None, None), (0, "")
     elif isinstance(weight, W8A8):
         x, scales, _ = quantize_input(x, weight.codes.dtype)
-        stored = (scales, weight.codes, weight.scales)
+        stored = (scales, weight.codes, weight.scales, None)
         form = (weight.shape[2] // weight.scales.shape[1], "")
+    elif isinstance(weight, Mxfp4):
+        stored, form = (None, weight.words, weight.scales, weight.gains), (0, "mxfp4")
     else:
         x = _in_order(x, weight, routing.choices)
-        stored, form = (None, weight.words, weight.scales), (weight.slab, weight.kind)
+        stored, form = (None, weight.words, weight.scales, None), (weight.slab, weight.kind)
     bands = triton.cdiv(min(pairs, pairs // tile.pairs + held), BAND.value)
     _multiply_pairs[(bands * BAND.value * triton.cdiv(weight.shape[1], tile.outputs),)](
         *(x, *stored, *terms, out, routing.lists, routing.counts),

@@ -29,7 +29,7 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     else:  # logits have the order of their scores, without the ties of rounding
         ranked = scores if router.group_top_k > 1 else logits
     if router.top_groups < router.groups:
-        grouped = ranked.unflatten(1, (router.groups, -1))
+        grouped = ranked.reshape(len(ranked), router.groups, ranked.shape[1] // router.groups)
         best = grouped.topk(router.group_top_k).values.sum(dim=-1).topk(router.top_groups).indices
         is_out = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
         ranked = grouped.masked_fill(is_out[..., None], -torch.inf).flatten(1)

@@ -12,6 +12,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
+from baton.kernels.linear.mxfp4 import Mxfp4, Mxfp4Matrix, pack_mxfp4
 from baton.kernels.linear.quantized import Matrix, Quantized, dense
 from baton.kernels.linear.w8a8 import W8A8, as_w8a8, experts_as_w8a8
 
@@ -47,6 +48,7 @@ class Packed:
 
 
 Weight = Tensor | Packed | W8A8
+ExpertsWeight = Weight | Mxfp4
 
 
 def pack_weight(matrix: Matrix) -> Weight:
@@ -55,8 +57,11 @@ def pack_weight(matrix: Matrix) -> Weight:
     return _pack([matrix]) if _can_pack(matrix) else dense(matrix).contiguous()
 
 
-def pack_experts(matrices: Sequence[Matrix]) -> Weight:
+def pack_experts(matrices: Sequence[Matrix]) -> ExpertsWeight:
     """Packs one matrix of each expert. All have one shape and, if quantised, one type of codes."""
+    mxfp4 = [matrix for matrix in matrices if isinstance(matrix, Mxfp4Matrix)]
+    if mxfp4 and mxfp4[0].dtype in _COUNTS_FROM:
+        return pack_mxfp4(mxfp4)
     if w8a8 := experts_as_w8a8(matrices):
         return w8a8
     if quantized := list(filter(_can_pack, matrices)):
@@ -65,7 +70,7 @@ def pack_experts(matrices: Sequence[Matrix]) -> Weight:
 
 
 def _can_pack(matrix: Matrix) -> TypeGuard[Quantized]:
-    return isinstance(matrix, Quantized) and matrix.dtype in _COUNTS_FROM
+    return type(matrix) is Quantized and matrix.dtype in _COUNTS_FROM
 
 
 def _pack(matrices: Sequence[Quantized]) -> Packed:

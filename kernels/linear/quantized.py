@@ -21,6 +21,10 @@ class Quantized:
     def __mul__(self, factor: float) -> "Quantized":
         return replace(self, scales=self.scales * factor)
 
+    def values(self) -> Tensor:
+        """What the codes stand for, before zero points and scales, in a new float32 tensor."""
+        return self.codes.float()
+
     def part(self, rows: Tensor | slice, columns: slice) -> "Quantized":
         codes = self.codes.view(torch.uint8)[rows, columns].view(self.codes.dtype)
         scales, zeros, groups = self.scales[rows], self.zeros[rows], self.groups[columns]
@@ -33,7 +37,7 @@ Matrix = Tensor | Quantized
 def dense(matrix: Matrix) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix
-    weight = matrix.codes.float().sub_(matrix.zeros[:, matrix.groups])
+    weight = matrix.values().sub_(matrix.zeros[:, matrix.groups])
     return weight.mul_(matrix.scales[:, matrix.groups]).to(matrix.dtype).contiguous()
 
 

@@ -11,12 +11,12 @@ from baton.kernels.linear.packed import Packed
 BLOCK = tl.constexpr(packed.BLOCK)
 _EXPANDED = tl.constexpr(64)  # rows in one program
 # Left to itself, the compiler takes twice the instructions. The interpreter and ROCm know no PTX.
-_NO_PTX = tl.constexpr(triton.knobs.runtime.interpret or torch.version.hip is not None)
+NO_PTX = tl.constexpr(triton.knobs.runtime.interpret or torch.version.hip is not None)
 
 
 @triton.jit
-def _and_or(x: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    if _NO_PTX:
+def and_or(x: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    if NO_PTX:
         y = x & mask | bits
     else:
         code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
@@ -26,7 +26,7 @@ def _and_or(x: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
-    if _NO_PTX:
+    if NO_PTX:
         y = x * factor + term
     else:
         kind: tl.constexpr = "bf16x2" if x.dtype == tl.bfloat16 else "f16x2"
@@ -36,7 +36,7 @@ def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _halves(words: tl.tensor, TYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def split_halves(words: tl.tensor, TYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
     return low.to(TYPE, bitcast=True), high.to(TYPE, bitcast=True)
 
@@ -45,7 +45,7 @@ def _halves(words: tl.tensor, TYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 def _columns(pairs: tl.tensor, slabs: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     """Reorders `[lines, words, pairs of a word]` to `[lines, slabs, columns of a slab]`."""
     lines: tl.constexpr = pairs.shape[0]
-    low, high = _halves(pairs, TYPE)
+    low, high = split_halves(pairs, TYPE)
     values = tl.join(low, high).reshape(lines, pairs.shape[1] // 4, 4, pairs.shape[2], 2)
     return values.permute(0, 1, 3, 2, 4).reshape(lines, slabs, values.numel // lines // slabs)
 
@@ -56,24 +56,24 @@ def _unpack(
 ) -> tl.tensor:
     lines: tl.constexpr = words.shape[0]
     slabs: tl.constexpr = scales.shape[1]
-    scale, minus_zero = _halves(scales[:, :, None], TYPE)
+    scale, minus_zero = split_halves(scales[:, :, None], TYPE)
     one = tl.full([1, 1, 1], 1, TYPE)
     counting: tl.constexpr = 0x43004300 if TYPE.is_bf16() else 0x64006400  # 128 or 1,024, twice
     if KIND == "int4":
         pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
-        pairs = _and_or(pairs.reshape(lines, words.shape[1], 4), 0x000F000F, counting)
+        pairs = and_or(pairs.reshape(lines, words.shape[1], 4), 0x000F000F, counting)
         values = _multiply_add(_columns(pairs, slabs, TYPE), one, minus_zero)
     elif KIND == "int8":
         # bfloat16 counts only seven bits. The eighth is worth -128, and in either type it adds 128.
         pairs = tl.join(words, words >> 8)
-        low = _columns(_and_or(pairs, 0x007F007F, counting), slabs, TYPE)
-        sign = _columns(_and_or(pairs, 0x00800080, counting), slabs, TYPE)
+        low = _columns(and_or(pairs, 0x007F007F, counting), slabs, TYPE)
+        sign = _columns(and_or(pairs, 0x00800080, counting), slabs, TYPE)
         values = _multiply_add(sign, tl.full([1, 1, 1], -1, TYPE), low)
         values = _multiply_add(values, one, minus_zero)
     else:  # the sign stays, and the rest moves down; the scale makes up for the exponent's bias
         pairs = tl.join(words << 8, words)
         shift: tl.constexpr = 4 if TYPE.is_bf16() else 1
-        pairs = _and_or(pairs >> shift, 0x7F007F00 >> shift, pairs & ~0x7FFF7FFF)
+        pairs = and_or(pairs >> shift, 0x7F007F00 >> shift, pairs & ~0x7FFF7FFF)
         values = _columns(pairs, slabs, TYPE)
     values = _multiply_add(values, scale, tl.zeros([1, 1, 1], TYPE))
     return values.reshape(lines, values.numel // lines)

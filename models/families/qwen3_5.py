@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from baton.models.families.common import attention, decoder, experts, gated_mlp, require
-from baton.models.families.qwen import experts_by_layer
+from baton.models.families.common import attention, decoder, gated_mlp, require
+from baton.models.families.qwen import experts_by_layer, with_shared_expert
 from baton.models.rope_config import read_ropes
 from baton.models.traits import (
     BlockSpec,
     DecoderSpec,
-    DenseMlpSpec,
-    ExpertsSpec,
     Names,
     NormSpec,
     Shapes,
@@ -62,7 +60,7 @@ class GatedDeltaSpec(BlockSpec):
 
 
 def qwen3_next(config: Any) -> DecoderSpec:
-    mlps = experts_by_layer(config, _with_shared_expert(config, config.norm_topk_prob))
+    mlps = experts_by_layer(config, with_shared_expert(config, config.norm_topk_prob))
     return _hybrid(config, mlps, interleaved=True)
 
 
@@ -72,19 +70,7 @@ def qwen3_5(config: Any) -> DecoderSpec:
 
 
 def qwen3_5_moe(config: Any) -> DecoderSpec:
-    return _hybrid(config, _with_shared_expert(config, renormalize=True), interleaved=False)
-
-
-def _with_shared_expert(config: Any, renormalize: bool) -> ExpertsSpec:
-    """Routed experts beside one shared expert, which has a gate of its own."""
-    size = config.shared_expert_intermediate_size
-    return experts(
-        config,
-        intermediate_size=config.moe_intermediate_size,
-        renormalize=renormalize,
-        shared=DenseMlpSpec(name="shared_expert", intermediate_size=size, activation="silu"),
-        shared_gate="shared_expert_gate",
-    )
+    return _hybrid(config, with_shared_expert(config, renormalize=True), interleaved=False)
 
 
 def _hybrid(config: Any, mlps: BlockSpec | list[BlockSpec], interleaved: bool) -> DecoderSpec:

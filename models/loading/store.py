@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from baton.kernels.linear.packed import Weight
+from baton.kernels.linear.packed import ExpertsWeight
 
-Weights = TypeVar("Weights", bound=Sequence[Weight])
+Weights = TypeVar("Weights", bound=Sequence[ExpertsWeight])
 
 
 class WeightStore:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.kernels.experts.moe import Experts
 from baton.kernels.experts.routing import Router
-from baton.kernels.linear.packed import Weight
+from baton.kernels.linear.packed import ExpertsWeight
 from baton.kernels.linear.quantized import Matrix, are_alike, stack
 from baton.models.layers.loader import Loader
 from baton.models.loading.sources import StackedExpert
@@ -18,18 +18,17 @@ from baton.proto.errors import SetupError
 
 def load_experts(load: Loader, spec: ExpertsSpec, hidden_size: int, router: Router) -> Experts:
     """This rank's part of the experts under `load`."""
-    held, part = range(spec.num_experts), load.shard.part(spec.intermediate_size)
-    if load.expert_parallel:
-        if load.shard.size > len(held):
-            raise SetupError(f"{load.shard.size} ranks are too many for {len(held)} experts")
-        held, part = load.shard.part(spec.num_experts), range(spec.intermediate_size)
+    held, part = _own_part(load, spec)
+    if scheme := load.quantization.experts_at_load:
+        load = replace(load, quantization=replace(load.quantization, at_load=scheme))
 
-    def read() -> tuple[Weight, Weight]:
+    def read() -> tuple[ExpertsWeight, ExpertsWeight]:
         read_one = _read_stacked if _is_stacked(load, spec) else _read_modules
         ups, downs = zip(*(read_one(load, spec, hidden_size, n, part) for n in held), strict=True)
         return _packed(load, ups), _packed(load, downs)
 
     gate_up, down = load.stored("", read)
+    biases: tuple[Tensor | None, Tensor | None]
     biases = _read_biases(load, spec, hidden_size, held, part) if spec.bias else (None, None)
     activation = (spec.activation, spec.swiglu_limit)
     return Experts(gate_up, down, held.start, router, *activation, *biases, spec.scales_inputs)
@@ -40,6 +39,20 @@ def stacked_rows(spec: ExpertsSpec, part: range) -> list[int]:
     if spec.interleaved:
         return [2 * row + half for half in (0, 1) for row in part]
     return [half * spec.intermediate_size + row for half in range(spec.up_matrices) for row in part]
+
+
+def _own_part(load: Loader, spec: ExpertsSpec) -> tuple[range, range]:
+    """The experts that this rank holds, and its part of their intermediate values."""
+    shard, count, inner = load.shard, spec.num_experts, spec.intermediate_size
+    if load.expert_parallel:
+        if shard.size > count:
+            raise SetupError(f"{shard.size} ranks are too many for {count} experts")
+        return shard.part(count), range(inner)
+    unit = load.quantization.slice_unit
+    if inner % unit or shard.size > inner // unit:
+        raise SetupError(f"experts of size {inner} have no {shard.size} slices in steps of {unit}")
+    units = shard.part(inner // unit)
+    return range(count), range(units.start * unit, units.stop * unit)
 
 
 def _read_modules(
@@ -67,14 +80,15 @@ def _one_of(load: Loader, spec: ExpertsSpec, name: str, number: int) -> Loader:
     """A loader to which one expert of the stacked tensor `name` is an ordinary linear module."""
     weights = StackedExpert(load.weights, load.prefix + name, number, spec.num_experts)
     module = replace(load / name, weights=weights, transposed=spec.transposed)
-    # Makers differ in whether they transpose such a matrix's codes and scales too.
-    if spec.transposed and StoredLinear(weights, module.prefix, 0, 0).marker():
+    # Makers differ in whether they transpose such a matrix's codes and scales too. MXFP4 never is.
+    marker = StoredLinear(weights, module.prefix, 0, 0).marker()
+    if spec.transposed and marker not in (None, "weight_blocks"):
         raise SetupError(f"{load.prefix}{name} is quantised and transposed, which is not supported")
     return module
 
 
 def _is_stacked(load: Loader, spec: ExpertsSpec) -> bool:
-    return load.has(spec.stacked[1])
+    return load.has(spec.stacked[1]) or load.has(f"{spec.stacked[1]}_blocks")
 
 
 def _read_biases(
@@ -90,7 +104,7 @@ def _read_biases(
     return gate_up, down if part.start == 0 else torch.zeros_like(down)
 
 
-def _packed(load: Loader, matrices: tuple[Matrix, ...]) -> Weight:
+def _packed(load: Loader, matrices: tuple[Matrix, ...]) -> ExpertsWeight:
     if len({None if isinstance(each, Tensor) else each.codes.dtype for each in matrices}) > 1:
         raise SetupError(f"{load.prefix[:-1]} are not all quantised to the same type")
     return load.products.pack_experts(matrices)

@@ -28,7 +28,8 @@ class ExpertsMlp(Mlp):
                 # Each rank applies all of it to its own term, so the layer has one all-reduce.
                 RowLinear(load / latent.up, width, range(width), hidden_size, latent.bias),
             )
-        self._shared = spec.shared and DenseMlp(load / spec.shared.name, spec.shared, hidden_size)
+        shared = spec.shared
+        self._shared = DenseMlp(load / shared.name, shared, hidden_size) if shared else None
         self._shared_gate: ColumnLinear | None = None
         if spec.shared_gate:
             self._shared_gate = ColumnLinear.replicated(load, spec.shared_gate, hidden_size, 1)

@@ -9,6 +9,7 @@ from baton.models.quantization.config_keys import ConfigKeys
 from baton.models.quantization.fp8 import Fp8
 from baton.models.quantization.gptq import Gptq
 from baton.models.quantization.method import LinearMethod
+from baton.models.quantization.mxfp4 import Mxfp4Method
 from baton.models.quantization.scheme import Scheme
 
 METHODS: dict[str, type[LinearMethod]] = {
@@ -16,6 +17,7 @@ METHODS: dict[str, type[LinearMethod]] = {
     "gptq": Gptq,
     "fp8": Fp8,
     "compressed-tensors": CompressedTensors,
+    "mxfp4": Mxfp4Method,
 }
 
 
@@ -36,4 +38,6 @@ def read_quantization(
     keys.rename(w_bit="bits", wbits="bits", q_group_size="group_size")
     method = METHODS[name].from_config(keys)
     keys.refuse_unread_features()
+    if dummy and method.experts_only:
+        return replace(method, at_load=rounding, experts_at_load=method.schemes[0])
     return replace(method, at_load=method.schemes[0] if dummy and method.schemes else rounding)

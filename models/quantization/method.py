@@ -5,7 +5,7 @@ that needs it, only for types. `StoredLinear` has the tensor operations.
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from baton.models.quantization.config_keys import ConfigKeys
 from baton.models.quantization.scheme import Scheme
@@ -23,6 +23,10 @@ class LinearMethod:
 
     schemes: tuple[Scheme, ...] = ()  # that the stored matrices may have
     at_load: Scheme | None = None  # what the other projections are rounded to as they load
+    experts_at_load: Scheme | None = None  # replaces `at_load` for routed experts
+
+    experts_only: ClassVar[bool] = False  # True if no other matrix is stored quantised
+    slice_unit: ClassVar[int] = 1  # a rank's slice of an expert has a multiple of so many columns
 
     @classmethod
     def from_config(cls, keys: ConfigKeys) -> Self:

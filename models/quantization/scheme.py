@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Scheme(NamedTuple):
     """`rows` by `columns` weights share a scale, where 0 is all."""
 
-    kind: str  # int4, int8 or float8
+    kind: str  # int4, int8, float8 or mxfp4
     rows: int
     columns: int
     act_order: bool = False
@@ -14,4 +14,4 @@ class Scheme(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return 4 if self.kind == "int4" else 8
+        return 4 if self.kind in ("int4", "mxfp4") else 8

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from baton.kernels.linear.mxfp4 import GROUP, Mxfp4Matrix
 from baton.kernels.linear.quantized import Quantized
 from baton.models.loading.sources import WeightSource
 from baton.models.quantization.scheme import Scheme
 from baton.proto.errors import SetupError
 
-_MARKERS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+_MARKERS = ("qweight", "weight_packed", "weight_blocks", "weight_scale", "weight_scale_inv")
 
 
 @dataclass(frozen=True)
@@ -73,3 +74,18 @@ class StoredLinear:
         if codes.dtype == torch.uint8 and bits == 8:  # the kernels take eight bits with a sign
             codes, zeros = (codes ^ 128).view(torch.int8), zeros - 128
         return Quantized(codes, scales.float(), zeros, groups, self.weights.dtype)
+
+    def mxfp4_matrix(self, blocks: str, exponents: str) -> Mxfp4Matrix:
+        """From bytes of two codes each, the first in the low bits, and a byte for each scale."""
+        if self.inputs % GROUP:
+            raise SetupError(f"{self.prefix[:-1]} has {self.inputs} inputs: no multiple of {GROUP}")
+        grid = self.outputs, self.inputs // GROUP
+        pairs, biased = self.read(blocks, *grid, GROUP // 2), self.read(exponents, *grid)
+        if {pairs.dtype, biased.dtype} != {torch.uint8}:
+            raise SetupError(f"the blocks and scales of {self.prefix[:-1]} are not torch.uint8")
+        if biased.max() == 255:
+            raise SetupError(f"{self.prefix[:-1]} has a scale that is not a number")
+        scales = (biased.int() << 23).view(torch.float32)  # 2**-127, the least, becomes 0
+        groups = torch.arange(self.inputs, device=scales.device) // GROUP
+        codes = self.fields(pairs, 4)
+        return Mxfp4Matrix(codes, scales, torch.zeros_like(scales), groups, self.weights.dtype)

@@ -18,7 +18,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from baton.kernels.linear.packed import MOST_SPLIT_TILES, Packed, Weight
+from baton.kernels.linear.mxfp4 import Mxfp4
+from baton.kernels.linear.packed import MOST_SPLIT_TILES, ExpertsWeight, Packed
 from baton.kernels.linear.w8a8 import W8A8
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.models.loading.store import Weights, WeightStore
@@ -50,7 +51,12 @@ class _W8A8(msgspec.Struct, tag=True):
     scales: _Dense
 
 
-_Form = _Dense | _Packed | _W8A8
+class _Mxfp4(msgspec.Struct, tag=True):
+    tensors: tuple[_Dense, _Dense, _Dense]
+    shape: tuple[int, int, int]
+
+
+_Form = _Dense | _Packed | _W8A8 | _Mxfp4
 
 
 class _Offer(msgspec.Struct):
@@ -64,7 +70,7 @@ class HolderStore(WeightStore):
     """The holder's store: it loads each weight, and keeps it allocated for workers to map."""
 
     def __init__(self) -> None:
-        self._kept: list[Sequence[Weight]] = []
+        self._kept: list[Sequence[ExpertsWeight]] = []
         self._described: dict[str, list[_Form]] = {}
 
     def open(self, identity: str) -> None:
@@ -106,11 +112,14 @@ class MappedStore(WeightStore):
         except DriverError as error:
             _give_up(error)
 
-    def _weight(self, form: _Form) -> Weight:
+    def _weight(self, form: _Form) -> ExpertsWeight:
         if isinstance(form, _Dense):
             return self._tensor(form)
         if isinstance(form, _W8A8):
             return W8A8(self._tensor(form.codes), self._tensor(form.scales))
+        if isinstance(form, _Mxfp4):
+            words, scales, gains = map(self._tensor, form.tensors)
+            return Mxfp4(words, scales, gains, form.shape)
         words, scales = self._tensor(form.words), self._tensor(form.scales)
         order = self._tensor(form.order) if form.order else None
         # The matmul kernel writes counters into this tensor, so each worker needs its own.
@@ -128,11 +137,14 @@ def worker_store() -> WeightStore:
     return MappedStore(Path(path)) if path else WeightStore()
 
 
-def _describe(weight: Weight) -> _Form:
+def _describe(weight: ExpertsWeight) -> _Form:
     if isinstance(weight, Tensor):
         return _dense(weight)
     if isinstance(weight, W8A8):
         return _W8A8(_dense(weight.codes), _dense(weight.scales))
+    if isinstance(weight, Mxfp4):
+        tensors = _dense(weight.words), _dense(weight.scales), _dense(weight.gains)
+        return _Mxfp4(tensors, weight.shape)
     order = None if weight.order is None else _dense(weight.order)
     return _Packed(_dense(weight.words), _dense(weight.scales), order, weight.kind, weight.shape)
 

@@ -1,0 +1,49 @@
+"""GLM-4, with four norms a layer, and GLM-4.5 to 4.7, with DeepSeek's kind of experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from baton.models.families.common import (
+    attention,
+    decoder,
+    experts,
+    gated_mlp,
+    grouped_sigmoid_router,
+    rms_norm,
+)
+from baton.models.rope_config import read_ropes
+from baton.models.traits import DecoderSpec, Names
+
+
+def glm4(config: Any) -> DecoderSpec:
+    names = Names(
+        mixer_output_norm="post_self_attn_layernorm", mlp_output_norm="post_mlp_layernorm"
+    )
+    return decoder(
+        config,
+        attention(config, qkv_bias=config.attention_bias, interleaved_rope=True),
+        gated_mlp(config, gate="gate_up_proj", up="gate_up_proj"),
+        ropes=read_ropes(config, partial=True),
+        names=names,
+    )
+
+
+def glm4_moe(config: Any) -> DecoderSpec:
+    qk_norm = rms_norm(config) if config.use_qk_norm else None
+    dense, size = gated_mlp(config), config.moe_intermediate_size
+    shared = replace(dense, name="shared_experts", intermediate_size=size * config.n_shared_experts)
+    sparse = experts(
+        config,
+        num_experts=config.n_routed_experts,
+        intermediate_size=size,
+        renormalize=config.norm_topk_prob,
+        router=grouped_sigmoid_router(config),
+        shared=shared if config.n_shared_experts else None,
+    )
+    layers = range(config.num_hidden_layers)
+    return decoder(
+        config,
+        attention(config, qkv_bias=config.attention_bias, qk_norm=qk_norm),
+        [dense if layer < config.first_k_dense_replace else sparse for layer in layers],
+        ropes=read_ropes(config, partial=True),
+    )
