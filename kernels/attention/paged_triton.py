@@ -32,19 +32,28 @@ class Launch(NamedTuple):
     keys: int  # in one turn of the loop
     warps: int
     stages: int
+    # A tall tile of very wide heads fits no one program, so several share it.
+    row_parts: int = 1
+    value_parts: int = 1  # each computes all scores, and a part of the result's columns
 
 
-WIDE_TALL, WIDE_SHORT = Launch(64, 8, 2), Launch(32, 4, 3)  # for 16-bit heads of 256 on Hopper
+# For 16-bit heads on Hopper, by their size: the launches for short tiles, and for tall ones.
+WIDE = {
+    256: (Launch(32, 4, 3), Launch(64, 8, 2)),
+    512: (Launch(32, 8, 3), Launch(32, 8, 2, value_parts=2)),
+}
 
 
-def launch_config(queries: Tensor, tall: bool) -> Launch:
+def launch_config(queries: Tensor, height: int, tall: bool) -> Launch:
     """The tile for a batch. Cards other than Hopper get one that fits their shared memory."""
-    vector_bytes = queries.shape[-1] * queries.element_size()
-    if (queries.shape[-1], vector_bytes) == (256, 512) and is_hopper(queries.device):
-        return WIDE_TALL if tall else WIDE_SHORT
-    if vector_bytes > 256 or has_little_shared_memory(queries.device):
+    dim, device = queries.shape[-1], queries.device
+    if dim in WIDE and queries.element_size() == 2 and is_hopper(device):
+        return WIDE[dim][tall]
+    if dim > 256:
+        return Launch(16, 8, 1, row_parts=height // 32 if tall else 1)
+    if dim * queries.element_size() > 256 or has_little_shared_memory(device):
         return Launch(16, 8 if tall else 4, 1)
-    return Launch(64, 8 if tall else 4, 3 if is_hopper(queries.device) else 2)
+    return Launch(64, 8 if tall else 4, 3 if is_hopper(device) else 2)
 
 
 @triton.jit
@@ -107,6 +116,12 @@ def _fold_keys(
                 inside &= (key >= earliest)[:, None]
         within = (_past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM)[:, None] + column
         at = (block.to(tl.int64) * BLOCK_STRIDE)[:, None] + within
+        value_at, value_inside = at, inside
+        if weighted.shape[1] < query.shape[1]:  # `values` points at this program's first column
+            row = _past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM
+            within = row[:, None] + tl.arange(0, weighted.shape[1])[None, :]
+            value_at = (block.to(tl.int64) * BLOCK_STRIDE)[:, None] + within
+            value_inside = ((key < end) & (key >= earliest))[:, None]
         block = _blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
         score = tl.dot(
             query, tl.load(keys + at, inside, 0.0).to(query.dtype).T, input_precision="ieee"
@@ -126,7 +141,7 @@ def _fold_keys(
         weight = tl.exp2(score * scale - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weight, 1)
-        value = tl.load(values + at, inside, 0.0).to(query.dtype)
+        value = tl.load(values + value_at, value_inside, 0.0).to(query.dtype)
         weighted *= shrink[:, None]
         weighted = tl.dot(weight.to(value.dtype), value, weighted, input_precision="ieee")
         peak = new_peak
@@ -161,11 +176,15 @@ def _attend(
     CAP: tl.constexpr,
     HEIGHT: tl.constexpr,
     KEYS: tl.constexpr,
+    ROW_PARTS: tl.constexpr,
+    VALUE_PARTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Computes one work item for one KV head. Only short tiles, which have `partials`, split."""
     start_next(OVERLAP)
-    item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    # The programs that share a tile are neighbours, so that they find its keys in the L2 cache.
+    tile = tl.program_id(0) // (ROW_PARTS * VALUE_PARTS)
+    item, kv_head = tile // KV_HEADS, tile % KV_HEADS
     work += item * WORK_WIDTH
     row, first, count = tl.load(work), tl.load(work + 1), tl.load(work + 2)
     split, splits = tl.load(work + 3), tl.load(work + 4)
@@ -174,6 +193,8 @@ def _attend(
         return
 
     line = tl.arange(0, HEIGHT)
+    if ROW_PARTS > 1:
+        line += tl.program_id(0) // VALUE_PARTS % ROW_PARTS * HEIGHT
     live = line // GROUP < count
     token = (first + line // GROUP).to(tl.int64)
     head = kv_head * GROUP + line % GROUP
@@ -192,6 +213,10 @@ def _attend(
     table = block_table + row.to(tl.int64) * table_stride
     keys = cache + kv_head * (BLOCK_SIZE * DIM)
     values = keys + plane_stride
+    if VALUE_PARTS > 1:
+        tl.static_assert(DIM == DIM_TILE)
+        first_column = tl.program_id(0) % VALUE_PARTS * (DIM // VALUE_PARTS)
+        values += first_column
     slope = None if slopes is None else tl.load(slopes + head) * LOG2_E / scale
 
     await_previous(OVERLAP)
@@ -201,7 +226,7 @@ def _attend(
     if sinks is not None:  # the first split counts the sink, so the merge needs to know nothing
         total = tl.where(split == 0, 1.0, total)
         peak = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, peak)
-    state = tl.zeros([HEIGHT, DIM_TILE], tl.float32), total, peak
+    state = tl.zeros([HEIGHT, DIM_TILE // VALUE_PARTS], tl.float32), total, peak
     if partials is None and FIRST_KEY + WINDOW == 0:
         # Every line of a tall tile sees the keys before its first token, so they need no mask.
         diagonal = tl.load(positions + first) // KEYS * KEYS
@@ -217,6 +242,8 @@ def _attend(
 
     total = tl.maximum(total, 1e-30)  # a split may hold no key that this line sees
     result = weighted / total[:, None]
+    if VALUE_PARTS > 1:
+        column, inside = first_column + tl.arange(0, DIM // VALUE_PARTS)[None, :], live[:, None]
     target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + column
     tl.store(target, result, inside & (splits == 1))
     if partials is not None:
@@ -284,14 +311,14 @@ def paged_attention(
     out = queries.new_empty(tokens, heads * dim)
 
     def attend(work: Tensor, height: int, partials: Tensor | None, totals: Tensor | None) -> None:
-        launch = launch_config(queries, tall=partials is None)
-        _attend[(len(work) * kv_heads,)](
+        launch = launch_config(queries, height, tall=partials is None)
+        _attend[(len(work) * kv_heads * launch.row_parts * launch.value_parts,)](
             *(queries, queries.stride(0), cache, cache.stride(0)),
             *(batch.block_table, batch.block_table.stride(0), batch.positions, work),
             *(out, partials, totals, LOG2_E.value * scale, scoring.slopes, scoring.sinks),
             *(kv_heads, tiling.group, block_size, cache.stride(1), dim, dim_tile),
             *(scoring.first_key, scoring.window, scoring.chunked, scoring.cap / scale),
-            *(height, launch.keys),
+            *(height // launch.row_parts, launch.keys, launch.row_parts, launch.value_parts),
             num_warps=launch.warps,
             num_stages=launch.stages,
             **overlap(queries),

@@ -118,6 +118,15 @@ def test_head_shapes(kernels, dtype, heads):
     check(kernels, dtype, [(3, 140), (45, 180)], heads)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [0, 50])
+def test_programs_share_the_tall_tiles_of_heads_of_512(kernels, dtype, monkeypatch, window):
+    if DEVICE.type == "cpu":  # 16-bit types then divide the values, and float32 the rows
+        monkeypatch.setattr("baton.kernels.attention.paged_triton.is_hopper", lambda _: True)
+    scoring = Scoring(window=window)
+    check(kernels, dtype, [(3, 140), (21, 90)], (8, 1, 512), scoring=scoring)
+
+
 def test_more_query_heads_than_a_short_tile_holds(kernels):
     check(kernels, torch.float32, [(2, 140), (17, 20)], (71, 1, 16))
 
