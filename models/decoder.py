@@ -3,7 +3,7 @@
 import logging
 import pkgutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch.nn.functional as F
@@ -33,7 +33,6 @@ class Decoder(Model):
 
     def __init__(self, load: Loader, spec: DecoderSpec, context: int) -> None:
         self.spec, shard, names = spec, load.shard, spec.names
-        _check_stages(spec, shard)
         self.state_specs = [_mixer_class(each).state_spec(each, shard) for each in spec.mixers]
         self.supports_graphs = all(_mixer_class(each).supports_graphs for each in spec.mixers)
         self._is_first, self._is_last = shard.is_first_stage, shard.is_last_stage
@@ -47,15 +46,17 @@ class Decoder(Model):
         self._final_norm = norm(names.final_norm)
         self._positions = _learned_positions(body, spec, context) if names.positions else None
 
+        self._load_layers(body, RotaryTables(spec, context, load.weights.device))
+
+    def _load_layers(self, body: Loader, rotary: RotaryTables) -> None:
+        """Loads this stage's layers. A model with layers of its own overrides it and `forward`."""
+        spec = self.spec
+        _check_stages(spec, body.shard)
         self._layers: dict[int, DecoderLayer] = {}
         layer_class = self.layer_class or DecoderLayer
-        rotary, reported = RotaryTables(spec, context, load.weights.device), time.monotonic()
-        for index in shard.layers(spec.layers):
-            layer = replace(body / f"{names.layers}.{index}", transposed=spec.transposed)
+        for index in with_progress(body.shard.layers(spec.layers), spec.layers):
+            layer = replace(body / f"{spec.names.layers}.{index}", transposed=spec.transposed)
             self._layers[index] = layer_class(layer, spec, index, rotary)
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
-                _log.info("loaded %d of %d layers", index + 1, spec.layers)
-                reported = time.monotonic()
 
     def _load_tables(self, load: Loader, body: Loader) -> None:
         """Loads the embedding and the LM head, as far as this pipeline stage needs them."""
@@ -170,6 +171,16 @@ def _check_stages(spec: DecoderSpec, shard: Shard) -> None:
                     f"--pipeline-parallel-size {shard.stages} is not supported for this model: "
                     f"it parts layer {layer} from layer {source}, which that reads"
                 )
+
+
+def with_progress(layers: range, total: int) -> Iterator[int]:
+    """The indices of the layers to load. Now and then, it logs how far loading has come."""
+    reported = time.monotonic()
+    for index in layers:
+        yield index
+        if time.monotonic() - reported > _PROGRESS_SECONDS:
+            _log.info("loaded %d of %d layers", index + 1, total)
+            reported = time.monotonic()
 
 
 def _mixer_class(spec: BlockSpec) -> type[Mixer[BlockSpec]]:

@@ -15,6 +15,7 @@ from baton.models.families import (
     chatglm,
     cohere,
     gemma,
+    gemma4,
     glm4,
     gpt2,
     gpt_oss,
@@ -36,7 +37,7 @@ from baton.models.families import (
     qwen3_5,
     unadopted,
 )
-from baton.models.loading.config_files import read_config
+from baton.models.loading.config_files import config_file, read_config
 from baton.models.loading.remote_code import code_digest
 from baton.models.quantization.formats import read_quantization
 from baton.models.spec import ModelSpec
@@ -59,6 +60,10 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4,
     "glm4": glm4.glm4,
     "glm4_moe": glm4.glm4_moe,
     "gpt2": gpt2.gpt2,
@@ -76,7 +81,10 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "mamba2": mamba2.mamba2,
     "minicpm": minicpm.minicpm,
     "minimax_m2": minimax.minimax_m2,
+    "ministral": mistral.mistral,
+    "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
+    "mistral3": mistral.mistral3,
     "mixtral": mistral.mixtral,
     "mpt": mpt.mpt,
     "opt": opt.opt,
@@ -132,7 +140,7 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
     except SetupError:
         raise
     except Exception as error:  # transformers' validation raises many types
-        raise SetupError(f"{folder / 'config.json'} is not valid: {error}") from error
+        raise SetupError(f"{config_file(folder)} is not valid: {error}") from error
 
 
 def build_model(load: "Loader", spec: ModelSpec, context: int) -> "Model":
@@ -181,9 +189,13 @@ def _family(model_type: str, model_impl: str) -> Callable[[Any], ModelSpec] | No
 
 
 def _refuse_bidirectional(config: Any) -> None:
-    for name, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
-        if getattr(config, name, None) not in (None, causal):
-            raise SetupError(f"{name} {not causal} is not supported: attention is causal")
+    # With "vision", only an image's tokens attend both ways.
+    for name, causal in (
+        ("use_bidirectional_attention", (False, "vision")),
+        ("is_causal", (True,)),
+    ):
+        if (value := getattr(config, name, None)) not in (None, *causal):
+            raise SetupError(f"{name} {value} is not supported: attention is causal")
 
 
 def _eos_ids(folder: Path, whole: Any, text: Any) -> tuple[int, ...]:

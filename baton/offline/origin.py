@@ -5,6 +5,7 @@ import hashlib
 import msgspec
 
 from baton.engine.config import EngineConfig
+from baton.models.loading.config_files import config_file
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.remote_code import code_digest
 from baton.services.gateway.adapters.names import named_adapters
@@ -42,5 +43,6 @@ def _identity(name: str, revision: str | None) -> object:
         return name, checkpoint.commit
     # Sizes and times stand for the content: training overwrites a folder's files, and they are too
     # large to hash here.
-    files = {path: path.stat() for each in _MODEL_FILES for path in checkpoint.folder.glob(each)}
+    patterns = (*_MODEL_FILES, config_file(checkpoint.folder).name)
+    files = {path: path.stat() for each in patterns for path in checkpoint.folder.glob(each)}
     return sorted((bytes(path), stat.st_size, stat.st_mtime_ns) for path, stat in files.items())

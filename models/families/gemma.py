@@ -5,7 +5,7 @@ from typing import Any
 from baton.models.families.common import activation, attention, decoder, require, windowed
 from baton.models.traits import DecoderSpec, DenseMlpSpec, Names, NormSpec
 
-_NAMES = Names(
+NAMES = Names(
     # A checkpoint that also holds a vision tower has its decoder further down.
     body=("model", "language_model.model", "model.language_model", ""),
     head=("lm_head", "language_model.lm_head"),
@@ -29,7 +29,7 @@ def gemma2(config: Any, qk_norm: bool = False) -> DecoderSpec:
         windowed(config, mixer),
         DenseMlpSpec(intermediate_size=config.intermediate_size, activation=activation(function)),
         norm=norm,
-        names=_NAMES,
+        names=NAMES,
         embedding_scale=config.hidden_size**0.5,
         logit_softcap=config.final_logit_softcapping or 0,
         fits_float16=False,

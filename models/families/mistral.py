@@ -1,16 +1,46 @@
-"""Mistral, which is Llama with a sliding window, and Mixtral, which adds experts."""
+"""Mistral, which is Llama with sliding windows, its later forms, and Mixtral, with experts."""
 
+from dataclasses import replace
 from typing import Any
 
 from baton.models.families.common import attention, decoder, experts, gated_mlp, windowed
-from baton.models.traits import DecoderSpec
+from baton.models.traits import AttentionSpec, DecoderSpec, Names, Temperature
+from baton.proto.errors import SetupError
+
+_UNDER_A_TOWER = Names(
+    body=("language_model.model", "model.language_model", "language_model", "model"),
+    head=("lm_head", "language_model.lm_head"),
+)
 
 
 def mistral(config: Any) -> DecoderSpec:
-    return decoder(config, windowed(config, attention(config)), gated_mlp(config))
+    """Also Ministral, in which only some layers have a window."""
+    return decoder(config, windowed(config, _attention(config)), gated_mlp(config))
+
+
+def ministral3(config: Any) -> DecoderSpec:
+    """Its queries grow with the position, as Llama 4's do."""
+    rope = config.rope_parameters
+    growth = Temperature(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
+    mixers = windowed(config, attention(config, temperature=growth), by_layer=False)
+    return decoder(config, mixers, gated_mlp(config))
+
+
+def mistral3(config: Any) -> DecoderSpec:
+    """The text model of a checkpoint with a vision tower."""
+    families = {"mistral": mistral, "ministral": mistral, "ministral3": ministral3}
+    if config.model_type not in families:
+        raise SetupError(f"the text model {config.model_type!r} is not supported in mistral3")
+    return replace(families[config.model_type](config), names=_UNDER_A_TOWER)
 
 
 def mixtral(config: Any) -> DecoderSpec:
     names = {"name": "block_sparse_moe", "gate": "w1", "up": "w3", "down": "w2"}
     mlp = experts(config, intermediate_size=config.intermediate_size, renormalize=True, **names)
-    return decoder(config, windowed(config, attention(config), by_layer=False), mlp)
+    return decoder(config, windowed(config, _attention(config), by_layer=False), mlp)
+
+
+def _attention(config: Any) -> AttentionSpec:
+    if config.rope_parameters.get("llama_4_scaling_beta"):
+        raise SetupError(f"llama_4_scaling_beta is not supported in {config.model_type}")
+    return attention(config)

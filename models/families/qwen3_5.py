@@ -70,11 +70,17 @@ def qwen3_5(config: Any) -> DecoderSpec:
 
 
 def qwen3_5_moe(config: Any) -> DecoderSpec:
+    if getattr(config, "mlp_only_layers", None):
+        require(config, mlp_only_layers=[])
     return _hybrid(config, with_shared_expert(config, renormalize=True), interleaved=False)
 
 
 def _hybrid(config: Any, mlps: BlockSpec | list[BlockSpec], interleaved: bool) -> DecoderSpec:
     require(config, hidden_act="silu")
+    # Published configs have these keys, and transformers does not read them.
+    for name, known in (("attn_output_gate", [True]), ("output_gate_type", ["swish", "silu"])):
+        if getattr(config, name, known[0]) not in known:
+            require(config, **{name: known[0]})
     norm = NormSpec("rms_plus_one", config.rms_norm_eps)
     mixers = {
         "full_attention": attention(config, config.attention_bias, qk_norm=norm, output_gate=True),

@@ -4,10 +4,20 @@ import json
 from pathlib import Path
 from typing import Any
 
+from baton.models.loading.mistral_params import config_from_params
 from baton.proto.errors import SetupError
 
 
+def config_file(folder: Path) -> Path:
+    """The model's config.json, or the params.json that replaces it in Mistral's own layout."""
+    usual, own = folder / "config.json", folder / "params.json"
+    return own if own.exists() and not usual.exists() else usual
+
+
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    """A JSON object. A params.json in place of config.json is read as the latter."""
+    if name == "config.json" and (file := config_file(folder)).name != name:
+        return config_from_params(read_config(folder, file.name))
     try:
         # As bytes, so that a byte-order mark is fine.
         config = json.loads((folder / name).read_bytes(), object_hook=_special_float)

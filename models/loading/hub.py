@@ -21,6 +21,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from baton.models.loading.config_files import config_file
 from baton.models.loading.remote_code import fetch_code
 from baton.proto.errors import SetupError
 
@@ -30,17 +31,16 @@ WEIGHT_FILES = (
     "model.safetensors",
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
+    "consolidated.safetensors.index.json",  # Mistral's own layout
+    "consolidated.safetensors",
 )
+# Mistral's own files, each fetched only if the usual one is absent. A repository may have both.
+_MISTRAL_FILES = {"config.json": "params.json", "tokenizer.json": "tekken.json"}
 # A model has the first of these, and a tokenizer on its own has one of the others.
-_MAIN_FILES = (
-    "config.json",
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tekken.json",
-)
+_USUAL_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "tokenizer.model")
+_MAIN_FILES = (*_USUAL_FILES, *_MISTRAL_FILES.values())
 _SMALL_FILES = (
-    *_MAIN_FILES,
+    *_USUAL_FILES,
     "generation_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -64,7 +64,7 @@ class Checkpoint:
     def config_digest(self) -> str:
         """The same for every copy of one config.json, wherever it lies."""
         try:
-            return hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()[:16]
+            return hashlib.sha256(config_file(self.folder).read_bytes()).hexdigest()[:16]
         except OSError as error:
             raise SetupError(f"cannot read config.json of {self.name}: {error.strerror}") from error
 
@@ -201,6 +201,9 @@ def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) 
         return Checkpoint(model, folder, None)
     snapshot = Snapshot(model, revision, _MAIN_FILES)
     snapshot.fetch_optional(_SMALL_FILES)
+    snapshot.fetch_optional(
+        own for usual, own in _MISTRAL_FILES.items() if not (snapshot.folder / usual).exists()
+    )
     with disable_progress_bars():
         fetch_code(snapshot.folder, snapshot.fetch)
     modules = [(kind, path) for kind, path in list_modules(snapshot.folder) if path]

@@ -15,8 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from baton.models.loading.config_files import read_config
 from baton.models.loading.digest_cache import DigestCache
 from baton.models.loading.hub import WEIGHT_FILES, shard_names
+from baton.models.loading.mistral_tensors import from_consolidated
 from baton.proto.errors import SetupError
 
 _HASHING_THREADS = 16
@@ -86,7 +88,7 @@ class RandomWeights(WeightSource):
     def _open(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
         if len(shape) == 1:
-            return tensor.fill_(name.endswith("weight"))
+            return tensor.fill_(name.endswith(("weight", "scale", "scalar")))
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(std=0.02, generator=generator)
 
@@ -103,6 +105,8 @@ class CheckpointWeights(WeightSource):
             self._tensors = _open_tensors(files, is_safetensors)
         except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise SetupError(f"cannot read the weights in {folder}: {error}") from error
+        if "tok_embeddings.weight" in self._tensors:  # Mistral's own layout
+            self._tensors = from_consolidated(self._tensors, read_config(folder))
 
     def has(self, name: str) -> bool:
         return name in self._tensors

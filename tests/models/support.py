@@ -7,7 +7,7 @@ import pkgutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.engine.support import generate, random_prompt, request
+from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models import cases
 from tests.services.worker.support import complete, growth, pair
 from tests.support.checkpoints import save_byte_tokenizer
@@ -35,7 +35,7 @@ def save_random(folder, config, auto_class=AutoModelForCausalLM, **options):
         if name.endswith("A_log"):  # a slow decay, or a wrong state would soon be forgotten
             parameter.data.uniform_(-5, -2)
     for name, buffer in model.named_buffers():
-        if name.endswith("bias") and buffer.ndim == 1:  # a router's
+        if name.endswith(("bias", "scalar")) and buffer.ndim == 1:  # a router's; a layer's
             buffer += 0.15 * torch.randn_like(buffer)
     model.save_pretrained(folder, **options)
     save_byte_tokenizer(folder)
@@ -71,6 +71,14 @@ def assert_matches_transformers(engine, model, length=90):
     assert engine.load().prefill_tokens - before == sum(map(len, prompts)) - 64
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_logprobs_match(model, prompt, answer.tokens, [s.value for s in answer.logprobs])
+
+
+def prompt_logprobs(model, **settings):
+    """Those of one random prompt, which is computed in two chunks."""
+    small = {"max_num_batched_tokens": 40, "num_blocks": 40, "max_num_seqs": 2}
+    engine = make_engine(model, **small | settings)
+    (answer,) = generate(engine, request(random_prompt(60, 0), 1, prompt_logprobs=0))
+    return torch.tensor([score.value for score in answer.outputs[0].prompt_logprobs])
 
 
 def handed_over(model, prompts, degrees, speculate, *flags):

@@ -22,6 +22,7 @@ from tests.models.support import (
     edit_json,
     save_random,
 )
+from tests.models.support import prompt_logprobs as logprobs
 from tests.support.oracle import reference_model
 
 SMALL = {"max_num_batched_tokens": 40, "num_blocks": 40, "max_num_seqs": 2}
@@ -31,12 +32,6 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 @pytest.fixture
 def copy_of(saved, tmp_path):
     return lambda case: shutil.copytree(saved(case), tmp_path / "copy")
-
-
-def logprobs(model, **settings):
-    engine = make_engine(model, **SMALL | settings)
-    (answer,) = generate(engine, request(random_prompt(60, 0), 1, prompt_logprobs=0))
-    return torch.tensor([score.value for score in answer.outputs[0].prompt_logprobs])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -190,6 +185,9 @@ OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}}
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("mixtral", {"num_experts_per_tok": 5}, "there are 4 experts"),
         ("mixtral", {"hidden_act": "mish"}, "mish"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate False"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type sigmoid"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "quick_gelu"}, "quick_gelu"),
         ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),

@@ -1,5 +1,7 @@
 """Qwen3-Next and Qwen3.5 in other forms than those that every family is tested in."""
 
+from functools import partial
+
 import pytest
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -27,6 +29,23 @@ def test_the_text_model_beside_a_vision_tower_with_stacked_experts(tmp_path):
     stored = load_file(tmp_path / "model.safetensors")
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in stored
     assert_matches(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_published_fp8_layout(tmp_path):
+    """Scales by block, a module for each expert, and rates, router and gates left as they are."""
+    text = config_of("qwen3_5_moe_text").to_dict()
+    config = AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=VISION)
+    model = save_random(tmp_path / "whole", config, AutoModelForImageTextToText)
+    layer = "model.language_model.layers.0"
+    left = ["lm_head", f"{layer}.linear_attn.in_proj_a", f"{layer}.mlp.shared_expert_gate"]
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_per_tensor": False}
+    fp8 |= {"act_per_tensor": False, "weight_block_size": [16, 16], "modules_to_not_convert": left}
+    writer = partial(eight_bits, block=(16, 16), name="weight_scale_inv")
+    quantized, plain = write(model, tmp_path, fp8, writer, r".*language.*(_proj|in_proj_(qkv|z))")
+    stored = load_file(quantized / "model.safetensors")
+    assert f"{layer}.mlp.experts.0.up_proj.weight_scale_inv" in stored
+    assert_matches(quantized, plain)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text"])

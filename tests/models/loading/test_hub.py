@@ -50,6 +50,16 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub):
     assert sorted(hub.downloads) == sorted(SMALL | weights)
 
 
+def test_mistrals_own_layout_is_downloaded_only_where_there_is_no_other(hub):
+    own = dict.fromkeys(("consolidated.safetensors", "params.json", "tekken.json"), b"{}")
+    both = hub.publish("acme/tiny", SINGLE | own)
+    assert fetch(hub).split() == [both, *sorted(SINGLE)]
+    alone = hub.publish("acme/own", own)
+    assert fetch(hub, "acme/own").split() == [alone, *own]
+    hub.close()
+    assert fetch(hub, "acme/own").split() == [alone, *own]
+
+
 def test_a_revision_is_resolved_and_then_needs_no_hub(hub):
     old = hub.publish("acme/tiny", SINGLE, branch="v1")
     hub.publish("acme/tiny", SINGLE | {"model.safetensors": b"newer"})
