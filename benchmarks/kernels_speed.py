@@ -52,6 +52,9 @@ SCHEMES = {
     "4 bits, act-order": Scheme("int4", 1, 128, act_order=True),
     "int8": Scheme("int8", 1, 0),
     "fp8": Scheme("float8", 1, 0),
+    "int8, W8A8": Scheme("int8", 1, 0, w8a8=True),
+    "fp8, W8A8": Scheme("float8", 1, 0, w8a8=True),
+    "fp8 by block, W8A8": Scheme("float8", 128, 128, w8a8=True),
 }
 
 Shapes = Sequence[tuple[int, int]]  # each row's new tokens and its context
