@@ -9,7 +9,7 @@ from baton.models.loading.remote_code import named_classes
 from baton.proto.errors import SetupError
 
 # Each of these describes a whole tokenizer. The first that a checkpoint has is used.
-TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model")
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "qwen.tiktoken")
 # Tokens 0 to 19 of the first tekken.json files (Mistral NeMo, Pixtral), which do not list them.
 _TEKKEN_SPECIAL_TOKENS = """
 <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS]
@@ -47,6 +47,8 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     # Imported late, so that the gateway can first keep transformers from importing torch.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    from baton.models.loading.makers_tokenizers import load_stand_in
+
     # Of a checkpoint's own classes, only a fast one has the `backend_tokenizer` that Baton uses.
     own_classes = named_classes(folder, "tokenizer_config.json").get("AutoTokenizer", [])
     if trust_remote_code and any(own_classes[1:]):
@@ -58,6 +60,10 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     load = PreTrainedTokenizerFast.from_pretrained
     if file.name == "tokenizer.json":
         return load(folder)
+    if (tokenizer := load_stand_in(folder)) is not None:
+        return tokenizer
+    if file.name == "qwen.tiktoken":
+        raise ValueError("qwen.tiktoken needs a tokenizer_config.json that names QWenTokenizer")
     if file.name == "tokenizer.model":
         tokenizer = load(folder, vocab_file=str(file))
     else:
