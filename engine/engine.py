@@ -176,7 +176,7 @@ class Engine:
         # Steering needs all earlier tokens. In a pipeline, they were known at the launch.
         if self._unsteered and (len(flying) == 1 or stages > 1):
             step, pending = flying[-1]
-            self._executor.steer(steer(step, pending.drafts(), not self.cache.writes_in_place))
+            self._executor.steer(steer(step, pending.drafts()))
             self._unsteered = False
         # Knowing a step's tokens makes for a better next one, so one that has ended is read first.
         may_launch = not flying or (len(flying) < max(stages, 2) and not flying[0][1].ready())

@@ -21,8 +21,8 @@ from baton.kernels.linear.lora import Stack
 from baton.kernels.linear.packed import ExpertsWeight, Weight
 from baton.kernels.linear.quantized import Matrix
 from baton.kernels.linear.w8a8 import Input, QuantizedInput
-from baton.kernels.recurrent import delta, snapshot, ssm
-from baton.kernels.recurrent.delta import DeltaWeights
+from baton.kernels.recurrent import delta, snapshot, spans, ssm
+from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.kernels.recurrent.plan import RecurrentBatch
 from baton.kernels.sampling import accept, masks, sample
 from baton.kernels.state import blocks, inputs
@@ -52,10 +52,11 @@ class Kernels:
     store_latents: Callable[[Tensor, float | None, Tensor, Tensor, Tensor, Tensor], None]
     latent_attention: Callable[[Tensor, Tensor, LatentWeights, LatentBatch], Tensor]
     select_keys: Callable[[Tensor, Tensor, Tensor, Tensor, LatentBatch], Tensor]
-    causal_conv: Callable[[Tensor, Tensor, Tensor | None, Tensor, RecurrentBatch], Tensor]
-    ssd_scan: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, RecurrentBatch], Tensor]
-    gated_delta: Callable[[Tensor, Tensor, DeltaWeights, Tensor, Tensor, RecurrentBatch], Tensor]
-    copy_states: Callable[[Tensor, Tensor, Tensor], None]
+    locate_spans: Callable[[Tensor, Rows, Tensor, Tensor, int], Tensor]
+    causal_conv: Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor, RecurrentBatch], Tensor]
+    ssd_scan: Callable[..., Tensor]
+    gated_delta: Callable[[Tensor, Tensor, DeltaWeights, DeltaMemory, RecurrentBatch], Tensor]
+    save_snapshots: Callable[[Tensor, Tensor], None]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Rows, Samples], Tensor]
     accept: Callable[[Tensor, Rows, Samples], Tensor]
@@ -84,7 +85,8 @@ def torch_kernels() -> Kernels:
         causal_conv=ssm.causal_conv,
         ssd_scan=ssm.ssd_scan,
         gated_delta=delta.gated_delta,
-        copy_states=snapshot.copy_states,
+        locate_spans=spans.locate_spans,
+        save_snapshots=snapshot.save_snapshots,
         mask_logits=masks.mask_logits,
         sample=sample.sample,
         accept=accept.accept,
@@ -104,7 +106,7 @@ def triton_kernels() -> Kernels:
     from baton.kernels.experts import moe_triton
     from baton.kernels.latent import attention_triton, indexer_triton, store_triton
     from baton.kernels.linear import lora_triton, matmul_triton
-    from baton.kernels.recurrent import delta_triton, snapshot_triton
+    from baton.kernels.recurrent import delta_triton, snapshot_triton, spans_triton
     from baton.kernels.sampling import accept_triton, masks_triton, sample_triton
     from baton.kernels.state import blocks_triton, inputs_triton
 
@@ -127,7 +129,8 @@ def triton_kernels() -> Kernels:
         causal_conv=ssm.causal_conv,
         ssd_scan=ssm.ssd_scan,
         gated_delta=delta_triton.gated_delta,
-        copy_states=snapshot_triton.copy_states,
+        locate_spans=spans_triton.locate_spans,
+        save_snapshots=snapshot_triton.save_snapshots,
         mask_logits=masks_triton.mask_logits,
         sample=sample_triton.sample,
         accept=accept_triton.accept,

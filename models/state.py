@@ -45,6 +45,7 @@ class RecurrentSpec:
     """A state of fixed size for each sequence, which every token overwrites."""
 
     sections: tuple[Section, ...]
+    record_width: int  # the values that this rank records of a token that may be taken back
 
 
 StateSpec = KVSpec | LatentSpec | RecurrentSpec

@@ -31,6 +31,7 @@ class RecurrentState(NamedTuple):
     """For a layer with a `RecurrentSpec`. The layer updates the states in place."""
 
     sections: Mapping[str, Tensor]  # by name: [blocks, own heads, width]
+    records: Tensor  # [slots, record_width] in the activations' type; see `kernels.recurrent.plan`
     batch: RecurrentBatch
 
 

@@ -4,7 +4,7 @@ A "row" is a running sequence's fixed place in the tables on the device. A "samp
 of a step at which a token is drawn.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
@@ -31,6 +31,14 @@ class Patch(Struct, array_like=True):
     start: int
     values: list[int]
     group: int = 0  # the cache group
+
+
+class RowState(NamedTuple):
+    """What precedes a row's entries in the recurrent group's table, as numbers or as vectors."""
+
+    block: Any  # of the running state
+    recorded_from: Any = 0  # the position of its last step's first tentative token; 0 if none
+    record_slot: Any = 0  # that token's
 
 
 class BlockCopy(NamedTuple):
@@ -71,11 +79,17 @@ class Span(Struct, array_like=True, gc=False):
     pools: bool = False  # True if that embedding pools the final states of all tokens
     adapter: int = 0  # the adapter's slot, or 0 for none
     draft_reads: int = 0  # how many of the `draft_lag` tokens are read after the target has run
+    may_repeat: bool = False  # True if it may sit the step out, so that its token is fed again
 
     @property
     def needs_all_states(self) -> bool:
         """True if the step must return every token's final state, which no CUDA graph does."""
         return self.pools or bool(self.scored)
+
+    @property
+    def tentative(self) -> int:
+        """The number of its last tokens that the sequence may not keep."""
+        return self.drafts + self.may_repeat
 
     @property
     def samples(self) -> int:

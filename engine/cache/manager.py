@@ -62,7 +62,7 @@ class CacheManager:
         self._freeing = [group for group in self.groups if not group.needs_whole_prefix]
         self._host_tier = HostTier(host_memory, self.groups)
         self.take_moves = self._host_tier.take_moves
-        # True if a step destroys the state that it starts from, so that none can be run again.
+        # True if a step destroys the state that it starts from.
         self.writes_in_place = layout.has_recurrent_state
         self._epoch = 0  # the number of resets
         self._read_by_draft: set[int] | None = set() if has_draft else None

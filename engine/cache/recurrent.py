@@ -4,8 +4,8 @@ A block holds one whole state. A running sequence owns one, `BlockTable.state`. 
 immutable copy, cached under the key of the block of tokens at whose end it was taken. It is that
 block's entry in the table, and most entries are 0.
 
-The device takes the snapshots: when a step leaves a sequence at the end of a block whose entry is
-not 0, the runner copies the state there.
+The device takes the snapshots: when a state passes the end of a block whose entry is not 0, it is
+stored there too. A state takes in only tokens that are certain, so it may be a step behind.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from baton.engine.cache.group import Hashes
 from baton.engine.cache.sliding_window import SlidingWindowGroup
 from baton.proto.directory import Tier
 from baton.proto.hashing import HASH_TOKENS
-from baton.proto.steps import Patch
+from baton.proto.steps import Patch, RowState
 
 # A chat's next turn may render the end of this prompt differently, as when a template drops the
 # opening of a reasoning block. So the prompt's snapshot lies at least this far before its end.
@@ -58,15 +58,15 @@ class RecurrentGroup(SlidingWindowGroup):
         return original
 
     def patch(self, table: BlockTable, row: int) -> Patch:
-        """On the device, the state's block comes before the entries."""
+        """On the device, a `RowState` comes before the entries."""
         first, entries = table.num_mapped, table.groups[self.index]
         values = [
             table.reply_snapshot if (at + 1) * self.block_size >= table.reply_from else entries[at]
             for at in range(first, table.length)
         ]
         if first:
-            return Patch(row, first + 1, values, self.index)
-        return Patch(row, 0, [table.state, *values], self.index)
+            return Patch(row, len(RowState._fields) + first, values, self.index)
+        return Patch(row, 0, [*RowState(table.state), *values], self.index)
 
     def snapshot_positions(self, hashes: Hashes, start: int, num_tokens: int) -> list[int]:
         """Where later requests may branch off a prompt that is computed from `start` on."""

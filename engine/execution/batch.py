@@ -46,6 +46,7 @@ class Batch:
     samples: Samples
     work: dict[tuple[int, int], AttentionWork]  # by a layer's numbers of heads and KV heads
     recurrent_work: list[Tensor]  # the lists of `plan_recurrent`, if the model has such layers
+    has_records: bool  # True if those have tentative tokens to record
     latent_work: tuple[LatentTiling, LatentWork, list[Pass]] | None
     adapters: Tensor | None
 
@@ -79,10 +80,11 @@ class Batcher:
 
     def load(self, spans: list[Span]) -> Batch:
         slots = [span.adapter for span in spans] if self._adapters else []
+        tentative = [span.tentative for span in spans] if self._is_recurrent else []
         if (bucket := self._bucket_for(spans)) is None:
-            return self._build(_layout(spans, 1), _samples(spans), slots, None)
+            return self._build(_layout(spans, 1), _samples(spans), slots, tentative, None)
         # Contexts are only bounds. Rounded up, they keep the upload the same for many steps.
-        content = _layout(spans, Tiling.min_split_tokens), _samples(spans), slots
+        content = _layout(spans, Tiling.min_split_tokens), _samples(spans), slots, tentative
         if bucket not in self._loaded or self._loaded[bucket][0] != content:
             self._loaded[bucket] = content, self._build(*content, bucket)
         return self._loaded[bucket][1]
@@ -103,7 +105,14 @@ class Batcher:
             fits = latent.fits_graph(_as_arrays(_layout(spans, Tiling.min_split_tokens)))
         return bucket if fits else None
 
-    def _build(self, spans: Table, drawn: Table, slots: list[int], bucket: Bucket | None) -> Batch:
+    def _build(
+        self,
+        spans: Table,
+        drawn: Table,
+        slots: list[int],
+        tentative: list[int],
+        bucket: Bucket | None,
+    ) -> Batch:
         layout = _as_arrays(spans)
         span, index = expand(layout.counts)
         samples = np.array(drawn, np.int32).reshape(-1, 5).T
@@ -114,7 +123,7 @@ class Batcher:
             lists, passes = plan_latent(layout, latent)
             arrays += lists
         if self._is_recurrent:
-            arrays += plan_recurrent(layout)
+            arrays += plan_recurrent(layout, tentative)
 
         sizes, idle = [len(array) for array in arrays], 0
         if bucket is not None:
@@ -138,7 +147,8 @@ class Batcher:
         )
         adapters = self._adapters.load(slots, layout.counts, bucket) if self._adapters else None
         inputs = token_rows, offsets, keep, Samples(*drawing)
-        return Batch(bucket, layout, *inputs, work, list(uploaded), latent_work, adapters)
+        recurrent = list(uploaded), any(tentative)
+        return Batch(bucket, layout, *inputs, work, *recurrent, latent_work, adapters)
 
     def _upload(
         self, arrays: list[Ints], sizes: list[int], fills: list[int], bucket: Bucket | None

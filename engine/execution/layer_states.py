@@ -1,14 +1,14 @@
 """Builds a model's step context: looks a batch up in the rows, and binds each layer's state."""
 
-import torch
 from torch import Tensor
 
 from baton.engine.execution.batch import Batch
 from baton.engine.execution.rank import Rank
+from baton.engine.execution.state_plan import TARGET
 from baton.kernels.attention.plan import AttentionBatch
 from baton.kernels.latent.plan import LatentBatch
 from baton.kernels.recurrent.plan import RecurrentBatch
-from baton.models.state import KVSpec, LatentSpec
+from baton.models.state import KVSpec, LatentSpec, RecurrentSpec
 from baton.models.step import KVState, LatentState, LayerState, RecurrentState, Step
 
 
@@ -26,8 +26,10 @@ def make_step(rank: Rank, model: str, batch: Batch) -> tuple[Step, Tensor]:
     chunks = batch.bucket.chunks if batch.bucket else batch.spans.chunks
     states: dict[int, LayerState] = {}
     latent: LatentBatch | None = None  # one for all layers, as it carries the selected keys on
+    recurrent: RecurrentBatch | None = None
     for spec, layers, group, indices in rank.plan.layer_sets[model]:
-        slots = look_up(rank, batch, batch.offsets, group)[2] if group else first_slots
+        is_paged = group and not isinstance(spec, RecurrentSpec)
+        slots = look_up(rank, batch, batch.offsets, group)[2] if is_paged else first_slots
         table = rank.table.groups[group].block_table
         tensors = [rank.cache.tensors[index] for index in indices]
         if isinstance(spec, KVSpec):
@@ -42,33 +44,24 @@ def make_step(rank: Rank, model: str, batch: Batch) -> tuple[Step, Tensor]:
             for layer, cache in zip(layers, tensors[0].unbind(), strict=True):
                 states[layer] = LatentState(cache[0, :, 0], slots, latent)
         else:
-            blocks = _state_blocks(rank, batch)
-            recurrent = RecurrentBatch(batch.spans, positions, blocks, *batch.recurrent_work)
+            recurrent = recurrent or _locate_spans(rank, batch, group)
             for at, layer in enumerate(layers):
                 pairs = zip(spec.sections, tensors, strict=True)
                 sections = {section.name: tensor[at, 0, :, :, 0] for section, tensor in pairs}
-                states[layer] = RecurrentState(sections, recurrent)
+                states[layer] = RecurrentState(sections, rank.records.by_layer[layer], recurrent)
     return Step(ids, positions, states, batch.adapters), first_slots
 
 
-def save_snapshots(rank: Rank, batch: Batch) -> None:
-    """After a forward pass, copies each recurrent state that stands at the end of a block.
-
-    The copy goes to that block's entry in the table, unless the entry is 0.
-    """
-    group, size = len(rank.table.groups) - 1, rank.block_size
-    firsts, counts, _ = torch.cat(batch.recurrent_work[:2]).unbind(1)
-    ends = (firsts + counts - 1).clamp_(min=0)
-    slots = look_up(rank, batch, batch.offsets, group)[2][ends]
-    targets = torch.where((counts > 0) & (slots % size == size - 1), slots // size, 0)
-    sources = _state_blocks(rank, batch)[ends]
-    for index in rank.cache.layout.shards_of(group):
-        if len(tensor := rank.cache.tensors[index]):  # a pipeline stage may have none of its layers
-            rank.kernels.copy_states(tensor[:, 0, :, :, 0], sources, targets)
+def save_snapshots(rank: Rank, step: Step) -> None:
+    """After the target's forward pass, takes the snapshots due at the ends of long spans."""
+    for spec, layers, _, indices in rank.plan.layer_sets[TARGET]:
+        if isinstance(spec, RecurrentSpec) and len(spans := step.recurrent(layers[0]).batch.long):
+            for index in indices:
+                rank.kernels.save_snapshots(rank.cache.tensors[index][:, 0, :, :, 0], spans)
 
 
-def _state_blocks(rank: Rank, batch: Batch) -> Tensor:
-    """For each token, the block of its recurrent state, or 0 if its sequence has ended."""
-    rows, own = rank.table.rows, batch.token_rows
-    is_live = rows.length[own] + batch.offsets < rows.limit[own] - 1
-    return torch.where(is_live, rank.table.state_blocks[own], 0)
+def _locate_spans(rank: Rank, batch: Batch, group: int) -> RecurrentBatch:
+    short, long, chunks = batch.recurrent_work
+    facts = rank.table.groups[group], rank.table.row_states, rank.records.base, rank.block_size
+    locate = rank.kernels.locate_spans
+    return RecurrentBatch(locate(short, *facts), locate(long, *facts), chunks)

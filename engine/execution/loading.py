@@ -114,10 +114,8 @@ def load_runner(
             drafter = load_drafter(config, rank, load, folders, model, context)
         except SetupError as error:
             raise SetupError(f"cannot draft with {draft.name}: {error}") from error
-    rank.make_state({TARGET: model.state_specs, **drafter.state_specs}, context, spec.vocab_size)
-    must_speculate = config.drafts_with_weights or config.speculate == "ngram"
-    if must_speculate and rank.plan.cache.has_recurrent_state:
-        raise SetupError("speculation does not work with recurrent layers: use --speculate off")
+    states = {TARGET: model.state_specs, **drafter.state_specs}
+    rank.make_state(states, context, spec.vocab_size, samples)
     if len(rank.plan.cache.policies) > 1:  # so that workers that group layers otherwise never pair
         identity["cache_layout"] = "2"
     open_weights = partial(_open_weights, config=config, device=rank.device, dtype=torch.float32)

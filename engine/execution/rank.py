@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.execution.graphs import Graphs
+from baton.engine.execution.records import Records
 from baton.engine.execution.row_table import RowTable
 from baton.engine.execution.state_plan import StatePlan, StateSpecs, plan_state
 from baton.kernels.attention.plan import Tiling
@@ -34,13 +35,17 @@ class Rank:
     plan: StatePlan = field(init=False)
     table: RowTable = field(init=False)
     cache: Cache = field(init=False)
+    records: Records = field(init=False)
 
-    def make_state(self, models: Mapping[str, StateSpecs], context: int, vocab_size: int) -> None:
+    def make_state(
+        self, models: Mapping[str, StateSpecs], context: int, vocab_size: int, samples: int
+    ) -> None:
         """Makes the rows, and a cache that has no usable block yet."""
         kv_dtype = "float8_e4m3fn" if self.fp8_kv else self.dtype_name
         self.plan = plan_state(models, self.shard, self.block_size, self.dtype_name, kv_dtype)
         self.table = RowTable(self.num_rows, context, self.plan.cache, vocab_size, self.device)
         self.cache = Cache(self.plan.pool, self.device)
+        self.records = Records(self.plan, samples, self.dtype, self.device)
 
     def attention_tiling(self, heads: int, kv_heads: int) -> Tiling:
         if self.device.type != "cuda":

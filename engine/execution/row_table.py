@@ -12,7 +12,7 @@ from baton.engine.execution.scatter import Run, Scatter
 from baton.kernels.state.cache import upload
 from baton.kernels.state.rows import MAX_RUN, STOP_IDS_WIDTH, Rows
 from baton.proto.sampling import MAX_LOGIT_BIASES
-from baton.proto.steps import NewRow, Patch, StepPlan
+from baton.proto.steps import NewRow, Patch, RowState, StepPlan
 
 _FLOAT_PARAMS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _FLOATS = {"temperature", "bias_values", *_FLOAT_PARAMS}
@@ -27,9 +27,9 @@ class RowTable:
     ) -> None:
         self.idle_row = rows  # one more, which is never used, for padding to point at
         self._vocab_size = vocab_size
-        # The groups' block tables lie side by side. A recurrent one begins with the state's block.
-        entries = -(-context // layout.block_size)
-        ends = list(accumulate(entries + policy.is_recurrent for policy in layout.policies))
+        # The groups' block tables lie side by side. A recurrent one begins with a `RowState`.
+        entries, head = -(-context // layout.block_size), len(RowState._fields)
+        ends = list(accumulate(entries + head * policy.is_recurrent for policy in layout.policies))
         self._group_starts = [0, *ends]
         vectors = {
             "bias_ids": MAX_LOGIT_BIASES,
@@ -54,7 +54,9 @@ class RowTable:
         tables = views.pop("block_table")
         self.groups = [Rows(**views, block_table=tables[:, end - entries : end]) for end in ends]
         self.rows = self.groups[0]
-        self.state_blocks = tables[:, self._group_starts[-2]]  # if the last group is recurrent
+        self.row_states = tables[:, self._group_starts[-2] :][
+            :, :head
+        ]  # if the last group is recurrent
         self.rows.stop_ids.fill_(-1)
         for neutral in (self.rows.top_p, self.rows.repetition_penalty):
             neutral.fill_(1)

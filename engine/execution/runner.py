@@ -64,6 +64,8 @@ class Runner:
             self._copy_blocks(plan.copies)
             self._spans, self._batch = plan.spans, self._batcher.load(plan.spans)
         spans, batch = self._spans, self._batch
+        if batch.has_records:
+            self.rank.records.turn()
         self._received = self._relay.receive(batch)
         if not self.rank.shard.is_last_stage:
             self._relay.send(self._forward_stage(batch))
@@ -141,8 +143,7 @@ class Runner:
         # A graph cannot report its progress, but the steps that fit one are short.
         step.on_stored = None if batch.bucket else rank.cache.progress.note_written
         final, tapped = self._model.forward(step)
-        if rank.plan.cache.has_recurrent_state:
-            save_snapshots(rank, batch)
+        save_snapshots(rank, step)
         self.drafter.observe(slots, final, tapped)
         return final
 

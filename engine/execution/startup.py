@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from baton.engine.cache.layout import CacheLayout
 from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_dtype, take_device
 from baton.engine.execution.host_cache import HostCache
@@ -68,6 +69,7 @@ def load_model(
         runner, identity = load_runner(checkpoint, spec, config, rank, store, context, samples)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
         layout = rank.plan.cache
+        speculates = _speculates(config, layout)
         useful = layout.slabs_for(2 * rows * -(-context // config.block_size), 8 * rows)
         _allocate_pool(runner, config, tokens, samples, useful, store.borrowed_bytes)
         longest = layout.longest_sequence(rank.cache.layout.num_slabs, context)
@@ -86,7 +88,6 @@ def load_model(
         decode_steps=config.decode_steps if shard.stages == 1 else 1,
         stages=shard.stages,
     )
-    speculates = config.speculate != "off" and not layout.has_recurrent_state
     is_adaptive = speculates and config.speculate == "auto"
     costs = measure_costs(runner, min(samples, tokens)) if is_adaptive else None
     _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
@@ -95,6 +96,14 @@ def load_model(
     head = " ".join(runner.embedding_head.identity)
     weights = tagged_digest(checkpoint=identity["target"], embedding_head=head).hex()
     return LoadedModel(runner, spec, fingerprint, weights, context, rows, budget, speculates, costs)
+
+
+def _speculates(config: EngineConfig, layout: CacheLayout) -> bool:
+    if not layout.has_recurrent_state or config.pipeline_parallel_size == 1:
+        return config.speculate != "off"
+    if config.speculate not in ("off", "auto"):  # see `Records`
+        raise SetupError("recurrent layers take no drafts under --pipeline-parallel-size")
+    return False
 
 
 def _allocate_pool(

@@ -20,11 +20,11 @@ class _Steered(NamedTuple):
     drafts: list[int]
 
 
-def steer(step: ScheduledStep, drafts: list[int], may_repeat: bool) -> Steering:
+def steer(step: ScheduledStep, drafts: list[int]) -> Steering:
     """The masks and processors for a step's sampling. Every earlier step must be committed.
 
-    `drafts` has the token at each sample's position. With `may_repeat`, a sequence whose mask is
-    late samples nothing, and its token is fed again in the next step.
+    `drafts` has the token at each sample's position. If a span `may_repeat` and its mask is
+    late, it samples nothing, and its token is fed again in the next step.
     """
     steered, first = [], 0
     for seq, span in zip(step.seqs, step.spans, strict=True):
@@ -33,13 +33,14 @@ def steer(step: ScheduledStep, drafts: list[int], may_repeat: bool) -> Steering:
             steered.append(_Steered(seq, span, first, output, drafts[first : first + span.drafts]))
         first += span.samples
     patience = PATIENCE_SECONDS if len(step.seqs) > 1 else _PATIENCE_ALONE_SECONDS
-    _make_masks(steered, patience, may_repeat)
+    _make_masks(steered, patience)
 
     steering, masks = Steering(), []
     for seq, span, first, output, drafted in steered:
         own = seq.guide.masks(output, drafted) if seq.guide else []
         if seq.guide and not own:
             steering.sitting_out.append(first)
+            seq.num_recorded_tokens = 0  # the step has replayed them all the same
             continue
         # A span has either several choices, which all see the same tokens, or drafts.
         for index in range(span.samples):
@@ -57,11 +58,11 @@ def steer(step: ScheduledStep, drafts: list[int], may_repeat: bool) -> Steering:
     return steering
 
 
-def _make_masks(steered: list[_Steered], patience: float, may_repeat: bool) -> None:
+def _make_masks(steered: list[_Steered], patience: float) -> None:
     """Waits up to `patience` seconds for new masks, and not at all for those already late."""
     jobs = []
     for seq, span, _, output, drafts in steered:
-        if seq.guide and (span.is_prompt or not may_repeat):  # it cannot sit the step out
+        if seq.guide and not span.may_repeat:  # it cannot sit the step out
             seq.guide.complete(output)
         elif seq.guide and (job := seq.guide.begin(output, drafts)):
             jobs.append(job)

@@ -318,7 +318,10 @@ class RequestQueues:
 
     def _release(self, seq: Sequence) -> None:
         if self.cache.writes_in_place:
-            self.cache.publish_reply(seq.block_table, seq.update_hashes(), seq.num_computed_tokens)
+            if seq.block_table.reply_snapshot:  # it is of no use without the blocks before it
+                self.publish(seq, min(seq.num_computed_tokens, len(seq.tokens)))
+            in_state, seq.num_recorded_tokens = seq.num_computed_tokens - seq.num_recorded_tokens, 0
+            self.cache.publish_reply(seq.block_table, seq.update_hashes(), in_state)
         seq.block_table = self.cache.truncate(seq.block_table, 0)
         self._release_row(seq)
 

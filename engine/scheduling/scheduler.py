@@ -38,6 +38,8 @@ class Scheduler:
         self.prefill_rate = Rate()
         self._cache, self._budget = queues.cache, budget
         self._chunker = Chunker(queues, budget)
+        # In a pipeline, recurrent layers cannot take a token back.
+        self._may_repeat = budget.stages == 1 or not self._cache.writes_in_place
         self._in_flight = 0
         # A run: decode steps that were planned together. A change in the queues ends it.
         self._run: list[ScheduledStep] = []
@@ -97,6 +99,8 @@ class Scheduler:
                 self.queues.note_computed(seq, len(seq.tokens) - step.lags[index])
             elif seq.done and not span.is_prompt:  # the device has gone on all the same
                 seq.num_computed_tokens += result.counts[sample]
+            if self._cache.writes_in_place and not span.is_prompt and result.counts[sample]:
+                seq.num_recorded_tokens = result.counts[sample] - span.count + span.tentative
             if ended:
                 self.queues.finish(seq)
             sample += span.samples
@@ -206,6 +210,7 @@ class Scheduler:
         context = seq.num_computed_tokens + seq.num_in_flight_tokens + 1 + drafts
         span = Span(seq.row, -1, 1 + drafts, context, (seq.choice,), False, drafts)
         span.logprobs, span.steered = seq.params.logprobs, seq.steered
+        span.may_repeat = self._may_repeat and seq.guide is not None
         if offer:  # enough for the later steps of a run too
             proposer = self.speculator.proposer
             lag = seq.draft_lag if proposer.keeps_kv else 1

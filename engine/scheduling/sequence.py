@@ -52,6 +52,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)
     num_computed_tokens: int = 0  # tokens whose state is known to be in the cache
     num_draft_computed_tokens: int = 0  # those of them that a draft model has read too
+    num_recorded_tokens: int = 0  # the last of them, if a recurrent state has yet to take them in
     done: bool = False
 
     # Set while it runs. The host is ahead of the results, so these only bound the device's state.

@@ -15,6 +15,7 @@ from baton.models.layers.loader import Loader
 from baton.models.loading.config_files import read_config
 from baton.models.model import Model
 from baton.models.registry import build_model, load_spec
+from baton.models.state import RecurrentSpec
 from baton.models.traits import DecoderSpec
 from baton.proto.errors import SetupError
 
@@ -46,6 +47,8 @@ def load_drafter(
     spec = load_spec(folders[1], trust_remote_code=config.trust_remote_code)
     if kind == "draft":
         draft = build_model(load, spec, context)
+        if any(isinstance(each, RecurrentSpec) for each in draft.state_specs):
+            raise SetupError("a draft model cannot have recurrent layers")
         if rank.device.type == "cuda" and not (draft.supports_graphs or config.enforce_eager):
             raise SetupError("its code does not run in CUDA graphs: add --enforce-eager")
         return ModelDrafter(rank, draft, target.spec.vocab_size, most)

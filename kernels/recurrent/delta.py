@@ -1,5 +1,6 @@
 """The recurrent part of a Gated DeltaNet layer: convolution, gated delta rule and gated norm."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.recurrent.plan import CHUNK, RecurrentBatch
-from baton.kernels.recurrent.ssm import causal_conv, equal_spans
+from baton.kernels.recurrent.spans import advance_spans
+from baton.kernels.recurrent.ssm import convolve
 
 L2_EPS = 1e-6
 
@@ -24,13 +26,16 @@ class DeltaWeights(NamedTuple):
     group: int
 
 
+class DeltaMemory(NamedTuple):
+    """What one layer keeps between steps."""
+
+    conv: Tensor  # [blocks, key heads, channels / key heads * (kernel - 1)] in float32
+    state: Tensor  # [blocks, value heads, key_dim * value_dim] in float32
+    records: Tensor  # [slots, channels + 2 * value heads]: the convolution's inputs, then the rates
+
+
 def gated_delta(
-    x: Tensor,
-    rates: Tensor,
-    weights: DeltaWeights,
-    conv_state: Tensor,
-    state: Tensor,
-    batch: RecurrentBatch,
+    x: Tensor, rates: Tensor, weights: DeltaWeights, memory: DeltaMemory, batch: RecurrentBatch
 ) -> Tensor:
     """Advances both states in place, and returns `rms_norm(q @ S) * silu(gate)` of each head.
 
@@ -40,34 +45,38 @@ def gated_delta(
 
     x: `[tokens, channels + value heads * value_dim]`: the convolution's inputs, then the gates
     rates: `[tokens, 2 * value heads]`: b, then a. Rows of this and of `x` may have any stride.
-    conv_state: `[blocks, key heads, channels / key heads * (kernel - 1)]` in float32
-    state: `[blocks, value heads, key_dim * value_dim]` in float32
     returns: `[tokens, value heads * value_dim]`
     """
-    key_dim, value_dim, heads = weights.key_dim, len(weights.gain), len(weights.decay)
-    inputs, gate = x.split_with_sizes([len(weights.conv), heads * value_dim], dim=1)
-    convolved = causal_conv(inputs, weights.conv, None, conv_state, batch).float()
-    convolved = convolved.view(len(x), heads // weights.group, -1)
-    q, k, v = convolved.split_with_sizes([key_dim, key_dim, weights.group * value_dim], dim=2)
+    value_dim, heads, channels = len(weights.gain), len(weights.decay), len(weights.conv)
+
+    def advance(states: Sequence[Tensor], x: Tensor, rates: Tensor) -> tuple[Tensor, list[Tensor]]:
+        convolved, history = convolve(states[0], x, weights.conv, None)
+        s, outputs = states[1].view(len(x), heads, weights.key_dim, value_dim), []
+        inputs = _by_head(convolved.to(x.dtype).float(), rates.float(), weights)
+        for chunk in zip(*(each.split(CHUNK, dim=2) for each in inputs), strict=True):
+            y, s = _advance(s, *chunk)
+            outputs.append(y)
+        return torch.cat(outputs, dim=2).transpose(1, 2), [history, s]
+
+    out = x.new_zeros(len(x), heads, value_dim, dtype=torch.float32)
+    records = memory.records.tensor_split([channels], dim=1)
+    advance_spans(advance, (x[:, :channels], rates), memory[:2], records, batch, out)
+    normed = F.rms_norm(out, (value_dim,), weights.gain.float(), weights.eps)
+    return (normed.flatten(1) * F.silu(x[:, channels:].float())).to(x.dtype)
+
+
+def _by_head(convolved: Tensor, rates: Tensor, weights: DeltaWeights) -> list[Tensor]:
+    """q, k, v, beta and g, each `[spans, value heads, tokens, width]`."""
+    key_dim, heads, group = weights.key_dim, len(weights.decay), weights.group
+    q, k, v = convolved.unflatten(2, (heads // group, -1)).tensor_split([key_dim, 2 * key_dim], 3)
     q, k = (
-        (each * torch.rsqrt(each.square().sum(2, True) + L2_EPS)).repeat_interleave(
-            weights.group, 1
-        )
+        (each * torch.rsqrt(each.square().sum(3, True) + L2_EPS)).repeat_interleave(group, 2)
         for each in (q, k)
     )
-    q, v = q * key_dim**-0.5, v.reshape(len(x), heads, value_dim)
-    b, a = rates.float()[..., None].chunk(2, dim=1)
-    beta, g = b.sigmoid(), weights.decay[:, None] * F.softplus(a + weights.dt_bias[:, None])
-
-    out = torch.zeros_like(v)
-    for tokens, blocks, before in equal_spans(state, batch):
-        s = before.view(len(blocks), heads, key_dim, value_dim)
-        for chunk in torch.split(tokens, CHUNK, dim=1):
-            y, s = _advance(s, *(each[chunk].transpose(1, 2) for each in (q, k, v, beta, g)))
-            out[chunk] = y.transpose(1, 2)
-        state[blocks] = s.flatten(2)
-    normed = F.rms_norm(out, (value_dim,), weights.gain.float(), weights.eps)
-    return (normed.flatten(1) * F.silu(gate.float())).to(x.dtype)
+    q, v = q * key_dim**-0.5, v.reshape(*q.shape[:3], -1)
+    b, a = rates[..., None].chunk(2, dim=2)
+    g = weights.decay[:, None] * F.softplus(a + weights.dt_bias[:, None])
+    return [each.transpose(1, 2) for each in (q, k, v, b.sigmoid(), g)]
 
 
 def _advance(

@@ -5,11 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.overlap_triton import await_previous, overlap, start_next
-from baton.kernels.recurrent import delta, plan
-from baton.kernels.recurrent.delta import DeltaWeights
-from baton.kernels.recurrent.plan import RecurrentBatch
+from baton.kernels.recurrent import delta
+from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
+from baton.kernels.recurrent.spans_triton import read_span
 
-ITEM_WIDTH = tl.constexpr(plan.ITEM_WIDTH)
 _L2_EPS = tl.constexpr(delta.L2_EPS)
 STEP_WARPS = 8
 
@@ -45,27 +44,31 @@ def read_rates(
 
 
 @triton.jit
-def _convolve_token(
-    x: tl.tensor,
-    weight: tl.tensor,
-    history: tl.tensor,
-    channel: tl.tensor,
-    has_history: tl.tensor,
-    KERNEL: tl.constexpr,
-    TAPS: tl.constexpr,
-) -> tl.tensor:
-    """Convolves one token's `channel`s, and shifts its inputs into `history`."""
-    tap, channel = tl.arange(0, TAPS)[None, :], channel[:, None]
-    history += channel * (KERNEL - 1) + tap
-    window = tl.load(history, (tap < KERNEL - 1) & has_history, 0.0)
-    window = tl.where(tap == KERNEL - 1, tl.load(x + channel).to(tl.float32), window)
-    y = tl.sum(window * tl.load(weight + channel * KERNEL + tap, tap < KERNEL, 0.0), 1)
-    tl.debug_barrier()  # another thread may have yet to read what this one overwrites
-    tl.store(history - 1, window, (tap > 0) & (tap < KERNEL))
-    return silu(y)
+def _load_history(history: tl.tensor, live: tl.tensor, KERNEL: tl.constexpr) -> tl.tuple:
+    """The convolution's last inputs, oldest first. `history` points at each channel's first."""
+    window = ()
+    for tap in tl.static_range(KERNEL - 1):
+        window += (tl.load(history + tap, live, 0.0),)
+    return window
 
 
-@triton.jit(do_not_specialize=["items", "positions", "blocks"])
+@triton.jit
+def _store_history(history: tl.tensor, window: tl.tuple) -> None:
+    for tap in tl.static_range(len(window)):
+        tl.store(history + tap, window[tap])
+
+
+@triton.jit
+def _convolve_token(window: tl.tuple, x: tl.tensor, weight: tl.tensor) -> tl.tuple:
+    """One token's output, and the window after it."""
+    window += (x.to(tl.float32),)
+    y = window[0] * tl.load(weight)
+    for tap in tl.static_range(1, len(window)):
+        y += window[tap] * tl.load(weight + tap)
+    return silu(y), window[1:]
+
+
+@triton.jit
 def _delta_step(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -80,71 +83,87 @@ def _delta_step(
     conv_state_stride: tl.tensor,
     state: tl.tensor,
     state_stride: tl.tensor,
-    items: tl.tensor,
-    positions: tl.tensor,
-    blocks: tl.tensor,
+    records: tl.tensor,
+    records_stride: tl.tensor,
+    spans: tl.tensor,
     out: tl.tensor,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     KERNEL: tl.constexpr,
-    TAPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Advances one span in one key head, and in the value heads that share its query and key."""
+    """Advances one span in one key head, and in the value heads that share its query and key.
+
+    A head's state is read once and written once, however many tokens pass through it.
+    """
     width: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
     heads: tl.constexpr = KEY_HEADS * GROUP
+    channels: tl.constexpr = KEY_HEADS * width
     start_next(OVERLAP)
-    item, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
-    first, count = tl.load(items + item * ITEM_WIDTH), tl.load(items + item * ITEM_WIDTH + 1)
-    block, position = tl.load(blocks + first).to(tl.int64), tl.load(positions + first)
-    row, column = tl.arange(0, KEY_DIM), tl.arange(0, VALUE_DIM)
-    history = conv_state + block * conv_state_stride
-    state += block * state_stride + row[:, None] * VALUE_DIM + column[None, :]
+    span, key_head = read_span(spans, tl.program_id(0) // KEY_HEADS), tl.program_id(0) % KEY_HEADS
+    column = tl.arange(0, VALUE_DIM)
+    cell = tl.arange(0, KEY_DIM)[:, None] * VALUE_DIM + column[None, :]
+    history, keys = conv_state + span.block * conv_state_stride, tl.arange(0, 2 * KEY_DIM)
+    keys += key_head * width
     await_previous(OVERLAP)
 
-    for index in range(tl.where(block > 0, count, 0)):
-        token, has_past = (first + index).to(tl.int64), position + index > 0
-        own = x + token * x_stride
-        channel = key_head * width + tl.arange(0, 2 * KEY_DIM)
-        qk = _convolve_token(own, conv, history, channel, has_past, KERNEL, TAPS)
-        q, k = unit_length(qk.reshape(2, KEY_DIM)).T.split()
-        for member in range(GROUP):
-            head = key_head * GROUP + member
-            s = tl.load(state + head * (KEY_DIM * VALUE_DIM), has_past, 0.0)
-            gate = tl.load(own + KEY_HEADS * width + head * VALUE_DIM + column)
-            own_rates = rates + token * rates_stride + head
+    first_key_window = _load_history(history + keys * (KERNEL - 1), span.has_state, KERNEL)
+    for member in range(tl.where(span.count > 0, GROUP, 0)):
+        head = key_head * GROUP + member
+        own_state = state + head * (KEY_DIM * VALUE_DIM)
+        s = tl.load(own_state + span.block * state_stride + cell, span.has_state, 0.0)
+        values = key_head * width + 2 * KEY_DIM + member * VALUE_DIM + column
+        key_window = first_key_window
+        value_window = _load_history(history + values * (KERNEL - 1), span.has_state, KERNEL)
+        for index in range(-span.replayed, span.count):
+            token = span.first + index
+            own, own_rates = x + token * x_stride, rates + token * rates_stride + head
+            if index < 0:
+                own = records + (span.replay_slot + index) * records_stride
+                own_rates = own + channels + head
+            raw_qk, raw_v = tl.load(own + keys), tl.load(own + values)
+            gate = tl.load(own + channels + head * VALUE_DIM + column, index >= 0, 0.0)
             beta, g = read_rates(own_rates, True, decay + head, dt_bias + head, heads)
-            values = key_head * width + 2 * KEY_DIM + member * VALUE_DIM + column
-            v = _convolve_token(own, conv, history, values, has_past, KERNEL, TAPS)
+            qk, key_window = _convolve_token(key_window, raw_qk, conv + keys * KERNEL)
+            v, value_window = _convolve_token(value_window, raw_v, conv + values * KERNEL)
+            q, k = unit_length(qk.reshape(2, KEY_DIM)).T.split()
             s *= tl.exp(g)
             s += k[:, None] * (beta * (v - tl.sum(s * k[:, None], 0)))[None, :]
-            tl.store(state + head * (KEY_DIM * VALUE_DIM), s)
-            y = tl.sum(s * q[:, None], 0) * KEY_DIM**-0.5
-            y = gated_norm(y, gate, tl.load(gain + column), eps)
-            tl.store(out + (token * heads + head) * VALUE_DIM + column, y)
-        tl.debug_barrier()  # the next token reads both states back
+
+            is_snapshot = (index + 1 == span.snapshot_at).to(tl.int32)
+            for store in range(tl.where(index + 1 == span.certain, 0, 1), 1 + is_snapshot):
+                block = tl.where(store == 0, span.block, span.snapshot_block)
+                tl.store(own_state + block * state_stride + cell, s)
+                tl.debug_barrier()  # another thread may have yet to load what this one overwrites
+                target = conv_state + block * conv_state_stride
+                _store_history(target + values * (KERNEL - 1), value_window)
+                if member == 0:
+                    _store_history(target + keys * (KERNEL - 1), key_window)
+            if index >= 0:
+                y = tl.sum(s * q[:, None], 0) * KEY_DIM**-0.5
+                y = gated_norm(y, gate, tl.load(gain + column), eps)
+                tl.store(out + (token * heads + head) * VALUE_DIM + column, y)
+            if index >= span.certain:
+                record = records + (span.record_slot + index) * records_stride
+                tl.store(record + keys, raw_qk, member == 0)
+                tl.store(record + values, raw_v)
+                tl.store(record + channels + head, tl.load(own_rates))
+                tl.store(record + channels + heads + head, tl.load(own_rates + heads))
 
 
 def advance_short_spans(
-    x: Tensor,
-    rates: Tensor,
-    weights: DeltaWeights,
-    conv_state: Tensor,
-    state: Tensor,
-    batch: RecurrentBatch,
-    out: Tensor,
+    x: Tensor, rates: Tensor, weights: DeltaWeights, memory: DeltaMemory, spans: Tensor, out: Tensor
 ) -> None:
-    """Fills the rows of `out` of the batch's short spans."""
-    key_heads, kernel = conv_state.shape[1], weights.conv.shape[1]
-    _delta_step[(len(batch.short) * key_heads,)](
+    """Fills the rows of `out` that belong to `spans`."""
+    key_heads, kernel = memory.conv.shape[1], weights.conv.shape[1]
+    _delta_step[(len(spans) * key_heads,)](
         *(x, x.stride(0), rates, rates.stride(0)),
         *(weights.conv, weights.decay, weights.dt_bias, weights.gain, weights.eps),
-        *(conv_state, conv_state.stride(0), state, state.stride(0)),
-        *(batch.short, batch.positions, batch.blocks, out),
-        *(key_heads, weights.group, weights.key_dim, len(weights.gain)),
-        *(kernel, triton.next_power_of_2(kernel)),
+        *(argument for each in memory for argument in (each, each.stride(0))),
+        *(spans, out, key_heads, weights.group, weights.key_dim, len(weights.gain)),
+        kernel,
         num_warps=STEP_WARPS,
         num_stages=1,
         **overlap(x),

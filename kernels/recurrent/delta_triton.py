@@ -11,9 +11,8 @@ from torch import Tensor
 
 from baton.kernels.overlap_triton import is_hopper
 from baton.kernels.recurrent import plan
-from baton.kernels.recurrent.delta import DeltaWeights
+from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.kernels.recurrent.delta_step_triton import (
-    ITEM_WIDTH,
     advance_short_spans,
     gated_norm,
     read_rates,
@@ -21,19 +20,14 @@ from baton.kernels.recurrent.delta_step_triton import (
     unit_length,
 )
 from baton.kernels.recurrent.plan import RecurrentBatch
+from baton.kernels.recurrent.spans_triton import read_chunk, read_span
 
 CHUNK = tl.constexpr(plan.CHUNK)
 _LEVELS = tl.constexpr(plan.CHUNK.bit_length() - 1)
 SCAN_COLUMNS, SCAN_WARPS, SCAN_STAGES = 32, 4, 2
 
 
-@triton.jit
-def _read_item(items: tl.tensor) -> tl.tuple:
-    items += tl.program_id(0) * ITEM_WIDTH
-    return tl.load(items).to(tl.int64), tl.load(items + 1), tl.load(items + 2)
-
-
-@triton.jit(do_not_specialize=["chunks", "positions", "blocks"])
+@triton.jit(do_not_specialize=["chunks"])
 def _convolve_chunks(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -41,22 +35,20 @@ def _convolve_chunks(
     conv_state: tl.tensor,
     conv_state_stride: tl.tensor,
     chunks: tl.tensor,
-    positions: tl.tensor,
-    blocks: tl.tensor,
+    spans: tl.tensor,
     out: tl.tensor,
     CHANNELS: tl.constexpr,
     TILE: tl.constexpr,
     KERNEL: tl.constexpr,
 ) -> None:
     """Convolves a chunk's channels. Only a span's first chunk reads the state, so it writes it."""
-    first, left, before = _read_item(chunks)
+    first, left, before, owner = read_chunk(chunks, tl.program_id(0))
     if left == 0:
         return
-    index = tl.arange(0, CHUNK)[:, None]
+    span, index = read_span(spans, owner), tl.arange(0, CHUNK)[:, None]
     channel = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    history = conv_state + tl.load(blocks + first).to(tl.int64) * conv_state_stride
-    history += channel * (KERNEL - 1)
-    has_history = (before == 0) & (tl.load(positions + first) > 0)
+    history = conv_state + span.block * conv_state_stride + channel * (KERNEL - 1)
+    has_history = (before == 0) & span.has_state
     x += first * x_stride + channel
     y = tl.zeros([CHUNK, TILE], tl.float32)
     for tap in tl.static_range(KERNEL):
@@ -109,7 +101,7 @@ def _solve_chunks(
     For each value head, the first matrix turns what the state does not explain into the tokens'
     updates, and the second turns the updates into outputs.
     """
-    first, left, _ = _read_item(chunks)
+    first, left, _, _ = read_chunk(chunks, tl.program_id(0))
     if left == 0:
         return
     kind: tl.constexpr = qkv.dtype.element_ty
@@ -130,8 +122,7 @@ def _solve_chunks(
         log_decay = tl.cumsum(g, 0)
         between = tl.exp(tl.minimum(log_decay[:, None] - log_decay[None, :], 0.0))
         lower = tl.where(row > column, beta[:, None] * kk * between, 0.0)
-        # Its entries are small, and float16 has three more bits for them than bfloat16.
-        inverse = _invert_unit_lower(lower, tl.float32 if kind.is_fp32() else tl.float16)
+        inverse = _invert_unit_lower(lower, matrices.dtype.element_ty)
         own = tl.program_id(0).to(tl.int64) * (KEY_HEADS * GROUP) + head
         target = matrices + (own * 2 * CHUNK + row) * CHUNK + column
         tl.store(target, inverse * beta[None, :])
@@ -139,7 +130,7 @@ def _solve_chunks(
         tl.store(log_decays + own * CHUNK + index, log_decay)
 
 
-@triton.jit(do_not_specialize=["spans", "positions", "blocks"])
+@triton.jit
 def _scan_chunks(
     qkv: tl.tensor,
     matrices: tl.tensor,
@@ -147,8 +138,6 @@ def _scan_chunks(
     state: tl.tensor,
     state_stride: tl.tensor,
     spans: tl.tensor,
-    positions: tl.tensor,
-    blocks: tl.tensor,
     out: tl.tensor,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -157,21 +146,23 @@ def _scan_chunks(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Carries some columns of one head's state through a long span's chunks."""
-    first, count, first_chunk = _read_item(spans)
+    span = read_span(spans, tl.program_id(0))
+    first, count = span.first, span.count
     if count == 0:
         return
     width: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
     heads: tl.constexpr = KEY_HEADS * GROUP
     kind: tl.constexpr = qkv.dtype.element_ty
+    fine: tl.constexpr = matrices.dtype.element_ty
     head, index, key = tl.program_id(2), tl.arange(0, CHUNK), tl.arange(0, KEY_DIM)
     row, column = index[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    state += tl.load(blocks + first).to(tl.int64) * state_stride
+    state += span.block * state_stride
     state += (head * KEY_DIM + key[:, None]) * VALUE_DIM + column
-    s = tl.load(state, tl.load(positions + first) > 0, 0.0)
+    s = tl.load(state, span.has_state, 0.0)
     qkv += ((first + row) * KEY_HEADS + head // GROUP) * width
     out += ((first + row) * heads + head) * VALUE_DIM + column
     for chunk in range(tl.cdiv(count, CHUNK)):
-        live, own = row < count - chunk * CHUNK, (first_chunk + chunk).to(tl.int64) * heads + head
+        live, own = row < count - chunk * CHUNK, (span.first_chunk + chunk) * heads + head
         q = tl.load(qkv + key[None, :], live, 0.0)
         k = tl.load(qkv + KEY_DIM + key[None, :], live, 0.0)
         v = tl.load(qkv + 2 * KEY_DIM + head % GROUP * VALUE_DIM + column, live, 0.0)
@@ -180,10 +171,10 @@ def _scan_chunks(
         at_end = tl.load(log_decays + own * CHUNK + CHUNK - 1)
 
         before, from_start = s.to(kind), tl.exp(log_decay)
-        unexplained = (v - tl.dot(k, before, None, "ieee") * from_start).to(kind)
+        unexplained = (v - tl.dot(k, before, None, "ieee") * from_start).to(fine)
         updates = tl.dot(tl.load(matrix), unexplained, None, "ieee")
         y = tl.dot(q, before, None, "ieee") * from_start
-        y = tl.dot(tl.load(matrix + CHUNK * CHUNK), updates.to(kind), y, "ieee")
+        y = tl.dot(tl.load(matrix + CHUNK * CHUNK), updates.to(fine), y, "ieee")
         tl.store(out, y, live)
         remaining = (updates * tl.exp(at_end - log_decay)).to(kind)
         s = tl.dot(k.T, remaining, s * tl.exp(at_end), "ieee")
@@ -202,7 +193,7 @@ def _norm_chunks(
     out: tl.tensor,
     VALUE_DIM: tl.constexpr,
 ) -> None:
-    first, left, _ = _read_item(chunks)
+    first, left, _, _ = read_chunk(chunks, tl.program_id(0))
     index, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, VALUE_DIM)[None, :]
     token, live, own = first + index, index < left, tl.program_id(1) * VALUE_DIM + column
     out += token * (tl.num_programs(1) * VALUE_DIM) + own
@@ -211,19 +202,14 @@ def _norm_chunks(
 
 
 def gated_delta(
-    x: Tensor,
-    rates: Tensor,
-    weights: DeltaWeights,
-    conv_state: Tensor,
-    state: Tensor,
-    batch: RecurrentBatch,
+    x: Tensor, rates: Tensor, weights: DeltaWeights, memory: DeltaMemory, batch: RecurrentBatch
 ) -> Tensor:
     # The rows of padding tokens stay unwritten. No product mixes rows, so they harm nothing.
     out = x.new_empty(len(x), len(weights.decay) * len(weights.gain))
     if len(batch.long):
-        _advance_long_spans(x, rates, weights, conv_state, state, batch, out)
+        _advance_long_spans(x, rates, weights, memory.conv, memory.state, batch, out)
     if len(batch.short):
-        advance_short_spans(x, rates, weights, conv_state, state, batch, out)
+        advance_short_spans(x, rates, weights, memory, batch.short, out)
     return out
 
 
@@ -239,11 +225,14 @@ def _advance_long_spans(
     (channels, kernel), chunks = weights.conv.shape, len(batch.chunks)
     key_heads, heads, value_dim = conv_state.shape[1], len(weights.decay), len(weights.gain)
     shape, tile = (key_heads, weights.group, weights.key_dim), min(channels & -channels, 64)
-    qkv, places = x.new_empty(len(x), channels), (batch.positions, batch.blocks)
-    matrices = x.new_empty(chunks, heads, 2, plan.CHUNK, plan.CHUNK)
+    qkv = x.new_empty(len(x), channels)
+    # Over a run of equal keys the matrices' rounding errors add up. Their entries are at most about
+    # 1, so they take float16, which has three more bits than bfloat16.
+    fine = torch.float16 if x.dtype == torch.bfloat16 else x.dtype
+    matrices = x.new_empty(chunks, heads, 2, plan.CHUNK, plan.CHUNK, dtype=fine)
     log_decays = x.new_empty(chunks, heads, plan.CHUNK, dtype=torch.float32)
     _convolve_chunks[(chunks, channels // tile)](
-        *(x, x.stride(0), weights.conv, conv_state, conv_state.stride(0), batch.chunks, *places),
+        *(x, x.stride(0), weights.conv, conv_state, conv_state.stride(0), batch.chunks, batch.long),
         *(qkv, channels, tile, kernel),
     )
     _solve_chunks[(chunks, key_heads)](
@@ -253,7 +242,7 @@ def _advance_long_spans(
     )
     columns = min(value_dim, SCAN_COLUMNS)
     _scan_chunks[(len(batch.long), value_dim // columns, heads)](
-        *(qkv, matrices, log_decays, state, state.stride(0), batch.long, *places, out),
+        *(qkv, matrices, log_decays, state, state.stride(0), batch.long, out),
         *(*shape, value_dim, columns),
         num_warps=SCAN_WARPS,
         num_stages=SCAN_STAGES if is_hopper(x.device) and x.element_size() == 2 else 1,

@@ -1,12 +1,15 @@
-"""Snapshots of recurrent state, taken without the host knowing which are due."""
+"""Snapshots of recurrent state after long spans, taken without the host knowing which are due."""
 
 from torch import Tensor
 
+from baton.kernels.recurrent.plan import SpanItem
 
-def copy_states(states: Tensor, sources: Tensor, targets: Tensor) -> None:
-    """Copies each block of `sources` to that of `targets`, unless the latter is 0.
+
+def save_snapshots(states: Tensor, spans: Tensor) -> None:
+    """Copies the `block` of each `SpanItem` to its `snapshot_block`, unless the latter is 0.
 
     states: `[layers, blocks, heads, width]`, dense within a block of a layer
     """
-    due = targets > 0
-    states[:, targets[due]] = states[:, sources[due]]
+    span = SpanItem(*spans.unbind(1))
+    due = span.snapshot_block > 0
+    states[:, span.snapshot_block[due]] = states[:, span.block[due]]

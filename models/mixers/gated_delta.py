@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from baton.kernels.linear.w8a8 import Input
-from baton.kernels.recurrent.delta import DeltaWeights
+from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.models.families.qwen3_5 import GatedDeltaSpec
 from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader
@@ -45,20 +45,22 @@ class GatedDelta(Mixer[GatedDeltaSpec]):
     @staticmethod
     def state_spec(spec: GatedDeltaSpec, shard: Shard) -> RecurrentSpec:
         key_heads, value_heads = _own_heads(spec, shard)
-        history = spec.conv_size // spec.num_key_heads * (spec.conv_kernel - 1)
+        channels = spec.conv_size // spec.num_key_heads
         return RecurrentSpec(
             (
-                Section("conv", spec.num_key_heads, key_heads, history),
+                Section("conv", spec.num_key_heads, key_heads, channels * (spec.conv_kernel - 1)),
                 Section("delta", spec.num_value_heads, value_heads, spec.key_dim * spec.value_dim),
-            )
+            ),
+            record_width=len(key_heads) * channels + 2 * len(value_heads),
         )
 
     def __call__(self, x: Input, step: Step, keep: Tensor | None) -> Tensor:
-        (state, batch), projected = step.recurrent(self._layer), self._in_proj(x, step.adapters)
+        state, records, batch = step.recurrent(self._layer)
+        projected = self._in_proj(x, step.adapters)
         rates = self._rates(x, step.adapters) if self._rates else projected[:, self._width :]
-        y = self._kernels.gated_delta(
-            projected[:, : self._width], rates, self._weights, state["conv"], state["delta"], batch
-        )
+        memory = DeltaMemory(state["conv"], state["delta"], records)
+        inputs = projected[:, : self._width]
+        y = self._kernels.gated_delta(inputs, rates, self._weights, memory, batch)
         if step.on_stored:
             step.on_stored(self._layer)
         if keep is not None and not len(y := y.index_select(0, keep)):

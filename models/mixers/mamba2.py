@@ -1,6 +1,7 @@
 """The Mamba-2 mixer. Ranks divide its heads as they do attention's, with groups for KV heads."""
 
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -61,24 +62,30 @@ class Mamba2(Mixer[Mamba2Spec]):
                 Section("conv_b", spec.num_groups, groups, spec.state_size * kept),
                 Section("conv_c", spec.num_groups, groups, spec.state_size * kept),
                 Section("ssm", spec.num_heads, heads, spec.head_dim * spec.state_size),
-            )
+            ),
+            # The convolution's inputs, and then the scan's x, dt and B.
+            record_width=len(heads) * (2 * spec.head_dim + 1) + 3 * len(groups) * spec.state_size,
         )
 
     def __call__(self, x: Input, step: Step, keep: Tensor | None) -> Tensor:
-        spec, kernels, (state, batch) = self._spec, self._kernels, step.recurrent(self._layer)
+        spec, kernels = self._spec, self._kernels
+        state, records, batch = step.recurrent(self._layer)
+        *conv_records, scan_records = records.tensor_split(list(accumulate(self._widths[1:4])), 1)
         gate, *sections, dt = self._in_proj(x).split_with_sizes(self._widths, dim=1)
         values, b, c = (
-            kernels.causal_conv(inputs, *conv, state[name], batch).view(len(gate), -1, width)
-            for inputs, conv, name, width in zip(
+            kernels.causal_conv(inputs, *conv, state[name], own, batch).unflatten(1, (-1, width))
+            for inputs, own, conv, name, width in zip(
                 sections,
+                conv_records,
                 self._convs,
                 _CONV_SECTIONS,
                 (spec.head_dim, spec.state_size, spec.state_size),
                 strict=True,
             )
         )
-        dt = F.softplus(dt.float() + self._dt_bias).clamp(*spec.time_step_limit)
-        y = kernels.ssd_scan(values, dt, self._a, b, c, state["ssm"], batch)
+        time_step = self._dt_bias, *spec.time_step_limit
+        inputs = values, dt, b, c
+        y = kernels.ssd_scan(inputs, time_step, self._a, state["ssm"], scan_records, batch)
         if step.on_stored:
             step.on_stored(self._layer)
         y = (y + values * self._skip[:, None]).flatten(1) * F.silu(gate.float())

@@ -23,7 +23,7 @@ from baton.kernels.linear.lora import Stack, plan_tiles
 from baton.kernels.linear.packed import Packed
 from baton.kernels.linear.w8a8 import W8A8
 from baton.kernels.overlap_triton import has_little_shared_memory
-from baton.kernels.recurrent.delta import DeltaWeights
+from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.kernels.recurrent.plan import RecurrentBatch
 from tests.kernels.support import make_batch, make_rows, make_samples
 
@@ -180,14 +180,15 @@ def use_w8a8(kernels, tokens):
 
 def use_gated_delta(kernels):
     """At the shape of Qwen3.5-9B."""
-    vector, items = empty(90, dtype=torch.int32), empty(2, 3, dtype=torch.int32)
+    rows, planned = make_rows(4, device=META), empty(2, 7, dtype=torch.int32)
+    spans = kernels.locate_spans(planned, rows, rows.block_table, planned[0], 16)
     x, rates = empty(90, 12352).split([12288, 64], dim=1)
     by_head, gain = empty(32, dtype=torch.float32), empty(128)
     weights = DeltaWeights(empty(8192, 4), by_head, by_head, gain, 1e-6, 128, 2)
     states = [empty(2, 9, *shape, dtype=torch.float32) for shape in ((16, 1536), (32, 128**2))]
-    batch = RecurrentBatch(None, vector, vector, items, items, items)
-    kernels.gated_delta(x, rates, weights, *(state[0] for state in states), batch)
-    kernels.copy_states(states[1], vector, vector)
+    memory = DeltaMemory(*(state[0] for state in states), empty(1024, 8256))
+    kernels.gated_delta(x, rates, weights, memory, RecurrentBatch(spans, spans, planned))
+    kernels.save_snapshots(states[1], spans)
 
 
 def main(architecture):

@@ -15,7 +15,7 @@ from baton.proto.codec import encode
 
 FULL, LOCAL = KVSpec(32, 8, 128), KVSpec(32, 8, 128, window=1024)
 DELTA = RecurrentSpec(
-    (Section("conv", 64, range(64), 384), Section("scan", 32, range(32), 128 * 128))
+    (Section("conv", 64, range(64), 384), Section("scan", 32, range(32), 128 * 128)), 0
 )
 MODELS = {
     "26 layers, every sixth full": {TARGET: ([LOCAL] * 5 + [FULL]) * 4 + [LOCAL] * 2},
@@ -51,7 +51,7 @@ def test_a_draft_joins_the_group_of_full_attention_and_keeps_the_released_layout
 
 @pytest.mark.parametrize("stage", range(3))
 def test_blocks_in_different_slabs_or_of_one_group_never_overlap(stage):
-    state = RecurrentSpec((Section("a", 3, range(3), 5), Section("b", 2, range(2), 300)))
+    state = RecurrentSpec((Section("a", 3, range(3), 5), Section("b", 2, range(2), 300)), 0)
     specs = [state, KVSpec(2, 1, 8), state, KVSpec(4, 2, 6, 7), LatentSpec(10), state]
     cache = Cache(plan({TARGET: specs}, Shard(0, 1, stage, 3)).pool, torch.device("cpu"))
     cache.allocate(5)

@@ -86,7 +86,7 @@ class Memory:
 class Device:
     def __init__(self, layout):
         self.rows, self.kv, self.host = {}, Memory(layout), Memory(layout)
-        self.policies = layout.policies
+        self.policies, self.records, self.half = layout.policies, [{}, {}], 0
 
     def move(self, moves):
         for to_host, group, source, target in moves.copies:
@@ -104,12 +104,27 @@ class Device:
         for group, source, target in plan.copies:
             self.kv.write(group, target, self.kv.read(group, source))
         self.spans = plan.spans or self.spans
+        if any(span.tentative for span in self.spans):
+            self.half = 1 - self.half
+            self.records[self.half] = {}
         result = StepResult([], [], 0.01)
         for span in self.spans:
             drawn, count = self._feed(self.rows[span.row], span)
             result.tokens += drawn
             result.counts += [count, *[0] * len(drawn)][: len(drawn)]
         return result
+
+    def _advance_state(self, group, table, span, first, states):
+        """As the recurrent kernels do. `table` has a `RowState`, and then the entries."""
+        start, end = table[1] or first, first + span.count - span.tentative
+        assert not start or self.kv.read(group, table[0])[0] == states[start - 1]
+        for position in range(start, first):
+            assert self.records[table[2]][span.row, position] == states[position]
+        self.kv.write(group, table[0], {0: states[end - 1]})
+        if (boundary := end - end % BLOCK) > start and (snapshot := table[2 + end // BLOCK]):
+            self.kv.write(group, snapshot, {0: states[boundary - 1]})
+        table[1], table[2] = end * bool(span.tentative), self.half
+        self.records[self.half] |= {(span.row, at): states[at] for at in range(end, len(states))}
 
     def _feed(self, row, span):
         first = row.length + span.offset
@@ -120,10 +135,7 @@ class Device:
         ):
             table = row.tables[group]
             if is_recurrent:
-                assert not first or self.kv.read(group, table[0])[0] == states[first - 1]
-                snapshot = end % BLOCK == 0 and table[end // BLOCK]
-                for block in filter(None, (table[0], snapshot)):
-                    self.kv.write(group, block, {0: states[end - 1]})
+                self._advance_state(group, table, span, first, states)
                 continue
             seen = first % window if chunked else (window or end) - 1  # before the first token
             for at in range(max(first - seen, 0), end):
@@ -196,9 +208,7 @@ class World:
             attention_parity=100,
             decode_steps=rng.choice([None, 1, 5]),
         )
-        proposer = (
-            Proposer() if layout.has_recurrent_state else rng.choice([Proposer(), NgramProposer(4)])
-        )
+        proposer = rng.choice([Proposer(), NgramProposer(4)])
         self.scheduler = Scheduler(self.queues, self.budget, Speculator(proposer))
         self.device, self.stems = Device(layout), [rng.choices([1, 2, 3], k=60) for _ in range(3)]
         self.queued, self.ran = deque(), deque()  # steps before and after the device ran them

@@ -1,26 +1,20 @@
 """Gated DeltaNet against its definition, token by token in float64."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.attention.plan import Spans, expand
-from baton.kernels.recurrent.delta import DeltaWeights
-from baton.kernels.recurrent.plan import RecurrentBatch, plan_recurrent
-from tests.kernels.support import DEVICE, ints, randn
+from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
+from tests.kernels.recurrent.support import (
+    SLOTS,
+    assert_tentative_tokens_leave_no_trace,
+    make_batch,
+    randn,
+)
+from tests.kernels.support import DEVICE
 
 LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaNs
-
-
-def make_batch(counts, starts, blocks):
-    """Spans from the positions `starts` on, with a padding item in each list."""
-    counts = np.array(counts, np.int32)
-    span, index = expand(counts)
-    spans = Spans(span[: len(counts)], -counts, counts, counts)
-    lists = (ints(np.pad(items, ((0, 1), (0, 0)))) for items in plan_recurrent(spans))
-    return RecurrentBatch(spans, ints(np.take(starts, span) + index), ints(blocks)[span], *lists)
 
 
 def by_definition(x, rates, w, history, s):
@@ -42,26 +36,33 @@ def by_definition(x, rates, w, history, s):
     return torch.stack(outputs), history.flatten(), s.flatten()
 
 
-def check(kernels, dtype, counts, starts, shape=(2, 2, 16, 32, 4), repeats=False):
+def make_layer(shape, dtype, tokens, blocks):
+    """Random weights, memory, and inputs whose last columns are the rates."""
     key_heads, group, key_dim, value_dim, kernel = shape
     heads, width = key_heads * group, 2 * key_dim + group * value_dim
     decay, gain = -torch.logspace(-2.5, 0.5, heads, device=DEVICE), randn(value_dim, dtype=dtype)
     conv = randn(key_heads * width, kernel, dtype=dtype) / 2
     weights = DeltaWeights(conv, decay, randn(heads), gain, 1e-6, key_dim, group)
-    projected = randn(sum(counts), len(conv) + heads * (value_dim + 2), dtype=dtype)
+    # As in a pool, other tensors lie between the blocks.
+    sizes = (key_heads, width * (kernel - 1)), (heads, key_dim * value_dim)
+    states = [randn(blocks, 2, *size)[:, 0] for size in sizes]
+    memory = DeltaMemory(*states, randn(SLOTS, len(conv) + 2 * heads, dtype=dtype))
+    return weights, memory, randn(tokens, len(conv) + heads * (value_dim + 2), dtype=dtype)
+
+
+def check(kernels, dtype, counts, starts, shape=(2, 2, 16, 32, 4), repeats=False):
+    weights, memory, projected = make_layer(shape, dtype, sum(counts), len(counts) + 2)
+    states, heads = memory[:2], len(weights.decay)
     x, rates = projected[:, : -2 * heads], projected[:, -2 * heads :]
     if repeats:  # one key throughout, written at full strength and never decaying
         projected[:] = projected[0].clone()
         rates[:, :heads], rates[:, heads:] = 8, -8
     blocks = list(range(len(counts), 0, -1))
-    # As in a pool, other tensors lie between the blocks.
-    sizes = (key_heads, width * (kernel - 1)), (heads, key_dim * value_dim)
-    states = [randn(len(counts) + 2, 2, *size)[:, 0] for size in sizes]
     for state in states:
         state[[block for block, start in zip(blocks, starts, strict=True) if not start]] = torch.nan
     before = [state.nan_to_num() for state in states]
 
-    out = kernels.gated_delta(x, rates, weights, *states, make_batch(counts, starts, blocks))
+    out = kernels.gated_delta(x, rates, weights, memory, make_batch(counts, starts, blocks))
     for block, *span, own in zip(blocks, *(t.split(counts) for t in (x, rates, out)), strict=True):
         expected = by_definition(*span, weights, *(state[block] for state in before))
         for actual, exact in zip(
@@ -89,9 +90,21 @@ def test_the_shape_of_qwen3_5(triton_twins):
     check(triton_twins, torch.bfloat16, counts, starts, shape=(16, 2, 128, 128, 4))
 
 
-def test_a_snapshot_is_copied_only_where_it_has_a_block(kernels):
-    states = randn(5, 2, 3, 3000).transpose(0, 1)
-    expected = states.clone()
-    expected[:, 4] = states[:, 1]
-    kernels.copy_states(states, ints([2, 1, 3]), ints([0, 4, 0]))
-    assert torch.equal(states, expected)
+def check_tentative_tokens(kernels, dtype, shape):
+    weights, memory, projected = make_layer(shape, dtype, 120, 7)
+
+    def run(inputs, batch):
+        x, rates = inputs.tensor_split([-2 * len(weights.decay)], dim=1)
+        return kernels.gated_delta(x, rates, weights, memory, batch)
+
+    assert_tentative_tokens_leave_no_trace(run, projected, memory[:2], LIMITS[dtype])
+
+
+@pytest.mark.slow
+def test_rejected_drafts_leave_no_trace(kernels):
+    check_tentative_tokens(kernels, torch.float32, (1, 2, 32, 16, 3))
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="too large for the interpreter")
+def test_rejected_drafts_leave_no_trace_at_the_shape_of_qwen3_5(triton_twins):
+    check_tentative_tokens(triton_twins, torch.bfloat16, (16, 2, 128, 128, 4))
