@@ -1,11 +1,13 @@
 """The absorbed form of latent attention: project the queries, attend, project the results."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.attention.paged_triton import LOG2_E, NO_SCORE, WORK_WIDTH, Launch, merge_splits
+from baton.kernels.attention.paged_triton import LOG2_E, NO_SCORE, WORK_WIDTH, merge_splits
 from baton.kernels.latent.attention import LatentWeights
 from baton.kernels.latent.plan import LatentBatch
 from baton.kernels.latent.store_triton import (
@@ -15,12 +17,23 @@ from baton.kernels.latent.store_triton import (
     offsets_of,
     padded,
     slots_of,
-    store_rows,
 )
 from baton.kernels.overlap_triton import await_previous, is_hopper, overlap, start_next
 
-HOPPER, OTHER = Launch(64, 4, 2), Launch(16, 4, 1)  # the latter also for float32
 _PROJECTED = 64  # tokens and columns of one program
+
+
+class Launch(NamedTuple):
+    keys: int  # in one turn of the loop
+    # A latent is read in pieces of this many values. Whole, it would be wider than a warp's load,
+    # and each thread would keep the addresses of half of the keys in its registers.
+    piece: int
+    warps: int
+    stages: int
+
+
+HOPPER = {2: Launch(64, 128, 4, 2), 1: Launch(32, 128, 8, 3)}  # by the bytes of a cached value
+OTHER = Launch(16, 64, 4, 1)  # also for float32
 
 
 @triton.jit
@@ -86,6 +99,30 @@ def _key_slots(
     return slots_of(table, key, end, 1 if TOP_K else BLOCK_SIZE)
 
 
+@triton.jit
+def _load_pieces(
+    starts: tl.tensor, live: tl.tensor, like: tl.tensor, SIZE: tl.constexpr, PIECE: tl.constexpr
+) -> tl.tuple:
+    """`load_rows`, cut into pieces, in the type that `like` points to."""
+    pieces = ()
+    for at in tl.static_range(0, SIZE, PIECE):
+        column = at + tl.arange(0, PIECE)[None, :]
+        piece = tl.load(starts[:, None] + column, live[:, None] & (column < SIZE), 0.0)
+        pieces += (piece.to(like.dtype.element_ty),)
+    return pieces
+
+
+@triton.jit
+def _store_pieces(
+    starts: tl.tensor, pieces: tl.tuple, total: tl.tensor, live: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    """Stores the columns of transposed pieces, each divided by its `total`."""
+    PIECE: tl.constexpr = pieces[0].shape[0]
+    for index in tl.static_range(len(pieces)):
+        value = index * PIECE + tl.arange(0, PIECE)[:, None]
+        tl.store(starts[None, :] + value, pieces[index] / total[None, :], live & (value < SIZE))
+
+
 @triton.jit(do_not_specialize=["positions", "work", "heads", "group", "lines"])
 def _attend_absorbed(
     queries: tl.tensor,
@@ -106,6 +143,7 @@ def _attend_absorbed(
     TOP_K: tl.constexpr,
     HEIGHT: tl.constexpr,
     KEYS: tl.constexpr,
+    PIECE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
@@ -143,10 +181,10 @@ def _attend_absorbed(
 
     await_previous(OVERLAP)
     own = mixed + (token * groups * group + head) * FIXED
-    query = load_rows(own, live, FIXED)
+    query = _load_pieces(own, live, mixed, FIXED, PIECE)
     rotary = queries + token * query_strides[0] + head * query_strides[1]
-    turned = load_rotated(rotary, live, rotations, position, ROTARY).to(query.dtype)
-    weighted = tl.zeros([padded(FIXED), HEIGHT], tl.float32)
+    turned = load_rotated(rotary, live, rotations, position, ROTARY).to(query[0].dtype)
+    weighted = [tl.zeros([PIECE, HEIGHT], tl.float32) for _ in query]
     totals, peak = tl.zeros([KEYS, HEIGHT], tl.float32), tl.full([HEIGHT], NO_SCORE, tl.float32)
     # Slots are looked up a turn early, so that the loads of latents do not wait for the table.
     slot = _key_slots(table, start + tl.arange(0, KEYS), end, BLOCK_SIZE, TOP_K)
@@ -154,26 +192,26 @@ def _attend_absorbed(
         key = base + tl.arange(0, KEYS)
         vectors = cache + offsets_of(slot, BLOCK_SIZE, BLOCK_STRIDE, SLOT_STRIDE)
         slot = _key_slots(table, key + KEYS, end, BLOCK_SIZE, TOP_K)
-        latents = load_rows(vectors, key < end, FIXED).to(query.dtype)
-        shared = load_rows(vectors + FIXED, key < end, ROTARY).to(query.dtype)
-        score = tl.dot(latents, query.T, input_precision="ieee")
-        score = tl.dot(shared, turned.T, score, input_precision="ieee")
+        latents = _load_pieces(vectors, key < end, mixed, FIXED, PIECE)
+        shared = load_rows(vectors + FIXED, key < end, ROTARY).to(turned.dtype)
+        score = tl.dot(shared, turned.T, input_precision="ieee")
+        for index in tl.static_range(len(query)):
+            score = tl.dot(latents[index], query[index].T, score, input_precision="ieee")
         score = tl.where(key[:, None] <= last[None, :], score * scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 0))
         weight, shrink = tl.exp2(score - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-        totals = totals * shrink + weight
-        weighted = tl.dot(
-            latents.T, weight.to(query.dtype), weighted * shrink, input_precision="ieee"
-        )
-        peak = new_peak
+        totals, rounded = totals * shrink + weight, weight.to(turned.dtype)
+        shrunk, sums = [piece * shrink for piece in weighted], ()
+        for index in tl.static_range(len(query)):
+            sums += (tl.dot(latents[index].T, rounded, shrunk[index], input_precision="ieee"),)
+        weighted, peak = sums, new_peak
 
     total = tl.maximum(tl.sum(totals, 0), 1e-30)  # a split may hold no key that this line sees
-    result = (weighted / total[None, :]).T
     if splits == 1:
-        store_rows(own, result, live, FIXED)
+        _store_pieces(own, weighted, total, live, FIXED)
     else:
         partial = tl.program_id(0) * lines + line
-        store_rows(partials + partial * FIXED, result, live, FIXED)
+        _store_pieces(partials + partial * FIXED, weighted, total, live, FIXED)
         tl.store(log_totals + partial, peak + tl.log2(total), live)
 
 
@@ -196,14 +234,15 @@ def attend_absorbed(
     totals = queries.new_empty(lines, dtype=torch.float32)
     table = batch.selected if batch.tiling.top_k else batch.block_table
     assert table is not None
-    launch = HOPPER if is_hopper(queries.device) and queries.element_size() == 2 else OTHER
+    is_tuned = is_hopper(queries.device) and queries.element_size() == 2
+    launch = HOPPER[cache.element_size()] if is_tuned else OTHER
 
     _project(queries, up[:, :key_dim], mixed, work.tokens)
     _attend_absorbed[(len(work.items) * groups,)](
         *(queries[..., key_dim:], queries.stride()[:2], rotations, mixed, cache),
         *(table, table.stride(0), batch.positions, work.items, partials, totals),
         *(LOG2_E.value * scale, len(up), tiling.group, tiling.short_height),
-        *(batch.tiling.top_k, padded(tiling.short_height), launch.keys),
+        *(batch.tiling.top_k, padded(tiling.short_height), launch.keys, launch.piece),
         **Pages.of(cache, rotations),
         **overlap(queries),
         num_warps=launch.warps,
