@@ -14,6 +14,7 @@ from baton.models.families import (
     baichuan,
     chatglm,
     cohere,
+    deepseek,
     gemma,
     gemma4,
     glm4,
@@ -56,6 +57,9 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "chatglm": chatglm.chatglm,
     "cohere": cohere.cohere,
     "cohere2": cohere.cohere2,
+    "deepseek_v2": deepseek.deepseek_v2,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "deepseek_v32": deepseek.deepseek_v32,
     "falcon": megatron.falcon,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
@@ -66,6 +70,8 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gemma4_unified_text": gemma4.gemma4,
     "glm4": glm4.glm4,
     "glm4_moe": glm4.glm4_moe,
+    "glm4_moe_lite": deepseek.deepseek_v3,
+    "glm_moe_dsa": deepseek.glm_moe_dsa,
     "gpt2": gpt2.gpt2,
     "gpt_bigcode": gpt2.gpt_bigcode,
     "gpt_neox": megatron.gpt_neox,
@@ -102,7 +108,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3_next": qwen3_5.qwen3_next,
 }
 # The checkpoints of these families still name code that transformers has since adopted.
-_ADOPTED_CODE = ("cohere", "minimax_m2", "phi", "phi3", "falcon")
+_ADOPTED_CODE = ("cohere", "deepseek_v2", "deepseek_v3", "minimax_m2", "phi", "phi3", "falcon")
 
 
 def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = False) -> ModelSpec:
@@ -111,6 +117,8 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
     A model with no family, or with code of its own, falls back to the code of transformers.
     """
     raw = read_config(folder)
+    if raw.get("model_type") == "kimi_k2":  # DeepSeek V3's config and code, under another name
+        raw["model_type"] = "deepseek_v3"
     replaced = "" if model_impl == "transformers" else unadopted.model_type(raw, _own_class(raw))
     runs_own_code = not replaced and _runs_own_code(raw, model_impl, trust_remote_code)
     family = None if runs_own_code else _family(replaced or str(raw.get("model_type")), model_impl)

@@ -19,12 +19,15 @@ from baton.kernels.attention.rope import HeadNorm
 from baton.kernels.backend import triton_kernels
 from baton.kernels.experts.moe import Experts
 from baton.kernels.experts.routing import Router
+from baton.kernels.latent.attention import LatentWeights
+from baton.kernels.latent.plan import LatentTiling
 from baton.kernels.linear.lora import Stack, plan_tiles
 from baton.kernels.linear.packed import Packed
 from baton.kernels.linear.w8a8 import W8A8
 from baton.kernels.overlap_triton import has_little_shared_memory
 from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.kernels.recurrent.plan import RecurrentBatch
+from tests.kernels.latent.support import make_latent_batch
 from tests.kernels.support import make_batch, make_rows, make_samples
 
 META = torch.device("meta")
@@ -191,6 +194,21 @@ def use_gated_delta(kernels):
     kernels.save_snapshots(states[1], spans)
 
 
+def use_latents(kernels, shapes, top_k=0, stored=None):
+    """At the shape of DeepSeek V3 on eight ranks, or with `top_k` of V3.2."""
+    card = Tiling.fit(1, 1, 132, has_little_shared_memory(META))
+    table = make_rows(4, blocks=64, device=META).block_table
+    batch = make_latent_batch(shapes, LatentTiling.fit(16, top_k, 0, card), table)
+    tokens, rotations = len(batch.positions), empty(64, 64, dtype=torch.float32)
+    cache, keys = empty(64, 16, 704, dtype=stored).split([576, 128], dim=2)
+    kernels.store_latents(empty(tokens, 576), 1e-6, rotations, batch.positions, batch.rows, cache)
+    if top_k:
+        indexing = empty(tokens, 64, 128), empty(tokens, 64), rotations, keys
+        batch.selected = kernels.select_keys(*indexing, batch)
+    weights = LatentWeights(empty(16, 256, 512), 128, rotations, 0.1)
+    kernels.latent_attention(empty(tokens, 16, 192), cache, weights, batch)
+
+
 def main(architecture):
     if isinstance(architecture, str):
         torch.version.hip = "stand-in"  # before the kernels that look at it are imported
@@ -211,9 +229,14 @@ def main(architecture):
     use_gated_delta(kernels)
     if architecture in (89, 90):
         use_float8(kernels)
+        use_latents(kernels, [(1, 900), (20, 20)], stored=torch.float8_e4m3fn)
+    for top_k in (0, 2048):
+        use_latents(kernels, [(1, 900), (20, 20)], top_k)
     warmed = set(variants)
     for tokens in (1, 5, 17, 33, 80, 129, 300, 1025):
         step(kernels, tokens, skew=1)
+        use_latents(kernels, [(tokens, 2**20 // 9), (tokens, tokens)])
+        use_latents(kernels, [(tokens, 5000)], 2048)
         adapt(kernels, tokens)
         mix(kernels, tokens)
         use_quantized(kernels, tokens)

@@ -109,6 +109,8 @@ def targets_of(case):
         "x_proj",
         *(f"in_proj{end}" for end in ("", "_qkv", "_z", "_b", "_a", "_qkvz", "_ba")),
     ]
+    if "kv_lora_rank" in CONFIGS[case]:  # all but kv_b_proj
+        return [*ATTENTION, "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]
     if case.split()[0] in ("mamba", "mamba2", "falcon_mamba", "nemotron_h"):
         return ATTENTION + inputs
     return [*ATTENTION, *inputs, "out_proj"] if "experts" in str(CONFIGS[case]) else "all-linear"
