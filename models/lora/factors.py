@@ -17,12 +17,16 @@ from baton.proto.sampling import Adapter
 _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(.+?)\.(lora_[AB]\.weight|lora_B\.bias|base_layer\.bias|bias)"
 )
-_UNUSED = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # text never passes through them
+# Text never passes through these.
+_UNUSED = re.compile(
+    r"\b((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|visual)\."
+)
 
 
 def layer_module(spec: DecoderSpec, module: str) -> tuple[int, str]:
     """`(3, "mlp.up_proj")` for `model.layers.3.mlp.up_proj`, and layer -1 outside the layers."""
-    bodies = "|".join(re.escape(f"{body}.") for body in spec.names.body if body)
+    longest_first = sorted(filter(None, spec.names.body), key=len, reverse=True)
+    bodies = "|".join(re.escape(f"{body}.") for body in longest_first)
     found = re.fullmatch(rf"(?:{bodies})?(?:{spec.names.layers}\.([0-9]+)\.)?(.+)", module)
     return (int(found[1] or -1), found[2]) if found else (-1, module)
 

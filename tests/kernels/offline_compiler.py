@@ -129,6 +129,22 @@ def use_other_families(kernels):
         kernels.activate(x, function, function == "gelu_tanh")
 
 
+def use_attention_traits(kernels):
+    """Those of gpt-oss, Llama 4, MiniMax M2 and Gemma 4."""
+    rows, shapes = make_rows(4, device=META), [(1, 99), (20, 20)]
+    attend(kernels, rows, shapes, 64, window=128, sinks=empty(32, dtype=torch.float32))
+    attend(kernels, rows, shapes, window=8192, chunked=True)
+    if not has_little_shared_memory(META):
+        attend(kernels, rows, shapes, 512, scale=1)
+    x, vector = empty(4, 8192), empty(4, dtype=torch.int32)
+    gains, squares = (empty(*shape, dtype=torch.float32) for shape in ((3, 512), (4, 2)))
+    cache, wide = empty(2, 64, 8, 16, 128), empty(2, 64, 4, 16, 512)
+    kernels.rope_and_store(x, None, vector, vector, cache, None, (0.1, 8192, 1))
+    kernels.rope_and_store(x, gains, vector, vector, cache, HeadNorm(gains, 1e-6, squares))
+    kernels.rope_and_store(x, gains, vector, vector, wide, HeadNorm(gains, 1e-6))
+    kernels.rope_and_store(x, gains, vector, vector, wide[:, :, :0], HeadNorm(gains[:1], 1e-6))
+
+
 def mix(kernels, tokens, dtype=None):
     """At the shape of Qwen3-30B-A3B."""
     weights = (empty(128, *shape, dtype=dtype) for shape in ((1536, 2048), (2048, 768)))
@@ -226,6 +242,7 @@ def main(architecture):
     for dim, dtype in [(256, None), (128, torch.float32)]:
         attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
     use_other_families(kernels)
+    use_attention_traits(kernels)
     use_gated_delta(kernels)
     if architecture in (89, 90):
         use_float8(kernels)
