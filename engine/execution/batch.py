@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -68,15 +67,11 @@ class Batcher:
         self._loaded: dict[Bucket, tuple[object, Batch]] = {}  # what each buffer holds
         self._adapters = rank.adapters and AdapterTiles(rank.adapters.slots, rank.device)
 
-    @cached_property
-    def _latent_tiling(self) -> LatentTiling | None:
-        """Made late, because a draft's batcher is older than the rows."""
-        if (spec := self._latent) is None:
-            return None
+    def _latent_tiling(self, heads: int) -> LatentTiling:
+        assert self._latent is not None
         rank = self._rank
-        heads = len(rank.shard.heads(spec.num_heads, spec.num_heads).query)
         context = rank.table.rows.block_table.shape[1] * rank.block_size
-        return LatentTiling.fit(heads, spec.top_k, context, rank.attention_tiling(1, 1))
+        return LatentTiling.fit(heads, self._latent.top_k, context, rank.attention_tiling(1, 1))
 
     def load(self, spans: list[Span]) -> Batch:
         slots = [span.adapter for span in spans] if self._adapters else []
@@ -101,7 +96,9 @@ class Batcher:
         short = [span.count for span in spans if span.count <= MAX_RUN]
         samples = max(sum(short), sum(span.samples for span in spans))
         fits = samples <= bucket.samples and len(spans) - len(short) <= bucket.chunks
-        if fits and (latent := self._latent_tiling):
+        if fits and self._latent:
+            # All ranks must pad alike, so the one with the most heads decides.
+            latent = self._latent_tiling(-(-self._latent.num_heads // self._rank.shard.size))
             fits = latent.fits_graph(_as_arrays(_layout(spans, Tiling.min_split_tokens)))
         return bucket if fits else None
 
@@ -119,7 +116,10 @@ class Batcher:
         arrays = [layout.rows[span], layout.offsets[span] + index, *samples]
         for tiling in self._tilings.values():
             arrays += plan_work(layout, tiling)
-        if latent := self._latent_tiling:
+        latent = None
+        if spec := self._latent:
+            own = self._rank.shard.heads(spec.num_heads, spec.num_heads).query
+            latent = self._latent_tiling(len(own))
             lists, passes = plan_latent(layout, latent)
             arrays += lists
         if self._is_recurrent:

@@ -1,5 +1,6 @@
 """Latent attention in other forms than those that every family is tested in."""
 
+import copy
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from baton.models.decoder import _check_stages
 from baton.models.parallel import Shard
 from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
+from baton.proto.steps import Span
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.models.cases.latent import YARN
 from tests.models.families.test_families import SMALL, logprobs
@@ -177,6 +179,18 @@ def test_a_prompt_leaves_the_graphs_when_it_outgrows_their_workspace(saved, monk
     (answer,) = generate(engine, request(prompt, 4, logprobs=0))
     assert [bool(bucket) for bucket in buckets[:6]] == [True] * 3 + [False] * 2 + [True]
     assert_logprobs_match(model, prompt, answer.tokens, [s.value for s in answer.logprobs])
+
+
+def test_ranks_with_unequal_shares_of_the_heads_choose_the_same_graphs(saved, monkeypatch):
+    monkeypatch.setattr(plan, "_CAPACITY", 512)
+    runner = make_engine(saved("deepseek_v3"), **SMALL).model.runner
+    runner.rank.graphs.prompt_buckets = [64]
+    for number in range(3):  # with one, one and two heads
+        rank = copy.copy(runner.rank)
+        rank.shard = Shard(number, 3)
+        batcher = batch.Batcher(rank, runner.state_specs, pads_prompts=True)
+        chunks = (Span(0, 0, 64, context, is_prompt=True) for context in (256, 320))
+        assert [bool(batcher.load([chunk]).bucket) for chunk in chunks] == [True, False]
 
 
 @slow
