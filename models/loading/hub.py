@@ -47,6 +47,7 @@ _SMALL_FILES = (
     "vocab.json",
     "merges.txt",
     "qwen.tiktoken",
+    "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, normalizers, processors
+from tokenizers import AddedToken, Tokenizer, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from baton.models.loading.config_files import read_config
@@ -16,6 +16,15 @@ from baton.models.loading.tiktoken import read_tiktoken
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Kimi's way: a run of Chinese is a word, and other words also end before a capital.
+_UPPER, _LOWER = (
+    rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_KIMI_WORDS = (
+    rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _CHATML = (
     "{% if messages[0].role != 'system' %}"
@@ -85,6 +94,20 @@ def _glm4(folder: Path, config: _Config) -> Any:
     return _wrapped(backend, config.get("eos_token"), config.get("chat_template"))
 
 
+def _kimi(folder: Path, config: _Config) -> Any:
+    """Kimi and Moonlight. 256 ids follow the file's last, of which the config names some."""
+    backend = read_tiktoken(folder / "tiktoken.model", _KIMI_WORDS)
+    named = {int(token): each for token, each in config["added_tokens_decoder"].items()}
+    first = backend.get_vocab_size()
+    for token in range(first, max(first + 255, *named) + 1):
+        entry = named.get(token, {"content": f"<|reserved_token_{token}|>"})
+        is_special = entry.get("special", True)  # the markers of tool calls are not
+        backend.add_tokens([AddedToken(entry["content"], normalized=False, special=is_special)])
+    if any(backend.token_to_id(each["content"]) != token for token, each in named.items()):
+        raise ValueError("the ids of added_tokens_decoder do not follow those of tiktoken.model")
+    return _wrapped(backend, config.get("eos_token"), config.get("chat_template"))
+
+
 def _start_with_glm_prefix(backend: Tokenizer) -> None:
     ids = [(text, backend.token_to_id(text)) for text in _GLM_PREFIX]
     backend.post_processor = processors.TemplateProcessing([*_GLM_PREFIX, "$A"], special_tokens=ids)
@@ -98,4 +121,5 @@ _STAND_INS: Mapping[str, Callable[[Path, _Config], Any]] = {
     "ChatGLM4Tokenizer": _glm4,
     "ChatGLMTokenizer": _chatglm,
     "QWenTokenizer": _qwen,
+    "TikTokenTokenizer": _kimi,
 }

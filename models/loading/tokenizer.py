@@ -8,8 +8,10 @@ from typing import Any
 from baton.models.loading.remote_code import named_classes
 from baton.proto.errors import SetupError
 
+# These need the class that tokenizer_config.json names, to know how text is split.
+_TIKTOKEN_FILES = {"qwen.tiktoken": "QWenTokenizer", "tiktoken.model": "TikTokenTokenizer"}
 # Each of these describes a whole tokenizer. The first that a checkpoint has is used.
-TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "qwen.tiktoken")
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", *_TIKTOKEN_FILES)
 # Tokens 0 to 19 of the first tekken.json files (Mistral NeMo, Pixtral), which do not list them.
 _TEKKEN_SPECIAL_TOKENS = """
 <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS]
@@ -62,8 +64,8 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
         return load(folder)
     if (tokenizer := load_stand_in(folder)) is not None:
         return tokenizer
-    if file.name == "qwen.tiktoken":
-        raise ValueError("qwen.tiktoken needs a tokenizer_config.json that names QWenTokenizer")
+    if name := _TIKTOKEN_FILES.get(file.name):
+        raise ValueError(f"{file.name} needs a tokenizer_config.json that names {name}")
     if file.name == "tokenizer.model":
         tokenizer = load(folder, vocab_file=str(file))
     else:

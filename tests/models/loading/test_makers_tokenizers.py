@@ -60,6 +60,20 @@ def save_qwen(folder, chat_format="chatml"):
     return configure(folder, "QWenTokenizer")
 
 
+def test_kimi_has_gaps_between_its_named_tokens_and_splits_before_a_capital(tmp_path):
+    save_ranks(tmp_path / "tiktoken.model")
+    named = added({257: "[BOS]", 258: "[EOS]", 512: "[PAD]"})
+    named["261"] = {"content": "<|tool_call_begin|>", "special": False}
+    configure(tmp_path, "TikTokenTokenizer", added_tokens_decoder=named, eos_token="[EOS]")
+    tokenizer = load_tokenizer(tmp_path)
+    ids = tokenizer.encode("12<|tool_call_begin|><|reserved_token_260|>[PAD]")
+    assert (ids, tokenizer.eos_token_id) == ([256, 261, 260, 512], 258)
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "12<|tool_call_begin|>"
+    text = "fooBar's 猫狗かな1234"
+    words = tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    assert "|".join(text[slice(*span)] for _, span in words) == "foo|Bar's| |猫狗|かな|123|4"
+
+
 def test_qwen_splits_digits_composes_accents_and_chats_in_chatml(tmp_path):
     tokenizer = load_tokenizer(save_qwen(tmp_path))
     assert tokenizer.encode("12 o\u0308<|extra_204|>") == [*"12 ö".encode(), 257 + 3 + 204]
