@@ -142,7 +142,7 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
             family(text) if family else fallback_spec(whole, digest),
             tied_embeddings=getattr(whole, "tie_word_embeddings", False),
             eos_ids=_eos_ids(folder, whole, text),
-            dtype=str(whole.dtype or "float32").removeprefix("torch."),
+            dtype=str(whole.dtype or text.dtype or "float32").removeprefix("torch."),
             quantization=quantization,
         )
     except SetupError:

@@ -25,14 +25,14 @@ from baton.models.loading.config_files import config_file
 from baton.models.loading.remote_code import fetch_code
 from baton.proto.errors import SetupError
 
+_MISTRAL_WEIGHTS = ("consolidated.safetensors.index.json", "consolidated.safetensors")
 # The first of these that a checkpoint has is its weights, or lists their shards.
 WEIGHT_FILES = (
     "model.safetensors.index.json",
     "model.safetensors",
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
-    "consolidated.safetensors.index.json",  # Mistral's own layout
-    "consolidated.safetensors",
+    *_MISTRAL_WEIGHTS,
 )
 # Mistral's own files, each fetched only if the usual one is absent. A repository may have both.
 _MISTRAL_FILES = {"config.json": "params.json", "tokenizer.json": "tekken.json"}
@@ -109,7 +109,9 @@ class Snapshot:
 
     def fetch_first(self, names: Sequence[str]) -> Path:
         """The first of `names` that is cached, or else the first that the repository has."""
-        cached = [name for name in names if (self.folder / name).exists()]
+        # Mistral's layout may have another identity, so a host's cache must not decide for it.
+        usual = (name for name in names if name not in _MISTRAL_WEIGHTS)
+        cached = [name for name in usual if (self.folder / name).exists()]
         if file := next(filter(None, map(self.fetch, cached or names)), None):
             return file
         if self._outage:

@@ -34,7 +34,7 @@ class GatedDelta(Mixer[GatedDeltaSpec]):
 
         conv = load.rows("conv1d.weight", (spec.conv_size, 1, spec.conv_kernel), channels)[:, 0]
         a_log, dt_bias = (
-            load.read(name, (spec.num_value_heads,), value_heads).float()
+            load.float32.read(name, (spec.num_value_heads,), value_heads)
             for name in ("A_log", "dt_bias")
         )
         gain = load.read("norm.weight", (spec.value_dim,))

@@ -13,6 +13,7 @@ from baton.models.parallel import Shard
 from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
+from tests.models.cases import COMMON, GATED, WINDOW
 from tests.models.quantization.formats import eight_bits, write
 from tests.models.support import (
     CONFIGS,
@@ -24,6 +25,7 @@ from tests.models.support import (
     save_random,
 )
 from tests.services.worker.support import complete, growth, pair
+from tests.support.oracle import greedy_tokens, reference_model
 
 SHARED, EXPERTS = "gemma4_text", "gemma4_text experts"
 SMALL = {"max_num_batched_tokens": 40, "num_blocks": 40, "max_num_seqs": 2}
@@ -37,6 +39,32 @@ def test_shared_kv_is_stored_once_and_its_readers_see_only_a_prompts_last_token(
     monkeypatch.setattr(layer._mlp, "partial", lambda x, *a: rows.append(len(x)) or mlp(x, *a))
     generate(engine, request(random_prompt(100, 0), 1))
     assert rows == [1]
+
+
+def test_choices_share_a_prompt_and_a_draft_head_gets_the_inputs_of_layers(saved):
+    model, prompt, seen = saved(SHARED), random_prompt(30, 0), []
+    engine = make_engine(model, enable_prefix_caching=False)
+    (answer,) = generate(engine, request(prompt, 3, n=2))
+    assert answer.choices[0] == answer.choices[1] == greedy_tokens(model, prompt, 3)
+
+    drafter = engine.model.runner.drafter
+    drafter.taps, drafter.observe = (1, 5), lambda slots, final, tapped: seen.extend(tapped)
+    generate(engine, request(prompt, 1))
+    with torch.inference_mode():
+        output = reference_model(str(model))(torch.tensor([prompt]), output_hidden_states=True)
+    expected = [output.hidden_states[layer][0] for layer in drafter.taps]
+    torch.testing.assert_close(seen, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_gemma_3n_without_towers_runs_through_transformers(tmp_path):
+    sizes = ("layer_types", "num_hidden_layers", "num_kv_shared_layers", "head_dim")
+    sizes += ("hidden_size_per_layer_input", "vocab_size_per_layer_input")
+    fields = COMMON | GATED | WINDOW | {name: CONFIGS[SHARED][name] for name in sizes}
+    fields |= {"laurel_rank": 8, "activation_sparsity_pattern": [0.95, *[0.0] * 5]}
+    config = AutoConfig.for_model("gemma3n_text", **fields)
+    model = save_random(tmp_path, config)
+    assert_matches_transformers(make_engine(model, **SMALL), model)
 
 
 @pytest.mark.slow
@@ -96,11 +124,12 @@ def test_drafting_for_itself_changes_no_token(saved):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [SHARED, EXPERTS])
-def test_from_two_stages_to_two_ranks(saved, case):
-    model, prompt = saved(case), random_prompt(70, 0)
-    flags = ("--dtype", "float32", "--speculate", "off", "--max-num-batched-tokens", 32)
-    stages, ranks = ("--pipeline-parallel-size", 2), ("--tensor-parallel-size", 2)
-    with pair(model, stages, ranks, flags) as cluster, growth(cluster, cluster.decode) as grown:
+def test_through_two_stages_on_both_sides(saved, case):
+    model, prompt = saved(case), random_prompt(35, 0) * 2
+    flags = ("--dtype", "float32", "--speculate", "ngram", "--max-num-batched-tokens", 32)
+    flags += ("--pipeline-parallel-size", 2)
+    ranks = ("--tensor-parallel-size", 2)
+    with pair(model, (), ranks, flags) as cluster, growth(cluster, cluster.decode) as grown:
         (choice,) = complete(cluster, prompt, 12, logprobs=0)["choices"]
     assert grown["prefill_tokens"] == 0
     assert_logprobs_match(model, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
