@@ -1,5 +1,6 @@
 """The `baton` command. Each service is imported by its own command, so that --help is quick."""
 
+import os
 import sys
 from collections.abc import Callable
 from inspect import Parameter
@@ -100,6 +101,25 @@ def _up(model: Model, **values: Any) -> None:
         workers += [WorkerPlan(role, settings, engine, own_share)] * count
     set_up_logging(cluster.log_level)
     run_cluster(model, cluster, gateway, workers, launch)
+
+
+@app.command(
+    "serve",
+    help="Like `up`, but from a vLLM command line. It also takes the flags of `up`.",
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    options_metavar="MODEL [FLAGS]",
+)
+def _serve(context: typer.Context) -> None:
+    from baton.serve.translation import translate
+
+    up = cast(Any, typer.main.get_command(app)).commands["up"]
+    flags = {name: each for each in up.params for name in (*each.opts, *each.secondary_opts)}
+    own = {name[2:]: not each.is_flag for name, each in flags.items() if name.startswith("--")}
+    launch = translate(context.args, own)
+    os.environ.update(launch.variables)  # before huggingface_hub is imported, which reads them
+    for note in launch.notes:
+        print(note, file=sys.stderr)
+    up.main(launch.words, prog_name="baton serve")
 
 
 @_command(

@@ -33,6 +33,7 @@ class StatusSettings:
 @dataclass(frozen=True, kw_only=True)
 class OfflineSettings:
     revision: Annotated[str | None, "Branch, tag or commit of MODEL on the hub."] = None
+    hf_overrides: Annotated[str | None, "A JSON object of changes to MODEL's config.json."] = None
     tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
     served_model_name: Annotated[str | None, "Other names that requests may give MODEL."] = None
     lora_modules: Annotated[

@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from baton.engine.config import EngineConfig
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.overrides import overridden
 from baton.offline.backend import EngineBackend
 from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings
@@ -31,7 +32,8 @@ class LocalPipeline:
 
     def __init__(self, model: str, settings: OfflineSettings, config: EngineConfig) -> None:
         real = config.load_format != "dummy"
-        source = checkpoint = fetch_checkpoint(model, settings.revision, weights=real)
+        checkpoint = fetch_checkpoint(model, settings.revision, weights=real)
+        source = checkpoint = overridden(checkpoint, settings.hf_overrides)
         if settings.tokenizer is not None and settings.tokenizer != model:
             source = fetch_checkpoint(settings.tokenizer, weights=False)
         text = GatewaySettings(

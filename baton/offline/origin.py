@@ -32,7 +32,10 @@ def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -
         config.kv_cache_dtype,
         *sorted((name, each.digest) for name, each in adapters.items()),
     ]
-    if config.trust_remote_code:  # only then, so that the digests of earlier releases still hold
+    # These count only when given, so that the digests of earlier releases still hold.
+    if settings.hf_overrides:
+        facts.append(settings.hf_overrides)
+    if config.trust_remote_code:
         facts.append(code_digest(fetch_checkpoint(model, settings.revision, weights=False).folder))
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 

@@ -32,6 +32,7 @@ class ClusterSettings:
     """The settings that must be the same for every service of a cluster."""
 
     revision: Annotated[str | None, "Branch, tag or commit of MODEL on the hub."] = None
+    hf_overrides: Annotated[str | None, "A JSON object of changes to MODEL's config.json."] = None
     tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None
     redis_url: Annotated[str, "Where workers and gateways find each other."] = (
         "redis://127.0.0.1:6379"
@@ -189,6 +190,12 @@ class GatewaySettings:
     ] = None
     chat_template: Annotated[
         str | None, "A Jinja file, its text, or a chat_template.json. Default: the checkpoint's."
+    ] = None
+    generation_config: Annotated[
+        Literal["auto", "vllm"], "Requests' default sampling: the checkpoint's, or neutral."
+    ] = "auto"
+    override_generation_config: Annotated[
+        str | None, "A JSON object of other defaults, such as temperature or max_new_tokens."
     ] = None
     trust_remote_code: Annotated[bool, "Run a tokenizer's own Python files."] = False
     tool_call_parser: Annotated[

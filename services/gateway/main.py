@@ -15,6 +15,7 @@ import uvloop
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.overrides import overridden
 from baton.proto.errors import SetupError
 from baton.services.common.http_policy import is_loopback
 from baton.services.common.keys import Keys, load_keys
@@ -73,6 +74,7 @@ async def _serve(
 ) -> None:
     address, port = listener.getsockname()[:2]
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
+    checkpoint = overridden(checkpoint, cluster.hf_overrides)
     router = Router(
         cluster,
         config_digest=checkpoint.config_digest,

@@ -161,7 +161,7 @@ def load_pipeline(
     if tokenizer_name is not None and tokenizer_name != checkpoint.name:
         source = fetch_checkpoint(tokenizer_name, weights=False)
     tokenizer = Tokenizer(source.folder, settings.trust_remote_code)
-    defaults = load_generation_config(checkpoint.folder)
+    defaults = load_generation_config(checkpoint.folder, settings)
     template = ChatTemplate(tokenizer.pretrained, settings)
     names = settings.model_names(checkpoint.name)
     return Pipeline(names, adapters, tokenizer, template, defaults, backend, Metrics(names[0]))

@@ -10,6 +10,7 @@ import msgspec
 from baton.engine.execution.loading import load_weights
 from baton.engine.execution.pool_size import GB, reserved_bytes
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.overrides import overridden
 from baton.proto.errors import SetupError
 from baton.services.common.logs import set_up_logging
 from baton.services.common.shared_weights.setup import CONTEXT_BYTES, HolderSetup
@@ -22,6 +23,7 @@ def run_holder(setup: HolderSetup) -> None:
     set_up_logging(setup.log_level)
     real, store = setup.engine.load_format != "dummy", HolderStore()
     checkpoint = fetch_checkpoint(setup.model, setup.revision, weights=real)
+    checkpoint = overridden(checkpoint, setup.hf_overrides)
     device = load_weights(checkpoint, setup.engine, store)
     # This waits for the device and frees torch's cache, which must precede the manifest: on seeing
     # that, workers read the weights and measure the card's free memory.

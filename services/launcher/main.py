@@ -18,6 +18,7 @@ import msgspec
 from baton.engine.cards import card_bytes
 from baton.engine.config import EngineConfig
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
+from baton.models.loading.overrides import overridden
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
 from baton.services.common.admin_key import new_admin_key
@@ -93,7 +94,7 @@ def run_cluster(
     elif cluster.cluster_secret is None and cluster.cluster_secret_file is None:
         cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
     cluster.check_listening(gateway.host)
-    checkpoint, layout = _prepare(model, cluster.revision, cluster.tokenizer, workers)
+    checkpoint, layout = _prepare(model, cluster, workers)
     url = _url(gateway)
 
     with (
@@ -172,7 +173,13 @@ def _back_children(
         name, engine = f"weights-{number}", layout.workers[group[0]].engine
         path = os.path.join(scratch, name)
         setup = terms.HolderSetup(
-            model, cluster.revision, engine, len(group), path, cluster.log_level
+            model,
+            cluster.revision,
+            engine,
+            len(group),
+            path,
+            cluster.log_level,
+            cluster.hf_overrides,
         )
         words = [*python_module("baton.services.holder.main"), msgspec.json.encode(setup).decode()]
         # These choose among torch's allocators, and only the plain one's memory has IPC handles.
@@ -219,7 +226,7 @@ def _check_address(gateway: GatewaySettings) -> int:
 
 
 def _prepare(
-    model: str, revision: str | None, tokenizer: str | None, workers: Sequence[WorkerPlan]
+    model: str, cluster: ClusterSettings, workers: Sequence[WorkerPlan]
 ) -> tuple[Checkpoint, _Layout]:
     """Download all that the services will read, weights last, and give each worker its place."""
     engines = [worker.engine for worker in workers]
@@ -228,12 +235,13 @@ def _prepare(
     dealt = [card for worker in workers for card in set(worker.engine.cards)]
 
     _log.info("fetching %s", model)
-    checkpoint = fetch_checkpoint(model, revision, weights=False)
+    checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
+    checkpoint = overridden(checkpoint, cluster.hf_overrides)
     # Reading the config takes a second. It refuses an unsupported model before its download.
     wanted = checkpoint.commit or len(set(dealt)) < len(dealt)
     spec = _spec(checkpoint, engines[0]) if wanted else None
-    if tokenizer:
-        fetch_checkpoint(tokenizer, weights=False)
+    if cluster.tokenizer:
+        fetch_checkpoint(cluster.tokenizer, weights=False)
     real = any(engine.load_format != "dummy" for engine in engines)
     names = {engine.draft_model for engine in engines if engine.speculate != "off"}
     drafts = {name: fetch_checkpoint(name, weights=real) for name in names if name}

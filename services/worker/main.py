@@ -15,6 +15,7 @@ from typing import NoReturn, get_args
 from baton import __version__
 from baton.engine.config import EngineConfig
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.overrides import overridden
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.control import Drain, Role
 from baton.proto.directory import WorkerInfo
@@ -48,6 +49,7 @@ def run_worker(
 
         probes = ProbeServer(settings.host, settings.probe_port, model)
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=engine.load_format != "dummy")
+    checkpoint = overridden(checkpoint, cluster.hf_overrides)
     tokenizer = checkpoint
     if cluster.tokenizer not in (None, model):
         tokenizer = fetch_checkpoint(str(cluster.tokenizer), weights=False)

@@ -21,7 +21,8 @@ Every flag is also a variable, which it overrides: \
 `--no-enable-prefix-caching` or `BATON_ENABLE_PREFIX_CACHING=false`. Give keys as variables: \
 other users can read a command line.
 
-The commands are `baton up`, `gateway`, `prefill`, `decode`, `both` and `run-batch`, which take \
+The commands are `baton up`, [`serve`](migration.md), `gateway`, `prefill`, `decode`, `both` and \
+`run-batch`, which take \
 MODEL; `status`, `chat` and `bench`, which take URL; `plan`, which takes TRACE; and `doctor`. Each \
 has `--help`. `baton --version` and `python -m baton` work too.
 """

@@ -19,3 +19,4 @@ class HolderSetup:
     workers: int
     offer_path: str  # a file that appears when the weights are loaded
     log_level: str
+    hf_overrides: str | None = None

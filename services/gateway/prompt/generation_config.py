@@ -8,9 +8,14 @@ import msgspec
 
 from baton.models.loading.hub import list_modules
 from baton.proto.errors import SetupError
+from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.request import ModelDefaults, Positive
 
 _Config = TypeVar("_Config")
+
+
+class _Overrides(ModelDefaults, kw_only=True, forbid_unknown_fields=True):
+    max_new_tokens: Positive | None = None
 
 
 class GenerationConfig(ModelDefaults, kw_only=True):
@@ -35,9 +40,18 @@ class _ModelConfig(msgspec.Struct):
     matryoshka_dimensions: list[int] | None = None
 
 
-def load_generation_config(folder: Path) -> GenerationConfig:
+def load_generation_config(folder: Path, settings: GatewaySettings) -> GenerationConfig:
     """Reads a checkpoint's files. The EOS ids include config.json's, at which workers stop too."""
     config = _read_config(folder / "generation_config.json", GenerationConfig)
+    if settings.generation_config == "vllm":
+        config = GenerationConfig(eos_token_id=config.eos_token_id)
+    try:
+        own = msgspec.json.decode(settings.override_generation_config or "{}", type=_Overrides)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"cannot use --override-generation-config: {error}") from error
+    for name, value in msgspec.structs.asdict(own).items():
+        if value is not None:
+            setattr(config, name, value)
     model = _read_config(folder / "config.json", _ModelConfig)
     config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=model.eos_token_id).eos_ids
     config.is_matryoshka = model.is_matryoshka

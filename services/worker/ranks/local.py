@@ -18,6 +18,7 @@ from baton.kv_transfer.connectors.base import Options, encryption_secret
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port, data_socket
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.overrides import overridden
 from baton.models.parallel import Shard
 from baton.proto.ranks import Command, Event, Expect
 from baton.proto.steps import Moves, Steering, StepPlan
@@ -61,6 +62,7 @@ class LocalRank:
         address = listen(socket, settings.host, port, host)
         real = setup.engine.load_format != "dummy"
         checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
+        checkpoint = overridden(checkpoint, setup.cluster.hf_overrides)
         config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
         self.model = load_model(checkpoint, config, shard, worker_store())
         rank = self.model.runner.rank

@@ -15,12 +15,12 @@ BATON = (sys.executable, "-m", "baton")
 class Launcher:
     """Runs in `folder`, as a terminal's foreground job would: in a process group of its own."""
 
-    def __init__(self, folder, *words, baton=BATON, env=None):
+    def __init__(self, folder, *words, baton=BATON, command="up", env=None):
         folder.mkdir(exist_ok=True)
         self._log_path = folder / "up.log"
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [str(word) for word in (*baton, "up", *words)],
+                [str(word) for word in (*baton, command, *words)],
                 cwd=folder,
                 env={"BATON_PORT": "0", "BATON_DEVICE": "cpu"} | (env or clean_environment()),
                 stdin=subprocess.DEVNULL,

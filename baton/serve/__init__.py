@@ -1,0 +1,1 @@
+"""`baton serve`: translates a vLLM command line into one for `baton up`."""
