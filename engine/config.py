@@ -56,6 +56,9 @@ class EngineConfig:
         Literal["auto", "fp8"], "auto is --dtype. fp8 is smaller and less exact."
     ] = "auto"
     enable_lora: Annotated[bool, "Serve LoRA adapters."] = False
+    enable_expert_lora: Annotated[
+        bool, "Let adapters change routed experts too. Their slots take much more memory."
+    ] = False
     max_loras: Annotated[int, "Most adapters in one batch."] = 8
     max_lora_rank: Annotated[int, "The largest rank of an adapter."] = 16
     threads: Annotated[int | None, "CPU threads for the model. Default: one a core."] = None

@@ -44,7 +44,7 @@ class Kernels:
         tuple[QuantizedInput, Tensor],
     ]
     activate: Callable[[Tensor, str, bool], Tensor]
-    mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
+    mix_experts: Callable[[Tensor, Tensor, Experts, Tensor | None], Tensor]
     rope_and_store: Callable[
         [Tensor, Tensor | None, Tensor, Tensor, Tensor, HeadNorm | None, Temperature | None], Tensor
     ]

@@ -184,7 +184,11 @@ class ExpertsSpec(BlockSpec):
         return 2 if self.gate else 1
 
     def projections(self, hidden_size: int) -> Shapes:
+        """All but the routed experts."""
         shapes = self.shared.projections(hidden_size) if self.shared else {}
+        shapes[self.router.name] = self.num_experts, hidden_size
+        if self.shared_gate:
+            shapes[self.shared_gate] = 1, hidden_size
         if latent := self.latent:
             shapes |= {latent.down: (latent.size, hidden_size)}
             shapes |= {latent.up: (hidden_size, latent.size)}
@@ -196,8 +200,18 @@ class ExpertsSpec(BlockSpec):
 
     def expert_size(self, hidden_size: int) -> int:
         """The parameters of one routed expert."""
-        width = self.latent.size if self.latent else hidden_size
-        return (self.up_matrices + 1) * width * self.intermediate_size
+        return (self.up_matrices + 1) * self.width(hidden_size) * self.intermediate_size
+
+    def width(self, hidden_size: int) -> int:
+        """Of a routed expert's input and output."""
+        return self.latent.size if self.latent else hidden_size
+
+    def stacked_rows(self, part: range) -> list[int]:
+        """Where an expert's stacked matrix has the gates of `part`, and then its up projections."""
+        if self.interleaved:
+            return [2 * row + half for half in (0, 1) for row in part]
+        inner = self.intermediate_size
+        return [half * inner + row for half in range(self.up_matrices) for row in part]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,8 +264,12 @@ class DecoderSpec(ModelSpec):
 
     @property
     def routed_parameters(self) -> int:
-        mixtures = (mlp for mlp in self.mlps if isinstance(mlp, ExpertsSpec))
+        mixtures = filter(None, map(self.mixture, range(len(self.mlps))))
         return sum(each.num_experts * each.expert_size(self.hidden_size) for each in mixtures)
+
+    def mixture(self, layer: int) -> ExpertsSpec | None:
+        """A layer's experts, if it has any."""
+        return mlp if isinstance(mlp := self.mlps[layer], ExpertsSpec) else None
 
     def projections(self, layer: int) -> Shapes:
         """The matrices of a layer that a LoRA adapter may change. Layer -1 is the body itself."""

@@ -9,8 +9,8 @@ class Factors(Struct, array_like=True):
     layer: int  # -1 outside the layers
     module: str
     rank: int  # 0 if only the bias changes
-    a: bytearray  # [rank, inputs]
-    b: bytearray  # [outputs, rank]
+    a: bytearray  # [rank, inputs]; for a layer's routed experts, that for each in turn
+    b: bytearray  # [outputs, rank]; likewise
     bias: bytearray  # [outputs], or empty
     replaces_bias: bool  # True if `bias` stands in for the model's own; else it is added
 

@@ -102,8 +102,8 @@ def load_runner(
         return load
 
     if config.enable_lora:
-        slots, most_rank = config.max_loras, config.max_lora_rank
-        rank.adapters = AdapterSlots(spec, slots, most_rank, rank.device, rank.dtype)
+        sizes, experts = (config.max_loras, config.max_lora_rank), config.enable_expert_lora
+        rank.adapters = AdapterSlots(spec, *sizes, rank.device, rank.dtype, experts)
     target = replace(loader("target", checkpoint, store), adapters=rank.adapters)
     model, drafter = build_model(target, spec, context), Drafter()
     if config.drafts_with_weights:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton.kernels.elementwise.activation import activate
 from baton.kernels.experts.routing import Router, route
+from baton.kernels.linear.lora import Stack, token_slots
 from baton.kernels.linear.matmul import linear
 from baton.kernels.linear.packed import ExpertsWeight
 from baton.kernels.linear.quantized import Matrix, dense
@@ -28,6 +29,8 @@ class Experts(NamedTuple):
     gate_up_bias: Tensor | None = None  # [held, outputs]
     down_bias: Tensor | None = None
     scales_inputs: bool = False  # True if a share multiplies the expert's input, not its output
+    # For `gate_up` and `down`. A stack's slots are each adapter's held experts in turn.
+    lora: tuple[Stack, Stack] | None = None
 
     @property
     def is_gated(self) -> bool:
@@ -46,19 +49,26 @@ def clamped_swiglu(x: Tensor, limit: float) -> Tensor:
     return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
 
 
-def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+def mix_experts(
+    x: Tensor, logits: Tensor, experts: Experts, adapters: Tensor | None = None
+) -> Tensor:
     """The outputs of the chosen experts that are held, each times its share, added up.
 
     x: `[tokens, hidden]`; a row of padding may hold anything, and affects no other
     logits: `[tokens, all experts]`
+    adapters: the step's tiles, or None if no token has an adapter
     """
     chosen, shares = route(logits, experts.router)
     chosen -= experts.first
+    held, lora = experts.down.shape[0], None if adapters is None else experts.lora
+    slots = chosen[:, 0] * 0 if adapters is None else token_slots(adapters, len(x))
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in set(chosen.flatten().tolist()) & set(range(experts.down.shape[0])):
+    for expert in set(chosen.flatten().tolist()) & set(range(held)):
         tokens, places = torch.where(chosen == expert)
         share = shares[tokens, places, None]
         inner = _project(x[tokens], experts.gate_up, experts.gate_up_bias, expert)
+        if lora:
+            inner += _adapted(x[tokens], lora[0], slots[tokens], expert, held)
         if experts.scales_inputs:
             inner *= share
         if experts.swiglu_limit:
@@ -66,6 +76,8 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
         else:
             inner = activate(inner, experts.activation, experts.is_gated)
         outputs = _project(inner, experts.down, experts.down_bias, expert)
+        if lora:
+            outputs += _adapted(inner, lora[1], slots[tokens], expert, held)
         out[tokens] += outputs if experts.scales_inputs else outputs * share
     return out.to(x.dtype)
 
@@ -73,3 +85,12 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
 def _project(x: Tensor, weight: ExpertsWeight, bias: Tensor | None, expert: int) -> Tensor:
     assert isinstance(weight, Tensor | W8A8)
     return linear(x, weight[expert], None if bias is None else bias[expert])
+
+
+def _adapted(x: Tensor, stack: Stack, slots: Tensor, expert: int, held: int) -> Tensor:
+    """What each row's adapter adds to an expert's projection."""
+    terms = x.new_zeros(len(x), stack.b.shape[1])
+    for slot in set(slots.tolist()) - {0}:
+        own, index = slots == slot, (slot - 1) * held + expert
+        terms[own] = x[own] @ stack.a[index].T @ stack.b[index].T
+    return terms

@@ -13,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.elementwise.activation_triton import apply_function
+from baton.kernels.experts.lora_triton import tile_pairs
 from baton.kernels.experts.moe import SWIGLU_ALPHA, Experts
 from baton.kernels.experts.routing_triton import Routing, route
+from baton.kernels.linear.lora_triton import add_adapters
 from baton.kernels.linear.mxfp4 import Mxfp4
 from baton.kernels.linear.mxfp4_triton import multiply_mxfp4
 from baton.kernels.linear.packed import ExpertsWeight, Packed
@@ -43,27 +45,24 @@ class Tile(NamedTuple):
     warps: int
 
 
-# By the most pairs that an expert has on average.
+# By the most pairs that an expert has on average. Only Hopper has room for the last two.
 MXFP4_TILES = [
     (12, Tile(16, 64, 512, 4, 4)),
     (24, Tile(32, 128, 256, 4, 4)),
     (96, Tile(64, 128, 256, 3, 4)),
-    (math.inf, Tile(128, 256, 128, 4, 8)),
+    (math.inf, Tile(128, 256, 256, 3, 8)),
 ]
-
-
-def _mxfp4_tiles(device: torch.device) -> list[tuple[float, Tile]]:
-    return MXFP4_TILES if is_hopper(device) else [MXFP4_TILES[0], (math.inf, MXFP4_TILES[1][1])]
 
 
 def choose_tile(
     weight: ExpertsWeight, pairs_an_expert: float, is_up: bool, device: torch.device
 ) -> Tile:
-    """The tile that was fastest on Hopper. Other cards get one that fits their shared memory."""
+    """The tile that suits Hopper. Other cards get one that fits their shared memory."""
     if has_little_shared_memory(device):
-        return Tile(16, 64, 128, 1, 4)
+        return Tile(16, 64, 256 if isinstance(weight, Mxfp4) else 128, 1, 4)
     if isinstance(weight, Mxfp4):
-        return next(tile for most, tile in _mxfp4_tiles(device) if pairs_an_expert <= most)
+        load = pairs_an_expert if is_hopper(device) else min(pairs_an_expert, MXFP4_TILES[1][0])
+        return next(tile for most, tile in MXFP4_TILES if load <= most)
     if isinstance(weight, Packed):
         if pairs_an_expert <= 12:
             return Tile(16, 64, 256, 4, 4)
@@ -117,6 +116,7 @@ def _multiply_pairs(
     scales: tl.tensor,
     gains: tl.tensor,
     bias: tl.tensor,
+    adapted: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
     lists: tl.tensor,
@@ -141,7 +141,7 @@ def _multiply_pairs(
     """Multiplies pairs by their experts: `[.., DEPTH]` to `[pairs, WIDTH]`.
 
     `SLAB` inputs share a scale. `KIND` is that of a `Packed` weight, "mxfp4", or else empty.
-    The product is multiplied by `shares`, if given, and then activated, if there is a `FUNCTION`.
+    Then come, each if given: `bias`, the LoRA terms `adapted`, the factor `shares`, and `FUNCTION`.
     """
     halves: tl.constexpr = 2 if GATED else 1
     columns: tl.constexpr = OUTPUTS // halves
@@ -201,6 +201,8 @@ def _multiply_pairs(
         total = multiply_tiles(x, live, weight, scales, row, height, 0, DEPTH // BLOCK, SLAB, KIND)
     if bias is not None:
         total += tl.load(bias + first_row + row)[None, :]
+    if adapted is not None:
+        total += tl.load(adapted + pair[:, None] * height + row[None, :], live[:, None], 0.0)
     if shares is not None:
         total *= tl.load(shares + pair)[:, None]
     result = total if FUNCTION == "" else _activated(total, FUNCTION, GATED, LIMIT, run)
@@ -236,17 +238,22 @@ def _add_choices(
 
 
 def multiply_pairs(
-    x: Tensor, experts: Experts, routing: Routing, is_up: bool, tile: Tile
+    x: Tensor,
+    experts: Experts,
+    routing: Routing,
+    is_up: bool,
+    tile: Tile,
+    adapted: Tensor | None = None,
 ) -> Tensor:
     """The up projection and activation of each token's pairs, or each pair's down projection."""
     (held, tokens), pairs = routing.lists.shape, len(routing.choices)
     if is_up:
         weight, width = experts.gate_up, experts.down.shape[2]
-        terms = experts.gate_up_bias, routing.shares if experts.scales_inputs else None
+        terms = experts.gate_up_bias, adapted, routing.shares if experts.scales_inputs else None
         activation = experts.activation, experts.is_gated, experts.swiglu_limit
     else:
         weight, width = experts.down, experts.down.shape[1]
-        terms, activation = (experts.down_bias, None), ("", False, 0)
+        terms, activation = (experts.down_bias, adapted, None), ("", False, 0)
     out = x.new_empty(pairs, width)
     stored: tuple[Tensor | None, Tensor, Tensor | None, Tensor | None]
     if isinstance(weight, Tensor):
@@ -273,13 +280,29 @@ def multiply_pairs(
     return out
 
 
-def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+def mix_experts(
+    x: Tensor, logits: Tensor, experts: Experts, adapters: Tensor | None = None
+) -> Tensor:
     (tokens, every), (held, hidden, _) = logits.shape, experts.down.shape
     routing, top_k = route(logits, experts.router, experts.first, held), experts.router.top_k
-    outputs, out = x, torch.empty_like(x)
-    for weight, is_up in (experts.gate_up, True), (experts.down, False):
-        tile = choose_tile(weight, tokens * top_k / every, is_up, x.device)
-        outputs = multiply_pairs(outputs, experts, routing, is_up, tile)
+    pairs, out = tokens * top_k, torch.empty_like(x)
+    up, down = (
+        choose_tile(weight, pairs / every, is_up, x.device)
+        for weight, is_up in ((experts.gate_up, True), (experts.down, False))
+    )
+    if adapters is None or experts.lora is None:
+        inner = multiply_pairs(x, experts, routing, True, up)
+        outputs = multiply_pairs(inner, experts, routing, False, down)
+    else:
+        tiles = tile_pairs(adapters, routing, len(experts.lora[0].a))
+        rows, terms = (
+            x.repeat(1, top_k).view(pairs, -1),
+            x.new_zeros(pairs, experts.gate_up.shape[1]),
+        )
+        add_adapters(terms, rows, experts.lora[0], tiles, False)
+        inner = multiply_pairs(x, experts, routing, True, up, terms)
+        outputs = multiply_pairs(inner, experts, routing, False, down)
+        add_adapters(outputs, inner, experts.lora[1], tiles, False)
     shares = None if experts.scales_inputs else routing.shares
     choices = routing.choices if held < every else None
     _add_choices[(tokens, triton.cdiv(hidden, _ADDED_AT_ONCE.value))](

@@ -44,6 +44,13 @@ def plan_tiles(slots: Ints, most_slots: int | None = None) -> Ints:
     return tiles
 
 
+def token_slots(tiles: Tensor, tokens: int) -> Tensor:
+    """Each token's slot, from the tiles of `plan_tiles`."""
+    slots = tiles.new_zeros(tokens + 1)  # padding writes to the last
+    slots[tiles[:, 1:]] = tiles[:, :1]
+    return slots[:tokens]
+
+
 def add_adapters(y: Tensor, x: Tensor, stack: Stack, tiles: Tensor, gated: bool) -> Tensor:
     """Adds the LoRA terms to `y`, the projections of `x`, in place. If gated, activates the sum."""
     tiles = tiles[tiles[:, 0] > 0].long()

@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.kernels.linear.quantized import Quantized
 
 GROUP = 32  # inputs that share a scale
-BLOCK = 64  # columns that lie together
+BLOCK = 4 * GROUP  # columns that lie together, and whose scales share a word
 MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 # Where the four codes in each half of a word have their sign, and the lowest bit of their
 # magnitude. The first is in place, and the second gets there with a single shift.
@@ -36,7 +36,7 @@ class Mxfp4:
     """One matrix of each of a layer's experts, as it lies in GPU memory."""
 
     words: Tensor  # [experts, blocks, outputs, BLOCK / 8] int32
-    # [experts, groups / 4, outputs] int32: a byte for each group, the exponent of a bfloat16. Each
+    # [experts, blocks, outputs] int32: a byte for each group, the exponent of a bfloat16. Each
     # row's are raised as far as they go, which undoes the 2**-126, and `gains` undoes the rest.
     scales: Tensor
     gains: Tensor  # [experts, outputs] float32
@@ -53,7 +53,7 @@ def _pack_one(matrix: Mxfp4Matrix) -> tuple[Tensor, Tensor, Tensor]:
     outputs, inputs = matrix.codes.shape
     # A tensor core takes two neighbouring columns from each of four threads, then the next eight.
     # So a word holds one thread's four pairs of a group, and a thread's words are neighbours.
-    codes = F.pad(matrix.codes, (0, -inputs % BLOCK)).view(outputs, -1, BLOCK // GROUP, 4, 4, 2)
+    codes = F.pad(matrix.codes, (0, -inputs % BLOCK)).view(outputs, -1, 4, 4, 4, 2)
     pairs = codes.permute(3, 1, 0, 4, 2, 5).short()  # pair, block, output, thread, group, half
     halves = torch.zeros_like(pairs[0], memory_format=torch.contiguous_format)
     for pair, (sign, magnitude) in zip(pairs, _PLACES, strict=True):

@@ -6,8 +6,7 @@ import triton.language as tl
 from baton.kernels.linear import mxfp4
 from baton.kernels.linear.unpack_triton import NO_PTX, and_or, split_halves
 
-GROUP, BLOCK = tl.constexpr(mxfp4.GROUP), tl.constexpr(mxfp4.BLOCK)
-QUAD = tl.constexpr(4 * mxfp4.GROUP)  # columns whose scales share a word
+BLOCK, _WORDS = tl.constexpr(mxfp4.BLOCK), tl.constexpr(mxfp4.BLOCK // 8)
 _SIGNS, _MAGNITUDES = tl.constexpr(~0x7FFF7FFF), tl.constexpr(0x01C001C0)
 
 
@@ -27,17 +26,22 @@ def _scaled(pairs: tl.tensor, exponents: tl.tensor, TYPE: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _decode(words: tl.tensor, exponents: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """From `[lines, columns / 8]` and `[lines, groups]` to `[lines, columns]`."""
-    lines: tl.constexpr = words.shape[0]
-    blocks: tl.constexpr = words.shape[1] * 8 // BLOCK
+def _decode(words: tl.tensor, scales: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """From `[lines, blocks * 16]` and `[lines, blocks]` to `[lines, blocks * BLOCK]`.
+
+    Triton computes this in the product's own register layout only if it follows from nothing but
+    loads and constants. With a `tl.arange` or a scalar here, the result goes through shared memory.
+    """
+    lines: tl.constexpr = scales.shape[0]
+    blocks: tl.constexpr = scales.shape[1]
     first = words & (_SIGNS | _MAGNITUDES)
     second = words << 6 & (_SIGNS | _MAGNITUDES)
     third = and_or(words << 3, _MAGNITUDES, words << 1 & _SIGNS)
     fourth = and_or(words >> 4, _MAGNITUDES, words << 2 & _SIGNS)
     pairs = tl.join(tl.join(first, third), tl.join(second, fourth))
-    pairs = pairs.reshape(lines, blocks, 4, BLOCK // GROUP, 4)  # thread, group, pair
-    values = _scaled(pairs, exponents.reshape(lines, blocks, 1, BLOCK // GROUP, 1), TYPE)
+    pairs = pairs.reshape(lines, blocks, 4, 4, 4)  # thread, group, pair
+    exponents = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24)) & 255
+    values = _scaled(pairs, exponents.reshape(lines, blocks, 1, 4, 1), TYPE)
     return values.permute(0, 1, 3, 4, 2, 5).reshape(lines, blocks * BLOCK)
 
 
@@ -55,26 +59,21 @@ def multiply_mxfp4(
 ) -> tl.tensor:
     """Multiplies the live rows at `x` by some lines of one matrix, giving `[rows, lines]`.
 
-    A turn of the loop takes `INPUTS` columns. The result still lacks the matrix's gains.
+    A turn of the loop takes `INPUTS` columns, in whole blocks. The result still lacks its gains.
     """
-    quads: tl.constexpr = (INPUTS + QUAD - 1) // QUAD
     column, word = tl.arange(0, INPUTS)[None, :], tl.arange(0, INPUTS // 8)[None, :]
-    quad, group = tl.arange(0, quads)[None, :], tl.arange(0, INPUTS // GROUP // quads)
-    block = word // (BLOCK // 8)
+    block = tl.arange(0, INPUTS // BLOCK)[None, :]
+    first = matrix.to(tl.int64) * ((DEPTH + BLOCK - 1) // BLOCK * HEIGHT)
     x = x[:, None] + column
-    words += matrix.to(tl.int64) * (HEIGHT * ((DEPTH + BLOCK - 1) // BLOCK) * (BLOCK // 8))
-    scales += matrix.to(tl.int64) * (HEIGHT * ((DEPTH + QUAD - 1) // QUAD))
-    words += (block * HEIGHT + lines[:, None]) * (BLOCK // 8) + word % (BLOCK // 8)
-    scales += quad * HEIGHT + lines[:, None]
+    words += first * _WORDS + (word // _WORDS * HEIGHT + lines[:, None]) * _WORDS + word % _WORDS
+    scales += first + block * HEIGHT + lines[:, None]
     total = tl.zeros([lines.shape[0], x.shape[0]], tl.float32)
     for base in range(0, DEPTH, INPUTS):
         left = DEPTH - base if DEPTH % INPUTS else INPUTS
+        whole = left if INPUTS > BLOCK else BLOCK  # the weights are padded to whole blocks
         values = tl.load(x + base, live[:, None] & (column < left), 0.0)
-        codes = tl.load(words + base // 8 * HEIGHT, block * BLOCK < left, 0)
-        exponents = tl.load(scales + base // QUAD * HEIGHT, quad * QUAD < left, 0)
-        first_group = base // GROUP % 4 if INPUTS < QUAD else 0
-        exponents = exponents[:, :, None] >> 8 * (first_group + group)[None, None, :] & 255
+        codes = tl.load(words + base // 8 * HEIGHT, word // _WORDS * BLOCK < whole, 0)
+        exponents = tl.load(scales + base // BLOCK * HEIGHT, block * BLOCK < whole, 0)
         # Only the left side of Hopper's product can come from registers.
-        weights = _decode(codes, exponents, values.dtype)
-        total = tl.dot(weights, values.T, total)
+        total = tl.dot(_decode(codes, exponents, values.dtype), values.T, total)
     return total.T

@@ -76,7 +76,7 @@ def routed_experts(load: Loader, module: Any, top_k: int) -> Callable[..., Tenso
         weights = weights.float().clamp(min=1e-30)
         logits = weights.new_full((len(x), count), -torch.inf)
         logits.scatter_(1, chosen.long(), weights.log())
-        mixed = mix(x.contiguous(), logits, experts) * weights.sum(dim=1, keepdim=True)
+        mixed = mix(x.contiguous(), logits, experts, None) * weights.sum(dim=1, keepdim=True)
         return shard.all_reduce(mixed.to(x.dtype))
 
     return forward

@@ -31,6 +31,9 @@ class Gemma4Spec(DecoderSpec):
         """The number of layers that store KV. They come first, and the others read theirs."""
         return sum(mixer.kv_layer is None for mixer in self.mixers)
 
+    def mixture(self, layer: int) -> ExpertsSpec | None:
+        return self.experts
+
     def projections(self, layer: int) -> Shapes:
         hidden, size = self.hidden_size, self.per_layer_size
         if layer < 0:
@@ -38,6 +41,7 @@ class Gemma4Spec(DecoderSpec):
         # Published layers that read another's KV have k_proj and v_proj too, and so may adapters.
         shapes = replace(self.mixers[layer], kv_layer=None).projections(hidden)
         shapes |= super().projections(layer)
+        shapes |= self.experts.projections(hidden) if self.experts else {}
         if size:
             shapes["per_layer_input_gate"] = size, hidden
             shapes["per_layer_projection"] = hidden, size
@@ -47,11 +51,6 @@ class Gemma4Spec(DecoderSpec):
         routed = self.experts.parameters(self.hidden_size, active) if self.experts else 0
         per_layer = 3 * self.hidden_size * self.per_layer_size
         return super().layer_parameters(active) + self.layers * (routed + per_layer)
-
-    @property
-    def routed_parameters(self) -> int:
-        each = self.experts.parameters(self.hidden_size, active=False) if self.experts else 0
-        return self.layers * each
 
     @property
     def active_parameter_count(self) -> int:

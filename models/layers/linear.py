@@ -54,7 +54,7 @@ class ColumnLinear:
     def replicated(
         cls, load: Loader, name: str, inputs: int, outputs: int, bias: bool = False
     ) -> "ColumnLinear":
-        """For routers and draft heads: whole on every rank, with no --quantization or adapter."""
+        """For draft heads: whole on every rank, with no --quantization or adapter."""
         load = replace(load.unrounded, adapters=None)
         return cls(load, inputs, Projection(name, outputs, range(outputs)), bias=bias)
 

@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from baton.models.lora.experts import EXPERTS_MODULE, ExpertFactorsReader, Modules, checked_tensor
 from baton.models.lora.files import AdapterConfig, read_adapter
 from baton.models.traits import DecoderSpec
 from baton.proto.adapters import Factors
@@ -17,6 +18,8 @@ from baton.proto.sampling import Adapter
 _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(.+?)\.(lora_[AB]\.weight|lora_B\.bias|base_layer\.bias|bias)"
 )
+# transformers renames the routers of some checkpoints as it loads them.
+_ROUTER = re.compile(r"mlp\.gate|block_sparse_moe\.router")
 # Text never passes through these.
 _UNUSED = re.compile(
     r"\b((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|visual)\."
@@ -32,15 +35,35 @@ def layer_module(spec: DecoderSpec, module: str) -> tuple[int, str]:
 
 
 def read_factors(
-    adapter: Adapter, spec: DecoderSpec, max_rank: int, dtype: torch.dtype
+    adapter: Adapter, spec: DecoderSpec, max_rank: int, dtype: torch.dtype, with_experts: bool
 ) -> list[Factors]:
     config, data = read_adapter(adapter)
+    factors: list[Factors] = []
+    experts: dict[int, Modules] = {}  # by layer
     try:
-        factors = [
-            _checked(spec, config, module, tensors, max_rank, dtype)
-            for module, tensors in _by_module(data).items()
-            if tensors.keys() == {"bias"} or config.targets(module, layer_module(spec, module)[0])
-        ]
+        for module, tensors in _by_module(data).items():
+            layer = layer_module(spec, module)[0]
+            if (
+                0 <= layer < spec.layers
+                and spec.mixture(layer)
+                and EXPERTS_MODULE.fullmatch(module)
+            ):
+                experts.setdefault(layer, {})[module] = tensors
+            elif (
+                tensors.keys() == {"bias"}
+                or config.targets(module, layer)
+                or config.targets_parameter(f"{module}.weight")
+            ):
+                factors.append(_checked(spec, config, module, tensors, max_rank, dtype))
+        for layer, modules in experts.items():
+            mixture, first = spec.mixture(layer), next(iter(modules))
+            assert mixture
+            reader = ExpertFactorsReader(mixture, spec.hidden_size, config, layer, max_rank)
+            for name, a, b in reader.read(modules):
+                if not with_experts:
+                    raise SetupError(f"it adapts {first}, which needs --enable-expert-lora")
+                stored = _packed(a, first, dtype), _packed(b, first, dtype)
+                factors.append(Factors(layer, name, a.shape[1], *stored, bytearray(), False))
         if not any(each.rank for each in factors):
             raise SetupError("it has weights for none of its target_modules")
     except SetupError as error:
@@ -48,7 +71,7 @@ def read_factors(
     return factors
 
 
-def _by_module(data: bytes) -> dict[str, dict[str, Tensor]]:
+def _by_module(data: bytes) -> Modules:
     """The tensors in a weights file, by module and then by the rest of their name."""
     try:
         if data.startswith(b"PK\3\4"):  # as older releases of peft saved it
@@ -58,7 +81,7 @@ def _by_module(data: bytes) -> dict[str, dict[str, Tensor]]:
         tensors = {str(name): tensor.detach() for name, tensor in tensors.items()}
     except Exception as error:  # both readers raise many types
         raise SetupError(f"its weights are not readable: {error}") from error
-    modules: dict[str, dict[str, Tensor]] = {}
+    modules: Modules = {}
     for name, tensor in tensors.items():
         if _UNUSED.search(name):
             continue
@@ -79,32 +102,38 @@ def _checked(
     (layer, name), has_factors = layer_module(spec, module), any("lora" in key for key in tensors)
     if layer >= spec.layers:
         raise SetupError(f"it adapts {module}, and the model has {spec.layers} layers")
-    shapes = spec.projections(layer)
+    shapes, mixture = spec.projections(layer), spec.mixture(layer) if layer >= 0 else None
+    if mixture and name not in shapes and _ROUTER.fullmatch(name):
+        name = mixture.path(mixture.router.name)
+    # Ranks and scales go by the name that was targeted.
+    target = f"{module}.weight" if config.targets_parameter(f"{module}.weight") else module
+    if target != module and spec.transposed:
+        raise SetupError(f"target_parameters is not supported for {module}")
     if not has_factors:
         shapes = shapes | dict.fromkeys(spec.biased_norms(layer), (spec.hidden_size, 0))
     if name not in shapes and has_factors:
-        raise SetupError(f"{module} is not a projection of this model's attention or dense MLP")
+        raise SetupError(f"{module} is not a projection of this model's mixers or MLPs")
     if name not in shapes:
         raise SetupError(f"{module}.bias is not supported, only biases of projections and norms")
-    rank, (outputs, inputs) = config.rank(module) if has_factors else 0, shapes[name]
+    rank, (outputs, inputs) = config.rank(target) if has_factors else 0, shapes[name]
     if rank > max_rank:
         raise SetupError(f"{module} has rank {rank}, above --max-lora-rank {max_rank}")
 
     def read(key: str, *shape: int) -> Tensor:
-        if key not in tensors:
-            raise SetupError(f"{module} lacks {key}")
-        if (found := tensors[key].shape) != shape:
-            raise SetupError(f"{key} of {module} is {list(found)}, not {list(shape)}")
-        return tensors[key].float() * (config.scale(module) if key.startswith("lora_B") else 1)
+        scale = config.scale(target) if key.startswith("lora_B") else 1
+        return checked_tensor(module, tensors, key, shape) * scale
 
-    def packed(values: Tensor) -> bytearray:
-        data = bytearray(values.numel() * dtype.itemsize)
-        if not torch.frombuffer(data, dtype=dtype).view_as(values).copy_(values).isfinite().all():
-            raise SetupError(f"its weights for {module} are not finite in {dtype}")
-        return data
-
-    a = packed(read("lora_A.weight", rank, inputs)) if rank else bytearray()
-    b = packed(read("lora_B.weight", outputs, rank)) if rank else bytearray()
+    a = _packed(read("lora_A.weight", rank, inputs), module, dtype) if rank else bytearray()
+    b = _packed(read("lora_B.weight", outputs, rank), module, dtype) if rank else bytearray()
     biases = {key: read(key, outputs) for key in tensors if key.endswith("bias")}
-    bias = packed(torch.stack(list(biases.values())).sum(0)) if biases else bytearray()
+    bias = bytearray()
+    if biases:
+        bias = _packed(torch.stack(list(biases.values())).sum(0), module, dtype)
     return Factors(layer, name, rank, a, b, bias, any("lora" not in key for key in biases))
+
+
+def _packed(values: Tensor, module: str, dtype: torch.dtype) -> bytearray:
+    data = bytearray(values.numel() * dtype.itemsize)
+    if not torch.frombuffer(data, dtype=dtype).view_as(values).copy_(values).isfinite().all():
+        raise SetupError(f"its weights for {module} are not finite in {dtype}")
+    return data

@@ -19,7 +19,7 @@ _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Trainers add keys of their own, and peft ignores those. These are peft's options that change the
 # result, and the form of name that it gives to a new variant. VeLoRA only changes training.
 _VARIANT = re.compile(
-    r"modules_to_save|trainable_token_indices|target_parameters|layer_replication"
+    r"modules_to_save|trainable_token_indices|layer_replication"
     r"|alora_invocation_tokens|(arrow|kasa|megatron|(?!velora)\w*ora)_config|use_(?!rslora)\w*ora"
 )
 _ALLOWED: dict[str, tuple[object, ...]] = {
@@ -43,6 +43,7 @@ class AdapterConfig(msgspec.Struct, frozen=True):
     rank_pattern: dict[str, _Rank] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: _Modules = None
+    target_parameters: list[str] | None = None  # the ends of names
     exclude_modules: _Modules = None
     layers_to_transform: int | list[int] | None = None
 
@@ -52,6 +53,9 @@ class AdapterConfig(msgspec.Struct, frozen=True):
     def scale(self, module: str) -> float:
         alpha, rank = _by_pattern(self.alpha_pattern, module, self.lora_alpha), self.rank(module)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def targets_parameter(self, parameter: str) -> bool:
+        return _names(self.target_parameters, parameter)
 
     def targets(self, module: str, layer: int) -> bool:
         layers, targets = self.layers_to_transform, self.target_modules

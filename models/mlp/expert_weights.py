@@ -28,17 +28,12 @@ def load_experts(load: Loader, spec: ExpertsSpec, hidden_size: int, router: Rout
         return _packed(load, ups), _packed(load, downs)
 
     gate_up, down = load.stored("", read)
-    biases: tuple[Tensor | None, Tensor | None]
-    biases = _read_biases(load, spec, hidden_size, held, part) if spec.bias else (None, None)
-    activation = (spec.activation, spec.swiglu_limit)
-    return Experts(gate_up, down, held.start, router, *activation, *biases, spec.scales_inputs)
-
-
-def stacked_rows(spec: ExpertsSpec, part: range) -> list[int]:
-    """Where an expert's stacked matrix has the gates of `part`, and then its up projections."""
-    if spec.interleaved:
-        return [2 * row + half for half in (0, 1) for row in part]
-    return [half * spec.intermediate_size + row for half in range(spec.up_matrices) for row in part]
+    experts = Experts(gate_up, down, held.start, router, spec.activation, spec.swiglu_limit)
+    if spec.bias:
+        gate_up_bias, down_bias = _read_biases(load, spec, hidden_size, held, part)
+        experts = experts._replace(gate_up_bias=gate_up_bias, down_bias=down_bias)
+    lora = load.adapters and load.adapters.add_experts(load.prefix, spec, hidden_size, held, part)
+    return experts._replace(scales_inputs=spec.scales_inputs, lora=lora)
 
 
 def _own_part(load: Loader, spec: ExpertsSpec) -> tuple[range, range]:
@@ -72,7 +67,7 @@ def _read_stacked(
     """Like `_read_modules`, for a checkpoint that stacks all experts in two tensors."""
     inner = spec.intermediate_size
     up, down = (_one_of(load, spec, name, number) for name in spec.stacked)
-    gate_up = up.matrix(spec.up_matrices * inner, hidden, stacked_rows(spec, part))
+    gate_up = up.matrix(spec.up_matrices * inner, hidden, spec.stacked_rows(part))
     return gate_up, down.matrix(hidden, inner, range(hidden), part)
 
 
@@ -100,7 +95,7 @@ def _read_biases(
         for name, width in zip(spec.stacked, widths, strict=True)
     )
     # Of the ranks that hold slices of one expert, only the first adds the bias of its outputs.
-    gate_up = gate_up[:, stacked_rows(spec, part)].contiguous()
+    gate_up = gate_up[:, spec.stacked_rows(part)].contiguous()
     return gate_up, down if part.start == 0 else torch.zeros_like(down)
 
 

@@ -8,7 +8,7 @@ from baton.models.layers.loader import Loader
 from baton.models.mlp.base import Mlp
 from baton.models.mlp.dense import DenseMlp
 from baton.models.mlp.expert_weights import load_experts
-from baton.models.mlp.router import load_logits, load_router
+from baton.models.mlp.router import load_logits, load_router, whole_linear
 from baton.models.traits import ExpertsSpec
 
 
@@ -16,7 +16,7 @@ class ExpertsMlp(Mlp):
     """Every rank routes every token, and holds either a slice of each expert or some whole ones."""
 
     def __init__(self, load: Loader, spec: ExpertsSpec, hidden_size: int) -> None:
-        width, router = spec.latent.size if spec.latent else hidden_size, load_router(load, spec)
+        width, router = spec.width(hidden_size), load_router(load, spec)
         self._experts = load_experts(load / spec.experts, spec, width, router)
         self._logits = load_logits(load, spec, hidden_size)
         self._mix, self._shard = load.products.mix_experts, load.shard
@@ -32,7 +32,7 @@ class ExpertsMlp(Mlp):
         self._shared = DenseMlp(load / shared.name, shared, hidden_size) if shared else None
         self._shared_gate: ColumnLinear | None = None
         if spec.shared_gate:
-            self._shared_gate = ColumnLinear.replicated(load, spec.shared_gate, hidden_size, 1)
+            self._shared_gate = whole_linear(load, spec.shared_gate, hidden_size, 1)
 
     def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
         assert isinstance(x, Tensor)  # it has no `input_type`: the router reads it unrounded
@@ -40,15 +40,16 @@ class ExpertsMlp(Mlp):
 
     def partial(self, x: Tensor, router_input: Tensor, adapters: Tensor | None) -> Tensor:
         """This rank's term of the output."""
-        logits = self._logits(router_input)
+        logits = self._logits(router_input, adapters)
         if self._latent:
             down, up = self._latent
-            y = up.partial(self._mix(down(x, adapters), logits, self._experts), adapters)
+            mixed = self._mix(down(x, adapters), logits, self._experts, adapters)
+            y = up.partial(mixed, adapters)
         else:
-            y = self._mix(x, logits, self._experts)
+            y = self._mix(x, logits, self._experts, adapters)
         if self._shared is None:
             return y
         shared = self._shared.partial(x, adapters)
         if self._shared_gate is None:
             return y.add_(shared)
-        return y.addcmul_(shared, self._shared_gate(x).sigmoid_())
+        return y.addcmul_(shared, self._shared_gate(x, adapters).sigmoid_())

@@ -1,15 +1,14 @@
 """The router of a mixture of experts: its product, and the rule that chooses experts from it."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.experts.routing import Router
 from baton.kernels.linear.quantized import dense
-from baton.models.layers.linear import ColumnLinear
+from baton.models.layers.linear import ColumnLinear, Projection
 from baton.models.layers.loader import Loader
+from baton.models.lora.slots import Target
 from baton.models.traits import ExpertsSpec
 
 
@@ -28,21 +27,46 @@ def load_router(load: Loader, spec: ExpertsSpec) -> Router:
     return Router(spec.top_k, spec.renormalize, router.scoring == "sigmoid", bias, *groups, scales)
 
 
-def load_logits(load: Loader, spec: ExpertsSpec, hidden_size: int) -> Callable[[Tensor], Tensor]:
+def whole_linear(
+    load: Loader, name: str, inputs: int, outputs: int, bias: bool = False
+) -> ColumnLinear:
+    """A projection that is whole on every rank, and that --quantization leaves alone."""
+    whole = Projection(name, outputs, range(outputs))
+    return ColumnLinear(load.unrounded, inputs, whole, bias=bias)
+
+
+class Float32Linear:
+    """Like `whole_linear`, with no bias, and with outputs that are not rounded."""
+
+    def __init__(self, load: Loader, name: str, inputs: int, outputs: int) -> None:
+        module = load.float32.unrounded / name
+
+        def read() -> list[Tensor]:
+            # A weight that loses nothing in the model's type can use the 16-bit tensor cores.
+            weight = dense(module.matrix(outputs, inputs, range(outputs)))
+            narrow = weight.to(load.weights.dtype)
+            return [narrow if weight.is_cuda and narrow.float().equal(weight) else weight]
+
+        (self._weight,) = module.stored("weight", read)
+        self._add_adapters = load.kernels.add_adapters
+        if load.adapters:
+            target = Target(load.prefix + name, range(outputs), 1, 1)
+            self._lora = load.adapters.add(range(inputs), [target], None)
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if self._weight.dtype == torch.float32:
+            y = F.linear(x.float(), self._weight)
+        else:
+            y = torch.mm(x, self._weight.T, out_dtype=torch.float32)
+        if adapters is None:
+            return y
+        return y.add_(self._add_adapters(x.new_zeros(y.shape), x, self._lora, adapters, False))
+
+
+def load_logits(load: Loader, spec: ExpertsSpec, hidden_size: int) -> ColumnLinear | Float32Linear:
     """The router's product, from `[tokens, hidden]` to `[tokens, all experts]`."""
     router, count = spec.router, spec.num_experts
     if not router.float32:
-        return ColumnLinear.replicated(load, router.name, hidden_size, count, router.bias)
+        return whole_linear(load, router.name, hidden_size, count, router.bias)
     assert not router.bias
-    module = load.float32.unrounded / router.name
-
-    def read() -> list[Tensor]:
-        # A weight that loses nothing in the model's type can go through the 16-bit tensor cores.
-        weight = dense(module.matrix(count, hidden_size, range(count)))
-        narrow = weight.to(load.weights.dtype)
-        return [narrow if weight.is_cuda and narrow.float().equal(weight) else weight]
-
-    (weight,) = module.stored("weight", read)
-    if weight.dtype == torch.float32:
-        return lambda x: F.linear(x.float(), weight)
-    return lambda x: torch.mm(x, weight.T, out_dtype=torch.float32)
+    return Float32Linear(load, router.name, hidden_size, count)

@@ -22,6 +22,7 @@ from baton.kernels.experts.routing import Router
 from baton.kernels.latent.attention import LatentWeights
 from baton.kernels.latent.plan import LatentTiling
 from baton.kernels.linear.lora import Stack, plan_tiles
+from baton.kernels.linear.mxfp4 import Mxfp4
 from baton.kernels.linear.packed import Packed
 from baton.kernels.linear.w8a8 import W8A8
 from baton.kernels.overlap_triton import has_little_shared_memory
@@ -152,6 +153,34 @@ def mix(kernels, tokens, dtype=None):
     kernels.mix_experts(x, logits, Experts(*weights, 0, Router(8, True)))
 
 
+def use_other_experts(kernels, tokens):
+    """gpt-oss-20b, and half of the experts of a model like DeepSeek V3 with adapters."""
+
+    def mxfp4(outputs):
+        words, scales = (empty(32, 23, outputs, *each, dtype=torch.int32) for each in ([16], []))
+        return Mxfp4(words, scales, empty(32, outputs, dtype=torch.float32), (32, outputs, 2880))
+
+    biases = empty(32, 5760), empty(32, 2880)
+    experts = Experts(mxfp4(5760), mxfp4(2880), 0, Router(4, True), "silu", 7.0, *biases)
+    kernels.mix_experts(empty(tokens, 2880), empty(tokens, 32), experts)
+
+    weights, vector = (
+        (empty(128, 512, 7168), empty(128, 7168, 256)),
+        empty(256, dtype=torch.float32),
+    )
+    lora = [
+        Stack(
+            empty(1024, rank, inputs), empty(1024, outputs, rank), empty(1024, outputs), (outputs,)
+        )
+        for rank, (_, outputs, inputs) in zip((32, 16), (w.shape for w in weights), strict=True)
+    ]
+    experts = Experts(*weights, 128, Router(8, True, True, vector, 8, 4, 2, vector), lora=lora)
+    tiles = empty(*plan_tiles(np.arange(tokens) % 9).shape, dtype=torch.int32)
+    kernels.mix_experts(
+        empty(tokens, 7168), empty(tokens, 256, dtype=torch.float32), experts, tiles
+    )
+
+
 def adapt(kernels, tokens, rank=16, dtype=None):
     tiles = empty(*plan_tiles(np.arange(tokens) % 9).shape, dtype=torch.int32)
     for inputs, *widths in (4096, 4096, 1024, 1024), (4096, 14336, 14336), (14336, 4096):
@@ -232,10 +261,12 @@ def main(architecture):
     for tokens in (16, 32, 64, 128, 256, 2048):
         step(kernels, tokens)
         mix(kernels, tokens)
+        use_other_experts(kernels, tokens)
         use_quantized(kernels, tokens)
         if architecture == 90:
             use_w8a8(kernels, tokens)
     mix(kernels, 16, torch.float32)
+    use_other_experts(kernels, 512)
     for tokens in (16, 2048):
         adapt(kernels, tokens)
         adapt(kernels, tokens, 128, torch.float32)
@@ -256,6 +287,7 @@ def main(architecture):
         use_latents(kernels, [(tokens, 5000)], 2048)
         adapt(kernels, tokens)
         mix(kernels, tokens)
+        use_other_experts(kernels, tokens)
         use_quantized(kernels, tokens)
         if architecture == 90:
             use_w8a8(kernels, tokens)

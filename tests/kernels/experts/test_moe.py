@@ -1,12 +1,14 @@
 """The mixture of experts against every expert's output written out in float64."""
 
+import numpy as np
 import pytest
 import torch
 
 from baton.kernels.elementwise.activation import FUNCTIONS
 from baton.kernels.experts.moe import Experts
 from baton.kernels.experts.routing import Router
-from tests.kernels.support import DEVICE, DTYPES, assert_close, randn
+from baton.kernels.linear.lora import Stack, plan_tiles
+from tests.kernels.support import DEVICE, DTYPES, assert_close, ints, randn
 
 
 def written_out(x, shares, experts):
@@ -76,6 +78,32 @@ def test_a_rank_with_some_of_the_experts(kernels, dtype, held):
 )
 def test_other_kinds_of_expert(kernels, form):
     check(kernels, DTYPES[-1], 5, 4, 2, **form)
+
+
+@pytest.mark.parametrize("tokens", [45, pytest.param(700, marks=pytest.mark.slow)])
+def test_adapters_equal_experts_with_their_factors_merged(kernels, tokens):
+    """A rank holds the last two of three experts. Most tokens have the second of two adapters."""
+    dtype, shapes = DTYPES[-1], ((32, 48, 64), (16, 64, 24))
+    weights = [randn(2, outputs, inputs, dtype=dtype) / 8 for _, outputs, inputs in shapes]
+    lora = [
+        Stack(*(randn(4, *s, dtype=dtype) / 8 for s in ((r, i), (o, r))), w.new_zeros(4, o), (o,))
+        for (r, o, i), w in zip(shapes, weights, strict=True)
+    ]
+    experts = Experts(*weights, 1, Router(2, True), lora=lora)
+    x, logits, slots = randn(tokens, 64, dtype=dtype), randn(tokens, 3), np.arange(tokens) % 5
+    slots = slots.clip(max=2)
+    shares = logits.double().softmax(-1)
+    shares *= shares > shares.amin(-1, keepdim=True)
+    shares /= shares.sum(-1, keepdim=True)
+
+    mixed = kernels.mix_experts(x, logits, experts, ints(plan_tiles(slots, 2)))
+    for slot in range(3):
+        changes = [(each.b.double() @ each.a.double()).chunk(2)[slot - 1] for each in lora]
+        merged = [w + change * (slot > 0) for w, change in zip(weights, changes, strict=True)]
+        own = ints(slots) == slot
+        assert_close(
+            mixed[own], written_out(x, shares[:, 1:], Experts(*merged, *experts[2:4]))[own]
+        )
 
 
 @pytest.mark.skipif(DEVICE.type == "cpu", reason="too large for the interpreter")

@@ -47,8 +47,8 @@ def test_the_shape_of_gpt_oss(triton_twins):
     check(triton_twins, [1, 20, 70, 700], 4, 4, 2880, 2880)
 
 
-@pytest.mark.parametrize("input_bytes", [128, 256, 512])
-@pytest.mark.parametrize("typical", [2.0**-40, 2.0**13] if ON_GPU else [2.0**13])
+@pytest.mark.parametrize("input_bytes", [256, 512])
+@pytest.mark.parametrize("typical", [2.0**13, *[2.0**-40] * ON_GPU])
 def test_each_weight_is_decoded_exactly(triton_twins, input_bytes, typical):
     from baton.kernels.experts.moe_triton import Tile, multiply_pairs, route
 

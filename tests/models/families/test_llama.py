@@ -77,7 +77,7 @@ def test_every_eos_id_of_the_generation_config_stops(tmp_path):
     [
         ({"model_type": "nothing"}, "'nothing' is not supported"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ({"hidden_act": "relu2"}, "relu2"),
+        ({"hidden_act": "mish"}, "mish"),
         ({"intermediate_size": 96}, r"gate_proj.weight .* is \[128, 64\], not \[96, 64\]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
     ],

@@ -104,7 +104,7 @@ BIASED = ("qwen2", "bloom", "falcon", "opt 350m")
 
 
 def targets_of(case):
-    """The modules to adapt. peft refuses `out_proj` in some families, and Baton the experts."""
+    """The modules to adapt. peft refuses `out_proj` in some families."""
     inputs = [
         "x_proj",
         *(f"in_proj{end}" for end in ("", "_qkv", "_z", "_b", "_a", "_qkvz", "_ba")),
@@ -244,7 +244,7 @@ def test_files_as_people_leave_them(engine, tiny_model, folder):
         ({"use_dora": True}, "use_dora true"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"bias": "some"}, 'bias "some"'),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({"target_parameters": "mlp.experts.down_proj"}, "target_parameters"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"use_laterlora": True}, "use_laterlora"),
