@@ -12,6 +12,7 @@ from baton.engine.config import EngineConfig
 from baton.engine.execution import loading, pool_size, startup
 from baton.kernels.backend import torch_kernels
 from baton.kernels.linear import packed
+from baton.kernels.linear.mxfp4 import Mxfp4
 from baton.models.layers.loader import Loader
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.store import WeightStore
@@ -23,7 +24,7 @@ from baton.services.common.shared_weights.stores import HolderStore, MappedStore
 from tests.engine import support
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.models.quantization.formats import FORMATS, write
-from tests.models.support import CONFIGS, config_of, save_random
+from tests.models.support import CONFIGS, config_of, edit_json, save_random
 from tests.services.holder import stand_in
 from tests.services.holder.support import assert_same_weights, weights_on
 from tests.support.checkpoints import save_tiny_llama
@@ -124,6 +125,18 @@ def test_packed_matrices_arrive_whole_with_counters_of_their_own(
     other = weights_on(store, model, config)["model.layers.0.self_attn.q_proj"][0]
     other.arrivals.numpy().fill(1)
     assert_same_weights(weights_on(WeightStore(), model, config), weights_on(store, model, config))
+
+
+def test_mxfp4_experts_arrive_whole(lend, monkeypatch, tmp_path):
+    kernels = replace(torch_kernels(), pack_experts=packed.pack_experts)
+    monkeypatch.setattr(loading, "kernels_for", lambda _: kernels)
+    model, settings = save_random(tmp_path / "model", config_of("gpt_oss")), {"dtype": "bfloat16"}
+    edit_json(model / "config.json", quantization_config={"quant_method": "mxfp4"})
+    settings["load_format"] = "dummy"
+    config, store = EngineConfig(device="cpu", **settings), lend(model, **settings)
+    taken = weights_on(store, model, config)
+    assert isinstance(taken["model.layers.0.mlp.experts."][0], Mxfp4)
+    assert_same_weights(weights_on(WeightStore(), model, config), taken)
 
 
 def test_a_checkpoint_that_changed_under_its_holder_is_refused(lend, tmp_path):
