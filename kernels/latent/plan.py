@@ -40,13 +40,14 @@ class LatentTiling:
     @classmethod
     def fit(cls, heads: int, top_k: int, context: int, card: Tiling) -> "LatentTiling":
         """`card` is the tiling of plain attention with one head on this device."""
-        groups = -(-heads // card.short_height)
+        lines = min(card.short_height, card.tall_height // 2)  # fewer with little shared memory
+        groups = -(-heads // lines)
         group = -(-heads // groups)
         absorbed = replace(
             card,
             group=group,
             split_items=max(card.split_items // groups, 2),
-            short_height=group if top_k else card.short_height,  # tokens select different keys
+            short_height=group if top_k else lines,  # tokens select different keys
             max_splits=128,
         )
         return cls(heads, top_k, absorbed, max(_CAPACITY, context))
