@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.kernels.attention import paged, rope
 from baton.kernels.attention.plan import AttentionBatch, Scoring
 from baton.kernels.attention.rope import HeadNorm, Temperature
-from baton.kernels.elementwise import activation, norm
+from baton.kernels.elementwise import activation, norm, section_norm
 from baton.kernels.experts import moe
 from baton.kernels.experts.moe import Experts
 from baton.kernels.latent import attention as latent
@@ -21,9 +21,10 @@ from baton.kernels.linear.lora import Stack
 from baton.kernels.linear.packed import ExpertsWeight, Weight
 from baton.kernels.linear.quantized import Matrix
 from baton.kernels.linear.w8a8 import Input, QuantizedInput
-from baton.kernels.recurrent import delta, snapshot, spans, ssm
+from baton.kernels.recurrent import conv, delta, snapshot, spans, ssm
 from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.kernels.recurrent.plan import RecurrentBatch
+from baton.kernels.recurrent.ssm import SsmInputs, SsmWeights
 from baton.kernels.sampling import accept, masks, sample
 from baton.kernels.state import blocks, inputs
 from baton.kernels.state.rows import Rows, Samples
@@ -43,6 +44,7 @@ class Kernels:
         [Tensor, Tensor | None, Tensor, Tensor | None, float, torch.dtype],
         tuple[QuantizedInput, Tensor],
     ]
+    section_norm: Callable[[Tensor, Sequence[int], Tensor, float], Tensor]
     activate: Callable[[Tensor, str, bool], Tensor]
     mix_experts: Callable[[Tensor, Tensor, Experts, Tensor | None], Tensor]
     rope_and_store: Callable[
@@ -53,8 +55,10 @@ class Kernels:
     latent_attention: Callable[[Tensor, Tensor, LatentWeights, LatentBatch], Tensor]
     select_keys: Callable[[Tensor, Tensor, Tensor, Tensor, LatentBatch], Tensor]
     locate_spans: Callable[[Tensor, Rows, Tensor, Tensor, int], Tensor]
-    causal_conv: Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor, RecurrentBatch], Tensor]
-    ssd_scan: Callable[..., Tensor]
+    causal_conv: Callable[
+        [Tensor, Tensor, Tensor | None, Sequence[Tensor], Tensor, RecurrentBatch], Tensor
+    ]
+    selective_scan: Callable[[SsmInputs, SsmWeights, Tensor, Tensor, RecurrentBatch], Tensor]
     gated_delta: Callable[[Tensor, Tensor, DeltaWeights, DeltaMemory, RecurrentBatch], Tensor]
     save_snapshots: Callable[[Tensor, Tensor], None]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
@@ -75,6 +79,7 @@ def torch_kernels() -> Kernels:
         add_adapters=lora.add_adapters,
         add_norm=norm.add_norm,
         add_norm_quantize=norm.add_norm_quantize,
+        section_norm=section_norm.section_norm,
         activate=activation.activate,
         mix_experts=moe.mix_experts,
         rope_and_store=rope.rope_and_store,
@@ -82,8 +87,8 @@ def torch_kernels() -> Kernels:
         store_latents=store.store_latents,
         latent_attention=latent.latent_attention,
         select_keys=indexer.select_keys,
-        causal_conv=ssm.causal_conv,
-        ssd_scan=ssm.ssd_scan,
+        causal_conv=conv.causal_conv,
+        selective_scan=ssm.selective_scan,
         gated_delta=delta.gated_delta,
         locate_spans=spans.locate_spans,
         save_snapshots=snapshot.save_snapshots,
@@ -102,11 +107,17 @@ def triton_kernels() -> Kernels:
     except ImportError as error:
         raise SetupError("a GPU needs Triton: `pip install triton`, or use --device cpu") from error
     from baton.kernels.attention import cudnn, rope_triton
-    from baton.kernels.elementwise import activation_triton, norm_triton
+    from baton.kernels.elementwise import activation_triton, norm_triton, section_norm_triton
     from baton.kernels.experts import moe_triton
     from baton.kernels.latent import attention_triton, indexer_triton, store_triton
     from baton.kernels.linear import lora_triton, matmul_triton
-    from baton.kernels.recurrent import delta_triton, snapshot_triton, spans_triton
+    from baton.kernels.recurrent import (
+        conv_triton,
+        delta_triton,
+        snapshot_triton,
+        spans_triton,
+        ssm_triton,
+    )
     from baton.kernels.sampling import accept_triton, masks_triton, sample_triton
     from baton.kernels.state import blocks_triton, inputs_triton
 
@@ -119,6 +130,7 @@ def triton_kernels() -> Kernels:
         add_adapters=lora_triton.add_adapters,
         add_norm=norm_triton.add_norm,
         add_norm_quantize=norm_triton.add_norm_quantize,
+        section_norm=section_norm_triton.section_norm,
         activate=activation_triton.activate,
         mix_experts=moe_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
@@ -126,8 +138,8 @@ def triton_kernels() -> Kernels:
         store_latents=store_triton.store_latents,
         latent_attention=attention_triton.latent_attention,
         select_keys=indexer_triton.select_keys,
-        causal_conv=ssm.causal_conv,
-        ssd_scan=ssm.ssd_scan,
+        causal_conv=conv_triton.causal_conv,
+        selective_scan=ssm_triton.selective_scan,
         gated_delta=delta_triton.gated_delta,
         locate_spans=spans_triton.locate_spans,
         save_snapshots=snapshot_triton.save_snapshots,

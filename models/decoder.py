@@ -34,7 +34,6 @@ class Decoder(Model):
     def __init__(self, load: Loader, spec: DecoderSpec, context: int) -> None:
         self.spec, shard, names = spec, load.shard, spec.names
         self.state_specs = [_mixer_class(each).state_spec(each, shard) for each in spec.mixers]
-        self.supports_graphs = all(_mixer_class(each).supports_graphs for each in spec.mixers)
         self._is_first, self._is_last = shard.is_first_stage, shard.is_last_stage
         body = load.find(names.body, f"{names.embedding}.weight")
         self._load_tables(load, body)

@@ -24,12 +24,14 @@ from baton.models.families import (
     internlm2,
     llama,
     llama4,
+    mamba,
     mamba2,
     megatron,
     minicpm,
     minimax,
     mistral,
     mpt,
+    nemotron_h,
     opt,
     phi,
     phi3,
@@ -61,6 +63,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "deepseek_v3": deepseek.deepseek_v3,
     "deepseek_v32": deepseek.deepseek_v32,
     "falcon": megatron.falcon,
+    "falcon_mamba": mamba.falcon_mamba,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
@@ -79,11 +82,14 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gptj": gpt2.gptj,
     "granite": granite.granite,
     "granitemoe": granite.granitemoe,
+    "granitemoehybrid": mamba2.granitemoehybrid,
     "granitemoeshared": granite.granitemoeshared,
     "internlm2": internlm2.internlm2,
+    "jamba": mamba.jamba,
     "llama": llama.llama,
     "llama4": llama4.llama4,
     "llama4_text": llama4.llama4,
+    "mamba": mamba.mamba,
     "mamba2": mamba2.mamba2,
     "minicpm": minicpm.minicpm,
     "minimax_m2": minimax.minimax_m2,
@@ -93,6 +99,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "mistral3": mistral.mistral3,
     "mixtral": mistral.mixtral,
     "mpt": mpt.mpt,
+    "nemotron_h": nemotron_h.nemotron_h,
     "opt": opt.opt,
     "phi": phi.phi,
     "phi3": phi3.phi3,
@@ -109,6 +116,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
 }
 # The checkpoints of these families still name code that transformers has since adopted.
 _ADOPTED_CODE = ("cohere", "deepseek_v2", "deepseek_v3", "minimax_m2", "phi", "phi3", "falcon")
+_ADOPTED_CODE += ("jamba", "nemotron_h")
 
 
 def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = False) -> ModelSpec:

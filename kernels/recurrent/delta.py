@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.recurrent.conv import convolve
 from baton.kernels.recurrent.plan import CHUNK, RecurrentBatch
 from baton.kernels.recurrent.spans import advance_spans
-from baton.kernels.recurrent.ssm import convolve
 
 L2_EPS = 1e-6
 

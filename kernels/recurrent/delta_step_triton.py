@@ -6,16 +6,13 @@ from torch import Tensor
 
 from baton.kernels.overlap_triton import await_previous, overlap, start_next
 from baton.kernels.recurrent import delta
+from baton.kernels.recurrent.conv_triton import convolve_token, load_history, store_history
 from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
+from baton.kernels.recurrent.functions_triton import silu, softplus
 from baton.kernels.recurrent.spans_triton import read_span
 
 _L2_EPS = tl.constexpr(delta.L2_EPS)
 STEP_WARPS = 8
-
-
-@triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
 
 
 @triton.jit
@@ -37,35 +34,7 @@ def read_rates(
     """`beta` and `g` from one head's entries of `rates`. Both are 0 where not `live`."""
     beta = tl.sigmoid(tl.load(rates, live, 0.0).to(tl.float32))
     a = tl.load(rates + HEADS, live, 0.0).to(tl.float32) + tl.load(dt_bias)
-    # softplus; the series keeps a small result's precision, which 1 + e would lose.
-    e = tl.exp(-tl.abs(a))
-    softplus = tl.maximum(a, 0.0) + tl.where(e < 1e-3, e * (1 - e / 2), tl.log(1 + e))
-    return tl.where(live, beta, 0.0), tl.where(live, tl.load(decay) * softplus, 0.0)
-
-
-@triton.jit
-def _load_history(history: tl.tensor, live: tl.tensor, KERNEL: tl.constexpr) -> tl.tuple:
-    """The convolution's last inputs, oldest first. `history` points at each channel's first."""
-    window = ()
-    for tap in tl.static_range(KERNEL - 1):
-        window += (tl.load(history + tap, live, 0.0),)
-    return window
-
-
-@triton.jit
-def _store_history(history: tl.tensor, window: tl.tuple) -> None:
-    for tap in tl.static_range(len(window)):
-        tl.store(history + tap, window[tap])
-
-
-@triton.jit
-def _convolve_token(window: tl.tuple, x: tl.tensor, weight: tl.tensor) -> tl.tuple:
-    """One token's output, and the window after it."""
-    window += (x.to(tl.float32),)
-    y = window[0] * tl.load(weight)
-    for tap in tl.static_range(1, len(window)):
-        y += window[tap] * tl.load(weight + tap)
-    return silu(y), window[1:]
+    return tl.where(live, beta, 0.0), tl.where(live, tl.load(decay) * softplus(a), 0.0)
 
 
 @triton.jit
@@ -109,14 +78,14 @@ def _delta_step(
     keys += key_head * width
     await_previous(OVERLAP)
 
-    first_key_window = _load_history(history + keys * (KERNEL - 1), span.has_state, KERNEL)
+    first_key_window = load_history(history + keys * (KERNEL - 1), span.has_state, KERNEL)
     for member in range(tl.where(span.count > 0, GROUP, 0)):
         head = key_head * GROUP + member
         own_state = state + head * (KEY_DIM * VALUE_DIM)
         s = tl.load(own_state + span.block * state_stride + cell, span.has_state, 0.0)
         values = key_head * width + 2 * KEY_DIM + member * VALUE_DIM + column
         key_window = first_key_window
-        value_window = _load_history(history + values * (KERNEL - 1), span.has_state, KERNEL)
+        value_window = load_history(history + values * (KERNEL - 1), span.has_state, KERNEL)
         for index in range(-span.replayed, span.count):
             token = span.first + index
             own, own_rates = x + token * x_stride, rates + token * rates_stride + head
@@ -126,8 +95,8 @@ def _delta_step(
             raw_qk, raw_v = tl.load(own + keys), tl.load(own + values)
             gate = tl.load(own + channels + head * VALUE_DIM + column, index >= 0, 0.0)
             beta, g = read_rates(own_rates, True, decay + head, dt_bias + head, heads)
-            qk, key_window = _convolve_token(key_window, raw_qk, conv + keys * KERNEL)
-            v, value_window = _convolve_token(value_window, raw_v, conv + values * KERNEL)
+            qk, key_window = convolve_token(key_window, raw_qk, conv + keys * KERNEL, 0.0)
+            v, value_window = convolve_token(value_window, raw_v, conv + values * KERNEL, 0.0)
             q, k = unit_length(qk.reshape(2, KEY_DIM)).T.split()
             s *= tl.exp(g)
             s += k[:, None] * (beta * (v - tl.sum(s * k[:, None], 0)))[None, :]
@@ -138,9 +107,9 @@ def _delta_step(
                 tl.store(own_state + block * state_stride + cell, s)
                 tl.debug_barrier()  # another thread may have yet to load what this one overwrites
                 target = conv_state + block * conv_state_stride
-                _store_history(target + values * (KERNEL - 1), value_window)
+                store_history(target + values * (KERNEL - 1), value_window)
                 if member == 0:
-                    _store_history(target + keys * (KERNEL - 1), key_window)
+                    store_history(target + keys * (KERNEL - 1), key_window)
             if index >= 0:
                 y = tl.sum(s * q[:, None], 0) * KEY_DIM**-0.5
                 y = gated_norm(y, gate, tl.load(gain + column), eps)

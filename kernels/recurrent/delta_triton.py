@@ -11,12 +11,12 @@ from torch import Tensor
 
 from baton.kernels.overlap_triton import is_hopper
 from baton.kernels.recurrent import plan
+from baton.kernels.recurrent.conv_triton import convolve_long_spans
 from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.kernels.recurrent.delta_step_triton import (
     advance_short_spans,
     gated_norm,
     read_rates,
-    silu,
     unit_length,
 )
 from baton.kernels.recurrent.plan import RecurrentBatch
@@ -25,45 +25,6 @@ from baton.kernels.recurrent.spans_triton import read_chunk, read_span
 CHUNK = tl.constexpr(plan.CHUNK)
 _LEVELS = tl.constexpr(plan.CHUNK.bit_length() - 1)
 SCAN_COLUMNS, SCAN_WARPS, SCAN_STAGES = 32, 4, 2
-
-
-@triton.jit(do_not_specialize=["chunks"])
-def _convolve_chunks(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    weight: tl.tensor,
-    conv_state: tl.tensor,
-    conv_state_stride: tl.tensor,
-    chunks: tl.tensor,
-    spans: tl.tensor,
-    out: tl.tensor,
-    CHANNELS: tl.constexpr,
-    TILE: tl.constexpr,
-    KERNEL: tl.constexpr,
-) -> None:
-    """Convolves a chunk's channels. Only a span's first chunk reads the state, so it writes it."""
-    first, left, before, owner = read_chunk(chunks, tl.program_id(0))
-    if left == 0:
-        return
-    span, index = read_span(spans, owner), tl.arange(0, CHUNK)[:, None]
-    channel = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    history = conv_state + span.block * conv_state_stride + channel * (KERNEL - 1)
-    has_history = (before == 0) & span.has_state
-    x += first * x_stride + channel
-    y = tl.zeros([CHUNK, TILE], tl.float32)
-    for tap in tl.static_range(KERNEL):
-        at = index + (tap - (KERNEL - 1))
-        inputs = tl.load(x + at * x_stride, (at + before >= 0) & (at < left), 0.0).to(tl.float32)
-        y += inputs * tl.load(weight + channel * KERNEL + tap)
-    if has_history:
-        for kept in tl.static_range(KERNEL - 1):  # token `index` meets it at tap `kept - index`
-            factor = tl.load(weight + channel * KERNEL + kept - index, index <= kept, 0.0)
-            y += factor * tl.load(history + kept)
-    tl.store(out + (first + index) * CHANNELS + channel, silu(y), index < left)
-    if before == 0:
-        tl.debug_barrier()
-        for kept in tl.static_range(KERNEL - 1):
-            tl.store(history + kept, tl.load(x + (left - (KERNEL - 1) + kept) * x_stride))
 
 
 @triton.jit
@@ -222,19 +183,15 @@ def _advance_long_spans(
     batch: RecurrentBatch,
     out: Tensor,
 ) -> None:
-    (channels, kernel), chunks = weights.conv.shape, len(batch.chunks)
+    channels, chunks = len(weights.conv), len(batch.chunks)
     key_heads, heads, value_dim = conv_state.shape[1], len(weights.decay), len(weights.gain)
-    shape, tile = (key_heads, weights.group, weights.key_dim), min(channels & -channels, 64)
-    qkv = x.new_empty(len(x), channels)
+    shape = key_heads, weights.group, weights.key_dim
+    qkv = convolve_long_spans(x, weights.conv, None, [conv_state], batch)
     # Over a run of equal keys the matrices' rounding errors add up. Their entries are at most about
     # 1, so they take float16, which has three more bits than bfloat16.
     fine = torch.float16 if x.dtype == torch.bfloat16 else x.dtype
     matrices = x.new_empty(chunks, heads, 2, plan.CHUNK, plan.CHUNK, dtype=fine)
     log_decays = x.new_empty(chunks, heads, plan.CHUNK, dtype=torch.float32)
-    _convolve_chunks[(chunks, channels // tile)](
-        *(x, x.stride(0), weights.conv, conv_state, conv_state.stride(0), batch.chunks, batch.long),
-        *(qkv, channels, tile, kernel),
-    )
     _solve_chunks[(chunks, key_heads)](
         *(qkv, rates, rates.stride(0), weights.decay, weights.dt_bias, batch.chunks),
         *(matrices, log_decays, *shape, channels // key_heads),

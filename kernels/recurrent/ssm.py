@@ -1,89 +1,93 @@
-"""The two recurrent parts of a Mamba-2 layer. They have no Triton twin yet, and run as they are on
-a GPU, outside CUDA graphs. Both update `state` in place, and compute in float32."""
+"""The selective scan of Mamba and Mamba-2."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.recurrent.plan import RecurrentBatch
+from baton.kernels.recurrent.plan import CHUNK, RecurrentBatch
 from baton.kernels.recurrent.spans import advance_spans
 
-_CHUNK = 64  # tokens whose interactions are computed as one matrix
+
+class SsmInputs(NamedTuple):
+    """Each has a row for each token, of any stride."""
+
+    x: Tensor  # [tokens, heads * head_dim]
+    bc: Tensor  # [tokens, groups * 2 * state_size]: each group's B, then its C
+    dt: Tensor  # [tokens, heads]
+    gate: Tensor  # like x
 
 
-def causal_conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    state: Tensor,
-    records: Tensor,
-    batch: RecurrentBatch,
-) -> Tensor:
-    """SiLU of a depthwise convolution over each sequence's tokens.
+class SsmWeights(NamedTuple):
+    """One rank's parameters, in float32. Consecutive heads share a group.
 
-    x: `[tokens, channels]`
-    weight: `[channels, kernel]`
-    state: `[blocks, heads, channels / heads * (kernel - 1)]`, each channel's last inputs
-    records: `[slots, channels]`
+    In Mamba-2, a head's whole state decays at one rate. In Mamba, a head is a single channel with
+    a rate for each value of its state, and there is one group.
     """
 
-    def advance(states: Sequence[Tensor], x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        y, history = convolve(states[0], x, weight, bias)
-        return y, [history]
+    decay: Tensor  # [heads, 1] or [heads, state_size], negative
+    dt_bias: Tensor  # [heads]
+    skip: Tensor  # [heads]
+    state_size: int
+    time_step_limit: tuple[float, float] = (0.0, torch.inf)
 
-    return advance_spans(advance, [x], [state], [records], batch, torch.zeros_like(x))
+
+def selective_scan(
+    inputs: SsmInputs, weights: SsmWeights, state: Tensor, records: Tensor, batch: RecurrentBatch
+) -> Tensor:
+    """Advances `state` in place, and returns `(h @ C + skip * x) * silu(gate)` of each head.
+
+    For each token, `h = exp(step * decay) * h + step * outer(x, B)`, where `step` is
+    `softplus(dt + dt_bias)` within its limits.
+
+    state: `[blocks, ...]` in float32; a block is a dense `[heads, head_dim, state_size]`
+    records: `[slots, width]`, for x, bc and dt
+    returns: `[tokens, heads * head_dim]`
+    """
+    (heads, decays), size = weights.decay.shape, weights.state_size
+
+    def advance(before: Sequence[Tensor], *fed: Tensor) -> tuple[Tensor, list[Tensor]]:
+        x, bc, dt = (each.float() for each in fed)
+        x, (b, c) = x.unflatten(2, (heads, -1)), bc.unflatten(2, (-1, 2, size)).unbind(3)
+        step = F.softplus(dt + weights.dt_bias).clamp(*weights.time_step_limit)[..., None]
+        h, outputs = before[0].view(len(x), heads, -1, size), []
+        scan = _by_chunk if decays == 1 and x.shape[1] > 1 else _by_token
+        for chunk in zip(*(each.split(CHUNK, dim=1) for each in (x, b, c, step)), strict=True):
+            y, h = scan(h, weights.decay, *chunk)
+            outputs.append(y)
+        return (torch.cat(outputs, dim=1) + weights.skip[:, None] * x).flatten(2), [h]
+
+    recorded = records.split_with_sizes([each.shape[1] for each in inputs[:3]], dim=1)
+    out = state.new_zeros(inputs.x.shape)
+    advance_spans(advance, inputs[:3], [state], recorded, batch, out)
+    return (out * F.silu(inputs.gate.float())).to(inputs.x.dtype)
 
 
-def convolve(
-    history: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
+def _by_token(
+    h: Tensor, decay: Tensor, x: Tensor, b: Tensor, c: Tensor, step: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`causal_conv` of `[spans, tokens, channels]`, and each span's history after them."""
-    kernel = weight.shape[1]
-    inputs = torch.cat((history.reshape(len(x), -1, kernel - 1), x.mT.float()), dim=2)
-    y = (inputs.unfold(2, kernel, 1) * weight[:, None]).sum(dim=3).mT
-    return F.silu(y if bias is None else y + bias), inputs[..., 1 - kernel :]
+    """The outputs, and `h` after them. Inputs are `[spans, tokens, heads or groups, width]`."""
+    shape, grouped, outputs = h.shape, (len(h), b.shape[2], -1, h.shape[3]), []
+    for index in range(x.shape[1]):
+        added = (x[:, index] * step[:, index]).view(*grouped[:3], 1)
+        h = h.view(shape) * (step[:, index] * decay).exp()[:, :, None]
+        h = h.view(grouped).addcmul_(added, b[:, index, :, None])
+        outputs.append(h @ c[:, index, :, :, None])
+    return torch.stack(outputs, dim=1).view(x.shape), h.view(shape)
 
 
-def ssd_scan(
-    inputs: Sequence[Tensor],
-    time_step: tuple[Tensor, float, float],
-    a: Tensor,
-    state: Tensor,
-    records: Tensor,
-    batch: RecurrentBatch,
-) -> Tensor:
-    """For each token and head: `h = exp(dt * a) * h + dt * outer(x, b)`, and the result is `h @ c`.
-
-    inputs: x `[tokens, heads, head_dim]`, like the result; dt `[tokens, heads]`; b and c
-        `[tokens, groups, state_size]`, where consecutive heads share a group
-    time_step: what is added to dt before its softplus, and its least and greatest value after
-    a: `[heads]`, negative
-    state: `[blocks, heads, head_dim * state_size]`
-    records: `[slots, width]`, for x, dt and b
-    """
-    _, heads, head_dim = inputs[0].shape
-
-    def advance(states: Sequence[Tensor], *fed: Tensor) -> tuple[Tensor, list[Tensor]]:
-        h, outputs = states[0].view(len(fed[0]), heads, head_dim, -1), []
-        for x, dt, b, c in zip(*(each.split(_CHUNK, dim=1) for each in fed), strict=True):
-            dt = F.softplus(dt.float() + time_step[0]).clamp(*time_step[1:])
-            # Each is [spans, heads, tokens, width].
-            values = (x * dt[..., None]).transpose(1, 2)
-            keys, queries = (
-                each.float().repeat_interleave(heads // b.shape[2], dim=2).transpose(1, 2)
-                for each in (b, c)
-            )
-            # In float64, or a difference of large sums would lose the small decay between them.
-            log_decay = (dt * a).mT.double().cumsum(dim=2)[..., None]
-            between = (log_decay - log_decay.mT).clamp(max=0).exp().tril().float()
-            from_start = log_decay.exp().float()
-            outputs.append((queries @ keys.mT * between) @ values + queries @ h.mT * from_start)
-            h = h * from_start[:, :, -1:] + (values * between[:, :, -1, :, None]).mT @ keys
-        return torch.cat(outputs, dim=2).transpose(1, 2), [h]
-
-    parts = records.split_with_sizes([each[0].numel() for each in inputs[:3]], dim=1)
-    shaped = [p.view(len(p), *each.shape[1:]) for p, each in zip(parts, inputs, strict=False)]
-    out = torch.zeros_like(inputs[0], dtype=torch.float32)
-    return advance_spans(advance, inputs, [state], shaped, batch, out)
+def _by_chunk(
+    h: Tensor, decay: Tensor, x: Tensor, b: Tensor, c: Tensor, step: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`_by_token` as products of matrices, which needs one rate of decay for each head."""
+    values = (x * step).transpose(1, 2)  # like the next two, [spans, heads, tokens, width]
+    b, c = (each.repeat_interleave(len(decay) // b.shape[2], 2).transpose(1, 2) for each in (b, c))
+    # In float64, or a difference of large sums would lose the small decay between them.
+    log_decay = (step * decay).transpose(1, 2).double().cumsum(dim=2)
+    between = (log_decay - log_decay.mT).clamp(max=0).exp().tril().float()
+    from_start = log_decay.exp().float()
+    y = (c @ b.mT * between) @ values + c @ h.mT * from_start
+    h = h * from_start[:, :, -1:] + (values * between[:, :, -1, :, None]).mT @ b
+    return y.transpose(1, 2), h

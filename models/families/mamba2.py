@@ -1,35 +1,30 @@
-"""Mamba-2, which has only state-space mixers, and Bamba, which has attention among them."""
+"""Mamba-2, which has only its own mixers, and Bamba and Granite 4, which have attention too."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from baton.models.families.common import attention, decoder, gated_mlp, require
+from baton.models.families.granite import granite_experts
+from baton.models.families.mamba import StateSpaceSpec, mixers_only
 from baton.models.rope_config import read_ropes
-from baton.models.traits import BlockSpec, DecoderSpec, Names, NormSpec, Shapes
+from baton.models.traits import AttentionSpec, BlockSpec, DecoderSpec, Names, Shapes
 from baton.proto.errors import SetupError
-
-_CONTEXT = 131_072  # the model has no limit of its own, but a row on the device holds every token
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mamba2Spec(BlockSpec):
+class Mamba2Spec(StateSpaceSpec):
     implementation = "baton.models.mixers.mamba2:Mamba2"
 
     num_heads: int
     head_dim: int
     num_groups: int  # the heads of a group share B and C, and are normalised together
-    state_size: int
-    conv_kernel: int
-    conv_bias: bool
-    bias: bool  # of both projections
     norm_eps: float
     time_step_limit: tuple[float, ...]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.num_heads % self.num_groups:
             raise SetupError(f"{self.num_heads} Mamba heads do not form {self.num_groups} groups")
-        if self.conv_kernel < 2:
-            raise SetupError(f"a convolution kernel of {self.conv_kernel} is not supported")
 
     @property
     def inner_size(self) -> int:
@@ -40,14 +35,13 @@ class Mamba2Spec(BlockSpec):
         return self.inner_size + 2 * self.num_groups * self.state_size
 
     def projections(self, hidden_size: int) -> Shapes:
-        return {}
-
-    def parameters(self, hidden_size: int, active: bool) -> int:
-        return hidden_size * (2 * self.inner_size + self.conv_size + self.num_heads)
+        return {
+            self.path("in_proj"): (self.inner_size + self.conv_size + self.num_heads, hidden_size),
+            self.path("out_proj"): (hidden_size, self.inner_size),
+        }
 
 
 def mamba2(config: Any) -> DecoderSpec:
-    require(config, hidden_act="silu")
     mixer = Mamba2Spec(
         name="mixer",
         num_heads=config.num_heads,
@@ -60,24 +54,40 @@ def mamba2(config: Any) -> DecoderSpec:
         norm_eps=config.layer_norm_epsilon,
         time_step_limit=tuple(config.time_step_limit),
     )
-    return decoder(
-        config,
-        mixer,
-        None,
-        norm=NormSpec("rms", config.layer_norm_epsilon),
-        ropes={},
-        max_positions=_CONTEXT,
-        fits_float16=not config.residual_in_fp32,  # the residual is kept in the model's type
-        names=Names(
-            body=("backbone", ""), embedding="embeddings", mixer_norm="norm", final_norm="norm_f"
-        ),
-    )
+    return mixers_only(config, mixer)
 
 
 def bamba(config: Any) -> DecoderSpec:
+    return decoder(
+        config,
+        _hybrid_mixers(config, attention(config, bias=config.attention_bias)),
+        gated_mlp(config, name="feed_forward", bias=config.mlp_bias),
+        ropes=read_ropes(config, partial=True),
+        names=Names(mlp_norm="pre_ff_layernorm", final_norm="final_layernorm"),
+    )
+
+
+def granitemoehybrid(config: Any) -> DecoderSpec:
+    """Granite 4. Its smaller models have no experts, and some have no Mamba-2 layers."""
+    if (positions := config.position_embedding_type) not in ("rope", "nope", None):
+        raise SetupError(f"position_embedding_type {positions} is not supported, only rope or nope")
+    own = attention(config, bias=config.attention_bias, scale=config.attention_multiplier)
+    return decoder(
+        config,
+        _hybrid_mixers(config, own),
+        granite_experts(config, config.shared_intermediate_size),
+        ropes=read_ropes(config) if positions == "rope" else {},
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )
+
+
+def _hybrid_mixers(config: Any, full_attention: AttentionSpec) -> list[BlockSpec]:
+    """Each layer's mixer, from the config keys that Bamba and Granite 4 share."""
     require(config, hidden_act="silu")
     mixers = {
-        "full_attention": attention(config, bias=config.attention_bias),
+        "full_attention": full_attention,
         "linear_attention": Mamba2Spec(
             name="mamba",
             num_heads=config.mamba_n_heads,
@@ -91,10 +101,4 @@ def bamba(config: Any) -> DecoderSpec:
             time_step_limit=tuple(config.time_step_limit),
         ),
     }
-    return decoder(
-        config,
-        [mixers[kind] for kind in config.layers_block_type],
-        gated_mlp(config, name="feed_forward", bias=config.mlp_bias),
-        ropes=read_ropes(config, partial=True),
-        names=Names(mlp_norm="pre_ff_layernorm", final_norm="final_layernorm"),
-    )
+    return [mixers[kind] for kind in config.layers_block_type]

@@ -22,7 +22,6 @@ class Mixer(ABC, Generic[Spec]):
 
     # If set, the norm before the mixer may hand it its input already quantised to this type.
     input_type: torch.dtype | None = None
-    supports_graphs = True  # False if its kernels wait for the device
 
     @abstractmethod
     def __init__(

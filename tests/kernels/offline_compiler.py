@@ -28,6 +28,7 @@ from baton.kernels.linear.w8a8 import W8A8
 from baton.kernels.overlap_triton import has_little_shared_memory
 from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.kernels.recurrent.plan import RecurrentBatch
+from baton.kernels.recurrent.ssm import SsmInputs, SsmWeights
 from tests.kernels.latent.support import make_latent_batch
 from tests.kernels.support import make_batch, make_rows, make_samples
 
@@ -254,6 +255,25 @@ def use_latents(kernels, shapes, top_k=0, stored=None):
     kernels.latent_attention(empty(tokens, 16, 192), cache, weights, batch)
 
 
+def use_state_space(kernels, heads, head_dim, groups, size, dtype=None):
+    """Mamba-2, or Mamba if a head is one channel."""
+    inner, shared, wide = heads * head_dim, groups * 2 * size, {"dtype": torch.float32}
+    batch, channels = RecurrentBatch(*[empty(2, 11, dtype=torch.int32)] * 3), inner + shared
+    widths = [inner, channels, heads]
+    gate, x, dt = empty(90, sum(widths), dtype=dtype).split(widths, dim=1)
+    records = empty(8, 2 * channels + heads, dtype=dtype).tensor_split([channels], dim=1)
+    states = [empty(9, 1, width, **wide) for width in (3 * inner, 3 * shared, inner * size)]
+    conv, by_head = (
+        (empty(channels, 4, dtype=dtype), empty(channels, dtype=dtype)),
+        empty(heads, **wide),
+    )
+    xbc = kernels.causal_conv(x, *conv, states[:2], records[0], batch)
+    weights = SsmWeights(empty(heads, size if head_dim == 1 else 1, **wide), by_head, by_head, size)
+    inputs = SsmInputs(*xbc.tensor_split([inner], dim=1), dt, gate)
+    y = kernels.selective_scan(inputs, weights, states[2], records[1], batch)
+    kernels.section_norm(y, [inner // groups] * groups, empty(inner, dtype=dtype), 1e-5)
+
+
 def main(architecture):
     if isinstance(architecture, str):
         torch.version.hip = "stand-in"  # before the kernels that look at it are imported
@@ -275,6 +295,8 @@ def main(architecture):
     use_other_families(kernels)
     use_attention_traits(kernels)
     use_gated_delta(kernels)
+    use_state_space(kernels, 128, 64, 8, 128)  # Nemotron-H-8B
+    use_state_space(kernels, 8192, 1, 1, 16)  # Jamba
     if architecture in (89, 90):
         use_float8(kernels)
         use_latents(kernels, [(1, 900), (20, 20)], stored=torch.float8_e4m3fn)

@@ -1,4 +1,4 @@
-"""Recurrent state, alone (Mamba-2) and beside attention (Bamba, Qwen3.5), against transformers."""
+"""Recurrent state, alone (Mamba-2) and beside attention, against transformers."""
 
 from itertools import count
 
@@ -18,8 +18,9 @@ from tests.kv_transfer.ranks import needs_nixl
 from tests.models.support import assert_logprobs_match, config_of, save_random
 from tests.services.worker.support import address_of, complete, growth, pair, run_job
 
-FAMILIES = ("mamba2", "bamba", "qwen3_5_text")
-STATE_BYTES = 2 * 4 * (3 * (128 + 2 * 24) + 128 * 12)  # two layers of convolution and scan
+FAMILIES = ("mamba2", "nemotron_h", "jamba", "qwen3_5_text")
+# Mamba-2's two layers of convolution and scan, and the history of B and C, which each rank gets.
+STATE_BYTES, SHARED_BYTES = 2 * 4 * 128 * (3 + 12), 2 * 4 * 3 * 24
 NARROW = {
     "logit_bias": {5: 12.0, 6: 12.0}
 }  # with two tokens to choose from, drafts are often right
@@ -149,7 +150,9 @@ def test_each_choice_has_its_own_state(model, engine_for):
 
 
 def test_a_preempted_sequence_goes_on_from_its_snapshot(model, engine_for):
-    engine, prompt, tokens = engine_for(model, max_num_seqs=1), random_prompt(20, 0), []
+    # The pool has slabs to spare, or the urgent request could take those of the preempted one.
+    engine = engine_for(model, max_num_seqs=1, num_blocks=300)
+    prompt, tokens = random_prompt(20, 0), []
     engine.submit(engine.sequence_for(Generate(job=0, **request(prompt, 60))))
     urgent = None
     while (outputs := engine.step()) is not None:
@@ -270,8 +273,8 @@ def test_a_hand_over_reshards_the_state_by_section(model, prefill, decode, conne
                 reply = complete(cluster, prompt, 30, logprobs=0, n=2)
             assert grown["prefill_tokens"] == 0
             assert (reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0) == bool(turn)
-            if "mamba2" in model.name and decode != (TP, 3):  # there, two ranks share a group
-                assert grown["kv_bytes_received"] == STATE_BYTES
+            if "mamba2" in model.name:
+                assert grown["kv_bytes_received"] == STATE_BYTES + decode[1] * SHARED_BYTES
             for choice in reply["choices"]:
                 values = choice["logprobs"]["token_logprobs"]
                 assert_logprobs_match(model, prompt, choice["token_ids"], values)
