@@ -82,7 +82,10 @@ class PoolLayout:
     def slab_bytes(self) -> int:
         counts = self.blocks_per_slab
         size = max(count * self.block_bytes(group) for group, count in enumerate(counts))
-        return size + -size % (math.lcm(*counts) * ALIGNMENT) if self._is_shared else size
+        if not self._is_shared:
+            return size
+        unit = math.lcm(*counts) * ALIGNMENT
+        return max(size + -size % unit, unit)  # a pipeline stage may have no state at all
 
     @property
     def buffer_bytes(self) -> list[int]:
