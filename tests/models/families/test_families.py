@@ -51,7 +51,7 @@ def test_bfloat16_stays_near_float32(saved, case, device):
     assert 0 < (rounded - logprobs(saved(case))).abs().mean() < 0.05
 
 
-@pytest.mark.parametrize("case", ["mistral", "gpt2", "bloom"])
+@pytest.mark.parametrize("case", ["mistral", "gpt2", "bloom", "opt 350m"])
 def test_drafting_for_itself_changes_no_token(saved, case):
     asked, model = request(random_prompt(30, 3), 20), saved(case)
     engine = make_engine(model, speculate="draft", draft_model=str(model), draft_tokens=3, **SMALL)
