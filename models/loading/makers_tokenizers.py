@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from baton.models.loading.config_files import read_config
+from baton.models.loading.sentencepiece import read_sentencepiece
 from baton.models.loading.tiktoken import read_tiktoken
 
 # GPT-4's way to split text. Qwen's differs only in taking digits one by one.
@@ -72,9 +73,7 @@ def _chatglm(folder: Path, config: _Config) -> Any:
     # file is read apart from the config, and they get GLM-4's spelling.
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copy(folder / "tokenizer.model", scratch)
-        backend = PreTrainedTokenizerFast.from_pretrained(
-            scratch, vocab_file=copy
-        ).backend_tokenizer
+        backend = read_sentencepiece(Path(copy)).backend_tokenizer
     roles = (f"<|{role}|>" for role in ("system", "user", "assistant", "observation"))
     backend.add_special_tokens(["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>", *roles])
     _start_with_glm_prefix(backend)

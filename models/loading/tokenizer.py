@@ -50,6 +50,7 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     from baton.models.loading.makers_tokenizers import load_stand_in
+    from baton.models.loading.sentencepiece import read_sentencepiece
 
     # Of a checkpoint's own classes, only a fast one has the `backend_tokenizer` that Baton uses.
     own_classes = named_classes(folder, "tokenizer_config.json").get("AutoTokenizer", [])
@@ -67,7 +68,7 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     if name := _TIKTOKEN_FILES.get(file.name):
         raise ValueError(f"{file.name} needs a tokenizer_config.json that names {name}")
     if file.name == "tokenizer.model":
-        tokenizer = load(folder, vocab_file=str(file))
+        tokenizer = read_sentencepiece(file)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             tekken = _with_special_tokens(file, Path(scratch))

@@ -29,9 +29,9 @@ def save_adapter(model, folder, seed=0, **config):
 
 @functools.cache
 def _reference(model, adapter):
-    base = AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    )
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    if not getattr(base.config, "alibi", False):  # transformers 5.17 would add Falcon's twice
+        base.set_attn_implementation("eager")
     return (PeftModel.from_pretrained(base, adapter.source) if adapter else base).eval()
 
 
