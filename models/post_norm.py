@@ -17,9 +17,9 @@ from baton.models.traits import AttentionSpec, DecoderSpec, DenseMlpSpec
 
 
 class PostNormLayer(DecoderLayer):
-    """Layers pass on a sum that is yet to be normed, so each applies the closing norm of the last.
+    """Layers pass on a sum, so each begins with the closing norm of the layer before it.
 
-    That of the last layer is the model's final norm.
+    The last layer's closing norm serves as the model's final norm.
     """
 
     def __init__(self, load: Loader, spec: DecoderSpec, index: int, rotary: RotaryTables) -> None:
@@ -28,7 +28,7 @@ class PostNormLayer(DecoderLayer):
         assert isinstance(mlp, DenseMlpSpec)
         before = replace(load, prefix=load.prefix.removesuffix(f"{index}.")) / str(index - 1)
         self._input_norm = Norm(before / names.mlp_norm, spec.norm, hidden) if index else None
-        self._mixer = Attention(load / mixer.name, mixer, hidden, index, rotary)
+        self._attention = Attention(load / mixer.name, mixer, hidden, index, rotary)
         self._mixer_norm = Norm(load / names.mixer_norm, spec.norm, hidden)
         self._dense = DenseMlp(load / mlp.name, mlp, hidden)
 
@@ -36,7 +36,7 @@ class PostNormLayer(DecoderLayer):
         self, x: Tensor, residual: Tensor | None, step: Step, keep: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         residual = self._input_norm(x, residual, step.adapters)[0] if self._input_norm else x
-        x = self._mixer(residual, step, keep)
+        x = self._attention(residual, step, keep)
         if keep is not None:
             if not len(keep):
                 return x, x

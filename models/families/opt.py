@@ -51,4 +51,4 @@ def opt(config: Any) -> DecoderSpec:
         return spec
     names = replace(_NAMES, final_norm=f"layers.{spec.layers - 1}.final_layer_norm")
     traits = {each.name: getattr(spec, each.name) for each in fields(spec)}
-    return PostNormSpec(**traits | {"names": names})
+    return replace(PostNormSpec(**traits), names=names)

@@ -89,6 +89,6 @@ def read(raw: dict[str, Any], model_type: str) -> Any:
     _, defaults, renamed = _FORMATS[model_type]
     fields = {**defaults, **raw}
     fields |= {llamas: fields[own] for llamas, own in renamed.items() if own in fields}
-    config = AutoConfig.for_model(**fields | {"model_type": "llama"})
+    config: Any = AutoConfig.for_model(**fields | {"model_type": "llama"})
     config.model_type = model_type
     return config

@@ -113,7 +113,8 @@ def _start_with_glm_prefix(backend: Tokenizer) -> None:
 
 
 def _wrapped(backend: Tokenizer, eos: str | None, template: str | None) -> Any:
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, chat_template=template)
+    wrap: Any = PreTrainedTokenizerFast
+    return wrap(tokenizer_object=backend, eos_token=eos, chat_template=template)
 
 
 _STAND_INS: Mapping[str, Callable[[Path, _Config], Any]] = {
