@@ -108,7 +108,7 @@ def _load_pieces(
     for at in tl.static_range(0, SIZE, PIECE):
         column = at + tl.arange(0, PIECE)[None, :]
         piece = tl.load(starts[:, None] + column, live[:, None] & (column < SIZE), 0.0)
-        pieces += (piece.to(like.dtype.element_ty),)
+        pieces += (piece.to(like.dtype.element_ty),)  # type: ignore[assignment]
     return pieces
 
 
@@ -201,10 +201,11 @@ def _attend_absorbed(
         new_peak = tl.maximum(peak, tl.max(score, 0))
         weight, shrink = tl.exp2(score - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
         totals, rounded = totals * shrink + weight, weight.to(turned.dtype)
-        shrunk, sums = [piece * shrink for piece in weighted], ()
+        shrunk, sums = [each * shrink for each in weighted], ()
         for index in tl.static_range(len(query)):
-            sums += (tl.dot(latents[index].T, rounded, shrunk[index], input_precision="ieee"),)
-        weighted, peak = sums, new_peak
+            piece = tl.dot(latents[index].T, rounded, shrunk[index], input_precision="ieee")
+            sums += (piece,)  # type: ignore[assignment]
+        weighted, peak = sums, new_peak  # type: ignore[assignment]
 
     total = tl.maximum(tl.sum(totals, 0), 1e-30)  # a split may hold no key that this line sees
     if splits == 1:

@@ -118,6 +118,7 @@ def plan_latent(spans: Spans, tiling: LatentTiling) -> tuple[LatentWork, list[Pa
         each[is_expanded] for each in (spans.rows, spans.starts, spans.counts, spans.contexts)
     )
     tile_counts = -(-counts // tiling.height)
+    contexts = np.minimum(contexts, tiling.capacity)  # a bound may lie beyond the longest context
     bases, passes = _plan_passes(contexts.tolist(), tile_counts.tolist(), tiling)
     chunk, index = expand(tile_counts)
     skipped = (tile_counts[chunk] - 1 - index) * tiling.height  # the longest starts first

@@ -21,8 +21,8 @@ class Pages(NamedTuple):
 
     @classmethod
     def of(cls, cache: Tensor, rotations: Tensor) -> dict[str, int]:
-        rotary = rotations.shape[1]
-        return cls(cache.shape[1], *cache.stride()[:2], cache.shape[2] - rotary, rotary)._asdict()
+        (_, size, width), rotary = cache.shape, rotations.shape[1]
+        return cls(size, cache.stride(0), cache.stride(1), width - rotary, rotary)._asdict()
 
 
 @triton.constexpr_function
