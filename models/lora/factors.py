@@ -112,7 +112,7 @@ def _checked(
     if not has_factors:
         shapes = shapes | dict.fromkeys(spec.biased_norms(layer), (spec.hidden_size, 0))
     if name not in shapes and has_factors:
-        raise SetupError(f"{module} is not a projection of this model's mixers or MLPs")
+        raise SetupError(f"{module} is not a projection that adapters may change in this model")
     if name not in shapes:
         raise SetupError(f"{module}.bias is not supported, only biases of projections and norms")
     rank, (outputs, inputs) = config.rank(target) if has_factors else 0, shapes[name]
