@@ -133,7 +133,7 @@ class Runner:
         """Runs the model, and returns the final hidden state for each sample."""
         if batch.bucket and not batch.bucket.chunks:
             return self._states(batch, None)
-        if self.drafter.reads_final_states:
+        if self.drafter.reads_final_states and self.rank.shard.is_last_stage:
             return self._states(batch, None).index_select(0, batch.keep)
         return self._states(batch, batch.keep)
 
@@ -144,7 +144,8 @@ class Runner:
         step.on_stored = None if batch.bucket else rank.cache.progress.note_written
         final, tapped = self._model.forward(step)
         save_snapshots(rank, step)
-        self.drafter.observe(slots, final, tapped)
+        if rank.shard.is_last_stage:
+            self.drafter.observe(slots, final, tapped)
         return final
 
     def _sample(self, batch: Batch, hidden: Tensor) -> Tensor:
