@@ -63,8 +63,9 @@ class EngineConfig:
     max_lora_rank: Annotated[int, "The largest rank of an adapter."] = 16
     threads: Annotated[int | None, "CPU threads for the model. Default: one a core."] = None
     speculate: Annotated[
-        Literal["off", "auto", "ngram", "draft", "eagle", "mlp"],
-        "What drafts tokens. auto drafts only where it pays.",
+        Literal["off", "auto", "ngram", "mtp", "draft", "eagle", "mlp"],
+        "What drafts tokens. auto takes --draft-model, the checkpoint's MTP head or ngram, and"
+        " drafts only where that pays.",
     ] = "auto"
     draft_model: Annotated[
         str | None, "Hub id or folder of a draft model, an EAGLE head or an MLP speculator."
@@ -79,6 +80,11 @@ class EngineConfig:
     @property
     def drafts_with_weights(self) -> bool:
         return bool(self.draft_model) and self.speculate != "off"
+
+    @property
+    def drafts_with_own_head(self) -> bool:
+        """True if the checkpoint's MTP head is to be loaded, where it has one."""
+        return self.speculate in ("auto", "mtp") and not self.draft_model
 
     @property
     def weights_form(self) -> str:
@@ -126,5 +132,7 @@ class EngineConfig:
             raise SetupError("--draft-model does not work with --pipeline-parallel-size")
         if self.pipeline_parallel_size > 1 and (self.decode_steps or 1) > 1:
             raise SetupError("--decode-steps above 1 does not work with --pipeline-parallel-size")
-        if self.speculate == "ngram" and self.draft_model is not None:
-            raise SetupError("--speculate ngram uses no --draft-model; leave one of them out")
+        if self.pipeline_parallel_size > 1 and self.speculate == "mtp":
+            raise SetupError("--speculate mtp does not work with --pipeline-parallel-size")
+        if self.speculate in ("ngram", "mtp") and self.draft_model is not None:
+            raise SetupError(f"--speculate {self.speculate} uses no --draft-model; leave one out")

@@ -75,7 +75,7 @@ class Engine:
         self.adapters = AdapterCache(store.read, store.slots) if store else None
         self._preparation = Preparation(self.adapters, guides)
         proposer: Proposer = model.runner.drafter
-        if model.speculates and not config.draft_model:
+        if model.speculates and not model.runner.drafter.state_specs:
             proposer = NgramProposer(config.draft_tokens)
         self.scheduler = Scheduler(self.queues, model.budget, Speculator(proposer, model.costs))
         self._in_flight: deque[tuple[ScheduledStep, Pending]] = deque()

@@ -33,7 +33,7 @@ class Decoder(Model):
 
     def __init__(self, load: Loader, spec: DecoderSpec, context: int) -> None:
         self.spec, shard, names = spec, load.shard, spec.names
-        self.state_specs = [_mixer_class(each).state_spec(each, shard) for each in spec.mixers]
+        self.state_specs = [mixer_class(each).state_spec(each, shard) for each in spec.mixers]
         self._is_first, self._is_last = shard.is_first_stage, shard.is_last_stage
         body = load.find(names.body, f"{names.embedding}.weight")
         self._load_tables(load, body)
@@ -45,7 +45,8 @@ class Decoder(Model):
         self._final_norm = norm(names.final_norm)
         self._positions = _learned_positions(body, spec, context) if names.positions else None
 
-        self._load_layers(body, RotaryTables(spec, context, load.weights.device))
+        self.rotary = RotaryTables(spec, context, load.weights.device)
+        self._load_layers(body, self.rotary)
 
     def _load_layers(self, body: Loader, rotary: RotaryTables) -> None:
         """Loads this stage's layers. A model with layers of its own overrides it and `forward`."""
@@ -91,6 +92,7 @@ class Decoder(Model):
         keep, last = step.keep if self._is_last else None, self.spec.layers - 1
         # The last layer drops the other tokens, unless adapters name tokens by their places.
         drops_early = keep is not None and (step.adapters is None or not len(keep))
+        drops_early &= last + 1 not in step.taps
         x, residual, tapped = self._inputs(step), None, {}
         for index, layer in self._layers.items():
             if index in step.taps:
@@ -99,6 +101,8 @@ class Decoder(Model):
         assert residual is not None
         if not self._is_last:
             return x + residual, []
+        if last + 1 in step.taps:
+            tapped[last + 1] = x + residual
         if len(x):
             x = self._outputs(x, residual, step)
         if keep is not None and not drops_early:
@@ -130,7 +134,7 @@ class DecoderLayer:
     def __init__(self, load: Loader, spec: DecoderSpec, index: int, rotary: RotaryTables) -> None:
         names, hidden, mixer = spec.names, spec.hidden_size, spec.mixers[index]
         self._mixer_norm = Norm(load / names.mixer_norm, spec.norm, hidden)
-        self._mixer = _mixer_class(mixer)(load / mixer.name, mixer, hidden, index, rotary)
+        self._mixer = mixer_class(mixer)(load / mixer.name, mixer, hidden, index, rotary)
         self._after_mixer = _output_transform(load, spec, names.mixer_output_norm)
         self._mlp: Mlp | None = None
         if mlp := spec.mlps[index]:
@@ -182,7 +186,7 @@ def with_progress(layers: range, total: int) -> Iterator[int]:
             reported = time.monotonic()
 
 
-def _mixer_class(spec: BlockSpec) -> type[Mixer[BlockSpec]]:
+def mixer_class(spec: BlockSpec) -> type[Mixer[BlockSpec]]:
     found: type[Mixer[BlockSpec]] = pkgutil.resolve_name(spec.implementation)
     return found
 

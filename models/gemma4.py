@@ -59,6 +59,7 @@ class Gemma4(Decoder):
             return x, []
         if keep is not None and not drops_early:
             x = x.index_select(0, keep)
+        tapped[self.spec.layers] = x
         return self._final_norm(x)[0] if len(x) else x, [tapped[tap] for tap in step.taps]
 
 

@@ -65,6 +65,11 @@ class ModelSpec(ABC):
         return self._table_parameters + self.layer_parameters(active=False)
 
     @property
+    def mtp_parameters(self) -> int:
+        """About how many more parameters its multi-token prediction head has."""
+        return 0
+
+    @property
     def active_parameter_count(self) -> int:
         return self._table_parameters + self.layer_parameters(active=True)
 

@@ -52,7 +52,8 @@ class Step:
     # Indices of the tokens whose final states are wanted; None is all. Of a prompt chunk, only
     # the last token may be named. Stages before the last ignore it.
     keep: Tensor | None = None
-    taps: Collection[int] = ()  # the layers whose inputs are wanted too, for all tokens
+    # The layers whose inputs are wanted too, for all tokens. One past the last gives its output.
+    taps: Collection[int] = ()
     # Call it with a layer's index once that layer's writes to its state are enqueued, so that
     # they can be sent while later layers run. A model may leave that out.
     on_stored: Callable[[int], None] | None = None

@@ -72,6 +72,7 @@ class AttentionSpec(BlockSpec):
     kv_layer: int | None = None  # the layer whose keys and values it reads, if it has none itself
     scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
     softcap: float = 0
+    first_key: int = 0  # earlier keys are seen only by their own query; 1 in a draft head
     output_gate: bool = False  # after each query, q_proj has a gate for that head's output
     qkv_bias: bool = False
     output_bias: bool = False
@@ -234,6 +235,23 @@ class Names:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpSpec:
+    """A multi-token prediction head. Of several, it is the first, which then makes every draft."""
+
+    mixer: BlockSpec  # attention of any kind, with a `first_key` of 1
+    mlp: BlockSpec | None
+    roots: tuple[str, ...]  # alternatives. In the root:
+    token_norm: str = "enorm"
+    state_norm: str = "hnorm"
+    projection: str = "eh_proj"  # of the normalised token, then the normalised state
+    final_norm: str = "shared_head.norm"
+    layer: str = ""
+    # In the layer:
+    mixer_norm: str = Names.mixer_norm
+    mlp_norm: str = Names.mlp_norm
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderSpec(ModelSpec):
     """A stack of pre-norm residual layers, each with a mixer and usually an MLP."""
 
@@ -252,6 +270,7 @@ class DecoderSpec(ModelSpec):
     normalized_head: bool = False  # each row of the LM head is scaled to length one
     logit_scale: float = 1
     logit_softcap: float = 0
+    mtp: MtpSpec | None = None  # the head that the config announces, which the files may lack
 
     @property
     def embedding_size(self) -> int:
@@ -261,6 +280,13 @@ class DecoderSpec(ModelSpec):
     def layer_parameters(self, active: bool) -> int:
         blocks = filter(None, self.mixers + self.mlps)
         return sum(block.parameters(self.hidden_size, active) for block in blocks)
+
+    @property
+    def mtp_parameters(self) -> int:
+        blocks = filter(None, (self.mtp.mixer, self.mtp.mlp)) if self.mtp else ()
+        return sum(
+            each.parameters(self.hidden_size, False) + self.hidden_size**2 for each in blocks
+        )
 
     @property
     def routed_parameters(self) -> int:

@@ -12,7 +12,7 @@ from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.execution.state_plan import TARGET
 from baton.engine.speculation.drafter import Drafter
-from baton.engine.speculation.loading import load_drafter
+from baton.engine.speculation.loading import load_drafter, load_own_head
 from baton.kernels.backend import kernels_for
 from baton.models.heads.pooling import EmbeddingHead
 from baton.models.layers.loader import Loader
@@ -114,6 +114,10 @@ def load_runner(
             drafter = load_drafter(config, rank, load, folders, model, context)
         except SetupError as error:
             raise SetupError(f"cannot draft with {draft.name}: {error}") from error
+    elif config.drafts_with_own_head:
+        own = replace(target, adapters=None, store=WeightStore())
+        if head_drafter := load_own_head(config, rank, own, model):
+            drafter, identity["draft"] = head_drafter, "mtp"
     states = {TARGET: model.state_specs, **drafter.state_specs}
     rank.make_state(states, context, spec.vocab_size, samples)
     if len(rank.plan.cache.policies) > 1:  # so that workers that group layers otherwise never pair

@@ -46,7 +46,9 @@ def plan_state(
     shards: list[StateShard] = []
     layer_sets: dict[str, list[LayerSet]] = {model: [] for model in models}
     for model, specs in models.items():
-        stage = shard.layers(len(specs))
+        # A head reads the target's final states, so it is in the last stage.
+        count = len(specs)
+        stage = shard.layers(count) if model == TARGET else range(count * shard.is_last_stage)
         for number, spec in enumerate(dict.fromkeys(filter(None, specs))):
             layers = [layer for layer, each in enumerate(specs) if each == spec]
             own = range(bisect_left(layers, stage.start), bisect_left(layers, stage.stop))

@@ -59,7 +59,8 @@ class StepwiseDrafter(Drafter, ABC):
 
     def __init__(self, rank: Rank, specs: StateSpecs, most_drafts: int | None, kinds: int) -> None:
         """Passes at depth `kinds - 1` and beyond are alike, and so share their graphs."""
-        self.most_drafts = most_drafts or DEFAULT_DRAFTS
+        # In a pipeline it only reads prompts, for the workers that it hands them over to.
+        self.most_drafts = (most_drafts or DEFAULT_DRAFTS) if rank.shard.stages == 1 else 0
         self._rank, self._batcher = rank, Batcher(rank, specs)
         # A draft may catch up from far behind, so none of its KV can be freed with a window.
         whole = [replace(each, window=0) if isinstance(each, KVSpec) else each for each in specs]
@@ -96,7 +97,7 @@ class StepwiseDrafter(Drafter, ABC):
                 self.states(self._batcher.load(batch), 0)
 
     def rehearse(self, sequences: int) -> int:
-        for run in self._passes:
+        for run in self._passes if self.most_drafts else ():
             run(self._batcher.load(self._rank.idle_decodes(sequences)))
         return len(self._passes)
 

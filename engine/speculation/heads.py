@@ -1,4 +1,4 @@
-"""Drafts with a head that reads the target's hidden states: EAGLE, or an MLP speculator.
+"""Drafts with a head that reads the target's hidden states: EAGLE, MTP or an MLP speculator.
 
 The states are kept in the cache beside the KV. So they are handed over and shared with it, and a
 head that was paused finds all it has missed.
@@ -12,7 +12,7 @@ from baton.engine.execution.layer_states import look_up, make_step
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.state_plan import StateSpecs
 from baton.engine.speculation.drafter import DRAFT, StepwiseDrafter
-from baton.models.heads.eagle import Eagle
+from baton.models.heads.draft_head import DraftHead
 from baton.models.heads.mlp_speculator import MlpSpeculator
 from baton.models.spec import ModelSpec
 from baton.models.state import LatentSpec
@@ -50,14 +50,16 @@ class HeadDrafter(StepwiseDrafter):
         return self._stored[self._places(slots)].masked_fill_(slots[:, None] == 0, 0)
 
     def _carry(self, batch: Batch, states: Tensor) -> Tensor:
-        kept = states.index_select(0, batch.keep)
-        self._own[batch.samples.rows] = kept
-        return kept
+        """Keeps the samples' states for the next pass."""
+        self._own[batch.samples.rows] = states
+        return states
 
 
 class EagleDrafter(HeadDrafter):
-    def __init__(self, rank: Rank, head: Eagle, most_drafts: int | None) -> None:
-        super().__init__(rank, head.state_specs, most_drafts, 2, (head.spec.hidden_size,) * 2)
+    """Also for an MTP head, which differs only in its layers."""
+
+    def __init__(self, rank: Rank, head: DraftHead, most_drafts: int | None) -> None:
+        super().__init__(rank, head.state_specs, most_drafts, 2, (head.hidden_size,) * 2)
         self.taps, self.reads_final_states = head.taps, not head.taps
         self._head = head
 
@@ -70,6 +72,7 @@ class EagleDrafter(HeadDrafter):
 
     def states(self, batch: Batch, depth: int) -> Tensor:
         step, _ = make_step(self._rank, DRAFT, batch)
+        step.keep = batch.keep
         return self._carry(batch, self._head.forward(step, self._states_before(batch, depth)))
 
     def logits(self, states: Tensor, depth: int) -> Tensor:
@@ -92,7 +95,8 @@ class MlpDrafter(HeadDrafter):
 
     def states(self, batch: Batch, depth: int) -> Tensor:
         ids, _, _ = look_up(self._rank, batch, batch.offsets)
-        return self._carry(batch, self._head(ids, self._states_before(batch, depth), depth))
+        states = self._head(ids, self._states_before(batch, depth), depth)
+        return self._carry(batch, states.index_select(0, batch.keep))
 
     def logits(self, states: Tensor, depth: int) -> Tensor:
         return self._head.logits(states, depth)

@@ -132,6 +132,8 @@ def _attend_absorbed(
     cache: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    block_table: tl.tensor,
+    row_stride: tl.tensor,
     positions: tl.tensor,
     work: tl.tensor,
     partials: tl.tensor,
@@ -140,6 +142,7 @@ def _attend_absorbed(
     heads: tl.tensor,
     group: tl.tensor,
     lines: tl.tensor,
+    HIDES_FIRST: tl.constexpr,
     TOP_K: tl.constexpr,
     HEIGHT: tl.constexpr,
     KEYS: tl.constexpr,
@@ -171,6 +174,9 @@ def _attend_absorbed(
     live = (line // group < count) & (head < heads)
     position = tl.load(positions + token, live, 0)
     context = tl.load(positions + first + count - 1) + 1
+    if HIDES_FIRST:
+        first_slot = tl.load(block_table + row.to(tl.int64) * row_stride) * BLOCK_SIZE
+        hidden = tl.where(position > 0, first_slot, -1)
     if TOP_K:
         context, row = tl.minimum(context, TOP_K), first
     share = tl.cdiv(context, splits * KEYS) * KEYS
@@ -191,13 +197,15 @@ def _attend_absorbed(
     for base in range(start, end, KEYS):
         key = base + tl.arange(0, KEYS)
         vectors = cache + offsets_of(slot, BLOCK_SIZE, BLOCK_STRIDE, SLOT_STRIDE)
-        slot = _key_slots(table, key + KEYS, end, BLOCK_SIZE, TOP_K)
+        own_slot, slot = slot, _key_slots(table, key + KEYS, end, BLOCK_SIZE, TOP_K)
         latents = _load_pieces(vectors, key < end, mixed, FIXED, PIECE)
         shared = load_rows(vectors + FIXED, key < end, ROTARY).to(turned.dtype)
         score = tl.dot(shared, turned.T, input_precision="ieee")
         for index in tl.static_range(len(query)):
             score = tl.dot(latents[index], query[index].T, score, input_precision="ieee")
         score = tl.where(key[:, None] <= last[None, :], score * scale, -float("inf"))
+        if HIDES_FIRST:
+            score = tl.where(own_slot[:, None] != hidden[None, :], score, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 0))
         weight, shrink = tl.exp2(score - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
         totals, rounded = totals * shrink + weight, weight.to(turned.dtype)
@@ -228,7 +236,7 @@ def attend_absorbed(
 
     `mixed` is scratch memory for a latent of each token and head, with heads in whole groups.
     """
-    (up, key_dim, rotations, scale), work = weights, batch.work
+    (up, key_dim, rotations, scale, hides_first), work = weights, batch.work
     tiling, groups, rank = batch.tiling.absorbed, batch.tiling.head_groups, up.shape[2]
     lines = tiling.split_items * groups * tiling.short_height
     partials = queries.new_empty(lines, rank, dtype=torch.float32)
@@ -241,8 +249,9 @@ def attend_absorbed(
     _project(queries, up[:, :key_dim], mixed, work.tokens)
     _attend_absorbed[(len(work.items) * groups,)](
         *(queries[..., key_dim:], queries.stride()[:2], rotations, mixed, cache),
-        *(table, table.stride(0), batch.positions, work.items, partials, totals),
-        *(LOG2_E.value * scale, len(up), tiling.group, tiling.short_height),
+        *(table, table.stride(0), batch.block_table, batch.block_table.stride(0)),
+        *(batch.positions, work.items, partials, totals),
+        *(LOG2_E.value * scale, len(up), tiling.group, tiling.short_height, hides_first),
         *(batch.tiling.top_k, padded(tiling.short_height), launch.keys, launch.piece),
         **Pages.of(cache, rotations),
         **overlap(queries),

@@ -19,6 +19,9 @@ class LatentWeights(NamedTuple):
     key_dim: int  # without the rotary values, which all heads share
     rotations: Tensor  # as in `store_latents`
     scale: float  # of the scores
+    # Only its own query sees the key at position 0. This holds in short spans, which is where a
+    # draft head attends.
+    hides_first: bool = False
 
 
 class Keys(NamedTuple):
@@ -41,7 +44,7 @@ def latent_attention(
     cache: as in `store_latents`
     returns: `[tokens, heads * value_dim]`
     """
-    up, key_dim, rotations, scale = weights
+    up, key_dim, rotations, scale, hides_first = weights
     queries = rotate(queries, rotations, batch.positions)
     absorbed = torch.einsum("thk,hkr->thr", queries[..., :key_dim], up[:, :key_dim])
     asked = torch.cat((absorbed, queries[..., key_dim:]), dim=-1)
@@ -49,8 +52,14 @@ def latent_attention(
     for keys in _selected_keys(batch) if batch.tiling.top_k else all_keys(batch, cache.shape[1]):
         # Heads share their keys, so they take the place of a sequence's queries.
         latents = keys.read(cache).to(asked.dtype)[:, None].expand(-1, keys.tokens.shape[1], -1, -1)
+        seen = keys.seen
+        if hides_first:
+            first = batch.block_table[batch.rows[keys.tokens[:, :1]], :1] * cache.shape[1]
+            seen = seen & (
+                (keys.slots[:, None] != first) | (batch.positions[keys.tokens, None] == 0)
+            )
         mixed[keys.tokens] = F.scaled_dot_product_attention(
-            asked[keys.tokens], latents, latents, keys.seen[:, :, None], scale=scale
+            asked[keys.tokens], latents, latents, seen[:, :, None], scale=scale
         )
     return torch.einsum("thr,hvr->thv", mixed[..., : up.shape[2]], up[:, key_dim:]).flatten(1)
 

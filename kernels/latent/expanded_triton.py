@@ -179,7 +179,7 @@ def attend_expanded(
     queries: Tensor, cache: Tensor, weights: LatentWeights, batch: LatentBatch, out: Tensor
 ) -> None:
     """Fills `out`, `[tokens, heads, value_dim]`, for the batch's expanded spans."""
-    (up, key_dim, rotations, scale), tiling = weights, batch.tiling
+    (up, key_dim, rotations, scale, _), tiling = weights, batch.tiling
     width, launch = up.shape[1], OTHER
     if is_hopper(queries.device) and queries.element_size() == 2:
         launch = HOPPER if width <= 256 else HOPPER_WIDE

@@ -11,6 +11,7 @@ from baton.models.traits import (
     DecoderSpec,
     DenseMlpSpec,
     ExpertsSpec,
+    MtpSpec,
     NormSpec,
     RouterSpec,
 )
@@ -123,6 +124,13 @@ def grouped_sigmoid_router(config: Any) -> RouterSpec:
 
 def rms_norm(config: Any) -> NormSpec:
     return NormSpec("rms", config.rms_norm_eps)
+
+
+def next_layer_mtp(config: Any, mixer: BlockSpec, mlp: BlockSpec) -> MtpSpec | None:
+    """DeepSeek's kind of head, which is stored as the layer after the last."""
+    if not getattr(config, "num_nextn_predict_layers", 0):
+        return None
+    return MtpSpec(mixer=mixer, mlp=mlp, roots=(f"model.layers.{config.num_hidden_layers}",))
 
 
 def decoder(

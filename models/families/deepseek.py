@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from baton.models.families import common
 from baton.models.traits import BlockSpec, DecoderSpec, DenseMlpSpec, RouterSpec, Shapes
@@ -33,6 +33,7 @@ class LatentAttentionSpec(BlockSpec):
     top_k: int = 0  # the most keys that a token attends to; 0 is all
     indexer: IndexerSpec | None = None  # which selects those keys
     indexer_layer: int | None = None  # without one: the last layer before it that has one
+    first_key: Literal[0, 1] = 0  # as in `AttentionSpec`
     name: str = "self_attn"
 
     @property
@@ -70,7 +71,7 @@ def deepseek_v2(config: Any) -> DecoderSpec:
 
 def deepseek_v3(config: Any) -> DecoderSpec:
     """Also Kimi K2 and GLM-4.7-Flash."""
-    return common.decoder(config, _attention(config, config.rope_interleave), _v3_mlps(config))
+    return _v3(config, [_attention(config, config.rope_interleave)] * config.num_hidden_layers)
 
 
 def deepseek_v32(config: Any) -> DecoderSpec:
@@ -98,7 +99,7 @@ def _sparse(config: Any, indexer_types: list[str], interleaved_indexer: bool) ->
         if kind == "full":
             own, shared = replace(sparse, indexer=indexer), replace(sparse, indexer_layer=layer)
         mixers.append(own if kind == "full" else shared)
-    return common.decoder(config, mixers, _v3_mlps(config))
+    return _v3(config, mixers)
 
 
 def _attention(config: Any, interleaved_rope: bool) -> LatentAttentionSpec:
@@ -123,9 +124,12 @@ def _attention(config: Any, interleaved_rope: bool) -> LatentAttentionSpec:
     )
 
 
-def _v3_mlps(config: Any) -> list[BlockSpec]:
+def _v3(config: Any, mixers: list[LatentAttentionSpec]) -> DecoderSpec:
     _require_if_given(config, scoring_func="sigmoid", topk_method="noaux_tc")
-    return _mlps(config, common.grouped_sigmoid_router(config))
+    mlps = _mlps(config, common.grouped_sigmoid_router(config))
+    # Like the first layer, the head has an indexer of its own if any layer has.
+    mtp = common.next_layer_mtp(config, replace(mixers[0], first_key=1), mlps[-1])
+    return common.decoder(config, mixers, mlps, mtp=mtp)
 
 
 def _mlps(config: Any, router: RouterSpec) -> list[BlockSpec]:

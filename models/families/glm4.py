@@ -9,6 +9,7 @@ from baton.models.families.common import (
     experts,
     gated_mlp,
     grouped_sigmoid_router,
+    next_layer_mtp,
     rms_norm,
 )
 from baton.models.rope_config import read_ropes
@@ -41,9 +42,11 @@ def glm4_moe(config: Any) -> DecoderSpec:
         shared=shared if config.n_shared_experts else None,
     )
     layers = range(config.num_hidden_layers)
+    mixer = attention(config, qkv_bias=config.attention_bias, qk_norm=qk_norm)
     return decoder(
         config,
-        attention(config, qkv_bias=config.attention_bias, qk_norm=qk_norm),
+        mixer,
         [dense if layer < config.first_k_dense_replace else sparse for layer in layers],
+        mtp=next_layer_mtp(config, replace(mixer, first_key=1), sparse),
         ropes=read_ropes(config, partial=True),
     )

@@ -1,6 +1,6 @@
 """Qwen3-Next and Qwen3.5: Gated DeltaNet in most layers, and gated attention in the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.models.families.common import attention, decoder, gated_mlp, require
@@ -9,6 +9,7 @@ from baton.models.rope_config import read_ropes
 from baton.models.traits import (
     BlockSpec,
     DecoderSpec,
+    MtpSpec,
     Names,
     NormSpec,
     Shapes,
@@ -82,8 +83,9 @@ def _hybrid(config: Any, mlps: BlockSpec | list[BlockSpec], interleaved: bool) -
         if getattr(config, name, known[0]) not in known:
             require(config, **{name: known[0]})
     norm = NormSpec("rms_plus_one", config.rms_norm_eps)
+    full = attention(config, config.attention_bias, qk_norm=norm, output_gate=True)
     mixers = {
-        "full_attention": attention(config, config.attention_bias, qk_norm=norm, output_gate=True),
+        "full_attention": full,
         "linear_attention": GatedDeltaSpec(
             num_key_heads=config.linear_num_key_heads,
             num_value_heads=config.linear_num_value_heads,
@@ -101,4 +103,22 @@ def _hybrid(config: Any, mlps: BlockSpec | list[BlockSpec], interleaved: bool) -
         norm=norm,
         ropes=read_ropes(config, partial=True),
         names=Names(body=("model", "model.language_model", "language_model", "")),
+        mtp=_mtp(config, replace(full, first_key=1), mlps[0] if isinstance(mlps, list) else mlps),
+    )
+
+
+def _mtp(config: Any, mixer: BlockSpec, mlp: BlockSpec) -> MtpSpec | None:
+    """Qwen3-Next has a head that its config does not announce."""
+    count = getattr(config, "mtp_num_hidden_layers", config.model_type == "qwen3_next")
+    if not count or getattr(config, "mtp_use_dedicated_embeddings", False):
+        return None
+    return MtpSpec(
+        mixer=mixer,
+        mlp=mlp,
+        roots=("mtp",),
+        token_norm="pre_fc_norm_embedding",
+        state_norm="pre_fc_norm_hidden",
+        projection="fc",
+        final_norm="norm",
+        layer="layers.0",
     )

@@ -30,9 +30,8 @@ class Attention(Mixer[AttentionSpec]):
         layer: int,
         rotary: RotaryTables,
         input_size: int | None = None,
-        first_key: int = 0,
     ) -> None:
-        """`input_size`, if not `hidden_size`, and `Scoring.first_key` are for EAGLE heads."""
+        """`input_size`, if not `hidden_size`, is for EAGLE-3 heads."""
         dim, own = spec.head_dim, load.shard.heads(spec.num_heads, spec.num_kv_heads)
         order = rotary.paired_order(dim, spec.interleaved_rope)
         self._layer, self._stores = layer, spec.kv_layer is None
@@ -64,7 +63,7 @@ class Attention(Mixer[AttentionSpec]):
 
         self._rotations = rotary.table(layer, dim) if spec.rope and rotary.rotates else None
         self._temperature = spec.temperature
-        self._scoring = _scoring(load, spec, own.query, rotary.context, first_key)
+        self._scoring = _scoring(load, spec, own.query, rotary.context)
         self._kernels, self._hidden_size = load.kernels, hidden_size
 
     @staticmethod
@@ -102,9 +101,7 @@ class Attention(Mixer[AttentionSpec]):
         return self._output(attended, step.adapters)
 
 
-def _scoring(
-    load: Loader, spec: AttentionSpec, heads: range, context: int, first_key: int
-) -> Scoring:
+def _scoring(load: Loader, spec: AttentionSpec, heads: range, context: int) -> Scoring:
     slopes = sinks = None
     if spec.alibi:
         slopes = torch.tensor(spec.alibi, device=load.weights.device)[list(heads)]
@@ -113,7 +110,7 @@ def _scoring(
     # A window that holds the whole context hides nothing, and attention is faster with none.
     window = spec.window if spec.window < context else 0
     chunked = spec.chunked and window > 0
-    return Scoring(spec.scale, spec.softcap, slopes, window, first_key, chunked, sinks)
+    return Scoring(spec.scale, spec.softcap, slopes, window, spec.first_key, chunked, sinks)
 
 
 def _qkv_projections(

@@ -54,7 +54,7 @@ class LatentAttention(Mixer[LatentAttentionSpec]):
         self._output = RowLinear(load / "o_proj", width, values, hidden_size, False)
 
         up, rotations = _read_up(load, spec, own), rotary.table(layer, spec.rotary_dim)
-        self._weights = LatentWeights(up, spec.key_dim, rotations, spec.scale)
+        self._weights = LatentWeights(up, spec.key_dim, rotations, spec.scale, spec.first_key > 0)
         self._indexer = spec.indexer and Indexer(load / "indexer", spec, hidden_size, layer, rotary)
         self.input_type = None if self._indexer else self._down.input_type
         self._kernels, self._layer, self._hidden_size = load.kernels, layer, hidden_size

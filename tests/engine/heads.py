@@ -41,16 +41,16 @@ def rotate(x):
     )
 
 
-def layer_shapes(prefix, inputs):
+def layer_shapes(prefix, inputs, hidden=HIDDEN):
     shapes = {
         "self_attn.q_proj": (HEADS * DIM, inputs),
         "self_attn.k_proj": (KV_HEADS * DIM, inputs),
         "self_attn.v_proj": (KV_HEADS * DIM, inputs),
-        "self_attn.o_proj": (HIDDEN, HEADS * DIM),
-        "post_attention_layernorm": (HIDDEN,),
-        "mlp.gate_proj": (INNER, HIDDEN),
-        "mlp.up_proj": (INNER, HIDDEN),
-        "mlp.down_proj": (HIDDEN, INNER),
+        "self_attn.o_proj": (hidden, HEADS * DIM),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (INNER, hidden),
+        "mlp.up_proj": (INNER, hidden),
+        "mlp.down_proj": (hidden, INNER),
     }
     return {f"{prefix}.{name}.weight": shape for name, shape in shapes.items()}
 
@@ -91,7 +91,8 @@ class Head:
 
     @torch.inference_mode()
     def drafts(self, tokens, count):
-        result = self.target.model(torch.tensor([tokens[:-1]]), output_hidden_states=True)
+        ids = torch.tensor([tokens[:-1]])
+        result = self.target.base_model(ids, output_hidden_states=True, use_cache=False)
         states, ids = list(self.read_target(result)), list(tokens[1:])
         for depth in range(count):
             state, token = self.step(states, ids, depth)
@@ -123,33 +124,52 @@ class Eagle1(Head):
 
 
 class Eagle3(Head):
-    def __init__(self, folder, target, known=100):
-        shapes = layer_shapes("midlayer", 2 * HIDDEN)
-        norms = ("midlayer.hidden_norm", "midlayer.input_layernorm", "norm")
-        shapes |= {f"{name}.weight": (HIDDEN,) for name in norms}
-        shapes |= {"fc.weight": (HIDDEN, 3 * HIDDEN), "lm_head.weight": (known, HIDDEN)}
-        ids = (
-            torch.randperm(VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:known]
-            .sort()
-            .values
-        )
-        maps = {"d2t": ids - torch.arange(known), "t2d": torch.isin(torch.arange(VOCAB_SIZE), ids)}
-        super().__init__(folder, target, LLAMA | {"draft_vocab_size": known}, shapes, extra=maps)
+    """`config` has its switches. Without `known` tokens it has no LM head of its own."""
+
+    def __init__(self, folder, target, known=100, config=(), taps=None, layer="midlayer"):
+        self.config, self.taps, self.name = LLAMA | dict(config), taps, layer
+        hidden, count = self.config["hidden_size"], len(taps or "abc")
+        shapes = layer_shapes(layer, 2 * hidden, hidden) | {"fc.weight": (hidden, count * HIDDEN)}
+        norms = (f"{layer}.hidden_norm", f"{layer}.input_layernorm", "norm")
+        shapes |= {f"{name}.weight": (hidden,) for name in norms}
+        if self.config.get("fc_norm"):
+            shapes |= {f"fc_norm.{at}.weight": (HIDDEN,) for at in range(count)}
+        if self.config.get("norm_before_fc"):
+            shapes["input_norm.weight"] = (count * HIDDEN,)
+        if hidden != HIDDEN:
+            shapes["embed_tokens.weight"] = (VOCAB_SIZE, hidden)
+        maps = {}
+        if known:
+            shapes["lm_head.weight"], self.config["draft_vocab_size"] = (known, hidden), known
+            ids = torch.randperm(VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:known]
+            maps["d2t"] = ids.sort().values - torch.arange(known)
+            maps["t2d"] = torch.isin(torch.arange(VOCAB_SIZE), ids)
+        super().__init__(folder, target, self.config, shapes, extra=maps)
+
+    def norm(self, name, x):
+        return rms(x) * self.w[f"{name}.weight"]
 
     def read_target(self, result):
         layers = self.target.config.num_hidden_layers
-        inputs = [result.hidden_states[index][0] for index in (2, layers // 2, layers - 3)]
-        return self.linear("fc", torch.cat(inputs, -1))
+        inputs = [result.hidden_states[at][0] for at in self.taps or (2, layers // 2, layers - 3)]
+        if self.config.get("fc_norm"):
+            inputs = [self.norm(f"fc_norm.{at}", x) for at, x in enumerate(inputs)]
+        x = torch.cat(inputs, -1)
+        return self.linear("fc", self.norm("input_norm", x) if "input_norm.weight" in self.w else x)
 
     def step(self, states, ids, depth):
-        states, embedded = torch.stack(states), self.target.model.embed_tokens(torch.tensor(ids))
-        parts = (
-            rms(embedded) * self.w["midlayer.input_layernorm.weight"],
-            rms(states) * self.w["midlayer.hidden_norm.weight"],
+        table = self.w.get("embed_tokens.weight", self.target.get_input_embeddings().weight)
+        states, embedded = (
+            torch.stack(states),
+            self.norm(f"{self.name}.input_layernorm", table[ids]),
         )
-        state = self.layer("midlayer", torch.cat(parts, -1), states)[-1]
-        best = self.linear("lm_head", rms(state) * self.w["norm.weight"]).argmax()
-        return state, best + self.w["d2t"][best]
+        normed = self.norm(f"{self.name}.hidden_norm", states)
+        residual = normed if self.config.get("norm_before_residual") else states
+        state = self.layer(self.name, torch.cat((embedded, normed), -1), residual)[-1]
+        final = self.norm("norm", state)
+        best = F.linear(final, self.w.get("lm_head.weight", self.target.lm_head.weight)).argmax()
+        best += self.w["d2t"][best] if "d2t" in self.w else 0
+        return final if self.config.get("norm_output") else state, best
 
 
 class Mlp(Head):

@@ -127,6 +127,7 @@ def test_a_draft_that_does_not_fit_is_refused_with_the_reason(
         return str(raised.value)
 
     wide = save_tiny_llama(tmp_path / "wide", hidden_size=128)
+    deep_wide = save_tiny_llama(tmp_path / "deep-wide", hidden_size=128, num_hidden_layers=3)
     other_ids = shutil.copytree(tiny_model, tmp_path / "other-ids")
     tokenizer = json.loads((other_ids / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
@@ -138,6 +139,7 @@ def test_a_draft_that_does_not_fit_is_refused_with_the_reason(
     assert "tokenizer" in refusal(other_ids)
     assert "hidden size is 64, and the model's is 128" in refusal(drafts["eagle"][1].folder, wide)
     assert "hidden size is 64" in refusal(drafts["mlp"][1].folder, wide)
+    assert "target's hidden size is 64" in refusal(drafts["eagle-3"][1].folder, deep_wide)
     assert "at least 3 layers" in refusal(drafts["eagle-3"][1].folder, tiny_model)
     assert "it is an MLP speculator" in refusal(drafts["mlp"][1].folder, speculate="eagle")
 

@@ -23,14 +23,14 @@ SIZES = (64, 32, 16, 48)  # the latent's rank, and a head's key, rotary values a
 slow = pytest.mark.slow
 
 
-def check(kernels, dtype, shapes, tiling, sizes=SIZES, stored=None, bucket=0):
+def check(kernels, dtype, shapes, tiling, sizes=SIZES, stored=None, bucket=0, hides_first=False):
     """`shapes` holds each row's (new tokens, context)."""
     (rank, key_dim, rotary, value_dim), heads = sizes, tiling.heads
     cache, table, slots = make_cache(shapes, rank + rotary, stored or dtype)
     batch = make_latent_batch(shapes, tiling, table, bucket)
     rotations = make_rotations(max(map(len, slots)), rotary)
     up = (randn(heads, key_dim + value_dim, rank) * rank**-0.5).to(dtype)
-    weights = LatentWeights(up, key_dim, rotations, (key_dim + rotary) ** -0.5)
+    weights = LatentWeights(up, key_dim, rotations, (key_dim + rotary) ** -0.5, hides_first)
     queries = randn(len(batch.positions), heads + 1, key_dim + rotary, dtype=dtype)[:, :heads]
     if top_k := tiling.top_k:
         batch.selected = ints(np.zeros((len(queries), top_k)))
@@ -46,6 +46,8 @@ def check(kernels, dtype, shapes, tiling, sizes=SIZES, stored=None, bucket=0):
             chosen = torch.randperm(context - count + token + 1, device=DEVICE)[:top_k]
             batch.selected[first + token, : len(chosen)] = own[chosen].int()
             seen[token] = torch.isin(torch.arange(context, device=DEVICE), chosen)
+        if hides_first:
+            seen[count == context :, 0] = False
         scores = (asked.transpose(0, 1) @ keys.mT * weights.scale).masked_fill(~seen, -torch.inf)
         exact.append((scores.softmax(-1) @ values).transpose(0, 1).flatten(1))
     exact = torch.cat(exact)
@@ -87,6 +89,12 @@ def test_a_float8_cache(kernels, fp8):
 @pytest.mark.parametrize(("shapes", "bucket"), [([(2, 300)], 4), ([(1, 5), (18, 140)], 0)])
 def test_selected_keys(kernels, shapes, bucket):
     check(kernels, torch.float32, shapes, small_tiling(3, top_k=130), bucket=bucket)
+
+
+@slow
+@pytest.mark.parametrize("top_k", [0, 130])
+def test_a_draft_head_does_not_see_the_first_key(kernels, top_k):
+    check(kernels, torch.float32, [(3, 3), (1, 9)], small_tiling(3, top_k), hides_first=True)
 
 
 @pytest.mark.parametrize("eps", [None, 0.1])
