@@ -1,6 +1,6 @@
 """How long a step takes on this device: measured at start-up, and corrected by every step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +12,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 
 _CORRECTION_RATE = 0.2
+_SLOPE_FADE, _SLOPE_PRIOR = 0.99, 8  # the latter is the weight of the guess that a slope is 0
 
 
 class Curve:
@@ -35,12 +36,38 @@ class Curve:
         return np.asarray(np.interp(np.asarray(sizes), self._sizes, self._times))
 
 
+class DraftSlope:
+    """The seconds that one more draft adds, beyond what was measured on padding.
+
+    Padding has no recurrent state, and all of it goes to the same experts. So this is fitted to the
+    differences between consecutive steps with equally many sequences.
+    """
+
+    def __init__(self) -> None:
+        self._last = 0, 0, 0.0
+        self._covariance = self._variance = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return max(self._covariance, 0) / (self._variance + _SLOPE_PRIOR)
+
+    def add(self, decodes: int, drafts: int, unexplained: float, most_change: float) -> None:
+        """A change beyond `most_change` seconds is taken for a disturbance, and is cut off."""
+        last_decodes, last_drafts, last_unexplained = self._last
+        more = drafts - last_drafts if decodes == last_decodes else 0
+        change = min(max(unexplained - last_unexplained, -most_change), most_change)
+        self._covariance = _SLOPE_FADE * self._covariance + more * change
+        self._variance = _SLOPE_FADE * self._variance + more * more
+        self._last = decodes, drafts, unexplained
+
+
 @dataclass
 class StepCosts:
     forward: Curve  # of the target, by tokens, with no context
     draft_pass: Curve  # of the proposer, likewise
     draft_kv_share: float = 0  # the draft's KV, and so its attention's time, over the target's
     rest: float = 0  # mostly the target's attention, which reads the same KV with drafts as without
+    slope: DraftSlope = field(default_factory=DraftSlope)
 
     def predict(self, tokens: int, decodes: int, depths: Ints, first_feeds: int) -> Floats:
         """The times of a step of `tokens` with no draft, with the first, the first two, and so on.
@@ -53,7 +80,9 @@ class StepCosts:
         fed[drafts[1:], depths] = np.where(depths, 1, first_feeds)
         passes = self.draft_pass(fed.cumsum(axis=0)).sum(axis=1)
         attention = self.rest * (1 + self.draft_kv_share * drafts / decodes)
-        return np.asarray(self.forward(tokens + drafts) + passes + attention)
+        return np.asarray(
+            self.forward(tokens + drafts) + passes + attention + self.slope.seconds * drafts
+        )
 
     def reading(self, tokens: Floats) -> Floats:
         """The seconds that a proposer needs to catch up by `tokens`, which it does in bulk."""
@@ -66,8 +95,10 @@ class StepCosts:
         fed += [sum(count > at for count in counts) for at in range(1, max(counts, default=0))]
         tokens = len(spans) + sum(counts)
         measured = float(self.forward(tokens) + self.draft_pass(fed).sum())
-        rest = seconds - measured
-        rest /= 1 + self.draft_kv_share * sum(counts) / len(spans)
+        drafts, rest = sum(counts), seconds - measured
+        share = self.draft_kv_share * drafts / len(spans)
+        self.slope.add(len(spans), drafts, rest - self.rest * share, measured)
+        rest = (rest - self.slope.seconds * drafts) / (1 + share)
         self.rest += _CORRECTION_RATE * (rest - self.rest)
         if self.rest < 0:
             # The start-up was disturbed. If only this size were corrected, drafts would look dear,

@@ -149,3 +149,20 @@ def test_a_step_is_predicted_as_it_was_seen():
     for _ in range(100):
         costs.correct(spans, 40 + 3 + 8 + 4)
     assert costs.predict(2, 2, np.array([0, 1]), 2) == pytest.approx([28, 42, 55])
+
+
+@pytest.mark.parametrize("hidden_cost", [0, 0.6])
+def test_a_cost_of_drafts_that_padding_does_not_show_is_learnt(hidden_cost):
+    """As when each draft reads more experts. Steps are noisy, and a third of drafts are right."""
+    policy, seq, rng = speculator(FREE_UP_TO_8), repeating(), random.Random(0)
+    seconds = tokens = 0
+    for _ in range(1500):
+        offer = policy.choose([seq], 1000, 1, 1).get(seq) if rng.random() < 0.7 else None
+        drafts = offer.drafts if offer else 0
+        accepted = next((at for at in range(drafts) if rng.random() > 1 / 3), drafts)
+        if offer:
+            policy.note_outcome(seq, offer, drafts, accepted)
+        step = (1 + hidden_cost * drafts) * rng.uniform(1, 1.1)
+        policy.note_time([Span(0, -1, 1 + drafts, 9, (0,), drafts=drafts)], step)
+        seconds, tokens = seconds + step, tokens + 1 + accepted
+    assert seconds / tokens / 1.05 < (1.1 if hidden_cost else 0.8)
