@@ -1,6 +1,6 @@
 """Nemotron-H and Nemotron 3. A layer is one block alone: Mamba-2, attention, an MLP or experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.models.families.common import (
@@ -20,6 +20,7 @@ from baton.models.traits import (
     DenseMlpSpec,
     ExpertsSpec,
     LatentExpertsSpec,
+    MtpSpec,
     NormSpec,
     Shapes,
 )
@@ -52,6 +53,26 @@ def nemotron_h(config: Any) -> DecoderSpec:
         ropes={},
         fits_float16=not config.residual_in_fp32,
         names=BACKBONE,
+        mtp=_mtp(config),
+    )
+
+
+def _mtp(config: Any) -> MtpSpec | None:
+    """Nemotron 3's head is stored as two layers: attention, then experts."""
+    if not config.num_nextn_predict_layers:
+        return None
+    if list(config.mtp_layers_block_type) not in (["full_attention", "moe"], ["attention", "moe"]):
+        return None
+    return MtpSpec(
+        mixer=attention(config, name="0.mixer", first_key=1),
+        mlp=replace(_experts(config), name="1.mixer"),
+        roots=("mtp.layers",),
+        token_norm="0.enorm",
+        state_norm="0.hnorm",
+        projection="0.eh_proj",
+        final_norm="1.final_layernorm",
+        mixer_norm="0.norm",
+        mlp_norm="1.norm",
     )
 
 

@@ -247,7 +247,9 @@ def _prepare(
     drafts = {name: fetch_checkpoint(name, weights=real) for name in names if name}
 
     sizes = [spec.weight_bytes(each.dtype, each.quantization) if spec else 0 for each in engines]
-    layout = _Layout(workers, sizes, [_draft_bytes(engine, drafts) for engine in engines], cards)
+    layout = _Layout(
+        workers, sizes, [_draft_bytes(engine, spec, drafts) for engine in engines], cards
+    )
     layout.divide(sharing_groups(workers))  # refuses weights that do not fit, before their download
     return fetch_checkpoint(model, checkpoint.commit, weights=real), layout
 
@@ -260,8 +262,13 @@ def _spec(checkpoint: Checkpoint, engine: EngineConfig) -> "ModelSpec":
     return load_spec(checkpoint.folder, engine.model_impl, engine.trust_remote_code)
 
 
-def _draft_bytes(engine: EngineConfig, drafts: dict[str, Checkpoint]) -> int:
-    """The size of a draft's files, since a head's config does not give its size."""
+def _draft_bytes(
+    engine: EngineConfig, spec: "ModelSpec | None", drafts: dict[str, Checkpoint]
+) -> int:
+    """The size of an MTP head, or of a draft's files, since its config may not give its size."""
+    if spec and engine.drafts_with_own_head:
+        whole = spec.weight_bytes(engine.dtype, engine.quantization)
+        return whole * spec.mtp_parameters // spec.parameter_count
     if not engine.drafts_with_weights:
         return 0
     folder = drafts[str(engine.draft_model)].folder

@@ -45,6 +45,7 @@ LAYOUTS = {
     "qwen3_5_text": ({"mtp_num_hidden_layers": 1}, _FULL, QWEN),
     "qwen3_5_moe_text": ({"mtp_num_hidden_layers": 1}, _FULL, QWEN),
     "qwen3_next": ({}, _FULL | {"mlp_only_layers": []}, QWEN),
+    "nemotron_h": (_NEXTN, {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}, NEMOTRON),
     "glm4_moe": (_NEXTN, _SPARSE, after_layer(2)),
     "deepseek_v3": (_NEXTN, _SPARSE, after_layer(2)),
     "glm_moe_dsa": (_NEXTN | _EVERY_KEY, _SPARSE | {"indexer_types": ["full"]}, after_layer(3)),

@@ -252,7 +252,8 @@ def use_latents(kernels, shapes, top_k=0, stored=None):
         indexing = empty(tokens, 64, 128), empty(tokens, 64), rotations, keys
         batch.selected = kernels.select_keys(*indexing, batch)
     weights = LatentWeights(empty(16, 256, 512), 128, rotations, 0.1)
-    kernels.latent_attention(empty(tokens, 16, 192), cache, weights, batch)
+    for each in (weights, weights._replace(hides_first=True)):
+        kernels.latent_attention(empty(tokens, 16, 192), cache, each, batch)
 
 
 def use_state_space(kernels, heads, head_dim, groups, size, dtype=None):

@@ -1,5 +1,6 @@
 """The MTP head in a checkpoint drafts what its reference does, and changes no token."""
 
+import asyncio
 import logging
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.engine.execution.graphs import Graphs, bucket_sizes, prompt_bucket_sizes
 from baton.engine.speculation.costs import Curve
 from baton.engine.speculation.heads import EagleDrafter
 from baton.engine.speculation.ngram import NgramProposer
@@ -21,7 +23,7 @@ from tests.engine.support import (
     request,
 )
 from tests.models.support import assert_logprobs_match, config_of, edit_json, save_random
-from tests.services.worker.support import complete, growth, pair
+from tests.services.worker.support import Client, address_of, complete, growth, pair, run_job
 
 slow = pytest.mark.slow
 FIRST, *OTHERS = LAYOUTS
@@ -98,6 +100,18 @@ def test_choices_and_preemption_change_no_token(qwen):
     plain = generate(engine_for(qwen.folder, speculate="off"), *requests)
     assert [a.choices for a in generate(tight, *requests)] == [a.choices for a in plain]
     assert tight.load().preemptions > 0 < tight.load().accepted_tokens
+
+
+@slow
+@pytest.mark.parametrize("case", [FIRST, "nemotron_h"])
+def test_padding_as_for_graphs_writes_to_no_state(checkpoints, case, monkeypatch):
+    monkeypatch.setattr(Graphs, "stage", lambda self, function: function)
+    checkpoint = checkpoints(case)
+    engine = engine_for(checkpoint.folder, max_num_seqs=2, max_num_batched_tokens=64)
+    graphs = engine.model.runner.rank.graphs
+    graphs.buckets, graphs.prompt_buckets = bucket_sizes(64), prompt_bucket_sizes(64)
+    replies(engine, checkpoint)
+    assert first_drafts_accepted(engine) > 0.8
 
 
 @slow
@@ -185,3 +199,25 @@ def test_the_head_s_state_is_handed_over(checkpoints, case, prefill):
             assert_logprobs_match(checkpoint.folder, prompt, choice["token_ids"], values)
     assert grown["prefill_tokens"] <= 1  # a prompt of one token may not be worth a hand-over
     assert grown["accepted_tokens"] == alone.load().accepted_tokens > REPLY
+
+
+@slow
+def test_a_request_that_moves_in_mid_stream_keeps_its_text(qwen):
+    """As on a drain: another worker borrows what it can, and goes on from the tokens so far."""
+    prompt, flags = PROMPTS[2], ("--dtype", "float32", "--max-model-len", 400, "--speculate", "mtp")
+    (whole,) = generate(make_engine(qwen.folder, max_model_len=400), request(prompt, 300))
+
+    async def start(worker):
+        async with Client(worker) as client:
+            client.submit(request(prompt, 300))
+            await client.until(lambda _: len(client.tokens) > REPLY)
+            client.link.cancel(client.job)
+            return client.tokens[:299]
+
+    with pair(qwen.folder, both_get=flags) as cluster:
+        first = asyncio.run(start(cluster.decode))
+        fields = request(prompt, 300, output=first) | {"prefix_from": address_of(cluster.decode)}
+        with growth(cluster, cluster.prefill) as grown:
+            _, rest = run_job(cluster.prefill, fields)
+    assert first + rest == whole.tokens
+    assert grown["kv_bytes_received"] > 0 < grown["draft_tokens"]
