@@ -160,9 +160,9 @@ def _convolve_chunks(
     tl.store(out + (first + index) * CHANNELS + channel, silu(y), inside & (index < left))
     if before == 0:
         tl.debug_barrier()
+        x += (left.to(tl.int64) - (KERNEL - 1)) * x_stride
         for kept in tl.static_range(KERNEL - 1):
-            last = tl.load(x + (left - (KERNEL - 1) + kept) * x_stride, inside, 0.0)
-            tl.store(history + kept, last, inside)
+            tl.store(history + kept, tl.load(x + kept * x_stride, inside, 0.0), inside)
 
 
 def causal_conv(
