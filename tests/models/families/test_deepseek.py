@@ -126,6 +126,16 @@ def test_fewer_bits_stay_near_float32(saved, settings, bound, device):
     assert 0 < (rounded - logprobs(model)).abs().mean() < bound
 
 
+@slow
+@pytest.mark.parametrize("case", ["deepseek_v2 lite", "deepseek_v3"])
+def test_eight_bit_activations_stay_near_those_of_the_same_weights(saved, case):
+    exact, rounded = (
+        logprobs(saved(case), quantization="fp8", activation_quantization=choice)
+        for choice in ("off", "on")
+    )
+    assert 0 < (rounded - exact).abs().mean() < 0.2
+
+
 def test_the_cache_holds_the_latent_alone(saved):
     engine = make_engine(saved("glm_moe_dsa"), kv_cache_dtype="fp8", **SMALL)
     shards = engine.model.runner.rank.cache.shards
