@@ -22,6 +22,7 @@ class Tenant:
 
     cache: str = ""  # only tenants with the same value share cached prefixes
     min_priority: int = -MAX_PRIORITY  # the most urgent `priority` that is allowed
+    owner: str = ""  # a digest of the key itself, to which what it stores belongs
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def load_keys(settings: GatewaySettings) -> Keys:
         key: Tenant(
             tagged_digest(**{"group": own["cache"]} if "cache" in own else {"key": key}).hex(),
             int(own.get("priority", min_priority)),
+            tagged_digest(owner=key).hex(),
         )
         for key, own in options.items()
     }

@@ -1,0 +1,1 @@
+"""What clients keep in Redis."""
