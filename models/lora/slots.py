@@ -43,7 +43,7 @@ class _Destination(NamedTuple):
 class _ExpertsDestination(NamedTuple):
     a: Tensor  # [slots, held experts, rank, inputs]
     b: Tensor  # [slots, held experts, outputs, rank]
-    count: int  # of all experts
+    num_experts: int  # held or not
     held: slice
     columns: slice
     rows: slice | Tensor
@@ -133,8 +133,8 @@ class AdapterSlots:
 
     def _copy_experts(self, factors: Factors, to: _ExpertsDestination, slot: int) -> None:
         rank = factors.rank
-        a = torch.frombuffer(factors.a, dtype=self._dtype).view(to.count, rank, -1)[to.held]
-        b = torch.frombuffer(factors.b, dtype=self._dtype).view(to.count, -1, rank)[to.held]
+        a = torch.frombuffer(factors.a, dtype=self._dtype).view(to.num_experts, rank, -1)[to.held]
+        b = torch.frombuffer(factors.b, dtype=self._dtype).view(to.num_experts, -1, rank)[to.held]
         to.a[slot, :, :rank].copy_(a[..., to.columns], non_blocking=True)
         to.b[slot, ..., :rank].copy_(b[:, to.rows], non_blocking=True)
 

@@ -32,8 +32,10 @@ def load_experts(load: Loader, spec: ExpertsSpec, hidden_size: int, router: Rout
     if spec.bias:
         gate_up_bias, down_bias = _read_biases(load, spec, hidden_size, held, part)
         experts = experts._replace(gate_up_bias=gate_up_bias, down_bias=down_bias)
-    lora = load.adapters and load.adapters.add_experts(load.prefix, spec, hidden_size, held, part)
-    return experts._replace(scales_inputs=spec.scales_inputs, lora=lora)
+    if load.adapters:
+        lora = load.adapters.add_experts(load.prefix, spec, hidden_size, held, part)
+        experts = experts._replace(lora=lora)
+    return experts._replace(scales_inputs=spec.scales_inputs)
 
 
 def _own_part(load: Loader, spec: ExpertsSpec) -> tuple[range, range]:
