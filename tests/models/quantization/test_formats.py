@@ -151,7 +151,7 @@ INT8 = FORMATS["int8"][0]
     ("config", "named"),
     [
         ("awq", "quantization_config is not a JSON object"),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "modelopt"}, "quant_method 'modelopt'"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
         (AWQ | {"adapter": {"name": "lora", "rank": 64}}, "adapter"),
         (AWQ | {"dynamic": {"+:.*down_proj": {"group_size": 64}}}, "dynamic"),
