@@ -10,7 +10,7 @@ from baton.models.quantization.scheme import Scheme
 class Fp8(CompressedTensors):
     @classmethod
     def from_config(cls, keys: ConfigKeys) -> Self:
-        keys.one_of("fmt", "e4m3")
+        keys.one_of("fmt", "e4m3", "float8_e4m3fn")
         keys.one_of("scale_fmt", "float", "ue8m0")
         keys.one_of("expert_dtype", "fp8")
         keys.one_of("activation_scheme", "dynamic", "static")

@@ -92,6 +92,9 @@ def test_a_selection_bias_is_not_rounded_to_the_models_type(copy_of):
 def test_fp8_blocks(saved, tmp_path, case):
     modules = r".*(_proj|\.w\d)"  # routers are published in 16 or 32 bits
     model, plain = write(saved(case), tmp_path, *FORMATS["fp8 by block"], modules)
+    if case == "minimax_m2":
+        config = FORMATS["fp8 by block"][0] | {"fmt": "float8_e4m3fn"}  # as its maker spells it
+        edit_json(model / "config.json", quantization_config=config)
     assert any("experts.0." in n and "scale" in n for n in load_file(model / "model.safetensors"))
     assert_matches_transformers(make_engine(model, **SMALL), plain)
 
