@@ -43,7 +43,7 @@ def _own_channels(
 @triton.jit
 def load_history(history: tl.tensor, live: tl.tensor, KERNEL: tl.constexpr) -> tl.tuple:
     """The convolution's last inputs, oldest first. `history` points at each channel's first."""
-    window = ()
+    window: tl.tuple = ()
     for tap in tl.static_range(KERNEL - 1):
         window += (tl.load(history + tap, live, 0.0),)
     return window

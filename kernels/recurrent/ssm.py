@@ -50,7 +50,7 @@ def selective_scan(
 
     def advance(before: Sequence[Tensor], *fed: Tensor) -> tuple[Tensor, list[Tensor]]:
         x, bc, dt = (each.float() for each in fed)
-        x, (b, c) = x.unflatten(2, (heads, -1)), bc.unflatten(2, (-1, 2, size)).unbind(3)
+        x, (b, c) = x.view(*dt.shape, -1), bc.view(*dt.shape[:2], -1, 2, size).unbind(3)
         step = F.softplus(dt + weights.dt_bias).clamp(*weights.time_step_limit)[..., None]
         h, outputs = before[0].view(len(x), heads, -1, size), []
         scan = _by_chunk if decays == 1 and x.shape[1] > 1 else _by_token

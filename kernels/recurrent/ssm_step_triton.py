@@ -167,7 +167,7 @@ def _scan_tokens(
     own_bias = tl.load(dt_bias + channel, is_row, 0.0)
     own_skip = tl.load(skip + channel, is_row, 0.0)
     for done in range(0, span.count, TOKENS):
-        loaded = ()
+        loaded: tl.tuple = ()
         for index in tl.static_range(TOKENS):
             token, live = span.first + done + index, done + index < span.count
             loaded += (

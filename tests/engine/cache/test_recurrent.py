@@ -264,7 +264,8 @@ TP, PP = "--tensor-parallel-size", "--pipeline-parallel-size"
     ids=["1 to 2", "2 to 3", "two stages to 1", "2 to 1"],
 )
 def test_a_hand_over_reshards_the_state_by_section(model, prefill, decode, connector):
-    flags = ("--dtype", "float32", "--max-model-len", 400, "--speculate", "ngram")
+    speculate = "off" if PP in prefill else "ngram"  # a pipeline takes no drafts
+    flags = ("--dtype", "float32", "--max-model-len", 400, "--speculate", speculate)
     flags += ("--kv-connector", connector)
     with pair(model, prefill, decode, flags) as cluster:
         prompt = random_prompt(70, 0)
