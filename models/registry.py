@@ -115,8 +115,17 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3_next": qwen3_5.qwen3_next,
 }
 # The checkpoints of these families still name code that transformers has since adopted.
-_ADOPTED_CODE = ("cohere", "deepseek_v2", "deepseek_v3", "minimax_m2", "phi", "phi3", "falcon")
-_ADOPTED_CODE += ("jamba", "nemotron_h")
+_ADOPTED_CODE = (
+    "cohere",
+    "deepseek_v2",
+    "deepseek_v3",
+    "falcon",
+    "jamba",
+    "minimax_m2",
+    "nemotron_h",
+    "phi",
+    "phi3",
+)
 
 
 def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = False) -> ModelSpec:
