@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from baton.proto.errors import SetupError
-from baton.services.common.settings import ReasoningParser, ToolCallParser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,5 +39,5 @@ class OfflineSettings:
         str | None, "LoRA adapters that requests may name, as NAME=SOURCE[@REVISION] with commas."
     ] = None
     chat_template: Annotated[str | None, "A Jinja file, its text, or a chat_template.json."] = None
-    tool_call_parser: Annotated[ToolCallParser, "How the model writes tool calls."] = "auto"
-    reasoning_parser: Annotated[ReasoningParser, "How it marks its reasoning."] = "auto"
+    tool_call_parser: Annotated[str, "How the model writes tool calls."] = "auto"
+    reasoning_parser: Annotated[str, "How it marks its reasoning."] = "auto"

@@ -10,8 +10,8 @@ from baton.engine.cache.block_table import BlockTable
 from baton.engine.cache.manager import CacheManager
 from baton.engine.config import EngineConfig
 from baton.engine.execution.startup import LoadedModel
-from baton.engine.guidance.factory import GuideFactory, needs_guide
-from baton.engine.guidance.processors import installed, needs_processing
+from baton.engine.guidance.factory import GuideFactory, steered_positions
+from baton.engine.guidance.processors import installed
 from baton.engine.guidance.steering import failed_sequences, steer
 from baton.engine.preparation import Preparation, Wake
 from baton.engine.scheduling.queues import RequestQueues
@@ -92,6 +92,7 @@ class Engine:
             *params.logit_bias,
             *(params.allowed_token_ids or ()),
             *(max(ban.tokens) for ban in params.bans),
+            *(params.thinking_budget.closing if params.thinking_budget else ()),
         )
         if (largest := max(max(tokens), *stop_ids, *named, 0)) >= spec.vocab_size:
             raise ValueError(f"token id {largest} is outside the vocabulary of {spec.vocab_size}")
@@ -118,7 +119,7 @@ class Engine:
             stop_ids=stop_ids,
             hash_root=chain_root(self.model.fingerprint, params.scope),
             pools=params.embed and self.model.runner.embedding_head.reads_all_tokens,
-            steered=needs_guide(params) or needs_processing(params),
+            steered_positions=steered_positions(params),
             queue_order=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
             request_id=params.request_id or (request.job + 1 if request.choices[1:] else 0),
             hands_over=request.hands_over,

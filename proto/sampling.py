@@ -35,6 +35,18 @@ class Processor(Struct, frozen=True, array_like=True):
     arguments: Annotated[str, Meta(max_length=2**16)] = "{}"
 
 
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """If the output is inside a thought at `position`, it goes on with the tokens `closing`."""
+
+    position: Annotated[int, Meta(ge=0, lt=2**31)]
+    # The texts that open and close a thought.
+    start: Annotated[str, Meta(min_length=1, max_length=200)]
+    end: Annotated[str, Meta(min_length=1, max_length=200)]
+    closing: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=200)]
+    is_open: bool  # True if the prompt has opened the thought
+    may_recur: bool  # False if only the start of the output can be a thought
+
+
 class Adapter(Struct, frozen=True, array_like=True):
     """A LoRA adapter, with all that a worker needs to find and verify it."""
 
@@ -82,6 +94,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     grammar: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None  # llguidance's
     allowed_token_ids: Annotated[tuple[TokenId, ...], Meta(min_length=1)] | None = None
     bans: Annotated[tuple[Ban, ...], Meta(max_length=MAX_BANS)] = ()
+    thinking_budget: ThinkingBudget | None = None
     typical_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     processors: Annotated[tuple[Processor, ...], Meta(max_length=16)] = ()
 

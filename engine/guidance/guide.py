@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.engine.guidance.grammar import Grammar
+from baton.engine.guidance.thinking import ThoughtCloser
 from baton.proto.sampling import Ban
 
 # Most masks take less time than handing them to a thread would. A grammar that has lately taken
@@ -37,12 +38,13 @@ class _Made(NamedTuple):
 
 @dataclass
 class Guide:
-    """Makes the masks of one sequence, from its grammar, its bans and its allowed tokens."""
+    """Makes the masks of one sequence, from its grammar, bans, allowed tokens and budget."""
 
     allowed: Mask
     bans: tuple[Ban, ...]
     stop_ids: tuple[int, ...]
     grammar: Grammar | None
+    closer: ThoughtCloser | None = None
     _mask_seconds: float = 0  # the mean time of its last masks
     _read: int = 0  # output tokens that the grammar has consumed
     _peak_seconds: float = 0
@@ -118,10 +120,12 @@ class Guide:
         self._made = _Made(len(output), drafts, masks)
 
     def _mask(self, output: list[int]) -> Mask:
-        mask = self.allowed.copy()
+        mask, bans = self.allowed.copy(), self.bans
+        if self.closer and (forced := self.closer.forced_token(output)) is not None:
+            mask, bans = mask_of((forced,), 8 * len(mask)), ()
         if self.grammar:
             self.grammar.restrict(mask)
-        for ban in self.bans:
+        for ban in bans:
             *lead, last = ban.tokens
             applies = ban.start <= len(output) and (ban.end is None or len(output) < ban.end)
             if applies and (not lead or output[-len(lead) :] == lead):

@@ -157,7 +157,8 @@ class Scheduler:
         steps, offers = self._reserve_ahead(decodes, steps, offers)
 
         seqs = [*decodes, *prompts]
-        spans = [*(self._decode_span(seq, offers.get(seq)) for seq in decodes), *prompts.values()]
+        spans = [self._decode_span(seq, offers.get(seq), steps) for seq in decodes]
+        spans += prompts.values()
         plan = StepPlan(spans=spans, copies=copies, rows=[_new_row(seq) for seq in admitted])
         plan.installs = self.queues.slots.take_installs()
         for seq, span in zip(seqs, spans, strict=True):
@@ -195,7 +196,7 @@ class Scheduler:
             choices = (seq.choice, *seq.forks) if count == left else ()
             assert seq.row is not None
             span = spans[seq] = Span(seq.row, -left, count, start + count, choices, is_prompt=True)
-            span.logprobs, span.steered = seq.params.logprobs, seq.steered and bool(choices)
+            span.logprobs, span.steered = seq.params.logprobs, bool(choices) and seq.is_steered(1)
             span.embeds = seq.params.embed and bool(choices) and not seq.started
             span.pools = seq.pools and not seq.started
             span.draft_lag, span.draft_reads = seq.draft_lag, self.speculator.reads_with(seq, span)
@@ -204,13 +205,13 @@ class Scheduler:
                 span.scored_top = seq.params.prompt_logprobs or 0
         return spans
 
-    def _decode_span(self, seq: Sequence, offer: Offer | None) -> Span:
+    def _decode_span(self, seq: Sequence, offer: Offer | None, steps: int) -> Span:
         assert seq.row is not None
         drafts = offer.drafts if offer else 0
         context = seq.num_computed_tokens + seq.num_in_flight_tokens + 1 + drafts
         span = Span(seq.row, -1, 1 + drafts, context, (seq.choice,), False, drafts)
-        span.logprobs, span.steered = seq.params.logprobs, seq.steered
-        span.may_repeat = self._may_repeat and seq.guide is not None
+        span.logprobs, span.steered = seq.params.logprobs, seq.is_steered(steps * span.count)
+        span.may_repeat = span.steered and self._may_repeat and seq.guide is not None
         if offer:  # enough for the later steps of a run too
             proposer = self.speculator.proposer
             lag = seq.draft_lag if proposer.keeps_kv else 1

@@ -41,7 +41,8 @@ class Sequence:
     source: Source | None = None
     hands_over: bool = False  # it ends here after one token, and goes on elsewhere
     pools: bool = False  # its embedding is pooled from the states of all prompt tokens
-    steered: bool = False  # the host must see each token before the next is sampled
+    # The output positions at which the host must see all earlier tokens before one is sampled.
+    steered_positions: range = range(0)
     guide: Guide | None = None
     adapter: HeldAdapter | None = None
     # Lower starts first: the time of arrival, shifted by the priority.
@@ -92,6 +93,11 @@ class Sequence:
     def max_samples_left(self) -> int:
         """The most steps that could still add a token, beyond those in flight."""
         return self.limit - len(self.tokens) - self.num_in_flight_samples
+
+    def is_steered(self, more_tokens: int) -> bool:
+        """True if steps that add up to `more_tokens` tokens could reach a steered position."""
+        known, positions = len(self.tokens) - self.prompt_length, self.steered_positions
+        return positions.stop > known > positions.start - self.num_in_flight_tokens - more_tokens
 
     @property
     def scores_prompt(self) -> bool:
@@ -159,7 +165,7 @@ class Sequence:
             prompt_length=self.prompt_length,
             stop_ids=self.stop_ids,
             hash_root=self.hash_root,
-            steered=self.steered,
+            steered_positions=self.steered_positions,
             guide=self.guide and self.guide.copy(),
             adapter=self.adapter,
             queue_order=self.queue_order,

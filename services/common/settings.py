@@ -14,8 +14,6 @@ from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in, trim_key
 from baton.services.common.state_folder import state_folder
 
 Routing = Literal["ttft", "least-load", "round-robin"]
-ToolCallParser = Literal["auto", "hermes", "llama3_json", "mistral"]
-ReasoningParser = Literal["auto", "think", "off"]
 
 # Marks a key's field. Its variable is read even if empty, so that an empty key stops the start.
 _VERBATIM = {"verbatim": True}
@@ -198,14 +196,8 @@ class GatewaySettings:
         str | None, "A JSON object of other defaults, such as temperature or max_new_tokens."
     ] = None
     trust_remote_code: Annotated[bool, "Run a tokenizer's own Python files."] = False
-    tool_call_parser: Annotated[
-        ToolCallParser,
-        "How the model writes tool calls.",
-    ] = "auto"
-    reasoning_parser: Annotated[
-        ReasoningParser,
-        "How the model marks its reasoning.",
-    ] = "auto"
+    tool_call_parser: Annotated[str, "How the model writes tool calls, by vLLM's name."] = "auto"
+    reasoning_parser: Annotated[str, "How it marks its reasoning, by vLLM's name, or off."] = "auto"
     api_key: Annotated[list[str] | None, "A clients' key. Repeat the flag, or give one a line."] = (
         field(default=None, metadata=_VERBATIM)
     )

@@ -22,6 +22,7 @@ MAX_STOP_LENGTH = 1024
 Json = dict[str, Any]
 Positive = Annotated[int, Meta(ge=1)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+TokenBudget = Annotated[int, Meta(ge=-1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
@@ -115,6 +116,8 @@ class Chat(Struct, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Json = {}  # for the template
+    include_reasoning: bool = True
+    thinking_budget: int | None = None  # the most tokens of reasoning; -1 is no limit either
 
 
 PromptSource = str | list[int] | Chat

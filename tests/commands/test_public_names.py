@@ -13,6 +13,7 @@ import msgspec
 import typer
 
 import baton
+import baton.formats
 from baton import cli
 from baton.bench.results import Results
 from baton.engine.guidance import processors
@@ -26,6 +27,7 @@ from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.gateway.api.web_page import page_routes
 from baton.services.gateway.app import create_app
 from baton.services.gateway.http.shutdown import Drain
+from baton.services.gateway.reply import formats
 from baton.services.gateway.telemetry.log_metrics import LogCollector
 from baton.services.gateway.telemetry.lora_metrics import AdapterCollector
 from baton.services.gateway.telemetry.metrics import Metrics
@@ -113,7 +115,8 @@ def of_python():
             yield "LLM", [name, *(f"{name}({each})" for each in named)]
     yield "a result of LLM", [field.name for field in dataclasses.fields(Result)]
     yield "python -m", [probe.__name__]
-    yield "entry-point groups", [processors.GROUP]
+    yield "entry-point groups", [processors.GROUP, formats.GROUP]
+    yield "baton.formats", baton.formats.__all__
 
 
 def of_files():

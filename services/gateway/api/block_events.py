@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from baton.services.gateway.http.responses import sse_event
-from baton.services.gateway.reply.parser import Block, ReplyParser
+from baton.services.gateway.reply.blocks import Block
+from baton.services.gateway.reply.parser import ReplyParser
 from baton.services.gateway.request import Delta
 from baton.services.gateway.run import Run
 
@@ -71,7 +72,7 @@ class BlockFormatter(ABC):
     def _parse(self, delta: Delta) -> list[tuple[Block, str]]:
         self._last_delta = delta
         self._offsets += delta.offsets
-        return self._parser.push(delta.text, last=delta.finish is not None)
+        return self._parser.push(delta.text, delta.finish)
 
 
 def encode_events(events: list[Event]) -> bytes:

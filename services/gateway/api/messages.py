@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.reply.parser import parse_arguments
+from baton.services.gateway.reply.calls.literals import parse_arguments
 from baton.services.gateway.request import NO_PARAMETERS, Json
 
 MAX_MESSAGES = 8192

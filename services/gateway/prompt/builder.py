@@ -13,10 +13,11 @@ from baton.services.gateway.prompt.control_tokens import MarkedText
 from baton.services.gateway.prompt.generation_config import GenerationConfig
 from baton.services.gateway.prompt.logits_processors import logits_processors, token_bans
 from baton.services.gateway.prompt.template import ChatTemplate
+from baton.services.gateway.prompt.thinking import with_thinking_budget
 from baton.services.gateway.prompt.tokenizer import Tokenizer
+from baton.services.gateway.reply.config import ParserConfig
 from baton.services.gateway.reply.detokenizer import Detokenizer
-from baton.services.gateway.reply.formats import llama3_json
-from baton.services.gateway.reply.parser import ParserConfig
+from baton.services.gateway.reply.formats.llama import PLAIN_JSON
 from baton.services.gateway.reply.stops import StopStrings
 from baton.services.gateway.request import (
     BeamSearchParams,
@@ -136,12 +137,13 @@ class PromptBuilder:
     ) -> Prompt:
         """Builds one prompt. `stops` is the first prompt's, to be shared, or None for the first."""
         name, special = self.request.prompt_field, self.request.sampling.add_special_tokens
-        parser_config, continued = ParserConfig(), True
+        parser_config, continued, budget = ParserConfig(), True, None
         if special is None:  # a chat template writes its own special tokens
             special = not isinstance(source, Chat)
         if isinstance(source, Chat):
             chat, rendered = source, self.template.render(source)
             source, parser_config = rendered.text, self._parser_config(chat, rendered.text)
+            budget = chat.thinking_budget
             begun = not chat.add_generation_prompt and chat.messages[-1]["content"]
             # A grammar counts a leading space as part of the text that it allows.
             continued = bool(begun or self.request.constraint)
@@ -159,6 +161,9 @@ class PromptBuilder:
         max_tokens = self._max_tokens(name, len(tokens))
         self._check_ids(name, whole)
         params = msgspec.structs.replace(params, max_tokens=max_tokens)
+        params = with_thinking_budget(params, budget, parser_config, self.tokenizer)
+        if params.thinking_budget and self.request.beams:
+            raise bad_field("thinking_token_budget", "does not go with `use_beam_search`")
         skips = self.request.sampling.skip_special_tokens
         skipped = self.tokenizer.skipped_ids(parser_config.markers) if skips else frozenset()
         prompt = Prompt(
@@ -180,8 +185,12 @@ class PromptBuilder:
         if chat.tools:
             config = ParserConfig(
                 # A grammar can make a model without a format of its own call in plain JSON.
-                tool_format=self.template.tool_format or llama3_json.FORMAT,
-                tools={chat.only_tool or tool["name"] for tool in chat.tools},
+                tool_format=self.template.tool_format or PLAIN_JSON,
+                tools={
+                    tool["name"]: tool["parameters"]
+                    for tool in chat.tools
+                    if chat.only_tool in (None, tool["name"])
+                },
                 parallel_calls=chat.parallel_calls,
                 enforced=bool(self.request.constraint or chat.must_call or chat.strict_tools),
             )
@@ -190,7 +199,13 @@ class PromptBuilder:
             last = str(chat.messages[-1].get("content")) if chat.continue_final_message else ""
             left_open = last.rfind(reasoning.start) > last.rfind(reasoning.end)
             begun = left_open or text.rstrip().endswith(reasoning.start)
-            return replace(config, reasoning_format=reasoning, starts_in_reasoning=begun)
+            return replace(
+                config,
+                reasoning_format=reasoning,
+                starts_in_reasoning=begun,
+                starts_in_answer=bool(last) and not begun,
+                include_reasoning=chat.include_reasoning,
+            )
         return config
 
     def _stops(self, skipped: frozenset[int]) -> StopStrings:

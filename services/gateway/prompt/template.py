@@ -14,8 +14,8 @@ from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.prompt import omissions
 from baton.services.gateway.prompt.control_tokens import MARK, ControlTokens, MarkedText, Marker
+from baton.services.gateway.reply.config import ParserConfig
 from baton.services.gateway.reply.formats import find_reasoning_format, find_tool_format, think
-from baton.services.gateway.reply.parser import ParserConfig
 from baton.services.gateway.request import Chat, Json
 
 if TYPE_CHECKING:
@@ -41,13 +41,14 @@ class ChatTemplate:
         # argument of `apply_chat_template`, one of which replaces the template.
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
 
-        self.tool_format = find_tool_format(settings.tool_call_parser, self._with_tools)
-        self.reasoning_format = find_reasoning_format(settings.reasoning_parser, self.source)
+        added = tokenizer.get_added_vocab()
+        self.tool_format = find_tool_format(settings.tool_call_parser, self._with_tools, added)
+        self.reasoning_format = find_reasoning_format(settings.reasoning_parser, self.source, added)
         # Markers that stay control tokens in an assistant's message: clients send replies back with
         # them inside, and templates split on some.
         self._reply_markers = ParserConfig(
-            reasoning_format=self.reasoning_format or think.FORMAT, tool_format=self.tool_format
-        ).markers
+            reasoning_format=self.reasoning_format or think.THINK, tool_format=self.tool_format
+        ).content_markers
         self.control = ControlTokens(tokenizer.backend_tokenizer, self.source + self._with_tools)
         try:  # this also compiles the template ahead of the first request
             if self.source:

@@ -8,7 +8,8 @@ from pydantic_core import from_json
 
 from baton.services.gateway.api.block_events import BlockFormatter, Events, encode_events
 from baton.services.gateway.errors import ApiError
-from baton.services.gateway.reply.parser import Block, parse_arguments
+from baton.services.gateway.reply.blocks import Block
+from baton.services.gateway.reply.calls.literals import parse_arguments
 from baton.services.gateway.request import Json
 
 _ERROR_TYPES = {

@@ -21,7 +21,7 @@ from baton.services.gateway.api.openai.fields import SharedFields, shared_option
 from baton.services.gateway.api.unsupported import Unsupported, refuse_unsupported
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.http.bodies import convert
-from baton.services.gateway.request import Chat, Json, Positive, TextRequest, TopCount
+from baton.services.gateway.request import Chat, Json, Positive, TextRequest, TokenBudget, TopCount
 
 _UNSUPPORTED: Unsupported = {
     "audio": (),
@@ -83,6 +83,8 @@ class ChatFields(Struct, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    thinking_token_budget: TokenBudget | None = None
     chat_template_kwargs: Json = {}
 
 
@@ -109,6 +111,8 @@ def read_chat(fields: Json) -> Chat:
         and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
         variables=effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
+        include_reasoning=body.include_reasoning,
+        thinking_budget=body.thinking_token_budget,
         **tool_fields(functions, mode, named, body.parallel_tool_calls),
     )
 

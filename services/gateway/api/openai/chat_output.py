@@ -17,7 +17,8 @@ from baton.services.gateway.api.openai.formatter import (
 )
 from baton.services.gateway.http.errors import ErrorResponse
 from baton.services.gateway.http.lazy_json import LazyArray, lazy_map
-from baton.services.gateway.reply.parser import Block, ReplyParser
+from baton.services.gateway.reply.blocks import Block
+from baton.services.gateway.reply.parser import ReplyParser
 from baton.services.gateway.request import Chat, Delta
 from baton.services.gateway.run import Run
 
@@ -120,7 +121,7 @@ class ChatFormatter(OpenAIFormatter):
         super().__init__(run, body)
         config = run.prompts[0].parser_config
         self._parsers: dict[int, ReplyParser] | None = None  # by choice; None if all is text
-        if config.markers:
+        if config.reasoning_format or config.tool_format:
             self._parsers = defaultdict(lambda: ReplyParser(config))
         self._started_calls: set[str] = set()
 
@@ -180,11 +181,11 @@ class ChatFormatter(OpenAIFormatter):
 
     def _parse(self, parser: ReplyParser, delta: Delta) -> DeltaMessage:
         message, calls = DeltaMessage(), []
-        for block, text in parser.push(delta.text, last=delta.finish is not None):
+        for block, text in parser.push(delta.text, delta.finish):
             if block.kind == "text":
                 message.content = (message.content or "") + text
             elif block.kind == "reasoning":
-                message.reasoning = message.reasoning_content = text
+                message.reasoning = message.reasoning_content = (message.reasoning or "") + text
             elif self._body.stream:
                 calls.append(self._call_delta(parser.calls.index(block), block, text))
         message.tool_calls = calls or UNSET

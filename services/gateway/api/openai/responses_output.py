@@ -11,7 +11,7 @@ from baton.services.gateway.api.openai import responses_types as types
 from baton.services.gateway.api.openai.responses import ResponsesBody
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.http.errors import error_body
-from baton.services.gateway.reply.parser import Block
+from baton.services.gateway.reply.blocks import Block
 from baton.services.gateway.run import Run
 
 

@@ -14,7 +14,7 @@ import msgspec
 from baton.proto.sampling import MAX_GRAMMAR_CHARACTERS
 from baton.services.gateway.errors import ApiError, bad_field
 from baton.services.gateway.prompt.grammar import child
-from baton.services.gateway.prompt.grammar.lark import Part
+from baton.services.gateway.prompt.grammar.rules import Part
 
 CHILDREN = 2
 CACHED_GRAMMARS = 256

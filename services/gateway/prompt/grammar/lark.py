@@ -1,28 +1,28 @@
-"""Writes a reply's grammar in llguidance's Lark: reasoning, then the output or tool calls."""
+"""Writes a reply's grammar in llguidance's Lark: reasoning, then the output or tool calls.
 
-import json
-import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+It allows every layout that the parser reads, and nothing that the parser would read differently.
+"""
 
-from baton.services.gateway.reply.formats.base import ToolFormat
-from baton.services.gateway.reply.parser import ParserConfig
-from baton.services.gateway.request import NO_PARAMETERS, Chat, Json, OutputConstraint
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-# Whitespace allowed in JSON: enough to indent, and too little for a small model to loop in.
-WHITESPACE = r"[ ]|\n[ \t]{0,20}"
-_ANY = "/(?s:.*)/"
-# llguidance would tokenize the text that a grammar forces. Where that spells an added token, it
-# would allow only that token, and then refuse it.
-_OPTIONS = '%llguidance {"no_forcing": true}'
+from baton.services.gateway.errors import bad_field
+from baton.services.gateway.prompt.grammar.arguments import ArgumentRules
+from baton.services.gateway.prompt.grammar.rules import (
+    SPACE,
+    GrammarError,
+    Part,
+    Rules,
+    either,
+    json_grammar,
+    quote,
+)
+from baton.services.gateway.reply.config import ParserConfig
+from baton.services.gateway.reply.formats import harmony
+from baton.services.gateway.reply.formats.base import Layout, Literals, Tags
+from baton.services.gateway.request import Chat, OutputConstraint
 
-
-class Part(NamedTuple):
-    """One sub-grammar: a Lark text, a JSON schema, a regex or a list of choices."""
-
-    name: str
-    kind: str
-    source: Any
+_ID = "/[A-Za-z0-9]{1,9}/"
 
 
 def grammar_parts(
@@ -35,111 +35,140 @@ def grammar_parts(
 
     `token_id` gives the id of a marker that is one added token, and None for any other.
     """
-    calls = chat is not None and bool(chat.tools)
-    forced = chat is not None and chat.must_call
     if not (constraint or config.enforced):
         return []
-    parts = [_constraint_part(constraint)] if constraint and not forced else []
-    lark = _Lark(token_id)
-    replies = ["@answer"] if parts else []
-    if chat and calls and config.tool_format:
-        tools = [tool for tool in chat.tools if tool["name"] in config.tools]
-        parts += [_tool_part(number, tool, chat) for number, tool in enumerate(tools)]
-        lark.add_calls(config.tool_format, [tool["name"] for tool in tools], config.parallel_calls)
-        replies.append("calls" if constraint or forced else lark.text_or_calls(config))
-    reply = f"({' | '.join(replies)})"
-    if reasoning := config.reasoning_format:
-        thought = f"{lark.until('thought', reasoning.end)} /\\n{{0,2}}/"
-        if not config.starts_in_reasoning:
-            thought = f"({lark.marker(reasoning.start)} {thought})?"
-        reply = f"{thought} {reply}"
-    return [Part("reply", "lark", "\n".join([_OPTIONS, f"start: {reply}", *lark.lines])), *parts]
+    rules, must_call = Rules(token_id), chat is not None and chat.must_call
+    reply = _Reply(rules, config, chat.strict_tools if chat else (), must_call)
+    answer, name = None, "tools"
+    try:
+        if constraint and not must_call:
+            name, source = constraint.field, constraint.source
+            if constraint.kind == "json":
+                source = json_grammar(source, constraint.whitespace)
+            answer, name = rules.part(constraint.kind, source), "tools"
+        return rules.parts(
+            reply.in_channels(answer) if config.has_channels else reply.start(answer)
+        )
+    except GrammarError as error:
+        raise bad_field(name, str(error)) from None
+    except RecursionError:
+        raise bad_field(name, "it is too deep to compile") from None
 
 
-def _constraint_part(constraint: OutputConstraint) -> Part:
-    source = (
-        _schema(constraint.source, constraint.whitespace)
-        if constraint.kind == "json"
-        else constraint.source
-    )
-    return Part("answer", constraint.kind, source)
+@dataclass
+class _Reply:
+    """Writes the rules for one request. Where `answer` is None, the answer is free text."""
 
+    rules: Rules
+    config: ParserConfig
+    strict_tools: Collection[str]
+    must_call: bool
+    _has_answer: bool = False
+    _by_syntax: dict[Literals | Tags, dict[str, str]] = field(default_factory=dict)
 
-def _tool_part(number: int, tool: Json, chat: Chat) -> Part:
-    schema = tool["parameters"] | {"type": "object"}
-    if schema == NO_PARAMETERS:
-        schema["additionalProperties"] = False
-    lenient = tool["name"] not in chat.strict_tools
-    return Part(f"tool{number}", "json", _schema(schema, None, lenient=lenient))
-
-
-def _schema(schema: Json, whitespace: str | None, *, lenient: bool = False) -> Json:
-    """Adds llguidance's options. `lenient` ignores keywords that it cannot enforce."""
-    options: Json = {"lenient": lenient, "whitespace_flexible": False}
-    if whitespace != "":
-        options["whitespace_pattern"] = whitespace or WHITESPACE
-    return schema | {"x-guidance": options}
-
-
-class _Lark:
-    """Collects the rules of a Lark grammar. Methods return expressions that refer to them."""
-
-    def __init__(self, token_id: Callable[[str], int | None]) -> None:
-        self.lines: list[str] = []
-        self._token_id = token_id
-
-    def marker(self, marker: str) -> str:
-        """Matches `marker`, as its token if it is a single added token."""
-        token = self._token_id(marker)
-        return _quote(marker) if token is None else f"<[{token}]>"
-
-    def until(self, name: str, marker: str) -> str:
-        """Matches any text up to and including the first `marker`."""
-        if self._token_id(marker) is None:
-            self.lines.append(f"{name}[lazy]: {_ANY} {_quote(marker)}")
+    def start(self, answer: str | None) -> str:
+        rules, config = self.rules, self.config
+        self._has_answer = answer is not None
+        if answer or self.must_call:
+            calls = [f"{SPACE} {self._calls(layout)}" for layout in self._layouts]
+            reply = either([answer, *calls] if answer else calls)
         else:
-            self.lines.append(f"{name}: {self._without(name, marker)} {self.marker(marker)}")
-        return name
+            reply = self._text_or_calls()
+        if not (reasoning := config.reasoning_format):
+            return reply
+        thought = rf"{rules.through(rules.without(reasoning.end), reasoning.end)} /\n{{1,2}}/?"
+        if not config.starts_in_reasoning:
+            start = rf'"\n"? {rules.marker(reasoning.start)}'
+            if rules.marker(reasoning.start) == quote(reasoning.start):
+                start = rules.lexeme(start)  # or the line break would be taken for free text
+            thought = f"({start} {thought})?"
+        return f"{thought} {reply}"
 
-    def add_calls(self, tool_format: ToolFormat, names: list[str], parallel: bool) -> None:
-        """Defines the rules `calls`, and `opened` for what follows the start marker."""
-        heads = [f'{{"name": {_quote(name)}, "{tool_format.arguments_key}": ' for name in names]
-        each = [f'{_quote(head)} @tool{number} "}}"' for number, head in enumerate(heads)]
-        layout = (tool_format.before_calls, tool_format.between_calls, tool_format.after_calls)
-        before, between, after = (self._phrase(text, tool_format) for text in layout)
-        optional = "?" if tool_format.start_is_optional else ""
-        more = f"({between} call)*" if parallel else ""
-        self.lines += [
-            f"call: {' | '.join(each)}",
-            f'opened: " "? {before} call {more} {after}',
-            f"calls: {self.marker(tool_format.start)}{optional} opened",
-        ]
+    def in_channels(self, answer: str | None) -> str:
+        """Harmony: any thoughts, and then a final message or one call."""
+        rules, config = self.rules, self.config
+        text = rules.without(*harmony.ENDS)
+        if config.starts_in_answer and not self.must_call:
+            return answer or text
+        rest = f"{rules.through(text, harmony.ENDS[0])} {rules.phrase('<|start|>assistant')}"
+        replies = [self._calls(layout) for layout in self._layouts]
+        if replies and not (answer or self.must_call):
+            preamble = f"{rules.phrase('<|channel|>commentary<|message|>')} {rest}"
+            replies = [f"({preamble})? {either(replies)}"]
+        if not self.must_call:
+            headers = (
+                "<|channel|>final<|message|>",
+                "<|channel|>final <|constrain|>json<|message|>",
+            )
+            replies.append(f"{either(map(rules.phrase, headers))} {answer or text}")
+        thoughts = f"({rules.phrase(harmony.REASONING.start)} {rest})*"
+        in_body = config.starts_in_reasoning or config.starts_in_answer
+        return f"{rest if in_body else ''} {thoughts} {either(replies)}"
 
-    def text_or_calls(self, config: ParserConfig) -> str:
+    @property
+    def _layouts(self) -> tuple[Layout, ...]:
+        tool_format = self.config.tool_format
+        return tool_format.layouts if tool_format and self.config.tools else ()
+
+    def _text_or_calls(self) -> str:
         """Matches free text, in which whatever the parser would take for a call must be valid."""
+        rules, config = self.rules, self.config
         assert config.tool_format is not None
-        opening = config.tool_format.start
-        if config.tool_format.start_is_optional:
-            starts = [
-                "{",
-                "[",
-                *([config.reasoning_format.start] if config.reasoning_format else []),
-            ]
-            begun = f"/\\s*/ ({' | '.join(map(_quote, starts))}) {_ANY}"
-            self.lines.append(f"PLAIN: {self._without('text', opening)} & ~({begun})")
-            return "PLAIN | calls"
-        return f"{self._without('text', opening)} | {self.until('lead', opening)} opened"
+        bare = [layout for layout in self._layouts if layout.is_bare]
+        starts = [(layout.opening + layout.call)[0] for layout in bare]
+        if config.reasoning_format and not config.starts_in_reasoning:
+            starts.append(config.reasoning_format.start)
+        text = rules.not_starting(rules.without(*config.tool_format.triggers), starts)
+        replies = [text, *(f"{SPACE} {self._calls(layout)}" for layout in bare)]
+        for layout in self._layouts:
+            if not layout.is_bare:
+                replies.append(self._calls(layout, rules.through(text, layout.trigger)))
+        return either(replies)
 
-    def _phrase(self, text: str, tool_format: ToolFormat) -> str:
-        markers = [each for each in (tool_format.start, tool_format.end) if each]
-        pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text)
-        return " ".join(self.marker(p) if p in markers else _quote(p) for p in pieces if p)
+    def _calls(self, layout: Layout, lead: str = "") -> str:
+        """Matches a reply's calls. `lead`, if given, matches up to and including the trigger."""
+        rules, trigger = self.rules, layout.trigger
+        before, _, after = (layout.opening or layout.call).partition(trigger or "\0")
+        first = "" if layout.is_bare else f"{rules.phrase(before)} {rules.word(trigger)}"
+        separator = rules.phrase(layout.separator)
+        if layout.is_list:
+            opening = rules.phrase(layout.opening if layout.is_bare else after)
+            call = self._call(layout, layout.call)
+        else:
+            opening, call, separator = "", self._call(layout, after), f"{separator} {first}"
+        is_single = self.config.has_channels or not self.config.parallel_calls
+        more = "" if is_single else f"({separator} {call})*"
+        return f"{lead or first} {opening} {call} {more} {rules.phrase(layout.closing)}"
 
-    def _without(self, name: str, marker: str) -> str:
-        """Matches any text that does not contain `marker`."""
-        self.lines.append(f"{name.upper()}: {_ANY} & ~({_ANY} {_quote(marker)} {_ANY})")
-        return name.upper()
+    def _call(self, layout: Layout, text: str) -> str:
+        """Matches `text`, which is one call or its end, for any of the tools."""
+        rules = self.rules
+        if layout.is_bare and text == "{object}" and self._has_answer:
+            # The call begins as the answer may, and llguidance can follow both only as schemas.
+            key = layout.arguments_key
+            return either(self._tool(name).as_object(name, key) for name in self.config.tools)
+        arguments = self._arguments(layout.syntax, layout.tail[0] if layout.tail else "")
+        if "{object}" in text:
+            key = r'"," " " ("\"arguments\"" | "\"parameters\"") ":" " "'
+            each = either(f"{quote(quote(name))} {key} {rule}" for name, rule in arguments.items())
+            call_id = rf'("," " " "\"id\"" ":" " " "\"" {_ID} "\"")?'
+            whole = rules.rule(rf'"{{" "\"name\"" ":" " " {rules.rule(each)} {call_id} "}}"')
+            return rules.rule(rules.phrase(text, {"{object}": whole}))
+        before, _, rest = text.partition("{name}")
+        between, _, after = rest.partition("{arguments}")
+        middle = rules.phrase(between, {"{id}": _ID})
+        middle = middle and rules.rule(middle)
+        each = either(f"{quote(name)} {middle} {rule}" for name, rule in arguments.items())
+        return rules.rule(
+            f"{rules.phrase(before, {'{id}': _ID})} {rules.rule(each)} {rules.phrase(after)}"
+        )
 
+    def _arguments(self, syntax: Literals | Tags, follower: str) -> dict[str, str]:
+        """For each tool, an expression for its arguments. Layouts of one syntax share them."""
+        if syntax not in self._by_syntax:
+            tools = self.config.tools
+            self._by_syntax[syntax] = {n: self._tool(n).arguments(syntax, follower) for n in tools}
+        return self._by_syntax[syntax]
 
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    def _tool(self, name: str) -> ArgumentRules:
+        return ArgumentRules(self.rules, self.config.tools[name], name in self.strict_tools)

@@ -1,13 +1,18 @@
-"""Hermes and Qwen: `<tool_call>{"name": "f", "arguments": {...}}</tool_call>` for each call."""
+"""Hermes, Qwen 2.5 and 3, Granite 4 and SmolLM3: a JSON object in each `<tool_call>`."""
 
-from baton.services.gateway.reply.formats.base import ToolFormat
+from baton.services.gateway.reply.formats.base import Layout, ToolFormat
 
-FORMAT = ToolFormat(
-    name="hermes",
-    template_hint="<tool_call>",
-    start="<tool_call>",
-    end="</tool_call>",
-    before_calls="\n",
-    between_calls="\n</tool_call>\n<tool_call>\n",
-    after_calls="\n</tool_call>",
-)
+FORMATS = [
+    ToolFormat(
+        name="hermes",
+        aliases=("granite4",),
+        template_hint="<tool_call>",
+        token_hint="<tool_call>",
+        layouts=(
+            Layout(call="<tool_call>\n{object}\n</tool_call>", separator="\n"),
+            Layout(
+                opening="<tool_call>\n[", call="{object}", separator=", ", closing="]\n</tool_call>"
+            ),
+        ),
+    )
+]

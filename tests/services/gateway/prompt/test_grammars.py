@@ -8,12 +8,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from baton.proto.sampling import Ban, Processor
 from baton.services.gateway.errors import ApiError
-from baton.services.gateway.prompt.grammar import child
 from baton.services.gateway.prompt.grammar.compiler import GrammarCompiler
-from baton.services.gateway.prompt.grammar.lark import Part, grammar_parts
-from baton.services.gateway.reply.formats import TOOL_FORMATS, think
-from baton.services.gateway.reply.parser import ParserConfig, ReplyParser
-from baton.services.gateway.request import Chat
+from baton.services.gateway.prompt.grammar.rules import Part
 from tests.services.gateway.support import CHAT, COMPLETIONS, HELLO, WEATHER, post
 from tests.support.checkpoints import EOS
 
@@ -136,35 +132,6 @@ def test_reasoning_and_calls(agent, fields, good, bad):
 def test_a_named_call_in_the_other_protocols(agent, path, choice):
     tools = [{"type": "function", "name": name, "input_schema": {}} for name in ("weather", "time")]
     check(agent, path, {"tools": tools, "tool_choice": choice}, [NOW], [OSLO, "No"])
-
-
-@pytest.mark.parametrize(
-    ("syntax", "text"),
-    [
-        ("hermes", f"{OSLO}\n{OSLO}"),
-        (
-            "mistral",
-            "[TOOL_CALLS] [%s, %s]" % (('{"name": "weather", "arguments": {"city": "Oslo"}}',) * 2),
-        ),
-        ("llama3_json", "; ".join(['{"name": "weather", "parameters": {"city": "Oslo"}}'] * 2)),
-    ],
-)
-def test_the_parser_reads_what_the_grammar_allows_when_markers_are_text(scripted, syntax, text):
-    rules = ParserConfig(
-        reasoning_format=think.FORMAT,
-        tool_format=TOOL_FORMATS[syntax],
-        tools={"weather"},
-        enforced=True,
-    )
-    chat = Chat(messages=HELLO, tools=[WEATHER], strict_tools=frozenset(["weather"]))
-    grammar = child.compile_parts(grammar_parts(None, chat, rules, {}.get))["grammar"]
-    for allowed in ("Hello", text, f"<think>Hm</think>\n{text}"):
-        assert accepts(scripted, grammar, allowed)
-    for lead in ("", "<think>Hm</think>"):
-        assert not accepts(scripted, grammar, lead + text.replace('"Oslo"', "7"))
-    reply = ReplyParser(rules)
-    reply.push(text, last=True)
-    assert [block.text for block in reply.blocks] == ['{"city": "Oslo"}'] * 2
 
 
 def test_the_other_limits_on_tokens_reach_the_worker(scripted):

@@ -1,136 +1,262 @@
 """Reasoning and tool calls in a model's text, with no server."""
 
 import json
-from itertools import pairwise
-from typing import get_args
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic_core import from_json
 
-from baton.services.common.settings import ReasoningParser, ToolCallParser
-from baton.services.gateway.reply.formats import REASONING_FORMATS, TOOL_FORMATS, think
-from baton.services.gateway.reply.parser import ParserConfig, ReplyParser, parse_arguments
+from baton.services.gateway.reply.calls.reader import HELD_CHARACTERS
+from baton.services.gateway.reply.calls.writer import write_calls
+from baton.services.gateway.reply.formats import find_tool_format
+from baton.services.gateway.reply.parser import ReplyParser
+from tests.services.gateway.reply.support import (
+    ARGUMENTS,
+    CALLS,
+    TOOL_FORMATS,
+    blocks_of,
+    config_for,
+    cut_up,
+    parse,
+    shown,
+    written,
+)
 
 F, G = '{"name": "f", "arguments": {"a": 1}}', '{"name":"g","parameters":{}}'
-CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", "{}")
-LONG = json.dumps({"a": '}"\\' + "x" * 300})
-LONG_F = f'{{"name": "f", "arguments": {LONG}}}'
-FRAGMENTS = [
-    *(F, G, LONG_F, LONG, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"),
-    *("<think>", "</think>", "f[ARGS]", '{"name": "f", "arguments": ', "<tool", "TOOL_CALLS]"),
-    *('{"name": "f", "arguments": {"a": [1', ', "name": "g"}', "\\ud83d", "\\ude00", "true"),
-    *'{}[],;"\\ \na<',
-]
+CALL_F, CALL_G = ("f", {"a": 1}), ("g", {})
+TAGGED_F = f"<tool_call>{F}</tool_call>"
+LONG = {"a": '}"\\' + "x" * 300}
+LONG_F = json.dumps({"name": "f", "arguments": LONG})
+FILE = "".join(f'line {number}: "é" <b>\\\n' for number in range(60))
+EVERY_FORMAT = pytest.mark.parametrize("name", TOOL_FORMATS)
 
 
-def blocks_of(pieces, syntax, reasoning, **rules):
-    rules = ParserConfig(
-        reasoning_format=None if reasoning == "no" else think.FORMAT,
-        starts_in_reasoning=reasoning == "begun",
-        tool_format=TOOL_FORMATS[syntax],
-        tools={"f", "g"},
-        **rules,
-    )
-    reply, sent = ReplyParser(rules), {}
-    for number, piece in enumerate(pieces, 1):
-        for block, text in reply.push(piece, last=number == len(pieces)):
-            sent[block] = sent.get(block, "") + text
-            if block.kind == "call":
-                from_json(sent[block], allow_partial=True)  # as clients do, for each piece
-    assert list(sent.items()) == [(block, block.text) for block in reply.blocks]
-    assert all(call.complete == (parse_arguments(call.text) is not None) for call in reply.calls)
-    return reply.blocks
-
-
-def shown(blocks):
-    return [(block.name or block.kind, block.text) for block in blocks]
-
-
-def parse(pieces, syntax="hermes", reasoning="maybe", **rules):
-    return shown(blocks_of(pieces, syntax, reasoning, **rules))
+def small(name="hermes", reasoning="think", **fields):
+    return config_for(name, reasoning, tools={"f": {}, "g": {}}, **fields)
 
 
 @pytest.mark.parametrize(
-    ("syntax", "text", "blocks"),
+    ("name", "text", "blocks"),
     [
         ("hermes", f"<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}", [CALL_F, CALL_G]),
-        ("hermes", f"A\n<tool_call>{F}</tool_call> B", [("text", "A"), CALL_F, ("text", "B")]),
+        ("hermes", f"A\n{TAGGED_F} B", [("text", "A"), CALL_F, ("text", "B")]),
         ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', [CALL_F]),
         ("hermes", '<tool_call>{"name": "g"}</tool_call>', [CALL_G]),
         ("hermes", f"<tool_call>{LONG_F}</tool_call>", [("f", LONG)]),
-        (
-            "hermes",
-            f"<think>\n<tool_call>{F}\n</think>\n\nA",
-            [("reasoning", f"<tool_call>{F}"), ("text", "A")],
-        ),
-        ("hermes", "<think>\n\n</think>\n\nA", [("text", "A")]),
-        ("hermes", "<think>Cut sh", [("reasoning", "Cut sh")]),
+        ("hermes", f"<tool_call>[{F}, {G}]</tool_call>", [CALL_F, CALL_G]),
+        ("hermes", f"Use <tool_call>: {TAGGED_F}", [("text", "Use <tool_call>:"), CALL_F]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "x\ny",}}', [("f", {"a": "x\ny"})]),
         ("llama3_json", f"{F}; {G}", [CALL_F, CALL_G]),
         ("llama3_json", f"<|python_tag|>{G}", [CALL_G]),
         ("llama3_json", '{"type": "function", "name": "g", "parameters": {}}', [CALL_G]),
+        ("llama4_json", f"<|python_start|><|python_end|>{F}{G}", [CALL_F, CALL_G]),
+        ("llama4_pythonic", "<|python_start|>[f(a=1)]<|python_end|>", [CALL_F]),
+        ("pythonic", "[f(a=1), g()] Done", [CALL_F, CALL_G, ("text", "Done")]),
+        (
+            "pythonic",
+            r"""[f(a='''x'y''', b="\d\x41\101\U0001F600\'", c={'k': [None, True]},)]""",
+            [("f", {"a": "x'y", "b": "\\dAA😀'", "c": {"k": [None, True]}})],
+        ),
         ("mistral", f"[TOOL_CALLS] [{F}, {G}]", [CALL_F, CALL_G]),
-        ("mistral", f"[TOOL_CALLS]f[ARGS]{LONG}[TOOL_CALLS]g[ARGS]{{}}", [("f", LONG), CALL_G]),
+        ("mistral", f"[TOOL_CALLS][{F}, oops]", [CALL_F, ("text", ", oops]")]),
+        (
+            "mistral",
+            'A[TOOL_CALLS]f[ARGS]{"a":1}[TOOL_CALLS]g[ARGS]{}',
+            [("text", "A"), CALL_F, CALL_G],
+        ),
+        ("granite", f"<|tool_call|>[{F}]", [CALL_F]),
+        ("phi4_mini_json", f"<|tool_call|>[{F}]<|/tool_call|>", [CALL_F]),
+        ("phi4_mini_json", f"functools[{F}, {G}]", [CALL_F, CALL_G]),
+        ("internlm", f"A<|action_start|> <|plugin|>\n{G}<|action_end|>", [("text", "A"), CALL_G]),
+        ("jamba", f"<tool_calls>[\n    {F},\n    {G}\n]</tool_calls>", [CALL_F, CALL_G]),
+        ("nemotron_json", f"<TOOLCALL>[{F}]</TOOLCALL>", [CALL_F]),
+        ("gemma4", '<|tool_call>call:f{a b:<|"|>"\\<|"|>}<tool_call|>', [("f", {"a b": '"\\'})]),
     ],
 )
-def test_what_models_write(syntax, text, blocks):
-    assert parse([text], syntax) == parse(text, syntax) == blocks
+def test_what_models_write(name, text, blocks):
+    assert parse(text, small(name)) == blocks
 
 
 @pytest.mark.parametrize(
-    ("syntax", "text"),
+    ("name", "text"),
     [
         ("hermes", " a < b <think> <tool \n"),
         ("hermes", F),
         ("hermes", "<tool_call>\nnot JSON\n</tool_call>"),
         ("hermes", '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": one}}</tool_call>'),
-        ("hermes", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        *(
+            ("hermes", f'A <tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call> B')
+            for arguments in (
+                *('{"a": one}', "[1]", '{"a": 1e999}', r'{"a": "\ud83d"}', r'{"a": "\q"}'),
+                '{"a": ' + "[" * 200 + "]" * 200 + "}",
+                '{"a": 1}, "name": "g"',
+            )
+        ),
         ("hermes", 'A <tool_call>{"name": "f", "arguments": {"a'),
         ("hermes", f"<tool_call>{LONG_F[:-1]}</tool_call>"),
         ("hermes", f"A <tool_call>{LONG_F[:-2]}, oops}}}}</tool_call> B"),
         ("llama3_json", '{"name": "Ann", "age": 3}'),
+        ("llama3_json", '{"name": "f", "description": "Its own", "parameters": {}}'),
+        ("llama3_json", f"Like {F}"),
         ("llama3_json", "<|python_tag|>print(1)"),
+        ("pythonic", "[1, 2] and [f(a=1)]"),
+        ("pythonic", "[f(1)]"),
+        ("pythonic", "[f(a=b)]"),
         ("mistral", "[TOOL_CALLS]unknown[ARGS]{}"),
+        ("glm45", "<tool_call>f"),
+        (
+            "glm45",
+            "<tool_call>h<arg_key>a</arg_key><arg_value><tool_call>g</tool_call></arg_value>",
+        ),
+        ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=a>\n1\n</function>\n</tool_call>"),
     ],
 )
-def test_what_does_not_parse_is_text(syntax, text):
-    assert parse([text], syntax) == parse(text, syntax) == [("text", text)]
+def test_what_does_not_parse_is_text(name, text):
+    assert parse(text, small(name)) == [("text", text)]
 
 
-def test_reasoning_that_the_prompt_began():
-    assert parse("Hm</think>A", reasoning="begun") == [("reasoning", "Hm"), ("text", "A")]
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        ("<think>\n\n</think>\n\nA", [("text", "A")]),
+        ("<think>Cut sh", [("reasoning", "Cut sh")]),
+        (f"<think>\n{TAGGED_F}\n</think>\n\nA", [("reasoning", TAGGED_F), ("text", "A")]),
+        (f"<think>{TAGGED_F}</think>", [("reasoning", TAGGED_F)]),
+        (f"<think>In <tool_call>.</think>{TAGGED_F}", [("reasoning", "In <tool_call>."), CALL_F]),
+        (
+            "<think>End with `</think>`.</think>A",
+            [("reasoning", "End with `</think>`."), ("text", "A")],
+        ),
+        ("<think>`a`</think>```b", [("reasoning", "`a`"), ("text", "```b")]),
+        ("<think>A</think>Say </think>", [("reasoning", "A"), ("text", "Say </think>")]),
+        (
+            f'<think><tool_call>{{"name": "f</think>{TAGGED_F}',
+            [("reasoning", '<tool_call>{"name": "f'), CALL_F],
+        ),
+        (f"<think>So:\n{TAGGED_F}\n{TAGGED_F}\n", [("reasoning", "So:"), CALL_F, CALL_F]),
+        (f"<think>{TAGGED_F} is unwise.", [("reasoning", f"{TAGGED_F} is unwise.")]),
+        (f"<think>{TAGGED_F} No: <tool_call>{G}", [("reasoning", f"{TAGGED_F} No:"), CALL_G]),
+    ],
+)
+def test_thoughts(text, blocks):
+    assert parse(text, small()) == blocks
+    assert parse(text.removeprefix("<think>"), small(starts_in_reasoning=True)) == blocks
+    rest = [block for block in blocks if block[0] != "reasoning"]
+    assert parse(text, small(include_reasoning=False)) == rest
 
 
-def test_one_call_only():
-    assert parse(f"{G};{LONG_F};{F}", "llama3_json", parallel_calls=False) == [CALL_G]
+def test_a_call_in_a_thought_that_is_cut_off_is_a_draft():
+    assert parse(f"<think>{TAGGED_F}", small(), "length") == [("reasoning", TAGGED_F)]
 
 
-def test_an_enforced_call_that_is_cut_short_stays_one():
-    assert parse(f"<tool_call>{LONG_F[:-5]}", enforced=True) == [("f", LONG[:-4])]
-    assert parse(f"<tool_call>{F[:-3]}", enforced=True) == [("f", '{"a":')]
+def test_tags_around_the_answer():
+    text = "<think>Hm</think><response>A </response>"
+    assert parse(text, small("granite", "granite33")) == [("reasoning", "Hm"), ("text", "A ")]
 
 
-def test_text_and_arguments_leave_as_they_are_written():
-    reply = ReplyParser(
-        ParserConfig(
-            reasoning_format=think.FORMAT,
-            tool_format=TOOL_FORMATS["hermes"],
-            tools={"f"},
-            enforced=True,
-        )
-    )
+THOUGHT, NEXT = "<|channel|>analysis<|message|>Hm", "<|end|><|start|>assistant"
+HM = ("reasoning", "Hm")
+
+
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        (f"{THOUGHT}{NEXT}<|channel|>final<|message|>A<|return|>", [HM, ("text", "A")]),
+        (f"{THOUGHT}{NEXT}{THOUGHT}{NEXT}", [("reasoning", "Hm\nHm")]),
+        (f"{THOUGHT} <|end|> it", [("reasoning", "Hm <|end|> it")]),
+        ("<|channel|>final <|constrain|>json<|message|>{}", [("text", "{}")]),
+        ("<|channel|>final A", [("text", "A")]),
+        ("A", [("text", "A")]),
+        (
+            f"<|channel|>commentary<|message|>A{NEXT} to=functions.g<|channel|>x<|message|>{{}}",
+            [("text", "A"), CALL_G],
+        ),
+        ('<|channel|>analysis to=functions.f code<|message|>{"a":1}<|call|>', [CALL_F]),
+        (text := "<|channel|>analysis to=python<|message|>print(1)", [("text", text)]),
+        (text := " to=functions.f<|channel|>commentary<|message|>{a}", [("text", text)]),
+    ],
+)
+def test_harmony(text, blocks):
+    assert parse(text, small("openai", "openai_gptoss")) == blocks
+
+
+@EVERY_FORMAT
+def test_each_layout_reads_what_it_writes(name):
+    config = config_for(name)
+    calls = CALLS[:1] if config.has_channels else CALLS
+    for layout in config.tool_format.layouts:
+        assert parse(write_calls(layout, calls), config) == calls
+    if not config.has_channels:
+        assert parse(written(name, CALLS), config_for(name, parallel_calls=False)) == CALLS[:1]
+
+
+@EVERY_FORMAT
+def test_a_string_may_spell_the_formats_tags(name):
+    config = config_for(name)
+    tags = [each for each in config.markers if each != '<|"|>']  # which Gemma cannot escape
+    calls = [("edit", {"text": " x ".join(["", *tags, ""]), "zip": written(name, [("now", {})])})]
+    assert parse(written(name, calls), config) == calls
+
+
+@EVERY_FORMAT
+def test_long_arguments_leave_as_they_are_written(name):
+    text, reply = written(name, [("edit", {"text": FILE})]), ReplyParser(config_for(name))
+    reply.push(text[: text.index("line 10")])
+    assert not reply.blocks
+    reply.push(text[text.index("line 10") : text.index("line 50") + 7])
+    assert reply.calls[0].text.endswith("line 50")
+    assert not reply.has_complete_call
+    reply.push(text[text.index("line 50") + 7 :], "stop")
+    assert json.loads(reply.calls[0].text) == {"text": FILE}
+
+
+@pytest.mark.parametrize("enforced", [False, True])
+@pytest.mark.parametrize(
+    "name", ["hermes", "qwen3_coder", "minimax_m2", "gemma4", "pythonic", "openai"]
+)
+def test_a_call_that_is_cut_off_is_text_unless_it_has_begun_to_stream(name, enforced):
+    arguments = ARGUMENTS | {"text": "x" * HELD_CHARACTERS}
+    text, config = written(name, [("edit", arguments)]), config_for(name, enforced=enforced)
+    whole = json.dumps(arguments)
+    first, last = text.index("count"), text.index("xxx") + HELD_CHARACTERS
+    for end in [*range(first, text.index("xxx"), 3), *range(last, len(text))]:
+        blocks = shown([text[:end]], config, "length")
+        assert shown(cut_up(text[:end], random.Random(end)), config, "length") == blocks
+        if end < last and not enforced:
+            assert blocks == [("text", text[:end])]
+        else:
+            ((called, given),) = blocks
+            assert called == "edit"
+            assert given == arguments or whole[:-1].startswith(given)
+
+
+def test_a_long_call_that_breaks_is_text_and_its_fragment_never_parses():
+    text = "A\n" + written("hermes", [("edit", {"text": FILE})]).replace('59: \\"', '59: "')
+    assert shown([text], config_for()) == [("text", text)]
+    before, (name, fragment), after = shown(text, config_for())
+    assert (name, before[1] + after[1]) == ("edit", text)
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(fragment)
+
+
+def test_a_long_call_may_lack_its_outer_brace():
+    text = written("hermes", [("edit", {"text": FILE})]).replace("}}", "}")
+    assert parse(text, config_for()) == [("edit", {"text": FILE})]
+
+
+def test_under_a_grammar_all_arguments_leave_as_they_are_written():
+    reply = ReplyParser(small(enforced=True))
     for piece, sent in [
         ("Wait <to", ["Wait"]),
-        ('ol_call>{"name": "f", "arguments": {"a": ', ['{"a":']),
-        ('"x', [' "x']),
-        ('y", "b": 1', ['y", "b":']),
-        ("2}", [" 12"]),
+        ('ol_call>{"name": "f", "arguments": {"a": ', ['{"a": ']),
+        ('"x', ['"x']),
+        ('y", "b": 1', ['y", "b": ']),
+        ("2}", ["12"]),
     ]:
-        assert [text for _, text in reply.push(piece, last=False)] == sent
+        assert [text for _, text in reply.push(piece)] == sent
         assert not reply.has_complete_call
-    assert [text for _, text in reply.push("}", last=False)] == ["}"]
+    assert [text for _, text in reply.push("}")] == ["}"]
     assert reply.has_complete_call
 
 
@@ -143,29 +269,27 @@ VALUES = st.recursive(
 
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(value=VALUES, escaped=st.booleans(), indent=st.sampled_from([None, 1]))
-def test_all_of_any_arguments_but_the_last_brace_leaves_early(value, escaped, indent):
-    arguments = json.dumps({"a": value}, ensure_ascii=escaped, indent=indent)
-    text = f'<tool_call>{{"name": "f", "arguments": {arguments}'
-    assert blocks_of(text, "hermes", "no", enforced=True)[0].text == arguments[:-1].rstrip("\n")
+def test_any_value_in_json_or_python(value, escaped, indent):
+    call = json.dumps({"name": "f", "arguments": {"a": value}}, ensure_ascii=escaped, indent=indent)
+    assert parse(f"<tool_call>{call}", small(enforced=True)) == [("f", {"a": value})]
+    assert parse(f"[f(a={value!r})]", small("pythonic")) == [("f", {"a": value})]
 
 
-@settings(derandomize=True, deadline=None, max_examples=500)
-@given(
-    syntax=st.sampled_from(list(TOOL_FORMATS)),
-    reasoning=st.sampled_from(["no", "maybe", "begun"]),
-    fragments=st.lists(st.sampled_from(FRAGMENTS) | st.just(None), min_size=1, max_size=12),
-    random=st.randoms(use_true_random=True),
-)
-def test_the_result_does_not_depend_on_the_cuts(syntax, reasoning, fragments, random):
-    text = "".join(fragment or TOOL_FORMATS[syntax].start for fragment in fragments)
-    cuts = [0, *sorted(random.choices(range(len(text) + 1), k=6)), len(text)]
-    whole = parse([text], syntax, reasoning)
-    enforced = parse([text], syntax, reasoning, enforced=True)
-    for pieces in ([text[a:b] for a, b in pairwise(cuts)], [*text, ""]):
-        assert parse(pieces, syntax, reasoning) == whole
-        assert parse(pieces, syntax, reasoning, enforced=True) == enforced
-
-
-def test_the_flags_offer_exactly_the_formats_that_have_a_file():
-    assert set(get_args(ToolCallParser)) == {"auto", *TOOL_FORMATS}
-    assert set(get_args(ReasoningParser)) == {"auto", "off", *REASONING_FORMATS}
+@EVERY_FORMAT
+def test_the_result_does_not_depend_on_the_cuts(name):
+    """On replies that are spliced at random from calls, markers and punctuation."""
+    layouts, rng = find_tool_format(name).layouts, random.Random(name)
+    texts = [write_calls(layout, calls) for layout in layouts for calls in (CALLS, CALLS[1:])]
+    loose = [*config_for(name).markers, "\\ud83d", "true", "`</think>`", *'{}[](),;"\\ \n<']
+    kinds = set()
+    for _ in range(60):
+        parts = []
+        for _ in range(rng.randint(1, 4)):
+            text, cut = rng.choice(texts), rng.randrange(80)
+            parts += [rng.choice([text, text, text[:cut], text[-cut:]]), *rng.sample(loose, 2)]
+        text, finish = "".join(parts[: rng.randint(1, 12)]), rng.choice(["stop", "length"])
+        config = config_for(name, starts_in_reasoning=rng.random() < 0.3)
+        whole = blocks_of([text], config, finish)
+        kinds |= {block.kind for block in whole}
+        assert shown(cut_up(text, rng), config, finish) == parse(text, config, finish)
+    assert kinds == {"reasoning", "text", "call"}

@@ -9,7 +9,6 @@ from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.prompt.template import ChatTemplate
-from baton.services.gateway.reply.formats import TOOL_FORMATS
 from baton.services.gateway.request import Chat
 from tests.services.gateway.support import (
     AGENT_TURN,
@@ -185,9 +184,9 @@ def test_a_bad_template_stops_the_start(template, source, cause):
 
 def test_parsers_follow_the_template_unless_named(template):
     mistral, llama = "{{ '[TOOL_CALLS]' }}</think>", """{{ '"parameters": ' }}"""
-    assert template(llama).tool_format is TOOL_FORMATS["llama3_json"]
-    assert template(mistral).tool_format is TOOL_FORMATS["mistral"]
-    assert template(mistral, tool_call_parser="hermes").tool_format is TOOL_FORMATS["hermes"]
+    assert template(llama).tool_format.name == "llama3_json"
+    assert template(mistral).tool_format.name == "mistral"
+    assert template(mistral, tool_call_parser="hermes").tool_format.name == "hermes"
     assert [bool(template(source).reasoning_format) for source in (mistral, llama)] == [True, False]
     assert template(llama, reasoning_parser="think").reasoning_format
     assert not template(mistral, reasoning_parser="off").reasoning_format
