@@ -53,7 +53,7 @@ def gated_delta(
         convolved, history = convolve(states[0], x, weights.conv, None)
         s, outputs = states[1].view(len(x), heads, weights.key_dim, value_dim), []
         inputs = _by_head(convolved.to(x.dtype).float(), rates.float(), weights)
-        for chunk in zip(*(each.split(CHUNK, dim=2) for each in inputs), strict=True):
+        for chunk in zip(*(torch.split(each, CHUNK, dim=2) for each in inputs), strict=True):
             y, s = _advance(s, *chunk)
             outputs.append(y)
         return torch.cat(outputs, dim=2).transpose(1, 2), [history, s]
@@ -68,7 +68,8 @@ def gated_delta(
 def _by_head(convolved: Tensor, rates: Tensor, weights: DeltaWeights) -> list[Tensor]:
     """q, k, v, beta and g, each `[spans, value heads, tokens, width]`."""
     key_dim, heads, group = weights.key_dim, len(weights.decay), weights.group
-    q, k, v = convolved.unflatten(2, (heads // group, -1)).tensor_split([key_dim, 2 * key_dim], 3)
+    by_key_head = torch.unflatten(convolved, 2, (heads // group, -1))
+    q, k, v = by_key_head.tensor_split([key_dim, 2 * key_dim], dim=3)
     q, k = (
         (each * torch.rsqrt(each.square().sum(3, True) + L2_EPS)).repeat_interleave(group, 2)
         for each in (q, k)

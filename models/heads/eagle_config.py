@@ -34,7 +34,8 @@ def is_eagle3(raw: dict[str, Any]) -> bool:
     if (kind := raw.get("speculators_model_type", "eagle3")) != "eagle3":
         raise SetupError(f"speculators_model_type {kind!r} is not supported")
     named = f"{raw.get('architectures')} {raw.get('speculators_model_type')}"
-    return "draft_vocab_size" in raw or "eagle3" in named.lower()
+    has_taps = bool((raw.get("eagle_config") or {}).get("use_aux_hidden_state"))
+    return has_taps or "draft_vocab_size" in raw or "eagle3" in named.lower()
 
 
 def layer_config(raw: dict[str, Any]) -> dict[str, Any]:
@@ -46,6 +47,9 @@ def layer_config(raw: dict[str, Any]) -> dict[str, Any]:
 def read_layers(raw: dict[str, Any]) -> DecoderSpec:
     """The head's layers, which do not attend to position 0."""
     fields = layer_config(raw)
+    # Some heads of Llama's architecture keep the model type of their target.
+    if "Llama" in str(raw.get("architectures")) and fields is raw and "kv_lora_rank" not in raw:
+        fields = raw | {"model_type": "llama"}
     if (kind := fields.get("model_type")) not in ("llama", "qwen3"):
         raise SetupError(f"an EAGLE head must be of the type 'llama' or 'qwen3', not {kind!r}")
     try:

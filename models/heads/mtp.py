@@ -1,5 +1,6 @@
 """The multi-token prediction head that some checkpoints carry: one more layer of their own kind."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -29,10 +30,10 @@ class Mtp(DraftHead):
         self.state_specs = [mixer_class(mtp.mixer).state_spec(mtp.mixer, load.shard)]
         if not load.shard.is_last_stage:
             return
-        self._embed = target.embed
+        self._embed: Callable[[Tensor], Tensor] = target.embed
         if not load.shard.is_first_stage:
             body = load.find(spec.names.body, f"{spec.names.embedding}.weight")
-            self._embed = Embedding(body / spec.names.embedding, spec.vocab_size, hidden).__call__
+            self._embed = Embedding(body / spec.names.embedding, spec.vocab_size, hidden)
 
         load = load.find(mtp.roots, f"{mtp.token_norm}.weight")
         self._token_norm, self._state_norm, self._final_norm = (

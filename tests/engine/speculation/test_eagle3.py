@@ -22,6 +22,9 @@ NARROWER = {"hidden_size": 32, "head_dim": 16, "target_hidden_size": HIDDEN}
 VARIANTS = {
     "another hidden size": {"config": NARROWER | {"fc_norm": True}},
     "EAGLE 3.1": {"config": {"fc_norm": True, "norm_output": True}, "layer": "layers.0"},
+    "the target's type": {
+        "config": {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "qwen2"}
+    },
     "ModelOpt": {
         "config": {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": {IDS: [1, 2, 5]}},
         "known": None,
