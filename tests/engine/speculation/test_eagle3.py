@@ -60,9 +60,7 @@ def test_a_variant_drafts_as_its_reference(deep_model, tmp_path, variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "case", ["qwen3_5_text", "jamba", "deepseek_v3", "gpt_oss", "gemma4_text"]
-)
+@pytest.mark.parametrize("case", ["qwen3_5_text", "jamba", "deepseek_v3", "gpt_oss", "gemma4_text"])
 def test_over_other_families(tmp_path, case, device):
     model = save_random(tmp_path / "model", config_of(case))
     head = Eagle3(tmp_path / "head", model, config=NARROWER | {IDS: [0, 1]}, taps=(0, 1))
