@@ -40,6 +40,15 @@ def mixed_requests(rng, count):
     return requests
 
 
+def _lines(reply):
+    """httpx's own also end at characters such as U+0085, which a random model writes."""
+    pending = ""
+    for text in reply.iter_text():
+        *lines, pending = (pending + text).split("\n")
+        yield from lines
+    yield pending
+
+
 def answers(cluster, requests, fault=None):
     """Each request's (tokens, text) by choice. `fault` is entered once some tokens have come."""
     flowing = threading.Event()
@@ -48,7 +57,7 @@ def answers(cluster, requests, fault=None):
         choices = [([], []) for _ in range(request["n"])]
         with cluster.http.stream("POST", "/v1/completions", json=request) as reply:
             assert reply.status_code == 200, reply.read()
-            for line in reply.iter_lines():
+            for line in _lines(reply):
                 if (data := line.removeprefix("data: ")).startswith("{"):
                     event = json.loads(data)
                     assert "error" not in event, event
