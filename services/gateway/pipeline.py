@@ -22,6 +22,7 @@ from baton.services.gateway.prompt.control_tokens import MarkedText, SplicedEnco
 from baton.services.gateway.prompt.generation_config import GenerationConfig, load_generation_config
 from baton.services.gateway.prompt.grammar.compiler import GrammarCompiler
 from baton.services.gateway.prompt.grammar.lark import grammar_parts
+from baton.services.gateway.prompt.grammar.validation import ReplyValidator
 from baton.services.gateway.prompt.template import ChatTemplate
 from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.request import Chat, TextRequest
@@ -89,7 +90,7 @@ class Pipeline:
         sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids]
         size = len(msgspec.json.encode(sources))
         prompts = builder.build() if size <= INLINE_BYTES else await offload(builder.build, size)
-        await self._add_grammar(request, prompts)
+        validator = await self._add_grammar(request, prompts)
         return Run(
             request,
             prompts,
@@ -100,16 +101,20 @@ class Pipeline:
             metrics=self.metrics,
             stop_ids=builder.stop_ids(),
             arrived=arrived,
+            validator=validator,
         )
 
-    async def _add_grammar(self, request: TextRequest, prompts: list[Prompt]) -> None:
+    async def _add_grammar(
+        self, request: TextRequest, prompts: list[Prompt]
+    ) -> ReplyValidator | None:
+        """Gives the prompts any grammar, and returns what checks the rest of its schemas."""
         # Only a chat's reply is parsed, and a chat is always its request's only prompt.
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
         parts = grammar_parts(
             request.constraint, chat, prompts[0].parser_config, self.tokenizer.added_ids.get
         )
         if not parts:
-            return
+            return None
         name = (
             request.constraint.field
             if request.constraint and not (chat and chat.must_call)
@@ -123,9 +128,12 @@ class Pipeline:
         }
         for other in filter(clashes.get, clashes):
             raise bad_field(other, f"does not go with the grammar of `{name}`")
-        grammar = await self.grammars.compile(name, parts, request.serving.cache_salt)
+        compiled = await self.grammars.compile(name, parts, request.serving.cache_salt)
         for prompt in prompts:
-            prompt.params = msgspec.structs.replace(prompt.params, grammar=grammar)
+            prompt.params = msgspec.structs.replace(prompt.params, grammar=compiled.grammar)
+        return await ReplyValidator.for_request(
+            request, prompts[0].parser_config, self.grammars, compiled.exact
+        )
 
     async def tokenize(
         self, name: str, source: str | Chat, add_special_tokens: bool | None = None

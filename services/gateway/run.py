@@ -18,6 +18,7 @@ from baton.services.gateway.prompt.builder import (
     Prompt,
 )
 from baton.services.gateway.prompt.generation_config import GenerationConfig
+from baton.services.gateway.prompt.grammar.validation import ReplyValidator
 from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.reply.detokenizer import Detokenizer
 from baton.services.gateway.reply.output_processor import OutputProcessor
@@ -47,6 +48,7 @@ class Run:
         metrics: Metrics,
         stop_ids: frozenset[int],
         arrived: float,
+        validator: ReplyValidator | None,
     ) -> None:
         self.id = secrets.token_hex(16)
         self.failed_with: int | None = None  # the HTTP status, if the response was cut short
@@ -60,7 +62,7 @@ class Run:
         # Each prompt's log-probabilities, from its second token on. Set before its first delta.
         self.prompt_logprobs: list[list[Logprob]] = [[] for _ in prompts]
         self.embeddings = [b""] * len(prompts)  # float32 bytes, set at the same time
-        self._stop_ids = stop_ids
+        self._stop_ids, self._validator = stop_ids, validator
         self._arrived = arrived
         self._seconds = {"tokenize": time.monotonic() - arrived}
         self._traces: list[Trace] = []
@@ -141,6 +143,8 @@ class Run:
                     self.completion_tokens += len(delta.tokens)
                     meters[output.choice].record(delta, now)
                     deltas.append(delta)
+                if self._validator:
+                    await self._validator.check(deltas)
                 yield deltas
 
     def _generate(self, prompt: Prompt) -> OutputStream:

@@ -31,7 +31,7 @@ _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 
 @dataclass
 class ArgumentRules:
-    """Writes the rules for one tool. Unless it is strict, what cannot be enforced is ignored."""
+    """Writes the rules for one tool. What they cannot enforce is left to `validation.py`."""
 
     rules: Rules
     schema: Json
@@ -46,11 +46,6 @@ class ArgumentRules:
         is_alias = "$ref" in root and "properties" not in root
         shapes = schemas.alternatives({"$ref": root["$ref"]} if is_alias else root, self.schema)
         if not shapes or len(shapes) > 1 or not _is_plain_object(shape := shapes[0]):
-            if self.is_strict:
-                raise GrammarError(
-                    "in this model's format, the `parameters` of a strict tool can have only "
-                    "`properties`, `required` and `additionalProperties` at their top level"
-                )
             shape = {"properties": schemas.properties_of(self.schema)}
         if isinstance(syntax, Literals):
             return self._object(shape, syntax, is_call=True)

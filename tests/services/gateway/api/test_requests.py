@@ -53,7 +53,7 @@ BAD_FOR_BOTH = [
     ("guided_regex", "a("),
     ("guided_choice", []),
     ("guided_json", "{"),
-    ("guided_json", {"type": "array", "uniqueItems": True}),
+    ("guided_json", {"type": "array", "uniqueItems": "yes"}),
     ("guided_json", {"description": "a" * 2**18}),
     ("guided_grammar", "root ::= missing"),
     ("structured_outputs", {}),

@@ -7,7 +7,6 @@ import pytest
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 
-from baton.services.gateway.errors import ApiError
 from baton.services.gateway.reply.calls.writer import write_calls
 from baton.services.gateway.request import OutputConstraint
 from tests.services.gateway.prompt.support import Judge
@@ -127,9 +126,7 @@ def test_a_schema_applies_after_the_thinking(tools, reasoning, thought, markers)
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "gemma4"])
-def test_a_schema_that_a_syntax_cannot_follow_is_refused_only_if_strict(name):
+def test_a_schema_that_a_syntax_cannot_follow_is_left_to_the_check(name):
     schema = {"properties": {"a": {"type": "integer"}}, "minProperties": 1}
     config = config_for(name, tools={"f": schema}, enforced=True)
-    with pytest.raises(ApiError, match="top level"):
-        Judge(config)
-    assert Judge(config, strict_tools=frozenset()).accepts(written(name, [("f", {"a": 1})]))
+    assert Judge(config).accepts(written(name, [("f", {"a": 1})]))

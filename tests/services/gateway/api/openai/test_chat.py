@@ -114,7 +114,7 @@ def test_template_options(agent, fields, ending):
         ({"tools": [], "tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         (
-            {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]},
+            {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": 7}}}]},
             "tools",
         ),
         ({"tool_choice": "required", "min_tokens": 1}, "min_tokens"),
