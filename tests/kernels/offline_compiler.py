@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.kernels.attention.merge_triton import blend
+from baton.kernels.attention.packed import Bounds
 from baton.kernels.attention.plan import Scoring, Tiling
 from baton.kernels.attention.rope import HeadNorm
 from baton.kernels.backend import triton_kernels
@@ -113,6 +114,13 @@ def use_float8(kernels):
     kernels.rope_and_store(empty(4, 6144), rotations, vector, vector, cache[0])
     attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], stored=cache.dtype)
     kernels.copy_slots(cache, vector, cache, vector)
+
+
+def use_encoder(kernels, tokens, dim=64, dtype=None, window=0, reach=0):
+    qkv = empty(tokens, 3, 12, dim, dtype=dtype).unbind(1)
+    bounds = Bounds(*empty(2, tokens, dtype=torch.int32))
+    bias = empty(12, 2 * reach + 1, dtype=torch.float32) if reach else None
+    kernels.packed_attention(*qkv, bounds, dim**-0.5, window, bias)
 
 
 def use_other_families(kernels):
@@ -295,6 +303,8 @@ def main(architecture):
         attend(kernels, make_rows(4, device=META), [(1, 99), (20, 20)], dim, dtype)
     use_other_families(kernels)
     use_attention_traits(kernels)
+    for traits in ({}, {"window": 64}, {"reach": 128}, {"dim": 32, "dtype": torch.float32}):
+        use_encoder(kernels, 128, **traits)
     use_gated_delta(kernels)
     use_state_space(kernels, 128, 64, 8, 128)  # Nemotron-H-8B
     use_state_space(kernels, 8192, 1, 1, 16)  # Jamba
@@ -306,6 +316,7 @@ def main(architecture):
     warmed = set(variants)
     for tokens in (1, 5, 17, 33, 80, 129, 300, 1025):
         step(kernels, tokens, skew=1)
+        use_encoder(kernels, 128 * tokens)
         use_latents(kernels, [(tokens, 2**20 // 9), (tokens, tokens)])
         use_latents(kernels, [(tokens, 5000)], 2048)
         adapt(kernels, tokens)
