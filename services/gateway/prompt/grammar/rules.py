@@ -8,6 +8,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from baton.proto.sampling import MAX_GRAMMAR_CHARACTERS
 from baton.services.gateway.reply.formats.base import pieces_of
 from baton.services.gateway.request import Json
@@ -71,30 +73,27 @@ class Rules:
         return f"r{self._count}"
 
     def define(self, name: str, body: str) -> None:
-        self._grow(len(body))
+        self._count_work(body)
         self._lines.append(f"{name}: {body}")
 
     def rule(self, body: str) -> str:
-        if body not in self._names:
-            self._names[body] = self.new_name()
-            self.define(self._names[body], body)
-        return self._names[body]
+        if not (name := self._known(body)):
+            name = self._names[body] = self.new_name()
+            self.define(name, body)
+        return name
 
     def lexeme(self, body: str) -> str:
         """Matches `body`, which has only strings and regular expressions, as one lexeme."""
-        if (key := f"lexeme {body}") not in self._names:
-            self._names[key] = self.new_name().upper()
-            self.define(self._names[key], body)
-        return self._names[key]
+        if not (name := self._known(key := f"lexeme {body}")):
+            name = self._names[key] = self.new_name().upper()
+            self.define(name, body)
+        return name
 
     def part(self, kind: str, source: Any) -> str:
-        if (
-            key := kind + json.dumps(source, ensure_ascii=False, separators=(",", ":"))
-        ) not in self._names:
-            self._grow(len(key))
+        if not (name := self._known(key := kind + msgspec.json.encode(source).decode())):
             self._parts.append(Part(self.new_name(), kind, source))
-            self._names[key] = f"@{self._parts[-1].name}"
-        return self._names[key]
+            name = self._names[key] = f"@{self._parts[-1].name}"
+        return name
 
     def word(self, text: str) -> str:
         """Matches `text`, as its token if it is a tag that is one added token."""
@@ -132,7 +131,12 @@ class Rules:
         starts = list(map(quote, words))
         return self.lexeme(rf"{text} & ~(/\s*/ {either(starts)} {ANY})") if starts else text
 
-    def _grow(self, characters: int) -> None:
-        self._size += characters
-        if self._size > MAX_GRAMMAR_CHARACTERS:
+    def _known(self, text: str) -> str | None:
+        self._count_work(text)
+        return self._names.get(text)
+
+    def _count_work(self, text: str) -> None:
+        """Stops early on a small schema whose references expand to far more than will compile."""
+        self._size += len(text)
+        if self._size > 8 * MAX_GRAMMAR_CHARACTERS:
             raise GrammarError(f"its grammar may have {MAX_GRAMMAR_CHARACTERS} bytes at most")

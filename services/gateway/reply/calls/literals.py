@@ -49,25 +49,20 @@ class LiteralReader:
     scanner: Scanner
     notation: Literals
     write: Send
+    # Punctuation that waits for what follows it. So a string that a stray quote has ended too soon
+    # stays open, and a client's partial parser does not take it for whole.
+    _held: str = ""
 
     def arguments(self) -> Steps[None]:
         """Reads a call's arguments, and writes all but their closing brace."""
         opener, closer = self.notation.brackets
         yield from self.scanner.expect([opener])
         yield from self._items("{", closer, 0)
+        self._emit("")
 
-    def value(self, depth: int = 0) -> Steps[None]:
-        opener = yield from self.scanner.accept("{", "[", *self.notation.quotes)
-        if opener in ("{", "["):
-            closer = "}" if opener == "{" else "]"
-            yield from self._items(opener, closer, depth + 1)
-            self.write(closer)
-        elif opener:
-            self.write('"')
-            yield from self._characters(opener, lambda text: self.write(escaped(text)))
-            self.write('"')
-        else:
-            yield from self._scalar()
+    def value(self) -> Steps[None]:
+        yield from self._value(0)
+        self._emit("")
 
     def string(self, *, may_be_bare: bool = False) -> Steps[str]:
         """Reads a key or a name, and returns it without writing it."""
@@ -81,18 +76,35 @@ class LiteralReader:
                 return key.rstrip()
         raise MismatchError
 
+    def _value(self, depth: int) -> Steps[None]:
+        opener = yield from self.scanner.accept("{", "[", *self.notation.quotes)
+        if opener in ("{", "["):
+            closer = "}" if opener == "{" else "]"
+            yield from self._items(opener, closer, depth + 1)
+            self._emit(closer)
+        elif opener:
+            self._emit('"')
+            yield from self._characters(opener, lambda text: self.write(escaped(text)))
+            self._held = '"'
+        else:
+            yield from self._scalar()
+
+    def _emit(self, text: str) -> None:
+        self.write(self._held + text)
+        self._held = ""
+
     def _items(self, opener: str, closer: str, depth: int) -> Steps[None]:
         if depth > MAX_DEPTH:
             raise MismatchError
         scanner, comma, are_keywords = self.scanner, "", closer == ")"
-        self.write(opener)
+        self._emit(opener)
         while not (yield from scanner.accept(closer)):
-            self.write(comma)
+            self._held += comma
             if opener == "{":
                 key = yield from self.string(may_be_bare=are_keywords or bool(self.notation.quote))
                 yield from scanner.expect(["=" if are_keywords else ":"])
-                self.write(f'"{escaped(key)}": ')
-            yield from self.value(depth)
+                self._emit(f'"{escaped(key)}": ')
+            yield from self._value(depth)
             if not (yield from scanner.accept(",")):
                 yield from scanner.expect([closer])
                 return
@@ -105,7 +117,7 @@ class LiteralReader:
         # A number at the very end of the text may lack some of its digits.
         if not (word in words or _NUMBER.fullmatch(word)) or not (yield from self.scanner.ahead(1)):
             raise MismatchError
-        self.write(words.get(word, word))
+        self._emit(words.get(word, word))
 
     def _characters(self, quote: str, send: Send) -> Steps[None]:
         """Reads the rest of a string, and sends its characters."""

@@ -31,7 +31,7 @@ _TYPE_OF = {
 
 
 def has_type(value: Any, types: set[str]) -> bool:
-    name = _TYPE_OF[type(value)]
+    name = _type_of(value)
     if name == "number" and value.is_integer():
         name = "integer"
     return name in types or (name == "integer" and "number" in types)
@@ -54,9 +54,13 @@ def branches(schema: Any, root: Json) -> list[Json]:
     """`schema` and the schemas that it refers to or combines."""
     found = [schema] if isinstance(schema, dict) else [{}]
     for each in found:
-        lists = filter(lambda x: isinstance(x, list), map(each.get, ("anyOf", "oneOf", "allOf")))
-        inner = [resolve(each.get("$ref"), root), *(x for items in lists for x in items or ())]
-        found += [x for x in inner[: _MAX_BRANCHES - len(found)] if isinstance(x, dict)]
+        inner = [resolve(each.get("$ref"), root)]
+        for items in map(each.get, ("anyOf", "oneOf", "allOf")):
+            inner += items[:_MAX_BRANCHES] if isinstance(items, list) else ()
+        for other in inner:
+            is_new = isinstance(other, dict) and not any(other is known for known in found)
+            if is_new and len(found) < _MAX_BRANCHES:
+                found.append(other)
     return found
 
 
@@ -71,7 +75,7 @@ def types_of(schema: Any, root: Json) -> set[str]:
     types = set()
     for each in branches(schema, root):
         types |= set(_named_types(each)) | ({"null"} if each.get("nullable") is True else set())
-        types |= {_TYPE_OF[type(value)] for value in _constants(each) or ()}
+        types |= set(map(_type_of, (_constants(each) or [])[:_MAX_BRANCHES]))
     return types or set(ALL_TYPES)
 
 
@@ -86,6 +90,8 @@ def alternatives(schema: Any, root: Json) -> list[Json] | None:
         each = {} if each is True else each
         if not isinstance(each, dict) or count > _MAX_BRANCHES:
             return None
+        if any(each is earlier for earlier in pending[:count]):
+            continue
         used, types = each.keys() & _KEYWORDS, _named_types(each) or ALL_TYPES
         if used == {"$ref"}:
             pending.append(resolve(each["$ref"], root))
@@ -127,6 +133,10 @@ def needs_quotes(schema: Any, root: Json) -> bool:
     return not all(
         is_plain_string(each) or each in ({"type": "null"}, {"const": None}) for each in members
     )
+
+
+def _type_of(value: Any) -> str:
+    return _TYPE_OF.get(type(value), "object")
 
 
 def _named_types(schema: Json) -> list[str]:

@@ -4,7 +4,6 @@ Such values have no quotes and no escapes. So their types come from the tool's s
 tag ends a value only if the call goes on from there.
 """
 
-import json
 import re
 from dataclasses import dataclass, field
 
@@ -14,6 +13,7 @@ from baton.services.gateway.reply.calls.literals import (
     LiteralReader,
     escaped,
     literal_as_json,
+    parse_arguments,
 )
 from baton.services.gateway.reply.formats.base import PYTHON, Tags
 from baton.services.gateway.reply.scanner import MismatchError, Scanner, Send, Steps, discard
@@ -49,18 +49,19 @@ class _Value:
 
     def end(self) -> None:
         if not self._is_string:
-            # A value of the wrong type is passed on, for the client to tell the model.
             literal = literal_as_json("".join(self._held), PYTHON)
-            if literal and ("string" not in self.types or self._fits(literal)):
+            if literal and self._takes(literal):
                 self.write(literal)
                 return
             self._begin_string()
         self.write('"')
 
-    def _fits(self, literal: str) -> bool:
-        # The digits of a number that is too long for Python do not matter to its type.
-        value = json.loads(literal, parse_int=lambda digits: 0)
-        return schemas.has_type(value, self.types - {"string"})
+    def _takes(self, literal: str) -> bool:
+        if (parsed := parse_arguments(f'{{"value": {literal}}}')) is None:
+            return False
+        # A value of the wrong type is passed on, for the client to tell the model.
+        others = self.types - {"string"}
+        return others == self.types or schemas.has_type(parsed["value"], others)
 
     def _begin_string(self) -> None:
         self._is_string = True

@@ -7,6 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 
+from baton.services.gateway.errors import ApiError
 from baton.services.gateway.reply.calls.writer import write_calls
 from baton.services.gateway.request import OutputConstraint
 from tests.services.gateway.prompt.support import Judge
@@ -130,3 +131,12 @@ def test_a_schema_that_a_syntax_cannot_follow_is_left_to_the_check(name):
     schema = {"properties": {"a": {"type": "integer"}}, "minProperties": 1}
     config = config_for(name, tools={"f": schema}, enforced=True)
     assert Judge(config).accepts(written(name, [("f", {"a": 1})]))
+
+
+def test_a_small_schema_that_expands_hugely_is_refused():
+    schema = {
+        "properties": {f"p{number}": {"$ref": "#/$defs/many"} for number in range(5000)},
+        "$defs": {"many": {"enum": list(map(str, range(10_000)))}},
+    }
+    with pytest.raises(ApiError, match="bytes at most"):
+        Judge(config_for("qwen3_coder", tools={"f": schema}, enforced=True))

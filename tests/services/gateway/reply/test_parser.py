@@ -6,6 +6,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic_core import from_json
 
 from baton.services.gateway.reply.calls.reader import HELD_CHARACTERS
 from baton.services.gateway.reply.calls.writer import write_calls
@@ -238,6 +239,7 @@ def test_a_long_call_that_breaks_is_text_and_its_fragment_never_parses():
     assert (name, before[1] + after[1]) == ("edit", text)
     with pytest.raises(json.JSONDecodeError):
         json.loads(fragment)
+    assert from_json(fragment, allow_partial=True) == {}
 
 
 def test_a_long_call_may_lack_its_outer_brace():

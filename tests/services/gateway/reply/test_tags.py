@@ -34,6 +34,7 @@ OPTIONAL = {"anyOf": [{"type": "string"}, {"type": "null"}]}
             for each in ({}, True, {"$ref": "#/nowhere"}, {"type": {}, "anyOf": 3})
         ),
         ({}, "007", "007"),
+        ({}, "12e4567", "12e4567"),
         ({}, "[a](" + "x" * 99 + ")", "[a](" + "x" * 99 + ")"),
     ],
 )
