@@ -69,7 +69,7 @@ class GuideFactory:
         allowed = mask_of(params.allowed_token_ids, self._vocab_size)
         early = [Ban((stop,), 0, params.min_tokens) for stop in stop_ids if params.min_tokens]
         budget = params.thinking_budget
-        closer = budget and ThoughtCloser(budget, self._vocabulary().decode_bytes)
+        closer = ThoughtCloser(budget, self._vocabulary().decode_bytes) if budget else None
         guide = Guide(allowed, (*params.bans, *early), stop_ids, grammar, closer)
         guide.complete(list(output))
         return guide

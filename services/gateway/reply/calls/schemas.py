@@ -24,10 +24,7 @@ _CONSTRAINTS = {
     },
 }
 _KEYWORDS = {"type", "enum", "const"}.union(_COMBINING, *_CONSTRAINTS.values())
-_TYPE_OF = {
-    **{str: "string", float: "number", int: "integer", bool: "boolean"},
-    **{type(None): "null", list: "array", dict: "object"},
-}
+_TYPE_OF = dict(zip((str, float, int, bool, type(None), list, dict), ALL_TYPES, strict=True))
 
 
 def has_type(value: Any, types: set[str]) -> bool:
