@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.attention import paged, rope
+from baton.kernels.attention import paged, ranged, rope
 from baton.kernels.attention.packed import Bounds, packed_attention
 from baton.kernels.attention.plan import AttentionBatch, Scoring
+from baton.kernels.attention.ranged import KeyRanges
 from baton.kernels.attention.rope import HeadNorm, Temperature
 from baton.kernels.elementwise import activation, norm, section_norm
 from baton.kernels.experts import moe
@@ -53,6 +54,9 @@ class Kernels:
     ]
     paged_attention: Callable[[Tensor, Tensor, AttentionBatch, Scoring], Tensor]
     packed_attention: Callable[[Tensor, Tensor, Tensor, Bounds, float, int, Tensor | None], Tensor]
+    ranged_attention: Callable[
+        [Tensor, Tensor, AttentionBatch, KeyRanges, float, Tensor | None], Tensor
+    ]
     store_latents: Callable[[Tensor, float | None, Tensor, Tensor, Tensor, Tensor], None]
     latent_attention: Callable[[Tensor, Tensor, LatentWeights, LatentBatch], Tensor]
     select_keys: Callable[[Tensor, Tensor, Tensor, Tensor, LatentBatch], Tensor]
@@ -86,6 +90,7 @@ def torch_kernels() -> Kernels:
         mix_experts=moe.mix_experts,
         rope_and_store=rope.rope_and_store,
         paged_attention=paged.paged_attention,
+        ranged_attention=ranged.ranged_attention,
         packed_attention=packed_attention,
         store_latents=store.store_latents,
         latent_attention=latent.latent_attention,
@@ -109,7 +114,7 @@ def triton_kernels() -> Kernels:
         import triton  # noqa: F401
     except ImportError as error:
         raise SetupError("a GPU needs Triton: `pip install triton`, or use --device cpu") from error
-    from baton.kernels.attention import cudnn, packed_triton, rope_triton
+    from baton.kernels.attention import cudnn, packed_triton, ranged_triton, rope_triton
     from baton.kernels.elementwise import activation_triton, norm_triton, section_norm_triton
     from baton.kernels.experts import moe_triton
     from baton.kernels.latent import attention_triton, indexer_triton, store_triton
@@ -138,6 +143,7 @@ def triton_kernels() -> Kernels:
         mix_experts=moe_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
         paged_attention=cudnn.paged_attention,
+        ranged_attention=ranged_triton.ranged_attention,
         packed_attention=packed_triton.packed_attention,
         store_latents=store_triton.store_latents,
         latent_attention=attention_triton.latent_attention,

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from baton.kernels.attention.merge_triton import blend
 from baton.kernels.attention.packed import Bounds
 from baton.kernels.attention.plan import Scoring, Tiling
+from baton.kernels.attention.ranged import KeyRanges
 from baton.kernels.attention.rope import HeadNorm
 from baton.kernels.backend import triton_kernels
 from baton.kernels.experts.moe import Experts
@@ -153,6 +154,17 @@ def use_attention_traits(kernels):
     kernels.rope_and_store(x, gains, vector, vector, cache, HeadNorm(gains, 1e-6, squares))
     kernels.rope_and_store(x, gains, vector, vector, wide, HeadNorm(gains, 1e-6))
     kernels.rope_and_store(x, gains, vector, vector, wide[:, :, :0], HeadNorm(gains[:1], 1e-6))
+
+
+def use_cross_attention(kernels, heads, kv_heads, dim, dtype=None, biases=None):
+    tiling = Tiling.fit(heads, kv_heads, 132, has_little_shared_memory(META))
+    batch = make_batch([(1, 99), (20, 20)], tiling, make_rows(4, device=META).block_table)
+    queries, cache = (
+        empty(21, heads, dim, dtype=dtype),
+        empty(2, 64, kv_heads, 16, dim, dtype=dtype),
+    )
+    ranges = KeyRanges(batch.positions, batch.positions)
+    kernels.ranged_attention(queries, cache, batch, ranges, 1, biases)
 
 
 def mix(kernels, tokens, dtype=None):
@@ -305,6 +317,8 @@ def main(architecture):
     use_attention_traits(kernels)
     for traits in ({}, {"window": 64}, {"reach": 128}, {"dim": 32, "dtype": torch.float32}):
         use_encoder(kernels, 128, **traits)
+    use_cross_attention(kernels, 32, 8, 128)  # Mllama
+    use_cross_attention(kernels, 16, 16, 64, biases=empty(16, 129, dtype=torch.float32))  # T5
     use_gated_delta(kernels)
     use_state_space(kernels, 128, 64, 8, 128)  # Nemotron-H-8B
     use_state_space(kernels, 8192, 1, 1, 16)  # Jamba
