@@ -3,6 +3,7 @@
 `forks.py` runs it as `python -m tests.support.fork_server KIND DESCRIPTOR`.
 """
 
+import contextlib
 import gc
 import importlib
 import itertools
@@ -24,6 +25,7 @@ _LIBRARIES = (  # what a service imports only when it loads a model
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.configuration_llama",
     "transformers.tokenization_utils_tokenizers",
+    "typer._adapters",
 )
 
 
@@ -37,8 +39,11 @@ def _preload(kind):
         package = importlib.import_module("baton.services.worker")
         modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         names = [*(module.name for module in modules), "transformers.activations"]
-    for name in ("baton.cli", "typer._adapters", *names, *_LIBRARIES):
+    for name in ("baton.cli", *names):
         importlib.import_module(name)
+    for name in _LIBRARIES:
+        with contextlib.suppress(ModuleNotFoundError):  # other releases have other modules
+            importlib.import_module(name)
     gc.freeze()  # or a collection in a fork would copy every page
 
 

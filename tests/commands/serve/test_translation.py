@@ -58,8 +58,8 @@ def serve(monkeypatch):
             {"speculate": "eagle", "draft_model": "c/d", "draft_tokens": 7},
         ),
         (
-            "a/b --speculative-config.method ngram_gpu -sc.num_speculative_tokens 2",
-            {"speculate": "ngram", "draft_model": None, "draft_tokens": 2},
+            "a/b --speculative-config.method qwen3_next_mtp -sc.num_speculative_tokens 2",
+            {"speculate": "mtp", "draft_model": None, "draft_tokens": 2},
         ),
         (
             """a/b -sc '{"method": "medusa", "model": "c/d"}'""",
