@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 from tokenizers import Encoding
@@ -49,6 +50,7 @@ class Pipeline:
     defaults: GenerationConfig
     backend: Backend
     metrics: Metrics
+    commit: str | None = None  # of the model on the hub
     grammars: GrammarCompiler = field(default_factory=GrammarCompiler)
 
     @property
@@ -90,7 +92,7 @@ class Pipeline:
         sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids]
         size = len(msgspec.json.encode(sources))
         prompts = builder.build() if size <= INLINE_BYTES else await offload(builder.build, size)
-        validator = await self._add_grammar(request, prompts)
+        validator = await self._add_grammar(request, prompts, size)
         return Run(
             request,
             prompts,
@@ -105,14 +107,15 @@ class Pipeline:
         )
 
     async def _add_grammar(
-        self, request: TextRequest, prompts: list[Prompt]
+        self, request: TextRequest, prompts: list[Prompt], size: int
     ) -> ReplyValidator | None:
         """Gives the prompts any grammar, and returns what checks the rest of its schemas."""
         # Only a chat's reply is parsed, and a chat is always its request's only prompt.
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
-        parts = grammar_parts(
-            request.constraint, chat, prompts[0].parser_config, self.tokenizer.added_ids.get
-        )
+        config, token_id = prompts[0].parser_config, self.tokenizer.added_ids.get
+        write = partial(grammar_parts, request.constraint, chat, config, token_id)
+        # The rules of calls are written from their tools' schemas, which may be large.
+        parts = await offload(write, size) if config.enforced and size > INLINE_BYTES else write()
         if not parts:
             return None
         name = (
@@ -131,9 +134,7 @@ class Pipeline:
         compiled = await self.grammars.compile(name, parts, request.serving.cache_salt)
         for prompt in prompts:
             prompt.params = msgspec.structs.replace(prompt.params, grammar=compiled.grammar)
-        return await ReplyValidator.for_request(
-            request, prompts[0].parser_config, self.grammars, compiled.exact
-        )
+        return await ReplyValidator.for_request(request, config, self.grammars, compiled.exact)
 
     async def tokenize(
         self, name: str, source: str | Chat, add_special_tokens: bool | None = None
@@ -172,4 +173,13 @@ def load_pipeline(
     defaults = load_generation_config(checkpoint.folder, settings)
     template = ChatTemplate(tokenizer.pretrained, settings)
     names = settings.model_names(checkpoint.name)
-    return Pipeline(names, adapters, tokenizer, template, defaults, backend, Metrics(names[0]))
+    return Pipeline(
+        names,
+        adapters,
+        tokenizer,
+        template,
+        defaults,
+        backend,
+        Metrics(names[0]),
+        checkpoint.commit,
+    )
