@@ -1,6 +1,7 @@
 """Builds the FastAPI app from the routes, their guards and the error handlers."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -16,6 +17,8 @@ from baton.services.gateway.api.anthropic import output as anthropic
 from baton.services.gateway.api.anthropic.routes import anthropic_routes
 from baton.services.gateway.api.health import health_routes
 from baton.services.gateway.api.lora import adapter_routes
+from baton.services.gateway.api.openai.responses.routes import responses_routes
+from baton.services.gateway.api.openai.responses.store import ResponseStore
 from baton.services.gateway.api.openai.routes import openai_routes
 from baton.services.gateway.api.schema_page import error_docs, serve_schema
 from baton.services.gateway.api.tgi import output as tgi
@@ -42,6 +45,7 @@ def create_app(
     pipeline: Pipeline,
     router: Router,
     registry: AdapterRegistry,
+    responses: ResponseStore,
     request_log: RequestLog,
     drain: Drain,
     settings: GatewaySettings,
@@ -59,7 +63,8 @@ def create_app(
         responses=error_docs(ErrorResponse),
     )
     user, admin = Depends(guards.user), Depends(guards.admin)
-    for routes in (openai_routes, anthropic_routes, tgi_routes, tokenizer_routes):
+    stored = partial(responses_routes, store=responses)
+    for routes in (openai_routes, stored, anthropic_routes, tgi_routes, tokenizer_routes):
         app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])
     app.include_router(admin_routes(router, request_log), dependencies=[admin])
     app.include_router(adapter_routes(registry, pipeline.names), dependencies=[admin])

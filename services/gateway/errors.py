@@ -28,6 +28,18 @@ class ApiError(Exception):
         return {"Retry-After": "1"} if self.status in (429, 503) else {}
 
 
+class ContextLengthError(ApiError):
+    """A prompt that leaves no room for its output. `tokens` is its length, if that is known."""
+
+    def __init__(self, param: str, detail: str, context: int, tokens: int | None = None) -> None:
+        # Clients match on the first sentence.
+        message = (
+            f"This model's maximum context length is {context} tokens. However, `{param}` {detail}."
+        )
+        super().__init__(400, message, param=param, code="context_length_exceeded")
+        self.tokens, self.most = tokens, context - 1
+
+
 def bad_field(param: str, problem: str) -> ApiError:
     return ApiError(400, f"`{param}`: {problem}", param=param)
 

@@ -26,6 +26,7 @@ from baton.services.common.worker_metrics import WorkerCollector
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.adapters.registry import AdapterRegistry
 from baton.services.gateway.adapters.table import SharedTable
+from baton.services.gateway.api.openai.responses.store import ResponseStore
 from baton.services.gateway.app import create_app
 from baton.services.gateway.http.connection import LimitedProtocol
 from baton.services.gateway.http.shutdown import Drain, DrainingServer
@@ -95,9 +96,12 @@ async def _serve(
     pipeline.metrics.registry.register(LogCollector(pipeline.model))
     spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
     request_log, drain = RequestLog(pipeline.metrics, spans), Drain(cluster.drain_timeout)
+    responses = ResponseStore(cluster, settings)
     debug = cluster.log_level == "debug"
     config = uvicorn.Config(
-        create_app(pipeline, router, registry, request_log, drain, settings, keys, address),
+        create_app(
+            pipeline, router, registry, responses, request_log, drain, settings, keys, address
+        ),
         http=LimitedProtocol,
         ws="none",
         lifespan="off",
@@ -127,6 +131,7 @@ async def _serve(
                 *(address, port),
             )
         await _serve_unless_refused(server, listener, registry)
+    await responses.objects.aclose()
     pipeline.grammars.close()
     if spans:
         spans.close()

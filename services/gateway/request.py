@@ -110,12 +110,16 @@ class Chat(Struct, kw_only=True):
     messages: list[Json]  # as templates expect them, which is nearly OpenAI's form
     tools: list[Json] = []  # each has a name, a description and parameters
     strict_tools: frozenset[str] = frozenset()  # the tools whose arguments must fit their schema
+    # The tools that a message describes, so that the template does not list them.
+    deferred_tools: frozenset[str] = frozenset()
     must_call: bool = False
     only_tool: str | None = None  # if set, the only tool that the model may call
     parallel_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Json = {}  # for the template
+    reasoning_effort: str | None = None
+    thinking: bool | None = None  # by default, what `reasoning_effort` implies
     include_reasoning: bool = True
     thinking_budget: int | None = None  # the most tokens of reasoning; -1 is no limit either
 
@@ -137,6 +141,9 @@ class TextRequest(Struct, kw_only=True):
     # 0 only scores the prompts. None takes `default_max_tokens`, as far as the context has room.
     max_tokens: int | None = None
     default_max_tokens: int | None = None
+    clips_max_tokens: bool = (
+        False  # True if `max_tokens` may exceed the context, which then ends it
+    )
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     echo: bool = False

@@ -77,9 +77,9 @@ def fields(schema, definitions=None, above=""):
 
 
 def of_routes():
-    pipeline, router, registry, request_log = (MagicMock() for _ in range(4))
+    parts = [MagicMock() for _ in range(5)]
     settings, keys = GatewaySettings(), Keys({}, None)
-    app = create_app(pipeline, router, registry, request_log, Drain(0), settings, keys, "127.0.0.1")
+    app = create_app(*parts, Drain(0), settings, keys, "127.0.0.1")
     for route in (*app.routes, *page_routes().routes):
         if not getattr(route, "include_in_schema", True) and not route.path.startswith("/page/"):
             yield "GET routes", [route.path]

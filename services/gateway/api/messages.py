@@ -1,5 +1,6 @@
 """Converts messages and tools from any protocol to the form that chat templates expect."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -17,7 +18,8 @@ ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 MESSAGES_LIMIT = Meta(min_length=1, max_length=MAX_MESSAGES)
 TOOLS_LIMIT = Meta(max_length=MAX_TOOLS)
 
-_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_MEDIA_TYPES = ("image", "document", "input_image", "input_file")
 
 
 class TextPart(Struct):
@@ -71,6 +73,30 @@ def text_of_part(path: str, part: TextPart) -> str:
     return part.text
 
 
+def text_of_result(path: str, content: str | Sequence[TextPart]) -> str:
+    """The text of a tool's result, with `unreadable` in place of each image or file."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(
+        unreadable(part.type) if part.type in _MEDIA_TYPES else text_of_part(f"{path}[{i}]", part)
+        for i, part in enumerate(content)
+    )
+
+
+def unreadable(kind: str) -> str:
+    """Tells the model of media that one of its calls returned.
+
+    A refusal would end the agent's session, which sends that result again with every request.
+    """
+    return f"[The tool's {kind.removeprefix('input_')} is left out: you can read only text.]"
+
+
+def tool_definitions(functions: Sequence[Function]) -> str:
+    """Describes tools at the point where a conversation loads them."""
+    lines = (json.dumps(function.as_tool(), ensure_ascii=False) for function in functions)
+    return "\n".join(["You can now call these tools too:", *lines])
+
+
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
     """A call with its arguments parsed: templates write them as JSON, and would quote a string."""
     if isinstance(arguments, str) and (parsed := parse_arguments(arguments or "{}")) is not None:
@@ -85,10 +111,3 @@ def tool_result(text: str, *, is_error: bool | None) -> str:
 
 def joined(texts: Sequence[str]) -> str:
     return "\n".join(filter(None, texts))
-
-
-def effort_variables(effort: str | None) -> Json:
-    """The template variables for a reasoning effort, on which only a template can act."""
-    if effort is None:
-        return {}
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}

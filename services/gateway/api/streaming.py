@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
+from functools import partial
 from typing import Protocol, runtime_checkable
 
 from starlette.responses import Response
@@ -54,10 +55,19 @@ class GenerationResponse(Response):
     """Runs a request and sends its output.
 
     Headers wait for the first token, so that a failure until then gets its own HTTP status.
+    `before_end` runs once the formatter has all the output, and before the client can know that.
     """
 
-    def __init__(self, run: Run, formatter: Formatter, *, stream: bool) -> None:
+    def __init__(
+        self,
+        run: Run,
+        formatter: Formatter,
+        *,
+        stream: bool,
+        before_end: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         super().__init__()
+        self._before_end = before_end
         self._run = run
         self._formatter = formatter
         self._stream = formatter if stream and isinstance(formatter, StreamFormatter) else None
@@ -123,6 +133,8 @@ class GenerationResponse(Response):
                 while block := await asyncio.to_thread(next_block, chunks):
                     for start in range(0, len(block), BLOCK_BYTES):  # one chunk may be far longer
                         await self._send_chunks(block[start : start + BLOCK_BYTES], send)
+        if self._before_end:
+            await self._before_end()
         inline = self._repeated_entries <= INLINE_ENTRIES
         end = formatter.end() if inline else await asyncio.to_thread(formatter.end)
         await send({"type": "http.response.body", "body": end})
@@ -145,10 +157,14 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _send_whole(self, send: Send) -> None:
-        choices = await self._run.choices()
+        respond = partial(self._formatter.response, await self._run.choices())
+        body = None
+        if self._before_end:
+            body = await asyncio.to_thread(respond)
+            await self._before_end()
 
         def render() -> Iterator[bytes]:
-            yield from json_pieces(self._formatter.response(choices))
+            yield from json_pieces(body or respond())
 
         pieces = render()
         block = await asyncio.to_thread(next_block, pieces)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from baton.proto.sampling import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, Adapter, SamplingParams
-from baton.services.gateway.errors import ApiError, bad_field
+from baton.services.gateway.errors import ContextLengthError, bad_field
 from baton.services.gateway.prompt.control_tokens import MarkedText
 from baton.services.gateway.prompt.generation_config import GenerationConfig
 from baton.services.gateway.prompt.logits_processors import logits_processors, token_bans
@@ -257,24 +257,20 @@ class PromptBuilder:
             least = prompt_tokens + max(request.sampling.min_tokens, 1)
             rest = self.limits.smallest_context(least) - prompt_tokens
             asked = min(rest, request.default_max_tokens or self.defaults.max_new_tokens or rest)
+        elif request.clips_max_tokens:
+            asked = min(asked, room)
         # A worker makes at least one token. When none was asked for, it is dropped.
         needed = max(asked, 1)
         if needed > room:
             what = "an embedding" if request.embed else "`max_tokens`"
-            raise self._too_long(
-                name, f"has {prompt_tokens} tokens, and {what} needs {needed} more"
-            )
+            detail = f"has {prompt_tokens} tokens, and {what} needs {needed} more"
+            raise self._too_long(name, detail, prompt_tokens)
         if request.sampling.min_tokens > asked:
             raise bad_field("min_tokens", f"must not exceed `max_tokens`, which is {asked}")
         return needed
 
-    def _too_long(self, name: str, detail: str) -> ApiError:
-        # Clients match on the first sentence.
-        message = (
-            f"This model's maximum context length is {self.limits.max_model_len} tokens. "
-            f"However, `{name}` {detail}."
-        )
-        return ApiError(400, message, param=name, code="context_length_exceeded")
+    def _too_long(self, name: str, detail: str, tokens: int | None = None) -> ContextLengthError:
+        return ContextLengthError(name, detail, self.limits.max_model_len, tokens)
 
     def _params(self) -> SamplingParams:
         """The sampling parameters, except `max_tokens` and the grammar, which are set later."""

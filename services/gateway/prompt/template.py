@@ -3,19 +3,23 @@
 import inspect
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+import msgspec
 from msgspec import structs
 
 from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings
-from baton.services.gateway.errors import ApiError, bad_field
-from baton.services.gateway.prompt import omissions
+from baton.services.gateway.errors import bad_field
+from baton.services.gateway.prompt.adaptation import Adaptation
 from baton.services.gateway.prompt.control_tokens import MARK, ControlTokens, MarkedText, Marker
+from baton.services.gateway.prompt.effort import EffortVariables
 from baton.services.gateway.reply.config import ParserConfig
 from baton.services.gateway.reply.formats import find_reasoning_format, find_tool_format, think
+from baton.services.gateway.reply.formats.llama import PLAIN_JSON
 from baton.services.gateway.request import Chat, Json
 
 if TYPE_CHECKING:
@@ -40,6 +44,7 @@ class ChatTemplate:
         # A client's template variable must not have one of these names: it would be taken for an
         # argument of `apply_chat_template`, one of which replaces the template.
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._defaults = _read_variables(None, self._reserved)
 
         added = tokenizer.get_added_vocab()
         self.tool_format = find_tool_format(settings.tool_call_parser, self._with_tools, added)
@@ -59,10 +64,19 @@ class ChatTemplate:
             ) from error
         except Exception:  # the template may only refuse this particular chat
             pass
+        self._effort = EffortVariables(self.source, partial(self._apply, self.source))
+        # A grammar can make a model without a format of its own call in plain JSON.
+        written = self.tool_format or PLAIN_JSON
+        self._adaptations = {
+            tools: Adaptation(source, partial(self._apply, source), written, tools=tools)
+            for tools, source in ((False, self.source), (True, self._with_tools))
+            if source
+        }
 
     def render(self, chat: Chat) -> MarkedText:
         """The prompt's text, for `control` to tokenize. Raises a 400 if part of `chat` is lost."""
-        if not self._source_for(chat):
+        listed = [tool for tool in chat.tools if tool["name"] not in chat.deferred_tools]
+        if (adaptation := self._adaptations.get(bool(listed))) is None:
             raise bad_field(
                 "messages",
                 "this model has no chat template; "
@@ -70,18 +84,16 @@ class ChatTemplate:
             )
         if reserved := self._reserved & chat.variables.keys():
             raise bad_field("chat_template_kwargs", f"must not set `{min(reserved)}`")
-        try:
-            chat = self._without_omissions(self._marked(chat))
-        except RecursionError:
-            raise bad_field("messages", "they or `tools` are nested too deeply") from None
         if chat.tools and not chat.must_call and self.tool_format is None:
             raise bad_field(
                 "tools", "need Baton to be started with this model's --tool-call-parser"
             )
-        return MarkedText.parse(self._apply(chat))
-
-    def _source_for(self, chat: Chat) -> str:
-        return self._with_tools if chat.tools else self.source
+        variables = self._effort.of(chat) | chat.variables
+        try:
+            chat = self._marked(structs.replace(chat, tools=listed, variables=variables))
+            return MarkedText.parse(adaptation.render(chat))
+        except RecursionError:
+            raise bad_field("messages", "they or `tools` are nested too deeply") from None
 
     def _marked(self, chat: Chat) -> Chat:
         marker = Marker(self.control)
@@ -100,51 +112,32 @@ class ChatTemplate:
             variables=marker.mark(chat.variables),
         )
 
-    def _without_omissions(self, chat: Chat) -> Chat:
-        """Rewrites `chat` so that the template drops none of it, or raises a 400."""
-        omitted = self._omitted(chat)
-        loses_system = omitted is None or "the system message" in omitted
-        if loses_system and omissions.has_later_system_message(chat):
-            chat = omissions.with_one_system_message(chat)
-            omitted = self._omitted(chat)
-        # A grammar can make any model call, but only the template can offer it a choice.
-        if omitted and "the tools" in omitted and chat.must_call:
-            chat = omissions.with_tools_as_text(chat)
-            omitted = self._omitted(chat)
-        if omitted:
-            part = "the tools" if "the tools" in omitted else min(omitted)
-            raise bad_field(
-                "tools" if part == "the tools" else "messages",
-                f"the chat template would leave {part} out; "
-                "give one that does not as --chat-template",
-            )
-        return chat
-
-    def _omitted(self, chat: Chat) -> set[omissions.Part] | None:
-        """The parts of `chat` that the template drops, or None if it refuses the chat."""
-        try:
-            return omissions.omitted_parts(chat, self._apply)
-        except ApiError:
-            return None
-
-    def _apply(self, chat: Chat) -> str:
-        messages = chat.messages
-        if "developer" not in self._source_for(chat):
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    def _apply(self, source: str, chat: Chat) -> str:
         tools: list[Any] = [{"type": "function", "function": tool} for tool in chat.tools]
         try:
             text = self._tokenizer.apply_chat_template(
-                messages,
+                chat.messages,
                 tools=tools or None,
+                chat_template=source,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
-                **chat.variables,
+                **self._defaults | chat.variables,
             )
         except Exception as error:  # a template is a program, and raises what Python raises
             problem = f"the chat template refused them: {str(error).replace(MARK, '')[:500]}"
             raise bad_field("messages", problem) from error
         return str(text)
+
+
+def _read_variables(flag: str | None, reserved: set[str]) -> Json:
+    try:
+        variables = msgspec.json.decode(flag or "{}", type=Json)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"--default-chat-template-kwargs takes a JSON object: {error}") from error
+    if names := reserved & variables.keys():
+        raise SetupError(f"--default-chat-template-kwargs must not set `{min(names)}`")
+    return variables
 
 
 def read_template(flag: str) -> str | dict[str, str]:

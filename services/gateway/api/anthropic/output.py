@@ -7,7 +7,7 @@ from msgspec import Struct
 from pydantic_core import from_json
 
 from baton.services.gateway.api.block_events import BlockFormatter, Events, encode_events
-from baton.services.gateway.errors import ApiError
+from baton.services.gateway.errors import ApiError, ContextLengthError
 from baton.services.gateway.reply.blocks import Block
 from baton.services.gateway.reply.calls.literals import parse_arguments
 from baton.services.gateway.request import Json
@@ -21,7 +21,9 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal[
+    "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
+]
 
 
 class TextBlock(Struct, tag="text"):
@@ -133,7 +135,11 @@ _DELTAS: dict[str, type[TextDelta | ThinkingDelta | InputJsonDelta]] = {
 
 def error_body(error: ApiError) -> ErrorResponse:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return ErrorResponse(error=ErrorInfo(kind, error.message))
+    message = error.message
+    if isinstance(error, ContextLengthError):  # on these words Claude Code compacts its history
+        counts = f": {error.tokens} tokens > {error.most} maximum" if error.tokens else ""
+        message = f"prompt is too long{counts}. {message}"
+    return ErrorResponse(error=ErrorInfo(kind, message))
 
 
 class MessageFormatter(BlockFormatter):
@@ -174,7 +180,8 @@ class MessageFormatter(BlockFormatter):
         if self._last_delta.stop_string is not None:
             return Stop("stop_sequence", self._last_delta.stop_string)
         if self._last_delta.finish == "length":
-            return Stop("max_tokens", None)
+            clipped = self._run.prompts[0].params.max_tokens != self._run.request.max_tokens
+            return Stop("model_context_window_exceeded" if clipped else "max_tokens", None)
         return Stop("tool_use" if self._parser.has_complete_call else "end_turn", None)
 
     def _usage(self) -> Usage:

@@ -11,7 +11,6 @@ from baton.services.gateway.api.messages import (
     TextPart,
     ToolMode,
     ToolName,
-    effort_variables,
     text_of,
     tool_call,
     tool_fields,
@@ -110,7 +109,8 @@ def read_chat(fields: Json) -> Chat:
         add_generation_prompt=body.add_generation_prompt is not False
         and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
-        variables=effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
+        variables=body.chat_template_kwargs,
         include_reasoning=body.include_reasoning,
         thinking_budget=body.thinking_token_budget,
         **tool_fields(functions, mode, named, body.parallel_tool_calls),

@@ -23,12 +23,8 @@ from baton.services.gateway.api.openai.embeddings import (
     EmbeddingsFormatter,
     parse_embeddings,
 )
-from baton.services.gateway.api.openai.responses import (
-    ResponsesBody,
-    parse_responses,
-)
-from baton.services.gateway.api.openai.responses_output import ResponsesFormatter
-from baton.services.gateway.api.openai.responses_types import RESPONSE_EVENTS, ModelResponse
+from baton.services.gateway.api.openai.responses import request as responses
+from baton.services.gateway.api.openai.responses.output import ResponsesFormatter
 from baton.services.gateway.api.schema_page import EventTypes, request_docs, response_docs
 from baton.services.gateway.api.streaming import Formatter, GenerationResponse
 from baton.services.gateway.api.structured_outputs import StructuredOutputFields
@@ -44,7 +40,7 @@ EMBEDDINGS = "/v1/embeddings"
 FIELDS: dict[str, tuple[type[Struct], ...]] = {
     COMPLETIONS: (CompletionBody, StructuredOutputFields, ServingOptions),
     CHAT: (ChatFields, ChatBody, StructuredOutputFields, ServingOptions),
-    RESPONSES: (ResponsesBody, StructuredOutputFields, ServingOptions),
+    RESPONSES: responses.FIELDS,
     EMBEDDINGS: (EmbeddingsBody, ServingOptions),
 }
 _PROTOCOLS: dict[
@@ -52,7 +48,7 @@ _PROTOCOLS: dict[
 ] = {
     COMPLETIONS: (parse_completion, CompletionFormatter),
     CHAT: (parse_chat, ChatFormatter),
-    RESPONSES: (parse_responses, ResponsesFormatter),
+    RESPONSES: (responses.parse_responses, ResponsesFormatter),
     EMBEDDINGS: (parse_embeddings, EmbeddingsFormatter),
 }
 
@@ -105,7 +101,6 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
 
     add(COMPLETIONS, "completions", Completion, COMPLETION_EVENTS)
     add(CHAT, "chat", ChatCompletion, CHAT_EVENTS)
-    add(RESPONSES, "responses", ModelResponse, RESPONSE_EVENTS)
     add(EMBEDDINGS, "embeddings", Embeddings)
 
     @routes.get("/v1/models", **response_docs(ModelList))

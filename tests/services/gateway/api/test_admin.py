@@ -140,7 +140,7 @@ def test_the_manual_lists_exactly_the_routes_and_has_every_field(scripted):
     paths, manual = scripted.http.get("/openapi.json").json()["paths"], MANUAL.read_text()
     served = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
     pages = {"GET /", "GET /docs", "GET /openapi.json"}
-    assert set(re.findall(r"`((?:GET|POST) /\S*)`", manual)) == served | pages
+    assert set(re.findall(r"`((?:GET|POST|DELETE) /\S*)`", manual)) == served | pages
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     for post in filter(None, (methods.get("post") for methods in paths.values())):
         if "requestBody" not in post:

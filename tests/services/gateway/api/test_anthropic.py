@@ -77,6 +77,7 @@ def test_options_reach_the_template_and_the_worker(agent, ask):
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": 7}}}}, "format"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
     ],
 )
 def test_refusals(ask, fields, named):
@@ -97,3 +98,72 @@ def test_a_failure_in_mid_stream(agent, client):
     agent.worker.refusal = "lost"
     with pytest.raises(anthropic.APIStatusError, match="workers failed"):
         list(stream)
+
+
+def text_block(text):
+    return {"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}
+
+
+def test_claude_codes_billing_header_does_not_reach_the_prompt(agent, ask):
+    ask(system=[text_block("x-anthropic-billing-header: cch=1f0a;"), text_block("Be brief")])
+    assert agent.last_prompt == "[system] Be brief\n[user] Hello\n[assistant] "
+
+
+def test_max_tokens_is_cut_to_the_context(agent, ask):
+    agent.say("x" * 50)
+    long = {"messages": [{"role": "user", "content": "y" * 4050}], "timeout": 30}
+    message = ask(max_tokens=32000, **long)
+    assert message.usage.input_tokens + message.usage.output_tokens == 4096
+    assert message.stop_reason == "model_context_window_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match=r"too long: 4\d+ tokens > 4095 maximum"):
+        ask(system="z" * 50, **long)
+
+
+def test_a_thinking_budget_reaches_the_worker(agent, ask):
+    ask(thinking={"type": "enabled", "budget_tokens": 7})
+    assert agent.worker.requests[-1].params.thinking_budget
+
+
+def test_documents_and_other_blocks(agent, ask):
+    pdf = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
+    note = {"type": "document", "title": "Note", "source": {"type": "text", "data": "Plain"}}
+    parts = {"type": "document", "source": {"type": "content", "content": [text_block("Part")]}}
+    found = {"type": "search_result", "title": "T", "source": "S", "content": [text_block("Hit")]}
+    image = {"type": "image", "source": {"type": "base64", "data": "AA=="}}
+    call = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [found, image]}
+    ask(
+        [
+            {"role": "user", "content": [note, parts]},
+            {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "AA"}, call]},
+            {"role": "user", "content": [result, pdf]},
+        ]
+    )
+    assert agent.last_prompt.startswith("[user] Note\nPlain\nPart\n[assistant] \n<tool_call>")
+    assert "[tool1] T\nS\nHit\n[The tool's image is left out" in agent.last_prompt
+    assert "[user] [The tool's document is left out" in agent.last_prompt
+    with pytest.raises(anthropic.BadRequestError, match="PDF"):
+        ask([{"role": "user", "content": [pdf]}])
+
+
+REFERENCE = {"type": "tool_reference", "tool_name": "weather"}
+ADDITION = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "weather"}}
+
+
+@pytest.mark.parametrize(
+    "loading",
+    [
+        {"role": "user", "content": [{"type": "tool_result", "content": [REFERENCE]}]},
+        {"role": "system", "content": [ADDITION]},
+    ],
+)
+def test_a_deferred_tool_is_described_where_it_is_loaded(agent, ask, loading):
+    tools = [{"name": "search", "input_schema": {}}, TOOLS[0] | {"defer_loading": True}]
+    agent.say(AGENT_TURN)
+    assert ask(tools=tools).stop_reason == "end_turn"
+    first = agent.last_prompt
+    assert "weather" not in first
+    turns = [*HELLO, {"role": "assistant", "content": "Wait."}, loading]
+    assert ask(turns, tools=tools).stop_reason == "tool_use"
+    assert agent.last_prompt.startswith(first)
+    assert agent.last_prompt.count("Today's") == 1

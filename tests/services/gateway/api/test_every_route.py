@@ -94,7 +94,7 @@ def test_anthropics_client_reads_a_call_that_fails(agent, choice, limit, kinds, 
         (RESPONSES, "max_tokens", 3),
         (RESPONSES, "logprobs", True),
         (CHAT, "stop_sequences", ["a"]),
-        *((path, "include_reasoning", False) for path in BODIES if path != CHAT),
+        *((path, "include_reasoning", False) for path in (COMPLETIONS, MESSAGES)),
         *((path, "vllm_xargs", {"a": 1}) for path in BODIES),
     ],
 )

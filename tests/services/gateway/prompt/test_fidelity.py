@@ -181,15 +181,20 @@ def test_a_second_system_message_moves_only_if_the_template_would_drop_it(pieces
     assert scripted.last_prompt == "<s>[system] One\n[user] Hello\n[system] Two\n[assistant] "
 
 
-def test_what_the_template_would_drop_is_refused(pieces):
-    assert refusal(pieces, CHAT, messages=HELLO, tools=TOOLS)["param"] == "tools"
-    result = {"role": "tool", "content": "Rain"}
-    assert "tool results" in refusal(pieces, CHAT, messages=[*HELLO, result])["message"]
+def test_what_the_template_would_drop_is_written_as_text(pieces):
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Rain"}]
+    post(pieces, CHAT, messages=[*HELLO, *turns], tools=TOOLS)
+    assert pieces.last_prompt.startswith("[system] ## Tools")
+    assert pieces.last_prompt.endswith(
+        '[user] Hello[assistant] <tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'
+        "</tool_call>[user] Result of the tool weather:\nRain[assistant]"
+    )
 
 
 def test_a_forced_call_sees_tools_that_the_template_would_drop(pieces):
     post(pieces, CHAT, messages=HELLO, tools=TOOLS, tool_choice="required")
-    assert json.dumps(WEATHER) in pieces.last_prompt
+    assert json.dumps(WEATHER["parameters"]) in pieces.last_prompt
 
 
 FAILED = {"content": "No such city", "is_error": True}

@@ -131,7 +131,8 @@ def test_refusals(agent, fields, param):
     assert refusal(agent, CHAT, **{"messages": BEGUN, "tools": TOOLS} | fields)["param"] == param
 
 
-CALLING = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}
+CALL = {"id": "1", "function": {"name": "f", "arguments": {}}}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 
 
 @pytest.fixture
@@ -149,7 +150,7 @@ def template(tiny_model):
     [
         (None, {}, "--chat-template"),
         ("{{ tools }}", {"tools": [WEATHER]}, "--tool-call-parser"),
-        ("{{ messages[0].content }}", {"messages": [CALLING]}, "their tool calls"),
+        ("{{ messages[0].content }}", {"messages": [*HELLO, CALLING]}, "their tool calls"),
         ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
         ("{{ messages + 1 }}", {}, "template refused"),
     ],
@@ -160,17 +161,19 @@ def test_a_chat_that_the_template_cannot_take(template, source, chat, advice):
 
 
 def test_a_second_system_message_that_the_template_refuses_joins_the_first(template):
-    source = "{{ raise_exception('No') if messages[-1].role == 'system' }}{{ messages[0].content }}"
+    source = "{{ raise_exception('No') if messages[-1].role == 'system' }}"
+    source += "{{ messages | join('|', 'content') }}"
     one, two = ({"role": "system", "content": text} for text in "12")
-    assert template(source).render(Chat(messages=[one, *HELLO, two])).text == "1\n\n2"
+    assert template(source).render(Chat(messages=[one, *HELLO, two])).text == "1\n\n2|Hello"
 
 
 def test_a_checkpoints_chat_template_json_with_named_templates(tiny_model, tmp_path):
-    named = [{"name": "tool_use", "template": "b"}, {"name": "default", "template": "a"}]
+    source = "{{ messages[0].content }}!"
+    named = [{"name": "tool_use", "template": "b"}, {"name": "default", "template": source}]
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": named}))
     owner = AutoTokenizer.from_pretrained(tiny_model)
     owner.chat_template, owner.name_or_path = None, str(tmp_path)
-    assert ChatTemplate(owner, GatewaySettings()).render(Chat(messages=HELLO)).text == "a"
+    assert ChatTemplate(owner, GatewaySettings()).render(Chat(messages=HELLO)).text == "Hello!"
 
 
 @pytest.mark.parametrize(

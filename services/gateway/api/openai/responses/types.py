@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from baton.services.gateway.api.messages import ToolMode
-from baton.services.gateway.api.openai.responses import FunctionTool, NamedTool
+from baton.services.gateway.api.openai.responses.request import NamedTool
+from baton.services.gateway.api.openai.responses.tools import Tool
 from baton.services.gateway.http.errors import ErrorInfo
 from baton.services.gateway.request import Json
 
@@ -41,9 +42,38 @@ class FunctionCallItem(Struct, tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    namespace: str | UnsetType = UNSET
 
 
-OutputItem = MessageItem | ReasoningItem | FunctionCallItem
+class CustomToolCallItem(Struct, tag="custom_tool_call"):
+    id: str
+    status: Status
+    call_id: str
+    name: str
+    input: str
+    namespace: str | UnsetType = UNSET
+
+
+class ToolSearchCallItem(Struct, tag="tool_search_call"):
+    id: str
+    status: Status
+    call_id: str
+    arguments: Json
+    execution: Literal["client"] = "client"
+
+
+OutputItem = (
+    MessageItem | ReasoningItem | FunctionCallItem | CustomToolCallItem | ToolSearchCallItem
+)
+
+
+def item_id(response_id: str, index: int) -> str:
+    """The id of an output item, from which `response_of_item` finds the stored response."""
+    return f"item_{response_id.removeprefix('resp_')}_{index}"
+
+
+def response_of_item(item_id: str) -> str:
+    return "resp_" + item_id.removeprefix("item_").partition("_")[0]
 
 
 class InputTokensDetails(Struct):
@@ -80,9 +110,10 @@ class ModelResponse(Struct, kw_only=True):
     model: str
     temperature: float
     top_p: float
-    tools: list[FunctionTool]
+    tools: list[Tool]
     tool_choice: ToolMode | NamedTool
-    store: bool = False
+    previous_response_id: str | None
+    store: bool
     error: None = None
     status: Status = "in_progress"
     incomplete_details: IncompleteDetails | UnsetType | None = UNSET
@@ -155,6 +186,16 @@ class ArgumentsDone(WithinItem):
     arguments: str
 
 
+class InputDelta(WithinItem):
+    type: Literal["response.custom_tool_call_input.delta"]
+    delta: str
+
+
+class InputDone(WithinItem):
+    type: Literal["response.custom_tool_call_input.done"]
+    input: str
+
+
 class ErrorEvent(Event):
     type: Literal["error"]
     message: str
@@ -165,5 +206,6 @@ class ErrorEvent(Event):
 
 RESPONSE_EVENTS = (
     *(ResponseEvent, ItemEvent, PartEvent, TextDelta, TextDone),
-    *(ReasoningDelta, ReasoningDone, ArgumentsDelta, ArgumentsDone, ErrorEvent),
+    *(ReasoningDelta, ReasoningDone, ArgumentsDelta, ArgumentsDone, InputDelta, InputDone),
+    ErrorEvent,
 )
