@@ -11,14 +11,13 @@ from typing import Literal
 
 import msgspec
 
-import baton
 from baton.services.gateway.prompt.grammar import child
 
 CHILDREN = 2
 WAIT_SECONDS = 30  # for a child's answer, most of it in the queue
 
 # A program that uses `baton.LLM` may have found Baton by a path that a new interpreter lacks.
-_IMPORT_ROOT = str(Path(baton.__file__).parents[1])
+_IMPORT_ROOT = str(Path(child.__file__).parents[child.__name__.count(".")])
 _START = f"""
 import sys
 sys.path.insert(0, sys.argv[1])
