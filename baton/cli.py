@@ -13,7 +13,7 @@ import baton
 from baton.bench.settings import LoadSettings, Objectives, PaceSettings, ReportSettings
 from baton.engine.config import EngineConfig
 from baton.plan.settings import PlanSettings
-from baton.proto.control import Role
+from baton.proto.control import WorkerRole
 from baton.proto.errors import SetupError
 from baton.services.common.flags import build, declare, options, parse
 from baton.services.common.logs import set_up_logging
@@ -27,7 +27,7 @@ Trace = Annotated[Path, typer.Argument(metavar="TRACE", help="A trace in Mooncak
 Command = Callable[..., None]
 
 # Under `baton up` the workers stay on loopback and take free ports.
-ADDRESS = ("host", "port", "advertise_host", "probe_port")
+ADDRESS = ("host", "port", "advertise_host", "probe_port", "media_port")
 LOCAL_URL = f"http://{GatewaySettings.host}:{GatewaySettings.port}"
 
 app = typer.Typer(
@@ -67,7 +67,9 @@ def _root(
     options(LaunchSettings, "Launcher"),
     options(ClusterSettings, "Cluster", omit=["redis_url"]),
     options(
-        GatewaySettings, "Gateway", omit=["initial_workers", "reuse_port", "trust_remote_code"]
+        GatewaySettings,
+        "Gateway",
+        omit=["initial_workers", "reuse_port", "trust_remote_code", "language_model_only"],
     ),
     options(WorkerSettings, "Worker", omit=ADDRESS),
     options(EngineConfig, "Engine", omit=["gpus"]),
@@ -84,6 +86,7 @@ def _up(model: Model, **values: Any) -> None:
     # Resolved here, so that a bad adapter is reported before the model is loaded.
     if named_adapters(gateway.lora_modules, gateway.model_names(model)):
         values["enable_lora"] = True
+    values["lazy_tower"] |= launch.encode > 0
     engine = build(EngineConfig, values)
     launch = launch.fitted_to(engine, cards=0 if engine.device == "cpu" else len(card_bytes()))
     shared = [
@@ -145,6 +148,7 @@ _WORKER_OPTIONS = (
 )
 
 
+@_command("encode", "Start a worker that runs the tower for other workers.", *_WORKER_OPTIONS)
 @_command("both", "Start a worker that prefills and decodes.", *_WORKER_OPTIONS)
 @_command("decode", "Start a worker that generates tokens.", *_WORKER_OPTIONS)
 @_command("prefill", "Start a worker that computes prompts.", *_WORKER_OPTIONS)
@@ -156,7 +160,7 @@ def _worker(context: typer.Context, model: Model, **values: Any) -> None:
 
     from baton.services.worker.main import run_worker
 
-    run_worker(model, cast(Role, context.info_name), cluster, settings, engine)
+    run_worker(model, cast(WorkerRole, context.info_name), cluster, settings, engine)
 
 
 @_command("status", "Show a cluster's workers.", options(StatusSettings, "Server"))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from baton.proto.errors import SetupError
+from baton.services.common.settings import MediaSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class StatusSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OfflineSettings:
+class OfflineSettings(MediaSettings):
     revision: Annotated[str | None, "Branch, tag or commit of MODEL on the hub."] = None
     hf_overrides: Annotated[str | None, "A JSON object of changes to MODEL's config.json."] = None
     tokenizer: Annotated[str | None, "Hub id or folder of a tokenizer. Default: MODEL's."] = None

@@ -61,6 +61,11 @@ class EngineConfig:
     ] = False
     max_loras: Annotated[int, "Most adapters in one batch."] = 8
     max_lora_rank: Annotated[int, "The largest rank of an adapter."] = 16
+    language_model_only: Annotated[bool, "Load no tower, and take only text."] = False
+    lazy_tower: Annotated[
+        bool, "Load the tower only once it must run here, as decode workers always do."
+    ] = False
+    mm_cache_tokens: Annotated[int, "Tokens of media whose tower outputs a worker keeps."] = 32768
     threads: Annotated[int | None, "CPU threads for the model. Default: one a core."] = None
     speculate: Annotated[
         Literal["off", "auto", "ngram", "mtp", "draft", "eagle", "mlp"],
@@ -113,7 +118,7 @@ class EngineConfig:
                 raise SetupError(f"--gpus and --device {self.device} exclude each other")
         counts = ("max_model_len", "num_blocks", "max_num_seqs", "max_num_batched_tokens")
         sizes = ("tensor_parallel_size", "pipeline_parallel_size", "max_loras", "max_lora_rank")
-        for name in (*counts, *sizes, "threads", "draft_tokens", "decode_steps"):
+        for name in (*counts, *sizes, "mm_cache_tokens", "threads", "draft_tokens", "decode_steps"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
         if self.block_size not in [HASH_TOKENS << shift for shift in range(5)]:

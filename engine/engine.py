@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from baton.engine.adapters.cache import AdapterCache
@@ -13,6 +13,8 @@ from baton.engine.execution.startup import LoadedModel
 from baton.engine.guidance.factory import GuideFactory, steered_positions
 from baton.engine.guidance.processors import installed
 from baton.engine.guidance.steering import failed_sequences, steer
+from baton.engine.media.cache import MediaCache, MediaUse
+from baton.engine.media.spans import check_items
 from baton.engine.preparation import Preparation, Wake
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.scheduler import ScheduledStep, Scheduler
@@ -23,6 +25,7 @@ from baton.engine.speculation.proposer import Proposer
 from baton.kernels.state.rows import STOP_IDS_WIDTH
 from baton.proto.control import Generate, Load, Output
 from baton.proto.hashing import chain_hashes, chain_root
+from baton.proto.media import MediaItem, RunTower
 from baton.proto.steps import Moves, Steering, StepPlan, StepResult
 
 # A step of priority is worth this much waiting, so that no request waits for ever.
@@ -47,6 +50,8 @@ class Executor(Protocol):
     def steer(self, steering: Steering) -> None: ...
 
     def move(self, moves: Moves) -> None: ...
+
+    def run_tower(self, command: RunTower) -> None: ...
 
 
 class Engine:
@@ -77,14 +82,23 @@ class Engine:
         proposer: Proposer = model.runner.drafter
         if model.speculates and not model.runner.drafter.state_specs:
             proposer = NgramProposer(config.draft_tokens)
-        self.scheduler = Scheduler(self.queues, model.budget, Speculator(proposer, model.costs))
+        towers = model.runner.towers
+        self.media = MediaCache(towers.num_blocks, executor.run_tower) if towers else None
+        self.modalities = towers.spec.modalities if towers else ()
+        speculator = Speculator(proposer, model.costs)
+        self.scheduler = Scheduler(self.queues, model.budget, speculator, self.media)
         self._in_flight: deque[tuple[ScheduledStep, Pending]] = deque()
         self._unsteered = False  # True while the last step in flight waits to be steered
         # Why jobs have failed, by job, for the caller to take. They have no more output.
         self.failures: dict[int, str] = {}
 
-    def sequence_for(self, request: Generate) -> Sequence:
-        """Checks a request, and makes its sequence. Raises ValueError if it cannot be served."""
+    def sequence_for(
+        self, request: Generate, inputs: Mapping[bytes, bytes] | None = None
+    ) -> Sequence:
+        """Checks a request, and makes its sequence. Raises ValueError if it cannot be served.
+
+        Without the `inputs` of its media, the caller must answer `media.take_wanted`.
+        """
         params, spec, context = request.params, self.model.spec, self.model.context
         tokens = [*request.prompt, *request.output]
         stop_ids = tuple({*params.stop_token_ids, *(() if params.ignore_eos else spec.eos_ids)})
@@ -124,6 +138,11 @@ class Engine:
             request_id=params.request_id or (request.job + 1 if request.choices[1:] else 0),
             hands_over=request.hands_over,
         )
+        if items := request.media:
+            capacity = self.media.capacity if self.media else 0
+            check_items(items, len(request.prompt), self.modalities, capacity)
+            supply = request.suppliers, request.has_encoders, inputs or {}
+            seq.media = MediaUse(request.job, items, *supply)
         if seq.limit > context:
             raise ValueError(f"the maximum context length is {context} tokens, not {seq.limit}")
         return seq
@@ -149,20 +168,23 @@ class Engine:
         """Number of submitted sequences that have not started to run."""
         return self.queues.queued + len(self._preparation.pending)
 
-    def find_kv(self, tokens: list[int], scope: str) -> tuple[BlockTable, int]:
+    def find_kv(
+        self, tokens: list[int], scope: str, media: tuple[MediaItem, ...] = ()
+    ) -> tuple[BlockTable, int]:
         """The blocks that hold the longest prefix of `tokens` that is here, and its length.
 
         They are not held, and `move_blocks` may have yet to fill them.
         """
         root, size = chain_root(self.model.fingerprint, scope), self.cache.block_size
-        hashes, most = chain_hashes(root, tokens), len(tokens) // size
+        hashes, most = chain_hashes(root, tokens, media=media), len(tokens) // size
         table = self.cache.find_to_lend(hashes, most, self.queues.headroom())
         best = table, table.length * size
         for seq in self.queues:  # these have the tokens of a last, partial block too
             count = min(seq.num_computed_tokens, len(tokens))
             if count <= best[1] or not self.cache.can_lend(seq.block_table, count):
                 continue
-            if seq.hash_root == root and seq.tokens[:count] == tokens[:count]:
+            is_alike = seq.hash_root == root and seq.items == media
+            if is_alike and seq.tokens[:count] == tokens[:count]:
                 best = seq.block_table, count
         return best
 
@@ -173,6 +195,8 @@ class Engine:
                 self.failures[seq.job] = str(error)
             else:
                 self.queues.add(seq)
+        if self.media and self.media.has_work:
+            self._run_tower(self.media)
         flying, stages = self._in_flight, self.model.budget.stages
         # Steering needs all earlier tokens. In a pipeline, they were known at the launch.
         if self._unsteered and (len(flying) == 1 or stages > 1):
@@ -188,13 +212,19 @@ class Engine:
             self.scheduler.note_launched(new)
             return []
         if not flying:
-            return None
+            return [] if self.media and self.media.has_work else None
         step, pending = flying.popleft()
         result = pending.result()
         for seq, why in failed_sequences(step, result).items() if result.failures else ():
             self.failures[seq.job] = why
             self.queues.finish(seq)
         return self.scheduler.commit(step, result)
+
+    def _run_tower(self, media: MediaCache) -> None:
+        for job, why in media.run_next().items():
+            self.failures[job] = why
+            self.cancel(job)
+        self.queues.changed = True
 
     def move_blocks(self) -> None:
         """Starts the copies to and from host memory. Call it before any other use of blocks."""
@@ -217,6 +247,7 @@ class Engine:
             device_hit_tokens=queues.device_hit_tokens,
             host_hit_tokens=queues.host_hit_tokens,
             preemptions=queues.preemptions,
+            tower_runs=self.media.tower_runs if self.media else 0,
             draft_tokens=sum(speculator.drafted_by_position),
             accepted_tokens=sum(speculator.accepted_by_position),
             drafted_by_position=speculator.drafted_by_position.copy(),

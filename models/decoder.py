@@ -3,7 +3,7 @@
 import logging
 import pkgutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch.nn.functional as F
@@ -115,9 +115,14 @@ class Decoder(Model):
             return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
         return logits
 
+    def mrope_rotations(self, positions: Tensor, axes: Sequence[int]) -> Tensor | None:
+        return self.rotary.mixed(positions, axes)
+
     def _inputs(self, step: Step) -> Tensor:
         if (x := step.input_embeddings) is None:
             x = _scaled(self._embedding(step.token_ids), self.spec.embedding_scale)
+            if step.media:
+                x.index_copy_(0, step.media.places, step.media.rows[:, : x.shape[1]])
         if not self._is_first:
             return x
         if self._positions is not None:

@@ -35,3 +35,7 @@ class Model(ABC):
     @abstractmethod
     def unembed(self, states: Tensor) -> Tensor:
         """The logits for final hidden states: `[tokens, vocab_size]`, the same on every rank."""
+
+    def mrope_rotations(self, positions: Tensor, axes: Sequence[int]) -> Tensor | None:
+        """`Step.rotations` for `[3, tokens]` positions. Only a model with M-RoPE is asked."""
+        raise NotImplementedError

@@ -21,6 +21,7 @@ from baton.models.families import (
     gpt2,
     gpt_oss,
     granite,
+    idefics3,
     internlm2,
     llama,
     llama4,
@@ -38,12 +39,14 @@ from baton.models.families import (
     qwen,
     qwen1,
     qwen3_5,
+    qwen_vl,
     unadopted,
 )
 from baton.models.loading.config_files import config_file, read_config
 from baton.models.loading.remote_code import code_digest
 from baton.models.quantization.formats import read_quantization
 from baton.models.spec import ModelSpec
+from baton.models.towers.registry import TOWERS
 from baton.proto.errors import SetupError
 
 if TYPE_CHECKING:
@@ -84,6 +87,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "granitemoe": granite.granitemoe,
     "granitemoehybrid": mamba2.granitemoehybrid,
     "granitemoeshared": granite.granitemoeshared,
+    "idefics3": idefics3.idefics3,
     "internlm2": internlm2.internlm2,
     "jamba": mamba.jamba,
     "llama": llama.llama,
@@ -105,6 +109,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "phi3": phi3.phi3,
     "qwen": qwen1.qwen,
     "qwen2": qwen.qwen2,
+    "qwen2_5_vl": qwen_vl.qwen2_vl,
     "qwen2_moe": qwen.qwen2_moe,
     "qwen3": qwen.qwen3,
     "qwen3_5": qwen3_5.qwen3_5,
@@ -161,6 +166,7 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
             eos_ids=_eos_ids(folder, whole, text),
             dtype=str(whole.dtype or text.dtype or "float32").removeprefix("torch."),
             quantization=quantization,
+            tower=tower(whole) if family and (tower := TOWERS.get(whole.model_type)) else None,
         )
     except SetupError:
         raise

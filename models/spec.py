@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from baton.models.quantization.method import LinearMethod
 from baton.models.rope_config import Ropes, longest_context, rope_regime, unscaled_context
+from baton.models.towers.spec import TowerSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class ModelSpec(ABC):
     eos_ids: tuple[int, ...] = ()
     dtype: str = "float32"  # of the checkpoint
     quantization: LinearMethod = field(default_factory=LinearMethod)
+    tower: TowerSpec | None = None
 
     @cached_property
     def vocab_size(self) -> int:

@@ -38,6 +38,13 @@ class RecurrentState(NamedTuple):
 LayerState = KVState | LatentState | RecurrentState
 
 
+class StepMedia(NamedTuple):
+    """The tokens of a step that stand for rows of a tower's output."""
+
+    places: Tensor  # [rows] of int64: their indices in the step
+    rows: Tensor  # [rows, TowerSpec.width]
+
+
 @dataclass(slots=True)
 class Step:
     """Under a CUDA graph, some tokens are padding. Their results are undefined and unused."""
@@ -57,6 +64,11 @@ class Step:
     # Call it with a layer's index once that layer's writes to its state are enqueued, so that
     # they can be sent while later layers run. A model may leave that out.
     on_stored: Callable[[int], None] | None = None
+    media: StepMedia | None = None
+    # With M-RoPE, each token's row in the table of rotations, in place of its position. In a step
+    # with a picture, that table is `rotations` and not the layers' own.
+    rope_positions: Tensor | None = None
+    rotations: Tensor | None = None
 
     def kv(self, layer: int) -> KVState:
         state = self.states[layer]

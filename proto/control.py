@@ -12,9 +12,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from baton.proto.kv import Destination
+from baton.proto.media import MediaItem
 from baton.proto.sampling import MAX_CHOICES, Adapter, Logprob, SamplingParams, TokenId
 
 Role = Literal["prefill", "decode", "both"]
+# An encode worker has no text model, so its role never changes. A gateway of 0.1.0 cannot read its
+# entry in Redis, and so never sends it a job.
+WorkerRole = Literal[Role, "encode"]
 State = Literal["ready", "draining", "stalled", "stopping"]
 FinishReason = Literal["stop", "length"]
 # Why a job failed. busy: a queue is full. invalid: the request is at fault, so do not retry.
@@ -48,6 +52,10 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="Gener
     # The job ends as "busy" if it is still queued this long after it arrived.
     max_queue_seconds: float | None = None
     checksum: bool = False  # True verifies the KV from `source` with checksums
+    media: tuple[MediaItem, ...] = ()  # in order; only for a worker that lists their modalities
+    # The names of the gateway's links to this worker and to `source`, for a `Wanted` to go to.
+    suppliers: tuple[bytes, ...] = ()
+    has_encoders: bool = False  # True if an encode worker may answer that with an item's rows
 
     @property
     def hands_over(self) -> bool:
@@ -66,6 +74,36 @@ class Lend(Struct, frozen=True, tag="Lend"):
     tokens: list[TokenId]
     destination: Destination
     scope: str = ""  # see `SamplingParams.scope`
+    media: tuple[MediaItem, ...] = ()
+
+
+class Wanted(Struct, frozen=True, tag="Wanted"):
+    """A worker asks a gateway for an item's inputs from `offset` on, or else for its rows."""
+
+    hash: bytes
+    offset: Annotated[int, Meta(ge=0)] = 0
+    # Both are set if the worker's ranks expect the rows, from an encode worker.
+    transfer: int = 0
+    destination: Destination | None = None
+
+
+class Provide(Struct, frozen=True, tag="Provide"):
+    """Answers `Wanted` with a piece of an item's encoded `TowerInputs`."""
+
+    hash: bytes
+    offset: int
+    data: bytes
+    is_last: bool
+
+
+class Encode(Struct, frozen=True, tag="Encode"):
+    """A job for an encode worker: to send an item's rows, and to compute them if it must."""
+
+    job: int
+    item: MediaItem
+    transfer: int
+    destination: Destination
+    supplier: bytes  # the name of the gateway's link to this worker
 
 
 AdminCommand = Literal[
@@ -179,6 +217,8 @@ class Load(Struct, kw_only=True):
     accepted_by_position: list[int] = []
     dropped_frames: int = 0
     dropped_log_lines: int = 0
+    tower_runs: int = 0  # media items whose rows were computed here
+    media_received: int = 0  # those whose rows came from an encode worker
 
 
 class AdapterUse(Struct, frozen=True):
@@ -196,12 +236,12 @@ class Status(Struct, frozen=True, tag="Status"):
     state: State
     load: Load
     unknown_jobs: list[int] = []  # named in the ping, but not held here
-    role: Role | None = None  # newer than what Redis lists
+    role: WorkerRole | None = None  # newer than what Redis lists
     rows: int | None = None  # how many sequences the worker can run at once
     queue: int = 0  # sequences that wait for a row, for blocks or for their turn
     adapters: list[str] | None = None  # digests of the loaded adapters; None without --enable-lora
     adapter_use: AdapterUse | None = None
 
 
-ToWorker = Generate | Lend | AdminJob | Cancel | Recall | Ping | Drain | SetRole
-FromWorker = Report | Status
+ToWorker = Generate | Lend | AdminJob | Cancel | Recall | Ping | Drain | SetRole | Provide | Encode
+FromWorker = Report | Status | Wanted

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from baton.proto.control import Role
+from baton.proto.control import WorkerRole
 
 # The fastest memory in which a worker has a block.
 Tier = Literal["device", "host"]
@@ -12,7 +12,7 @@ Tier = Literal["device", "host"]
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
     id: str  # new at every start, so that a restarted worker inherits no stale entries
-    role: Role
+    role: WorkerRole
     address: str  # of the control socket
     pid: int
     tp: int = 1
@@ -36,3 +36,6 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     # those of a later release. The default is for a worker of 0.1.0, which publishes none.
     tasks: tuple[str, ...] = ("generate", "embed")
     task_refusals: dict[str, str] = {}  # why it lacks each other task, for the client's error
+    # The kinds of media that it reads. A worker of 0.1.0 would ignore them, and it lists none.
+    modalities: tuple[str, ...] = ()
+    tower: str = ""  # workers with the same one can send each other their towers' outputs

@@ -3,12 +3,16 @@
 There is one hash for each run of `HASH_TOKENS` tokens, and `STRETCH_RUNS` runs form a stretch. A
 run's hash covers the last hash of the previous stretch, and its own stretch up to the run's end. So
 a late hash needs only one earlier hash for each stretch.
+
+A media item's hash is part of the run in which the item starts, and so of all later hashes.
 """
 
 import functools
 import struct
 from collections.abc import Sequence
 from hashlib import blake2b, sha256
+
+from baton.proto.media import MediaItem
 
 HASH_TOKENS = 16
 HASH_BYTES = 16
@@ -34,10 +38,12 @@ def chain_root(fingerprint: str, scope: str = "") -> bytes:
     return tagged_digest(fingerprint=fingerprint, scope=scope)
 
 
-def chain_hashes(root: bytes, tokens: Sequence[int], known: Sequence[bytes] = ()) -> list[bytes]:
+def chain_hashes(
+    root: bytes, tokens: Sequence[int], known: Sequence[bytes] = (), media: Sequence[MediaItem] = ()
+) -> list[bytes]:
     """One hash for each full run of `HASH_TOKENS` tokens, after those that are `known`."""
     first = len(known) // STRETCH_RUNS * STRETCH_RUNS
-    data, hashes = _packed(tokens[first * HASH_TOKENS :]), [known[first - 1] if first else root]
+    data, hashes = _packed(tokens, media, first), [known[first - 1] if first else root]
     for start in range(0, len(data), _STRETCH_BYTES):
         digest = _EMPTY.copy()
         digest.update(hashes[-1])
@@ -50,8 +56,8 @@ def chain_hashes(root: bytes, tokens: Sequence[int], known: Sequence[bytes] = ()
 class LazyChain(Sequence[bytes]):
     """The same hashes as `chain_hashes`, each computed only when it is read."""
 
-    def __init__(self, root: bytes, tokens: Sequence[int]) -> None:
-        self._data, self._length = _packed(tokens), len(tokens) // HASH_TOKENS
+    def __init__(self, root: bytes, tokens: Sequence[int], media: Sequence[MediaItem] = ()) -> None:
+        self._data, self._length = _packed(tokens, media), len(tokens) // HASH_TOKENS
         self._hashes = {-1: root}
         for index in range(STRETCH_RUNS - 1, self._length, STRETCH_RUNS):
             self._compute(index)
@@ -71,6 +77,18 @@ class LazyChain(Sequence[bytes]):
         return self._hashes.setdefault(index, digest.digest())
 
 
-def _packed(tokens: Sequence[int]) -> bytes:
-    """The tokens of the full runs, as little-endian int32."""
-    return struct.Struct(f"<{len(tokens)}i").pack(*tokens)[: len(tokens) // HASH_TOKENS * _RUN.size]
+def _packed(tokens: Sequence[int], media: Sequence[MediaItem], first: int = 0) -> bytes:
+    """The tokens of the full runs from run `first` on, as little-endian int32.
+
+    A run in which an item starts is replaced by a digest of both, which has the same size.
+    """
+    tokens = tokens[first * HASH_TOKENS :]
+    data = struct.Struct(f"<{len(tokens)}i").pack(*tokens)[: len(tokens) // HASH_TOKENS * _RUN.size]
+    if not media:
+        return data
+    runs = bytearray(data)
+    for item in media:
+        if 0 <= (at := (item.start // HASH_TOKENS - first) * _RUN.size) < len(runs):
+            run, named = slice(at, at + _RUN.size), repr((item.hash, item.start, item.grid))
+            runs[run] = blake2b(runs[run] + named.encode(), digest_size=_RUN.size).digest()
+    return bytes(runs)

@@ -6,7 +6,15 @@ In these messages, `job` is the id of one cache group's transfer.
 from msgspec import Struct
 
 from baton.proto.kv import Destination, Endpoint
+from baton.proto.media import RunTower
 from baton.proto.steps import Moves, Steering, StepPlan
+
+
+class RankEndpoints(Struct, frozen=True):
+    """A rank's data sockets. It is the first message of a rank that has started."""
+
+    kv: Endpoint
+    media: Endpoint | None  # for towers' outputs
 
 
 class Expect(Struct, frozen=True, tag=True):
@@ -72,5 +80,5 @@ class Dropped(Struct, frozen=True, tag=True):
 
 
 TransferCommand = Expect | Forget | Send
-Command = StepPlan | Steering | Moves | TransferCommand
+Command = StepPlan | Steering | Moves | RunTower | TransferCommand
 Event = Arrived | Released | Sent | Dropped

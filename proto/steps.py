@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 
 from baton.proto.adapters import Install
+from baton.proto.media import MediaItem, SpanMedia
 from baton.proto.sampling import Logprob, Processor, SamplingParams
 
 
@@ -22,6 +23,7 @@ class NewRow(Struct, array_like=True):
     limit: int
     stop_ids: tuple[int, ...]
     params: SamplingParams
+    media: tuple[MediaItem, ...] = ()
 
 
 class Patch(Struct, array_like=True):
@@ -80,6 +82,7 @@ class Span(Struct, array_like=True, gc=False):
     adapter: int = 0  # the adapter's slot, or 0 for none
     draft_reads: int = 0  # how many of the `draft_lag` tokens are read after the target has run
     may_repeat: bool = False  # True if it may sit the step out, so that its token is fed again
+    media: SpanMedia | None = None
 
     @property
     def needs_all_states(self) -> bool:

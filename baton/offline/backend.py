@@ -16,6 +16,7 @@ from baton.models.loading.hub import Checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate, Output
 from baton.proto.errors import SetupError
+from baton.proto.media import PromptMedia
 from baton.proto.sampling import Adapter, Logprob, SamplingParams
 from baton.services.router import Admission, ModelLimits, ServingError, Trace
 
@@ -42,12 +43,17 @@ class EngineBackend:
         return ModelLimits(self.engine.model.context, self.engine.model.spec.vocab_size)
 
     def generate(
-        self, prompt: list[int], params: SamplingParams, n: int, admission: Admission
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        n: int,
+        admission: Admission,
+        media: PromptMedia | None = None,
     ) -> "Job":
         admission.weights, choices = self.engine.model.weights, tuple(range(n))
-        return Job(
-            self, Generate(job=next(self._ids), prompt=prompt, params=params, choices=choices)
-        )
+        job, (items, inputs) = next(self._ids), media or ((), {})
+        request = Generate(job=job, prompt=prompt, params=params, choices=choices, media=items)
+        return Job(self, request, inputs)
 
     def read(self, adapter: Adapter) -> Future[HeldAdapter]:
         assert self.engine.adapters is not None
@@ -79,11 +85,13 @@ class EngineBackend:
 class Job:
     """The outputs of one prompt's choices, with the interface of `router.Generation`."""
 
-    def __init__(self, backend: EngineBackend, request: Generate) -> None:
+    def __init__(
+        self, backend: EngineBackend, request: Generate, inputs: dict[bytes, bytes]
+    ) -> None:
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] | None = None
         self.trace = Trace()
-        self._backend, self._request = backend, request
+        self._backend, self._request, self._inputs = backend, request, inputs
         self._open = set(request.choices)
         self._unread: list[Output] = []
         self._error: Exception | None = None
@@ -92,7 +100,7 @@ class Job:
     async def __aenter__(self) -> Self:
         backend = self._backend
         try:
-            seq = backend.engine.sequence_for(self._request)
+            seq = backend.engine.sequence_for(self._request, self._inputs)
         except ValueError as error:
             raise ServingError("invalid", str(error)) from error
         backend.jobs[seq.job] = self

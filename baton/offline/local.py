@@ -13,7 +13,7 @@ from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.offline.backend import EngineBackend
 from baton.proto.errors import SetupError
-from baton.services.common.settings import GatewaySettings
+from baton.services.common.settings import GatewaySettings, MediaSettings
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.api.openai.routes import parse_request
 from baton.services.gateway.api.streaming import Formatter
@@ -40,8 +40,10 @@ class LocalPipeline:
             served_model_name=settings.served_model_name,
             chat_template=settings.chat_template,
             trust_remote_code=config.trust_remote_code,
+            language_model_only=config.language_model_only,
             tool_call_parser=settings.tool_call_parser,
             reasoning_parser=settings.reasoning_parser,
+            **{name: getattr(settings, name) for name in vars(MediaSettings())},
         )
         adapters = named_adapters(settings.lora_modules, text.model_names(model))
         config = dataclasses.replace(config, enable_lora=bool(adapters))

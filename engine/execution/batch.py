@@ -90,7 +90,8 @@ class Batcher:
             size = _least_that_holds(graphs.buckets, tokens)
             return Bucket(size, size) if size else None
         size = _least_that_holds(graphs.prompt_buckets, tokens)
-        if not (size and self._pads_prompts) or any(span.needs_all_states for span in spans):
+        is_unusual = any(span.needs_all_states or span.media for span in spans)
+        if not (size and self._pads_prompts) or is_unusual:
             return None
         bucket = Bucket.with_prompts(size)
         short = [span.count for span in spans if span.count <= MAX_RUN]

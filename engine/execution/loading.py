@@ -1,5 +1,6 @@
 """Loads the weights of a target and its draft onto one rank, and works out their identity."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from baton.engine.execution.device import choose_dtype, quantizes_activations, t
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.execution.state_plan import TARGET
+from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.loading import load_drafter, load_own_head
 from baton.kernels.backend import kernels_for
@@ -27,6 +29,8 @@ from baton.models.registry import build_model, load_spec
 from baton.models.spec import ModelSpec
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.errors import SetupError
+
+_log = logging.getLogger(__name__)
 
 
 @torch.inference_mode()
@@ -72,6 +76,20 @@ def _loader(
     options = (shard, config.kv_cache_dtype == "fp8", config.enable_expert_parallel)
     load = Loader(weights, kernels_for(device), *options, quantization=quantization, store=store)
     return load, identity
+
+
+def load_towers(
+    checkpoint: Checkpoint, spec: ModelSpec, config: EngineConfig, device: torch.device
+) -> TowerRunner:
+    """Readies the checkpoint's tower. Raises SetupError if it has none that can be used."""
+    if spec.tower is None:
+        raise SetupError(f"{checkpoint.name} has no tower that Baton can run")
+    dtype = choose_dtype(config, spec, device)
+    return TowerRunner(
+        spec.tower,
+        config,
+        lambda: _loader(checkpoint, config, device, dtype, Shard(), WeightStore()),
+    )
 
 
 def load_runner(
@@ -126,4 +144,10 @@ def load_runner(
     head = EmbeddingHead(checkpoint.folder, spec.hidden_size, open_weights)
     if head.refusal and not model.generates:
         raise SetupError(head.refusal)
-    return Runner(rank, model, head, drafter, samples), identity
+    towers = None
+    if spec.tower and not config.language_model_only:
+        try:
+            towers = load_towers(checkpoint, spec, config, rank.device)
+        except SetupError as error:  # people publish such checkpoints with only their text model
+            _log.warning("this worker takes only text: %s", error)
+    return Runner(rank, model, head, drafter, samples, towers), identity

@@ -27,12 +27,18 @@ def reserved_bytes(device: torch.device) -> int:
 
 
 def pool_slabs(
-    rank: Rank, config: EngineConfig, useful_slabs: int, own_bytes: int, borrowed_bytes: int
+    rank: Rank,
+    config: EngineConfig,
+    useful_slabs: int,
+    own_bytes: int,
+    borrowed_bytes: int,
+    tower_bytes: int = 0,
 ) -> int:
     """The size of the pool. Call this after the largest step has run.
 
     `useful_slabs` is the most that can be in use. `own_bytes` are this process's weights, and
-    `borrowed_bytes` its part of the weights that it shares with other workers.
+    `borrowed_bytes` its part of the weights that it shares with other workers. `tower_bytes` must
+    stay free for a tower.
     """
     layout, slab_bytes = rank.plan.cache, max(rank.cache.layout.slab_bytes, 1)
     if rank.device.type == "cuda":
@@ -42,11 +48,12 @@ def pool_slabs(
         weight_bytes = own_bytes + borrowed_bytes
         graphs = 0 if config.enforce_eager else scratch
         share = int(total * config.gpu_memory_utilization)
-        room = min(share - weight_bytes - scratch, free) - graphs - _UNCOUNTED_BYTES
+        unseen = graphs + tower_bytes + _UNCOUNTED_BYTES
+        room = min(share - weight_bytes - scratch, free) - unseen
         budget = (
             f"{share / GB:.1f} of the card's {total / GB:.1f} GB: "
             f"{weight_bytes / GB:.1f} for {'its part of the ' if borrowed_bytes else ''}weights, "
-            f"{(scratch + graphs + _UNCOUNTED_BYTES) / GB:.1f} for working"
+            f"{(scratch + unseen) / GB:.1f} for working"
         )
     else:
         available = psutil.virtual_memory().available

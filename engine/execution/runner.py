@@ -16,10 +16,13 @@ from baton.engine.execution.relay import Relay
 from baton.engine.execution.state_plan import TARGET
 from baton.engine.guidance.masks import Masks
 from baton.engine.guidance.processors import process
+from baton.engine.media.steps import MediaSteps
+from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.state.cache import upload
 from baton.models.heads.pooling import EmbeddingHead
 from baton.models.model import Model
+from baton.proto.media import RunTower
 from baton.proto.steps import BlockCopy, Moves, Span, Steering, StepPlan
 
 _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabulary
@@ -29,8 +32,16 @@ class Runner:
     """The model runner: it turns a `StepPlan` into a forward pass and sampling."""
 
     def __init__(
-        self, rank: Rank, model: Model, head: EmbeddingHead, drafter: Drafter, samples: int
+        self,
+        rank: Rank,
+        model: Model,
+        head: EmbeddingHead,
+        drafter: Drafter,
+        samples: int,
+        towers: TowerRunner | None = None,
     ) -> None:
+        self.towers = towers
+        self._media = MediaSteps(rank, model, towers) if towers else None
         self.rank, self.drafter, self._model = rank, drafter, model
         self.embedding_head = head
         self.task_refusals: dict[str, str] = {}  # the tasks that the checkpoint cannot do, and why
@@ -48,6 +59,10 @@ class Runner:
         self._forward_stage = rank.graphs.stage(self._forward)
         self._sample_stage = rank.graphs.stage(self._sample)
 
+    def run_tower(self, command: RunTower) -> None:
+        assert self.towers is not None
+        self.towers.run(command)
+
     def move(self, moves: Moves) -> None:
         self.rank.cache.progress.clear()
         self.host_cache.move(moves)
@@ -61,6 +76,8 @@ class Runner:
             self.rank.table.apply(plan)
             if self.rank.adapters:
                 self.rank.adapters.install(plan.installs)
+            if self._media and plan.rows:
+                self._media.start_rows(plan.rows)
             self._copy_blocks(plan.copies)
             self._spans, self._batch = plan.spans, self._batcher.load(plan.spans)
         spans, batch = self._spans, self._batch
@@ -140,6 +157,8 @@ class Runner:
     def _states(self, batch: Batch, keep: Tensor | None) -> Tensor:
         step, slots = make_step(rank := self.rank, TARGET, batch)
         step.input_embeddings, step.keep, step.taps = self._received, keep, self.drafter.taps
+        if self._media:
+            self._media.add_to(step, batch, self._spans)
         # A graph cannot report its progress, but the steps that fit one are short.
         step.on_stored = None if batch.bucket else rank.cache.progress.note_written
         final, tapped = self._model.forward(step)

@@ -121,5 +121,6 @@ def _allocate_pool(
         largest = Span(rank.table.idle_row, 0, tokens, 1, (0,) * samples, is_prompt=True)
         largest.adapter = int(config.enable_lora)
         runner.launch(StepPlan([largest])).result()
-    rank.cache.allocate(pool_slabs(rank, config, useful_slabs, own_bytes, borrowed_bytes))
+    spare = runner.towers.spare_bytes if runner.towers else 0
+    rank.cache.allocate(pool_slabs(rank, config, useful_slabs, own_bytes, borrowed_bytes, spare))
     runner.host_cache = HostCache(rank, host_slabs(rank, config))

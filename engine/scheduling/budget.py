@@ -38,7 +38,7 @@ class Chunker:
 
     def cut(self, decodes: int) -> Iterator[tuple[Sequence, int]]:
         """The prompts of the next step, each with its number of tokens."""
-        budget, prompts = self._budget, [seq for seq in self._queues.running if seq.prompt_left]
+        budget, prompts = self._budget, [seq for seq in self._queues.running if seq.prompt_ready]
         if not prompts:
             self._peak_backlog = 0
             return
@@ -49,6 +49,7 @@ class Chunker:
         for seq in prompts:
             start = len(seq.tokens) - (left := seq.prompt_left)
             most = next((end - start for end in seq.block_table.chunk_ends if end > start), left)
+            most = min(most, seq.prompt_ready)
             count = min(most, tokens)
             if decodes:
                 weight = 1 + start / budget.attention_parity

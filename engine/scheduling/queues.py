@@ -327,6 +327,8 @@ class RequestQueues:
 
     def _release_row(self, seq: Sequence) -> None:
         if seq.row is not None:
+            if seq.media:
+                seq.media.release()
             self._free_rows.append(seq.row)
             seq.row = None
 

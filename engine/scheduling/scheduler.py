@@ -6,6 +6,8 @@ A step is scheduled before the one ahead of it has been read. Steps are committe
 from dataclasses import dataclass, field
 
 from baton.engine.config import MAX_DRAFT_TOKENS
+from baton.engine.media.cache import MediaCache
+from baton.engine.media.spans import span_media
 from baton.engine.scheduling.budget import Budget, Chunker
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.rate import Rate
@@ -13,7 +15,7 @@ from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Offer
 from baton.proto.control import Output
-from baton.proto.steps import NewRow, Patch, Span, StepPlan, StepResult
+from baton.proto.steps import BlockCopy, NewRow, Patch, Span, StepPlan, StepResult
 
 MOST_ADAPTIVE_STEPS = 8
 
@@ -32,8 +34,14 @@ class ScheduledStep:
 class Scheduler:
     """For each step call `schedule`, then `note_launched`, and with its result `commit`."""
 
-    def __init__(self, queues: RequestQueues, budget: Budget, speculator: Speculator) -> None:
-        self.queues, self.speculator = queues, speculator
+    def __init__(
+        self,
+        queues: RequestQueues,
+        budget: Budget,
+        speculator: Speculator,
+        media: MediaCache | None = None,
+    ) -> None:
+        self.queues, self.speculator, self._media = queues, speculator, media
         self.prefill_tokens = self.generated_tokens = 0
         self.prefill_rate = Rate()
         self._cache, self._budget = queues.cache, budget
@@ -43,6 +51,8 @@ class Scheduler:
         self._in_flight = 0
         # A run: decode steps that were planned together. A change in the queues ends it.
         self._run: list[ScheduledStep] = []
+        # Sequences that started and had to wait for media, with their copies, until a step runs.
+        self._deferred: tuple[list[Sequence], list[BlockCopy]] | None = None
 
     def schedule(self) -> ScheduledStep | None:
         """The next step. None if nothing can run until a commit, or a change in the queues."""
@@ -89,6 +99,8 @@ class Scheduler:
             if span.is_prompt:
                 self.prefill_tokens += span.count
                 seq.num_computed_tokens += span.count
+                if seq.media:
+                    seq.media.release(before=seq.num_computed_tokens)
                 seq.prompt_logprobs += result.prompt_logprobs.get(index, [])
                 self.queues.note_computed(seq, len(seq.tokens) - span.draft_lag + span.draft_reads)
             if span.choices and not seq.done and result.counts[sample]:
@@ -138,7 +150,11 @@ class Scheduler:
             return []
         running, budget = self.queues.running, self._budget
         owed = sum(seq.prompt_left or seq.max_samples_left > 0 for seq in running)
-        admitted, copies = self.queues.admit(budget.tokens - owed)
+        admitted, copies = self.queues.admit(budget.tokens - owed + self._reserve_media())
+        if admitted:
+            self._reserve_media()
+        if self._deferred:
+            admitted, copies = self._with_deferred(admitted, copies)
         decodes = [seq for seq in running if not seq.prompt_left and seq.max_samples_left > 0]
         if self._cache.writes_in_place:  # forks need the state as it is after the prompt
             decodes = [seq for seq in decodes if not seq.forks]
@@ -147,6 +163,7 @@ class Scheduler:
             size = -(-len(decodes) // budget.stages)
             decodes = [seq for seq in decodes if not seq.num_in_flight_samples][:size]
         if not decodes and not prompts:
+            self._deferred = (admitted, copies) if admitted else None
             return []
 
         tokens = len(decodes) + sum(span.count for span in prompts.values())
@@ -171,6 +188,29 @@ class Scheduler:
                 plan.drafts.append(Patch(span.row, len(seq.tokens), offers[seq].tokens))
         plans = [*(StepPlan() for _ in range(steps - 1)), plan]
         return [ScheduledStep(each, spans, seqs, offers) for each in plans]
+
+    def _reserve_media(self) -> int:
+        """Holds the items that running prompts need, in order, as far as their pool has room.
+
+        Returns the number of tokens that only wait for such items to arrive.
+        """
+        waiting = 0
+        for seq in self.queues.running if self._media else ():
+            if self._media and seq.media and (left := seq.prompt_left):
+                if not self._media.reserve(seq.media, len(seq.tokens) - left):
+                    break
+                waiting += left - seq.prompt_ready
+        return waiting
+
+    def _with_deferred(
+        self, admitted: list[Sequence], copies: list[BlockCopy]
+    ) -> tuple[list[Sequence], list[BlockCopy]]:
+        assert self._deferred is not None
+        (earlier, owed), self._deferred = self._deferred, None
+        if not (running := [seq for seq in earlier if seq.row is not None]):
+            self._cache.release_copies(owed)
+            return admitted, copies
+        return list(dict.fromkeys(running + admitted)), owed + copies
 
     def _make_way(self) -> bool:
         """Preempts for a sequence that outranks a running one. False if a commit comes first."""
@@ -199,6 +239,7 @@ class Scheduler:
             span.logprobs, span.steered = seq.params.logprobs, bool(choices) and seq.is_steered(1)
             span.embeds = seq.params.embed and bool(choices) and not seq.started
             span.pools = seq.pools and not seq.started
+            span.media = seq.media and span_media(seq.media, start, count)
             span.draft_lag, span.draft_reads = seq.draft_lag, self.speculator.reads_with(seq, span)
             if seq.scores_prompt:
                 span.scored = seq.tokens[start + 1 : min(start + count + 1, seq.prompt_length)]
@@ -251,4 +292,6 @@ def _new_row(seq: Sequence) -> NewRow:
     )
     first = 0 if penalized else max(seq.num_draft_computed_tokens - MAX_DRAFT_TOKENS - 1, 0)
     read = tokens[first:]
-    return NewRow(seq.row, len(tokens), read, seq.prompt_length, seq.limit, seq.stop_ids, params)
+    return NewRow(
+        seq.row, len(tokens), read, seq.prompt_length, seq.limit, seq.stop_ids, params, seq.items
+    )

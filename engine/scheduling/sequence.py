@@ -7,8 +7,10 @@ from typing import Any, Protocol
 from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.cache.block_table import BlockTable
 from baton.engine.guidance.guide import Guide
+from baton.engine.media.cache import MediaUse
 from baton.proto.control import FinishReason, Output, Stage
 from baton.proto.hashing import HASH_TOKENS, chain_hashes
+from baton.proto.media import MediaItem
 from baton.proto.sampling import Logprob, SamplingParams
 
 
@@ -45,6 +47,7 @@ class Sequence:
     steered_positions: range = range(0)
     guide: Guide | None = None
     adapter: HeldAdapter | None = None
+    media: MediaUse | None = None
     # Lower starts first: the time of arrival, shifted by the priority.
     queue_order: float = 0
     request_id: int = 0  # equal for the sequences of one request; 0 if it has only this one
@@ -90,6 +93,16 @@ class Sequence:
         return max(self.prefill_end - self.num_computed_tokens - self.num_in_flight_tokens, 0)
 
     @property
+    def items(self) -> tuple[MediaItem, ...]:
+        return self.media.items if self.media else ()
+
+    @property
+    def prompt_ready(self) -> int:
+        """Number of `prompt_left` that come before any media item whose rows are not here yet."""
+        left = self.prompt_left
+        return self.media.computable(len(self.tokens) - left, left) if self.media and left else left
+
+    @property
     def max_samples_left(self) -> int:
         """The most steps that could still add a token, beyond those in flight."""
         return self.limit - len(self.tokens) - self.num_in_flight_samples
@@ -129,7 +142,7 @@ class Sequence:
         """Extends `hashes` over the tokens before `end` (None: all), and returns them."""
         tokens = self.tokens if end is None else self.tokens[:end]
         if len(tokens) // HASH_TOKENS > len(self.hashes):
-            self.hashes += chain_hashes(self.hash_root, tokens, self.hashes)
+            self.hashes += chain_hashes(self.hash_root, tokens, self.hashes, self.items)
         return self.hashes
 
     def output(self, choice: int, tokens: list[int], logprobs: list[Logprob] | None) -> Output:
@@ -168,6 +181,7 @@ class Sequence:
             steered_positions=self.steered_positions,
             guide=self.guide and self.guide.copy(),
             adapter=self.adapter,
+            media=self.media and self.media.fork(),
             queue_order=self.queue_order,
             request_id=self.request_id,
             shared_notes=self.shared_notes,

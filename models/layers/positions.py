@@ -1,5 +1,7 @@
 """The angles by which RoPE turns queries and keys."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,6 +29,14 @@ class RotaryTables:
             cos = F.pad(angles.cos() * scale, unrotated, value=1)
             self._tables[key] = torch.cat((cos, F.pad(angles.sin() * scale, unrotated)), dim=-1)
         return self._tables[key]
+
+    def mixed(self, positions: Tensor, axes: Sequence[int]) -> Tensor | None:
+        """M-RoPE's `[tokens, head_dim]` rotations: pair `i` turns with `positions[axes[i]]`."""
+        if not self._tables:  # a pipeline stage without attention
+            return None
+        (table,) = self._tables.values()
+        half = [*axes, *[0] * table.shape[1]][: table.shape[1] // 2]
+        return table.gather(0, positions[half + half].T).contiguous()
 
     def paired_order(self, head_dim: int, interleaved: bool = False) -> list[int]:
         """The order in which to keep a query's or key's values. Their product is the same in any.

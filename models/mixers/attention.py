@@ -84,8 +84,12 @@ class Attention(Mixer[AttentionSpec]):
             gates, qkv = qkv[:, : self._gate_width], qkv[:, self._gate_width :]
         written = cache if self._stores else cache[:, :, :0]
         norm = self._norm(qkv) if self._norm else None
+        rotations, positions = self._rotations, step.positions
+        if step.rope_positions is not None and rotations is not None:
+            positions = step.rope_positions
+            rotations = rotations if step.rotations is None else step.rotations
         queries = kernels.rope_and_store(
-            qkv, self._rotations, step.positions, slots, written, norm, self._temperature
+            qkv, rotations, positions, slots, written, norm, self._temperature
         )
         if step.on_stored:
             step.on_stored(self._layer)

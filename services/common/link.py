@@ -13,17 +13,20 @@ from baton.proto.control import (
     AdminJob,
     Cancel,
     Drain,
+    Encode,
     Ended,
     FromWorker,
     Generate,
     Lend,
     Output,
     Ping,
+    Provide,
     Recall,
     Report,
     SetRole,
     Status,
     ToWorker,
+    Wanted,
 )
 from baton.proto.secret import secure_client
 from baton.services.common.loop_socket import LoopSocket
@@ -58,6 +61,7 @@ class WorkerLink:
         self.address = address
         self.status: Status | None = None
         self.on_status: Callable[[Status], None] = lambda _: None
+        self.on_wanted: Callable[[Wanted], None] = lambda _: None
         self.others_answer: Callable[[], bool] = lambda: True
         self.lost = False  # True from when silence ends the jobs until the worker answers again
         self._timeout = timeout
@@ -69,7 +73,7 @@ class WorkerLink:
         self._listeners: dict[int, Listener] = {}
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         socket = self._dealer = context.socket(zmq.DEALER)
-        socket.routing_id = secrets.token_hex(8).encode()  # survives a reconnection
+        socket.routing_id = self.name = secrets.token_hex(8).encode()  # survives a reconnection
         socket.linger, socket.ipv6, socket.hwm = 0, True, QUEUED_MESSAGES
         secure_client(socket, secret)
         try:
@@ -99,7 +103,7 @@ class WorkerLink:
     def open_jobs(self) -> int:
         return len(self._listeners)
 
-    def submit(self, request: Generate | Lend | AdminJob, listener: Listener) -> None:
+    def submit(self, request: Generate | Lend | AdminJob | Encode, listener: Listener) -> None:
         self._listeners[request.job] = listener
         self._send(request)
 
@@ -110,7 +114,7 @@ class WorkerLink:
                 del self._listeners[job]
             self._send(Cancel(job, choice))
 
-    def command(self, message: Drain | SetRole | Recall) -> None:
+    def command(self, message: Drain | SetRole | Recall | Provide) -> None:
         """Sends a message that has no reply. It may be lost, so repeat it until it takes effect."""
         self._send(message)
 
@@ -176,6 +180,9 @@ class WorkerLink:
         self.lost = self._port_closed = False
         if isinstance(message, Report):
             self._deliver(message)
+            return
+        if isinstance(message, Wanted):
+            self.on_wanted(message)
             return
         self.status = message
         self.on_status(message)

@@ -151,6 +151,9 @@ class WorkerSettings:
         "Where others reach this worker. Default: --host, or for 0.0.0.0 the one facing Redis.",
     ] = None
     probe_port: Annotated[int | None, "A port for /health, /ready and /metrics."] = None
+    media_port: Annotated[
+        int, "Encode workers' output arrives here and on the next ports, one a rank. 0: any."
+    ] = 0
     profile_dir: Annotated[str | None, "A folder for traces. It allows the profiler's routes."] = (
         None
     )
@@ -164,7 +167,23 @@ class WorkerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings:
+class MediaSettings:
+    limit_mm_per_prompt: Annotated[
+        str | None, 'The most items of each kind in a prompt, such as {"image": 4, "video": 0}.'
+    ] = None
+    allowed_media_domains: Annotated[
+        str | None, "The only hosts to fetch media from, private ones too. Default: any public one."
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, "A folder whose files requests may name by file: URLs."
+    ] = None
+    mm_processor_kwargs: Annotated[
+        str | None, "A JSON object of changes to the image processor, such as max_pixels."
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(MediaSettings):
     host: Annotated[str, "The address to serve HTTP on."] = "127.0.0.1"
     port: Annotated[int, "The port to serve HTTP on."] = 8000
     reuse_port: Annotated[bool, "Share the port with other gateways on this host."] = False
@@ -196,6 +215,7 @@ class GatewaySettings:
         str | None, "A JSON object of other defaults, such as temperature or max_new_tokens."
     ] = None
     trust_remote_code: Annotated[bool, "Run a tokenizer's own Python files."] = False
+    language_model_only: Annotated[bool, "Take only text."] = False
     tool_call_parser: Annotated[str, "How the model writes tool calls, by vLLM's name."] = "auto"
     reasoning_parser: Annotated[str, "How it marks its reasoning, by vLLM's name, or off."] = "auto"
     api_key: Annotated[list[str] | None, "A clients' key. Repeat the flag, or give one a line."] = (

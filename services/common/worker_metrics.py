@@ -28,6 +28,7 @@ _COUNTERS = {
     "prefill_tokens": ("baton:worker_prefill_tokens", "Prompt tokens computed."),
     "generated_tokens": ("baton:worker_generated_tokens", "Tokens sampled."),
     "kv_bytes_received": ("baton:worker_kv_received_bytes", "KV received from other workers."),
+    "tower_runs": ("baton:worker_tower_runs", "Media items that went through the tower here."),
     "dropped_frames": ("baton:worker_dropped_frames", "Malformed frames dropped."),
     "dropped_log_lines": ("baton:worker_dropped_log_lines", "Log lines that nobody read in time."),
     "preemptions": ("vllm:num_preemptions", "Sequences preempted."),

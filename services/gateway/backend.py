@@ -3,6 +3,7 @@
 from typing import Protocol, Self
 
 from baton.proto.control import Output
+from baton.proto.media import PromptMedia
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.router import Admission, ModelLimits, Trace
 
@@ -29,5 +30,10 @@ class Backend(Protocol):
     def limits(self) -> ModelLimits: ...
 
     def generate(
-        self, prompt: list[int], params: SamplingParams, n: int, admission: Admission
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        n: int,
+        admission: Admission,
+        media: PromptMedia | None = None,
     ) -> OutputStream: ...

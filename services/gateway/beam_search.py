@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 from msgspec.structs import replace
 
 from baton.proto.control import Output
+from baton.proto.media import PromptMedia
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.gateway.backend import Backend, OutputStream
 from baton.services.gateway.request import BeamSearchParams
@@ -30,10 +31,11 @@ class BeamSearch:
         beams: BeamSearchParams,
         stop_ids: frozenset[int],
         admission: Admission,
+        media: PromptMedia | None,
     ) -> None:
         self._backend, self._prompt, self._params = backend, prompt, params
         self._n, self._beams, self._stop_ids = n, beams, stop_ids
-        self._admission, self._done = admission, False
+        self._admission, self._media, self._done = admission, media, False
         # Enough candidates that `width` remain even if all the stop tokens are among them.
         candidates = max(beams.width + len(stop_ids), params.logprobs or 0)
         self._step = SamplingParams(
@@ -46,7 +48,7 @@ class BeamSearch:
         )
         # The first step computes the prompt, so its trace and cache hits are those of the search.
         first = replace(self._step, prompt_logprobs=params.prompt_logprobs)
-        self._first = backend.generate(prompt, first, 1, admission)
+        self._first = backend.generate(prompt, first, 1, admission, media)
         self.trace = self._first.trace
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] | None = None
@@ -112,7 +114,9 @@ class BeamSearch:
     async def _extend(self, beams: list[_Beam]) -> list[Logprob]:
         """The next token's candidates for each beam."""
         steps = (
-            self._backend.generate(self._prompt + b.tokens, self._step, 1, self._admission)
+            self._backend.generate(
+                self._prompt + b.tokens, self._step, 1, self._admission, self._media
+            )
             for b in beams
         )
         tasks = [asyncio.create_task(_top(step)) for step in steps]

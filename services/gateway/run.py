@@ -154,9 +154,16 @@ class Run:
             params = msgspec.structs.replace(params, request_id=int(self.id[:15], 16))
         if beams:
             return BeamSearch(
-                backend, prompt.tokens, params, n, beams, self._stop_ids, self._admission
+                backend,
+                prompt.tokens,
+                params,
+                n,
+                beams,
+                self._stop_ids,
+                self._admission,
+                None,
             )
-        return backend.generate(prompt.tokens, params, n, self._admission)
+        return backend.generate(prompt.tokens, params, n, self._admission, None)
 
     def _processor(self, prompt: Prompt, index: int) -> OutputProcessor:
         context = prompt.tokens if prompt.is_continued else ()

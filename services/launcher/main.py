@@ -247,9 +247,10 @@ def _prepare(
     drafts = {name: fetch_checkpoint(name, weights=real) for name in names if name}
 
     sizes = [spec.weight_bytes(each.dtype, each.quantization) if spec else 0 for each in engines]
-    layout = _Layout(
-        workers, sizes, [_draft_bytes(engine, spec, drafts) for engine in engines], cards
-    )
+    draft_sizes = [_draft_bytes(engine, spec, drafts) for engine in engines]
+    for index in (index for index, worker in enumerate(workers) if worker.role == "encode"):
+        sizes[index] = draft_sizes[index] = 0  # a tower fits in a worker's working memory
+    layout = _Layout(workers, sizes, draft_sizes, cards)
     layout.divide(sharing_groups(workers))  # refuses weights that do not fit, before their download
     return fetch_checkpoint(model, checkpoint.commit, weights=real), layout
 

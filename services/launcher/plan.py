@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.engine.config import EngineConfig
-from baton.proto.control import Role
+from baton.proto.control import WorkerRole
 from baton.proto.errors import SetupError
 from baton.services.common.settings import WorkerSettings
 
@@ -15,14 +15,14 @@ WORKING_BYTES = 4 * GB  # a CUDA context, activations and graphs
 SMALL_STEP_TOKENS = 2048  # the token budget of a worker with less, to leave room for KV
 # The ratio in which workers on one card divide its spare memory. A prefill worker holds a prompt's
 # KV only until it is sent, and the others hold it for the whole answer.
-KV_PARTS: dict[Role, int] = {"prefill": 1, "decode": 4, "both": 4}
+KV_PARTS: dict[WorkerRole, int] = {"prefill": 1, "decode": 4, "both": 4, "encode": 0}
 
 
 @dataclass(frozen=True)
 class WorkerPlan:
     """The settings that one worker will be started with."""
 
-    role: Role
+    role: WorkerRole
     settings: WorkerSettings
     engine: EngineConfig
     own_share: bool = False  # True if its role has its own --gpu-memory-utilization
@@ -117,7 +117,7 @@ def sharing_groups(workers: Sequence[WorkerPlan]) -> list[list[int]]:
     """Groups of workers, by index, that have the same single card and the same weights."""
     groups: dict[tuple[int, str], list[int]] = {}
     for index, engine in enumerate(worker.engine for worker in workers):
-        if len(engine.cards) == 1:
+        if len(engine.cards) == 1 and workers[index].role != "encode":
             groups.setdefault((engine.cards[0], engine.weights_form), []).append(index)
     return [group for group in groups.values() if len(group) > 1]
 
@@ -169,5 +169,5 @@ def _divide(
         )
     working = min(WORKING_BYTES, spare / sum(ranks.values()))  # less on a small card
     parts = {i: KV_PARTS[worker.role] for i, worker in sharing.items()}
-    part = (spare - working * sum(ranks.values())) / sum(parts.values())
+    part = (spare - working * sum(ranks.values())) / max(sum(parts.values()), 1)
     return {i: (weights[i] + working * ranks[i] + part * parts[i]) / size for i in sharing}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from baton.engine.config import EngineConfig
-from baton.proto.control import Role
+from baton.proto.control import WorkerRole
 from baton.proto.errors import SetupError
 
 
@@ -17,6 +17,7 @@ class LaunchSettings:
         "Workers that prefill and decode. Default: 0, but on one GPU 1 and no others, unless a flag"
         " names the prefill or decode role.",
     ] = None
+    encode: Annotated[int, "Workers that only run the tower of a model that reads media."] = 0
     prefill_tp: Annotated[int | None, "Prefill workers' --tensor-parallel-size."] = None
     decode_tp: Annotated[int | None, "Decode workers' --tensor-parallel-size."] = None
     prefill_pp: Annotated[int | None, "Prefill workers' --pipeline-parallel-size."] = None
@@ -25,6 +26,7 @@ class LaunchSettings:
     prefill_args: Annotated[str, "Prefill workers' own flags, in one string."] = ""
     decode_args: Annotated[str, "Decode workers' own flags."] = ""
     both_args: Annotated[str, "The --both workers' own flags."] = ""
+    encode_args: Annotated[str, "Encode workers' own flags."] = ""
     redis_url: Annotated[str | None, "A Redis to use. Default: start one."] = None
 
     def __post_init__(self) -> None:
@@ -34,7 +36,7 @@ class LaunchSettings:
         for name in ("prefill_tp", "decode_tp", "prefill_pp", "decode_pp", "gateways"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
-        if not any(self.counts.values()):
+        if sum(self.counts.values()) == self.encode:
             raise SetupError("--prefill, --decode and --both are all 0: a cluster needs a worker")
 
     def fitted_to(self, engine: EngineConfig, cards: int) -> "LaunchSettings":
@@ -45,21 +47,22 @@ class LaunchSettings:
         counts = (self.prefill, self.decode, self.both)
         if counts != (None, None, None) or self.args["prefill"] or self.args["decode"]:
             return self
-        would_share = engine.device.startswith("cuda:") or cards < 2 * engine.ranks
+        would_share = engine.device.startswith("cuda:") or cards < 2 * engine.ranks + self.encode
         return replace(self, both=1) if cards and would_share else self
 
     @property
-    def counts(self) -> dict[Role, int]:
+    def counts(self) -> dict[WorkerRole, int]:
         """The number of workers to start in each role."""
         default = 0 if self.both and self.prefill is None and self.decode is None else 1
         return {
             "prefill": default if self.prefill is None else self.prefill,
             "decode": default if self.decode is None else self.decode,
             "both": self.both or 0,
+            "encode": self.encode,
         }
 
     @property
-    def args(self) -> dict[Role, str]:
+    def args(self) -> dict[WorkerRole, str]:
         """The extra worker flags of each role, as a command line."""
 
         def sizes(**of: int | None) -> str:
@@ -69,4 +72,5 @@ class LaunchSettings:
             "prefill": sizes(tensor=self.prefill_tp, pipeline=self.prefill_pp) + self.prefill_args,
             "decode": sizes(tensor=self.decode_tp, pipeline=self.decode_pp) + self.decode_args,
             "both": self.both_args,
+            "encode": sizes(tensor=1, pipeline=1) + self.encode_args,
         }

@@ -36,6 +36,8 @@ class Demand:
     priority: int = 0  # lower goes first
     adapter: str | None = None  # the digest of its LoRA adapter
     task: Task = "generate"
+    modalities: frozenset[str] = frozenset()  # of its media
+    media_end: int = 0  # whoever lacks the KV of the tokens before this one needs a tower
 
 
 class Candidate(Struct, kw_only=True):

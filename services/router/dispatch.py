@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from baton.proto.media import MediaItem
 from baton.services.directory import Directory
 from baton.services.router.assignment import Assignment
 from baton.services.router.costs import Candidate, Demand
-from baton.services.router.errors import NO_ADAPTERS, ServingError
+from baton.services.router.errors import NO_ADAPTERS, ServingError, ServingErrorKind
 from baton.services.router.fleet import SHORTLIST, Fleet, WorkerGroup
 from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, History
+from baton.services.router.media import MediaSupplier
 from baton.services.router.policy import Policy, Route, choose_migration_target
 from baton.services.router.prefix_lookup import NO_MATCH, PrefixFinder, PrefixLookup
 from baton.services.router.unindexed import UnindexedHolders
@@ -23,12 +25,14 @@ class Dispatcher:
         self, fleet: Fleet, directory: Directory, policy: Policy, max_queue_seconds: float
     ) -> None:
         self._fleet, self._policy, self._finder = fleet, policy, PrefixFinder(fleet, directory)
-        self.max_queue_seconds = max_queue_seconds
+        self.max_queue_seconds, self.media = max_queue_seconds, MediaSupplier(fleet)
 
-    async def look_up(self, prompt: list[int], scope: str) -> PrefixLookup:
+    async def look_up(
+        self, prompt: list[int], scope: str, media: Sequence[MediaItem] = ()
+    ) -> PrefixLookup:
         if len(self._fleet.workers) < 2 or not self._policy.uses_prefixes:
             return PrefixLookup()
-        return await self._finder.look_up(prompt, scope)
+        return await self._finder.look_up(prompt, scope, media)
 
     def note_answer(self, assignment: Assignment, output: Sequence[int]) -> None:
         self._finder.note(assignment.answered(output))
@@ -108,6 +112,12 @@ class Dispatcher:
                 return ServingError("unavailable", message)
             why = live[0].info.task_refusals.get(demand.task)
             return ServingError("invalid", f"{message}: {why}" if why else message)
+        for modality in demand.modalities.difference(*(each.info.modalities for each in live)):
+            listed = any(
+                modality in each.info.modalities for g in self._fleet.groups for each in g.workers
+            )
+            kind: ServingErrorKind = "unavailable" if request.granted or listed else "invalid"
+            return ServingError(kind, f"no available worker takes {modality} input")
         if not self._able(demand):
             return ServingError("unavailable" if request.granted else "invalid", NO_ADAPTERS)
         if request.suspects and (count := len(request.at_risk)) >= MAX_WORKERS_AT_RISK:
@@ -132,7 +142,7 @@ class Dispatcher:
         for group in self._fleet.groups:
             if demand.task not in group.workers[0].info.tasks:
                 continue
-            if demand.adapter:
+            if demand.adapter or demand.modalities:
                 group = WorkerGroup(worker for worker in group.workers if worker.serves(demand))
             workers: Iterable[WorkerView] = group.values()
             if self._policy.uses_prefixes and group.is_large:

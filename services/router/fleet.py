@@ -3,8 +3,10 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
+from baton.proto.control import Wanted
 from baton.proto.directory import WorkerInfo
 from baton.services.router.unindexed import UnindexedHolders
 from baton.services.router.worker_view import WorkerView
@@ -39,6 +41,8 @@ class Fleet:
     def __init__(self, config_digest: str, peer_timeout: float, secret: str | None) -> None:
         self.workers: dict[str, WorkerView] = {}
         self.groups: list[WorkerGroup] = []
+        self.encoders: list[WorkerView] = []  # they are in no group, and never count as `live`
+        self.on_wanted: Callable[[WorkerView, Wanted], None] = lambda *_: None
         self.fingerprints: set[str] = set()
         self.is_large = False  # True if any group is large
         self.unindexed = UnindexedHolders()
@@ -47,7 +51,7 @@ class Fleet:
         self._ignored: set[str] = set()
 
     def live(self) -> list[WorkerView]:
-        return [worker for worker in self.workers.values() if worker.alive]
+        return [each for each in self.workers.values() if each.alive and each.info.role != "encode"]
 
     def update(self, listed: list[WorkerInfo]) -> None:
         """Connects to newly listed workers, and drops those that are both gone and unlisted."""
@@ -63,14 +67,16 @@ class Fleet:
         groups: dict[object, list[WorkerView]] = defaultdict(list)
         for worker in self.workers.values():
             info = worker.info
-            groups[info.role, info.fingerprint, info.max_model_len, info.tasks].append(worker)
+            kind = info.role, info.fingerprint, info.max_model_len, info.tasks, info.modalities
+            groups["encode" if info.role == "encode" else kind].append(worker)
+        self.encoders = groups.pop("encode", [])
         self.groups = list(map(WorkerGroup, groups.values()))
-        self.fingerprints = {worker.info.fingerprint for worker in self.workers.values()}
+        self.fingerprints = {group.workers[0].info.fingerprint for group in self.groups}
         self.is_large = any(group.is_large for group in self.groups)
 
     def close(self) -> None:
         # Emptied first: closing a link makes its jobs look for another worker.
-        workers, self.workers, self.groups = self.workers, {}, []
+        workers, self.workers, self.groups, self.encoders = self.workers, {}, [], []
         for worker in workers.values():
             worker.link.close()
 
@@ -83,6 +89,7 @@ class Fleet:
             _log.warning("ignoring %s worker %s: %s", info.role, info.id, error)
         else:
             self.workers[info.id], worker.link.others_answer = worker, self._any_answers
+            worker.link.on_wanted = partial(self.on_wanted, worker)
             _log.info("%s worker %s has joined at %s", info.role, info.id, info.address)
 
     def _any_answers(self) -> bool:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from baton.proto.codec import encoded_once
 from baton.proto.control import Ended, Generate, Output, Recall
+from baton.proto.media import PromptMedia
 from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.common.link import new_job_id
 from baton.services.directory import Match
@@ -71,6 +72,7 @@ class Generation:
         params: SamplingParams,
         n: int,
         admission: Admission,
+        media: PromptMedia | None = None,
     ) -> None:
         # Both are set before the first outputs are yielded.
         self.cached_tokens = 0
@@ -80,7 +82,7 @@ class Generation:
         self._queue_deadline: float | None = None
 
         self._dispatcher = dispatcher
-        self._prompt = prompt
+        self._prompt, self._media, self._items = prompt, media, media.items if media else ()
         self._encoded_prompt: list[int] | None = None
         self._params = params
         self._prefix, self._history, self._admission = PrefixLookup(), History(admission), admission
@@ -97,15 +99,21 @@ class Generation:
             self._queue_deadline = began + limit
         asyncio.get_running_loop().call_soon(self._encode_prompt)  # while the index is asked
         if self._params.prompt_logprobs is None:  # these need the whole prompt computed
-            self._prefix = await self._dispatcher.look_up(self._prompt, self._params.scope)
+            self._prefix = await self._dispatcher.look_up(
+                self._prompt, self._params.scope, self._items
+            )
         self._history.admitted = self._admission.granted
         self._submit(list(self._open), Attempts())
         self._admission.granted = True
+        if self._media:
+            self._dispatcher.media.add(self._media)
         self.trace.routing_seconds = self._sent_at - began
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._close()
+        if self._media:
+            self._dispatcher.media.remove(self._media)
 
     def __aiter__(self) -> Self:
         return self
@@ -157,6 +165,8 @@ class Generation:
             priority=params.priority,
             adapter=params.adapter.digest if params.adapter else None,
             task=params.task,
+            modalities=frozenset(item.modality for item in self._items),
+            media_end=self._items[-1].end if self._items else 0,
         )
 
     def _submit(self, choices: list[int], attempts: Attempts) -> None:
@@ -185,6 +195,13 @@ class Generation:
             source=assignment.source.info.address if assignment.route.source else None,
             prefix_from=assignment.lender.info.address if assignment.lender else None,
         )
+        if self._items:
+            request = replace(
+                request,
+                media=self._items,
+                suppliers=tuple({assignment.worker.link.name, assignment.source.link.name}),
+                has_encoders=bool(self._dispatcher.media.encoders_for(assignment.source)),
+            )
         self._jobs[request.job] = _Job(choices, assignment, attempts, len(output))
         self.trace.note_workers(assignment.route)
         assignment.worker.link.submit(request, self._receive)

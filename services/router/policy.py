@@ -88,7 +88,11 @@ class Policy:
                 local = costs.prefill(worker)
                 quicker = self._local_below is None and _clearly_quicker(local, source)
                 quicker &= not worker.info.slides or demand.tokens <= LOCAL_MOST_TOKENS
-                yield worker, local if quicker or self._is_short(demand, worker) else source
+                has_media = demand.media_end and (
+                    worker.info.slides or worker.cached_tokens < demand.media_end
+                )
+                stays = (quicker or self._is_short(demand, worker)) and not has_media
+                yield worker, local if stays else source
         for worker in decoders:
             if worker.info.fingerprint not in sources:
                 yield worker, costs.prefill(worker)

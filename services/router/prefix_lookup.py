@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from baton.proto.hashing import HASH_TOKENS, STRETCH_RUNS, LazyChain, chain_hashes, chain_root
+from baton.proto.media import MediaItem
 from baton.services.directory import Directory, Match
 from baton.services.router.costs import MIN_FETCH_TOKENS
 from baton.services.router.fleet import Fleet
@@ -22,8 +23,13 @@ NO_MATCH = Match()
 class PrefixLookup:
     """One prompt's hash chains and where they are cached. Without `roots` it stays empty."""
 
-    def __init__(self, prompt: Sequence[int] = (), roots: dict[str, bytes] | None = None) -> None:
-        self._prompt, self._roots = prompt, roots or {}
+    def __init__(
+        self,
+        prompt: Sequence[int] = (),
+        roots: dict[str, bytes] | None = None,
+        media: Sequence[MediaItem] = (),
+    ) -> None:
+        self._prompt, self._roots, self._media = prompt, roots or {}, media
         self.chains: dict[str, Sequence[bytes]] = {}  # by fingerprint, once they are needed
         self.matches: dict[str, Match] = {}  # by worker id, longest first
         self.sampled: set[str] = set()  # the workers that `matches` is sure not to leave out
@@ -33,7 +39,7 @@ class PrefixLookup:
         if (root := self._roots.get(fingerprint)) is None:
             return []
         if not isinstance(chain := self.chains.get(fingerprint), list):
-            chain = self.chains[fingerprint] = chain_hashes(root, self._prompt)
+            chain = self.chains[fingerprint] = chain_hashes(root, self._prompt, (), self._media)
         return chain
 
     def chain(self, worker: WorkerView) -> Sequence[bytes]:
@@ -45,7 +51,7 @@ class PrefixLookup:
         if (root := self._roots.get(worker.info.fingerprint)) is None:
             return []
         chain = self.hash(worker.info.fingerprint)
-        return chain + chain_hashes(root, [*self._prompt, *more], chain)
+        return chain + chain_hashes(root, [*self._prompt, *more], chain, self._media)
 
     def match(self, worker: WorkerView) -> Match:
         return self.matches.get(worker.id, NO_MATCH)
@@ -66,12 +72,14 @@ class PrefixFinder:
         self._distrust_until = 0.0
         self._checks: set[asyncio.Task[None]] = set()
 
-    async def look_up(self, prompt: list[int], scope: str) -> PrefixLookup:
+    async def look_up(
+        self, prompt: list[int], scope: str, media: Sequence[MediaItem]
+    ) -> PrefixLookup:
         roots = {each: chain_root(each, scope) for each in self._fleet.fingerprints}
-        prefix, is_new = PrefixLookup(prompt, roots), False
+        prefix, is_new = PrefixLookup(prompt, roots, media), False
         if self._is_single_pair():
             (root,) = roots.values()
-            start = chain_hashes(root, prompt[:MIN_FETCH_TOKENS])
+            start = chain_hashes(root, prompt[:MIN_FETCH_TOKENS], media=media)
             is_new = self.note(start)
             trusted = time.monotonic() > self._distrust_until
             if is_new and trusted and len(prompt) > LOCAL_MOST_TOKENS:
@@ -81,7 +89,7 @@ class PrefixFinder:
         if self._fleet.is_large:
             for group in self._fleet.groups:
                 prefix.sampled.update([worker.id for worker in group.sample()])
-            prefix.chains = {each: LazyChain(root, prompt) for each, root in roots.items()}
+            prefix.chains = {each: LazyChain(root, prompt, media) for each, root in roots.items()}
             runs = _probe_lengths(len(prompt) // HASH_TOKENS)
             chains = [[chain[n - 1] for n in runs] for chain in prefix.chains.values()]
             prefix.matches = await self._directory.matches(chains, list(prefix.sampled), runs)

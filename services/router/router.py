@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from baton.proto.control import AdminCommand, AdminJob, Drain, Ended, Output, Role, SetRole, Status
+from baton.proto.media import PromptMedia
 from baton.proto.sampling import Adapter, SamplingParams
 from baton.services.common.link import new_job_id
 from baton.services.common.settings import ClusterSettings, Routing
@@ -91,9 +92,14 @@ class Router:
         return [worker.snapshot() for _, worker in sorted(self._fleet.workers.items())]
 
     def generate(
-        self, prompt: list[int], params: SamplingParams, n: int, admission: Admission | None = None
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        n: int,
+        admission: Admission | None = None,
+        media: PromptMedia | None = None,
     ) -> Generation:
-        return Generation(self._dispatcher, prompt, params, n, admission or Admission())
+        return Generation(self._dispatcher, prompt, params, n, admission or Admission(), media)
 
     async def drain(self, worker_id: str) -> None:
         """Returns when the worker has begun to drain. Raises KeyError for an unknown id."""
@@ -103,6 +109,10 @@ class Router:
 
     async def set_role(self, worker_id: str, role: Role) -> None:
         """Returns when the worker has the role. Raises KeyError for an unknown id."""
+        if self._fleet.workers[worker_id].info.role == "encode":
+            raise ServingError(
+                "invalid", "an encode worker has no text model, so it keeps its role"
+            )
         await self._command(worker_id, SetRole(role, worker_id), lambda status: status.role == role)
 
     async def run_command(
@@ -133,6 +143,8 @@ class Router:
             raise ServingError("unavailable", "no worker is available")
         if not able:
             raise ServingError("invalid", NO_ADAPTERS)
+        if command == "reset-prefix-cache":
+            able += [worker for worker in self._fleet.encoders if worker.alive]
         commands = (self.run_command(worker.id, command, adapter) for worker in able)
         for result in await asyncio.gather(*commands, return_exceptions=True):
             if isinstance(result, BaseException):
@@ -162,5 +174,5 @@ class Router:
             await asyncio.sleep(POLL_SECONDS)
 
     def _note_initial_workers(self) -> None:
-        if len(self._fleet.live()) >= self._workers_needed:
+        if sum(worker.alive for worker in self._fleet.workers.values()) >= self._workers_needed:
             self._workers_needed = 1

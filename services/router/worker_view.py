@@ -108,8 +108,10 @@ class WorkerView:
         return not self.status.queue and sequences < (self.status.rows or math.inf)
 
     def serves(self, demand: Demand) -> bool:
-        """True if the worker has the job's task, and takes adapters if the job needs one."""
+        """True if the worker has the job's task and modalities, and takes any adapter it needs."""
         has_task = demand.task in self.info.tasks
+        if demand.modalities and not demand.modalities.issubset(self.info.modalities):
+            return False
         return has_task and (demand.adapter is None or self.adapters is not None)
 
     def candidate(

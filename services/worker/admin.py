@@ -22,6 +22,8 @@ def run_admin_job(
     try:
         if request.command == "reset-prefix-cache":
             engine.cache.reset()
+            if engine.media:
+                engine.media.clear()
         elif request.command in ("start-profile", "stop-profile"):
             path = profiler.start() if request.command == "start-profile" else profiler.stop()
         elif engine.adapters is None:

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import zmq
@@ -18,14 +18,17 @@ from baton.proto.control import (
     AdminJob,
     Cancel,
     Drain,
+    Encode,
     Generate,
     Lend,
     Ping,
+    Provide,
     Recall,
     Report,
     SetRole,
     Status,
     ToWorker,
+    Wanted,
 )
 from baton.proto.secret import GuardedSocket
 from baton.services.common.heartbeat import start_heartbeat
@@ -35,7 +38,7 @@ from baton.services.common.loop_socket import LoopSocket
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
 
-EngineMessage = Generate | Lend | AdminJob | Cancel | Recall | Drain | SetRole
+EngineMessage = Generate | Lend | AdminJob | Cancel | Recall | Drain | SetRole | Provide | Encode
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToWorker] = Decoder(ToWorker)
@@ -111,10 +114,15 @@ class ControlServer:
             for owner, own_report in reports.items():
                 self._send(owner, own_report)
 
+    def ask(self, clients: Collection[bytes], wanted: Wanted) -> None:
+        """Sends `wanted` to those of `clients` that are connected here. Any thread may call it."""
+        for client in clients:
+            self._send(client, wanted)
+
     def _count_refusal(self) -> None:
         self._refused += 1
 
-    def _send(self, client: bytes, message: Report | Status) -> None:
+    def _send(self, client: bytes, message: Report | Status | Wanted) -> None:
         # A full ROUTER socket drops messages. The client notices a lost output by the gap in
         # positions, and a lost `Ended` at its next ping.
         self._socket.send(client, encode(message))
@@ -139,11 +147,15 @@ class ControlServer:
             status = self._status()
             unknown = [job for job in message.jobs if job not in client.jobs]
             self._send(name, replace(status, unknown_jobs=unknown))
-        elif isinstance(message, Generate | Lend | AdminJob):
+        elif isinstance(message, Generate | Lend | AdminJob | Encode):
             if message.job in self._owners:
                 raise BadFrameError("its job is running already")
             self._owners[message.job] = name
             client.jobs.add(message.job)
+            self._submit(message)
+        elif isinstance(message, Provide):
+            if not message.is_last:  # asked here, so that no piece waits for a step
+                self._send(name, Wanted(message.hash, message.offset + len(message.data)))
             self._submit(message)
         elif isinstance(message, Drain | SetRole):
             if message.worker == self._status().worker:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from baton.proto.control import AdapterUse, Load, Role, State, Status
+from baton.proto.control import AdapterUse, Load, Role, State, Status, WorkerRole
 
 LEAST_STALL_SECONDS = 30.0
 STALL_STEPS = 10
@@ -22,7 +22,7 @@ class Health:
     def __init__(
         self,
         name: str,
-        role: Role,
+        role: WorkerRole,
         step_tokens: int,
         drain_timeout: float,
         rows: int | None = None,
@@ -66,6 +66,10 @@ class Health:
         self._load, self._queue, self.updated = load, queue, time.monotonic()
         if busy:
             self._last_busy = self.updated
+
+    def note_progress(self) -> None:
+        """Shows that the engine thread is not stalled, during work that outlasts any step."""
+        self._woke = time.monotonic()
 
     def set_role(self, role: Role) -> None:
         if role != self._role:

@@ -1,4 +1,4 @@
-"""Starts a worker. Every role runs the same engine; a role only tells the router what to send."""
+"""Starts a worker. But for encode workers, all run the same engine, whatever their role."""
 
 import contextlib
 import gc
@@ -10,16 +10,18 @@ import sys
 import time
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import NoReturn, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, get_args
 
 from baton import __version__
 from baton.engine.config import EngineConfig
-from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.proto.codec import PROTOCOL_VERSION
-from baton.proto.control import Drain, Role
+from baton.proto.control import Drain, Role, WorkerRole
 from baton.proto.directory import WorkerInfo
+from baton.proto.errors import SetupError
 from baton.proto.sampling import Task
+from baton.proto.secret import GuardedSocket
 from baton.services.common.logs import flush_log
 from baton.services.common.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import advertised_host, listen
@@ -27,21 +29,41 @@ from baton.services.worker.control import EngineMessage, control_socket
 from baton.services.worker.deadline import DrainDeadline
 from baton.services.worker.health import Health
 
+if TYPE_CHECKING:
+    from baton.engine.media.tower_runner import TowerRunner
+    from baton.services.worker.network import Network
+    from baton.services.worker.probe_server import ProbeServer
+
 # The longest that another thread waits for the GIL while the engine thread runs Python.
 _THREAD_SWITCH_SECONDS = 0.0005
 
 _log = logging.getLogger(__name__)
 
 
+class _Listening(NamedTuple):
+    host: str  # as others know it
+    socket: GuardedSocket
+    address: str
+    probes: "ProbeServer | None"
+
+
+class _Loop(Protocol):
+    def submit(self, message: EngineMessage, /) -> None: ...
+
+    def run(self) -> None: ...
+
+
 def run_worker(
-    model: str, role: Role, cluster: ClusterSettings, settings: WorkerSettings, engine: EngineConfig
+    model: str,
+    role: WorkerRole,
+    cluster: ClusterSettings,
+    settings: WorkerSettings,
+    engine: EngineConfig,
 ) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
-    host, socket = (
-        settings.advertise_host or advertised_host(settings.host, cluster.redis_url),
-        control_socket(cluster.secret()),
-    )
+    host = settings.advertise_host or advertised_host(settings.host, cluster.redis_url)
+    socket = control_socket(cluster.secret())
     address = listen(socket, settings.host, settings.port, host)
     probes = None
     if settings.probe_port is not None:
@@ -50,11 +72,29 @@ def run_worker(
         probes = ProbeServer(settings.host, settings.probe_port, model)
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=engine.load_format != "dummy")
     checkpoint = overridden(checkpoint, cluster.hf_overrides)
-    tokenizer = checkpoint
+    listening = _Listening(host, socket, address, probes)
+    # These import torch, which is slow, so the quick checks come first.
+    if role == "encode":
+        _run_encoder(checkpoint, cluster, settings, replace(engine, lazy_tower=False), listening)
+    else:
+        engine = replace(engine, lazy_tower=engine.lazy_tower or role == "decode")
+        _run_engine(checkpoint, role, cluster, settings, engine, listening)
+    flush_log()
+    os._exit(0)  # a normal exit would abort if a thread that moves KV is inside torch
+
+
+def _run_engine(
+    checkpoint: Checkpoint,
+    role: Role,
+    cluster: ClusterSettings,
+    settings: WorkerSettings,
+    engine: EngineConfig,
+    listening: _Listening,
+) -> None:
+    model, tokenizer = checkpoint.name, checkpoint
     if cluster.tokenizer not in (None, model):
         tokenizer = fetch_checkpoint(str(cluster.tokenizer), weights=False)
 
-    # These import torch, which is slow, so the quick checks come first.
     from baton.engine.engine import Engine
     from baton.engine.guidance.factory import GuideFactory
     from baton.services.worker.network import Network
@@ -64,32 +104,27 @@ def run_worker(
     from baton.services.worker.worker import InboxItem, Worker
 
     inbox: SimpleQueue[InboxItem] = SimpleQueue()
-    setup = RankSetup(model, replace(cluster, revision=checkpoint.commit), settings, engine, host)
-    with RankGroup(setup, inbox.put) as ranks:
-        refusals = ranks.model.runner.task_refusals
-        info = WorkerInfo(
-            id=f"{role}-{secrets.token_hex(4)}",
-            role=role,
-            address=address,
-            pid=os.getpid(),
+    pinned = replace(cluster, revision=checkpoint.commit)
+    with RankGroup(RankSetup(model, pinned, settings, engine, listening.host), inbox.put) as ranks:
+        refusals, towers = ranks.model.runner.task_refusals, ranks.model.runner.towers
+        info = _describe(
+            checkpoint,
+            role,
+            listening,
+            towers,
             tp=engine.tensor_parallel_size,
             pp=engine.pipeline_parallel_size,
-            protocol=PROTOCOL_VERSION,
-            model=model,
-            config_digest=checkpoint.config_digest,
             fingerprint=ranks.model.fingerprint,
             vocab_size=ranks.model.spec.vocab_size,
             max_model_len=ranks.model.context,
             block_size=engine.block_size,
             slides=not ranks.model.runner.rank.plan.cache.keeps_every_token(ranks.model.context),
-            version=__version__,
             weights=ranks.model.weights,
-            started=time.time(),
             kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
             tasks=tuple(task for task in get_args(Task) if task not in refusals),
             task_refusals=refusals,
         )
-        network = Network(socket, info, cluster, inbox.put)
+        network = Network(listening.socket, info, cluster, inbox.put)
         health = Health(
             info.id,
             role,
@@ -108,31 +143,96 @@ def run_worker(
             max_waiting=settings.max_waiting,
             peer_timeout=cluster.peer_timeout,
         )
-        sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
-        gc.collect()
-        gc.freeze()  # or each full collection would walk all of torch, and hold up a step
-        deadline = DrainDeadline(cluster.drain_timeout)
+        if towers:
+            towers.tower.on_progress = health.note_progress
+        _serve(worker, info, health, network, listening, cluster.drain_timeout)
 
-        def submit(message: EngineMessage) -> None:
-            if isinstance(message, Drain):
-                deadline.start()
-            worker.submit(message)
 
-        network.start(submit, health)
-        if probes:
-            probes.watch(info, health.status)
-        _log.info("worker %s is ready at %s", info.id, address)
+def _run_encoder(
+    checkpoint: Checkpoint,
+    cluster: ClusterSettings,
+    settings: WorkerSettings,
+    engine: EngineConfig,
+    listening: _Listening,
+) -> None:
+    if engine.ranks > 1:
+        raise SetupError("an encode worker has one rank: start more of them instead")
 
-        def drain(*_: object) -> None:
-            signal.signal(signal.SIGTERM, _stop)
-            inbox.put(Drain(info.id))
+    from baton.engine.execution.device import take_device
+    from baton.engine.execution.loading import load_towers, read_spec
+    from baton.services.worker.encoder import Encoder
+    from baton.services.worker.network import Network
+    from baton.services.worker.ranks.media_port import MediaPort, open_data_socket
 
-        with contextlib.suppress(SystemExit):
-            signal.signal(signal.SIGTERM, drain)
-            worker.run()
-        network.stop()
-    flush_log()
-    os._exit(0)  # a normal exit would abort if a thread that moves KV is inside torch
+    spec, inbox = read_spec(checkpoint, engine), SimpleQueue[object]()
+    towers = load_towers(checkpoint, spec, engine, take_device(engine, 0))
+    opened = open_data_socket(cluster, settings, listening.host, settings.media_port)
+    port = MediaPort(towers, *opened, 0, inbox.put)
+    # It has no KV. It names no weights either, since only workers with its `tower` use it.
+    no_kv = {"fingerprint": "", "max_model_len": 0, "block_size": engine.block_size, "tasks": ()}
+    info = _describe(checkpoint, "encode", listening, towers, vocab_size=spec.vocab_size, **no_kv)
+    network = Network(listening.socket, info, cluster, inbox.put)
+    health = Health(info.id, "encode", 0, cluster.drain_timeout)
+    towers.tower.on_progress = health.note_progress
+    encoder = Encoder(health, towers, port, network, inbox)
+    _serve(encoder, info, health, network, listening, cluster.drain_timeout)
+
+
+def _describe(
+    checkpoint: Checkpoint,
+    role: WorkerRole,
+    listening: _Listening,
+    towers: "TowerRunner | None",
+    **facts: Any,
+) -> WorkerInfo:
+    return WorkerInfo(
+        id=f"{role}-{secrets.token_hex(4)}",
+        role=role,
+        address=listening.address,
+        pid=os.getpid(),
+        protocol=PROTOCOL_VERSION,
+        model=checkpoint.name,
+        config_digest=checkpoint.config_digest,
+        version=__version__,
+        started=time.time(),
+        modalities=towers.spec.modalities if towers else (),
+        tower=towers.fingerprint if towers else "",
+        **facts,
+    )
+
+
+def _serve(
+    loop: _Loop,
+    info: WorkerInfo,
+    health: Health,
+    network: "Network",
+    listening: _Listening,
+    drain_timeout: float,
+) -> None:
+    """Joins the fleet, and runs `loop` until the worker has drained or is told to stop."""
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()  # or each full collection would walk all of torch, and hold up a step
+    deadline = DrainDeadline(drain_timeout)
+
+    def submit(message: EngineMessage) -> None:
+        if isinstance(message, Drain):
+            deadline.start()
+        loop.submit(message)
+
+    network.start(submit, health)
+    if listening.probes:
+        listening.probes.watch(info, health.status)
+    _log.info("worker %s is ready at %s", info.id, info.address)
+
+    def drain(*_: object) -> None:
+        signal.signal(signal.SIGTERM, _stop)
+        loop.submit(Drain(info.id))
+
+    with contextlib.suppress(SystemExit):
+        signal.signal(signal.SIGTERM, drain)
+        loop.run()
+    network.stop()
 
 
 def _stop(*_: object) -> NoReturn:

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import uvloop
 from msgspec.structs import replace
 
-from baton.proto.control import Ended, Generate, Lend, Report, Status
+from baton.proto.control import Ended, Generate, Lend, Report, Status, Wanted
 from baton.proto.directory import Tier, WorkerInfo
 from baton.proto.secret import GuardedSocket
 from baton.services.common.link import Listener, WorkerLink
@@ -53,6 +53,9 @@ class Network:
 
     def report(self, report: Report) -> None:
         self._control.deliver(report)
+
+    def ask(self, clients: Collection[bytes], wanted: Wanted) -> None:
+        self._control.ask(clients, wanted)
 
     def publish(self, changes: dict[bytes, Tier | None]) -> None:
         """Lists stored blocks in the index, and removes those whose tier is None."""

@@ -11,16 +11,19 @@ from baton.proto.control import (
     AdminJob,
     Cancel,
     Drain,
+    Encode,
     Ended,
     ErrorKind,
     Generate,
     Lend,
     Output,
+    Provide,
     Recall,
     Report,
     SetRole,
 )
 from baton.proto.kv import Destination
+from baton.proto.media import is_media_transfer
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
 from baton.services.worker.admin import run_admin_job
 from baton.services.worker.control import EngineMessage
@@ -32,6 +35,7 @@ from baton.services.worker.ranks.group import RankGroup
 from baton.services.worker.transfer.borrow import Borrow
 from baton.services.worker.transfer.hand_over import HandOver
 from baton.services.worker.transfer.local import LocalKv
+from baton.services.worker.transfer.media import MediaFetcher
 from baton.services.worker.transfer.pull import Pulls
 from baton.services.worker.transfer.push import Push, PushStats
 
@@ -74,6 +78,10 @@ class Worker:
             engine.cache, ranks.endpoints, engine.model.fingerprint, layout, self._execute_on_ranks
         )
         self._pulls = Pulls(self._kv, engine.queues, network, peer_timeout)
+        self._media: MediaFetcher | None = None
+        if engine.media and (towers := engine.model.runner.towers):
+            pools = Destination(ranks.media_endpoints, 0, towers.fingerprint, (towers.layout,))
+            self._media = MediaFetcher(engine.media, network.ask, pools, ranks.execute)
         self._push_stats, self._peer_timeout = PushStats(), peer_timeout
         self._health, self._max_waiting = health, max_waiting
         self._profiler = profiler
@@ -96,6 +104,8 @@ class Worker:
                 self._handle(self._inbox.get())
             self._flush()
             outputs = self._engine.step()
+            if self._media:
+                self._media.ask_for_new()
             for seq in self._engine.queues.running:
                 # Not before a step is launched: a draft model fills its part of a cached prefix
                 # in the prompt's first step.
@@ -166,6 +176,14 @@ class Worker:
                 self._end(job, "recalled")
             case Output() | Ended():
                 self._pulls.on_reply(item)
+            case Provide() if self._media:
+                self._media.on_provide(item)
+            case Arrived() if self._media and is_media_transfer(item.job):
+                self._engine.queues.changed |= self._media.on_arrived(item)
+            case Released() if self._media and is_media_transfer(item.job):
+                self._media.on_released(item)
+            case Encode():
+                self._report.ended.append(Ended(item.job, "invalid", "this is no encode worker"))
             case Arrived():
                 self._pulls.on_arrived(item)
             case Released():
@@ -216,7 +234,7 @@ class Worker:
 
     def _lend(self, request: Lend) -> None:
         push = self._new_push(request.job, request.destination, end := len(request.tokens))
-        table, count = self._engine.find_kv(request.tokens, request.scope)
+        table, count = self._engine.find_kv(request.tokens, request.scope, request.media)
         ending = Ended(request.job, sent_tokens=count)
         job = self._jobs[request.job] = Job(request.job, set(), push=push, ending=ending)
         if count == end or not self._kv.cache.is_all_or_nothing(request.destination.start, end):
@@ -251,6 +269,9 @@ class Worker:
         for pull in list(self._pulls.running.values()):
             if self._inbox.empty():  # else the KV may have arrived during a long step
                 pull.check_deadline()
+        for overdue in self._media.check_deadlines() if self._media and self._inbox.empty() else ():
+            if job := self._jobs.get(overdue):
+                self._end(job, "lost", "its media did not arrive")
         self._refuse_overdue()
         self._end_if_blocked_by_quarantine()
         if changes := self._engine.cache.take_changes():
@@ -261,6 +282,7 @@ class Worker:
         load.borrowed_tokens = self._pulls.borrowed_tokens
         load.transfer_rate = self._push_stats.token_rate.value
         load.kv_routes = self._push_stats.routes
+        load.media_received = self._media.items_received if self._media else 0
         load.dropped_frames = self._dropped_frames
         queue = load.waiting - len(self._engine.queues.receiving)
         if adapters := self._engine.adapters:

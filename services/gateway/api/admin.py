@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct, structs
 
-from baton.proto.control import AdminCommand, Load, Role
+from baton.proto.control import AdminCommand, Load, Role, WorkerRole
 from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.gateway.api.schema_page import request_docs, response_docs
 from baton.services.gateway.errors import ApiError
@@ -22,7 +22,7 @@ class NewRole(Struct):
 
 class Worker(Load, kw_only=True):
     id: str
-    role: Role
+    role: WorkerRole
     state: str
     pid: int
     tp: int

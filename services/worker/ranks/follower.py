@@ -1,5 +1,6 @@
 """The process of a rank after the first. It executes the commands that come down its pipe."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from queue import SimpleQueue
 
 import msgspec
 
+from baton.engine.media.tower_runner import TowerInputError
 from baton.proto.codec import Decoder, encode
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Command
@@ -39,9 +41,10 @@ def _follow(pipe: Connection) -> None:
 
     threading.Thread(target=read, daemon=True).start()
     rank = LocalRank(setup, notify)
-    notify(rank.port.endpoint)
+    notify(rank.endpoints)
     while True:
-        rank.execute(commands.get())
+        with contextlib.suppress(TowerInputError):  # the first rank has it too, and ends the job
+            rank.execute(commands.get())
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ import msgspec
 
 from baton.engine.engine import Pending
 from baton.proto.codec import Decoder, encode
-from baton.proto.kv import Endpoint
-from baton.proto.ranks import Command, Event, TransferCommand
+from baton.proto.media import RunTower
+from baton.proto.ranks import Command, Event, RankEndpoints, TransferCommand
 from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.common.processes import python_module
 from baton.services.worker.ranks.deferred import DeferredRank
@@ -39,7 +39,7 @@ class _Follower:
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         self.pipe = Connection(ours.detach())  # used for bytes only: nothing is pickled
         self.pipe.send_bytes(msgspec.msgpack.encode(setup))
-        self.endpoint: Future[Endpoint] = Future()
+        self.endpoints: Future[RankEndpoints] = Future()
         self._stopping = False
         threading.Thread(target=self._read, args=(setup, notify), daemon=True).start()
 
@@ -51,7 +51,8 @@ class _Follower:
     def _read(self, setup: RankSetup, notify: Callable[[Event], None]) -> None:
         events: Decoder[Event] = Decoder(Event)
         try:
-            self.endpoint.set_result(Decoder[Endpoint](Endpoint).decode(self.pipe.recv_bytes()))
+            first = self.pipe.recv_bytes()
+            self.endpoints.set_result(Decoder[RankEndpoints](RankEndpoints).decode(first))
             while True:
                 notify(events.decode(self.pipe.recv_bytes()))
         except (EOFError, OSError):
@@ -83,11 +84,13 @@ class RankGroup:
                 self._followers.append(_Follower(replace(setup, rank=rank), self._notify))
             own = LocalRank(setup, self._notify)
             seconds = COLLECTIVE_TIMEOUT.total_seconds()
-            others = [follower.endpoint.result(seconds) for follower in self._followers]
+            others = [follower.endpoints.result(seconds) for follower in self._followers]
         except BaseException:
             self.__exit__()
             raise
-        self.model, self.endpoints = own.model, (own.port.endpoint, *others)
+        every = own.endpoints, *others
+        self.model, self.endpoints = own.model, tuple(each.kv for each in every)
+        self.media_endpoints = tuple(each.media for each in every if each.media)
         self._own = DeferredRank(own) if setup.engine.pipeline_parallel_size > 1 else own
         return self
 
@@ -106,7 +109,10 @@ class RankGroup:
     def move(self, moves: Moves) -> None:
         self.execute(moves)
 
-    def execute(self, command: Steering | Moves | TransferCommand) -> None:
+    def run_tower(self, command: RunTower) -> None:
+        self.execute(command)
+
+    def execute(self, command: Steering | Moves | RunTower | TransferCommand) -> None:
         self._broadcast(command)
         self._own.execute(command)
 

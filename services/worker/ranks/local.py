@@ -3,7 +3,8 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -14,18 +15,18 @@ from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_device
 from baton.engine.execution.pending import PendingStep
 from baton.engine.execution.startup import load_model
-from baton.kv_transfer.connectors.base import Options, encryption_secret
 from baton.kv_transfer.pool import Pool
-from baton.kv_transfer.port import Port, data_socket
+from baton.kv_transfer.port import Port
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.models.parallel import Shard
-from baton.proto.ranks import Command, Event, Expect
+from baton.proto.media import RunTower, is_media_transfer
+from baton.proto.ranks import Command, Event, Expect, RankEndpoints
 from baton.proto.steps import Moves, Steering, StepPlan
 from baton.services.common.cores import CoreShare
 from baton.services.common.settings import ClusterSettings, WorkerSettings, split_list
 from baton.services.common.shared_weights.stores import worker_store
-from baton.services.worker.addresses import listen
+from baton.services.worker.ranks.media_port import MediaPort, open_data_socket
 
 # Long, because ranks load at different speeds. A dead rank is noticed at once, by its closed pipe.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
@@ -57,9 +58,8 @@ class LocalRank:
         if nics := split_list(settings.nics):
             os.environ["UCX_NET_DEVICES"] = nics[setup.rank % len(nics)]
         host = setup.advertised_host
-        socket = data_socket(encryption_secret(cluster.secret(), cluster.encrypt_kv, host))
         port = settings.port and settings.port + 1 + setup.rank
-        address = listen(socket, settings.host, port, host)
+        socket, options = open_data_socket(cluster, settings, host, port)
         real = setup.engine.load_format != "dummy"
         checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
         checkpoint = overridden(checkpoint, setup.cluster.hf_overrides)
@@ -67,23 +67,26 @@ class LocalRank:
         self.model = load_model(checkpoint, config, shard, worker_store())
         rank = self.model.runner.rank
         self._core_share = CoreShare.of_process(torch.get_num_threads())
-        options = Options(
-            address=address,
-            connector=settings.kv_connector,
-            timeout=cluster.peer_timeout,
-            secret=cluster.secret(),
-            encrypt=cluster.encrypt_kv,
-            require_rdma=settings.require_rdma,
-        )
         self.port = Port(Pool(rank.cache, rank.kernels), socket, options, setup.rank, notify)
+        self._media: MediaPort | None = None
+        if towers := self.model.runner.towers:
+            port = settings.media_port and settings.media_port + setup.rank
+            opened = open_data_socket(cluster, settings, host, port)
+            self._media = MediaPort(towers, *opened, setup.rank, notify)
+        self.endpoints = RankEndpoints(self.port.endpoint, self._media and self._media.endpoint)
 
     def launch(self, plan: StepPlan) -> PendingStep:
         if self._core_share is None:
             return self.model.runner.launch(plan)
-        with self._core_share.step() as threads:  # on a CPU, a launch runs the step
+        with self._idle_cores(self._core_share):  # on a CPU, a launch runs the step
+            return self.model.runner.launch(plan)
+
+    @contextmanager
+    def _idle_cores(self, share: CoreShare) -> Iterator[None]:
+        with share.step() as threads:
             if threads != torch.get_num_threads():
                 torch.set_num_threads(threads)
-            return self.model.runner.launch(plan)
+            yield
 
     def execute(self, command: Command) -> None:
         runner = self.model.runner
@@ -93,6 +96,11 @@ class LocalRank:
             runner.steer(command)
         elif isinstance(command, Moves):
             runner.move(command)
+        elif isinstance(command, RunTower):
+            with self._idle_cores(self._core_share) if self._core_share else nullcontext():
+                runner.run_tower(command)
+        elif self._media and is_media_transfer(command.job):
+            self._media.port.execute(command)
         else:
             if isinstance(command, Expect):
                 runner.host_cache.wait()

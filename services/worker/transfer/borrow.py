@@ -38,7 +38,8 @@ class Borrow(Pull):
             self.begin()
 
     def _request(self, destination: Destination) -> Lend:
-        return Lend(self._id, self._seq.tokens[: self._end], destination, self._seq.params.scope)
+        seq = self._seq
+        return Lend(self._id, seq.tokens[: self._end], destination, seq.params.scope, seq.items)
 
     def _is_complete(self) -> bool:
         return self._num_usable_tokens >= self._source_end

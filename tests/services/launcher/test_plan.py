@@ -40,7 +40,7 @@ def shares(workers, weights=16, cards=(80,)):
     ],
 )
 def test_worker_counts(given, counts):
-    assert list(LaunchSettings(**given).counts.values()) == counts
+    assert list(LaunchSettings(**given).counts.values()) == [*counts, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Media in prompts: which towers' outputs are here, and how they enter a step."""

@@ -1,0 +1,1 @@
+"""Towers, which turn media into rows of hidden states, and the processors that feed them."""

@@ -1,0 +1,41 @@
+"""`TowerSpec`: how a family reads media. It needs no torch."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerSpec:
+    """Names the parts of transformers that do the work. Each class here is "module:class"."""
+
+    config: Any  # transformers' config of the whole model
+    modalities: tuple[str, ...] = ("image",)
+
+    # For workers.
+    implementation: str = "baton.models.towers.tower:Tower"
+    auto_class: str = "AutoModelForImageTextToText"
+    modules: tuple[str, ...]  # those of that model which the tower needs
+    # A row holds so many hidden states. The first is the token's embedding.
+    states_per_row: int = 1
+    # With M-RoPE, by rotating pair: 0 if it turns with a token's time, 1 its row, 2 its column.
+    mrope_axes: tuple[int, ...] = ()
+
+    # For gateways.
+    processor: str = "baton.models.towers.processor:Processor"
+    processor_class: str  # in transformers
+    inputs: tuple[str, ...] = ("pixel_values",)  # the processor's outputs that the tower takes
+    # Set it if `pixel_values` has no padding, so that it can travel as bytes. Its shape ends in
+    # [channels, height, width] for "planes", and in [channels * values] for "patches".
+    pixel_layout: Literal["planes", "patches"] | None = None
+    marker: str = "{}"  # how a chat template writes a picture, around the processor's placeholder
+    embeddings_frame: str = "{}"  # what stands around the placeholders of a client's own rows
+
+    @property
+    def width(self) -> int:
+        """The number of values in a row of the tower's output."""
+        return int(self.config.get_text_config().hidden_size) * self.states_per_row
+
+
+def sectioned_axes(sections: list[int]) -> tuple[int, ...]:
+    """`mrope_axes` for a config whose `mrope_section` counts consecutive pairs."""
+    return tuple(index % 3 for index, count in enumerate(sections) for _ in range(count))

@@ -1,0 +1,111 @@
+"""Saves a tiny vision model, and asks transformers what it makes of a chat with pictures."""
+
+import base64
+import functools
+import io
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+from tests.models.support import save_random
+from tests.models.towers.cases import CASES
+from tests.support.checkpoints import VOCAB_SIZE
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] "
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}"
+    "{% endfor %}{% endif %}\n{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+
+
+def save_vision_model(folder, name):
+    case = CASES[name]
+    ids = {key: VOCAB_SIZE + at for at, key in enumerate(case.tokens) if " " not in key}
+    config = AutoConfig.for_model(name.split()[0], **json.loads(json.dumps(case.config)) | ids)
+    save_random(folder, config, AutoModelForImageTextToText)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens(list(case.tokens.values()), special_tokens=True)
+    tokenizer.chat_template = TEMPLATE.replace("MARKER", case.marker)
+    tokenizer.save_pretrained(folder)
+    saved = json.loads((path := Path(folder, "tokenizer_config.json")).read_text())
+    path.write_text(json.dumps(saved | {"extra_special_tokens": case.tokenizer}))
+    kind, settings = case.image_processor
+    getattr(transformers, kind)(**settings).save_pretrained(folder)
+    kind, settings = case.processor
+    Path(folder, "processor_config.json").write_text(json.dumps(settings))
+    Path(folder, "case").write_text(name)
+    return folder
+
+
+def picture(seed, width=56, height=40):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
+
+
+def file_of(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(image):
+    data = image if isinstance(image, bytes) else file_of(image)
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def openai_messages(turns):
+    """`turns` alternate between the user and the assistant. Each lists texts and pictures."""
+
+    def part(each):
+        if isinstance(each, str):
+            return {"type": "text", "text": each}
+        if isinstance(each, dict):
+            return each
+        return {"type": "image_url", "image_url": {"url": data_url(each)}}
+
+    roles = ("user", "assistant")
+    return [{"role": roles[at % 2], "content": list(map(part, t))} for at, t in enumerate(turns)]
+
+
+@functools.cache
+def reference(folder):
+    """The model and the processor of transformers."""
+    case = CASES[Path(folder, "case").read_text()]
+    kind = getattr(transformers, case.processor[0])
+    parts = {
+        "image_processor": getattr(transformers, case.image_processor[0]).from_pretrained(folder),
+        "tokenizer": PreTrainedTokenizerFast.from_pretrained(folder),
+    }
+    with mock.patch.object(kind, "check_argument_for_proper_class"):  # there is no video processor
+        processor = kind(**dict.fromkeys(kind.get_attributes()) | parts, **case.processor[1])
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    return model.eval(), processor
+
+
+def reference_inputs(folder, turns):
+    processor = reference(folder)[1]
+    text = processor.tokenizer.apply_chat_template(
+        openai_messages(turns), tokenize=False, add_generation_prompt=True
+    )
+    images = [each for turn in turns for each in turn if isinstance(each, Image.Image)]
+    return processor(
+        text=[text], images=images or None, add_special_tokens=False, return_tensors="pt"
+    )
+
+
+@torch.inference_mode()
+def reference_answer(folder, turns, count):
+    """The prompt's tokens, then the greedy ones and their log-probabilities, going on past EOS."""
+    inputs = reference_inputs(folder, turns)
+    options = {"do_sample": False, "eos_token_id": 2**30, "pad_token_id": 0}
+    made = reference(folder)[0].generate(
+        **inputs, **options, max_new_tokens=count, output_logits=True, return_dict_in_generate=True
+    )
+    values, tokens = torch.cat(made.logits).log_softmax(-1).max(-1)
+    return inputs["input_ids"][0].tolist(), tokens.tolist(), values.tolist()
