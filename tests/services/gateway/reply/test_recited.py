@@ -74,10 +74,7 @@ def reciter(tmp_path_factory):
 
 @pytest.mark.parametrize("case", PUBLISHED, ids=lambda case: case.template)
 def test_a_published_template_needs_no_flag(reciter, case):
-    # DeepSeek's templates have no place for the tools.
-    reciter.serve(
-        "{{ tools | tojson }}" * case.tools.startswith("deepseek") + template(case.template)
-    )
+    reciter.serve(template(case.template))
     for strict in (False, True):
         assert reciter.ask(case.template, strict=strict) == (case.blocks, "tool_calls")
 
