@@ -214,6 +214,9 @@ class GatewaySettings(MediaSettings):
     override_generation_config: Annotated[
         str | None, "A JSON object of other defaults, such as temperature or max_new_tokens."
     ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, "A JSON object of variables for the template. A request's own win."
+    ] = None
     trust_remote_code: Annotated[bool, "Run a tokenizer's own Python files."] = False
     language_model_only: Annotated[bool, "Take only text."] = False
     tool_call_parser: Annotated[str, "How the model writes tool calls, by vLLM's name."] = "auto"
@@ -228,6 +231,8 @@ class GatewaySettings(MediaSettings):
         str | None,
         "The key for the admin routes.",
     ] = field(default=None, metadata=_VERBATIM)
+    response_store_mb: Annotated[int, "Redis memory for stored responses. 0 stores none."] = 256
+    response_store_hours: Annotated[float, "How long a stored response is kept."] = 24.0
     otlp_traces_endpoint: Annotated[
         str | None, "An OpenTelemetry collector's HTTP URL, for spans."
     ] = None

@@ -1,7 +1,7 @@
 """Rewrites of a chat's messages, each for templates that refuse or drop one form of history.
 
 A rewrite leaves any other chat as it is, and loses no text. What it does to a message does not
-depend on later turns, so one turn's prompt still begins the next.
+depend on later turns, unless the template's does, so one turn's prompt still begins the next.
 """
 
 import hashlib

@@ -44,7 +44,7 @@ class ChatTemplate:
         # A client's template variable must not have one of these names: it would be taken for an
         # argument of `apply_chat_template`, one of which replaces the template.
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
-        self._defaults = _read_variables(None, self._reserved)
+        self._defaults = _read_variables(settings.default_chat_template_kwargs, self._reserved)
 
         added = tokenizer.get_added_vocab()
         self.tool_format = find_tool_format(settings.tool_call_parser, self._with_tools, added)

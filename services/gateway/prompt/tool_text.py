@@ -4,7 +4,7 @@ import json
 
 from msgspec import structs
 
-from baton.services.gateway.prompt.history import Messages, arguments_as_objects
+from baton.services.gateway.prompt.history import Messages, arguments_as_objects, one_opening_system
 from baton.services.gateway.reply.calls.writer import write_calls
 from baton.services.gateway.reply.formats.base import ToolFormat
 from baton.services.gateway.request import Chat, Json
@@ -85,6 +85,7 @@ def calls_as_text(chat: Chat, tool_format: ToolFormat) -> Chat:
 
 def _split_system(messages: Messages) -> tuple[Json, Messages]:
     """The opening system message, which is new and empty if there is none, and the others."""
+    messages = one_opening_system(messages)  # the tools follow all the instructions
     if messages[0]["role"] in ("system", "developer"):
         return messages[0], messages[1:]
     return {"role": "system", "content": ""}, messages

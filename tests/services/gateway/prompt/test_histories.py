@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.api.openai.chat import read_chat
 from baton.services.gateway.errors import ApiError
@@ -150,11 +151,12 @@ def test_ids_get_the_form_that_the_template_wants():
 @pytest.mark.slow
 def test_deepseek_v31_gets_its_tools_as_its_model_card_shows():
     loaded, tokenizer = load(template("lc/deepseek-ai-DeepSeek-V3.1"))
-    body = agent(says("system", "Be brief."), "user")
+    body = agent(says("system", "Be brief."), "user", says("system", "Be kind."))
     function = body["tools"][0]["function"]
     prompt = loaded.render(read_chat(body))
     assert prompt.text.startswith(
-        "<s>Be brief.\n\n## Tools\nYou have access to the following tools:\n\n### weather\n"
+        "<s>Be brief.\n\nBe kind.\n\n"
+        "## Tools\nYou have access to the following tools:\n\n### weather\n"
         f"Description: {function['description']}\n\n"
         f"Parameters: {json.dumps(function['parameters'])}\n\nIMPORTANT: ALWAYS adhere"
     )
@@ -179,6 +181,22 @@ def test_deepseek_v31_gets_its_tools_as_its_model_card_shows():
 )
 def test_an_effort_becomes_the_nearest_that_the_template_has(name, effort, written):
     assert written in render(name, chat("user", reasoning_effort=effort))
+
+
+def test_a_request_wins_over_the_default_variables():
+    source = "{{ messages[0].content }} {{ enable_thinking }} {{ tone }}"
+    defaults = '{"enable_thinking": false, "tone": "dry"}'
+    loaded, _ = load(source, default_chat_template_kwargs=defaults)
+    hello = chat(says("user", "Hi"))
+    assert render(loaded, hello) == "Hi False dry"
+    assert render(loaded, hello | {"reasoning_effort": "low"}) == "Hi True dry"
+    assert render(loaded, hello | {"chat_template_kwargs": {"tone": "wet"}}) == "Hi False wet"
+
+
+@pytest.mark.parametrize("flag", ["{", "[1]", '{"chat_template": "x"}'])
+def test_bad_default_variables_stop_the_start(flag):
+    with pytest.raises(SetupError, match="--default-chat-template-kwargs"):
+        load("{{ messages }}", default_chat_template_kwargs=flag)
 
 
 def test_a_template_that_raises_gives_its_message():

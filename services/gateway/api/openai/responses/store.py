@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, structs
 
+from baton.proto.errors import SetupError
 from baton.services.common.settings import ClusterSettings, GatewaySettings
 from baton.services.gateway.api.messages import MAX_MESSAGES
 from baton.services.gateway.api.openai.responses.items import Item
@@ -18,6 +19,8 @@ from baton.services.gateway.http.bodies import MAX_BODY_BYTES
 from baton.services.gateway.offload import offload
 from baton.services.gateway.storage.objects import ObjectStore
 
+MAX_HOURS = 365 * 24
+
 Part = Literal["response", "input"]
 
 
@@ -27,7 +30,9 @@ class _Output(Struct):
 
 class ResponseStore:
     def __init__(self, cluster: ClusterSettings, settings: GatewaySettings) -> None:
-        seconds, capacity = 24 * 3600, 256 * 2**20
+        if not 0 <= settings.response_store_hours <= MAX_HOURS:
+            raise SetupError(f"--response-store-hours must be from 0 to {MAX_HOURS}")
+        seconds, capacity = settings.response_store_hours * 3600, settings.response_store_mb * 2**20
         self.enabled = seconds > 0 and capacity > 0
         self.objects = ObjectStore(cluster, "responses", seconds, capacity)
 

@@ -114,3 +114,11 @@ def test_keys_restarts_and_a_lost_redis(tiny_model, tmp_path):
         assert (answer.output_text, answer.store) == ("Still here", False)
         with pytest.raises(openai.InternalServerError, match="Redis"):
             own.create(model="", input="Hello", previous_response_id=stored.id)
+
+
+@pytest.mark.slow
+def test_a_gateway_can_store_nothing(tiny_model):
+    with scripted_cluster(tiny_model, "--response-store-mb", 0) as cluster:
+        assert not cluster.openai.responses.create(model="", input="Hello", store=True).store
+        with redis.Redis.from_url(cluster.redis_url) as client:
+            assert not client.keys("*objects*")
