@@ -185,7 +185,10 @@ class MediaSettings:
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(MediaSettings):
     host: Annotated[str, "The address to serve HTTP on."] = "127.0.0.1"
-    port: Annotated[int, "The port to serve HTTP on."] = 8000
+    port: Annotated[int, "The port to serve HTTP on."] = field(
+        default=8000,
+        metadata={"variables": ["AIP_HTTP_PORT"]},  # which Vertex AI sets
+    )
     reuse_port: Annotated[bool, "Share the port with other gateways on this host."] = False
     ssl_certfile: Annotated[str | None, "A PEM certificate chain. The port then speaks HTTPS."] = (
         None
@@ -233,6 +236,7 @@ class GatewaySettings(MediaSettings):
     ] = field(default=None, metadata=_VERBATIM)
     response_store_mb: Annotated[int, "Redis memory for stored responses. 0 stores none."] = 256
     response_store_hours: Annotated[float, "How long a stored response is kept."] = 24.0
+    file_store_mb: Annotated[int, "Redis memory for files and batches. 0 stores none."] = 1024
     otlp_traces_endpoint: Annotated[
         str | None, "An OpenTelemetry collector's HTTP URL, for spans."
     ] = None
