@@ -7,6 +7,7 @@ import msgspec
 from baton.engine.config import EngineConfig
 from baton.models.loading.config_files import config_file
 from baton.models.loading.hub import fetch_checkpoint
+from baton.models.loading.modelscope import uses_modelscope
 from baton.models.loading.remote_code import code_digest
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.prompt.template import read_template
@@ -42,7 +43,7 @@ def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -
 
 def _identity(name: str, revision: str | None) -> object:
     checkpoint = fetch_checkpoint(name, revision, weights=False)
-    if checkpoint.commit is not None:
+    if checkpoint.commit is not None and not uses_modelscope():  # there it may be a branch
         return name, checkpoint.commit
     # Sizes and times stand for the content: training overwrites a folder's files, and they are too
     # large to hash here.

@@ -22,6 +22,7 @@ from huggingface_hub import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.models.loading.config_files import config_file
+from baton.models.loading.modelscope import ModelScopeSnapshot, uses_modelscope
 from baton.models.loading.remote_code import fetch_code
 from baton.proto.errors import SetupError
 
@@ -192,6 +193,12 @@ def _is_absent(error: Exception) -> bool:
     return isinstance(cause, errors.RemoteEntryNotFoundError)
 
 
+def open_snapshot(
+    repo: str, revision: str | None, main_files: Sequence[str]
+) -> Snapshot | ModelScopeSnapshot:
+    return (ModelScopeSnapshot if uses_modelscope() else Snapshot)(repo, revision, main_files)
+
+
 def local_folder(source: str) -> Path | None:
     """The folder that `source` names, or None if it may be a hub id."""
     if os.path.isdir(path := os.path.expanduser(source)):
@@ -205,7 +212,7 @@ def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) 
     """Find `model`, downloading what the cache lacks: config and tokenizer, and maybe weights."""
     if folder := local_folder(model):
         return Checkpoint(model, folder, None)
-    snapshot = Snapshot(model, revision, _MAIN_FILES)
+    snapshot = open_snapshot(model, revision, _MAIN_FILES)
     snapshot.fetch_optional(_SMALL_FILES)
     snapshot.fetch_optional(
         own for usual, own in _MISTRAL_FILES.items() if not (snapshot.folder / usual).exists()

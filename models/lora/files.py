@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from baton.models.loading.hub import Snapshot, local_folder
+from baton.models.loading.hub import local_folder, open_snapshot
 from baton.proto.errors import SetupError
 from baton.proto.sampling import Adapter
 
@@ -100,7 +100,7 @@ def _read(source: str, revision: str | None) -> tuple[Adapter, AdapterConfig, by
     if folder := local_folder(source):
         source = str(folder)
     else:
-        snapshot = Snapshot(source, revision, [_CONFIG])
+        snapshot = open_snapshot(source, revision, [_CONFIG])
         folder = snapshot.folder
     try:
         text = _first_file(folder, _CONFIG)
