@@ -37,7 +37,9 @@ def options(
     for field in dataclasses.fields(settings):
         if field.name not in omit:
             kind, text = get_args(field.type)
-            envvar = variable(field.name) if from_env else None
+            envvar = (
+                [variable(field.name), *field.metadata.get("variables", ())] if from_env else None
+            )
             verbatim = from_env and field.metadata.get("verbatim")
             option = typer.Option(
                 help=text,

@@ -30,7 +30,9 @@ OTHER_VARIABLES = """\
 ## Other variables
 
 These keep their usual meanings, as do those of [the hub](running.md#models) and \
-[OpenTelemetry](operating.md#spans): `VLLM_API_KEY`, `XDG_STATE_HOME` (for the admin key and \
+[OpenTelemetry](operating.md#spans): `VLLM_API_KEY`, \
+[Vertex AI's](api.md#vertex-ai) `AIP_HTTP_PORT`, `AIP_PREDICT_ROUTE` and `AIP_HEALTH_ROUTE`, \
+`XDG_STATE_HOME` (for the admin key and \
 default secret), `CUDA_VISIBLE_DEVICES`, `CC`, `TRITON_CACHE_DIR`, `UCX_NET_DEVICES` (Baton sets \
 `UCX_TLS`), `GLOO_SOCKET_IFNAME` and `NCCL_SOCKET_IFNAME` (default: loopback), and \
 `OMP_WAIT_POLICY` (importing Baton defaults it to `PASSIVE`).

@@ -1,5 +1,7 @@
 """The routes that need no key: liveness, readiness, the version and Prometheus metrics."""
 
+import os
+
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Struct
@@ -28,17 +30,21 @@ def health_routes(
 ) -> APIRouter:
     routes = APIRouter(tags=["Operations"])
 
-    @routes.get("/health", **response_docs(Health))
-    async def health() -> Response:
-        return json_response(Health("alive"))
-
-    @routes.get("/ready", **response_docs(Health))
     async def ready() -> Response:
         if drain.begun:
             raise ApiError(503, "The gateway is shutting down.")
         if not (router.ready and registry.ready):
             raise ApiError(503, "Waiting for workers.")
         return json_response(Health("ready"))
+
+    # Vertex AI sends requests while this route answers 200, so it is readiness even as /health.
+    if path := os.environ.get("AIP_HEALTH_ROUTE"):
+        routes.get(f"/{path.lstrip('/')}", include_in_schema=False)(ready)
+    routes.get("/ready", **response_docs(Health))(ready)
+
+    @routes.get("/health", **response_docs(Health))
+    async def health() -> Response:
+        return json_response(Health("alive"))
 
     @routes.get("/version", **response_docs(Version))
     async def version() -> Response:

@@ -58,14 +58,19 @@ class TokenEvent(Struct):
 
 class Info(Struct):
     model_id: str
+    model_sha: str | None  # the commit on the hub, or the revision on ModelScope
     model_pipeline_tag: str
+    max_concurrent_requests: int
     max_input_tokens: int
     max_total_tokens: int
     max_best_of: int
     max_stop_sequences: int
     max_client_batch_size: int
+    validation_workers: int
     router: str
     version: str
+    sha: None = None  # TGI's commit and image, which a build of Baton does not record
+    docker_label: None = None
 
 
 class ErrorResponse(Struct):
