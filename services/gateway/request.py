@@ -113,7 +113,7 @@ class Chat(Struct, kw_only=True):
     # The tools that a message describes, so that the template does not list them.
     deferred_tools: frozenset[str] = frozenset()
     must_call: bool = False
-    only_tool: str | None = None  # if set, the only tool that the model may call
+    allowed_tools: frozenset[str] | None = None  # if set, the only tools that may be called
     parallel_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -124,7 +124,14 @@ class Chat(Struct, kw_only=True):
     thinking_budget: int | None = None  # the most tokens of reasoning; -1 is no limit either
 
 
-PromptSource = str | list[int] | Chat
+class Infill(Struct):
+    """The texts before and after what the model is to write."""
+
+    prefix: str
+    suffix: str
+
+
+PromptSource = str | list[int] | Chat | Infill
 
 
 class TextRequest(Struct, kw_only=True):

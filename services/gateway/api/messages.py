@@ -42,19 +42,23 @@ class Function(Struct):
 
 
 def tool_fields(
-    functions: Sequence[Function], mode: ToolMode, named: str | None, parallel: bool
+    functions: Sequence[Function], mode: ToolMode, named: str | list[str] | None, parallel: bool
 ) -> Json:
-    """The fields of a `Chat` that concern tools. `named` is the tool that must be called."""
-    if named is not None and named not in (function.name for function in functions):
-        raise bad_field("tool_choice", f"{named!r} is not among `tools`")
-    if mode == "required" and not functions:
+    """The fields of a `Chat` that concern tools.
+
+    `named` is the tool that must be called once, or a list of those that may be called.
+    """
+    allowed = None if named is None else frozenset([named] if isinstance(named, str) else named)
+    if allowed and (unknown := allowed - {function.name for function in functions}):
+        raise bad_field("tool_choice", f"{min(unknown)!r} is not among `tools`")
+    if mode == "required" and not (functions if allowed is None else allowed):
         raise bad_field("tool_choice", "needs `tools`")
     return {
         "tools": [] if mode == "none" else [function.as_tool() for function in functions],
         "strict_tools": frozenset(function.name for function in functions if function.strict),
         "must_call": mode == "required",
-        "only_tool": named,
-        "parallel_calls": parallel and named is None,
+        "allowed_tools": allowed,
+        "parallel_calls": parallel and not isinstance(named, str),
     }
 
 

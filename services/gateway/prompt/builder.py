@@ -11,6 +11,7 @@ from baton.proto.sampling import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, Adapter, Samp
 from baton.services.gateway.errors import ContextLengthError, bad_field
 from baton.services.gateway.prompt.control_tokens import MarkedText
 from baton.services.gateway.prompt.generation_config import GenerationConfig
+from baton.services.gateway.prompt.infill import Infiller
 from baton.services.gateway.prompt.logits_processors import logits_processors, token_bans
 from baton.services.gateway.prompt.template import ChatTemplate
 from baton.services.gateway.prompt.thinking import with_thinking_budget
@@ -22,6 +23,7 @@ from baton.services.gateway.reply.stops import StopStrings
 from baton.services.gateway.request import (
     BeamSearchParams,
     Chat,
+    Infill,
     ModelDefaults,
     PromptSource,
     TextRequest,
@@ -114,6 +116,12 @@ class PromptBuilder:
         """The client's stop tokens, plus the tokenizer's EOS if the model's configs lack it."""
         sampling, eos = self.request.sampling, self.tokenizer.eos_id
         named = sampling.stop_token_ids
+        if isinstance(self.request.prompts[0], Infill) and not sampling.ignore_eos:
+            ends = (end for end in self._infiller().stop_ids if end < self.limits.vocab_size)
+            named = tuple(dict.fromkeys([*named, *ends]))
+            if len(named) > MAX_STOP_TOKEN_IDS:
+                problem = f"may have {MAX_STOP_TOKEN_IDS} ids at most, with those of `suffix`"
+                raise bad_field("stop_token_ids", problem)
         if sampling.ignore_eos or eos is None or eos >= self.limits.vocab_size:
             return named
         if eos in named or eos in self.defaults.eos_ids:
@@ -122,6 +130,11 @@ class PromptBuilder:
             problem = f"may have {MAX_STOP_TOKEN_IDS} ids at most, with the tokenizer's EOS ({eos})"
             raise bad_field("stop_token_ids", problem)
         return (*named, eos)
+
+    def _infiller(self) -> Infiller:
+        if self.tokenizer.infiller is None:
+            raise bad_field("suffix", "this model has no tokens for fill-in-the-middle")
+        return self.tokenizer.infiller
 
     def _check_beams(self, beams: BeamSearchParams) -> None:
         sampling = self.request.sampling
@@ -153,6 +166,9 @@ class PromptBuilder:
         elif isinstance(source, str):
             text = self._limit_text(MarkedText(source)).text
             whole = self.tokenizer.encode(text, add_special_tokens=special)
+        elif isinstance(source, Infill):
+            self._limit_text(MarkedText(source.prefix + source.suffix))
+            whole = self._infiller().ids(source.prefix, source.suffix, add_special_tokens=special)
         else:
             whole = source
         if not source or not whole:
@@ -181,18 +197,19 @@ class PromptBuilder:
 
     def _parser_config(self, chat: Chat, text: str) -> ParserConfig:
         """What to look for in the replies to `chat`, whose rendered prompt is `text`."""
-        config = ParserConfig()
+        config, allowed = ParserConfig(), chat.allowed_tools
         if chat.tools:
+            is_held = chat.must_call or chat.strict_tools or allowed is not None
             config = ParserConfig(
                 # A grammar can make a model without a format of its own call in plain JSON.
                 tool_format=self.template.tool_format or PLAIN_JSON,
                 tools={
                     tool["name"]: tool["parameters"]
                     for tool in chat.tools
-                    if chat.only_tool in (None, tool["name"])
+                    if allowed is None or tool["name"] in allowed
                 },
                 parallel_calls=chat.parallel_calls,
-                enforced=bool(self.request.constraint or chat.must_call or chat.strict_tools),
+                enforced=bool(self.request.constraint or is_held),
             )
         if reasoning := self.template.reasoning_format:
             # A message that is continued may end in the middle of its reasoning.

@@ -7,6 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from baton.models.loading.tokenizer import load_tokenizer
+from baton.services.gateway.prompt.infill import Infiller
 from baton.services.gateway.reply.detokenizer import REPLACEMENT
 
 # Tokenizing takes some 400 bytes of memory for each token, and each byte of text may be a token.
@@ -34,6 +35,7 @@ class Tokenizer:
             token: entry.content for token, entry in added.items() if entry.special
         }
         self.special_ids = frozenset(self.special_texts)
+        self.infiller = Infiller.of(self.backend)
         self._token_bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

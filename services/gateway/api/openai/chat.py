@@ -72,12 +72,31 @@ class NamedTool(Struct):
     type: Literal["function"] = "function"
 
 
+class AllowedTools(Struct):
+    tools: Annotated[list[NamedTool], TOOLS_LIMIT]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Named | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def read(self) -> tuple[ToolMode, str | list[str]]:
+        """The mode and the names, for `tool_fields`."""
+        if self.type == "function" and self.function:
+            return "required", self.function.name
+        if self.type == "allowed_tools" and (allowed := self.allowed_tools):
+            return allowed.mode, [tool.function.name for tool in allowed.tools]
+        raise bad_field(f"tool_choice.{self.type}", "is required")
+
+
 class ChatFields(Struct, kw_only=True):
     """The fields of a chat request that decide its prompt."""
 
     messages: Annotated[list[Message], MESSAGES_LIMIT]
     tools: Annotated[list[Tool], TOOLS_LIMIT] = []
-    tool_choice: ToolMode | NamedTool = "auto"
+    tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -102,8 +121,7 @@ def read_chat(fields: Json) -> Chat:
     if body.continue_final_message and body.add_generation_prompt:
         raise bad_field("continue_final_message", "does not go with `add_generation_prompt`")
     choice, functions = body.tool_choice, [tool.function for tool in body.tools]
-    named = None if isinstance(choice, str) else choice.function.name
-    mode: ToolMode = choice if isinstance(choice, str) else "required"
+    mode, named = (choice, None) if isinstance(choice, str) else choice.read()
     return Chat(
         messages=[_message(f"messages[{i}]", each) for i, each in enumerate(body.messages)],
         add_generation_prompt=body.add_generation_prompt is not False

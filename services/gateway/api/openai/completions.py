@@ -20,16 +20,25 @@ from baton.services.gateway.api.openai.formatter import (
     lazy_choices,
 )
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.http.bodies import convert
+from baton.services.gateway.http.bodies import MAX_BODY_BYTES, convert
 from baton.services.gateway.http.errors import ErrorResponse
 from baton.services.gateway.http.lazy_json import LazyArray, lazy_map
-from baton.services.gateway.request import Delta, Json, Positive, TextRequest, TopCount
+from baton.services.gateway.request import (
+    Delta,
+    Infill,
+    Json,
+    Positive,
+    PromptSource,
+    TextRequest,
+    TopCount,
+)
 
 DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(SharedFields, kw_only=True):
     prompt: Prompts
+    suffix: str = ""
     max_completion_tokens: Positive | None = None
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: TopCount | None = None
@@ -40,9 +49,10 @@ def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
     max_tokens = body.max_completion_tokens or body.max_tokens
     if max_tokens == 0 and not body.echo:
         raise bad_field("max_tokens", "may be 0 only with `echo`")
+    prompts = read_prompts("prompt", body.prompt)
     top_counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
     return body, TextRequest(
-        prompts=read_prompts("prompt", body.prompt),
+        prompts=_with_suffix(prompts, body) if body.suffix else prompts,
         max_tokens=max_tokens,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         logprobs=body.logprobs,
@@ -50,6 +60,18 @@ def parse_completion(fields: Json) -> tuple[CompletionBody, TextRequest]:
         echo=body.echo,
         **shared_options(fields, body),
     )
+
+
+def _with_suffix(prompts: list[PromptSource], body: CompletionBody) -> list[PromptSource]:
+    for other in ("echo", "truncate_prompt_tokens"):
+        if getattr(body, other):
+            raise bad_field("suffix", f"does not go with `{other}`")
+    if len(prompts) * len(body.suffix) > MAX_BODY_BYTES:
+        problem = f"its length times the number of prompts may be {MAX_BODY_BYTES} at most"
+        raise bad_field("suffix", problem)
+    if not isinstance(prompts[0], str):
+        raise bad_field("suffix", "needs a `prompt` that is text")
+    return [Infill(str(prompt), body.suffix) for prompt in prompts]
 
 
 class CompletionLogprobs(Struct):

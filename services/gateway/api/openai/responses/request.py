@@ -51,10 +51,38 @@ _UNSUPPORTED: Unsupported = {
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class NamedTool(Struct, omit_defaults=True):
-    type: Literal["function", "custom"]
-    name: ToolName
+class AllowedTool(Struct, omit_defaults=True):
+    type: Literal["function", "custom", "namespace", "tool_search", "web_search"]
+    name: ToolName | None = None
     namespace: ToolName | None = None
+
+    def functions(self, toolbox: Toolbox) -> list[str]:
+        """The names by which the model calls this tool, or the tools of this namespace."""
+        if self.type in ("tool_search", "web_search"):
+            return [self.type] if self.type in toolbox.targets else []
+        if self.name is None:
+            raise bad_field("tool_choice.tools", "each needs its `name`")
+        if self.type == "namespace":
+            return [name for name, each in toolbox.targets.items() if each.namespace == self.name]
+        return [function_name(self.namespace, self.name)]
+
+
+class ToolChoice(Struct, omit_defaults=True):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: ToolName | None = None
+    namespace: ToolName | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: Annotated[list[AllowedTool], TOOLS_LIMIT] | None = None
+
+    def read(self, toolbox: Toolbox) -> tuple[ToolMode, str | list[str]]:
+        """The mode and the names, for `tool_fields`."""
+        if self.type != "allowed_tools":
+            if self.name is None:
+                raise bad_field("tool_choice.name", "is required")
+            return "required", function_name(self.namespace, self.name)
+        if self.tools is None:
+            raise bad_field("tool_choice.tools", "is required")
+        return self.mode or "auto", [n for tool in self.tools for n in tool.functions(toolbox)]
 
 
 class Text(Struct, frozen=True):
@@ -74,7 +102,7 @@ class ResponsesBody(Sampling, kw_only=True):
     store: bool = True
     max_output_tokens: Positive | None = None
     tools: Annotated[list[Tool], TOOLS_LIMIT] = msgspec.field(default_factory=list)
-    tool_choice: ToolMode | NamedTool = "auto"
+    tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     include_reasoning: bool = True
@@ -106,8 +134,7 @@ class Turn:
         if not (messages := item_messages(self.earlier, self.items, toolbox)):
             raise bad_field("input", "must not be empty")
         choice = body.tool_choice
-        named = None if isinstance(choice, str) else function_name(choice.namespace, choice.name)
-        mode: ToolMode = choice if isinstance(choice, str) else "required"
+        mode, named = (choice, None) if isinstance(choice, str) else choice.read(toolbox)
         verbosity = {"verbosity": body.text.verbosity} if body.text.verbosity else {}
         chat = Chat(
             messages=[*system, *messages],

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from baton.services.gateway.api.messages import ToolMode
-from baton.services.gateway.api.openai.responses.request import NamedTool
+from baton.services.gateway.api.openai.responses.request import ToolChoice
 from baton.services.gateway.api.openai.responses.tools import Tool
 from baton.services.gateway.http.errors import ErrorInfo
 from baton.services.gateway.request import Json
@@ -111,7 +111,7 @@ class ModelResponse(Struct, kw_only=True):
     temperature: float
     top_p: float
     tools: list[Tool]
-    tool_choice: ToolMode | NamedTool
+    tool_choice: ToolMode | ToolChoice
     previous_response_id: str | None
     store: bool
     error: None = None
