@@ -5,26 +5,27 @@ import codecs
 import fcntl
 import gzip
 import hashlib
-import io
 import logging
 import os
 import sys
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal
+from typing import BinaryIO
 
 import msgspec
-from msgspec import Meta, Struct
 
 from baton.engine.config import EngineConfig
 from baton.offline.origin import origin_digest
 from baton.proto.errors import SetupError
+from baton.services.gateway.api.openai.batches.lines import (
+    BatchResult,
+    Line,
+    read_lines,
+    without_repeats,
+)
 from baton.services.gateway.errors import ApiError, as_api_error
-from baton.services.gateway.http.bodies import MAX_BODY_BYTES
-from baton.services.gateway.http.lazy_json import materialized
-from baton.services.gateway.request import Json
+from baton.services.gateway.http.lazy_json import json_pieces
 from baton.services.router import ServingError
 from baton.settings import OfflineSettings
 
@@ -33,33 +34,6 @@ from baton.settings import OfflineSettings
 _ID_PREFIX = "batch_req_1"
 
 _log = logging.getLogger(__name__)
-
-
-class _Request(Struct):
-    custom_id: Annotated[str, Meta(min_length=1, max_length=1024)] | int
-    url: Literal["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"]
-    body: Json
-    method: Literal["POST"] = "POST"
-
-
-class _Named(Struct):
-    custom_id: str | int
-
-
-class _Row(Struct):
-    id: str
-    custom_id: str | int | None
-    response: Json | None
-    error: Json | None
-
-
-@dataclass
-class _Line:
-    number: int
-    id: str = ""
-    custom_id: str | int | None = None
-    request: _Request | None = None
-    problem: str = ""  # why the line could not be read as a request
 
 
 def run_batch(
@@ -72,13 +46,13 @@ def run_batch(
         if target.exists() and (target.samefile(source) or not target.is_file()):
             raise SetupError("--output-file must be a plain file, other than the input")
         origin = origin_digest(model, settings, config)
-        ids = [line.id for line in _lines(source, origin)]
+        ids = [answer_id for answer_id, _ in _lines(source, origin)]
         with _locked(target):
             done = _keep_answers(target, set(ids))
         _log.info("%d requests, of which %d are answered already", len(ids), len(done))
         failed, total = 0, len(ids) - len(done)
         if total:
-            lines = (line for line in _lines(source, origin) if line.id not in done)
+            lines = (each for each in _lines(source, origin) if each[0] not in done)
             with _locked(target) as output:
                 failed = asyncio.run(_answer(model, settings, config, lines, total, output))
     except OSError as error:
@@ -89,34 +63,26 @@ def run_batch(
         sys.exit(f"{failed} of {len(ids)} requests failed; the same command tries those again")
 
 
-def _lines(source: Path, origin: str) -> Iterator[_Line]:
-    seen: dict[str | int, int] = {}
+def _lines(source: Path, origin: str) -> Iterator[tuple[str, Line]]:
+    """Each line that is not blank, with the id of its answer."""
     with gzip.open(source) if source.suffix.lower() == ".gz" else source.open("rb") as raw:
         try:
-            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="surrogateescape")
-            for number, content in enumerate(text, 1):
-                if content := content.removeprefix("\ufeff").strip():
-                    yield _read(_Line(number), content, origin, seen)
-        except UnicodeError as error:
-            raise SetupError(f"{source} is not valid UTF-16: {error}") from error
+            for line in without_repeats(read_lines(raw)):
+                yield _answer_id(line, origin), line
+        except ValueError as error:
+            raise SetupError(f"{source} {error}") from error
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise SetupError(f"{source} is not a whole gzip file: {error}") from error
 
 
-def _read(line: _Line, content: str, origin: str, seen: dict[str | int, int]) -> _Line:
+def _answer_id(line: Line, origin: str) -> str:
     try:
-        if len(data := content.encode(errors="surrogateescape")) > MAX_BODY_BYTES:
-            raise ValueError(f"a line may have {MAX_BODY_BYTES} bytes at most")
-        line.custom_id = msgspec.json.decode(data, type=_Named).custom_id
-        request = msgspec.json.decode(data, type=_Request)
-        if (first := seen.setdefault(request.custom_id, line.number)) != line.number:
-            raise ValueError(f"line {first} has the same custom_id")
-        digest = hashlib.sha256(msgspec.json.encode([origin, request])).hexdigest()
-        line.id, line.request = _ID_PREFIX + digest[:24], request
-    except (ValueError, RecursionError) as error:
-        line.id, line.problem = f"{_ID_PREFIX}_line_{line.number}", str(error)
-    return line
+        if line.request:
+            digest = hashlib.sha256(msgspec.json.encode([origin, line.request])).hexdigest()
+            return _ID_PREFIX + digest[:24]
+    except RecursionError as error:
+        line.request, line.problem = None, str(error)
+    return f"{_ID_PREFIX}_line_{line.number}"
 
 
 def _locked(target: Path) -> BinaryIO:
@@ -138,7 +104,7 @@ def _keep_answers(target: Path, ids: set[str]) -> set[str]:
             for number, content in enumerate(old, 1):
                 data = content.removeprefix(codecs.BOM_UTF8).strip()
                 try:
-                    row = msgspec.json.decode(data, type=_Row)
+                    row = msgspec.json.decode(data, type=BatchResult)
                 except ValueError:
                     torn = not content.endswith(b"\n") and head.startswith(data[: len(head)])
                     if torn or not data:
@@ -169,7 +135,7 @@ async def _answer(
     model: str,
     settings: OfflineSettings,
     config: EngineConfig,
-    lines: Iterator[_Line],
+    lines: Iterator[tuple[str, Line]],
     total: int,
     output: BinaryIO,
 ) -> int:
@@ -179,21 +145,19 @@ async def _answer(
 
     local, failed = LocalPipeline(model, settings, config), 0
 
-    async def answer(line: _Line) -> None:
+    async def answer(each: tuple[str, Line]) -> None:
         nonlocal failed
-        row = _Row(line.id, line.custom_id, None, None)
+        answer_id, line = each
         try:
             if line.request is None:
                 raise ApiError(400, line.problem)
             run, formatter = await local.prepare(line.request.url, line.request.body)
-            body = materialized(formatter.response(await run.choices()))
-            row.response = {"status_code": 200, "request_id": run.id, "body": body}
+            row = line.answered(answer_id, run, formatter.response(await run.choices()))
         except (ApiError, ServingError, RecursionError) as error:
             failure, failed = as_api_error(error), failed + 1
-            code = failure.code or "invalid_request"
-            row.error = {"code": code, "message": failure.message, "line": line.number}
+            row = line.failed(answer_id, failure)
             _log.error("line %d: %r", line.number, failure.message)
-        output.write(msgspec.json.encode(row) + b"\n")
+        output.write(b"".join([*json_pieces(row), b"\n"]))
         output.flush()
 
     try:

@@ -15,7 +15,7 @@ from baton.offline.backend import EngineBackend
 from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings, MediaSettings
 from baton.services.gateway.adapters.names import named_adapters
-from baton.services.gateway.api.openai.routes import parse_request
+from baton.services.gateway.api.openai.batches.lines import prepare_body
 from baton.services.gateway.api.streaming import Formatter
 from baton.services.gateway.pipeline import load_pipeline
 from baton.services.gateway.request import Json
@@ -57,12 +57,8 @@ class LocalPipeline:
         self._preparing = asyncio.Semaphore(PREPARING)
 
     async def prepare(self, url: str, fields: Json) -> tuple[Run, Formatter]:
-        fields = {name: value for name, value in fields.items() if value is not None}
         async with self._preparing:
-            parsed = parse_request(url, fields | {"stream": False})
-            run = await self.pipeline.prepare(parsed.request)
-            formatter = parsed.formatter(run)
-        return run, formatter
+            return await prepare_body(self.pipeline, url, fields)
 
     async def each(
         self, items: Iterable[_Item], work: Callable[[_Item], Awaitable[None]], total: int | None

@@ -17,6 +17,8 @@ from baton.services.gateway.api.anthropic import output as anthropic
 from baton.services.gateway.api.anthropic.routes import anthropic_routes
 from baton.services.gateway.api.health import health_routes
 from baton.services.gateway.api.lora import adapter_routes
+from baton.services.gateway.api.openai.batches.routes import batch_routes
+from baton.services.gateway.api.openai.batches.runner import BatchRunner
 from baton.services.gateway.api.openai.responses.routes import responses_routes
 from baton.services.gateway.api.openai.responses.store import ResponseStore
 from baton.services.gateway.api.openai.routes import openai_routes
@@ -46,6 +48,7 @@ def create_app(
     router: Router,
     registry: AdapterRegistry,
     responses: ResponseStore,
+    batches: BatchRunner,
     request_log: RequestLog,
     drain: Drain,
     settings: GatewaySettings,
@@ -62,13 +65,15 @@ def create_app(
         dependencies=[Depends(guards.site)],
         responses=error_docs(ErrorResponse),
     )
+    # First, because Vertex AI's health route may lie under /v1/models.
+    app.include_router(health_routes(router, registry, pipeline.metrics, drain))
     user, admin = Depends(guards.user), Depends(guards.admin)
     stored = partial(responses_routes, store=responses)
     for routes in (openai_routes, stored, anthropic_routes, tgi_routes, tokenizer_routes):
         app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])
+    app.include_router(batch_routes(batches), dependencies=[user, Depends(drain.admit)])
     app.include_router(admin_routes(router, request_log), dependencies=[admin])
     app.include_router(adapter_routes(registry, pipeline.names), dependencies=[admin])
-    app.include_router(health_routes(router, registry, pipeline.metrics, drain))
     app.include_router(page_routes())
     app.add_middleware(RequestLogMiddleware, request_log=request_log)
     if origins:

@@ -26,11 +26,14 @@ from baton.services.common.worker_metrics import WorkerCollector
 from baton.services.gateway.adapters.names import named_adapters
 from baton.services.gateway.adapters.registry import AdapterRegistry
 from baton.services.gateway.adapters.table import SharedTable
+from baton.services.gateway.api.openai.batches.runner import BatchRunner
 from baton.services.gateway.api.openai.responses.store import ResponseStore
 from baton.services.gateway.app import create_app
 from baton.services.gateway.http.connection import LimitedProtocol
 from baton.services.gateway.http.shutdown import Drain, DrainingServer
 from baton.services.gateway.pipeline import load_pipeline
+from baton.services.gateway.storage.batches import BatchStore
+from baton.services.gateway.storage.files import FileStore
 from baton.services.gateway.telemetry.log_metrics import LogCollector
 from baton.services.gateway.telemetry.lora_metrics import AdapterCollector
 from baton.services.gateway.telemetry.metrics import Metrics
@@ -97,10 +100,23 @@ async def _serve(
     spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
     request_log, drain = RequestLog(pipeline.metrics, spans), Drain(cluster.drain_timeout)
     responses = ResponseStore(cluster, settings)
+    files = FileStore(cluster, settings.file_store_mb * 2**20, 0.5 if len(keys.api) > 1 else 1)
+    batches = BatchRunner(
+        BatchStore(files, checkpoint.config_digest), pipeline, lambda: _serving(router, registry)
+    )
     debug = cluster.log_level == "debug"
     config = uvicorn.Config(
         create_app(
-            pipeline, router, registry, responses, request_log, drain, settings, keys, address
+            pipeline,
+            router,
+            registry,
+            responses,
+            batches,
+            request_log,
+            drain,
+            settings,
+            keys,
+            address,
         ),
         http=LimitedProtocol,
         ws="none",
@@ -122,7 +138,7 @@ async def _serve(
         signal.signal(number, server.handle_exit)
     gc.freeze()  # a full collection over everything loaded so far would pause every stream
     gc.set_threshold(GC_ALLOCATIONS)
-    async with router, peers, registry:
+    async with router, peers, registry, batches:
         _log.info("serving %s on %s port %d", model, address, port)
         if not keys.api and not is_loopback(address):
             _log.warning(
@@ -157,6 +173,12 @@ async def _serve_unless_refused(
     await server.serve([listener])
     if not trial.cancel():
         trial.result()
+
+
+def _serving(router: Router, registry: AdapterRegistry) -> int:
+    """The number of workers that take requests, or 0 while the gateway is not ready."""
+    is_ready = router.ready and registry.ready
+    return sum(worker.state == "ready" for worker in router.workers()) if is_ready else 0
 
 
 def _export_workers(metrics: Metrics, collector: WorkerCollector) -> None:

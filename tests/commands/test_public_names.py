@@ -55,7 +55,7 @@ def of_commands():
             values = get_args(parameter.type_descriptor.annotation)  # or a repeated flag's type
             choices = [f"{first}={each}" for each in values if isinstance(each, str)]
             yield place, [*(choices or [first]), *others]
-            yield "variables", [parameter.envvar] if parameter.envvar else []
+            yield "variables", parameter.envvar or []
 
 
 def fields(schema, definitions=None, above=""):
@@ -77,7 +77,7 @@ def fields(schema, definitions=None, above=""):
 
 
 def of_routes():
-    parts = [MagicMock() for _ in range(5)]
+    parts = [MagicMock() for _ in range(6)]
     settings, keys = GatewaySettings(), Keys({}, None)
     app = create_app(*parts, Drain(0), settings, keys, "127.0.0.1")
     for route in (*app.routes, *page_routes().routes):

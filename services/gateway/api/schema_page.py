@@ -30,6 +30,22 @@ def request_docs(*bodies: type | tuple[type, ...], answer: object, events: Event
     return {"openapi_extra": {"requestBody": body}} | response_docs(answer, events=events)
 
 
+def form_docs(fields: type, *, answer: object) -> Json:
+    """Like `request_docs`, for a form that has `fields` and a `file`."""
+    schema = _joined((fields,))
+    schema["properties"]["file"] = {"type": "string", "format": "binary"}
+    schema["required"].append("file")
+    body = {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
+    return {"openapi_extra": {"requestBody": body}} | response_docs(answer)
+
+
+def query_docs(fields: type, *, answer: object) -> Json:
+    """Like `request_docs`, for a query whose `fields` are all optional."""
+    named = _schema(fields)["properties"].items()
+    parameters = [{"name": name, "in": "query", "schema": schema} for name, schema in named]
+    return {"openapi_extra": {"parameters": parameters}} | response_docs(answer)
+
+
 def error_docs(body: type) -> dict[int | str, Json]:
     return {"default": {"description": "An error", "content": _json(body)}}
 

@@ -5,7 +5,7 @@ import codecs
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -74,9 +74,7 @@ async def read_struct(request: Request, kind: type[_Body]) -> _Body:
 
 def _fields(data: bytearray) -> dict[str, Any]:
     """The body's JSON object, whatever the Content-Type says. A null field counts as absent."""
-    if len(data) > MAX_BODY_PARTS and _count_parts(data) > MAX_BODY_PARTS:
-        problem = f"{MAX_BODY_PARTS} objects, arrays and strings at most, counting JSON in strings"
-        raise ApiError(413, f"The body may have {problem}.")
+    check_parts(data)
     try:
         fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -86,7 +84,13 @@ def _fields(data: bytearray) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _count_parts(data: bytearray) -> int:
+def check_parts(data: bytes | bytearray) -> None:
+    if len(data) > MAX_BODY_PARTS and _count_parts(data) > MAX_BODY_PARTS:
+        problem = f"{MAX_BODY_PARTS} objects, arrays and strings at most, counting JSON in strings"
+        raise ApiError(413, f"The body may have {problem}.")
+
+
+def _count_parts(data: bytes | bytearray) -> int:
     """Counts objects, arrays and strings, also within strings, which may be decoded in turn."""
     openings = sum(map(data.count, (b"{", b"[", rb"\u007b", rb"\u007B", rb"\u005b", rb"\u005B")))
     return openings + (data.count(b'"') + data.count(rb"\u0022")) // 2
@@ -110,8 +114,20 @@ async def _read(request: Request, data: bytearray) -> None:
 
 def convert(fields: dict[str, Any], kind: type[_Body]) -> _Body:
     """Validates `fields` as the struct `kind`, or raises a 400. Unknown fields are ignored."""
-    try:
+    with _naming_the_field():
         return _convert(fields, kind)
+
+
+def convert_text(fields: Mapping[str, str], kind: type[_Body]) -> _Body:
+    """Like `convert`, for a query or a form, in which numbers are text."""
+    with _naming_the_field():
+        return msgspec.convert(dict(fields), kind, strict=False)
+
+
+@contextlib.contextmanager
+def _naming_the_field() -> Iterator[None]:
+    try:
+        yield
     except msgspec.ValidationError as error:
         if path := _FIELD_PATH.search(str(error)):
             raise bad_field(path[1].removesuffix("[...]"), str(error)[: path.start()]) from error

@@ -1,0 +1,1 @@
+"""OpenAI's batches: their lines, their routes, and the runner inside each gateway."""
