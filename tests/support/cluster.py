@@ -102,7 +102,8 @@ class Cluster(Processes):
     def __init__(self, model, gateway_flags=(), local_prefill=False):
         self.model, self._local_prefill = str(model), local_prefill
         self._gateway_flags = [str(flag) for flag in gateway_flags]
-        self._redis_port, self._port = free_port(), free_port()
+        self._redis_port = free_port()
+        self._port = next(port for port in iter(free_port, None) if port != self._redis_port)
         self.redis_url = f"redis://127.0.0.1:{self._redis_port}"
         self.url = f"http://127.0.0.1:{self._port}"
         self._workers = []
