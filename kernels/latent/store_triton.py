@@ -67,7 +67,10 @@ def slots_of(
     table: tl.tensor, key: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr
 ) -> tl.tensor:
     """The slots of the positions `key` that are below `end`, by a row of the block table."""
-    return tl.load(table + key // BLOCK_SIZE, key < end, 0) * BLOCK_SIZE + key % BLOCK_SIZE
+    slot = tl.load(table + key // BLOCK_SIZE, key < end, 0) * BLOCK_SIZE + key % BLOCK_SIZE
+    # Triton infers that all these sums are multiples of BLOCK_SIZE, as the first is, and would then
+    # load vectors that are not aligned as if they were.
+    return tl.multiple_of(slot, 1)
 
 
 @triton.jit
