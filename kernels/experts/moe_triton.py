@@ -47,10 +47,11 @@ class Tile(NamedTuple):
 
 # By the most pairs that an expert has on average. Only Hopper has room for the last two.
 MXFP4_TILES = [
-    (12, Tile(16, 64, 512, 4, 4)),
+    (0.5, Tile(16, 64, 512, 4, 4)),
+    (12, Tile(16, 128, 256, 4, 4)),
     (24, Tile(32, 128, 256, 4, 4)),
-    (96, Tile(64, 128, 256, 3, 4)),
-    (math.inf, Tile(128, 256, 256, 3, 8)),
+    (384, Tile(64, 128, 256, 4, 8)),
+    (math.inf, Tile(256, 128, 256, 3, 8)),
 ]
 
 
@@ -61,7 +62,7 @@ def choose_tile(
     if has_little_shared_memory(device):
         return Tile(16, 64, 256 if isinstance(weight, Mxfp4) else 128, 1, 4)
     if isinstance(weight, Mxfp4):
-        load = pairs_an_expert if is_hopper(device) else min(pairs_an_expert, MXFP4_TILES[1][0])
+        load = pairs_an_expert if is_hopper(device) else min(pairs_an_expert, MXFP4_TILES[-3][0])
         return next(tile for most, tile in MXFP4_TILES if load <= most)
     if isinstance(weight, Packed):
         if pairs_an_expert <= 12:

@@ -22,7 +22,7 @@ class Tuning(NamedTuple):
     warps: int
 
 
-SHORT, LONG = Tuning(4096, 64, 4), Tuning(512, 32, 4)
+SHORT, LONG = Tuning(4096, 64, 4), Tuning(128, 8, 1)
 PREFETCHED = 8  # tokens of a long span whose inputs are loaded together, to wait for memory once
 
 

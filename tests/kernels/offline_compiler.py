@@ -307,7 +307,8 @@ def main(architecture):
         if architecture == 90:
             use_w8a8(kernels, tokens)
     mix(kernels, 16, torch.float32)
-    use_other_experts(kernels, 512)
+    for tokens in (1, 512, 8192):
+        use_other_experts(kernels, tokens)
     for tokens in (16, 2048):
         adapt(kernels, tokens)
         adapt(kernels, tokens, 128, torch.float32)
