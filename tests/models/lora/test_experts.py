@@ -28,7 +28,8 @@ from tests.models.support import edit_json
 EXPERTS = SMALL | {"enable_expert_lora": True}
 STACKED = ["experts.gate_up_proj", "experts.down_proj"]
 TARGETS = {
-    "qwen2_moe": {},  # all-linear: here also the router, the shared expert and its gate
+    # With all-linear, so also the shared expert and its gate. Older peft does not find the experts.
+    "qwen2_moe": {"target_parameters": [*STACKED, "gate.weight"]},
     "mixtral": {},
     "minimax_m2": {},
     "glm4_moe": {"r": 16},  # the stacked gate and up projection get twice that
