@@ -188,7 +188,8 @@ def _advance_long_spans(
     shape = key_heads, weights.group, weights.key_dim
     qkv = convolve_long_spans(x, weights.conv, None, [conv_state], batch)
     # Over a run of equal keys the matrices' rounding errors add up. Their entries are at most about
-    # 1, so they take float16, which has three more bits than bfloat16.
+    # 1, so they take float16, which has three more bits than bfloat16. That leaves at most
+    # CHUNK * 2**-11, or 3%, in what the state holds for that key, until the key's next use.
     fine = torch.float16 if x.dtype == torch.bfloat16 else x.dtype
     matrices = x.new_empty(chunks, heads, 2, plan.CHUNK, plan.CHUNK, dtype=fine)
     log_decays = x.new_empty(chunks, heads, plan.CHUNK, dtype=torch.float32)

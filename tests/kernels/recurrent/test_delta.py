@@ -1,5 +1,7 @@
 """Gated DeltaNet against its definition, token by token in float64."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,13 +52,16 @@ def make_layer(shape, dtype, tokens, blocks):
     return weights, memory, randn(tokens, len(conv) + heads * (value_dim + 2), dtype=dtype)
 
 
-def check(kernels, dtype, counts, starts, shape=(2, 2, 16, 32, 4), repeats=False):
+def check(kernels, dtype, counts, starts, shape=(2, 2, 16, 32, 4), repeats=0, limit=None):
     weights, memory, projected = make_layer(shape, dtype, sum(counts), len(counts) + 2)
     states, heads = memory[:2], len(weights.decay)
     x, rates = projected[:, : -2 * heads], projected[:, -2 * heads :]
-    if repeats:  # one key throughout, written at full strength and never decaying
+    if repeats:  # one key throughout, written at the strength sigmoid(repeats), never decaying
         projected[:] = projected[0].clone()
-        rates[:, :heads], rates[:, heads:] = 8, -8
+        rates[:, :heads], rates[:, heads:] = repeats, -8
+        # The query is that key, or their product might be near 0 and magnify the inputs' rounding.
+        size = weights.key_dim
+        x[:, :size], weights.conv[:size] = x[:, size : 2 * size], weights.conv[size : 2 * size]
     blocks = list(range(len(counts), 0, -1))
     for state in states:
         state[[block for block, start in zip(blocks, starts, strict=True) if not start]] = torch.nan
@@ -68,7 +73,7 @@ def check(kernels, dtype, counts, starts, shape=(2, 2, 16, 32, 4), repeats=False
         for actual, exact in zip(
             (own, *(s[block].flatten() for s in states)), expected, strict=True
         ):
-            assert (actual - exact).norm() / exact.norm() < LIMITS[dtype]
+            assert (actual - exact).norm() / exact.norm() < (limit or LIMITS[dtype])
     assert all(torch.equal(state[-1], old[-1]) for state, old in zip(states, before, strict=True))
 
 
@@ -80,8 +85,14 @@ def test_other_shapes(kernels):
     check(kernels, torch.float32, [2, 20], [5, 5], shape=(1, 3, 32, 16, 3))
 
 
-def test_a_token_that_repeats(kernels, dtype):
-    check(kernels, dtype, [64], [0], shape=(1, 1, 16, 16, 4), repeats=True)
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 12), marks=pytest.mark.slow)])
+def test_a_token_that_repeats(kernels, dtype, seeds):
+    """A chunk's 64 roundings to float16 may add up. The next chunk corrects the state."""
+    shape, added_up = (1, 1, 16, 16, 4), None if dtype == torch.float32 else 64 * 2**-11
+    for seed, strength in product(seeds, (4, 8)):
+        for count, limit in (64, added_up), (128, None):
+            torch.manual_seed(seed)
+            check(kernels, dtype, [count], [0], shape, strength, limit)
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="too large for the interpreter")
