@@ -9,6 +9,10 @@ from baton.models.quantization.method import LinearMethod
 from baton.models.rope_config import Ropes, longest_context, rope_regime, unscaled_context
 from baton.models.towers.spec import TowerSpec
 
+# The tables of rotations and of rows are made for the context before the pool is sized. For the
+# 10 million positions of Llama 4 Scout they would take 17 GB of each card.
+_MOST_DEFAULT_CONTEXT = 2**20
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ABC):
@@ -47,7 +51,7 @@ class ModelSpec(ABC):
     @property
     def default_context(self) -> int:
         """The context without --max-model-len: the longest that changes no short text's logits."""
-        return unscaled_context(self.ropes, self.max_positions)
+        return min(unscaled_context(self.ropes, self.max_positions), _MOST_DEFAULT_CONTEXT)
 
     def rope_regime(self, context: int) -> str:
         """Names the RoPE angles used for `context`. Only workers with the same ones share KV."""

@@ -153,3 +153,8 @@ def test_the_real_weights_of_granite():
     )
     assert "Paris" in tokenizer.decode(answer.tokens)
     assert_logprobs_match(model, prompt, answer.tokens, [each.value for each in answer.logprobs])
+
+
+def test_scouts_ten_million_positions_are_served_only_on_request(copy_of):
+    edit_json((model := copy_of("llama4_text")) / "config.json", max_position_embeddings=10 * 2**20)
+    assert (load_spec(model).default_context, load_spec(model).context) == (2**20, 10 * 2**20)
