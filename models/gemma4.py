@@ -7,7 +7,7 @@ from torch import Tensor
 from baton.models.decoder import Decoder, with_progress
 from baton.models.families.gemma4 import Gemma4Spec
 from baton.models.layers.embedding import Embedding
-from baton.models.layers.linear import ColumnLinear, Projection
+from baton.models.layers.linear import ColumnLinear
 from baton.models.layers.loader import Loader
 from baton.models.layers.norm import Norm
 from baton.models.layers.positions import RotaryTables
@@ -136,7 +136,7 @@ class _PerLayerInputs:
         self._size, hidden = spec.per_layer_size, spec.hidden_size
         width = spec.layers * self._size
         self._table = Embedding(body / "embed_tokens_per_layer", spec.vocab_size, width)
-        self._project = _whole_linear(body, "per_layer_model_projection", hidden, width)
+        self._project = ColumnLinear.whole(body, "per_layer_model_projection", hidden, width)
         # The projection is to be divided by sqrt(hidden), which changes only the norm's epsilon.
         norm = replace(spec.norm, eps=spec.norm.eps * hidden)
         self._norm = Norm(body / "per_layer_projection_norm", norm, self._size)
@@ -155,16 +155,11 @@ class _PerLayerGate:
 
     def __init__(self, load: Loader, spec: Gemma4Spec, activation: str) -> None:
         hidden, size = spec.hidden_size, spec.per_layer_size
-        self._in = _whole_linear(load, "per_layer_input_gate", hidden, size)
-        self._out = _whole_linear(load, "per_layer_projection", size, hidden)
+        self._in = ColumnLinear.whole(load, "per_layer_input_gate", hidden, size)
+        self._out = ColumnLinear.whole(load, "per_layer_projection", size, hidden)
         self._norm = Norm(load / "post_per_layer_input_norm", spec.norm, hidden)
         self._activate, self._activation = load.kernels.activate, activation
 
     def __call__(self, x: Tensor, per_layer: Tensor, adapters: Tensor | None) -> Tensor:
         gates = self._activate(self._in(x, adapters), self._activation, False)
         return self._norm(self._out(gates.mul_(per_layer), adapters))[0]
-
-
-def _whole_linear(load: Loader, name: str, inputs: int, outputs: int) -> ColumnLinear:
-    """A projection that is too small to divide among ranks, or for --quantization to round."""
-    return ColumnLinear(load.unrounded, inputs, Projection(name, outputs, range(outputs)))

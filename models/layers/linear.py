@@ -51,12 +51,18 @@ class ColumnLinear:
             self._lora = load.adapters.add(range(inputs), targets, self._bias)
 
     @classmethod
+    def whole(
+        cls, load: Loader, name: str, inputs: int, outputs: int, bias: bool = False
+    ) -> "ColumnLinear":
+        """A projection that is too small to divide among ranks, or for --quantization to round."""
+        return cls(load.unrounded, inputs, Projection(name, outputs, range(outputs)), bias=bias)
+
+    @classmethod
     def replicated(
         cls, load: Loader, name: str, inputs: int, outputs: int, bias: bool = False
     ) -> "ColumnLinear":
-        """For draft heads: whole on every rank, with no --quantization or adapter."""
-        load = replace(load.unrounded, adapters=None)
-        return cls(load, inputs, Projection(name, outputs, range(outputs)), bias=bias)
+        """Like `whole`, and no adapter changes it."""
+        return cls.whole(replace(load, adapters=None), name, inputs, outputs, bias)
 
     def __call__(self, x: Input, adapters: Tensor | None = None) -> Tensor:
         linear = self._kernels.linear

@@ -8,7 +8,7 @@ from baton.models.layers.loader import Loader
 from baton.models.mlp.base import Mlp
 from baton.models.mlp.dense import DenseMlp
 from baton.models.mlp.expert_weights import load_experts
-from baton.models.mlp.router import load_logits, load_router, whole_linear
+from baton.models.mlp.router import load_logits, load_router
 from baton.models.traits import ExpertsSpec
 
 
@@ -32,7 +32,7 @@ class ExpertsMlp(Mlp):
         self._shared = DenseMlp(load / shared.name, shared, hidden_size) if shared else None
         self._shared_gate: ColumnLinear | None = None
         if spec.shared_gate:
-            self._shared_gate = whole_linear(load, spec.shared_gate, hidden_size, 1)
+            self._shared_gate = ColumnLinear.whole(load, spec.shared_gate, hidden_size, 1)
 
     def __call__(self, x: Input, adapters: Tensor | None) -> Tensor:
         assert isinstance(x, Tensor)  # it has no `input_type`: the router reads it unrounded

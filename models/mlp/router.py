@@ -6,7 +6,7 @@ from torch import Tensor
 
 from baton.kernels.experts.routing import Router
 from baton.kernels.linear.quantized import dense
-from baton.models.layers.linear import ColumnLinear, Projection
+from baton.models.layers.linear import ColumnLinear
 from baton.models.layers.loader import Loader
 from baton.models.lora.slots import Target
 from baton.models.traits import ExpertsSpec
@@ -27,16 +27,8 @@ def load_router(load: Loader, spec: ExpertsSpec) -> Router:
     return Router(spec.top_k, spec.renormalize, router.scoring == "sigmoid", bias, *groups, scales)
 
 
-def whole_linear(
-    load: Loader, name: str, inputs: int, outputs: int, bias: bool = False
-) -> ColumnLinear:
-    """A projection that is whole on every rank, and that --quantization leaves alone."""
-    whole = Projection(name, outputs, range(outputs))
-    return ColumnLinear(load.unrounded, inputs, whole, bias=bias)
-
-
 class Float32Linear:
-    """Like `whole_linear`, with no bias, and with outputs that are not rounded."""
+    """Like `ColumnLinear.whole`, with no bias, and with outputs that are not rounded."""
 
     def __init__(self, load: Loader, name: str, inputs: int, outputs: int) -> None:
         module = load.float32.unrounded / name
@@ -67,6 +59,6 @@ def load_logits(load: Loader, spec: ExpertsSpec, hidden_size: int) -> ColumnLine
     """The router's product, from `[tokens, hidden]` to `[tokens, all experts]`."""
     router, count = spec.router, spec.num_experts
     if not router.float32:
-        return whole_linear(load, router.name, hidden_size, count, router.bias)
+        return ColumnLinear.whole(load, router.name, hidden_size, count, router.bias)
     assert not router.bias
     return Float32Linear(load, router.name, hidden_size, count)
