@@ -138,9 +138,7 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
 
     A model with no family, or with code of its own, falls back to the code of transformers.
     """
-    raw = read_config(folder)
-    if raw.get("model_type") == "kimi_k2":  # DeepSeek V3's config and code, under another name
-        raw["model_type"] = "deepseek_v3"
+    raw = deepseek.without_kimis_names(read_config(folder))
     replaced = "" if model_impl == "transformers" else unadopted.model_type(raw, _own_class(raw))
     runs_own_code = not replaced and _runs_own_code(raw, model_impl, trust_remote_code)
     family = None if runs_own_code else _family(replaced or str(raw.get("model_type")), model_impl)

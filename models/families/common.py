@@ -12,11 +12,16 @@ from baton.models.traits import (
     DenseMlpSpec,
     ExpertsSpec,
     MtpSpec,
+    Names,
     NormSpec,
     RouterSpec,
 )
 from baton.proto.errors import SetupError
 
+# Llama's names, alone or in a checkpoint that also has a tower.
+MAYBE_WRAPPED = Names(
+    body=("model", "language_model.model", ""), head=("lm_head", "language_model.lm_head")
+)
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
@@ -33,6 +38,12 @@ def require(config: Any, **wanted: object) -> None:
             raise SetupError(
                 f"{name} {found} is not supported in {config.model_type}, only {value}"
             )
+
+
+def require_if_given(config: Any, **wanted: object) -> None:
+    """`require`, for keys of published configs that transformers does not read."""
+    given = {name for name in wanted if getattr(config, name, None) is not None}
+    require(config, **{name: value for name, value in wanted.items() if name in given})
 
 
 def activation(name: str) -> str:

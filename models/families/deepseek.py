@@ -57,9 +57,17 @@ class LatentAttentionSpec(BlockSpec):
         return super().parameters(hidden_size, active) + others
 
 
+def without_kimis_names(raw: dict[str, Any]) -> dict[str, Any]:
+    """A config.json of Kimi K2, or of K2.5's text model, as that of DeepSeek V3, which they are."""
+    if raw.get("model_type") == "kimi_k25" and isinstance(text := raw.get("text_config"), dict):
+        outer = ("dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+        raw = text | {key: raw[key] for key in outer if raw.get(key) is not None}
+    return raw | {"model_type": "deepseek_v3"} if raw.get("model_type") == "kimi_k2" else raw
+
+
 def deepseek_v2(config: Any) -> DecoderSpec:
     # transformers ignores norm_topk_prob here, and DeepSeek's own code does not.
-    _require_if_given(config, scoring_func="softmax", norm_topk_prob=False)
+    common.require_if_given(config, scoring_func="softmax", norm_topk_prob=False)
     router = RouterSpec(float32=True, scale=config.routed_scaling_factor)
     if config.topk_method == "group_limited_greedy":
         router = replace(router, num_groups=config.n_group, top_groups=config.topk_group)
@@ -83,7 +91,7 @@ def glm_moe_dsa(config: Any) -> DecoderSpec:
 
 
 def _sparse(config: Any, indexer_types: list[str], interleaved_indexer: bool) -> DecoderSpec:
-    _require_if_given(config, indexer_rope_interleave=interleaved_indexer)
+    common.require_if_given(config, indexer_rope_interleave=interleaved_indexer)
     if not config.q_lora_rank or config.index_topk < 1:
         raise SetupError("sparse attention needs a q_lora_rank and an index_topk")
     if config.index_head_dim <= config.qk_rope_head_dim:
@@ -105,7 +113,7 @@ def _sparse(config: Any, indexer_types: list[str], interleaved_indexer: bool) ->
 def _attention(config: Any, interleaved_rope: bool) -> LatentAttentionSpec:
     heads, rotary = config.num_attention_heads, config.qk_rope_head_dim
     common.require(config, attention_bias=False, num_key_value_heads=heads, head_dim=rotary)
-    _require_if_given(config, rope_interleave=interleaved_rope)
+    common.require_if_given(config, rope_interleave=interleaved_rope)
     if rotary < 2 or rotary % 2:
         raise SetupError(f"qk_rope_head_dim {rotary} is not supported")
     scale, rope = (config.qk_nope_head_dim + rotary) ** -0.5, config.rope_parameters
@@ -125,16 +133,16 @@ def _attention(config: Any, interleaved_rope: bool) -> LatentAttentionSpec:
 
 
 def _v3(config: Any, mixers: list[LatentAttentionSpec]) -> DecoderSpec:
-    _require_if_given(config, scoring_func="sigmoid", topk_method="noaux_tc")
+    common.require_if_given(config, scoring_func="sigmoid", topk_method="noaux_tc")
     mlps = _mlps(config, common.grouped_sigmoid_router(config))
     # Like the first layer, the head has an indexer of its own if any layer has.
     mtp = common.next_layer_mtp(config, replace(mixers[0], first_key=1), mlps[-1])
-    return common.decoder(config, mixers, mlps, mtp=mtp)
+    return common.decoder(config, mixers, mlps, mtp=mtp, names=common.MAYBE_WRAPPED)
 
 
 def _mlps(config: Any, router: RouterSpec) -> list[BlockSpec]:
     """Each layer's MLP: dense in the first few, and experts after them."""
-    _require_if_given(config, moe_layer_freq=1, mlp_bias=False)
+    common.require_if_given(config, moe_layer_freq=1, mlp_bias=False)
     dense, size = common.gated_mlp(config), config.moe_intermediate_size
     kinds = getattr(config, "mlp_layer_types", None) or [
         "dense" if layer < config.first_k_dense_replace else "sparse"
@@ -148,9 +156,3 @@ def _mlps(config: Any, router: RouterSpec) -> list[BlockSpec]:
     traits = {"num_experts": config.n_routed_experts, "intermediate_size": size, "shared": shared}
     traits |= {"router": router, "renormalize": bool(config.norm_topk_prob)}
     return [dense if kind == "dense" else common.experts(config, **traits) for kind in kinds]
-
-
-def _require_if_given(config: Any, **wanted: object) -> None:
-    """For the keys of published configs that transformers does not read, or only in some types."""
-    given = {name for name in wanted if getattr(config, name, None) is not None}
-    common.require(config, **{name: value for name, value in wanted.items() if name in given})

@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from baton.models.families.common import attention, decoder, experts, require, windowed
+from baton.models.families.common import (
+    attention,
+    decoder,
+    experts,
+    require,
+    require_if_given,
+    windowed,
+)
 from baton.models.traits import DecoderSpec, RouterSpec
 from baton.proto.errors import SetupError
 
 
 def gpt_oss(config: Any) -> DecoderSpec:
     require(config, hidden_act="silu")
-    if hasattr(config, "swiglu_alpha"):
-        require(config, swiglu_alpha=1.702)
+    require_if_given(config, swiglu_alpha=1.702)
     if not (limit := getattr(config, "swiglu_limit", 7.0)) > 0:
         raise SetupError(f"swiglu_limit {limit} is not supported")
     mlp = experts(

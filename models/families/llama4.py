@@ -3,13 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from baton.models.families.common import attention, decoder, experts, gated_mlp
-from baton.models.traits import AttentionSpec, DecoderSpec, Names, NormSpec, RouterSpec, Temperature
+from baton.models.families.common import MAYBE_WRAPPED, attention, decoder, experts, gated_mlp
+from baton.models.traits import AttentionSpec, DecoderSpec, NormSpec, RouterSpec, Temperature
 from baton.proto.errors import SetupError
-
-_NAMES = Names(
-    body=("model", "language_model.model", ""), head=("lm_head", "language_model.lm_head")
-)
 
 
 def llama4(config: Any) -> DecoderSpec:
@@ -32,7 +28,9 @@ def llama4(config: Any) -> DecoderSpec:
         raise SetupError(f"RoPE scaling {kind!r} is not supported with use_qk_norm")
     layers = range(config.num_hidden_layers)
     mlps = [sparse if layer in config.moe_layers else dense for layer in layers]
-    return decoder(config, [_attention(config, layer) for layer in layers], mlps, names=_NAMES)
+    return decoder(
+        config, [_attention(config, layer) for layer in layers], mlps, names=MAYBE_WRAPPED
+    )
 
 
 def _attention(config: Any, layer: int) -> AttentionSpec:

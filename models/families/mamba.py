@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from baton.models.families.common import attention, decoder, experts, gated_mlp, require
+from baton.models.families.common import (
+    attention,
+    decoder,
+    experts,
+    gated_mlp,
+    require,
+    require_if_given,
+)
 from baton.models.traits import BlockSpec, DecoderSpec, Names, NormSpec, RouterSpec, Shapes
 from baton.proto.errors import SetupError
 
@@ -79,11 +86,6 @@ def mixers_only(config: Any, mixer: StateSpaceSpec) -> DecoderSpec:
         fits_float16=not config.residual_in_fp32,  # the residual is kept in the model's type
         names=BACKBONE,
     )
-
-
-def require_if_given(config: Any, **wanted: object) -> None:
-    """`require`, for keys that published configs have and transformers does not know."""
-    require(config, **{name: value for name, value in wanted.items() if hasattr(config, name)})
 
 
 def jamba(config: Any) -> DecoderSpec:

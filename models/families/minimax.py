@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from baton.models.families.common import attention, decoder, experts, require, rms_norm
+from baton.models.families.common import attention, decoder, experts, require_if_given, rms_norm
 from baton.models.rope_config import read_ropes
 from baton.models.traits import DecoderSpec, RouterSpec
 
@@ -18,7 +18,7 @@ def minimax_m2(config: Any) -> DecoderSpec:
         "use_qk_norm": True,
         "use_routing_bias": True,
     }
-    require(config, **{name: value for name, value in published.items() if hasattr(config, name)})
+    require_if_given(config, **published)
     if rotary := getattr(config, "rotary_dim", None):  # some releases of transformers ignore it
         config.rope_parameters.setdefault("partial_rotary_factor", rotary / config.head_dim)
     router = RouterSpec(float32=True, scoring="sigmoid", selection_bias="e_score_correction_bias")

@@ -11,8 +11,9 @@ from baton.models.families.common import (
     grouped_sigmoid_router,
     plain_mlp,
     require,
+    require_if_given,
 )
-from baton.models.families.mamba import BACKBONE, require_if_given
+from baton.models.families.mamba import BACKBONE
 from baton.models.families.mamba2 import Mamba2Spec
 from baton.models.traits import (
     BlockSpec,

@@ -31,6 +31,8 @@ def read_quantization(
     rounding = Scheme("float8", 1, 0, w8a8=True) if at_load else None
     where = "quantization_config" if raw.get("quantization_config") else "compression_config"
     if not raw.get(where):
+        if isinstance(text := raw.get("text_config"), dict):  # where Kimi K2.5 has it
+            return read_quantization(text, at_load, dummy)
         return LinearMethod(at_load=rounding)
     keys = ConfigKeys(raw[where], where)
     if (name := str(keys.take("quant_method"))) not in METHODS:

@@ -1,15 +1,18 @@
 """Latent attention in other forms than those that every family is tested in."""
 
 import copy
+import json
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from baton.engine.execution import batch
 from baton.engine.execution.graphs import Graphs
 from baton.kernels.latent import plan
 from baton.models.decoder import _check_stages
+from baton.models.loading.config_files import read_config
 from baton.models.parallel import Shard
 from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
@@ -18,7 +21,7 @@ from tests.engine.support import DEVICES, generate, make_engine, random_prompt, 
 from tests.models.cases.latent import YARN
 from tests.models.families.test_families import SMALL, logprobs
 from tests.models.lora.adapters import save_adapter
-from tests.models.quantization.formats import eight_bits, fp8_blocks, write
+from tests.models.quantization.formats import FORMATS, eight_bits, fp8_blocks, write
 from tests.models.support import assert_logprobs_match, assert_matches_transformers, edit_json
 from tests.services.worker.support import complete, growth, pair
 
@@ -61,6 +64,18 @@ def test_a_config_as_published_needs_none_of_the_code_that_it_names(
         topk_method="greedy" if version == "V2" else "noaux_tc",
     )
     assert torch.equal(logprobs(model), logprobs(saved(case)))
+
+
+def test_kimi_k2_5_as_published_runs_as_text(saved, tmp_path):
+    """Only its experts are quantised, and only its text model's config says so."""
+    model, plain = write(saved("deepseek_v3"), tmp_path, *FORMATS["w4a16"], r".*\.experts\..*")
+    tensors = load_file(file := model / "model.safetensors")
+    save_file({f"language_model.{name}": each for name, each in tensors.items()}, file)
+    code = {"AutoModelForCausalLM": "modeling_kimi_k25.KimiK25ForConditionalGeneration"}
+    text = read_config(model) | {"model_type": "kimi_k2"}
+    config = {"model_type": "kimi_k25", "auto_map": code, "text_config": text, "vision_config": {}}
+    (model / "config.json").write_text(json.dumps(config))
+    assert_matches_transformers(make_engine(model, **SMALL), plain)
 
 
 @pytest.mark.parametrize(
