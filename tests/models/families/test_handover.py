@@ -55,6 +55,19 @@ def test_two_turns_from_one_rank_to_two(saved, tmp_path, monkeypatch, case, devi
                 checked_turn(cluster, model, random_prompt(40, 2 + tensor), tolerance)
 
 
+@pytest.mark.parametrize(
+    "case", ["gpt_oss", "llama4_text", "minimax_m2", "qwen3_5_moe_text", "jamba", "opt 350m"]
+)
+def test_two_turns_from_two_stages_to_two_ranks_with_default_speculation(saved, case):
+    model, prompt = saved(case), random_prompt(70, 0)
+    stages, flags = ("--pipeline-parallel-size", 2), (*SMALL, "--speculate", "auto")
+    with pair(model, stages, (TP, 2), flags) as cluster:
+        with growth(cluster, cluster.decode) as grown:
+            reply, _ = checked_turn(cluster, model, prompt, 2e-4)
+            assert checked_turn(cluster, model, prompt + reply + [1, 2] * 10, 2e-4)[1] >= 48
+        assert grown["prefill_tokens"] == 0
+
+
 def test_whole_experts_on_each_rank(saved):
     model, prompt = saved("qwen3_moe"), random_prompt(70, 0)
     (choice,) = handed_over(model, [prompt], (1, 2), "off", "--enable-expert-parallel")
