@@ -1,4 +1,5 @@
-# It stores nothing: after a restart the workers fill it again.
+# It saves nothing to disk. After a restart the workers fill the index again, but clients' stored
+# responses, files and batches are gone.
 apiVersion: apps/v1
 kind: Deployment
 metadata: { name: redis }

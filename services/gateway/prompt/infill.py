@@ -20,7 +20,8 @@ FORMATS = (
     InfillFormat("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
     InfillFormat("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite
     InfillFormat("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
-    InfillFormat(*(f"<\uff5cfim▁{word}\uff5c>" for word in ("begin", "hole", "end"))),  # DeepSeek
+    # DeepSeek, whose bars are full-width
+    InfillFormat("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>"),
     InfillFormat("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
     InfillFormat("<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", True),  # Seed-Coder
     InfillFormat("[PREFIX]", "[SUFFIX]", None, True),  # Codestral
@@ -41,11 +42,12 @@ class Infiller:
     """Builds the prompts of one tokenizer. Text that spells a control token stays text."""
 
     def __init__(self, backend: Tokenizer, layout: InfillFormat) -> None:
-        self._backend, self._layout = backend, layout
+        self._layout = layout
         markers = [marker for marker in layout[:3] if isinstance(marker, str)]
         self._control = ControlTokens(backend, " ".join([*markers, *_ENDS]))
-        ids = map(backend.token_to_id, [*markers, *_ENDS])
-        self.stop_ids: tuple[int, ...] = tuple(token for token in ids if token is not None)
+        found = {marker: backend.token_to_id(marker) for marker in (*markers, *_ENDS)}
+        self._ids = {marker: token for marker, token in found.items() if token is not None}
+        self.stop_ids: tuple[int, ...] = tuple(self._ids.values())
         sample = backend.encode("a")
         self._opening: list[int] = sample.ids[: sample.special_tokens_mask.index(0)]  # such as BOS
         # SentencePiece puts a space before a text. The makers keep that of the prefix only.
@@ -62,7 +64,7 @@ class Infiller:
         return None
 
     def ids(self, prefix: str, suffix: str, *, add_special_tokens: bool) -> list[int]:
-        layout, token = self._layout, self._backend.token_to_id
+        layout, token = self._layout, self._ids.__getitem__
         before = [token(layout.prefix), *self._as_text(prefix)]
         after = [token(layout.suffix), *self._without_space(suffix)]
         return [

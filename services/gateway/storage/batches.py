@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 from msgspec import Struct
@@ -162,6 +162,7 @@ class BatchStore:
         info = msgspec.json.decode(item.info, type=BatchInfo)
         sealed = item.fields.get("errors")
         errors = sealed and self.files.vault.unseal(f"{item.id} errors", sealed)
+        times: dict[str, Any] = {f"{name}_at": item.number(f"{name}_at") or None for name in _TIMES}
         return Batch(
             id=item.id,
             endpoint=info.endpoint,
@@ -174,7 +175,7 @@ class BatchStore:
             metadata=info.metadata,
             created_at=item.number("created"),
             expires_at=item.number("deadline"),
-            **{f"{name}_at": item.number(f"{name}_at") or None for name in _TIMES},
+            **times,
         )
 
 

@@ -1,7 +1,7 @@
 """TGI's route for Vertex AI: several requests in one body, each answered with its text."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from starlette.requests import Request
@@ -56,7 +56,8 @@ async def predict(pipeline: Pipeline, requests: list[TextRequest], http: Request
     # The body has been read, so the only message still to come is the disconnection.
     answers, hang_up = asyncio.gather(*tasks), asyncio.ensure_future(http.receive())
     try:
-        await asyncio.wait([answers, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [answers, hang_up]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not answers.done():
             raise ApiError(HUNG_UP, "The client hung up.")
         return Predictions([choice.text for (choice,) in answers.result()])

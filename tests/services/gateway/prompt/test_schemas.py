@@ -7,6 +7,7 @@ import json
 import pathlib
 import socket
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
 
 import openai
@@ -15,6 +16,7 @@ from pydantic import BaseModel, Field, create_model
 
 from tests.services.gateway.prompt.test_grammars import CALL, PROMPTS, accepts
 from tests.services.gateway.support import CHAT, COMPLETIONS, HELLO, events, post, refusal
+from tests.support.cluster import wait_for
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 TAGS = {"type": "object", "properties": {"v": {"type": "array", "uniqueItems": True}}}
@@ -173,3 +175,17 @@ def test_a_pattern_that_backtracks_without_end_is_no_success(scripted):
     scripted.say(json.dumps({"v": "a" * 60 + "!"}))
     body = {"prompt": "Hi", "max_tokens": 99, "guided_json": text(r"^(a+)+\1(?=b)")}
     assert scripted.http.post(COMPLETIONS, json=body, timeout=20).status_code == 422
+
+
+@pytest.mark.slow
+def test_a_check_that_takes_too_long_is_ended_and_stalls_nobody(scripted):
+    # The library gives up on each of these after about a tenth of a second.
+    schema = {"not": {"anyOf": [{"pattern": rf"^(a|aa)+\1(?=b{n})"} for n in range(1000)]}}
+    scripted.say(json.dumps("a" * 60))
+    with ThreadPoolExecutor(1) as pool:
+        body = {"prompt": "Hi", "max_tokens": 99, "guided_json": schema}
+        slow = pool.submit(scripted.http.post, COMPLETIONS, json=body)
+        wait_for(lambda: scripted.worker.requests or slow.done())
+        assert post(scripted, **body | {"guided_json": {"uniqueItems": True}})["choices"]
+        assert not slow.done()
+        assert "more than 5 s" in slow.result().json()["error"]["message"]
