@@ -26,7 +26,7 @@ test-all: $(RDMA)
 SEED = 0
 FAMILY =
 chaos: install
-	SEED=$(SEED) FAMILY="$(FAMILY)" \
+	SEED=$(SEED) FAMILY="$(FAMILY)" ROUNDS=$(ROUNDS) \
 		$(BIN)/pytest -s tests/services/router/test_faults.py::test_long_chaos $(ARGS)
 
 test-rdma: $(RDMA)

@@ -1,12 +1,16 @@
 """`baton chat`: a conversation in the terminal."""
 
 import asyncio
+import base64
 import contextlib
+import mimetypes
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from baton.client import Client, Message, ServerError, printable
+from baton.client import Client, Message, printable
+from baton.proto.errors import SetupError
 from baton.settings import ChatSettings, ClientSettings
 
 
@@ -17,17 +21,21 @@ def run_chat(url: str, server: ClientSettings, settings: ChatSettings) -> None:
     body = {name: value for name, value in options.items() if value is not None}
     system = settings.system_prompt
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
-    history = opening
+    history, pictures = opening, list[dict[str, Any]]()
     for line in _lines(model):
         if line == "/new":
-            history = opening
+            history, pictures = opening, []
             continue
-        asked = [*history, {"role": "user", "content": line}]
         pieces: list[str] = []
         try:
+            if line.startswith("/image "):
+                pictures.append(_picture(line.removeprefix("/image ")))
+                continue
+            content = [*pictures, {"type": "text", "text": line}] if pictures else line
+            asked, pictures = [*history, {"role": "user", "content": content}], []
             with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C stops the answer, not the chat
                 asyncio.run(_answer(client, body | {"model": model, "messages": asked}, pieces))
-        except ServerError as error:
+        except SetupError as error:
             if not sys.stdin.isatty():
                 raise
             print(f"error: {error}", file=sys.stderr)
@@ -36,12 +44,25 @@ def run_chat(url: str, server: ClientSettings, settings: ChatSettings) -> None:
         print(flush=True)
 
 
+def _picture(name: str) -> dict[str, Any]:
+    """The part of a message for a file or a URL. Terminals quote a file that is dropped on them."""
+    url = name.strip().strip("'\"")
+    if not url.startswith(("http://", "https://")):
+        try:
+            data = base64.b64encode(Path(url).expanduser().read_bytes()).decode()
+        except OSError as error:
+            raise SetupError(f"cannot read {url}: {error.strerror}") from error
+        url = f"data:{mimetypes.guess_type(url)[0] or 'image/jpeg'};base64,{data}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
 def _lines(model: str) -> Iterator[str]:
     prompt = ""
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (it gives input() editing and history)
         print(f"{printable(model)}: Ctrl-C stops an answer, /new starts over, Ctrl-D leaves.")
+        print("/image FILE or /image URL adds a picture to your next message.")
         prompt = "> "
     with contextlib.suppress(EOFError):
         while True:

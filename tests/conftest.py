@@ -1,6 +1,7 @@
 """Shared fixtures. Each imports what it needs, so that a host with few packages can load this."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -114,3 +115,11 @@ def hub(tmp_path):
 @pytest.fixture
 def tiny_files(tiny_model):
     return {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The folder of a case of `tests/models/towers/cases.py`, which tests must leave as it is."""
+    from tests.models.towers.support import save_vision_model
+
+    return functools.cache(lambda case: save_vision_model(tmp_path_factory.mktemp("vision"), case))

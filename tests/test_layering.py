@@ -118,7 +118,7 @@ def test_services_do_not_import_each_other():
 
 def test_the_gateways_folders_follow_a_request():
     """A request goes http, api, prompt, router, reply, and `api` writes the response."""
-    shared = {"errors", "request", "offload", "tenants"}
+    shared = {"errors", "request", "media_sources", "offload", "tenants"}
     may_import = {
         "reply": set(),
         "prompt": {"reply"},

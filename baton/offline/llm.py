@@ -1,7 +1,9 @@
 """`baton.LLM`: generation from Python, with no server."""
 
 import asyncio
+import base64
 import dataclasses
+import io
 import threading
 import weakref
 from collections.abc import Coroutine, Iterator, Sequence
@@ -9,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import msgspec
+from PIL import ImageOps
 
 from baton.engine.config import EngineConfig
 from baton.offline.local import LocalPipeline
@@ -61,7 +64,8 @@ class LLM:
     ) -> list[Result]:
         """Answers a list of messages, or a list of such lists, as /v1/chat/completions does."""
         one = len(messages) > 0 and not isinstance(messages[0], list | tuple)
-        return self._batch(CHAT, "messages", [messages] if one else messages, fields, progress)
+        chats = [list(map(_with_urls, chat)) for chat in ([messages] if one else messages)]
+        return self._batch(CHAT, "messages", chats, fields, progress)
 
     def close(self) -> None:
         """Frees the model. The object cannot be used afterwards."""
@@ -95,6 +99,22 @@ class LLM:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
+
+
+def _with_urls(message: Any) -> Any:
+    """`message` with a URL for each of Pillow's images, which come in parts of type `image_pil`."""
+
+    def converted(part: Any) -> Any:
+        if not (isinstance(part, dict) and part.get("type") == "image_pil"):
+            return part
+        picture, file = ImageOps.exif_transpose(part["image_pil"]), io.BytesIO()
+        picture.save(file, "TIFF" if picture.mode == "CMYK" else "PNG", compress_level=1)
+        url = f"data:;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": url}
+
+    if isinstance(message, dict) and isinstance(content := message.get("content"), list):
+        return message | {"content": list(map(converted, content))}
+    return message
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:

@@ -39,7 +39,7 @@ def translate(words: Sequence[str], own: Mapping[str, bool]) -> Launch:
     def own_words(name: str, values: list[str]) -> Iterator[str | Ignored]:
         if name == "api-key":
             yield from (f"--api-key={key}" for key in values or [""])
-        elif name == "served-model-name":
+        elif name in ("served-model-name", "allowed-media-domains"):
             yield f"--{name}={','.join(values)}"
         elif name == "lora-modules":
             yield f"--{name}={lora_modules(values)}"

@@ -10,7 +10,8 @@ IGNORED = {
     "Baton always does that": """
         async-scheduling enable-auto-tool-choice enable-prompt-tokens-details
         enable-request-id-headers enable-tokenizer-info-endpoint enable-offline-docs
-        enable-server-load-tracking exclude-tools-when-tool-choice-none""",
+        enable-server-load-tracking exclude-tools-when-tool-choice-none
+        enable-mm-embeds interleave-mm-strings""",
     "Baton chooses its own kernels and CUDA graphs": """
         attention-backend attention-config compilation-config optimization-level kernel-config
         moe-backend linear-backend gdn-prefill-backend all2all-backend *cudagraph* ir-op-priority
@@ -37,9 +38,8 @@ IGNORED = {
         disable-uvicorn-access-log disable-access-log-for-endpoints enable-log-outputs
         enable-log-deltas log-error-stack aggregate-engine-logging enable-mfu-metrics
         kv-cache-metrics* collect-detailed-traces""",
-    "Baton serves only text": """
-        language-model-only limit-mm-per-prompt mm-* media-io-kwargs allowed-local-media-path
-        allowed-media-domains skip-mm-profiling video-pruning-rate disable-chunked-mm-input""",
+    "Baton caches and schedules media in its own way": """
+        mm-* skip-mm-profiling disable-chunked-mm-input disable-mm-preprocessor-cache""",
     "each request has its own seed": "seed",
 }
 
@@ -56,6 +56,7 @@ REFUSED = {
     "put a proxy in front for that": """
         middleware uds ssl-ca-certs ssl-cert-reqs ssl-ciphers allow-credentials allowed-methods
         allowed-headers""",
+    "Baton reads up to 32 frames of a video, each as a picture": "media-io-kwargs video-pruning-*",
     "the client must run its tools": "tool-server",
     "use --revision, or give --tokenizer a folder": "tokenizer-revision code-revision",
     "use --hf-overrides": "hf-config-path rope-scaling rope-theta disable-sliding-window",

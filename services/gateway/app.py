@@ -67,6 +67,7 @@ def create_app(
     )
     # First, because Vertex AI's health route may lie under /v1/models.
     app.include_router(health_routes(router, registry, pipeline.metrics, drain))
+    app.state.takes_media = bool(pipeline.media.modalities)
     user, admin = Depends(guards.user), Depends(guards.admin)
     stored = partial(responses_routes, store=responses)
     for routes in (openai_routes, stored, anthropic_routes, tgi_routes, tokenizer_routes):

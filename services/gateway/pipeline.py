@@ -24,9 +24,10 @@ from baton.services.gateway.prompt.generation_config import GenerationConfig, lo
 from baton.services.gateway.prompt.grammar.compiler import GrammarCompiler
 from baton.services.gateway.prompt.grammar.lark import grammar_parts
 from baton.services.gateway.prompt.grammar.validation import ReplyValidator
+from baton.services.gateway.prompt.media.loader import MediaLoader
 from baton.services.gateway.prompt.template import ChatTemplate
 from baton.services.gateway.prompt.tokenizer import Tokenizer
-from baton.services.gateway.request import Chat, TextRequest
+from baton.services.gateway.request import Chat, ServingOptions, TextRequest
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.telemetry.request_log import current_metrics
@@ -50,6 +51,7 @@ class Pipeline:
     defaults: GenerationConfig
     backend: Backend
     metrics: Metrics
+    media: MediaLoader
     commit: str | None = None  # of the model on the hub
     grammars: GrammarCompiler = field(default_factory=GrammarCompiler)
 
@@ -85,12 +87,13 @@ class Pipeline:
         current_metrics.set(self.metrics.of(model))
         request.serving = apply_tenant(request.serving)
         limits = self.backend.limits()
+        await self._load_media(request, limits.max_model_len)
         builder = PromptBuilder(
             request, adapter, self.tokenizer, self.template, self.defaults, limits
         )
         sampling = request.sampling
         sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids]
-        size = len(msgspec.json.encode(sources))
+        size = _size(sources)
         prompts = builder.build() if size <= INLINE_BYTES else await offload(builder.build, size)
         validator = await self._add_grammar(request, prompts, size)
         return Run(
@@ -105,6 +108,15 @@ class Pipeline:
             arrived=arrived,
             validator=validator,
         )
+
+    async def _load_media(self, request: TextRequest, context: int) -> None:
+        salt = request.serving.cache_salt
+        for index, source in enumerate(request.prompts):
+            if isinstance(source, Chat):
+                request.prompts[index] = await self.media.load(source, salt, context)
+            elif request.markdown_images and isinstance(source, str):
+                name = request.prompt_field
+                request.prompts[index] = await self.media.load_markdown(name, source, salt, context)
 
     async def _add_grammar(
         self, request: TextRequest, prompts: list[Prompt], size: int
@@ -145,6 +157,10 @@ class Pipeline:
         """
         special = isinstance(source, str) if add_special_tokens is None else add_special_tokens
 
+        if isinstance(source, Chat):
+            salt = apply_tenant(ServingOptions()).cache_salt
+            source = await self.media.load(source, salt, self.max_model_len or MAX_TOKENIZED_TOKENS)
+
         def work() -> tuple[str, Encoding | SplicedEncoding]:
             prompt = MarkedText(source) if isinstance(source, str) else self.template.render(source)
             text = prompt.text
@@ -156,7 +172,12 @@ class Pipeline:
                 return text, self.template.control.encode(prompt, add_special_tokens=special)
             return text, self.tokenizer.backend.encode_batch([text], add_special_tokens=special)[0]
 
-        return await offload(work, len(msgspec.json.encode(source)))
+        return await offload(work, _size(source))
+
+
+def _size(sources: object) -> int:
+    """About how many bytes of text there are to tokenize. A media item counts as its text."""
+    return len(msgspec.json.encode(sources, enc_hook=lambda item: item.text))
 
 
 def load_pipeline(
@@ -181,5 +202,6 @@ def load_pipeline(
         defaults,
         backend,
         Metrics(names[0]),
+        MediaLoader(checkpoint.folder, tokenizer.pretrained, settings),
         checkpoint.commit,
     )

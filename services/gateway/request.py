@@ -15,6 +15,7 @@ from baton.proto.sampling import (
     Logprob,
     TokenId,
 )
+from baton.services.gateway.media_sources import LoadedItem
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -118,6 +119,7 @@ class Chat(Struct, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Json = {}  # for the template
+    media: dict[str, LoadedItem] = {}  # by the slots that stand for them in the messages
     reasoning_effort: str | None = None
     thinking: bool | None = None  # by default, what `reasoning_effort` implies
     include_reasoning: bool = True
@@ -131,7 +133,14 @@ class Infill(Struct):
     suffix: str
 
 
-PromptSource = str | list[int] | Chat | Infill
+class MediaText(Struct):
+    """A raw prompt, with an item between each two of its texts."""
+
+    texts: list[str]
+    media: list[LoadedItem]
+
+
+PromptSource = str | list[int] | Chat | Infill | MediaText
 
 
 class TextRequest(Struct, kw_only=True):
@@ -154,6 +163,7 @@ class TextRequest(Struct, kw_only=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     echo: bool = False
+    markdown_images: bool = False  # True if `![](URL)` in a raw prompt is a picture, as in TGI
     embed: bool = False
 
 

@@ -161,9 +161,9 @@ class Run:
                 beams,
                 self._stop_ids,
                 self._admission,
-                None,
+                prompt.media,
             )
-        return backend.generate(prompt.tokens, params, n, self._admission, None)
+        return backend.generate(prompt.tokens, params, n, self._admission, prompt.media)
 
     def _processor(self, prompt: Prompt, index: int) -> OutputProcessor:
         context = prompt.tokens if prompt.is_continued else ()

@@ -39,6 +39,16 @@ def test_chat_keeps_its_history_until_told(scripted):
         baton("chat", scripted.url, stdin="a\n")
 
 
+def test_chat_adds_pictures_to_the_next_message(scripted, tmp_path):
+    scripted.script = lambda body: [text("ok", "stop")]
+    (file := tmp_path / "a cat.png").write_bytes(b"abc")
+    baton("chat", scripted.url, stdin=f"/image '{file}'\nWho?\nSure?")
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,YWJj"}}
+    assert said(scripted.bodies[-1]) == [[picture, {"type": "text", "text": "Who?"}], "ok", "Sure?"]
+    with pytest.raises(SetupError, match="cannot read"):
+        baton("chat", scripted.url, stdin=f"/image {file}.gone\n")
+
+
 def test_in_a_terminal_chat_outlives_ctrl_c_and_errors(scripted):
     answers = iter([[text("once upon"), 30.0], 503, [text("the end", "stop")]])
     scripted.script = lambda body: next(answers)

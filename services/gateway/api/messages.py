@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from baton.services.gateway.errors import bad_field
+from baton.services.gateway.media_sources import MediaSource
 from baton.services.gateway.reply.calls.literals import parse_arguments
 from baton.services.gateway.request import NO_PARAMETERS, Json
 
@@ -14,17 +15,34 @@ MAX_MESSAGES = 8192
 MAX_TOOLS = 512
 
 ToolMode = Literal["auto", "none", "required"]
+Detail = Literal["auto", "low", "high", "original"]
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 MESSAGES_LIMIT = Meta(min_length=1, max_length=MAX_MESSAGES)
 TOOLS_LIMIT = Meta(max_length=MAX_TOOLS)
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_MEDIA_TYPES = ("image", "document", "input_image", "input_file")
+_MEDIA_TYPES = ("image_url", "input_image", "image_embeds", "video_url", "video")
+_FILE_TYPES = ("image", "document", "input_image", "input_file")
 
 
 class TextPart(Struct):
     type: str
     text: str | None = None
+
+
+class MediaUrl(Struct):
+    url: str
+    detail: Detail | None = None
+
+
+class ContentPart(TextPart, omit_defaults=True):
+    """A part in OpenAI's protocols, which may also hold media."""
+
+    image_url: str | MediaUrl | None = None  # an object in chat, and a string in Responses
+    detail: Detail | None = None
+    video_url: str | MediaUrl | None = None
+    video: list[str] | None = None  # the URLs of frames
+    image_embeds: str | Annotated[dict[str, str], Meta(min_length=1, max_length=8)] | None = None
 
 
 class Function(Struct):
@@ -70,21 +88,43 @@ def text_of(path: str, content: str | Sequence[TextPart] | None) -> str:
 
 
 def text_of_part(path: str, part: TextPart) -> str:
+    if part.type in _MEDIA_TYPES and isinstance(part, ContentPart):
+        return _media_text(path, part)
     if part.type not in _TEXT_TYPES:
-        raise bad_field(f"{path}.type", f"{part.type[:40]!r} is not supported, only text")
+        raise bad_field(f"{path}.type", f"{part.type[:40]!r} is not supported")
     if part.text is None:
         raise bad_field(f"{path}.text", "is required")
     return part.text
 
 
-def text_of_result(path: str, content: str | Sequence[TextPart]) -> str:
-    """The text of a tool's result, with `unreadable` in place of each image or file."""
+def _media_text(path: str, part: ContentPart, fallback: str | None = None) -> str:
+    """The source that a part names, as text that the pipeline finds and loads."""
+    name = "image_url" if part.type == "input_image" else part.type
+    if not (value := getattr(part, name)):
+        raise bad_field(f"{path}.{name}", "is required")
+    if name == "image_embeds":
+        files = {name: value} if isinstance(value, str) else value
+        return MediaSource(path, "image", embeddings=files, fallback=fallback).as_text()
+    detail: str | None = part.detail
+    if isinstance(value, MediaUrl):
+        value, detail = value.url, value.detail or detail
+    urls = [value] if isinstance(value, str) else value
+    return MediaSource(
+        path, name.removesuffix("_url"), urls, detail or "auto", fallback=fallback
+    ).as_text()
+
+
+def text_of_result(path: str, content: str | Sequence[ContentPart]) -> str:
+    """The text of a tool's result, with `unreadable` in place of what the model cannot read."""
+
+    def text(path: str, part: ContentPart) -> str:
+        if part.type == "input_image" and part.image_url:
+            return _media_text(path, part, unreadable(part.type))
+        return unreadable(part.type) if part.type in _FILE_TYPES else text_of_part(path, part)
+
     if isinstance(content, str):
         return content
-    return "\n".join(
-        unreadable(part.type) if part.type in _MEDIA_TYPES else text_of_part(f"{path}[{i}]", part)
-        for i, part in enumerate(content)
-    )
+    return "\n".join(text(f"{path}[{i}]", part) for i, part in enumerate(content))
 
 
 def unreadable(kind: str) -> str:

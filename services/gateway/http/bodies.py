@@ -16,6 +16,7 @@ from baton.services.gateway.errors import HUNG_UP, ApiError, bad_field
 from baton.services.gateway.offload import offload
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_MEDIA_BODY_BYTES = 128 * 2**20  # in its place, for a model that reads media
 BODY_SECONDS = 60
 # The most objects, arrays and strings in a body. Decoding and validating are single C calls, whose
 # time and memory depend on this count and not on the bytes.
@@ -97,14 +98,15 @@ def _count_parts(data: bytes | bytearray) -> int:
 
 
 async def _read(request: Request, data: bytearray) -> None:
-    too_large = ApiError(413, f"The body may have {MAX_BODY_BYTES} bytes at most.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    most = MAX_MEDIA_BODY_BYTES if request.app.state.takes_media else MAX_BODY_BYTES
+    too_large = ApiError(413, f"The body may have {most} bytes at most.")
+    if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():
                 _buffers.extend(data, piece)
-                if len(data) > MAX_BODY_BYTES:
+                if len(data) > most:
                     raise too_large
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} s.") from None

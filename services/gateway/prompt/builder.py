@@ -7,12 +7,14 @@ from typing import Any
 
 import msgspec
 
+from baton.proto.media import PromptMedia
 from baton.proto.sampling import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, Adapter, SamplingParams
 from baton.services.gateway.errors import ContextLengthError, bad_field
 from baton.services.gateway.prompt.control_tokens import MarkedText
 from baton.services.gateway.prompt.generation_config import GenerationConfig
 from baton.services.gateway.prompt.infill import Infiller
 from baton.services.gateway.prompt.logits_processors import logits_processors, token_bans
+from baton.services.gateway.prompt.media.placement import place, raw_with_media
 from baton.services.gateway.prompt.template import ChatTemplate
 from baton.services.gateway.prompt.thinking import with_thinking_budget
 from baton.services.gateway.prompt.tokenizer import Tokenizer
@@ -24,6 +26,7 @@ from baton.services.gateway.request import (
     BeamSearchParams,
     Chat,
     Infill,
+    MediaText,
     ModelDefaults,
     PromptSource,
     TextRequest,
@@ -66,6 +69,7 @@ class Prompt:
     # With `echo`: the prompt as text, and where each token starts in it.
     text: str = ""
     offsets: list[int] = field(default_factory=list)
+    media: PromptMedia | None = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,7 @@ class PromptBuilder:
         parser_config, continued, budget = ParserConfig(), True, None
         if special is None:  # a chat template writes its own special tokens
             special = not isinstance(source, Chat)
+        rendered = MarkedText("")
         if isinstance(source, Chat):
             chat, rendered = source, self.template.render(source)
             source, parser_config = rendered.text, self._parser_config(chat, rendered.text)
@@ -160,6 +165,11 @@ class PromptBuilder:
             begun = not chat.add_generation_prompt and chat.messages[-1]["content"]
             # A grammar counts a leading space as part of the text that it allows.
             continued = bool(begun or self.request.constraint)
+            whole = self.template.control.ids(
+                self._limit_text(rendered), add_special_tokens=special
+            )
+        elif isinstance(source, MediaText):
+            source = (rendered := raw_with_media(source)).text
             whole = self.template.control.ids(
                 self._limit_text(rendered), add_special_tokens=special
             )
@@ -185,6 +195,7 @@ class PromptBuilder:
         prompt = Prompt(
             tokens, params, parser_config, stops or self._stops(skipped), skipped, continued
         )
+        prompt.media = place(name, rendered.media, tokens) if rendered.media else None
         if self.request.echo and isinstance(source, str) and self._truncated_length() is None:
             prompt.text = source
             prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=special)

@@ -18,6 +18,7 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer, models
 
 from baton.services.gateway.errors import bad_field
+from baton.services.gateway.media_sources import SLOTS, LoadedItem
 
 MAX_MARKS = 65_536
 MAX_ITEMS = 500_000  # the most array items in a chat: a template's `tojson` holds the GIL
@@ -38,6 +39,7 @@ class MarkedText:
 
     text: str
     marks: list[int] = field(default_factory=list)  # ascending; each is just past a character
+    media: tuple[LoadedItem, ...] = ()  # the items whose placeholders it has, in order
 
     @classmethod
     def parse(cls, rendered: str) -> "MarkedText":
@@ -203,6 +205,12 @@ class Marker:
         if isinstance(value, dict):
             return {self._mark_key(key): self.mark(each) for key, each in value.items()}
         return value
+
+    def mark_between_slots(self, text: str, allowed: Collection[str]) -> str:
+        """Marks each text on its own, since a template may move the media from between them."""
+        pieces = SLOTS.split(text)
+        pieces[::2] = [self.mark(piece, allowed) for piece in pieces[::2]]
+        return "".join(pieces)
 
     def _mark_key(self, key: Any) -> Any:
         return self._insert(key, [1]) if self._control.is_tag_name(key) else self.mark(key)

@@ -17,6 +17,7 @@ from baton.services.gateway.errors import bad_field
 from baton.services.gateway.prompt.adaptation import Adaptation
 from baton.services.gateway.prompt.control_tokens import MARK, ControlTokens, MarkedText, Marker
 from baton.services.gateway.prompt.effort import EffortVariables
+from baton.services.gateway.prompt.media.placement import expand_slots, render_slots
 from baton.services.gateway.reply.config import ParserConfig
 from baton.services.gateway.reply.formats import find_reasoning_format, find_tool_format, think
 from baton.services.gateway.reply.formats.llama import PLAIN_JSON
@@ -91,7 +92,8 @@ class ChatTemplate:
         variables = self._effort.of(chat) | chat.variables
         try:
             chat = self._marked(structs.replace(chat, tools=listed, variables=variables))
-            return MarkedText.parse(adaptation.render(chat))
+            text = adaptation.render(chat)
+            return expand_slots(text, chat.media) if chat.media else MarkedText.parse(text)
         except RecursionError:
             raise bad_field("messages", "they or `tools` are nested too deeply") from None
 
@@ -100,8 +102,9 @@ class ChatTemplate:
 
         def marked(message: Json) -> Json:
             allowed = self._reply_markers if message["role"] == "assistant" else ()
+            mark_content = marker.mark_between_slots if chat.media else marker.mark
             return {
-                name: marker.mark(value, allowed if name == "content" else ())
+                name: mark_content(value, allowed) if name == "content" else marker.mark(value)
                 for name, value in message.items()
             } | {"role": message["role"]}
 
@@ -113,6 +116,11 @@ class ChatTemplate:
         )
 
     def _apply(self, source: str, chat: Chat) -> str:
+        if chat.media:
+            return render_slots(chat, partial(self._run, source))
+        return self._run(source, chat)
+
+    def _run(self, source: str, chat: Chat) -> str:
         tools: list[Any] = [{"type": "function", "function": tool} for tool in chat.tools]
         try:
             text = self._tokenizer.apply_chat_template(

@@ -109,3 +109,40 @@ def reference_answer(folder, turns, count):
     )
     values, tokens = torch.cat(made.logits).log_softmax(-1).max(-1)
     return inputs["input_ids"][0].tolist(), tokens.tolist(), values.tolist()
+
+
+def asked(count=8):
+    return {"max_tokens": count, "temperature": 0, "ignore_eos": True, "logprobs": True} | {
+        "return_token_ids": True
+    }
+
+
+def assert_answer_matches(folder, turns, answer, tolerance=2e-4):
+    """`answer` is a chat completion for `asked()`, as JSON or as a result of `baton.LLM`."""
+    answer = answer if isinstance(answer, dict) else vars(answer)
+    for choice in answer["choices"]:
+        prompt, tokens, values = reference_answer(folder, turns, len(choice["token_ids"]))
+        assert (answer["usage"]["prompt_tokens"], choice["token_ids"]) == (len(prompt), tokens)
+        found = [each["logprob"] for each in choice["logprobs"]["content"]]
+        torch.testing.assert_close(found, values, atol=tolerance, rtol=0)
+
+
+def checked_chat(cluster, turns, count=8, tolerance=2e-4, **fields):
+    """Asks a cluster, compares with transformers, and returns how many tokens were cached."""
+    body = {"messages": openai_messages(turns)} | asked(count) | fields
+    reply = cluster.http.post("/v1/chat/completions", json=body)
+    assert reply.status_code == 200, reply.text
+    assert_answer_matches(Path(cluster.model), turns, reply.json(), tolerance)
+    return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@torch.inference_mode()
+def reference_logits(folder, turns, output):
+    """For each token of the prompt, and of `output` after it."""
+    inputs, more = dict(reference_inputs(folder, turns)), torch.tensor([output], dtype=torch.long)
+    shape = inputs["input_ids"].shape
+    for name, tensor in inputs.items():
+        if tensor.shape == shape:  # the ids, their mask and their types
+            filler = torch.full_like(more, name == "attention_mask")
+            inputs[name] = torch.cat((tensor, more if name == "input_ids" else filler), dim=1)
+    return reference(folder)[0](**inputs).logits[0]

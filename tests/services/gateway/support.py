@@ -61,12 +61,14 @@ class ScriptedCluster(Cluster):
 
 
 @contextlib.contextmanager
-def scripted_cluster(model, *flags, context=CONTEXT):
+def scripted_cluster(model, *flags, context=CONTEXT, **info):
     with ScriptedCluster(model, flags) as cluster, start_blocking_portal() as portal:
         cluster.tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
         cluster.http.headers["Authorization"] = f"Bearer {API_KEY}"
         size = cluster.tokenizer.get_vocab_size()
-        cluster.worker = ScriptedWorker(cluster, EOS, vocab_size=size, max_model_len=context)
+        cluster.worker = ScriptedWorker(
+            cluster, EOS, vocab_size=size, max_model_len=context, **info
+        )
         with portal.wrap_async_context_manager(cluster.worker):
             wait_for(lambda: cluster.http.get("/ready").is_success)
             yield cluster

@@ -4,11 +4,13 @@ import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
 from baton.kernels.sampling.noise import gumbel
-from tests.support.checkpoints import CONTEXT, VOCAB_SIZE
+from tests.models.towers import support as towers
+from tests.support.checkpoints import CONTEXT
 from tests.support.oracle import reference_logits
 
 NEAR_TIE = 1e-4
@@ -40,6 +42,17 @@ def mixed_requests(rng, count):
     return requests
 
 
+def with_pictures(rng, request):
+    """The request as a chat. Some of its pictures are in many chats, and most in only one."""
+    seeds = [rng.choice([0, 1, rng.randrange(10**6)]) for _ in range(rng.choice([0, 1, 1, 3]))]
+    words = [f"{rng.randrange(10)} " * rng.randint(1, 20) for _ in range(len(seeds) + 1)]
+    parts = [words[0]]
+    for seed, text in zip(seeds, words[1:], strict=True):
+        parts += [towers.picture(seed, 24 + seed % 5 * 8), text]
+    fields = {name: value for name, value in request.items() if name not in ("prompt", "logprobs")}
+    return fields | {"turns": [parts]}
+
+
 def _lines(reply):
     """httpx's own also end at characters such as U+0085, which a random model writes."""
     pending = ""
@@ -55,15 +68,21 @@ def answers(cluster, requests, fault=None):
 
     def answer(request):
         choices = [([], []) for _ in range(request["n"])]
-        with cluster.http.stream("POST", "/v1/completions", json=request) as reply:
+        path, body = "/v1/completions", dict(request)
+        if turns := body.pop("turns", None):
+            path, body["messages"] = "/v1/chat/completions", towers.openai_messages(turns)
+        with cluster.http.stream("POST", path, json=body) as reply:
             assert reply.status_code == 200, reply.read()
             for line in _lines(reply):
                 if (data := line.removeprefix("data: ")).startswith("{"):
                     event = json.loads(data)
                     assert "error" not in event, event
                     for choice in event["choices"]:
-                        choices[choice["index"]][0].extend(choice["token_ids"])
-                        choices[choice["index"]][1].append(choice["text"])
+                        choices[choice["index"]][0].extend(choice.get("token_ids") or ())
+                        said = choice.get("delta") or choice.get("message") or {}
+                        choices[choice["index"]][1].append(
+                            choice.get("text") or said.get("content") or ""
+                        )
                     if len(choices[0][0]) >= 5:
                         flowing.set()
         return [(tokens, "".join(texts)) for tokens, texts in choices]
@@ -94,16 +113,20 @@ def count_near_ties(model, requests, expected, actual):
 
 def next_scores(model, request, choice, output):
     """The next token is the one with the highest of these."""
-    tokens = request["prompt"] + output
-    times = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=VOCAB_SIZE)
-    scores = reference_logits(model, tokens)[-1] - request["frequency_penalty"] * times
+    if "turns" in request:
+        logits = towers.reference_logits(Path(model), request["turns"], output)
+    else:
+        logits = reference_logits(model, request["prompt"] + output)
+    position, size = logits.shape
+    times = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=size)
+    scores = logits[-1] - request["frequency_penalty"] * times
     if request["structured_outputs"]:
         allowed = torch.tensor(ALLOWED[len(output) % 2])
-        scores[~torch.isin(torch.arange(VOCAB_SIZE), allowed)] = -torch.inf
+        scores[~torch.isin(torch.arange(size), allowed)] = -torch.inf
     if not request["temperature"]:
         return scores
-    key = torch.tensor([[request["seed"]], [0], [choice], [len(tokens)]], dtype=torch.int32)
-    return scores / request["temperature"] + gumbel(*key, VOCAB_SIZE)[0]
+    key = torch.tensor([[request["seed"]], [0], [choice], [position]], dtype=torch.int32)
+    return scores / request["temperature"] + gumbel(*key, size)[0]
 
 
 def assert_nothing_leaked(cluster):

@@ -112,11 +112,15 @@ def together(faults):
 def run_rounds(cluster, rng, rounds, size):
     """A round is a list of (fault, the role of its victim), all of which strike at once."""
     requests = chaos.mixed_requests(rng, size * len(rounds))
+    if "encode" in cluster.roles:
+        requests = [chaos.with_pictures(rng, request) for request in requests]
     expected, before = chaos.answers(cluster, requests), chaos.continued_jobs(cluster)
     actual, moved_before = [], chaos.migrations(cluster)
     for number, faults in enumerate(rounds):
         replenish(cluster)
-        victims = {role: rng.choice(living(cluster, role)) for role in ("prefill", "decode")}
+        if "encode" in cluster.roles:  # or the undisturbed run's rows would spare every tower
+            cluster.http.post("/reset_prefix_cache").raise_for_status()
+        victims = {role: rng.choice(living(cluster, role)) for role in cluster.roles}
         strike = together([fault(cluster, victims.get(role), rng) for fault, role in faults])
         actual += chaos.answers(cluster, requests[number * size : (number + 1) * size], strike)
         print(*(f"{fault.__name__} {role or ''}".strip() for fault, role in faults), sep=" + ")

@@ -14,9 +14,10 @@ FLAGS = {"prefill": ("--num-blocks", "64"), "decode": ("--num-blocks", "256")}
 class Fleet(Cluster):
     """Its workers have `processors` installed."""
 
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, encoders=False):
         super().__init__(model, gateway_flags=PEER_TIMEOUT)
         self.folder = folder
+        self.roles = [*FLAGS, *["encode"] * encoders]
         processors.install(folder)
 
     def start(self, name, command, env=None):
@@ -30,7 +31,7 @@ def living(cluster, *roles):
 
 def replenish(cluster):
     """Two workers of each role, replacing any that were killed."""
-    for role, flags in FLAGS.items():
+    for role in cluster.roles:
         for _ in range(2 - len(living(cluster, role))):
-            cluster.add_worker(role, *PEER_TIMEOUT, *flags)
+            cluster.add_worker(role, *PEER_TIMEOUT, *FLAGS.get(role, ()))
     cluster.wait_ready()

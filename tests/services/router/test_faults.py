@@ -1,6 +1,7 @@
 """Slow tests of faults.
 
-`make chaos` runs the first. SEED= chooses its requests and faults, and FAMILY= its model.
+`make chaos` runs the first. SEED= chooses its requests and faults, and FAMILY= its model. A
+family that reads pictures gets chats with pictures, and encode workers. ROUNDS= shortens it.
 """
 
 import os
@@ -14,12 +15,14 @@ import pytest
 
 from tests import ROOT
 from tests.models.support import CONFIGS, config_of, save_random
+from tests.models.towers.cases import CASES
+from tests.models.towers.support import save_vision_model
 from tests.services.router import chaos, faults
 from tests.services.router.fleet import Fleet, living, replenish
 from tests.support.cluster import Cluster, clean_environment, wait_for
 from tests.support.oracle import greedy_tokens
 
-ROUNDS = 20
+ROUNDS = int(os.environ.get("ROUNDS") or 20)
 NEWER = """
 from baton.proto import codec
 codec.PROTOCOL_VERSION += 1
@@ -33,9 +36,11 @@ def chaos_cluster(request, tmp_path):
     if not (case := os.environ.get("FAMILY")):
         yield request.getfixturevalue("cluster")
         return
-    if case not in CONFIGS:
-        pytest.fail(f"FAMILY={case} is none of: {', '.join(CONFIGS)}", pytrace=False)
-    with Fleet(save_random(tmp_path / "model", config_of(case)), tmp_path) as cluster:
+    if case not in CONFIGS | CASES:
+        pytest.fail(f"FAMILY={case} is none of: {', '.join(CONFIGS | CASES)}", pytrace=False)
+    folder, sees = tmp_path / "model", case in CASES
+    save_vision_model(folder, case) if sees else save_random(folder, config_of(case))
+    with Fleet(folder, tmp_path, encoders=sees) as cluster:
         replenish(cluster)
         yield cluster
 
@@ -51,6 +56,8 @@ def test_long_chaos(chaos_cluster):
         for role in ("prefill", "decode")
     ]
     every = [*of_workers, (faults.restart_redis, None), (faults.freeze_redis, None)]
+    if "encode" in chaos_cluster.roles:
+        every[4:4] = [(fault, "encode") for fault in (*ends, faults.freeze, faults.pause)]
     rounds = []
     for first in (every * ROUNDS)[:ROUNDS]:
         second = rng.choice(every)

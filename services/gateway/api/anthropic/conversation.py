@@ -24,6 +24,7 @@ from baton.services.gateway.api.messages import (
 )
 from baton.services.gateway.api.structured_outputs import ResponseFormat
 from baton.services.gateway.errors import bad_field
+from baton.services.gateway.media_sources import MediaSource
 from baton.services.gateway.request import Chat, Json, TokenBudget
 
 # Claude Code's first line is for Anthropic's servers. It varies, which would spoil every prefix.
@@ -39,6 +40,7 @@ _TOOL_MODES: dict[str, ToolMode] = {
 class Source(Struct):
     type: str
     data: str = ""
+    url: str = ""
     content: str | list[TextPart] = ""
 
 
@@ -204,6 +206,11 @@ class _Reader:
                 return _headed([block.title, block.context], text)
             if not from_tool:
                 raise bad_field(f"{path}.source.type", "could not process PDF: send its text")
+        if block.type == "image" and isinstance(source, Source) and (source.data or source.url):
+            url, note = source.url or f"data:;base64,{source.data}", unreadable(block.type)
+            return MediaSource(path, "image", [url], fallback=note if from_tool else None).as_text()
+        if block.type == "image" and not from_tool:
+            raise bad_field(f"{path}.source", "an 'image' needs `data` in base64, or a `url`")
         if from_tool and block.type in ("document", "image"):
             return unreadable(block.type)
         return text_of_part(path, block)

@@ -7,8 +7,8 @@ from msgspec import Struct
 from baton.services.gateway.api.messages import (
     MESSAGES_LIMIT,
     TOOLS_LIMIT,
+    ContentPart,
     Function,
-    TextPart,
     ToolMode,
     ToolName,
     text_of,
@@ -46,7 +46,7 @@ class ToolCall(Struct):
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None

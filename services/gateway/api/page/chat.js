@@ -11,15 +11,34 @@ let answering = null; // an AbortController
 document.querySelector("form").addEventListener("submit", async (event) => {
   event.preventDefault();
   if (answering) return answering.abort();
-  const content = byId("message").value.trim();
-  if (!content) return;
-  byId("message").value = "";
+  const text = byId("message").value.trim();
+  const files = [...byId("pictures").files];
+  if (!text && !files.length) return;
+  event.target.reset();
+  showCount();
   byId("send").textContent = "Stop";
   answering = new AbortController();
-  await answer({ role: "user", content }, answering.signal);
+  await answer(text, files, answering.signal);
   answering = null;
   byId("send").textContent = "Send";
 });
+
+byId("attach").addEventListener("click", () => byId("pictures").click());
+byId("pictures").addEventListener("change", showCount);
+
+function showCount() {
+  const count = byId("pictures").files.length;
+  byId("attach").textContent = count ? `Picture (${count})` : "Picture";
+}
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+}
 
 byId("clear").addEventListener("click", () => {
   answering?.abort();
@@ -27,11 +46,18 @@ byId("clear").addEventListener("click", () => {
   turns.replaceChildren();
 });
 
-async function answer(question, signal) {
+async function answer(words, files, signal) {
   const chat = messages; // Clear may replace it meanwhile
   const [reasoning, text] = ["reasoning", "answer"].map((kind) => element("p", { class: kind }));
-  turns.append(element("p", { class: "user" }, question.content), reasoning, text);
+  const [asked, question] = [element("p", { class: "user" }, words), { role: "user", content: words }];
+  turns.append(asked, reasoning, text);
   try {
+    if (files.length) {
+      const urls = await Promise.all(files.map(dataUrl));
+      asked.prepend(...urls.map((src, at) => element("img", { src, alt: files[at].name })));
+      const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+      question.content = words ? [...parts, { type: "text", text: words }] : parts;
+    }
     const body = JSON.stringify({ messages: [...chat, question], stream: true, return_trace: true });
     const response = await call("v1/chat/completions", "api-key", { method: "POST", body, signal });
     for await (const chunk of events(response)) {

@@ -16,7 +16,7 @@ export function showFleet(workers, requests) {
 
   const cards = new Map(workers.map((worker) => [worker.id, card(worker, time)]));
   for (const [id, prefills] of [["senders", true], ["receivers", false]]) {
-    const own = workers.filter((worker) => (worker.role === "prefill") === prefills);
+    const own = workers.filter((worker) => ["prefill", "encode"].includes(worker.role) === prefills);
     byId(id).replaceChildren(...own.map((worker) => cards.get(worker.id)));
   }
   if (!workers.length) byId("senders").append("No worker has joined.");

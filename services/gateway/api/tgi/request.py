@@ -92,6 +92,7 @@ def _request(body: GenerateBody, stream: bool) -> TextRequest:
         model_field="parameters.adapter_id",
         prompts=[body.inputs],
         prompt_field="inputs",
+        markdown_images=True,
         sampling=sampling,
         constraint=asked.grammar.constraint("parameters.grammar") if asked.grammar else None,
         max_tokens=asked.max_new_tokens,

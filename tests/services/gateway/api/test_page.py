@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from baton.proto.control import Load
-from tests.services.gateway.support import ADMIN_KEY, API_KEY, post
+from tests.models.towers.support import file_of, picture
+from tests.services.gateway.support import ADMIN_KEY, API_KEY, post, scripted_cluster
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +60,18 @@ def test_keys_are_asked_for_and_text_stays_text(scripted):
         assert f"[assistant] {MARKUP}\n[user] Again" in scripted.last_prompt
         page.get_by_role("button", name="Stop").click()
         page.get_by_role("button", name="Send").wait_for()
+
+
+def test_a_picture_is_shown_and_sent(vision_model):
+    with scripted_cluster(vision_model("qwen2_5_vl"), modalities=("image",)) as cluster:
+        with opened(cluster.url) as page:
+            file = {"name": "cat.png", "mimeType": "image/png", "buffer": file_of(picture(0))}
+            page.locator("#pictures").set_input_files(file)
+            page.get_by_role("button", name="Picture (1)").wait_for()
+            say(page, "Who?")
+            page.get_by_text("First token after").wait_for()
+            assert page.get_by_alt_text("cat.png").evaluate("image => image.naturalWidth") == 56
+        assert [item.grid for item in cluster.worker.requests[-1].media] == [(5, 7)]
 
 
 def test_the_api_page_shows_schemas_and_calls_a_route(scripted):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from baton.services.gateway.api.messages import (
     TOOLS_LIMIT,
+    ContentPart,
     TextPart,
     joined,
     text_of,
@@ -42,14 +43,14 @@ class Item(Struct, omit_defaults=True):
     ] = "message"
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[TextPart] | None = None
+    content: str | list[ContentPart] | None = None
     summary: list[TextPart] = []
     call_id: str = ""
     namespace: str | None = None
     name: str = ""
     arguments: str | Json = ""
     input: str = ""
-    output: str | list[TextPart] = ""
+    output: str | list[ContentPart] = ""
     is_error: bool | None = None
     tools: Annotated[list[Tool], TOOLS_LIMIT] = []
 
