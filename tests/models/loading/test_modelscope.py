@@ -7,12 +7,16 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+import httpx
 import modelscope_hub
 import pytest
 from huggingface_hub import constants
 
 from baton.models.loading.hub import fetch_checkpoint
 from baton.proto.errors import SetupError
+from baton.services.common.processes import free_port
+from tests.services.launcher.launcher import Launcher
+from tests.support.cluster import clean_environment
 
 REPO = "maker/Tiny-0.1B"
 
@@ -97,3 +101,17 @@ def test_errors_name_their_cause(scope, monkeypatch):
     monkeypatch.setitem(sys.modules, "modelscope_hub", None)
     with pytest.raises(SetupError, match=r"baton-serve\[modelscope\]"):
         fetch_checkpoint(REPO, weights=False)
+
+
+@pytest.mark.slow
+def test_baton_up_serves_a_tag_on_vertexs_port(scope, tiny_files, tmp_path):
+    scope.revisions, port = {"v1": tiny_files}, free_port()
+    # Nothing listens at this hub, so a service that asked Hugging Face would fail.
+    env = clean_environment(HF_ENDPOINT=f"http://127.0.0.1:{free_port()}", HF_HUB_OFFLINE="0")
+    env |= {"HF_HOME": str(tmp_path / "hf"), "BATON_PORT": "", "AIP_HTTP_PORT": str(port)}
+    with Launcher(tmp_path / "up", REPO, "--revision", "v1", "--both", 1, env=env) as launcher:
+        url = launcher.wait_ready()
+        assert url.endswith(f":{port}")
+        answer = httpx.post(f"{url}/v1/completions", json={"prompt": "Hi"}, trust_env=False)
+        assert answer.json()["model"] == REPO
+    assert sorted(scope.downloads) == sorted(tiny_files)
