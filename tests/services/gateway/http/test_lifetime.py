@@ -66,7 +66,7 @@ def test_a_client_that_does_not_read_is_given_up(tiny_model):
         connection.connect(("127.0.0.1", cluster.http.base_url.port))
         gateway = psutil.Process(cluster.gateway.pid)
         before = gateway.memory_info().rss
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body)
         wait_for(lambda: cluster.worker.open_jobs)
         wait_for(lambda: not cluster.worker.open_jobs, 6 * READER_SECONDS)
