@@ -110,6 +110,11 @@ class Client:
         async with self._request("GET", path) as response:
             return msgspec.json.decode(await response.read(), type=kind)
 
+    async def usage_of(self, path: str, body: dict[str, Any]) -> Usage:
+        """Reads an answer that is no stream, and returns only what it says of its tokens."""
+        async with self._request("POST", path, body) as response:
+            return _decode_chunk(await response.read()).usage or Usage()
+
     async def first_model(self) -> str:
         if not (models := (await self.get("/v1/models", _Models)).data):
             raise ServerError(f"{self.url} lists no model; name one with --model")

@@ -110,8 +110,9 @@ class Engine:
         )
         if (largest := max(max(tokens), *stop_ids, *named, 0)) >= spec.vocab_size:
             raise ValueError(f"token id {largest} is outside the vocabulary of {spec.vocab_size}")
-        if refusal := self.model.runner.task_refusals.get(params.task):
-            raise ValueError(refusal)
+        (heads := self.model.runner.heads).check(params.task)
+        if params.pooling.lengths or params.pooling.skipped >= len(request.prompt):
+            raise ValueError("a decoder pools one input, of which some token is not skipped")
         if len(stop_ids) > STOP_IDS_WIDTH:
             raise ValueError(f"there are more than {STOP_IDS_WIDTH} stop tokens")
         if len(request.output) >= params.max_tokens:
@@ -132,7 +133,7 @@ class Engine:
             prompt_length=len(request.prompt),
             stop_ids=stop_ids,
             hash_root=chain_root(self.model.fingerprint, params.scope),
-            pools=params.embed and self.model.runner.embedding_head.reads_all_tokens,
+            pools=params.embed and heads.pooling[params.task].reads_all_tokens,
             steered_positions=steered_positions(params),
             queue_order=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
             request_id=params.request_id or (request.job + 1 if request.choices[1:] else 0),

@@ -65,7 +65,7 @@ class Decoder(Model):
         # Embedding models are published without a head. Their steps sample all the same.
         self.generates = spec.tied_embeddings or not all(map(load.weights.lacks, names.head))
         if not self.generates:
-            _log.warning("the checkpoint has no %s, so it only gives embeddings", names.head[0])
+            _log.warning("the checkpoint has no %s, so it generates no text", names.head[0])
         head = load.find(names.head, "weight")
         # As in transformers, a head that is stored counts even where the config ties it.
         has_head = head.has("weight") if spec.tied_embeddings else self.generates

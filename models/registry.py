@@ -42,6 +42,7 @@ from baton.models.families import (
     qwen_vl,
     unadopted,
 )
+from baton.models.families.encoders import encoder_family
 from baton.models.loading.config_files import config_file, read_config
 from baton.models.loading.remote_code import code_digest
 from baton.models.quantization.formats import read_quantization
@@ -131,6 +132,9 @@ _ADOPTED_CODE = (
     "phi",
     "phi3",
 )
+# The heads that load, by the ends of architectures' names. An encoder's pretraining one is unused.
+_GENERATING, _PRETRAINING = ("CausalLM", "ConditionalGeneration"), ("MaskedLM", "PreTraining")
+_CLASSIFYING = ("SequenceClassification", "TokenClassification")
 
 
 def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = False) -> ModelSpec:
@@ -141,10 +145,12 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
     raw = deepseek.without_kimis_names(read_config(folder))
     replaced = "" if model_impl == "transformers" else unadopted.model_type(raw, _own_class(raw))
     runs_own_code = not replaced and _runs_own_code(raw, model_impl, trust_remote_code)
-    family = None if runs_own_code else _family(replaced or str(raw.get("model_type")), model_impl)
-    task = r"\w+For(?!CausalLM|ConditionalGeneration)[A-Z]\w+"
-    if other := re.search(task, str(raw.get("architectures"))):
-        raise SetupError(f"the architecture {other[0]} is not supported: it generates no text")
+    family = None if runs_own_code else _family(raw, replaced, model_impl)
+    heads = _GENERATING + (_CLASSIFYING if family else ())
+    heads += _PRETRAINING if encoder_family(raw) else ()
+    if other := re.search(rf"\w+For(?!{'|'.join(heads)})[A-Z]\w+", str(raw.get("architectures"))):
+        why = "Baton has no such task" if family else "without a family, it must generate text"
+        raise SetupError(f"the architecture {other[0]} is not supported: {why}")
     quantization = read_quantization(raw)
     try:
         if (raw.get("rope_scaling") or {}).get("type") == "su":  # transformers 5.17 trips on it
@@ -205,8 +211,15 @@ def _runs_own_code(raw: dict[str, Any], model_impl: str, is_trusted: bool) -> bo
     return True
 
 
-def _family(model_type: str, model_impl: str) -> Callable[[Any], ModelSpec] | None:
-    """The family that runs `model_type`, or None if the code of transformers is to."""
+def _family(
+    raw: dict[str, Any], replaced: str, model_impl: str
+) -> Callable[[Any], ModelSpec] | None:
+    """The family that runs a config.json, or None if the code of transformers is to."""
+    model_type = replaced or str(raw.get("model_type"))
+    if encoder := encoder_family(raw):
+        if model_impl == "transformers":
+            raise SetupError(f"--model-impl transformers runs only decoders, not {model_type}")
+        return encoder
     if model_type in FAMILIES and model_impl != "transformers":
         return FAMILIES[model_type]
     refused = f"the model type {model_type!r} is not supported"

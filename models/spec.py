@@ -58,6 +58,11 @@ class ModelSpec(ABC):
         return rope_regime(self.ropes, self.max_positions, context)
 
     @property
+    def prefers_float16(self) -> bool:
+        """True if --dtype auto is float16 on a GPU, and not bfloat16."""
+        return self.dtype == "float16"
+
+    @property
     def code_identity(self) -> str:
         """Names the code that runs the model, unless it is Baton's. Other code gives other KV."""
         return ""

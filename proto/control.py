@@ -161,7 +161,7 @@ class Output(Struct, array_like=True, omit_defaults=True):
     prompt_logprobs: list[Logprob] | None = None  # for prompt[1:]
     # Seconds spent in each stage since this choice's last output. The client sums them.
     stages: dict[Stage, float] | None = None
-    embedding: bytes | None = None  # little-endian float32, not normalised
+    embedding: bytes | None = None  # little-endian float32 vectors, before any activation
 
 
 class Ended(Struct, frozen=True, array_like=True):

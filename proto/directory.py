@@ -35,7 +35,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     # The tasks that the router may send here. They are plain strings, so that a gateway can read
     # those of a later release. The default is for a worker of 0.1.0, which publishes none.
     tasks: tuple[str, ...] = ("generate", "embed")
-    task_refusals: dict[str, str] = {}  # why it lacks each other task, for the client's error
+    task_refusals: dict[str, str] = {}  # why it lacks some other tasks, for the client's error
+    packs_inputs: bool = False  # True for an encoder, whose jobs may have `Pooling.lengths`
     # The kinds of media that it reads. A worker of 0.1.0 would ignore them, and it lists none.
     modalities: tuple[str, ...] = ()
     tower: str = ""  # workers with the same one can send each other their towers' outputs

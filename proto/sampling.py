@@ -1,5 +1,6 @@
 """How a request's tokens are chosen, and the limits on that."""
 
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -14,7 +15,7 @@ MAX_PRIORITY = 100
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_BANS = 1024
 
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "classify", "token_embed", "token_classify"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -55,6 +56,17 @@ class Adapter(Struct, frozen=True, array_like=True):
     digest: Annotated[str, Meta(min_length=1, max_length=200)]  # of its config and weights
 
 
+class Pooling(Struct, frozen=True, omit_defaults=True):
+    """What to make of a prompt's final hidden states."""
+
+    task: Task = "embed"
+    skipped: Annotated[int, Meta(ge=0)] = 0  # the first tokens of an input, which are not pooled
+    # Only for a worker that packs inputs: the prompt is several, of these lengths, end to end.
+    lengths: tuple[Annotated[int, Meta(ge=1)], ...] = ()
+    # If those are pairs, how many tokens of each have the type of its first text.
+    first_texts: tuple[TokenId, ...] = ()
+
+
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """With the tokens so far, this is all a worker needs to continue a request."""
 
@@ -87,8 +99,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     adapter: Adapter | None = None
-    # True asks for the prompt's embedding, which comes with the first output.
+    # True asks for the vectors that `pooling` describes. They come with the first output.
     embed: bool = False
+    pooling: Pooling = Pooling()
 
     # These need the host to see each token before the next is drawn.
     grammar: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None  # llguidance's
@@ -100,7 +113,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def task(self) -> Task:
-        return "embed" if self.embed else "generate"
+        return self.pooling.task if self.embed else "generate"
 
     @property
     def scope(self) -> str:
@@ -112,6 +125,12 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return ""
         adapter = self.adapter.digest if self.adapter else ""
         return tagged_digest(salt=self.cache_salt, adapter=adapter).hex()
+
+
+def missing_task(task: str, tasks: Iterable[str], refusals: Mapping[str, str]) -> str:
+    """Tells a client that `task` is not among the model's, and why if `refusals` has that."""
+    why = f": {refusals[task]}" if task in refusals else ""
+    return f"this model cannot {task}{why}. It can: {', '.join(tasks)}"
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from baton.proto.adapters import Install
 from baton.proto.media import MediaItem, SpanMedia
-from baton.proto.sampling import Logprob, Processor, SamplingParams
+from baton.proto.sampling import Logprob, Pooling, Processor, SamplingParams
 
 
 class NewRow(Struct, array_like=True):
@@ -109,6 +109,13 @@ class StepPlan(Struct, tag=True):
     drafts: list[Patch] = []  # the device ignores drafts for positions that it has passed
     copies: list[BlockCopy] = []
     installs: list[Install] = []
+
+
+class PackedStep(Struct, tag=True):
+    """One step of an encoder: whole inputs, end to end."""
+
+    tokens: bytes  # int32
+    parts: list[Pooling]  # each has the `lengths` of some inputs of one job
 
 
 class Processing(Struct, array_like=True):

@@ -34,7 +34,7 @@ class Driver:
 
     def __init__(self, client: Client, model: str, settings: LoadSettings) -> None:
         self._client = client
-        self._chat = settings.endpoint == "chat"
+        self._endpoint, self._pools = settings.endpoint, settings.pools
         self._body: dict[str, Any] = {
             "model": model,
             "temperature": settings.temperature,
@@ -110,8 +110,11 @@ class Driver:
                 return
 
     async def _ask(self, history: list[Message], sample: Sample) -> str:
+        if self._pools:
+            await self._pool([message["content"] for message in history], sample)
+            return ""
         body = self._body | {"max_tokens": sample.asked_tokens}
-        if self._chat:
+        if self._endpoint == "chat":
             path, body["messages"] = "/v1/chat/completions", history
         else:
             path, body["prompt"] = "/v1/completions", "\n".join(m["content"] for m in history)
@@ -126,6 +129,15 @@ class Driver:
                     sample.arrivals.append(perf_counter())
                     pieces.append(choice.content)
         return "".join(pieces)
+
+    async def _pool(self, texts: list[str], sample: Sample) -> None:
+        body: dict[str, Any] = {"input": texts, "encoding_format": "base64"}
+        if self._endpoint == "rerank":  # the warm-up has only one text
+            body = {"query": texts[0], "documents": texts[1:] or texts}
+        body["model"] = self._body["model"]
+        sample.usage = await self._client.usage_of(f"/v1/{self._endpoint}", body)
+        sample.usage.completion_tokens = 0
+        sample.arrivals.append(perf_counter())
 
 
 def _made_ahead(conversations: Iterator[Conversation], least: int) -> Iterator[Conversation]:

@@ -13,6 +13,7 @@ from baton.proto.errors import SetupError
 
 # A run's default size, such that its start and its end are a small part of it.
 LEAST_REQUESTS, REQUESTS_A_USER, ARRIVAL_SECONDS = 32, 4, 30
+QUERY_TOKENS = 16  # of a rerank request
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Load:
         self._settings = settings
         self._prompts = read_prompts(settings.prompts) if settings.prompts else []
         self._trace = read_trace(settings.trace)[: settings.requests] if settings.trace else []
-        if settings.endpoint == "completions":
+        if settings.endpoint != "chat":
             messages = (message for prompt in self._prompts for message in prompt.messages)
             if not all(isinstance(message.get("content"), str) for message in messages):
                 raise SetupError(f"{settings.prompts} has messages that need --endpoint chat")
@@ -39,6 +40,9 @@ class Load:
 
     def __str__(self) -> str:
         settings = self._settings
+        if settings.pools:
+            texts = settings.prompts.name if settings.prompts else f"{settings.input_tokens} in"
+            return f"{settings.endpoint}, {settings.batch_size} a request, {texts}"
         if file := settings.trace or settings.prompts:
             return f"{file.name} at scale {settings.trace_scale:g}" if self._trace else file.name
         prefix = f"{settings.prefix_tokens} + " if settings.load == "shared-prefix" else ""
@@ -46,7 +50,8 @@ class Load:
 
     def count(self, level: Level) -> int:
         """The number of conversations in one run."""
-        if given := len(self._trace) or self._settings.requests or len(self._prompts):
+        batches = math.ceil(len(self._prompts) / self._settings.batch_size)
+        if given := len(self._trace) or self._settings.requests or batches:
             return given
         factor = REQUESTS_A_USER if level.pacing == "concurrency" else ARRIVAL_SECONDS
         return min(max(LEAST_REQUESTS, math.ceil(factor * level.value)), MAX_COUNT)
@@ -61,8 +66,22 @@ class Load:
             """Made-up text that depends only on `name`. A shorter one is a prefix of a longer."""
             return "".join(random.Random(f"{seed} {name}").choices(words, k=tokens))
 
-        for number, arrival in enumerate(self._arrivals(level)):
+        def prefix(number: int) -> str:
+            is_shared = settings.load == "shared-prefix"
+            return text(f"prefix {number % settings.prefixes}", settings.prefix_tokens * is_shared)
+
+        def one_input(number: int, place: int) -> str:
             if self._prompts:
+                return "\n".join(message["content"] for message in next(self._unsent).messages)
+            return prefix(number) + text((number, place), settings.input_tokens)
+
+        for number, arrival in enumerate(self._arrivals(level)):
+            if settings.pools:  # a message for each input, after any query
+                texts = [one_input(number, place) for place in range(settings.batch_size)]
+                if settings.endpoint == "rerank":
+                    texts.insert(0, text(f"query {number}", QUERY_TOKENS))
+                turns, output = [[message for each in texts for message in _user(each)]], 0
+            elif self._prompts:
                 prompt = next(self._unsent)
                 turns, output = [prompt.messages], prompt.max_tokens or settings.output_tokens
             elif self._trace:
@@ -71,11 +90,8 @@ class Load:
                 turns = [_user(content)]
                 output = max(1, round(request.output_length * settings.trace_scale))
             else:
-                prefix = ""
-                if settings.load == "shared-prefix":
-                    prefix = text(f"prefix {number % settings.prefixes}", settings.prefix_tokens)
                 texts = [text((number, turn), settings.input_tokens) for turn in range(self.turns)]
-                turns, output = [_user(prefix + each) for each in texts], settings.output_tokens
+                turns, output = [_user(prefix(number) + t) for t in texts], settings.output_tokens
             yield Conversation(turns, output, arrival)
 
     def _arrivals(self, level: Level) -> list[float]:

@@ -48,17 +48,25 @@ class LoadSettings:
     tokenizer: Annotated[
         str | None, "The server's (hub id or folder), for exact prompt lengths."
     ] = None
-    endpoint: Annotated[Literal["chat", "completions"], "The route to call."] = "chat"
+    endpoint: Annotated[
+        Literal["chat", "completions", "embeddings", "rerank"], "The route to call."
+    ] = "chat"
+    batch_size: Annotated[int, "Texts to embed, or documents to rerank, in a request."] = 1
     temperature: Annotated[float, "Of every request."] = 0.0
     ignore_eos: Annotated[bool, "Ask for every token. Not all servers accept this field."] = True
     seed: Annotated[
         int | None, "Repeats the made-up text. Default: new text, which no cache holds."
     ] = None
 
+    @property
+    def pools(self) -> bool:
+        """True if the requests ask for vectors or scores, and so for no tokens."""
+        return self.endpoint in ("embeddings", "rerank")
+
     def __post_init__(self) -> None:
         for name in ("input_tokens", "output_tokens", "prefix_tokens"):
             _check(name, getattr(self, name), MAX_TOKENS)
-        for name in ("requests", "prefixes", "turns"):
+        for name in ("requests", "prefixes", "turns", "batch_size"):
             _check(name, getattr(self, name), MAX_COUNT)
         _check("trace_scale", self.trace_scale, 100)
         if not 0 <= self.temperature < math.inf:
@@ -67,6 +75,10 @@ class LoadSettings:
             raise SetupError("give only one of --load, --prompts and --trace")
         if self.trace_scale != 1 and self.trace is None:
             raise SetupError("--trace-scale needs --trace")
+        if self.pools and (self.load == "multi-turn" or self.trace):
+            raise SetupError(f"--endpoint {self.endpoint} takes no --trace or --load multi-turn")
+        if self.batch_size > 1 and not self.pools:
+            raise SetupError("--batch-size needs --endpoint embeddings or rerank")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,17 @@ import itertools
 import time
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from baton.engine.adapters.cache import HeldAdapter
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
+from baton.engine.execution.loading import read_spec
 from baton.engine.execution.startup import load_model
 from baton.engine.guidance.factory import GuideFactory
+from baton.engine.pooling.engine import PoolingEngine
+from baton.engine.pooling.startup import load_encoder
+from baton.models.encoder_spec import EncoderSpec
 from baton.models.loading.hub import Checkpoint
 from baton.models.parallel import Shard
 from baton.proto.control import Generate, Output
@@ -22,6 +26,7 @@ from baton.services.router import Admission, ModelLimits, ServingError, Trace
 
 # Outputs are handed on at this interval: nobody streams them, and detokenizing in bulk is quicker.
 READ_SECONDS = 0.05
+_ENCODER_JOBS = 256  # enough of the shortest to make a step worth its launch
 
 
 class EngineBackend:
@@ -32,15 +37,27 @@ class EngineBackend:
             raise SetupError(
                 "--tensor-parallel-size and --pipeline-parallel-size need a server: use `baton up`"
             )
-        model = load_model(checkpoint, config, Shard())
-        guides = GuideFactory(tokenizer, model.spec, config.trust_remote_code)
-        self.engine = Engine(model, config, model.runner, guides)
+        self.engine: Engine | PoolingEngine
+        if isinstance(spec := read_spec(checkpoint, config), EncoderSpec):
+            encoder = load_encoder(checkpoint, spec, config, Shard())
+            self.engine, self.jobs_a_step = PoolingEngine(encoder, encoder.runner), _ENCODER_JOBS
+        else:
+            model = load_model(checkpoint, config, Shard())
+            guides = GuideFactory(tokenizer, model.spec, config.trust_remote_code)
+            self.engine, self.jobs_a_step = Engine(model, config, model.runner, guides), model.rows
         self.jobs: dict[int, Job] = {}
         self._ids = itertools.count()
         self._stepping: asyncio.Task[None] | None = None
 
     def limits(self) -> ModelLimits:
-        return ModelLimits(self.engine.model.context, self.engine.model.spec.vocab_size)
+        model = self.engine.model
+        return ModelLimits(
+            model.context,
+            model.spec.vocab_size,
+            tasks=model.runner.heads.tasks,
+            task_refusals=model.runner.heads.refusals,
+            packs_inputs=isinstance(self.engine, PoolingEngine),
+        )
 
     def generate(
         self,
@@ -56,6 +73,7 @@ class EngineBackend:
         return Job(self, request, inputs)
 
     def read(self, adapter: Adapter) -> Future[HeldAdapter]:
+        assert isinstance(self.engine, Engine)
         assert self.engine.adapters is not None
         return self.engine.adapters.read(adapter)
 
@@ -75,7 +93,8 @@ class EngineBackend:
                     failed, why = engine.failures.popitem()
                     if job := self.jobs.get(failed):
                         job.fail(ServingError("invalid", why))
-                engine.cache.take_changes()  # only an index needs them, and they would pile up
+                if isinstance(engine, Engine):
+                    engine.cache.take_changes()  # only an index needs them, and they would pile up
                 await asyncio.sleep(0)
         except Exception as error:
             for job in self.jobs.values():
@@ -100,7 +119,7 @@ class Job:
     async def __aenter__(self) -> Self:
         backend = self._backend
         try:
-            seq = backend.engine.sequence_for(self._request, self._inputs)
+            seq: Any = backend.engine.sequence_for(self._request, self._inputs)
         except ValueError as error:
             raise ServingError("invalid", str(error)) from error
         backend.jobs[seq.job] = self

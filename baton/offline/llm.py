@@ -1,4 +1,4 @@
-"""`baton.LLM`: generation from Python, with no server."""
+"""`baton.LLM`: generation, embeddings and scores from Python, with no server."""
 
 import asyncio
 import base64
@@ -16,11 +16,14 @@ from PIL import ImageOps
 from baton.engine.config import EngineConfig
 from baton.offline.local import LocalPipeline
 from baton.services.gateway.api.openai.routes import CHAT, COMPLETIONS, FIELDS
+from baton.services.gateway.api.pooling import protocols as pooling
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.http.lazy_json import materialized
 from baton.services.gateway.request import Json
 from baton.services.router import ServingError
 from baton.settings import OfflineSettings
+
+_INPUTS_A_REQUEST = 16  # few, since a request's vectors for each token are limited
 
 _Result = TypeVar("_Result")
 
@@ -57,15 +60,61 @@ class LLM:
     ) -> list[Result]:
         """Continues a string, a list of token ids, or a list of either, as /v1/completions does."""
         one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
-        return self._batch(COMPLETIONS, "prompt", [prompts] if one else prompts, fields, progress)
+        bodies = [{"prompt": each} for each in ([prompts] if one else prompts)]
+        answers = self._batch(COMPLETIONS, bodies, fields, progress)
+        return [_result(answer, answer["choices"][0]["text"]) for answer in answers]
 
     def chat(
         self, messages: Sequence[Any], *, progress: bool = True, **fields: Any
     ) -> list[Result]:
         """Answers a list of messages, or a list of such lists, as /v1/chat/completions does."""
         one = len(messages) > 0 and not isinstance(messages[0], list | tuple)
-        chats = [list(map(_with_urls, chat)) for chat in ([messages] if one else messages)]
-        return self._batch(CHAT, "messages", chats, fields, progress)
+        chats = [messages] if one else messages
+        bodies = [{"messages": list(map(_with_urls, chat))} for chat in chats]
+        answers = self._batch(CHAT, bodies, fields, progress)
+        return [_result(each, each["choices"][0]["message"]["content"] or "") for each in answers]
+
+    def embed(
+        self, inputs: str | Sequence[Any], *, progress: bool = True, **fields: Any
+    ) -> list[list[float]]:
+        """The vector of a string, token ids or a chat, or of each in a list, as /v1/embeddings."""
+        items = self._items(pooling.EMBEDDINGS, _input_bodies(inputs), fields, progress)
+        return [item["embedding"] for item in items]
+
+    def classify(
+        self, inputs: str | Sequence[Any], *, progress: bool = True, **fields: Any
+    ) -> list[Json]:
+        """Each input's `label` and `probs`, as /classify gives them."""
+        return self._items(pooling.CLASSIFY, _input_bodies(inputs), fields, progress)
+
+    def encode(
+        self, inputs: str | Sequence[Any], *, progress: bool = True, **fields: Any
+    ) -> list[Any]:
+        """Each input's vector, or its tokens' vectors, as /pooling gives them."""
+        items = self._items(pooling.POOLING, _input_bodies(inputs), fields, progress)
+        return [item["data"] for item in items]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[float]:
+        """Each document's score for the one query, or for its own, as /score gives it."""
+        firsts, seconds = ([t] if isinstance(t, str) else list(t) for t in (queries, documents))
+        if len(firsts) not in (1, len(seconds)):
+            raise ValueError("give one query, or one for each document")
+        firsts *= len(seconds) // max(len(firsts), 1)
+        runs = zip(_runs(firsts), _runs(seconds), strict=True)
+        bodies = [{"text_1": first, "text_2": second} for first, second in runs]
+        return [item["score"] for item in self._items(pooling.SCORE, bodies, fields, progress)]
+
+    def rerank(self, query: str, documents: Sequence[Any], **fields: Any) -> list[Json]:
+        """The `results` of /rerank."""
+        body = {"query": query, "documents": documents}
+        return list(self._batch(pooling.RERANK, [body], fields, False)[0]["results"])
 
     def close(self) -> None:
         """Frees the model. The object cannot be used afterwards."""
@@ -79,19 +128,23 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _batch(
-        self, url: str, name: str, sources: Sequence[Any], fields: Json, progress: bool
-    ) -> list[Result]:
+    def _items(self, url: str, bodies: list[Json], fields: Json, progress: bool) -> list[Json]:
+        items = (
+            item for each in self._batch(url, bodies, fields, progress) for item in each["data"]
+        )
+        return [item | {"index": index} for index, item in enumerate(items)]
+
+    def _batch(self, url: str, bodies: list[Json], fields: Json, progress: bool) -> list[Json]:
+        """The answers to requests that each have one of `bodies`, and all the `fields`."""
         if self._local is None:
             raise ValueError("this LLM is closed")
         known = {field for struct in FIELDS[url] for field in struct.__struct_fields__}
-        if unknown := fields.keys() - (known - {name, "stream"}):
+        if unknown := fields.keys() - known.difference(["stream"], *bodies):
             raise TypeError(f"there is no field {min(unknown)!r}")
         # A round trip through JSON turns token ids that are keys into strings, and tuples into
         # lists.
         shared = msgspec.json.decode(msgspec.json.encode(fields))
-        bodies = [shared | {name: source} for source in sources]
-        return self._call(_answer_all(self._local, url, bodies, progress))
+        return self._call(_answer_all(self._local, url, [shared | b for b in bodies], progress))
 
     def _call(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -117,6 +170,22 @@ def _with_urls(message: Any) -> Any:
     return message
 
 
+def _result(answer: Json, text: str) -> Result:
+    return Result(text, answer["choices"], answer["usage"], answer["system_fingerprint"])
+
+
+def _input_bodies(inputs: str | Sequence[Any]) -> list[Json]:
+    one = isinstance(inputs, str) or (len(inputs) > 0 and isinstance(inputs[0], int | dict))
+    each: list[Any] = [inputs] if one else list(inputs)
+    if each and len(each[0]) and isinstance(each[0][0], dict):
+        return [{"messages": chat} for chat in each]
+    return [{"input": run} for run in _runs(each)]
+
+
+def _runs(items: list[Any]) -> list[list[Any]]:
+    return [items[at : at + _INPUTS_A_REQUEST] for at in range(0, len(items), _INPUTS_A_REQUEST)]
+
+
 def _run(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
     loop.close()
@@ -124,7 +193,7 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
 
 async def _answer_all(
     local: LocalPipeline, url: str, bodies: list[Json], progress: bool
-) -> list[Result]:
+) -> list[Json]:
     prepared, results = [], {}
     for index, body in enumerate(bodies):  # all are checked before any is computed
         with _as_value_error(index):
@@ -133,10 +202,7 @@ async def _answer_all(
     async def answer(index: int) -> None:
         run, formatter = prepared[index]
         with _as_value_error(index):
-            whole = materialized(formatter.response(await run.choices()))
-        first = whole["choices"][0]
-        text = first["text"] if url == COMPLETIONS else first["message"]["content"] or ""
-        results[index] = Result(text, whole["choices"], whole["usage"], whole["system_fingerprint"])
+            results[index] = materialized(formatter.response(await run.choices()))
 
     await local.each(range(len(bodies)), answer, len(bodies) if progress else None)
     return [results[index] for index in range(len(bodies))]

@@ -78,9 +78,7 @@ class LocalPipeline:
 
         with Progress(*columns, console=console, disable=hidden) as progress:
             bar = progress.add_task("Generating", total=total)
-            tasks = [
-                asyncio.create_task(consume()) for _ in range(2 * self.backend.engine.model.rows)
-            ]
+            tasks = [asyncio.create_task(consume()) for _ in range(2 * self.backend.jobs_a_step)]
             try:
                 await asyncio.gather(*tasks)
             finally:

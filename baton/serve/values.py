@@ -90,11 +90,11 @@ def lora_modules(values: list[str]) -> str:
     return ",".join(named)
 
 
-_POOLING = "Baton generates and embeds, and has no other task"
+_POOLING = "Baton generates, embeds, classifies and scores, as the checkpoint allows"
 TRANSLATORS: dict[str, Translator] = {
     "api-server-count": _renamed("gateways"),
     "block-size": _block_size,
-    "convert": _choice("", "auto none embed", _POOLING),
+    "convert": _choice("", "auto none embed classify reward", _POOLING),
     "dtype": _respelled(half="float16", float="float32"),
     "kv-cache-dtype": _respelled(fp8_e4m3="fp8", bfloat16="auto", float16="auto"),
     "kv-offloading-size": _renamed("host-cache-gb"),
@@ -115,7 +115,7 @@ TRANSLATORS: dict[str, Translator] = {
     "runner": _choice("", "auto generate pooling", _POOLING),
     "shutdown-timeout": _renamed("drain-timeout"),
     "speculative-config": _speculation,
-    "task": _choice("", "auto generate embed embedding", _POOLING),
+    "task": _choice("", "auto generate embed embedding classify score reward", _POOLING),
     "tokenizer-mode": _choice(
         "", "auto hf slow mistral", "leave it out, and give --chat-template if the model has none"
     ),

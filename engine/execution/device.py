@@ -61,7 +61,7 @@ def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) ->
     if config.dtype != "auto":
         dtype: torch.dtype = getattr(torch, config.dtype)
         return dtype
-    if gpu and spec.fits_float16 and (spec.dtype == "float16" or lacks_bfloat16):
+    if gpu and spec.fits_float16 and (spec.prefers_float16 or lacks_bfloat16):
         return torch.float16
     return torch.bfloat16 if gpu and not lacks_bfloat16 else torch.float32
 

@@ -16,7 +16,9 @@ from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.loading import load_drafter, load_own_head
 from baton.kernels.backend import kernels_for
-from baton.models.heads.pooling import EmbeddingHead
+from baton.models.encoder import Encoder
+from baton.models.encoder_spec import EncoderSpec
+from baton.models.heads.tasks import TaskHeads, load_heads
 from baton.models.layers.loader import Loader
 from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
@@ -29,6 +31,7 @@ from baton.models.registry import build_model, load_spec
 from baton.models.spec import ModelSpec
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.errors import SetupError
+from baton.proto.hashing import tagged_digest
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +50,17 @@ def load_weights(checkpoint: Checkpoint, config: EngineConfig, store: WeightStor
 
 def read_spec(checkpoint: Checkpoint, config: EngineConfig) -> ModelSpec:
     return load_spec(checkpoint.folder, config.model_impl, config.trust_remote_code)
+
+
+def choose_context(config: EngineConfig, spec: ModelSpec) -> int:
+    if (context := config.max_model_len or spec.default_context) > spec.context:
+        raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
+    return context
+
+
+def weights_identity(checkpoint: str, heads: TaskHeads) -> str:
+    """A digest of all that decides an answer, whatever the ranks, the types and the draft."""
+    return tagged_digest(checkpoint=checkpoint, embedding_head=" ".join(heads.identity)).hex()
 
 
 def _open_weights(
@@ -90,6 +104,22 @@ def load_towers(
         config,
         lambda: _loader(checkpoint, config, device, dtype, Shard(), WeightStore()),
     )
+
+
+def load_encoder_weights(
+    checkpoint: Checkpoint,
+    spec: EncoderSpec,
+    config: EngineConfig,
+    device: torch.device,
+    shard: Shard,
+    store: WeightStore,
+) -> tuple[Encoder, TaskHeads, str]:
+    """This rank's part of an encoder, its heads, and the identity of its config and weights."""
+    dtype = choose_dtype(config, spec, device)
+    load, identity = _loader(checkpoint, config, device, dtype, shard, store)
+    open_weights = partial(_open_weights, config=config, device=device, dtype=torch.float32)
+    heads = load_heads(checkpoint.folder, spec, load, open_weights, None)
+    return Encoder(load, spec, choose_context(config, spec)), heads, identity
 
 
 def load_runner(
@@ -141,13 +171,11 @@ def load_runner(
     if len(rank.plan.cache.policies) > 1:  # so that workers that group layers otherwise never pair
         identity["cache_layout"] = "2"
     open_weights = partial(_open_weights, config=config, device=rank.device, dtype=torch.float32)
-    head = EmbeddingHead(checkpoint.folder, spec.hidden_size, open_weights)
-    if head.refusal and not model.generates:
-        raise SetupError(head.refusal)
+    heads = load_heads(checkpoint.folder, spec, target, open_weights, model)
     towers = None
     if spec.tower and not config.language_model_only:
         try:
             towers = load_towers(checkpoint, spec, config, rank.device)
         except SetupError as error:  # people publish such checkpoints with only their text model
             _log.warning("this worker takes only text: %s", error)
-    return Runner(rank, model, head, drafter, samples, towers), identity
+    return Runner(rank, model, heads, drafter, samples, towers), identity

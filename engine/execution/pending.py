@@ -43,7 +43,7 @@ class PendingStep:
         self.scores: tuple[Scores, dict[int, int]] | None = None  # with top counts by sample
         self.prompt_scores: list[tuple[int, Scores, int]] = []  # span, a slice of it, top count
         self.failures: dict[int, str] = {}
-        self.embeddings: dict[int, Tensor] = {}  # by sample
+        self.embeddings: dict[int, list[Tensor]] = {}  # by sample, in pieces
         self._drafts: Tensor | None = None
         self._drawn: Tensor | None = None  # tokens, then counts
 
@@ -69,7 +69,8 @@ class PendingStep:
         seconds = self.watch.seconds()
         tokens, counts = ([], []) if self._drawn is None else self._drawn.tolist()
         result = StepResult(tokens, counts, seconds, failures=self.failures)
-        result.embeddings = {at: state.numpy().tobytes() for at, state in self.embeddings.items()}
+        for sample, pieces in self.embeddings.items():
+            result.embeddings[sample] = b"".join(piece.numpy().tobytes() for piece in pieces)
         if self.scores is not None:
             scores, tops = self.scores
             result.logprobs = dict(zip(tops, scores.read(list(tops.values())), strict=True))

@@ -1,7 +1,5 @@
 """Runs steps on one device. Nothing here waits for the device; `PendingStep` does."""
 
-from itertools import accumulate
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +9,7 @@ from baton.engine.execution.host_cache import HostCache
 from baton.engine.execution.layer_states import make_step, save_snapshots
 from baton.engine.execution.logprobs import Scores
 from baton.engine.execution.pending import PendingStep
+from baton.engine.execution.pooler import Pooler
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.relay import Relay
 from baton.engine.execution.state_plan import TARGET
@@ -20,7 +19,7 @@ from baton.engine.media.steps import MediaSteps
 from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.state.cache import upload
-from baton.models.heads.pooling import EmbeddingHead
+from baton.models.heads.tasks import TaskHeads
 from baton.models.model import Model
 from baton.proto.media import RunTower
 from baton.proto.steps import BlockCopy, Moves, Span, Steering, StepPlan
@@ -35,7 +34,7 @@ class Runner:
         self,
         rank: Rank,
         model: Model,
-        head: EmbeddingHead,
+        heads: TaskHeads,
         drafter: Drafter,
         samples: int,
         towers: TowerRunner | None = None,
@@ -43,14 +42,7 @@ class Runner:
         self.towers = towers
         self._media = MediaSteps(rank, model, towers) if towers else None
         self.rank, self.drafter, self._model = rank, drafter, model
-        self.embedding_head = head
-        self.task_refusals: dict[str, str] = {}  # the tasks that the checkpoint cannot do, and why
-        if not model.generates:
-            self.task_refusals["generate"] = (
-                "this checkpoint has no output head, so it only gives embeddings"
-            )
-        if head.refusal:
-            self.task_refusals["embed"] = head.refusal
+        self.heads, self._pooler = heads, Pooler(heads)
         self.state_specs, self.supports_graphs = model.state_specs, model.supports_graphs
         self.host_cache = HostCache(rank, 0)
         self._batcher = Batcher(rank, model.state_specs, pads_prompts=True)
@@ -78,6 +70,7 @@ class Runner:
                 self.rank.adapters.install(plan.installs)
             if self._media and plan.rows:
                 self._media.start_rows(plan.rows)
+            self._pooler.start_rows(plan.rows)
             self._copy_blocks(plan.copies)
             self._spans, self._batch = plan.spans, self._batcher.load(plan.spans)
         spans, batch = self._spans, self._batch
@@ -100,11 +93,7 @@ class Runner:
             self._hidden = self._forward_stage(batch)
         self.drafter.follow(spans)
         if spans[-1].is_prompt:
-            for span, end in zip(spans, accumulate(s.samples for s in spans), strict=True):
-                if span.embeds:
-                    state = self._hidden[first := end - span.samples]
-                    vector = self.embedding_head.embed(span.row, span.context, state)
-                    pending.embeddings[first] = vector.to("cpu", non_blocking=True)
+            pending.embeddings = self._pooler.finish(spans, self._hidden)
 
         if not any(span.steered for span in spans):
             self.steer(Steering())
@@ -180,10 +169,8 @@ class Runner:
     def _read_all_states(self, spans: list[Span], batch: Batch, pending: PendingStep) -> Tensor:
         """Like `_forward`, and also pools and scores the prompts that ask for it."""
         states = self._states(batch, None)
-        for index, (span, first) in enumerate(zip(spans, batch.spans.starts.tolist(), strict=True)):
-            if span.pools:
-                chunk = states.narrow(0, first, span.count)
-                self.embedding_head.add(span.row, span.context - span.count, chunk)
+        self._pooler.add(spans, firsts := batch.spans.starts.tolist(), states)
+        for index, (span, first) in enumerate(zip(spans, firsts, strict=True)):
             for start in range(0, len(span.scored), _SCORED_AT_ONCE):
                 tokens = np.array(span.scored[start : start + _SCORED_AT_ONCE])
                 logits = self._model.unembed(states.narrow(0, first + start, len(tokens)))

@@ -10,7 +10,7 @@ from baton.engine.cache.layout import CacheLayout
 from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_dtype, take_device
 from baton.engine.execution.host_cache import HostCache
-from baton.engine.execution.loading import load_runner, read_spec
+from baton.engine.execution.loading import choose_context, load_runner, read_spec, weights_identity
 from baton.engine.execution.pool_size import fitting_context, host_slabs, pool_slabs, reserved_bytes
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
@@ -53,9 +53,7 @@ def load_model(
 ) -> LoadedModel:
     """Readies this rank. All of a worker's ranks call it, each on the thread that runs steps."""
     started, spec = time.monotonic(), read_spec(checkpoint, config)
-    context = config.max_model_len or spec.default_context
-    if context > spec.context:
-        raise SetupError(f"--max-model-len {context} is beyond the model's limit of {spec.context}")
+    context = choose_context(config, spec)
     installed()  # a broken logits processor is refused before anything is loaded
     device, store = take_device(config, shard.process), store or WeightStore()
     gpu = device.type == "cuda"
@@ -93,8 +91,7 @@ def load_model(
     _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
     _log.info("warmed up after %.1f s", time.monotonic() - started)
     fingerprint = tagged_digest(**identity).hex()
-    head = " ".join(runner.embedding_head.identity)
-    weights = tagged_digest(checkpoint=identity["target"], embedding_head=head).hex()
+    weights = weights_identity(identity["target"], runner.heads)
     return LoadedModel(runner, spec, fingerprint, weights, context, rows, budget, speculates, costs)
 
 

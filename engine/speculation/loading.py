@@ -11,6 +11,7 @@ from baton.engine.speculation.draft_model import ModelDrafter
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.heads import EagleDrafter, MlpDrafter
 from baton.models.decoder import Decoder
+from baton.models.encoder_spec import EncoderSpec
 from baton.models.heads import mtp
 from baton.models.heads.eagle import Eagle1, Eagle3
 from baton.models.heads.eagle_config import is_eagle3, layer_config, read_eagle3, read_layers
@@ -72,6 +73,8 @@ def load_drafter(
 
     if kind == "draft":
         spec = load_spec(folders[1], trust_remote_code=config.trust_remote_code)
+        if isinstance(spec, EncoderSpec):
+            raise SetupError("it is an encoder")
         draft = build_model(load, spec, context)
         if any(isinstance(each, RecurrentSpec) for each in draft.state_specs):
             raise SetupError("a draft model cannot have recurrent layers")

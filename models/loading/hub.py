@@ -46,6 +46,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "qwen.tiktoken",
     "tiktoken.model",
@@ -56,6 +57,7 @@ _SMALL_FILES = (
     "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
 
 

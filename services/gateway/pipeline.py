@@ -9,6 +9,7 @@ import msgspec
 from tokenizers import Encoding
 
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
+from baton.models.task_config import TaskConfig, read_task_config
 from baton.proto.sampling import Adapter
 from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.adapters.names import UNNAMED
@@ -24,6 +25,7 @@ from baton.services.gateway.prompt.generation_config import GenerationConfig, lo
 from baton.services.gateway.prompt.grammar.compiler import GrammarCompiler
 from baton.services.gateway.prompt.grammar.lark import grammar_parts
 from baton.services.gateway.prompt.grammar.validation import ReplyValidator
+from baton.services.gateway.prompt.inputs import InputBuilder
 from baton.services.gateway.prompt.media.loader import MediaLoader
 from baton.services.gateway.prompt.template import ChatTemplate
 from baton.services.gateway.prompt.tokenizer import Tokenizer
@@ -49,6 +51,7 @@ class Pipeline:
     tokenizer: Tokenizer
     template: ChatTemplate
     defaults: GenerationConfig
+    task_config: TaskConfig
     backend: Backend
     metrics: Metrics
     media: MediaLoader
@@ -88,11 +91,14 @@ class Pipeline:
         request.serving = apply_tenant(request.serving)
         limits = self.backend.limits()
         await self._load_media(request, limits.max_model_len)
-        builder = PromptBuilder(
-            request, adapter, self.tokenizer, self.template, self.defaults, limits
+        shared = request, adapter, self.tokenizer, self.template
+        builder = (
+            InputBuilder(*shared, self.task_config, limits)
+            if request.pooling
+            else PromptBuilder(*shared, self.defaults, limits)
         )
         sampling = request.sampling
-        sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids]
+        sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids, request.pooling]
         size = _size(sources)
         prompts = builder.build() if size <= INLINE_BYTES else await offload(builder.build, size)
         validator = await self._add_grammar(request, prompts, size)
@@ -101,7 +107,7 @@ class Pipeline:
             prompts,
             model=model,
             tokenizer=self.tokenizer,
-            config=self.defaults,
+            config=self.task_config,
             backend=self.backend,
             metrics=self.metrics,
             stop_ids=builder.stop_ids(),
@@ -200,6 +206,7 @@ def load_pipeline(
         tokenizer,
         template,
         defaults,
+        read_task_config(checkpoint.folder),
         backend,
         Metrics(names[0]),
         MediaLoader(checkpoint.folder, tokenizer.pretrained, settings),

@@ -13,6 +13,7 @@ from baton.proto.sampling import (
     MAX_PRIORITY,
     MAX_STOP_TOKEN_IDS,
     Logprob,
+    Task,
     TokenId,
 )
 from baton.services.gateway.media_sources import LoadedItem
@@ -143,8 +144,23 @@ class MediaText(Struct):
 PromptSource = str | list[int] | Chat | Infill | MediaText
 
 
+class PoolingOptions(Struct, kw_only=True):
+    """What a request for vectors or scores asks. The routes document the fields."""
+
+    task: Task | None  # None is the checkpoint's own
+    queries: list[str]  # for scores: one for each prompt, which is a document
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    prompt_name: str | None = None
+    max_tokens_per_query: int = 0
+    max_tokens_per_doc: int = 0
+    instruction: str = ""
+    chat_template_kwargs: Json = {}
+
+
 class TextRequest(Struct, kw_only=True):
-    """A generation or embedding request, whichever protocol it came by."""
+    """A generation or pooling request, whichever protocol it came by."""
 
     model: str = ""  # a name of the model, or of an adapter
     model_field: str = "model"  # the name of that field, for errors
@@ -164,7 +180,7 @@ class TextRequest(Struct, kw_only=True):
     prompt_logprobs: int | None = None
     echo: bool = False
     markdown_images: bool = False  # True if `![](URL)` in a raw prompt is a picture, as in TGI
-    embed: bool = False
+    pooling: PoolingOptions | None = None
 
 
 class Delta(Struct):

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
+from baton.models.task_config import TaskConfig
 from baton.proto.control import Output
 from baton.proto.sampling import Logprob
 from baton.services.gateway.backend import Backend, OutputStream
@@ -17,7 +18,6 @@ from baton.services.gateway.beam_search import BeamSearch
 from baton.services.gateway.prompt.builder import (
     Prompt,
 )
-from baton.services.gateway.prompt.generation_config import GenerationConfig
 from baton.services.gateway.prompt.grammar.validation import ReplyValidator
 from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.reply.detokenizer import Detokenizer
@@ -43,7 +43,7 @@ class Run:
         *,
         model: str,
         tokenizer: Tokenizer,
-        config: GenerationConfig,
+        config: TaskConfig,
         backend: Backend,
         metrics: Metrics,
         stop_ids: frozenset[int],

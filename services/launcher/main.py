@@ -19,6 +19,7 @@ from baton.engine.cards import card_bytes
 from baton.engine.config import EngineConfig
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.loading.overrides import overridden
+from baton.models.task_config import TaskConfig, read_task_config
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret
 from baton.services.common.admin_key import new_admin_key
@@ -81,7 +82,7 @@ def run_cluster(
 ) -> None:
     # The quick checks come before any download.
     keyed = bool(load_keys(gateway).api)
-    gateway = replace(gateway, port=_check_address(gateway), initial_workers=len(workers))
+    gateway = replace(gateway, port=_check_address(gateway))
     for role, least in (("prefill", gateway.min_prefill), ("decode", gateway.min_decode)):
         if (
             sum(worker.role in (role, "both") for worker in workers) < least
@@ -94,7 +95,8 @@ def run_cluster(
     elif cluster.cluster_secret is None and cluster.cluster_secret_file is None:
         cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
     cluster.check_listening(gateway.host)
-    checkpoint, layout = _prepare(model, cluster, workers)
+    checkpoint, task, layout = _prepare(model, cluster, workers, launch)
+    gateway = replace(gateway, initial_workers=len(layout.workers))
     url = _url(gateway)
 
     with (
@@ -143,7 +145,7 @@ def run_cluster(
             start(backs)
             is_ready = supervisor.wait_until(ready)
         if is_ready:
-            print_without_waiting(_greeting(url, model, keyed=keyed))
+            print_without_waiting(_greeting(url, model, task, keyed=keyed))
             for front in fronts:  # once restarted, it must not wait for a worker that is gone
                 del front.env[variable("initial_workers")]
             supervisor.keep_alive(fronts, backs, *([child] for child in holders + own_redis))
@@ -226,17 +228,25 @@ def _check_address(gateway: GatewaySettings) -> int:
 
 
 def _prepare(
-    model: str, cluster: ClusterSettings, workers: Sequence[WorkerPlan]
-) -> tuple[Checkpoint, _Layout]:
+    model: str, cluster: ClusterSettings, asked: Sequence[WorkerPlan], launch: LaunchSettings
+) -> tuple[Checkpoint, TaskConfig, _Layout]:
     """Download all that the services will read, weights last, and give each worker its place."""
-    engines = [worker.engine for worker in workers]
-    cards = card_bytes() if any(engine.device != "cpu" for engine in engines) else []
-    workers = deal_cards(share_cores(workers, host.usable_cores()), len(cards))
-    dealt = [card for worker in workers for card in set(worker.engine.cards)]
+    cards = card_bytes() if any(worker.engine.device != "cpu" for worker in asked) else []
+    workers = deal_cards(share_cores(asked, host.usable_cores()), len(cards))
 
     _log.info("fetching %s", model)
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
     checkpoint = overridden(checkpoint, cluster.hf_overrides)
+    task = read_task_config(checkpoint.folder)
+    if task.task != "generate" and not launch.names_layout:  # a decode worker would have no work
+        asked = [
+            replace(w, role="both") if w.role == "prefill" else w
+            for w in asked
+            if w.role != "decode"
+        ]
+        workers = deal_cards(share_cores(asked, host.usable_cores()), len(cards))
+    engines = [worker.engine for worker in workers]
+    dealt = [card for worker in workers for card in set(worker.engine.cards)]
     # Reading the config takes a second. It refuses an unsupported model before its download.
     wanted = checkpoint.commit or len(set(dealt)) < len(dealt)
     spec = _spec(checkpoint, engines[0]) if wanted else None
@@ -252,7 +262,7 @@ def _prepare(
         sizes[index] = draft_sizes[index] = 0  # a tower fits in a worker's working memory
     layout = _Layout(workers, sizes, draft_sizes, cards)
     layout.divide(sharing_groups(workers))  # refuses weights that do not fit, before their download
-    return fetch_checkpoint(model, checkpoint.commit, weights=real), layout
+    return fetch_checkpoint(model, checkpoint.commit, weights=real), task, layout
 
 
 def _spec(checkpoint: Checkpoint, engine: EngineConfig) -> "ModelSpec":
@@ -303,10 +313,20 @@ def _url(gateway: GatewaySettings) -> str:
     return f"{'https' if gateway.ssl_certfile else 'http'}://{address}:{gateway.port}"
 
 
-def _greeting(url: str, model: str, *, keyed: bool) -> str:
-    # A completion, because it works without a chat template too.
-    body = json.dumps({"model": model, "prompt": "Once upon a time", "max_tokens": 32})
+def _example(task: TaskConfig) -> tuple[str, dict[str, object]]:
+    """A route that suits the model, and a body for it."""
+    if task.task == "generate":  # a completion, because it works without a chat template too
+        return "/v1/completions", {"prompt": "Once upon a time", "max_tokens": 32}
+    if task.task == "classify" and len(task.labels) == 1:
+        return "/v1/rerank", {"query": "Who purrs?", "documents": ["A dog", "A cat"]}
+    routes = {"embed": "/v1/embeddings", "classify": "/classify"}
+    return routes.get(task.task, "/pooling"), {"input": "What a fine day"}
+
+
+def _greeting(url: str, model: str, task: TaskConfig, *, keyed: bool) -> str:
+    route, fields = _example(task)
+    body = json.dumps({"model": model, **fields})
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if keyed else ""
     headers = f"-H 'Content-Type: application/json'{key}"
-    curl = f"curl {shlex.quote(url + '/v1/completions')} {headers} -d {shlex.quote(body)}"
+    curl = f"curl {shlex.quote(url + route)} {headers} -d {shlex.quote(body)}"
     return f"\nBaton is ready at {url}/v1. Stop it with Ctrl-C, or try:\n\n  {curl}\n"

@@ -44,11 +44,15 @@ class LaunchSettings:
 
         Two workers on one card take turns on it, which only delays first tokens.
         """
-        counts = (self.prefill, self.decode, self.both)
-        if counts != (None, None, None) or self.args["prefill"] or self.args["decode"]:
+        if self.names_layout:
             return self
         would_share = engine.device.startswith("cuda:") or cards < 2 * engine.ranks + self.encode
         return replace(self, both=1) if cards and would_share else self
+
+    @property
+    def names_layout(self) -> bool:
+        counts = (self.prefill, self.decode, self.both)
+        return bool(counts != (None, None, None) or self.args["prefill"] or self.args["decode"])
 
     @property
     def counts(self) -> dict[WorkerRole, int]:

@@ -33,7 +33,7 @@ class Assignment:
         self._pending: list[bytes] = []
         held = self.worker.on_device(prefix.chain(self.worker), prefix.match(self.worker))
         self._decode = Work(sequences=demand.choices, held_tokens=demand.tokens - held)
-        self._prefill = Work(queued_tokens=route.computed_tokens)
+        self._prefill = Work(queued_tokens=route.computed_tokens + demand.packed_tokens)
         self.source.add_work(self._prefill)
         self.worker.add_work(self._decode)
         self.worker.queue_delay.add(self, demand.priority, time.monotonic())

@@ -36,6 +36,8 @@ class Demand:
     priority: int = 0  # lower goes first
     adapter: str | None = None  # the digest of its LoRA adapter
     task: Task = "generate"
+    # In an encoder's job, `tokens` and `new_tokens` add up to its longest input. This is the rest.
+    packed_tokens: int = 0
     modalities: frozenset[str] = frozenset()  # of its media
     media_end: int = 0  # whoever lacks the KV of the tokens before this one needs a tower
 

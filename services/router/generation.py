@@ -98,7 +98,8 @@ class Generation:
         if limit := self._dispatcher.max_queue_seconds:
             self._queue_deadline = began + limit
         asyncio.get_running_loop().call_soon(self._encode_prompt)  # while the index is asked
-        if self._params.prompt_logprobs is None:  # these need the whole prompt computed
+        # Log-probabilities need the whole prompt computed, and an encoder caches nothing.
+        if self._params.prompt_logprobs is None and not self._params.pooling.lengths:
             self._prefix = await self._dispatcher.look_up(
                 self._prompt, self._params.scope, self._items
             )
@@ -158,8 +159,10 @@ class Generation:
 
     def _demand(self, choices: list[int]) -> Demand:
         length, params = len(self._open[choices[0]]), self._params
+        tokens = max(packed) - 1 if (packed := params.pooling.lengths) else len(self._prompt)
         return Demand(
-            tokens=len(self._prompt) + length,
+            tokens=tokens + length,
+            packed_tokens=len(self._prompt) - tokens,
             new_tokens=1 if params.embed else params.max_tokens - length,
             choices=len(choices),
             priority=params.priority,

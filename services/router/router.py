@@ -1,13 +1,13 @@
 """The router's interface to a gateway: generation, readiness and commands to workers."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from baton.proto.control import AdminCommand, AdminJob, Drain, Ended, Output, Role, SetRole, Status
 from baton.proto.media import PromptMedia
-from baton.proto.sampling import Adapter, SamplingParams
+from baton.proto.sampling import Adapter, SamplingParams, Task, missing_task
 from baton.services.common.link import new_job_id
 from baton.services.common.settings import ClusterSettings, Routing
 from baton.services.common.worker_snapshot import WorkerSnapshot
@@ -30,6 +30,14 @@ class ModelLimits:
     max_model_len: int
     vocab_size: int
     shorter_contexts: tuple[int, ...] = ()  # the context lengths of other live workers
+    # Those of any worker, also of one that is down: a request for its task may be tried again.
+    tasks: tuple[str, ...] = ("generate", "embed")
+    task_refusals: Mapping[str, str] = field(default_factory=dict)
+    packs_inputs: bool = False
+
+    def require(self, task: Task) -> None:
+        if task not in self.tasks:
+            raise ServingError("invalid", missing_task(task, self.tasks, self.task_refusals))
 
     def smallest_context(self, tokens: int) -> int:
         """The shortest context that holds `tokens`, or the longest if none does."""
@@ -86,7 +94,15 @@ class Router:
             raise ServingError("unavailable", "no worker is available")
         longest = max(infos, key=lambda info: info.max_model_len)
         shorter = {info.max_model_len for info in infos} - {longest.max_model_len}
-        return ModelLimits(longest.max_model_len, longest.vocab_size, tuple(sorted(shorter)))
+        tasks = (task for group in self._fleet.groups for task in group.workers[0].info.tasks)
+        return ModelLimits(
+            longest.max_model_len,
+            longest.vocab_size,
+            tuple(sorted(shorter)),
+            tasks=tuple(dict.fromkeys(tasks)),
+            task_refusals=longest.task_refusals,
+            packs_inputs=longest.packs_inputs,
+        )
 
     def workers(self) -> list[WorkerSnapshot]:
         return [worker.snapshot() for _, worker in sorted(self._fleet.workers.items())]

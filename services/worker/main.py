@@ -1,4 +1,4 @@
-"""Starts a worker. But for encode workers, all run the same engine, whatever their role."""
+"""Starts a worker. All workers of a model run the same engine, except for encode workers."""
 
 import contextlib
 import gc
@@ -10,17 +10,18 @@ import sys
 import time
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from baton import __version__
 from baton.engine.config import EngineConfig
+from baton.models.families.encoders import encoder_family
+from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.control import Drain, Role, WorkerRole
 from baton.proto.directory import WorkerInfo
 from baton.proto.errors import SetupError
-from baton.proto.sampling import Task
 from baton.proto.secret import GuardedSocket
 from baton.services.common.logs import flush_log
 from baton.services.common.settings import ClusterSettings, WorkerSettings
@@ -76,6 +77,8 @@ def run_worker(
     # These import torch, which is slow, so the quick checks come first.
     if role == "encode":
         _run_encoder(checkpoint, cluster, settings, replace(engine, lazy_tower=False), listening)
+    elif encoder_family(read_config(checkpoint.folder)):
+        _run_pooling(checkpoint, role, cluster, settings, engine, listening)
     else:
         engine = replace(engine, lazy_tower=engine.lazy_tower or role == "decode")
         _run_engine(checkpoint, role, cluster, settings, engine, listening)
@@ -106,7 +109,7 @@ def _run_engine(
     inbox: SimpleQueue[InboxItem] = SimpleQueue()
     pinned = replace(cluster, revision=checkpoint.commit)
     with RankGroup(RankSetup(model, pinned, settings, engine, listening.host), inbox.put) as ranks:
-        refusals, towers = ranks.model.runner.task_refusals, ranks.model.runner.towers
+        heads, towers = ranks.model.runner.heads, ranks.model.runner.towers
         info = _describe(
             checkpoint,
             role,
@@ -121,8 +124,8 @@ def _run_engine(
             slides=not ranks.model.runner.rank.plan.cache.keeps_every_token(ranks.model.context),
             weights=ranks.model.weights,
             kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
-            tasks=tuple(task for task in get_args(Task) if task not in refusals),
-            task_refusals=refusals,
+            tasks=heads.tasks,
+            task_refusals=heads.refusals,
         )
         network = Network(listening.socket, info, cluster, inbox.put)
         health = Health(
@@ -145,6 +148,53 @@ def _run_engine(
         )
         if towers:
             towers.tower.on_progress = health.note_progress
+        _serve(worker, info, health, network, listening, cluster.drain_timeout)
+
+
+def _run_pooling(
+    checkpoint: Checkpoint,
+    role: Role,
+    cluster: ClusterSettings,
+    settings: WorkerSettings,
+    engine: EngineConfig,
+    listening: _Listening,
+) -> None:
+    """Serves a model such as BERT."""
+    from baton.engine.pooling.engine import PoolingEngine
+    from baton.services.worker.network import Network
+    from baton.services.worker.pooling import PoolingWorker
+    from baton.services.worker.profiler import Profiler
+    from baton.services.worker.ranks.group import PoolingRanks
+    from baton.services.worker.ranks.local import RankSetup
+
+    inbox, pinned = SimpleQueue[object](), replace(cluster, revision=checkpoint.commit)
+    setup = RankSetup(checkpoint.name, pinned, settings, engine, listening.host, pools=True)
+    with PoolingRanks(setup, inbox.put) as ranks:
+        model = ranks.model
+        info = _describe(
+            checkpoint,
+            role,
+            listening,
+            None,
+            tp=engine.tensor_parallel_size,
+            fingerprint=model.fingerprint,
+            vocab_size=model.spec.vocab_size,
+            max_model_len=model.context,
+            block_size=engine.block_size,
+            weights=model.weights,
+            tasks=model.runner.heads.tasks,
+            packs_inputs=True,
+        )
+        network = Network(listening.socket, info, cluster, inbox.put)
+        health = Health(info.id, role, max(model.step_tokens, model.context), cluster.drain_timeout)
+        worker = PoolingWorker(
+            health,
+            PoolingEngine(model, ranks),
+            network,
+            inbox,
+            profiler=Profiler(settings.profile_dir, info.id),
+            max_waiting=settings.max_waiting,
+        )
         _serve(worker, info, health, network, listening, cluster.drain_timeout)
 
 

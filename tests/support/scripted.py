@@ -32,7 +32,7 @@ def baton(*words, stdin=None):
 
 
 class ScriptedServer(ThreadingHTTPServer):
-    """`script(body)` gives a status to fail with, or events, raw bytes and pauses in seconds."""
+    """`script(body)` gives a status to fail with, a body, or events, bytes and pauses (s)."""
 
     request_queue_size = 256
 
@@ -61,6 +61,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b'{"error": {"message": "[bold]No \\u001b[2Jroom."}}')
             return
         self.begin(200)
+        if isinstance(steps, bytes):
+            self.wfile.write(steps)
+            return
         with contextlib.suppress(ConnectionError):
             for step in steps:
                 if isinstance(step, float):

@@ -132,6 +132,8 @@ class Adaptation:
 
     def render(self, chat: Chat) -> str:
         """The prompt's text. Raises a 400 if the template refuses `chat` or drops a part of it."""
+        if chat.messages[-1]["role"] == "document":  # a reranker's pair, which is no conversation
+            return self._render(chat, rewrites=set())
         chat = structs.replace(chat, messages=history.tidied(chat.messages))
         render = partial(self._render, rewrites=self.rewrites)
         text, first = render(chat), chat.messages[0]

@@ -34,7 +34,6 @@ from baton.services.gateway.request import (
 from baton.services.router import ModelLimits
 
 MAX_REQUEST_CHOICES = 1024
-MAX_EMBEDDED_INPUTS = 2048  # as at OpenAI
 MAX_PROMPT_LOGPROBS = 4_000_000
 MAX_ALLOWED_IDS = 2**23  # over all prompts, since the job of each has its own copy
 # Text with more characters than this for each token of the context is refused untokenized.
@@ -84,11 +83,10 @@ class PromptBuilder:
     limits: ModelLimits
 
     def build(self) -> list[Prompt]:
+        self.limits.require("generate")
         request, sampling = self.request, self.request.sampling
         width = request.beams.width if request.beams else sampling.n
-        if request.embed and len(request.prompts) > MAX_EMBEDDED_INPUTS:
-            raise bad_field("input", f"may have {MAX_EMBEDDED_INPUTS} items at most")
-        if not request.embed and len(request.prompts) * width > MAX_REQUEST_CHOICES:
+        if len(request.prompts) * width > MAX_REQUEST_CHOICES:
             raise bad_field("prompt", f"prompts times `n` may be {MAX_REQUEST_CHOICES} at most")
         if len(request.prompts) * len(sampling.allowed_token_ids or ()) > MAX_ALLOWED_IDS:
             problem = f"their number times that of the prompts may be {MAX_ALLOWED_IDS} at most"
@@ -265,7 +263,7 @@ class PromptBuilder:
         request, kept = self.request, self.request.sampling.truncate_prompt_tokens
         if kept == 0:
             raise bad_field("truncate_prompt_tokens", "must be -1, or at least 1")
-        if kept == -1 or (request.embed and kept == self.limits.max_model_len):
+        if kept == -1:
             output = request.max_tokens or request.default_max_tokens or 1
             return max(self.limits.max_model_len - output, 1)
         return kept
@@ -290,8 +288,7 @@ class PromptBuilder:
         # A worker makes at least one token. When none was asked for, it is dropped.
         needed = max(asked, 1)
         if needed > room:
-            what = "an embedding" if request.embed else "`max_tokens`"
-            detail = f"has {prompt_tokens} tokens, and {what} needs {needed} more"
+            detail = f"has {prompt_tokens} tokens, and `max_tokens` needs {needed} more"
             raise self._too_long(name, detail, prompt_tokens)
         if request.sampling.min_tokens > asked:
             raise bad_field("min_tokens", f"must not exceed `max_tokens`, which is {asked}")
@@ -327,7 +324,6 @@ class PromptBuilder:
             priority=self.request.serving.priority,
             cache_salt=self.request.serving.cache_salt,
             adapter=self.adapter,
-            embed=self.request.embed,
             allowed_token_ids=None if allowed is None else tuple(set(allowed)),
             bans=token_bans(sampling, self.tokenizer),
             typical_p=sampling.typical_p,

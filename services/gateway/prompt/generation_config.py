@@ -1,4 +1,4 @@
-"""What a checkpoint's configuration files say about sampling, stopping and embeddings."""
+"""What a checkpoint's configuration files say about sampling and stopping."""
 
 import codecs
 from pathlib import Path
@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import msgspec
 
-from baton.models.loading.hub import list_modules
 from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.request import ModelDefaults, Positive
@@ -23,10 +22,6 @@ class GenerationConfig(ModelDefaults, kw_only=True):
 
     max_new_tokens: Positive | None = None
     eos_token_id: int | list[int] | None = None
-    # Whether an embedding may be truncated, and to which lengths. The names are vLLM's.
-    is_matryoshka: bool | None = None
-    matryoshka_dimensions: list[int] | None = None
-    normalizes_embeddings: bool = True  # from modules.json
 
     @property
     def eos_ids(self) -> list[int]:
@@ -36,8 +31,6 @@ class GenerationConfig(ModelDefaults, kw_only=True):
 
 class _ModelConfig(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
-    is_matryoshka: bool | None = None
-    matryoshka_dimensions: list[int] | None = None
 
 
 def load_generation_config(folder: Path, settings: GatewaySettings) -> GenerationConfig:
@@ -54,10 +47,6 @@ def load_generation_config(folder: Path, settings: GatewaySettings) -> Generatio
             setattr(config, name, value)
     model = _read_config(folder / "config.json", _ModelConfig)
     config.eos_token_id = config.eos_ids + GenerationConfig(eos_token_id=model.eos_token_id).eos_ids
-    config.is_matryoshka = model.is_matryoshka
-    config.matryoshka_dimensions = model.matryoshka_dimensions
-    modules = list_modules(folder)
-    config.normalizes_embeddings = not modules or modules[-1][0] == "Normalize"
     return config
 
 

@@ -7,6 +7,7 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import Any
 
 import msgspec
 
@@ -14,8 +15,9 @@ from baton.engine.media.tower_runner import TowerInputError
 from baton.proto.codec import Decoder, encode
 from baton.proto.errors import SetupError
 from baton.proto.ranks import Command
+from baton.proto.steps import PackedStep
 from baton.services.common.logs import set_up_logging
-from baton.services.worker.ranks.local import LocalRank, RankSetup
+from baton.services.worker.ranks.local import LocalRank, PoolingRank, RankSetup
 
 
 def _follow(pipe: Connection) -> None:
@@ -23,11 +25,11 @@ def _follow(pipe: Connection) -> None:
         signal.signal(number, signal.SIG_IGN)
     setup = msgspec.msgpack.decode(pipe.recv_bytes(), type=RankSetup)
     set_up_logging("warning" if setup.cluster.log_level == "info" else setup.cluster.log_level)
-    commands: SimpleQueue[Command] = SimpleQueue()
+    commands: SimpleQueue[Any] = SimpleQueue()
     writing = threading.Lock()
 
     def read() -> None:
-        decoder: Decoder[Command] = Decoder(Command)
+        decoder: Decoder[Any] = Decoder(PackedStep if setup.pools else Command)
         try:
             while True:
                 commands.put(decoder.decode(pipe.recv_bytes()))
@@ -40,6 +42,10 @@ def _follow(pipe: Connection) -> None:
             pipe.send_bytes(encode(message))
 
     threading.Thread(target=read, daemon=True).start()
+    if setup.pools:
+        runner = PoolingRank(setup).model.runner
+        while True:
+            runner.launch(commands.get())
     rank = LocalRank(setup, notify)
     notify(rank.endpoints)
     while True:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -16,13 +17,14 @@ from typing import Self
 import msgspec
 
 from baton.engine.engine import Pending
+from baton.engine.pooling.runner import PendingVectors
 from baton.proto.codec import Decoder, encode
 from baton.proto.media import RunTower
 from baton.proto.ranks import Command, Event, RankEndpoints, TransferCommand
-from baton.proto.steps import Moves, Steering, StepPlan
+from baton.proto.steps import Moves, PackedStep, Steering, StepPlan
 from baton.services.common.processes import python_module
 from baton.services.worker.ranks.deferred import DeferredRank
-from baton.services.worker.ranks.local import COLLECTIVE_TIMEOUT, LocalRank, RankSetup
+from baton.services.worker.ranks.local import COLLECTIVE_TIMEOUT, LocalRank, PoolingRank, RankSetup
 
 _FOLLOWER_MODULE = "baton.services.worker.ranks.follower"
 
@@ -62,8 +64,8 @@ class _Follower:
                 os._exit(1)
 
 
-class RankGroup:
-    """A context manager that starts the ranks and loads the model. It is the engine's executor.
+class _Ranks(ABC):
+    """A context manager that starts the ranks and loads the model.
 
     `notify` gets the ranks' transfer events, from any thread.
     """
@@ -82,22 +84,38 @@ class RankGroup:
         try:
             for rank in range(1, setup.engine.ranks):
                 self._followers.append(_Follower(replace(setup, rank=rank), self._notify))
-            own = LocalRank(setup, self._notify)
-            seconds = COLLECTIVE_TIMEOUT.total_seconds()
-            others = [follower.endpoints.result(seconds) for follower in self._followers]
+            self._load(setup)
         except BaseException:
             self.__exit__()
             raise
-        every = own.endpoints, *others
-        self.model, self.endpoints = own.model, tuple(each.kv for each in every)
-        self.media_endpoints = tuple(each.media for each in every if each.media)
-        self._own = DeferredRank(own) if setup.engine.pipeline_parallel_size > 1 else own
         return self
 
     def __exit__(self, *_: object) -> None:
         for follower in self._followers:
             follower.stop()
         self._setup.remove_rendezvous()
+
+    @abstractmethod
+    def _load(self, setup: RankSetup) -> None:
+        """Loads the first rank, while the others load theirs."""
+
+    def _broadcast(self, command: Command | PackedStep) -> None:
+        frame = encode(command) if self._followers else b""
+        for follower in self._followers:
+            follower.pipe.send_bytes(frame)
+
+
+class RankGroup(_Ranks):
+    """The executor of an `Engine`."""
+
+    def _load(self, setup: RankSetup) -> None:
+        own = LocalRank(setup, self._notify)
+        seconds = COLLECTIVE_TIMEOUT.total_seconds()
+        others = [follower.endpoints.result(seconds) for follower in self._followers]
+        every = own.endpoints, *others
+        self.model, self.endpoints = own.model, tuple(each.kv for each in every)
+        self.media_endpoints = tuple(each.media for each in every if each.media)
+        self._own = DeferredRank(own) if setup.engine.pipeline_parallel_size > 1 else own
 
     def launch(self, plan: StepPlan) -> Pending:
         self._broadcast(plan)
@@ -116,7 +134,13 @@ class RankGroup:
         self._broadcast(command)
         self._own.execute(command)
 
-    def _broadcast(self, command: Command) -> None:
-        frame = encode(command) if self._followers else b""
-        for follower in self._followers:
-            follower.pipe.send_bytes(frame)
+
+class PoolingRanks(_Ranks):
+    """The executor of a `PoolingEngine`."""
+
+    def _load(self, setup: RankSetup) -> None:
+        self.model = PoolingRank(setup).model  # its warm-up waits for the other ranks
+
+    def launch(self, step: PackedStep) -> PendingVectors:
+        self._broadcast(step)
+        return self.model.runner.launch(step)

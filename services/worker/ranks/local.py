@@ -13,11 +13,14 @@ import torch.distributed as dist
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_device
+from baton.engine.execution.loading import read_spec
 from baton.engine.execution.pending import PendingStep
 from baton.engine.execution.startup import load_model
+from baton.engine.pooling.startup import load_encoder
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port
-from baton.models.loading.hub import fetch_checkpoint
+from baton.models.encoder_spec import EncoderSpec
+from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.models.parallel import Shard
 from baton.proto.media import RunTower, is_media_transfer
@@ -43,6 +46,7 @@ class RankSetup:
     advertised_host: str
     rank: int = 0
     rendezvous: str = ""  # a file through which the ranks find each other
+    pools: bool = False  # True if the model is an encoder, which a `PoolingRank` runs
 
     def remove_rendezvous(self) -> None:
         """Call this only when the worker ends: NCCL reads the file at each group's first use."""
@@ -60,11 +64,7 @@ class LocalRank:
         host = setup.advertised_host
         port = settings.port and settings.port + 1 + setup.rank
         socket, options = open_data_socket(cluster, settings, host, port)
-        real = setup.engine.load_format != "dummy"
-        checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
-        checkpoint = overridden(checkpoint, setup.cluster.hf_overrides)
-        config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
-        self.model = load_model(checkpoint, config, shard, worker_store())
+        self.model = load_model(*_open_rank(setup), worker_store())
         rank = self.model.runner.rank
         self._core_share = CoreShare.of_process(torch.get_num_threads())
         self.port = Port(Pool(rank.cache, rank.kernels), socket, options, setup.rank, notify)
@@ -105,6 +105,24 @@ class LocalRank:
             if isinstance(command, Expect):
                 runner.host_cache.wait()
             self.port.execute(command)
+
+
+class PoolingRank:
+    """Loads this rank's shard of an encoder. It has no state to move, and so no data socket."""
+
+    def __init__(self, setup: RankSetup) -> None:
+        checkpoint, config, shard = _open_rank(setup)
+        spec = read_spec(checkpoint, config)
+        assert isinstance(spec, EncoderSpec)
+        self.model = load_encoder(checkpoint, spec, config, shard, worker_store())
+
+
+def _open_rank(setup: RankSetup) -> tuple[Checkpoint, EngineConfig, Shard]:
+    real = setup.engine.load_format != "dummy"
+    checkpoint = fetch_checkpoint(setup.model, setup.cluster.revision, weights=real)
+    checkpoint = overridden(checkpoint, setup.cluster.hf_overrides)
+    config, shard = _join_ranks(setup) if setup.engine.ranks > 1 else (setup.engine, Shard())
+    return checkpoint, config, shard
 
 
 def _join_ranks(setup: RankSetup) -> tuple[EngineConfig, Shard]:

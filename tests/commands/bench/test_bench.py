@@ -45,7 +45,18 @@ def test_every_load_against_a_real_cluster(tiny_cluster, bench):
     (run,) = bench(tiny_cluster.url, f"{sizes} --load multi-turn --turns 3 --rate 50")
     assert (run["completed"], run["output_tokens"]) == (12, 72)
     assert run["cached_tokens"] >= 4 * (32 + 64)
+
+    (run,) = bench(tiny_cluster.url, f"{sizes} --endpoint embeddings --batch-size 3")
+    assert (run["input_tokens"], run["output_tokens"], run["short"]) == (4 * 3 * 33, 0, 0)
     tiny_cluster.wait_idle()
+
+
+def test_a_rerank_load_takes_its_documents_from_a_file(scripted, bench, tmp_path):
+    (path := tmp_path / "texts.txt").write_text("a\nb\nc\nd\n")
+    scripted.script = lambda body: b'{"usage": {"prompt_tokens": 7}}'
+    (run,) = bench(scripted.url, "--endpoint rerank --batch-size 2 --prompts", path)
+    assert [body["documents"] for body in scripted.bodies[1:]] == [["a", "b"], ["c", "d"]]
+    assert (run["completed"], run["input_tokens"], run["uncounted"]) == (2, 14, 0)
 
 
 def test_the_clock_stops_at_text(scripted, bench):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from baton.proto.control import Generate
 from baton.proto.errors import SetupError
+from baton.proto.sampling import Pooling
 from tests.engine.support import DEVICES, generate, make_engine, random_prompt, request
 from tests.support.embedders import about, dense, pooled, save_embedder, through_dense
 
@@ -42,6 +43,14 @@ def test_every_mode_across_chunks_and_with_the_prompt_cached(tiny_model, tmp_pat
     text, *again = generate(engine, *beside)
     assert text.outputs[0].cached_tokens == 96
     assert [vector_of(answer.outputs[0]) for answer in again] == expected
+
+
+def test_a_skipped_prompt_may_fill_whole_chunks(tiny_model, tmp_path):
+    model, prompt = save_embedder(tiny_model, tmp_path / "m", {}), random_prompt(80, 0)
+    engine = make_engine(model, max_num_batched_tokens=32)
+    (answer,) = generate(engine, request(prompt, 1, embed=True, pooling=Pooling(skipped=40)))
+    total = 80 * pooled(tiny_model, prompt, "mean") - 40 * pooled(tiny_model, prompt[:40], "mean")
+    assert vector_of(answer.outputs[0]) == about(total / 40)
 
 
 def test_a_prompt_that_is_preempted_half_way_is_pooled_once(tiny_model, tmp_path):

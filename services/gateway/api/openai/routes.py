@@ -1,4 +1,4 @@
-"""OpenAI's routes. `parse_request` also serves `baton.LLM` and `baton run-batch`."""
+"""OpenAI's routes, and the pooling routes. `parse_request` also serves `baton.LLM` and batches."""
 
 import time
 from collections.abc import Callable
@@ -17,14 +17,9 @@ from baton.services.gateway.api.openai.completions import (
     CompletionFormatter,
     parse_completion,
 )
-from baton.services.gateway.api.openai.embeddings import (
-    Embeddings,
-    EmbeddingsBody,
-    EmbeddingsFormatter,
-    parse_embeddings,
-)
 from baton.services.gateway.api.openai.responses import request as responses
 from baton.services.gateway.api.openai.responses.output import ResponsesFormatter
+from baton.services.gateway.api.pooling.protocols import POOLING_ROUTES
 from baton.services.gateway.api.schema_page import EventTypes, request_docs, response_docs
 from baton.services.gateway.api.streaming import Formatter, GenerationResponse
 from baton.services.gateway.api.structured_outputs import StructuredOutputFields
@@ -36,12 +31,11 @@ from baton.services.gateway.request import Json, ServingOptions, TextRequest
 from baton.services.gateway.run import Run
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
-EMBEDDINGS = "/v1/embeddings"
 FIELDS: dict[str, tuple[type[Struct], ...]] = {
     COMPLETIONS: (CompletionBody, StructuredOutputFields, ServingOptions),
     CHAT: (ChatFields, ChatBody, StructuredOutputFields, ServingOptions),
     RESPONSES: responses.FIELDS,
-    EMBEDDINGS: (EmbeddingsBody, ServingOptions),
+    **{path: (route.body, ServingOptions) for path, route in POOLING_ROUTES.items()},
 }
 _PROTOCOLS: dict[
     str, tuple[Callable[[Json], tuple[Any, TextRequest]], Callable[..., Formatter]]
@@ -49,7 +43,7 @@ _PROTOCOLS: dict[
     COMPLETIONS: (parse_completion, CompletionFormatter),
     CHAT: (parse_chat, ChatFormatter),
     RESPONSES: (responses.parse_responses, ResponsesFormatter),
-    EMBEDDINGS: (parse_embeddings, EmbeddingsFormatter),
+    **{path: (route.parse, route.formatter) for path, route in POOLING_ROUTES.items()},
 }
 
 
@@ -101,7 +95,8 @@ def openai_routes(pipeline: Pipeline) -> APIRouter:
 
     add(COMPLETIONS, "completions", Completion, COMPLETION_EVENTS)
     add(CHAT, "chat", ChatCompletion, CHAT_EVENTS)
-    add(EMBEDDINGS, "embeddings", Embeddings)
+    for path, route in POOLING_ROUTES.items():
+        add(path, path.rpartition("/")[2], route.answer)
 
     @routes.get("/v1/models", **response_docs(ModelList))
     async def models() -> Response:

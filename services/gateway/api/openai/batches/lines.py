@@ -19,7 +19,19 @@ from baton.services.gateway.pipeline import Pipeline
 from baton.services.gateway.request import Json
 from baton.services.gateway.run import Run
 
-Endpoint = Literal["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"]
+Endpoint = Literal[
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+]
 
 
 class BatchRequest(Struct):

@@ -84,6 +84,9 @@ def test_encodings_and_what_reaches_the_worker(scripted):
     assert request.params.scope != scripted.worker.requests[-1].params.scope
     (item,) = post(scripted, EMBEDDINGS, input="Hi", encoding_format="base64")["data"]
     assert base64.b64decode(item["embedding"]) == struct.pack("<3f", 0.6, 0, -0.8)
+    (item,) = post(scripted, EMBEDDINGS, input="Hi", normalize=False)["data"]
+    assert item["embedding"] == scripted.worker.state
+    assert "cannot score" in refusal(scripted, "/rerank", query="a", documents=["b"])["message"]
 
 
 @pytest.mark.parametrize(("asked", "kept"), [(5, 5), (-1, CONTEXT - 1), (CONTEXT, CONTEXT - 1)])
@@ -103,8 +106,8 @@ def test_truncation(scripted, asked, kept):
         ("input", ["a"] * 2049, "2048"),
         ("encoding_format", "bytes", "bytes"),
         ("dimensions", 2, "does not support matryoshka"),
-        ("normalize", False, "not supported"),
-        ("messages", [], "not supported"),
+        ("embed_dtype", "float16", "not supported"),
+        ("messages", [], "length"),
         ("stream", True, "not supported"),
     ],
 )
@@ -116,7 +119,7 @@ def test_refusals(scripted, field, value, words):
 
 def test_a_state_that_overflowed_is_an_error(scripted):
     scripted.worker.state = [1.0, float("nan")]
-    with pytest.raises(openai.InternalServerError, match="normalised"):
+    with pytest.raises(openai.InternalServerError, match="not finite"):
         scripted.openai.embeddings.create(model="", input="Hi")
 
 
