@@ -154,9 +154,9 @@ class InputBuilder:
     def _jobs(self, inputs: Iterable[Tokenized], skipped: int) -> Iterator[Prompt]:
         pack: list[Tokenized] = []
         size, packs = 0, self._limits.packs_inputs
-        for each in inputs:
+        for index, each in enumerate(inputs):
             if len(ids := each.ids) > self._room:
-                raise self._too_long()
+                raise self._too_long(index)
             if len(ids) <= skipped:
                 raise bad_field(self._request.prompt_field, "must not be empty")
             if self._task == "classify" and not packs:
@@ -190,6 +190,6 @@ class InputBuilder:
         )
         return Prompt(tokens, params, ParserConfig(), StopStrings([], {}), frozenset(), False)
 
-    def _too_long(self) -> ContextLengthError:
-        detail = f"has more than {self._room} tokens. `truncate_prompt_tokens: -1` cuts it to fit"
+    def _too_long(self, index: int = 0) -> ContextLengthError:
+        detail = f"has over {self._room} tokens in item {index}; see `truncate_prompt_tokens`"
         return ContextLengthError(self._request.prompt_field, detail, self._limits.max_model_len)
