@@ -239,7 +239,7 @@ class Scheduler:
             span.logprobs, span.steered = seq.params.logprobs, bool(choices) and seq.is_steered(1)
             span.embeds = seq.params.embed and bool(choices) and not seq.started
             span.pools = seq.pools and not seq.started
-            span.media = seq.media and span_media(seq.media, start, count)
+            span.media = span_media(seq.media, start, count) if seq.media else None
             span.draft_lag, span.draft_reads = seq.draft_lag, self.speculator.reads_with(seq, span)
             if seq.scores_prompt:
                 span.scored = seq.tokens[start + 1 : min(start + count + 1, seq.prompt_length)]

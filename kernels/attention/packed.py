@@ -30,7 +30,7 @@ def packed_attention(
         token's own key, and its ends are for all keys that are `reach` or more before and after.
     """
     out, start = queries.new_empty(queries.shape), 0
-    for end in bounds.ends.unique_consecutive().tolist():
+    for end in dict.fromkeys(bounds.ends.tolist()):
         mask = None
         if window or bias is not None:
             places = torch.arange(end - start, device=out.device)

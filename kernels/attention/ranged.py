@@ -49,8 +49,7 @@ def ranged_attention(
             bias = biases[:, (ends - 1 - places).clamp(0, biases.shape[1] - 1)]
         bias.masked_fill_(sees_any & ((places < firsts) | (places >= ends)), -torch.inf)
         inputs = queries[tokens].transpose(0, 1), keys, values, bias.to(queries.dtype)
-        result = F.scaled_dot_product_attention(
-            *(each[None] for each in inputs), scale=scale, enable_gqa=True
-        )
+        q, k, v, mask = (each[None] for each in inputs)
+        result = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         out[tokens] = result[0].transpose(0, 1) * sees_any[:, None]
     return out.flatten(1)

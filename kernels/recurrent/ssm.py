@@ -54,7 +54,8 @@ def selective_scan(
         step = F.softplus(dt + weights.dt_bias).clamp(*weights.time_step_limit)[..., None]
         h, outputs = before[0].view(len(x), heads, -1, size), []
         scan = _by_chunk if decays == 1 and x.shape[1] > 1 else _by_token
-        for chunk in zip(*(each.split(CHUNK, dim=1) for each in (x, b, c, step)), strict=True):
+        chunks = (torch.split(each, CHUNK, dim=1) for each in (x, b, c, step))
+        for chunk in zip(*chunks, strict=True):
             y, h = scan(h, weights.decay, *chunk)
             outputs.append(y)
         return (torch.cat(outputs, dim=1) + weights.skip[:, None] * x).flatten(2), [h]

@@ -88,7 +88,7 @@ class Processor:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         # Only Pillow's: its pixels differ a little from torchvision's, and all gateways must agree.
-        loaded = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)  # type: ignore[no-untyped-call]
+        loaded = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
         for name in options.keys() - loaded.valid_kwargs.__annotations__.keys():
             _log.warning("--mm-processor-kwargs: this model's image processor has no %s", name)
         return loaded
