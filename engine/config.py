@@ -35,7 +35,7 @@ class EngineConfig:
         " does that on Hopper. On a CPU, on is slow, and only shows the accuracy.",
     ] = "auto"
     max_model_len: Annotated[
-        int | None, "Most tokens of a prompt and its output. Default: the model's own limit."
+        int | None, "Most tokens of a prompt and its output. Default: the model's, up to 1048576."
     ] = None
     block_size: Annotated[int, "Tokens in a KV block: 16, 32, 64, 128 or 256."] = 16
     num_blocks: Annotated[int | None, "Blocks in the KV pool. Default: from free memory."] = None
