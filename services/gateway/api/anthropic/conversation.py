@@ -27,6 +27,8 @@ from baton.services.gateway.errors import bad_field
 from baton.services.gateway.media_sources import MediaSource
 from baton.services.gateway.request import Chat, Json, TokenBudget
 
+UNREADABLE = "unreadable"  # the type of a source whose PDF gave no text
+
 # Claude Code's first line is for Anthropic's servers. It varies, which would spoil every prefix.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _TOOL_MODES: dict[str, ToolMode] = {
@@ -205,7 +207,9 @@ class _Reader:
                 text = source.data or text_of(f"{path}.source.content", source.content)
                 return _headed([block.title, block.context], text)
             if not from_tool:
-                raise bad_field(f"{path}.source.type", "could not process PDF: send its text")
+                # `documents.py` has left the reason for which it could not read a file.
+                problem = source.data[:300] if source.type == UNREADABLE else "send it in base64"
+                raise bad_field(f"{path}.source", f"could not process PDF: {problem}")
         if block.type == "image" and isinstance(source, Source) and (source.data or source.url):
             url, note = source.url or f"data:;base64,{source.data}", unreadable(block.type)
             return MediaSource(path, "image", [url], fallback=note if from_tool else None).as_text()

@@ -1,6 +1,10 @@
 """/v1/messages through the anthropic client."""
 
+import base64
+import io
+
 import anthropic
+import pypdf
 import pytest
 
 from tests.services.gateway.support import AGENT_TURN, API_KEY, CITY, HELLO, prompt_after_turn
@@ -142,8 +146,54 @@ def test_documents_and_other_blocks(agent, ask):
     assert agent.last_prompt.startswith("[user] Note\nPlain\nPart\n[assistant] \n<tool_call>")
     assert "[tool1] T\nS\nHit\n[The tool's image is left out" in agent.last_prompt
     assert "[user] [The tool's document is left out" in agent.last_prompt
-    with pytest.raises(anthropic.BadRequestError, match="PDF"):
+    with pytest.raises(anthropic.BadRequestError, match="PDF: it is damaged"):
         ask([{"role": "user", "content": [pdf]}])
+
+
+def pdf_block(*pages, password=None):
+    from matplotlib import rc_context
+    from matplotlib.backends.backend_pdf import PdfPages
+    from matplotlib.figure import Figure
+
+    with rc_context({"pdf.fonttype": 42}), PdfPages(file := io.BytesIO()) as document:
+        for text in pages:
+            (figure := Figure()).text(0.1, 0.5, text)
+            document.savefig(figure)
+    if password:
+        (writer := pypdf.PdfWriter(clone_from=file)).encrypt(password)
+        writer.write(file := io.BytesIO())
+    data = base64.b64encode(file.getvalue()).decode()
+    source = {"type": "base64", "media_type": "application/pdf", "data": data}
+    return {"type": "document", "source": source}
+
+
+@pytest.mark.slow
+def test_a_pdf_reaches_the_model_as_its_text(agent, client):
+    pdf = pdf_block("Rain in Köln", "", "Sun")
+    call = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+    results = [{"type": "tool_result", "tool_use_id": "1", "content": [pdf, pdf_block("")]}]
+    messages = [
+        {"role": "user", "content": [pdf | {"title": "Report"}]},
+        {"role": "assistant", "content": [call]},
+        {"role": "user", "content": results},
+    ]
+    usage = client.messages.create(model="agent", max_tokens=5, messages=messages).usage
+    text = "[Page 1]\nRain in Köln\n\n[Page 3]\nSun\n"
+    assert agent.last_prompt.startswith(f"[user] Report\n{text}")
+    assert f"[tool1] {text}[The tool's document is left out" in agent.last_prompt
+    counted = client.messages.count_tokens(model="agent", messages=messages)
+    assert counted.input_tokens == usage.input_tokens
+
+    for content, cause in [
+        ([pdf_block("")], "has no text"),
+        ([pdf_block("Secret", password="a")], "needs a password"),
+        ([{"type": "document", "source": {"type": "url", "url": agent.url}}], "in base64"),
+        ([pdf] * 101, "100 PDFs at most"),
+    ]:
+        with pytest.raises(anthropic.BadRequestError, match=cause):
+            client.messages.count_tokens(
+                model="agent", messages=[{"role": "user", "content": content}]
+            )
 
 
 REFERENCE = {"type": "tool_reference", "tool_name": "weather"}
