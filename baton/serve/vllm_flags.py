@@ -40,6 +40,8 @@ IGNORED = {
         kv-cache-metrics* collect-detailed-traces""",
     "Baton caches and schedules media in its own way": """
         mm-* skip-mm-profiling disable-chunked-mm-input disable-mm-preprocessor-cache""",
+    "Baton uses its own parser of the name that you give, and stops if it has none": """
+        tool-parser-plugin reasoning-parser-plugin""",
     "each request has its own seed": "seed",
 }
 
@@ -51,7 +53,7 @@ REFUSED = {
         kv-transfer-config kv-events-config ec-transfer-config""",
     "weights stay on the card: use more cards, or --quantization fp8": "cpu-offload-* offload-*",
     "use --gpu-memory-utilization or --num-blocks": "kv-cache-memory-bytes",
-    "Baton cannot run vLLM's Python classes: formats are detected, and it has its own plug-ins": """
+    "Baton cannot run vLLM's Python classes, and has its own plug-ins": """
         *-plugin logits-processors worker-cls worker-extension-cls scheduler-cls""",
     "put a proxy in front for that": """
         middleware uds ssl-ca-certs ssl-cert-reqs ssl-ciphers allow-credentials allowed-methods

@@ -90,6 +90,12 @@ def test_each_flag_that_cannot_matter_gets_a_line_without_its_value(serve):
     assert "--host 0.0.0.0" in serve("a/b").notes[0]
 
 
+def test_a_parsers_plug_in_gives_way_to_batons_own_parser(serve):
+    given = serve("a/b --tool-parser-plugin ./parser.py --tool-call-parser nemotron_json")
+    assert given.tool_call_parser == "nemotron_json"
+    assert given.notes[0].startswith("ignoring --tool-parser-plugin")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_command_line_wins_over_a_config_file(serve, tmp_path, encoding):
     lines = [
@@ -125,6 +131,7 @@ def test_the_hubs_settings_become_its_variables(serve):
         ("a/b --port", "--port needs a value"),
         ("a/b --max-modle-len 5", "the nearest is --max-model-len"),
         ("a/b --skip-tokenizer-init", "might change the answers"),
+        ("a/b --io-processor-plugin x", "cannot run vLLM's Python classes"),
         ("a/b --ssl-ca-certs ca.pem", "put a proxy in front"),
         ("a/b --kv-transfer-config {}", "use --prefill N --decode N"),
         ("a/b -dp 8 -ep", "use --tensor-parallel-size"),
