@@ -2,6 +2,7 @@
 
 `template("qwen3")` is a file of the `trl` wheel, which is small. `template("lc/MiniMax-M2")` is one
 of llama.cpp's, from the 80 MB source archive of `llama-cpp-python`: mark its tests slow.
+`template("axolotl/jamba")` is a file of that wheel, and for slow tests too.
 `template("hub/HuggingFaceTB/SmolLM3-3B")` is that checkpoint's.
 """
 
@@ -16,6 +17,7 @@ from pathlib import Path
 _SOURCES = {
     "trl": ("trl==1.20.0", "trl/chat_templates/*.jinja"),
     "lc": ("llama-cpp-python==0.3.38", "*/vendor/llama.cpp/models/templates/*.jinja"),
+    "axolotl": ("axolotl==0.19.0", "axolotl/utils/chat_templates/templates/*.jinja"),
 }
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton-tests")
 

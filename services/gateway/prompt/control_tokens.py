@@ -28,7 +28,8 @@ MAX_ITEMS = 500_000  # the most array items in a chat: a template's `tojson` hol
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))
 
 _TAG = re.compile(r"<.+>|\[.+\]")
-_BARRED_TAG = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # DeepSeek's bars are full-width
+# DeepSeek's bars are full-width, and the token inside its DSML tags has no brackets.
+_BARRED_TAG = re.compile(r"<[|\uff5c].+[|\uff5c]>|\uff5c\w+\uff5c")
 
 Span = tuple[int, int]
 

@@ -67,7 +67,8 @@ class ArgumentRules:
 
     def _tagged(self, key: str | None, schema: Any, tags: Tags, follower: str) -> str:
         before, _, after = tags.argument.partition("{value}")
-        rules, fields = self.rules, {"{key}": _KEY if key is None else quote(key)}
+        rules = self.rules
+        fields = {"{key}": _KEY if key is None else quote(key), "{is_string}": '("true" | "false")'}
         members = schemas.alternatives(schema, self.schema) or []
         opener = rules.phrase(before.removesuffix(tags.padding), fields)
         padding = quote(tags.padding) if tags.padding else ""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from baton.proto.sampling import MAX_GRAMMAR_CHARACTERS
-from baton.services.gateway.reply.formats.base import pieces_of
+from baton.services.gateway.reply.formats.base import around_token, pieces_of
 from baton.services.gateway.request import Json
 
 # Whitespace allowed in JSON: enough to indent, and too little for a small model to loop in.
@@ -96,9 +96,12 @@ class Rules:
         return name
 
     def word(self, text: str) -> str:
-        """Matches `text`, as its token if it is a tag that is one added token."""
-        token = self.token_id(text) if text[0] in "<[" and len(text) > 2 else None
-        return quote(text) if token is None else f"<[{token}]>"
+        """Matches `text`, with its token if it is a tag that is or holds one added token."""
+        before, inner, after = around_token(text)
+        token = self.token_id(inner) if text[0] in "<[" and len(text) > 2 else None
+        if token is None:
+            return quote(text)
+        return f"{before and quote(before)} <[{token}]> {after and quote(after)}".strip()
 
     def is_token(self, text: str) -> bool:
         return self.word(text) != quote(text)
@@ -122,9 +125,11 @@ class Rules:
 
     def through(self, text: str, word: str) -> str:
         """Matches the lexeme `text`, which must be without `word`, and then `word`."""
-        if self.is_token(word):
-            return f"{text} {self.word(word)}"
-        return self.lexeme(f"{text} {quote(word)}")
+        if not self.is_token(word):
+            return self.lexeme(f"{text} {quote(word)}")
+        if before := around_token(word)[0]:  # `text` alone would swallow it
+            text = self.lexeme(f"{text} {quote(before)}")
+        return f"{text} {self.word(word).removeprefix(quote(before))}"
 
     def not_starting(self, text: str, words: Iterable[str]) -> str:
         """The lexeme `text`, where it does not begin with whitespace and one of `words`."""

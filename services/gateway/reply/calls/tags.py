@@ -79,6 +79,7 @@ class TagReader:
     tail: tuple[str, ...]  # the words that follow the arguments
     call_starts: tuple[str, ...]  # the words with which another call could begin
     enforced: bool
+    _is_marked_string: bool = False  # what the last opening tag said, in a format whose tags do
 
     def arguments(self) -> Steps[None]:
         declared = schemas.properties_of(self.schema)
@@ -99,6 +100,8 @@ class TagReader:
         for word in self.tags.opener:
             if word == "{key}":
                 key = (yield from scanner.read(_KEY, MAX_KEY_CHARACTERS)).strip()
+            elif word == "{is_string}":
+                self._is_marked_string = (yield from scanner.read(_KEY, len("false"))) == "true"
             elif not (yield from scanner.accept_or_end(word)):
                 scanner.seek(start)
                 return None
@@ -115,7 +118,8 @@ class TagReader:
             return
         if self.tags.padding:
             yield from scanner.accept_here(self.tags.padding)
-        value = _Value(types, self.write)
+        members = schemas.alternatives(schema or {}, self.schema) if self._is_marked_string else ()
+        value = _Value({"string"} if {"type": "string"} in (members or ()) else types, self.write)
         yield from self._text(value.add)
         value.end()
 

@@ -28,11 +28,16 @@ def _filled(text: str, fields: dict[str, str]) -> str:
 
 def _arguments(syntax: Literals | Tags, arguments: Json) -> str:
     if isinstance(syntax, Tags):
-        texts = {k: v if isinstance(v, str) else _json(v) for k, v in arguments.items()}
-        return "".join(_filled(syntax.argument, {"{key}": k, "{value}": texts[k]}) for k in texts)
+        return "".join(_tagged(syntax, key, value) for key, value in arguments.items())
     if syntax.is_python:
         return f"({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
     return _with_quote(arguments, syntax.quote) if syntax.quote else _json(arguments)
+
+
+def _tagged(tags: Tags, key: str, value: Any) -> str:
+    is_string = isinstance(value, str)
+    text = value if is_string else _json(value)
+    return _filled(tags.argument, {"{key}": key, "{is_string}": _json(is_string), "{value}": text})
 
 
 def _with_quote(value: Any, quote: str) -> str:

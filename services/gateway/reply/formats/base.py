@@ -9,8 +9,10 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-_TAG = r"<[^<>\s{}]+>|\[/?[A-Z_]+\]"
-_PIECE = re.compile(rf"({_TAG}|\s+|\{{(?:name|id|arguments|object|key|value)\}})")
+# DeepSeek's DSML has one token, between full-width bars, inside each of its tags.
+_INNER_TOKEN = re.compile(r"(\uff5c\w+\uff5c)(?= ?\w)")
+_TAG = r"</?\uff5c\w+\uff5c ?\w+>?|<[^<>\s{}]+>|\[/?[A-Z_]+\]"
+_PIECE = re.compile(rf"({_TAG}|\s+|\{{(?:name|id|arguments|object|key|is_string|value)\}})")
 
 
 def pieces_of(text: str) -> list[str]:
@@ -18,12 +20,18 @@ def pieces_of(text: str) -> list[str]:
     return list(filter(None, _PIECE.split(text)))
 
 
+def around_token(tag: str) -> tuple[str, str, str]:
+    """The part of `tag` that may be one token, between the text before and after it."""
+    inner = _INNER_TOKEN.search(tag)
+    return tag.partition(inner[1]) if inner else ("", tag, "")
+
+
 def _words(text: str) -> tuple[str, ...]:
     return tuple(piece for piece in pieces_of(text) if not piece.isspace())
 
 
 def _tags(*texts: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(re.findall(_TAG, " ".join(texts))))
+    return tuple(dict.fromkeys(around_token(tag)[1] for tag in re.findall(_TAG, " ".join(texts))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +59,9 @@ JSON, PYTHON = Literals(), Literals(is_python=True)
 class Tags:
     """Arguments as raw text between tags, whose types come from the tool's schema."""
 
-    argument: str  # one argument, with `{key}` and `{value}`, and one tag after the value
+    # One argument, with `{key}`, `{value}` and one tag after that. `{is_string}`, before the value,
+    # is `true` or `false`.
+    argument: str
 
     @cached_property
     def opener(self) -> tuple[str, ...]:

@@ -12,15 +12,16 @@ EOS = 256
 
 
 class Judge:
-    """`markers` is "tokens" to make each of the formats' markers a special token, or "text"."""
+    """`markers` makes the formats' markers special "tokens", merely "added" ones, or "text"."""
 
     def __init__(self, config, markers="tokens", constraint=None, **chat):
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         words = self.words = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
         words.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         words.decoder = decoders.ByteLevel()
-        tokens = config.markers if markers == "tokens" else []
-        words.add_special_tokens(["<eos>", *tokens])
+        tokens = [] if markers == "text" else config.markers
+        words.add_special_tokens(["<eos>"])
+        (words.add_tokens if markers == "added" else words.add_special_tokens)(tokens)
         added = {each: words.token_to_id(each) for each in tokens}
         chat = Chat(messages=[], **{"strict_tools": frozenset(config.tools)} | chat)
         compiled = child.compile_parts(grammar_parts(constraint, chat, config, added.get))
@@ -39,7 +40,7 @@ class Judge:
         # Without a liking for what closes things, strings and lists would hardly ever end.
         weights = np.ones(self.words.get_vocab_size())
         weights[EOS:] = 30
-        weights[self.words.encode("\"'}])").ids] = 30
+        weights[self.words.encode("\"'}])/").ids] = 30
         while len(tokens) < limit:
             (allowed,) = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()
             assert not matcher.is_error(), matcher.get_error()

@@ -57,6 +57,14 @@ def test_each_layout_is_allowed_and_held_to_the_schema(name, markers):
         assert judge.accepts(text) != must_call
 
 
+@pytest.mark.parametrize("must_call", [False, True])
+def test_dsmls_token_need_not_be_special(must_call):
+    judge = Judge(config_for("deepseek_v32", enforced=True), "added", must_call=must_call)
+    assert judge.accepts(written("deepseek_v32", CALLS))
+    assert not judge.accepts(written("deepseek_v32", [("edit", ARGUMENTS | {"count": "many"})]))
+    assert not judge.accepts(written("deepseek_v32", [("edit", {"count": 1})]))
+
+
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_one_call_only(name):
     judge = Judge(config_for(name, enforced=True, parallel_calls=False))
@@ -84,7 +92,7 @@ def test_whatever_a_grammar_allows_parses_and_fits_the_schema(name):
 
 
 @MARKERS
-@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "minimax_m2"])
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "minimax_m2", "deepseek_v32"])
 def test_a_strict_string_may_hold_its_closing_tag(name, markers):
     config = config_for(name, enforced=True)
     closer = config.tool_format.layouts[0].syntax.closer

@@ -57,6 +57,15 @@ def test_a_users_text_has_the_ids_of_plain_text(smol, pieces):
         assert expected == owner.apply_chat_template(messages, add_generation_prompt=True).input_ids
 
 
+def test_the_token_inside_deepseeks_tags_stays_text():
+    token = "\uff5cDSML\uff5c"
+    owner = load_tokenizer(fetch_checkpoint(SMOL_135M, weights=False).folder)
+    owner.add_tokens([token])
+    template = ChatTemplate(owner, GatewaySettings(chat_template=f"<{token}a>{JOINING}"))
+    ids = ids_of(template, user(f"<{token}function_calls>"))
+    assert ids.count(owner.convert_tokens_to_ids(token)) == 1
+
+
 def unigram_template(source, *, normalized=False):
     """Like SentencePiece's: a text begins with a space, and `</s>` is a piece of the model too."""
     pieces = [("<unk>", 0), ("<s>", 0), ("</s>", 0), *((c, -5) for c in "▁<>/sabthink|e")]

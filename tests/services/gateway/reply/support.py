@@ -106,6 +106,7 @@ class Published(NamedTuple):
     end: str  # the token that ends the assistant's turn
     keeps: str = "reasoning text calls"  # "call" for only one
     arguments_as_text: bool = False
+    thinks: bool = False  # True if the template must be told to
 
     @property
     def calls(self):
@@ -127,6 +128,7 @@ class Published(NamedTuple):
                 for k, v in TOOLS.items()
             ]
             options |= {"bos_token": "<s>", "eos_token": "</s>", "tools": tools}
+            options |= {"enable_thinking": True} if self.thinks else {}
             source = template(self.template)
             return render_jinja_template([messages], chat_template=source, **options)[0][0]
 
@@ -146,7 +148,8 @@ class Published(NamedTuple):
             for n, (k, v) in enumerate(self.calls)
         ]
         asked = [{"role": "user", "content": "Hello"}]
-        prompt, whole = render(asked, add_generation_prompt=True), render([*asked, message])
+        prompt = render(asked, add_generation_prompt=True)
+        whole = render([*asked, message], add_generation_prompt=False)
         opening = prompt.rpartition("Hello")[2]
         after = whole.rpartition("Hello")[2]
         assert after.startswith(opening)
@@ -175,6 +178,7 @@ PUBLISHED = [
     Published("llama3_1", "llama3_json", None, "<|eot_id|>", "call"),
     Published("deepseekv3_v4", "deepseek_v3", None, _DEEPSEEK, "text calls", True),
     Published("deepseekv3_v5", "deepseek_v31", "think", _DEEPSEEK, "text calls", True),
+    Published("deepseekv4_1_flash", "deepseek_v41", "think", _DEEPSEEK, thinks=True),
     Published("gptoss", "openai", "openai_gptoss", "<|call|>", "reasoning call"),
     Published("gemma4", "gemma4", "gemma4", "<|tool_response>", "reasoning calls"),
     Published("lfm2_2_5_v3", "lfm2", "think", _IM),
@@ -185,4 +189,8 @@ PUBLISHED = [
     Published("lc/MiniMax-M2", "minimax_m2", "think", "[e~["),
     Published("lc/ibm-granite-granite-4.0", "hermes", None, "<|end_of_text|>", "text calls"),
     Published("lc/ByteDance-Seed-OSS", "seed_oss", "seed_oss", "<seed:eos>"),
+    Published("lc/deepseek-ai-DeepSeek-V3.2", "deepseek_v32", "think", _DEEPSEEK, thinks=True),
+    Published("lc/deepseek-ai-DeepSeek-V4", "deepseek_v4", "think", _DEEPSEEK, thinks=True),
+    Published("axolotl/llama4", "llama4_pythonic", None, "<|eot|>", "calls"),
+    Published("axolotl/jamba", "jamba", None, "<|eom|>", "calls"),
 ]

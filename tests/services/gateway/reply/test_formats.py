@@ -60,7 +60,8 @@ def test_a_bad_plug_in_stops_the_start(install, source, cause):
 def test_the_documented_names_are_known():
     tools = """hermes granite4 qwen3_coder qwen3_xml glm45 glm47 mistral llama3_json pythonic
         llama4_pythonic llama4_json deepseek_v3 deepseek_v31 kimi_k2 minimax_m2 openai gemma4
-        granite phi4_mini_json internlm jamba seed_oss lfm2 olmo3 nemotron_json"""
+        granite phi4_mini_json internlm jamba seed_oss lfm2 olmo3 nemotron_json
+        deepseek_v32 deepseek_v4 deepseek_v41"""
     reasoning = """think deepseek_r1 deepseek_v3 qwen3 glm45 kimi_k2 minimax_m2 nemotron_v3 mistral
         openai_gptoss gemma4 granite granite33 seed_oss"""
     assert all(map(find_tool_format, tools.split()))

@@ -5,9 +5,20 @@ import re
 
 import pytest
 
+from baton.services.gateway.api.messages import tool_call
 from baton.services.gateway.reply.formats import find_reasoning_format, find_tool_format
+from baton.services.gateway.request import Chat
 from tests.services.gateway.prompt.support import Judge
-from tests.services.gateway.reply.support import PUBLISHED, cut_up, parse, shown
+from tests.services.gateway.prompt.test_histories import load
+from tests.services.gateway.reply.support import (
+    CALLS,
+    PUBLISHED,
+    TOOLS,
+    config_for,
+    cut_up,
+    parse,
+    shown,
+)
 from tests.support.templates import template, template_names
 
 CASES = [
@@ -32,6 +43,36 @@ def test_what_a_template_renders_parses_back(case):
             assert shown(cut_up(reply, random.Random(seed)), config) == case.blocks
 
 
+def calls_in_history(source):
+    """The calls that the parser finds where Baton has put `CALLS` into a prompt."""
+    loaded, _ = load(source)
+    calls = [tool_call(f"abcdefgh{n}", *call) for n, call in enumerate(CALLS)]
+    messages = [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": each["id"], "content": "Done"} for each in calls),
+    ]
+    tools = [{"name": k, "description": "", "parameters": v} for k, v in TOOLS.items()]
+    text = loaded.render(Chat(messages=messages, tools=tools)).text.rpartition("Hello")[2]
+    blocks = parse(text, config_for(loaded.tool_format.name, "off"))
+    return [block for block in blocks if block[0] != "text"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        # These three have no place for a call, so Baton writes it.
+        "hub/HuggingFaceTB/SmolLM3-3B",
+        "lc/ibm-granite-granite-3.3-2B-Instruct",
+        "phi4_mini",
+        "lc/NVIDIA-Nemotron-Nano-v2",  # it writes an earlier turn otherwise than the last
+    ],
+)
+def test_the_calls_of_a_history_parse_back(name):
+    assert calls_in_history(template(name)) == CALLS
+
+
 @pytest.mark.parametrize("markers", ["tokens", "text"])
 @pytest.mark.parametrize("case", CASES)
 def test_the_grammar_accepts_what_a_template_renders(case, markers):
@@ -53,6 +94,7 @@ def test_the_grammar_accepts_what_a_template_renders(case, markers):
         ("llama3_[12]", "llama3_json"),
         ("deepseekv3(_v[234])?", "deepseek_v3"),
         ("deepseekv3_v[56]", "deepseek_v31"),
+        ("deepseekv4_1.*", "deepseek_v41"),
         ("phi4_mini", "phi4_mini_json"),
         ("lfm2(_v2|_2_5.*)?", "lfm2"),
         ("gemma3?|llama3|mistral|phi3.*|qwen2|smollm2", None),

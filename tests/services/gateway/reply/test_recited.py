@@ -75,8 +75,9 @@ def reciter(tmp_path_factory):
 @pytest.mark.parametrize("case", PUBLISHED, ids=lambda case: case.template)
 def test_a_published_template_needs_no_flag(reciter, case):
     reciter.serve(template(case.template))
+    fields = {"chat_template_kwargs": {"enable_thinking": True}} if case.thinks else {}
     for strict in (False, True):
-        assert reciter.ask(case.template, strict=strict) == (case.blocks, "tool_calls")
+        assert reciter.ask(case.template, strict=strict, **fields) == (case.blocks, "tool_calls")
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -4,7 +4,9 @@ import pytest
 
 from tests.services.gateway.reply.support import config_for, parse, written
 
-TAGGED = pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "minimax_m2", "seed_oss"])
+TAGGED = pytest.mark.parametrize(
+    "name", ["qwen3_coder", "glm45", "minimax_m2", "seed_oss", "deepseek_v32", "deepseek_v41"]
+)
 OPTIONAL = {"anyOf": [{"type": "string"}, {"type": "null"}]}
 
 
@@ -43,6 +45,20 @@ def test_the_schema_gives_the_type(schema, text, value):
     reply = written("qwen3_coder", [("f", {"a": text})])
     ((name, arguments),) = parse(reply, config_for("qwen3_coder", tools={"f": tool}))
     assert (name, arguments, type(arguments["a"])) == ("f", {"a": value}, type(value))
+
+
+@pytest.mark.parametrize(
+    ("schema", "given", "value"),
+    [
+        *(({}, each, each) for each in ("7", 7, "[1]", [1])),
+        *((OPTIONAL, each, each) for each in ("null", None)),
+        ({"type": "integer"}, "7", 7),
+        ({"type": "string"}, 7, "7"),
+    ],
+)
+def test_dsml_says_what_is_a_string_where_the_schema_leaves_that_open(schema, given, value):
+    config = config_for("deepseek_v32", tools={"f": {"properties": {"a": schema}}})
+    assert parse(written("deepseek_v32", [("f", {"a": given})]), config) == [("f", {"a": value})]
 
 
 @TAGGED

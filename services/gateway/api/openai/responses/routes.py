@@ -17,10 +17,10 @@ from baton.services.gateway.api.openai.responses.store import (
     not_stored,
 )
 from baton.services.gateway.api.openai.responses.types import RESPONSE_EVENTS, ModelResponse
-from baton.services.gateway.api.schema_page import request_docs, response_docs
+from baton.services.gateway.api.schema_page import query_docs, request_docs, response_docs
 from baton.services.gateway.api.streaming import GenerationResponse
 from baton.services.gateway.errors import bad_field
-from baton.services.gateway.http.bodies import BODY_SIZE, INLINE_BODY_BYTES, read_body
+from baton.services.gateway.http.bodies import BODY_SIZE, INLINE_BODY_BYTES, convert_text, read_body
 from baton.services.gateway.http.responses import json_response
 from baton.services.gateway.offload import offload
 from baton.services.gateway.pipeline import Pipeline
@@ -93,13 +93,9 @@ def responses_routes(pipeline: Pipeline, store: ResponseStore) -> APIRouter:
             raise not_stored(404, response_id)
         return json_response(Deleted(response_id))
 
-    @routes.get("/{response_id}/input_items", **response_docs(ItemList))
+    @routes.get("/{response_id}/input_items", **query_docs(Page, answer=ItemList))
     async def input_items(request: Request, response_id: str) -> Response:
-        try:
-            page = msgspec.convert(dict(request.query_params), Page, strict=False)
-        except msgspec.ValidationError as error:
-            problem, _, name = str(error).partition(" - at `$.")
-            raise bad_field(name.rstrip("`"), problem) from error
+        page = convert_text(request.query_params, Page)
         data = await read(response_id, "input")
         return await offload(partial(_list_items, await decode_input(data), page), len(data))
 
