@@ -49,12 +49,15 @@ services:
       - -ec
       - |
         test -s /redis/password || od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >/redis/password
-        exec $$(command -v docker-entrypoint.sh) redis-server - --save '' --appendonly no <<END
+        exec $$(command -v docker-entrypoint.sh) redis-server - --save '300 1' --dir /data <<END
+        stop-writes-on-bgsave-error no
         requirepass "$$(cat /redis/password)"
         END
     volumes:
       - redis:/redis
+      - store:/data # clients' stored responses, files and batches
     restart: unless-stopped
+    stop_grace_period: 60s # for its last snapshot
     healthcheck:
       test: [CMD-SHELL, 'REDISCLI_AUTH=$$(cat /redis/password) redis-cli ping | grep -q PONG']
       interval: 2s
@@ -78,4 +81,5 @@ volumes:
   models:
   redis:
   secret:
+  store:
   triton:

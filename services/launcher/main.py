@@ -21,7 +21,7 @@ from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.models.task_config import TaskConfig, read_task_config
 from baton.proto.errors import SetupError
-from baton.proto.secret import new_secret
+from baton.proto.secret import new_secret, secret_in
 from baton.services.common.admin_key import new_admin_key
 from baton.services.common.cores import CORE_SHARE_VARIABLE, make_core_shares
 from baton.services.common.flags import ENV_PREFIX, as_environment, variable
@@ -43,6 +43,7 @@ from baton.services.launcher.plan import (
     sharing_groups,
 )
 from baton.services.launcher.settings import LaunchSettings
+from baton.services.launcher.store_folder import store_folder
 from baton.services.launcher.supervisor import Child, EndedEarlyError, Supervisor
 from baton.services.probe import gateway_is_ready
 
@@ -82,6 +83,7 @@ def run_cluster(
 ) -> None:
     # The quick checks come before any download.
     keyed = bool(load_keys(gateway).api)
+    store = contextlib.nullcontext() if launch.redis_url else store_folder(gateway)
     gateway = replace(gateway, port=_check_address(gateway))
     for role, least in (("prefill", gateway.min_prefill), ("decode", gateway.min_decode)):
         if (
@@ -89,10 +91,11 @@ def run_cluster(
             and not launch.redis_url
         ):
             raise SetupError(f"--min-{role} {least} is more than the workers that would start")
+    is_private = cluster.cluster_secret is None and cluster.cluster_secret_file is None
     if launch.redis_url:
         cluster = replace(cluster, redis_url=launch.redis_url)
         check_redis(cluster.redis_url)
-    elif cluster.cluster_secret is None and cluster.cluster_secret_file is None:
+    elif is_private:
         cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
     cluster.check_listening(gateway.host)
     checkpoint, task, layout = _prepare(model, cluster, workers, launch)
@@ -101,15 +104,18 @@ def run_cluster(
 
     with (
         _with_admin_key(gateway, keyed) as gateway,
+        store as folder,
         tempfile.TemporaryDirectory(prefix="baton-") as scratch,
         Supervisor(cluster.drain_timeout, failover_seconds=cluster.peer_timeout + 2) as supervisor,
     ):
         # Restarts need its files, and systemd's cleaning of old ones spares a locked folder.
         fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
         cluster = replace(cluster, revision=checkpoint.commit)
+        if folder and is_private:
+            cluster = replace(cluster, cluster_secret=_lasting_secret(folder))
         own_redis = []
         if not launch.redis_url:
-            redis, redis_url = _start_redis(supervisor, cluster, scratch)
+            redis, redis_url = _start_redis(supervisor, cluster, scratch, folder)
             own_redis, cluster = [redis], replace(cluster, redis_url=redis_url)
         groups = sharing_groups(layout.workers)
         holders, backs = _back_children(model, cluster, layout, groups, scratch)
@@ -293,16 +299,27 @@ def _env(*settings: Any) -> dict[str, str]:
     return inherited | as_environment(*settings) | {"PYTHONUNBUFFERED": "1"}
 
 
+def _lasting_secret(folder: Path) -> str:
+    try:
+        return secret_in(folder / "cluster.secret")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot keep a cluster secret in {folder}: {error}") from error
+
+
 def _start_redis(
-    supervisor: Supervisor, cluster: ClusterSettings, scratch: str
+    supervisor: Supervisor, cluster: ClusterSettings, scratch: str, folder: Path | None
 ) -> tuple[Child, str]:
     """Starts a private Redis. Returns its child, and a URL that holds its password."""
     port, config = free_port(), Path(scratch, "redis.conf")
     url = f"redis://:{local_redis.write_config(config)}@127.0.0.1:{port}"
-    command = local_redis.redis_command(port, config)
+    command = local_redis.redis_command(port, config, folder)
     child = Child("redis", command, _env(), quiet=cluster.log_level != "debug")
     child.heartbeat = Path(scratch, "redis.heartbeat")
-    local_redis.wait_until_listening(supervisor.start(child).process, port)
+    child.saves = folder is not None
+    if folder:
+        local_redis.resume(supervisor.start(child).process, url, folder)
+    else:
+        local_redis.wait_until_listening(supervisor.start(child).process, port)
     local_redis.beat_for_redis(url, child.heartbeat)
     return child, url
 

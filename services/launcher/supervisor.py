@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Self
 
 from baton.proto.errors import SetupError
-from baton.services.common.processes import ProcessGroup
+from baton.services.common.processes import Process, ProcessGroup
 from baton.services.launcher.watchdog import Watchdog
 
 STOP_SECONDS = 10
+SAVE_SECONDS = 60
 FROZEN_SECONDS = 60  # longer than a stream waits for a paused worker
 RESTART_DELAYS = (0.5, 2, 8)  # seconds before each consecutive restart; after the last it gives up
 STABLE_SECONDS = 600  # a child that runs for this long has its count of restarts reset
@@ -41,6 +42,7 @@ class Child:
         self.name, self.env = name, dict(env)
         self.needs: Child | None = None  # must be running when this child starts, but not after
         self.heartbeat: Path | None = None  # None turns off the check for a freeze
+        self.saves = False  # True if it writes its data at SIGTERM, once the others have stopped
         self._command, self._quiet = command, quiet
         self._restarts = 0
 
@@ -142,19 +144,18 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         _log.info("stopping")
-        # Redis and the holders must outlast the workers, which use both until they exit. They have
-        # nothing to save, so they are simply killed at the end.
+        # Redis and the holders must outlast the workers, which use both until they exit.
         needed = {"redis", *(child.needs.name for child in self._children if child.needs)}
         services = [child.process for child in self._children if child.name not in needed]
         # SIGTERM lets requests finish, and ends a starting service without a traceback.
         drain = self._serving and self._signals[:1] == [signal.SIGTERM]
         for process in services:
             process.send_signal(signal.SIGINT if self._serving and not drain else signal.SIGTERM)
-        deadline = time.monotonic() + STOP_SECONDS + (self._drain_seconds if drain else 0)
-        while len(self._signals) < 2 and time.monotonic() < deadline:
-            if all(process.poll() is not None for process in services):
-                break
-            time.sleep(0.02)
+        self._wait_for(services, STOP_SECONDS + (self._drain_seconds if drain else 0), signals=2)
+        savers = [child.process for child in self._children if child.saves and child.runs]
+        for process in savers:
+            process.terminate()
+        self._wait_for(savers, SAVE_SECONDS, signals=max(len(self._signals), 1) + 1)
         self._group.close()
         for child in self._children:
             child.flush()
@@ -221,6 +222,14 @@ class Supervisor:
                         raise SetupError(f"{child.describe_end()}; nothing is left to do its job")
                     _log.warning("%s; the others serve on without it", child.describe_end())
             time.sleep(0.2)
+
+    def _wait_for(self, processes: Sequence[Process], seconds: float, *, signals: int) -> None:
+        """Waits until `processes` have ended, or `seconds`, or for that many signals in all."""
+        deadline = time.monotonic() + seconds
+        while len(self._signals) < signals and time.monotonic() < deadline:
+            if all(process.poll() is not None for process in processes):
+                break
+            time.sleep(0.02)
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signals.append(number)

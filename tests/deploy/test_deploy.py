@@ -71,7 +71,7 @@ def test_redis_demands_the_password_that_the_services_read(read, tmp_path):
     """The container's command runs on this host, with another folder and address."""
     (*shell, script), variables = read(tmp_path)
     port, file = free_port(), variables["BATON_REDIS_PASSWORD_FILE"]
-    script = script.replace(file, str(tmp_path / "password"))
+    script = script.replace(file, str(tmp_path / "password")).replace("/data", str(tmp_path))
     script = script.replace("--save", f"--bind 127.0.0.1 --port {port} --save")
     url = f"redis://127.0.0.1:{port}"
     with Processes() as processes:
