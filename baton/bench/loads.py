@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from baton.bench.files import TRACE_BLOCK_TOKENS, TracedRequest, read_prompts, read_trace
+from baton.bench.pictures import with_pictures
 from baton.bench.settings import MAX_COUNT, Level, LoadSettings
 from baton.client import Message
 from baton.proto.errors import SetupError
@@ -46,6 +47,8 @@ class Load:
         if file := settings.trace or settings.prompts:
             return f"{file.name} at scale {settings.trace_scale:g}" if self._trace else file.name
         prefix = f"{settings.prefix_tokens} + " if settings.load == "shared-prefix" else ""
+        if settings.images:
+            prefix = f"{settings.images} pictures of {settings.image_size} px + {prefix}"
         return f"{settings.load}, {prefix}{settings.input_tokens} in, {settings.output_tokens} out"
 
     def count(self, level: Level) -> int:
@@ -92,6 +95,9 @@ class Load:
             else:
                 texts = [text((number, turn), settings.input_tokens) for turn in range(self.turns)]
                 turns, output = [_user(prefix(number) + t) for t in texts], settings.output_tokens
+            if settings.images:
+                pictures = f"{seed} {number}", settings.images, settings.image_size
+                turns[0] = [with_pictures(turns[0][0], *pictures)]
             yield Conversation(turns, output, arrival)
 
     def _arrivals(self, level: Level) -> list[float]:

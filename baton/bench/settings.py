@@ -44,6 +44,8 @@ class LoadSettings:
     prefix_tokens: Annotated[int, "Tokens of a shared prefix."] = 1024
     prefixes: Annotated[int, "Different shared prefixes."] = 4
     turns: Annotated[int, "Turns of a multi-turn conversation."] = 4
+    images: Annotated[int, "Made-up pictures in the first turn of each made-up prompt."] = 0
+    image_size: Annotated[int, "Their width and height in pixels."] = 1024
     trace_scale: Annotated[float, "Multiplies the trace's prompt and output lengths."] = 1.0
     tokenizer: Annotated[
         str | None, "The server's (hub id or folder), for exact prompt lengths."
@@ -69,6 +71,10 @@ class LoadSettings:
         for name in ("requests", "prefixes", "turns", "batch_size"):
             _check(name, getattr(self, name), MAX_COUNT)
         _check("trace_scale", self.trace_scale, 100)
+        _check("images", self.images or None, 1000)
+        _check("image_size", self.image_size, 8192)
+        if self.images and (self.endpoint != "chat" or self.prompts or self.trace):
+            raise SetupError("--images needs --endpoint chat, and no --prompts or --trace")
         if not 0 <= self.temperature < math.inf:
             raise SetupError(f"--temperature must be at least 0, not {self.temperature:g}")
         if sum([self.load != "random", self.prompts is not None, self.trace is not None]) > 1:

@@ -107,7 +107,8 @@ def _media_text(path: str, part: ContentPart, fallback: str | None = None) -> st
         return MediaSource(path, "image", embeddings=files, fallback=fallback).as_text()
     detail: str | None = part.detail
     if isinstance(value, MediaUrl):
-        value, detail = value.url, value.detail or detail
+        detail = value.detail or detail
+        value = value.url
     urls = [value] if isinstance(value, str) else value
     return MediaSource(
         path, name.removesuffix("_url"), urls, detail or "auto", fallback=fallback

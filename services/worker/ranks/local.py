@@ -73,7 +73,9 @@ class LocalRank:
             port = settings.media_port and settings.media_port + setup.rank
             opened = open_data_socket(cluster, settings, host, port)
             self._media = MediaPort(towers, *opened, setup.rank, notify)
-        self.endpoints = RankEndpoints(self.port.endpoint, self._media and self._media.endpoint)
+        self.endpoints = RankEndpoints(
+            self.port.endpoint, self._media.endpoint if self._media else None
+        )
 
     def launch(self, plan: StepPlan) -> PendingStep:
         if self._core_share is None:

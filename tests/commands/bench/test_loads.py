@@ -1,8 +1,11 @@
+import base64
+import io
 import json
 import statistics
 from itertools import pairwise
 
 import pytest
+from PIL import Image
 from tokenizers import Tokenizer
 
 from baton.bench.loads import Load
@@ -15,6 +18,16 @@ from tests.support.checkpoints import SMOL_135M
 def prompts(load, seed="0"):
     made = load.conversations(Level("concurrency", 1), COMMON_WORDS, seed)
     return [c.turns[0][0]["content"].split() for c in made]
+
+
+def test_pictures_are_new_in_each_conversation_and_only_in_its_first_turn():
+    load = Load(LoadSettings(load="multi-turn", requests=3, images=2, image_size=40))
+    made = list(load.conversations(Level("concurrency", 1), COMMON_WORDS, "0"))
+    urls = {part["image_url"]["url"] for c in made for part in c.turns[0][0]["content"][:-1]}
+    assert len(urls) == 6
+    files = (io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in urls)
+    assert {Image.open(file).size for file in files} == {(40, 40)}
+    assert all(isinstance(c.turns[1][0]["content"], str) for c in made)
 
 
 def test_the_default_count_grows_with_the_level():

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from baton.engine.execution.graphs import Graphs
 from baton.proto.control import Generate
 from baton.proto.hashing import LazyChain, chain_hashes
 from baton.proto.media import MediaItem
@@ -66,6 +67,30 @@ def test_a_small_pool_late_inputs_preemption_and_cancels(folder):
     assert load.preemptions
     engine.media.clear()
     assert len(engine.media._free) == 7
+
+
+def test_positions_lag_in_steps_that_are_padded_as_for_graphs(folder, monkeypatch):
+    monkeypatch.setattr(Graphs, "stage", lambda self, function: function)
+    engine = make_engine(folder, num_blocks=50, max_num_batched_tokens=48)
+    runner, answers, buckets = engine.model.runner, [Answer(), Answer()], set()
+    runner.rank.graphs.buckets, runner.rank.graphs.prompt_buckets = [4], [48]
+    chats = [[[picture(0), "Text after it, for a chunk of its own. " * 2]], [["No picture"]]]
+    for job, turns in enumerate(chats):
+        tokens, media = prepared(folder, turns)
+        fields = request(tokens, 12, logprobs=0)
+        engine.submit(
+            engine.sequence_for(Generate(job=job, media=media.items, **fields), media.inputs)
+        )
+    while (outputs := engine.step()) is not None:
+        for output in outputs:
+            answers[output.job].add(output)
+        if runner._batch.bucket:
+            buckets.add(runner._batch.bucket.tokens)
+    assert buckets == {4, 48}
+    for turns, answer in zip(chats, answers, strict=True):
+        _, tokens, values = reference_answer(folder, turns, 12)
+        assert answer.tokens == tokens
+        assert [each.value for each in answer.logprobs] == pytest.approx(values, abs=2e-4)
 
 
 def test_an_item_that_the_tower_refuses_ends_only_its_job(folder):

@@ -119,7 +119,7 @@ def run_rounds(cluster, rng, rounds, size):
     for number, faults in enumerate(rounds):
         replenish(cluster)
         if "encode" in cluster.roles:  # or the undisturbed run's rows would spare every tower
-            cluster.http.post("/reset_prefix_cache").raise_for_status()
+            cluster.http.post("/admin/reset-prefix-cache").raise_for_status()
         victims = {role: rng.choice(living(cluster, role)) for role in cluster.roles}
         strike = together([fault(cluster, victims.get(role), rng) for fault, role in faults])
         actual += chaos.answers(cluster, requests[number * size : (number + 1) * size], strike)
@@ -130,4 +130,5 @@ def run_rounds(cluster, rng, rounds, size):
     moved = chaos.migrations(cluster) - moved_before
     print(f"{len(actual)} requests, {continued} failovers, {moved} moves, {ties} near-ties")
     assert continued
-    assert moved
+    draining = {(terminate, "decode"), (drain, "decode"), (drain_under_a_stream, None)}
+    assert moved or not any(draining.intersection(each) for each in rounds)

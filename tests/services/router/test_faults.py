@@ -57,7 +57,8 @@ def test_long_chaos(chaos_cluster):
     ]
     every = [*of_workers, (faults.restart_redis, None), (faults.freeze_redis, None)]
     if "encode" in chaos_cluster.roles:
-        every[4:4] = [(fault, "encode") for fault in (*ends, faults.freeze, faults.pause)]
+        for at, fault in enumerate((faults.kill, faults.freeze, faults.pause, *ends[1:])):
+            every.insert(3 * at, (fault, "encode"))
     rounds = []
     for first in (every * ROUNDS)[:ROUNDS]:
         second = rng.choice(every)

@@ -163,6 +163,7 @@ class MediaLoader:
 
         if source.embeddings:
             return [lambda _: in_thread(partial(self._embeddings, source, salt))]
+        decode: Callable[[str], bytes]
         urls, decode = source.urls, self._fetcher.read
         if source.modality == "video" and len(urls) == 1 and (form := _FRAMES.match(urls[0])):
             urls, decode = urls[0][form.end() :].split(",", 2**16), decode_base64
