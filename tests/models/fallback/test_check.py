@@ -27,7 +27,7 @@ def check(tmp_path):
         ("diffllama", {}, "2 layers make 4 calls of AttentionInterface"),
         ("doge", {}, "it computes with the attention mask itself"),
         ("gpt_oss", {"num_local_experts": 4}, "its experts have biases"),
-        ("bert", {}, "neither causal nor a causal sliding window"),
+        ("camembert", {}, "neither causal nor a causal sliding window"),
         ("bart", {}, "it is an encoder-decoder"),
     ],
 )

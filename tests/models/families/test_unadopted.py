@@ -114,7 +114,7 @@ def test_baichuan_13b_has_alibi_even_with_a_max_position_embeddings(copy_of):
         ("qwen", {"auto_map": {"AutoModelForCausalLM": "own.Own"}}, "needs remote code"),
         ("minicpm", {"num_experts": 8}, "num_experts 8"),
         ("minicpm", {"sparse_config": {"topk": 64}}, "sparse_config"),
-        ("internlm2", {"architectures": ["InternLM2ForRewardModel"]}, "generates no text"),
+        ("internlm2", {"architectures": ["InternLM2ForRewardModel"]}, "has no such task"),
         ("mpt", {"attn_config": {"prefix_lm": True}}, "prefix_lm True is not supported in mpt"),
         ("mpt", {"attn_config": {"alibi": False}}, "alibi False"),
         ("mpt", {"attn_config": {"qk_ln": True}}, "qk_ln"),

@@ -103,7 +103,7 @@ def test_a_bfloat16_checkpoint_runs_in_a_type_that_the_card_has(
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)
-    spec = SimpleNamespace(dtype="bfloat16", fits_float16=fits_float16)
+    spec = SimpleNamespace(prefers_float16=False, fits_float16=fits_float16)
     if isinstance(outcome, str):
         with pytest.raises(SetupError, match=outcome):
             choose_dtype(EngineConfig(**flags), spec, torch.device("cuda"))
