@@ -9,7 +9,6 @@ import ctypes
 import functools
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -25,9 +24,7 @@ _PRELOAD_SECONDS = 180
 _PR_SET_CHILD_SUBREAPER = 36
 # Variables that no import reads. A process with other values for any others needs another server.
 _READ_LATE = (ENV_PREFIX, "PYTEST_", "PYTHONPATH", "TMPDIR", "UCX_", "GLOO_", "NCCL_")
-_KINDS = {"gateway": "gateway"} if sys.platform == "linux" else {}
-if _KINDS and not shutil.which("nvidia-smi"):  # CUDA fails in a fork if an import has touched it
-    _KINDS |= dict.fromkeys(["prefill", "decode", "both"], "worker")
+_KINDS = {"gateway": "gateway"} | dict.fromkeys(["prefill", "decode", "both"], "worker")
 _INITIAL_PATH = os.environ.get("PYTHONPATH", "")  # Baton's own dependencies may lie there
 
 _lock = threading.Lock()
@@ -39,7 +36,8 @@ class ForkingGroup(ProcessGroup):
     def spawn(self, command, output, env=None):
         baton = python_module("baton")
         words = command[len(baton) :]
-        if command[: len(baton)] != baton or not words or words[0] not in _KINDS:
+        is_service = command[: len(baton)] == baton and words and words[0] in _KINDS
+        if not is_service or sys.platform != "linux":
             return super().spawn(command, output, env)
         env = dict(os.environ if env is None else env)
         late = {name: env.pop(name) for name in list(env) if name.startswith(_READ_LATE)}
@@ -75,7 +73,8 @@ class _Server:
             process = subprocess.Popen(
                 [sys.executable, "-m", "tests.support.fork_server", kind, str(theirs.fileno())],
                 cwd=ROOT,
-                env=dict(env, PYTHONPATH=_INITIAL_PATH),
+                # CUDA fails in a fork if an import has touched it, so torch must ask NVML.
+                env=dict(env, PYTHONPATH=_INITIAL_PATH, PYTORCH_NVML_BASED_CUDA_CHECK="1"),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
