@@ -45,8 +45,12 @@ class Gemma4(Decoder):
         )
         x, per_layer, tapped = self._inputs(step), None, {}
         if self._per_layer:
-            embedded = x if self._is_first else self.embed(step.token_ids) * spec.embedding_scale
-            per_layer = self._per_layer(step.token_ids, embedded, step.adapters)
+            ids = step.token_ids
+            embedded = x if self._is_first else self.embed(ids) * spec.embedding_scale
+            if step.media:  # in the per-layer table, a picture's tokens count as padding
+                ids = ids.index_fill(0, step.media.places, spec.config.pad_token_id)
+                embedded.index_copy_(0, step.media.places, step.media.rows)
+            per_layer = self._per_layer(ids, embedded, step.adapters)
         for index, layer in self._own_layers.items():
             if index in step.taps:
                 tapped[index] = x

@@ -18,6 +18,7 @@ from baton.models.families import (
     gemma,
     gemma4,
     glm4,
+    glm4v,
     gpt2,
     gpt_oss,
     granite,
@@ -25,6 +26,7 @@ from baton.models.families import (
     internlm2,
     llama,
     llama4,
+    llava,
     mamba,
     mamba2,
     megatron,
@@ -47,7 +49,7 @@ from baton.models.loading.config_files import config_file, read_config
 from baton.models.loading.remote_code import code_digest
 from baton.models.quantization.formats import read_quantization
 from baton.models.spec import ModelSpec
-from baton.models.towers.registry import TOWERS
+from baton.models.towers.registry import tower_of
 from baton.proto.errors import SetupError
 
 if TYPE_CHECKING:
@@ -78,6 +80,8 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "glm4": glm4.glm4,
     "glm4_moe": glm4.glm4_moe,
     "glm4_moe_lite": deepseek.deepseek_v3,
+    "glm4v": glm4v.glm4v,
+    "glm4v_moe": glm4v.glm4v_moe,
     "glm_moe_dsa": deepseek.glm_moe_dsa,
     "gpt2": gpt2.gpt2,
     "gpt_bigcode": gpt2.gpt_bigcode,
@@ -90,10 +94,13 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "granitemoeshared": granite.granitemoeshared,
     "idefics3": idefics3.idefics3,
     "internlm2": internlm2.internlm2,
+    "internvl": llava.llava,
     "jamba": mamba.jamba,
     "llama": llama.llama,
     "llama4": llama4.llama4,
     "llama4_text": llama4.llama4,
+    "llava": llava.llava,
+    "llava_next": llava.llava,
     "mamba": mamba.mamba,
     "mamba2": mamba2.mamba2,
     "minicpm": minicpm.minicpm,
@@ -101,7 +108,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "ministral": mistral.mistral,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
-    "mistral3": mistral.mistral3,
+    "mistral3": llava.llava,
     "mixtral": mistral.mixtral,
     "mpt": mpt.mpt,
     "nemotron_h": nemotron_h.nemotron_h,
@@ -112,6 +119,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen2": qwen.qwen2,
     "qwen2_5_vl": qwen_vl.qwen2_vl,
     "qwen2_moe": qwen.qwen2_moe,
+    "qwen2_vl": qwen_vl.qwen2_vl,
     "qwen3": qwen.qwen3,
     "qwen3_5": qwen3_5.qwen3_5,
     "qwen3_5_moe": qwen3_5.qwen3_5_moe,
@@ -119,6 +127,8 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3_5_text": qwen3_5.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen3_5.qwen3_next,
+    "qwen3_vl": qwen_vl.qwen3_vl,
+    "qwen3_vl_moe": qwen_vl.qwen3_vl_moe,
 }
 # The checkpoints of these families still name code that transformers has since adopted.
 _ADOPTED_CODE = (
@@ -170,7 +180,7 @@ def load_spec(folder: Path, model_impl: str = "auto", trust_remote_code: bool = 
             eos_ids=_eos_ids(folder, whole, text),
             dtype=str(whole.dtype or text.dtype or "float32").removeprefix("torch."),
             quantization=quantization,
-            tower=tower(whole) if family and (tower := TOWERS.get(whole.model_type)) else None,
+            tower=tower_of(whole) if family else None,
         )
     except SetupError:
         raise

@@ -43,6 +43,7 @@ class StepMedia(NamedTuple):
 
     places: Tensor  # [rows] of int64: their indices in the step
     rows: Tensor  # [rows, TowerSpec.width]
+    run_left: Tensor  # [rows] of int64: the tokens of its run in the step, from its own on
 
 
 @dataclass(slots=True)

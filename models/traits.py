@@ -73,6 +73,8 @@ class AttentionSpec(BlockSpec):
     scale: float | None = None  # of the scores; None is 1 / sqrt(head_dim)
     softcap: float = 0
     first_key: int = 0  # earlier keys are seen only by their own query; 1 in a draft head
+    # A token of a picture also sees the later ones of its run. Not with a cap, sinks or ALiBi.
+    bidirectional_media: bool = False
     output_gate: bool = False  # after each query, q_proj has a gate for that head's output
     qkv_bias: bool = False
     output_bias: bool = False
@@ -168,6 +170,7 @@ class ExpertsSpec(BlockSpec):
     down: str = "down_proj"
     stacked: tuple[str, str] = ("gate_up_proj", "down_proj")
     transposed: bool = False  # the stacked tensors are [experts, inputs, outputs]
+    maybe_transposed: bool = False  # checkpoints have them either way, as their shapes show
     interleaved: bool = False  # in them, gates and up projections alternate
 
     def __post_init__(self) -> None:

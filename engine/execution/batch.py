@@ -1,7 +1,7 @@
 """Turns a step's spans into one upload. For a CUDA graph, it goes to fixed addresses."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class Batch:
     has_records: bool  # True if those have tentative tokens to record
     latent_work: tuple[LatentTiling, LatentWork, list[Pass]] | None
     adapters: Tensor | None
+    has_mrope: bool = False  # True if it has one of `Rank.mrope_rows`
 
 
 class Batcher:
@@ -55,6 +56,8 @@ class Batcher:
 
     def __init__(self, rank: Rank, specs: StateSpecs, pads_prompts: bool = False) -> None:
         self._rank, self._pads_prompts = rank, pads_prompts
+        # Only the target pads prompts. A draft's positions ignore pictures.
+        self._mrope_rows = rank.mrope_rows if pads_prompts else set()
         self._tilings: dict[tuple[int, int], Tiling] = {}
         for heads in dict.fromkeys(
             (s.num_heads, s.num_kv_heads) for s in specs if isinstance(s, KVSpec)
@@ -74,6 +77,11 @@ class Batcher:
         return LatentTiling.fit(heads, self._latent.top_k, context, rank.attention_tiling(1, 1))
 
     def load(self, spans: list[Span]) -> Batch:
+        batch, rows = self._load(spans), self._mrope_rows
+        has_mrope = rows and not rows.isdisjoint(span.row for span in spans)
+        return replace(batch, has_mrope=True) if has_mrope else batch
+
+    def _load(self, spans: list[Span]) -> Batch:
         slots = [span.adapter for span in spans] if self._adapters else []
         tentative = [span.tentative for span in spans] if self._is_recurrent else []
         if (bucket := self._bucket_for(spans)) is None:

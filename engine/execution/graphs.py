@@ -33,6 +33,9 @@ class _Batch(Protocol):
     @property
     def adapters(self) -> Tensor | None: ...
 
+    @property
+    def has_mrope(self) -> bool: ...
+
 
 def bucket_sizes(most: int) -> list[int]:
     """The sizes of decode graphs. Padding wastes at most a quarter, except in tiny steps."""
@@ -64,13 +67,13 @@ class Graphs:
         the function twice, so a bucket's first batch must be all padding. A result lasts until a
         stage that was recorded earlier runs.
         """
-        recorded: dict[tuple[Bucket, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        recorded: dict[tuple[Bucket, bool, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
         def run(batch: _Batch, *tensors: Tensor) -> Tensor:
             if batch.bucket is None:
                 return function(batch, *tensors)
-            # A batch without adapters has graphs of its own, and so pays nothing for them.
-            if (kind := (batch.bucket, batch.adapters is None)) not in recorded:
+            # A batch without adapters or M-RoPE has graphs of its own, and so pays for neither.
+            if (kind := (batch.bucket, batch.adapters is None, batch.has_mrope)) not in recorded:
                 recorded[kind] = self.record(lambda: function(batch, *tensors))
             graph, result = recorded[kind]
             graph.replay()

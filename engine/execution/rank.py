@@ -31,6 +31,7 @@ class Rank:
     block_size: int
     adapters: AdapterSlots | None = None
     graphs: Graphs = field(default_factory=Graphs)
+    mrope_rows: set[int] = field(default_factory=set)  # those whose pictures change positions
     # `make_state` sets these, once the models have given their state specs.
     plan: StatePlan = field(init=False)
     table: RowTable = field(init=False)

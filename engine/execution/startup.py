@@ -85,6 +85,7 @@ def load_model(
         attention_parity=attention_parity(spec, runner.state_specs),
         decode_steps=config.decode_steps if shard.stages == 1 else 1,
         stages=shard.stages,
+        keeps_runs_whole=bool(runner.towers and runner.towers.spec.is_bidirectional),
     )
     is_adaptive = speculates and config.speculate == "auto"
     costs = measure_costs(runner, min(samples, tokens)) if is_adaptive else None

@@ -1,5 +1,6 @@
 """Runs every kind of step on padding, so that no request waits for a compiler or a recording."""
 
+from collections.abc import Iterator
 from itertools import product
 
 import torch
@@ -8,6 +9,7 @@ from baton.engine.execution.graphs import bucket_sizes, prompt_bucket_sizes
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.guidance.guide import mask_of
+from baton.proto.media import MediaSlice, SpanMedia
 from baton.proto.sampling import MAX_CHOICES, SamplingParams
 from baton.proto.steps import BlockCopy, NewRow, Patch, Span, Steering, StepPlan
 
@@ -27,6 +29,9 @@ def compile_kernels(runner: Runner, vocab_size: int) -> None:
     pending = runner.launch(everything)
     runner.steer(Steering([0], mask_of(None, vocab_size).tobytes()))
     pending.result()
+    if runner.towers and runner.towers.spec.is_bidirectional:
+        media = SpanMedia([MediaSlice(0, 0, 1, [0])], [])
+        runner.launch(StepPlan([Span(idle, 0, 32, 32, (0,), is_prompt=True, media=media)])).result()
     if rank.device.type == "cuda":
         # Eager steps have products of other shapes, whose kernels are loaded on first use.
         for count, slot in product((1, 8, 17, 48, 100, 200, 400, 800, 1600), _adapter_slots(rank)):
@@ -41,14 +46,25 @@ def record_graphs(runner: Runner, tokens: int, samples: int) -> None:
     graphs.buckets = bucket_sizes(min(samples, tokens))
     graphs.prompt_buckets = prompt_bucket_sizes(tokens)
     rank.table.scatter.record(graphs)
-    for size, slot in product(reversed(graphs.buckets), _adapter_slots(rank)):
+    for size, slot in _kinds_of_graph(runner, graphs.buckets):
         runner.launch(StepPlan(rank.idle_decodes(size, slot)))
-    for size, slot in product(reversed(graphs.prompt_buckets), _adapter_slots(rank)):
+    for size, slot in _kinds_of_graph(runner, graphs.prompt_buckets):
         span = Span(rank.table.idle_row, 0, size, size, (0,), is_prompt=True, adapter=slot)
         runner.launch(StepPlan([span]))
     for size in reversed(graphs.buckets):
         runner.drafter.rehearse(size)
     torch.cuda.synchronize()
+
+
+def _kinds_of_graph(runner: Runner, sizes: list[int]) -> Iterator[tuple[int, int]]:
+    """Each size and adapter slot. With M-RoPE each comes twice: first padding has a picture."""
+    rank = runner.rank
+    for kind in product(reversed(sizes), _adapter_slots(rank)):
+        if runner.towers and runner.towers.spec.mrope_axes:
+            rank.mrope_rows.add(rank.table.idle_row)
+            yield kind
+            rank.mrope_rows.clear()
+        yield kind
 
 
 def _adapter_slots(rank: Rank) -> tuple[int, ...]:

@@ -42,6 +42,12 @@ def rope_shift(items: Sequence[MediaItem]) -> int:
     return sum(max(item.grid) - item.num_rows for item in items if item.grid)
 
 
+def run_around(items: Sequence[MediaItem], position: int) -> range | None:
+    """The run of placeholders that a chunk would cut if it ended before `position`, if any."""
+    runs = (range(first, first + count) for item in items for first, count in item.runs)
+    return next((run for run in runs if run.start < position < run.stop), None)
+
+
 def span_media(use: MediaUse, start: int, count: int) -> SpanMedia | None:
     """What a step needs for `count` tokens from `start` on. None if they are like any text."""
     slices = []

@@ -21,12 +21,15 @@ class MediaSteps:
     def __init__(self, rank: Rank, model: Model, towers: TowerRunner) -> None:
         self._model, self._towers, self._device = model, towers, rank.device
         self._host_shifts = np.zeros(rank.num_rows + 1, np.int32)
+        self._mrope_rows = rank.mrope_rows
         # With M-RoPE, each row's `rope_shift`, at a fixed address for graphs to read.
         self._shifts: Tensor | None = None
         if towers.spec.mrope_axes:
             self._shifts = torch.zeros(rank.num_rows + 1, dtype=torch.int32, device=rank.device)
 
     def start_rows(self, rows: list[NewRow]) -> None:
+        self._mrope_rows.difference_update(new.row for new in rows)
+        self._mrope_rows.update(new.row for new in rows if any(item.grid for item in new.media))
         shifts = self._host_shifts.copy()
         shifts[[new.row for new in rows]] = [rope_shift(new.media) for new in rows]
         if self._shifts is not None and (shifts != self._host_shifts).any():
@@ -34,7 +37,7 @@ class MediaSteps:
             self._shifts.copy_(upload(shifts, self._device))
 
     def add_to(self, step: Step, batch: Batch, spans: list[Span]) -> None:
-        if self._shifts is not None:
+        if self._shifts is not None and batch.has_mrope:
             shifts = self._shifts.index_select(0, batch.token_rows)
             # The position of a row that has just ended is 0.
             step.rope_positions = shifts.add_(step.positions).clamp_(min=0)
@@ -45,15 +48,16 @@ class MediaSteps:
                 self._add_positions(step, media)
 
     def _add_rows(self, step: Step, media: dict[int, SpanMedia]) -> None:
-        places, slots = [], []
+        places, slots, left = [], [], []
         for start, each in media.items():
             for part in each.slices:
                 places.append(start + part.offset + np.arange(part.count, dtype=np.int64))
                 rows = range(part.first_row, part.first_row + part.count)
                 slots.append(slots_of(part.blocks, MEDIA_BLOCK_ROWS, rows))
+                left.append(np.arange(part.count, 0, -1))
         if places:
-            both = upload(np.stack((np.concatenate(places), np.concatenate(slots))), self._device)
-            step.media = StepMedia(both[0], self._towers.rows.index_select(0, both[1]))
+            lists = upload(np.stack([*map(np.concatenate, (places, slots, left))]), self._device)
+            step.media = StepMedia(lists[0], self._towers.rows.index_select(0, lists[1]), lists[2])
 
     def _add_positions(self, step: Step, media: dict[int, SpanMedia]) -> None:
         if step.rope_positions is None:

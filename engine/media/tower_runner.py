@@ -46,7 +46,10 @@ class TowerRunner:
         self.spec, self._open_weights = spec, open_weights
         load, self._identity = open_weights()
         self.device, self._dtype = load.weights.device, load.weights.dtype
-        self.tower: Tower = pkgutil.resolve_name(spec.implementation)(spec, self._dtype)
+        try:
+            self.tower: Tower = pkgutil.resolve_name(spec.implementation)(spec, self._dtype)
+        except Exception as error:  # the code of transformers, on the checkpoint's config
+            raise SetupError(f"transformers cannot build the tower: {error}") from error
         if load.weights.renamed(self.tower.name_of).lacks(spec.modules[0]):
             raise SetupError(f"the checkpoint has no {spec.modules[0]}")
         self._is_loaded = False
@@ -119,8 +122,10 @@ class TowerRunner:
         if inputs.pixel_scale:
             pixels = tensors["pixel_values"]
             scale, shift = torch.tensor((inputs.pixel_scale, inputs.pixel_shift)).to(self.device)
-            outer = pixels.shape[: -3 if self.spec.pixel_layout == "planes" else -1]
-            by_channel = pixels.view(*outer, len(scale), -1).float()
+            outer = pixels.shape[: -3 if self.spec.pixel_layout == "planes" else -1].numel()
+            if self.spec.pixel_layout == "interleaved":
+                outer = pixels.numel() // len(scale)
+            by_channel = pixels.view(outer, len(scale), -1).float()
             by_channel.mul_(scale[:, None]).add_(shift[:, None])
             tensors["pixel_values"] = by_channel.view(pixels.shape)
         return {n: t.to(self._dtype) if t.is_floating_point() else t for n, t in tensors.items()}

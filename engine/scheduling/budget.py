@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
+from baton.engine.media.spans import run_around
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.sequence import Sequence
 
@@ -26,6 +27,9 @@ class Budget:
     attention_parity: int
     decode_steps: int | None = None
     stages: int = 1  # of a pipeline
+    # True if a picture's tokens attend both ways, so that no chunk may end inside a run of them.
+    # One that the step has no room for begins the next, which may then exceed `tokens`.
+    keeps_runs_whole: bool = False
 
 
 class Chunker:
@@ -56,6 +60,13 @@ class Chunker:
                 affordable = _filling(int(time / weight), budget.tokens - tokens)
                 count = min(count, max(affordable, 1) if seq is prompts[0] else affordable)
                 time -= count * weight
+            if (
+                budget.keeps_runs_whole
+                and count > 0
+                and (run := run_around(seq.items, start + count))
+            ):
+                begins_step = run.start <= start and seq is prompts[0]
+                count = (run.stop if begins_step else run.start) - start
             tokens, samples = tokens - count, samples - (count == left) * (1 + len(seq.forks))
             if count <= 0 or samples < 0:
                 return

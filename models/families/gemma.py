@@ -1,9 +1,11 @@
 """Gemma 2 and 3: windows in some layers, four norms a layer, and soft-capping or QK-norm."""
 
+from dataclasses import replace
 from typing import Any
 
 from baton.models.families.common import activation, attention, decoder, require, windowed
-from baton.models.traits import DecoderSpec, DenseMlpSpec, Names, NormSpec
+from baton.models.towers.spec import TowerSpec
+from baton.models.traits import AttentionSpec, DecoderSpec, DenseMlpSpec, Names, NormSpec
 
 NAMES = Names(
     # A checkpoint that also holds a vision tower has its decoder further down.
@@ -44,4 +46,18 @@ def gemma3_text(config: Any) -> DecoderSpec:
 def gemma3(config: Any) -> DecoderSpec:
     """The text model of a checkpoint with a vision tower."""
     require(config, model_type="gemma3_text", final_logit_softcapping=None)
-    return gemma3_text(config)
+    spec = gemma3_text(config)
+    layers = (each for each in spec.mixers if isinstance(each, AttentionSpec))
+    return replace(spec, mixers=tuple(replace(each, bidirectional_media=True) for each in layers))
+
+
+def gemma3_tower(config: Any) -> TowerSpec:
+    return TowerSpec(
+        config=config,
+        modules=("model.vision_tower", "model.multi_modal_projector"),
+        is_bidirectional=True,
+        processor_class="Gemma3Processor",
+        processor_settings={"image_seq_length": config.mm_tokens_per_image},
+        pixel_layout="planes",
+        embeddings_frame="\n\n<start_of_image>{}<end_of_image>\n\n",
+    )

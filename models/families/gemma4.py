@@ -6,6 +6,7 @@ from typing import Any
 from baton.models.families.common import activation, attention, experts, require, rms_norm, windowed
 from baton.models.families.gemma import NAMES
 from baton.models.rope_config import Ropes, read_ropes
+from baton.models.towers.spec import TowerSpec
 from baton.models.traits import (
     AttentionSpec,
     DecoderSpec,
@@ -91,6 +92,30 @@ def gemma4(config: Any) -> Gemma4Spec:
     )
 
 
+def gemma4_tower(config: Any) -> TowerSpec:
+    if config.vision_config is None:
+        raise SetupError("the config has no vision_config")
+    return TowerSpec(
+        config=config,
+        modules=("model.vision_tower", "model.embed_vision"),
+        is_bidirectional=_is_bidirectional(config.text_config),
+        processor_class="Gemma4Processor",
+        inputs=("pixel_values", "image_position_ids"),
+        pixel_layout="interleaved",  # the tower ignores the patches that pad
+        embeddings_frame="<|image>{}<image|>",
+    )
+
+
+def gemma4_unified_tower(config: Any) -> TowerSpec:
+    """It has no encoder: its patches are only projected."""
+    processor = "baton.models.towers.pillow_processors:Gemma4UnifiedProcessor"
+    return replace(gemma4_tower(config), modules=("model.embed_vision",), processor=processor)
+
+
+def _is_bidirectional(config: Any) -> bool:
+    return bool(config.use_bidirectional_attention == "vision")
+
+
 def _mixers(config: Any) -> tuple[AttentionSpec, ...]:
     kinds, shared = config.layer_types, config.num_kv_shared_layers
     # A layer without KV reads that of the last layer of its kind that has some.
@@ -105,6 +130,7 @@ def _mixers(config: Any) -> tuple[AttentionSpec, ...]:
             scale=1,
             qk_norm=rms_norm(config),
             value_norm=True,
+            bidirectional_media=_is_bidirectional(config) and kind == "sliding_attention",
             value="k_proj" if config.attention_k_eq_v and kind == "full_attention" else "v_proj",
             kv_layer=sources[kind] if layer > sources[kind] else None,
         )

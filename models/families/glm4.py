@@ -17,12 +17,16 @@ from baton.models.traits import DecoderSpec, Names
 
 
 def glm4(config: Any) -> DecoderSpec:
+    return dense_glm4(config, config.attention_bias)
+
+
+def dense_glm4(config: Any, qkv_bias: bool) -> DecoderSpec:
     names = Names(
         mixer_output_norm="post_self_attn_layernorm", mlp_output_norm="post_mlp_layernorm"
     )
     return decoder(
         config,
-        attention(config, qkv_bias=config.attention_bias, interleaved_rope=True),
+        attention(config, qkv_bias=qkv_bias, interleaved_rope=True),
         gated_mlp(config, gate="gate_up_proj", up="gate_up_proj"),
         ropes=read_ropes(config, partial=True),
         names=names,
@@ -30,7 +34,7 @@ def glm4(config: Any) -> DecoderSpec:
 
 
 def glm4_moe(config: Any) -> DecoderSpec:
-    qk_norm = rms_norm(config) if config.use_qk_norm else None
+    qk_norm = rms_norm(config) if getattr(config, "use_qk_norm", False) else None
     dense, size = gated_mlp(config), config.moe_intermediate_size
     shared = replace(dense, name="shared_experts", intermediate_size=size * config.n_shared_experts)
     sparse = experts(

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from baton.models.families.common import MAYBE_WRAPPED, attention, decoder, experts, gated_mlp
+from baton.models.towers.spec import TowerSpec
 from baton.models.traits import AttentionSpec, DecoderSpec, NormSpec, RouterSpec, Temperature
 from baton.proto.errors import SetupError
 
@@ -30,6 +31,18 @@ def llama4(config: Any) -> DecoderSpec:
     mlps = [sparse if layer in config.moe_layers else dense for layer in layers]
     return decoder(
         config, [_attention(config, layer) for layer in layers], mlps, names=MAYBE_WRAPPED
+    )
+
+
+def llama4_tower(config: Any) -> TowerSpec:
+    return TowerSpec(
+        config=config,
+        implementation="baton.models.towers.variants:Llama4Tower",
+        modules=("vision_model", "multi_modal_projector"),
+        processor="baton.models.towers.pillow_processors:Llama4Processor",
+        processor_class="Llama4Processor",
+        pixel_layout="planes",
+        embeddings_frame=None,
     )
 
 

@@ -1,16 +1,10 @@
 """Mistral, which is Llama with sliding windows, its later forms, and Mixtral, with experts."""
 
-from dataclasses import replace
 from typing import Any
 
 from baton.models.families.common import attention, decoder, experts, gated_mlp, windowed
-from baton.models.traits import AttentionSpec, DecoderSpec, Names, Temperature
+from baton.models.traits import AttentionSpec, DecoderSpec, Temperature
 from baton.proto.errors import SetupError
-
-_UNDER_A_TOWER = Names(
-    body=("language_model.model", "model.language_model", "language_model", "model"),
-    head=("lm_head", "language_model.lm_head"),
-)
 
 
 def mistral(config: Any) -> DecoderSpec:
@@ -24,14 +18,6 @@ def ministral3(config: Any) -> DecoderSpec:
     growth = Temperature(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
     mixers = windowed(config, attention(config, temperature=growth), by_layer=False)
     return decoder(config, mixers, gated_mlp(config))
-
-
-def mistral3(config: Any) -> DecoderSpec:
-    """The text model of a checkpoint with a vision tower."""
-    families = {"mistral": mistral, "ministral": mistral, "ministral3": ministral3}
-    if config.model_type not in families:
-        raise SetupError(f"the text model {config.model_type!r} is not supported in mistral3")
-    return replace(families[config.model_type](config), names=_UNDER_A_TOWER)
 
 
 def mixtral(config: Any) -> DecoderSpec:

@@ -1,11 +1,18 @@
 """Qwen's vision models, whose pictures keep their shape and whose positions have three axes."""
 
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from baton.models.families.qwen import qwen2
-from baton.models.towers.spec import TowerSpec, sectioned_axes
-from baton.models.traits import DecoderSpec, Names
+from baton.models.families.common import attention, decoder, experts, gated_mlp, rms_norm
+from baton.models.families.qwen import experts_by_layer, qwen2
+from baton.models.towers.spec import TowerSpec, interleaved_axes, sectioned_axes
+from baton.models.traits import BlockSpec, DecoderSpec, Names
+from baton.proto.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepstackSpec(DecoderSpec):
+    implementation = "baton.models.deepstack:DeepstackDecoder"
 
 
 def qwen2_vl(config: Any) -> DecoderSpec:
@@ -13,13 +20,61 @@ def qwen2_vl(config: Any) -> DecoderSpec:
     return replace(qwen2(config), names=Names(body=("model", "model.language_model")))
 
 
+def qwen3_vl(config: Any) -> DecoderSpec:
+    return _deepstack(config, gated_mlp(config))
+
+
+def qwen3_vl_moe(config: Any) -> DecoderSpec:
+    # Qwen publishes the stacked experts transposed, and transformers saves them as they are.
+    size = config.moe_intermediate_size
+    sparse = experts(config, intermediate_size=size, renormalize=True, maybe_transposed=True)
+    return _deepstack(config, experts_by_layer(config, sparse))
+
+
+def _deepstack(config: Any, mlps: BlockSpec | list[BlockSpec]) -> DeepstackSpec:
+    mixer = attention(config, bias=config.attention_bias, qk_norm=rms_norm(config))
+    spec = decoder(config, mixer, mlps, names=Names(body=("model.language_model",)))
+    return DeepstackSpec(**{each.name: getattr(spec, each.name) for each in fields(spec)})
+
+
+def qwen2_vl_tower(config: Any) -> TowerSpec:
+    return replace(qwen2_5_vl_tower(config), processor_class="Qwen2VLProcessor")
+
+
 def qwen2_5_vl_tower(config: Any) -> TowerSpec:
     sections = config.text_config.rope_parameters.get("mrope_section", [16, 24, 24])
+    return patch_tower(config, sectioned_axes(sections), "Qwen2_5_VLProcessor")
+
+
+def qwen3_vl_tower(config: Any) -> TowerSpec:
+    return replace(
+        _interleaved_tower(config, [24, 20, 20]),
+        implementation="baton.models.towers.variants:DeepstackTower",
+        states_per_row=1 + len(config.vision_config.deepstack_visual_indexes),
+    )
+
+
+def qwen3_5_tower(config: Any) -> TowerSpec:
+    if getattr(config.vision_config, "deepstack_visual_indexes", None):
+        raise SetupError(f"deepstack_visual_indexes is not supported in {config.model_type}")
+    return _interleaved_tower(config, [11, 11, 10])
+
+
+def _interleaved_tower(config: Any, default_sections: list[int]) -> TowerSpec:
+    rope = config.text_config.rope_parameters
+    if not rope.get("mrope_interleaved", True):
+        raise SetupError(f"mrope_interleaved False is not supported in {config.model_type}")
+    axes = interleaved_axes(rope.get("mrope_section", default_sections))
+    return patch_tower(config, axes, "Qwen3VLProcessor")
+
+
+def patch_tower(config: Any, mrope_axes: tuple[int, ...], processor_class: str) -> TowerSpec:
+    """A tower that takes a picture as a list of patches and their grid."""
     return TowerSpec(
         config=config,
         modules=("model.visual",),
-        mrope_axes=sectioned_axes(sections),
-        processor_class="Qwen2_5_VLProcessor",
+        mrope_axes=mrope_axes,
+        processor_class=processor_class,
         inputs=("pixel_values", "image_grid_thw"),
         pixel_layout="patches",
         marker="<|vision_start|>{}<|vision_end|>",

@@ -50,6 +50,10 @@ class WeightSource(ABC):
     def largest(self, name: str) -> float:
         return float(self.stored(name).max())
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None if no such tensor is stored."""
+        return None
+
     def lacks(self, module: str) -> bool:
         """True if no tensor of `module` is stored. Random weights lack nothing."""
         return False
@@ -114,6 +118,9 @@ class CheckpointWeights(WeightSource):
     def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         tensor: Tensor = self._open(name, shape)[...].to(self.device, copy=True)
         return tensor
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name][0] if name in self._tensors else None
 
     def lacks(self, module: str) -> bool:
         return not any(name.startswith(f"{module}.") for name in self._tensors)

@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from baton.kernels.attention.plan import Scoring
+from baton.kernels.attention.plan import AttentionBatch, Scoring
+from baton.kernels.attention.ranged import KeyRanges
 from baton.kernels.linear.w8a8 import Input
 from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader
@@ -16,7 +17,7 @@ from baton.models.mixers.base import Mixer
 from baton.models.mixers.qk_norm import QKLayerNorm, QKNorm
 from baton.models.parallel import Heads, Shard
 from baton.models.state import KVSpec
-from baton.models.step import Step
+from baton.models.step import Step, StepMedia
 from baton.models.traits import AttentionSpec
 from baton.proto.errors import SetupError
 
@@ -62,7 +63,7 @@ class Attention(Mixer[AttentionSpec]):
         )
 
         self._rotations = rotary.table(layer, dim) if spec.rope and rotary.rotates else None
-        self._temperature = spec.temperature
+        self._temperature, self._bidirectional_media = spec.temperature, spec.bidirectional_media
         self._scoring = _scoring(load, spec, own.query, rotary.context)
         self._kernels, self._hidden_size = load.kernels, hidden_size
 
@@ -93,16 +94,32 @@ class Attention(Mixer[AttentionSpec]):
         )
         if step.on_stored:
             step.on_stored(self._layer)
-        if keep is None:
-            attended = kernels.paged_attention(queries, cache, batch, self._scoring)
-        elif len(keep):
-            attended = kernels.paged_attention(queries, cache, batch.ends_only(), self._scoring)
-            attended = attended.index_select(0, keep)
-        else:
+        if keep is not None and not len(keep):
             return qkv.new_empty(0, self._hidden_size)
+        wanted = batch if keep is None else batch.ends_only()
+        attended = kernels.paged_attention(queries, cache, wanted, self._scoring)
+        if self._bidirectional_media and step.media:
+            ranges = _media_ranges(batch, step.media, self._scoring.window)
+            scale = self._scoring.scale or queries.shape[2] ** -0.5
+            again = kernels.ranged_attention(queries, cache, batch, ranges, scale, None)
+            attended.index_copy_(0, step.media.places, again.index_select(0, step.media.places))
+        if keep is not None:
+            attended = attended.index_select(0, keep)
         if gates is not None:
             attended *= (gates if keep is None else gates.index_select(0, keep)).sigmoid()
         return self._output(attended, step.adapters)
+
+
+def _media_ranges(batch: AttentionBatch, media: StepMedia, window: int) -> KeyRanges:
+    """A token of a picture sees from its window's start to its run's end. Others see nothing."""
+    if (key := ("media", window)) not in batch.derived:
+        positions = batch.positions.int()
+        firsts = (positions - window + 1).clamp_(min=0) if window else torch.zeros_like(positions)
+        run_ends = (positions.index_select(0, media.places) + media.run_left).int()
+        ends = torch.zeros_like(positions).index_copy_(0, media.places, run_ends)
+        batch.derived[key] = KeyRanges(firsts, ends)
+    ranges: KeyRanges = batch.derived[key]
+    return ranges
 
 
 def _scoring(load: Loader, spec: AttentionSpec, heads: range, context: int) -> Scoring:

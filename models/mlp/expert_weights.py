@@ -19,6 +19,8 @@ from baton.proto.errors import SetupError
 def load_experts(load: Loader, spec: ExpertsSpec, hidden_size: int, router: Router) -> Experts:
     """This rank's part of the experts under `load`."""
     held, part = _own_part(load, spec)
+    if spec.maybe_transposed:
+        spec = replace(spec, transposed=_is_transposed(load, spec, hidden_size))
     if scheme := load.quantization.experts_at_load:
         load = replace(load, quantization=replace(load.quantization, at_load=scheme))
 
@@ -86,6 +88,13 @@ def _one_of(load: Loader, spec: ExpertsSpec, name: str, number: int) -> Loader:
 
 def _is_stacked(load: Loader, spec: ExpertsSpec) -> bool:
     return load.has(spec.stacked[1]) or load.has(f"{spec.stacked[1]}_blocks")
+
+
+def _is_transposed(load: Loader, spec: ExpertsSpec, hidden: int) -> bool:
+    """Either stacked tensor may be square, but not both."""
+    count, inner = spec.num_experts, spec.intermediate_size
+    shapes = [load.weights.shape(load.prefix + name) for name in spec.stacked]
+    return shapes == [(count, hidden, 2 * inner), (count, inner, hidden)]
 
 
 def _read_biases(

@@ -4,6 +4,8 @@ import base64
 import functools
 import io
 import json
+import pkgutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +25,16 @@ TEMPLATE = (
     "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}"
     "{% endfor %}{% endif %}\n{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
 )
+AS_IT_IS = {"add_special_tokens": False, "padding": False, "return_tensors": "pt"}
+
+
+def class_of(name):
+    if name == "PixtralProcessor":  # it imports one function from a module that needs torchvision
+        package = "transformers.models.pixtral"
+        stand_in = pkgutil.resolve_name(f"{package}.image_processing_pil_pixtral")
+        with mock.patch.dict(sys.modules, {f"{package}.image_processing_pixtral": stand_in}):
+            return pkgutil.resolve_name(f"{package}.processing_pixtral:{name}")
+    return pkgutil.resolve_name(name) if ":" in name else getattr(transformers, name)
 
 
 def save_vision_model(folder, name):
@@ -37,7 +49,7 @@ def save_vision_model(folder, name):
     saved = json.loads((path := Path(folder, "tokenizer_config.json")).read_text())
     path.write_text(json.dumps(saved | {"extra_special_tokens": case.tokenizer}))
     kind, settings = case.image_processor
-    getattr(transformers, kind)(**settings).save_pretrained(folder)
+    class_of(kind)(**settings).save_pretrained(folder)
     kind, settings = case.processor
     Path(folder, "processor_config.json").write_text(json.dumps(settings))
     Path(folder, "case").write_text(name)
@@ -77,9 +89,9 @@ def openai_messages(turns):
 def reference(folder):
     """The model and the processor of transformers."""
     case = CASES[Path(folder, "case").read_text()]
-    kind = getattr(transformers, case.processor[0])
+    kind = class_of(case.processor[0])
     parts = {
-        "image_processor": getattr(transformers, case.image_processor[0]).from_pretrained(folder),
+        "image_processor": class_of(case.image_processor[0]).from_pretrained(folder, **case.oracle),
         "tokenizer": PreTrainedTokenizerFast.from_pretrained(folder),
     }
     with mock.patch.object(kind, "check_argument_for_proper_class"):  # there is no video processor
@@ -94,9 +106,7 @@ def reference_inputs(folder, turns):
         openai_messages(turns), tokenize=False, add_generation_prompt=True
     )
     images = [each for turn in turns for each in turn if isinstance(each, Image.Image)]
-    return processor(
-        text=[text], images=images or None, add_special_tokens=False, return_tensors="pt"
-    )
+    return processor(text=[text], images=images or None, **AS_IT_IS)
 
 
 @torch.inference_mode()
@@ -104,6 +114,7 @@ def reference_answer(folder, turns, count):
     """The prompt's tokens, then the greedy ones and their log-probabilities, going on past EOS."""
     inputs = reference_inputs(folder, turns)
     options = {"do_sample": False, "eos_token_id": 2**30, "pad_token_id": 0}
+    options |= CASES[Path(folder, "case").read_text()].generation
     made = reference(folder)[0].generate(
         **inputs, **options, max_new_tokens=count, output_logits=True, return_dict_in_generate=True
     )

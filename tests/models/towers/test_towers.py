@@ -12,6 +12,7 @@ from tests.models.towers.support import (
     asked,
     assert_answer_matches,
     checked_chat,
+    data_url,
     openai_messages,
     picture,
     reference,
@@ -26,6 +27,8 @@ SMALL = {"dtype": "float32", "max_num_batched_tokens": 24, "max_num_seqs": 4, "n
 FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", value)]
 ONE = [["Look at this: ", picture(0), " What is it?"]]
 TWO = [*ONE, ["A cat."], [picture(1, 40, 72), picture(2), "And these two?"]]
+QUICK = ("idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3")
+EACH = [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES]
 
 
 def test_every_tower_has_a_case():
@@ -33,7 +36,7 @@ def test_every_tower_has_a_case():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EACH)
 def test_chats_with_pictures(vision_model, case, device):
     folder, tolerance = vision_model(case), 2e-4 if device == "cpu" else 2e-3
     with baton.LLM(folder, device=device, threads=1, speculate="ngram", **SMALL) as llm:
@@ -56,14 +59,24 @@ def test_chats_with_pictures(vision_model, case, device):
 
         # A later turn reuses the first picture's KV, beside text that takes the same rows.
         (cached, _), runs = check(TWO, [["Only text, which no picture shifts."]])
-        assert (cached > rows[-1] - 16, runs) == (True, 2)
+        # Recurrent layers go on only from a snapshot, which lies up to a block earlier.
+        is_recurrent = engine.queues.cache.writes_in_place
+        assert (cached > rows[-1] - 16 * (1 + is_recurrent), runs) == (True, 2)
         # Another picture of that size shares nothing from its first token on.
-        assert check([[ONE[0][0], picture(3), ONE[0][2]]]) == ([rows[0] // 16 * 16], 1)
+        assert check([[ONE[0][0], picture(3), ONE[0][2]]]) == (
+            [0 if is_recurrent else rows[0] // 16 * 16],
+            1,
+        )
         # A hit that ends inside the picture, whose rows are still there.
         (cached,), runs = check([[ONE[0][0], ONE[0][1], "?"]])
         assert runs == 0 < cached
         # Without any KV, and twice in one prompt.
         assert check([[picture(0), picture(0)]]) == ([0], 0)
+        # A video is its frames.
+        frames = [picture(4), picture(5)]
+        video = {"type": "video", "video": list(map(data_url, frames))}
+        (answer,) = llm.chat([openai_messages([[video, "What moves?"]])], **asked())
+        assert_answer_matches(folder, [[*frames, "What moves?"]], answer, tolerance)
 
 
 @pytest.mark.slow

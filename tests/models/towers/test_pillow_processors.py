@@ -1,0 +1,87 @@
+"""The processors that stand in for those of transformers which need torchvision."""
+
+import pkgutil
+import shutil
+
+import numpy as np
+import pytest
+import transformers
+from PIL import Image
+
+from baton.models.loading.tokenizer import load_tokenizer
+from baton.models.registry import load_spec
+from baton.models.towers.pillow_processors import Llama4Tiler
+from tests.models.towers.cases import CASES
+from tests.models.towers.support import AS_IT_IS, picture
+
+
+@pytest.mark.parametrize(
+    ("size", "grid", "covered"),
+    [
+        ((1, 1), (1, 1), (336, 336)),
+        ((100, 50), (1, 1), (336, 168)),
+        ((640, 480), (2, 2), (640, 480)),
+        ((4032, 3024), (3, 4), (1344, 1008)),
+        ((100, 9000), (16, 1), (59, 5376)),
+    ],
+)
+def test_llama_4_s_canvas(size, grid, covered):
+    made = Llama4Tiler()(Image.new("RGB", size, "white"), return_tensors="np")
+    (down, across), pixels = grid, made["pixel_values"]
+    assert made["aspect_ratios"].tolist() == [[down, across]]
+    assert len(pixels) == down * across + (grid != (1, 1))
+    canvas = np.block([[pixels[y * across + x, 0] for x in range(across)] for y in range(down)])
+    expected = -np.ones_like(canvas)
+    expected[: covered[1], : covered[0]] = 1
+    np.testing.assert_allclose(canvas, expected, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "family", "more"),
+    [
+        ("llama4", "Llama4", {}),
+        ("llama4", "Llama4", {"resize_to_max_canvas": True, "max_patches": 7}),
+        ("mistral3", "Pixtral", {}),
+        ("gemma4_unified", "Gemma4Unified", {}),
+    ],
+)
+def test_against_torchvision(vision_model, case, family, more, tmp_path, monkeypatch):
+    """Its resizing may differ from Pillow's by two of the 256 levels."""
+    pytest.importorskip("torchvision")
+    folder, kind = shutil.copytree(vision_model(case), tmp_path / "m"), f"{family}Processor"
+    images = getattr(transformers, f"{family}ImageProcessor")(
+        **CASES[case].image_processor[1] | more
+    )
+    images.save_pretrained(folder)
+    spec, tokenizer = load_spec(folder).tower, load_tokenizer(folder)
+    ours = pkgutil.resolve_name(spec.processor)(spec, folder, tokenizer, {})
+    monkeypatch.setattr(
+        kind := getattr(transformers, kind), "check_argument_for_proper_class", print
+    )
+    parts = dict.fromkeys(kind.get_attributes()) | {
+        "image_processor": images,
+        "tokenizer": tokenizer,
+    }
+    theirs = kind(**parts, **CASES[case].processor[1])
+
+    for seed, size in enumerate(np.random.default_rng(0).integers(3, 150, (60, 2)).tolist()):
+        image = picture(seed, 9, 9).resize(size)
+        expected = theirs(images=[image], text=[ours.placeholder], **AS_IT_IS)
+        made = ours.image(image)
+        assert (
+            tokenizer.encode(made.text, add_special_tokens=False)
+            == expected["input_ids"][0].tolist()
+        )
+        for name, array in made.inputs.arrays.items():
+            found = np.frombuffer(array.data, array.dtype).reshape(array.shape)
+            wanted = expected[name].float().numpy()
+            if name == "pixel_values":
+                shape = (-1,) if spec.pixel_layout == "interleaved" else (3, 1, 1)
+                scale, shift = (
+                    np.reshape(each, shape)
+                    for each in (made.inputs.pixel_scale, made.inputs.pixel_shift)
+                )
+                levels = (wanted.reshape(-1, 3) if len(shape) == 1 else wanted) - shift
+                wanted = (levels / scale).reshape(wanted.shape)
+            np.testing.assert_allclose(found, wanted, atol=2.6 * (name == "pixel_values"))
