@@ -14,6 +14,7 @@ from baton.engine.guidance.factory import GuideFactory, steered_positions
 from baton.engine.guidance.processors import installed
 from baton.engine.guidance.steering import failed_sequences, steer
 from baton.engine.media.cache import MediaCache, MediaUse
+from baton.engine.media.cross import check_encoder_input
 from baton.engine.media.spans import check_items
 from baton.engine.preparation import Preparation, Wake
 from baton.engine.scheduling.queues import RequestQueues
@@ -23,6 +24,7 @@ from baton.engine.speculation.ngram import NgramProposer
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Proposer
 from baton.kernels.state.rows import STOP_IDS_WIDTH
+from baton.models.families.encoder_decoder import CrossDecoderSpec
 from baton.proto.control import Generate, Load, Output
 from baton.proto.hashing import chain_hashes, chain_root
 from baton.proto.media import MediaItem, RunTower
@@ -142,6 +144,8 @@ class Engine:
         if items := request.media:
             capacity = self.media.capacity if self.media else 0
             check_items(items, len(request.prompt), self.modalities, capacity)
+            if isinstance(spec, CrossDecoderSpec):
+                check_encoder_input(request)
             supply = request.suppliers, request.has_encoders, inputs or {}
             seq.media = MediaUse(request.job, items, *supply)
         if seq.limit > context:

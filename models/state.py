@@ -20,6 +20,15 @@ class KVSpec:
 
 
 @dataclass(frozen=True)
+class CrossSpec(KVSpec):
+    """Keys and values for an encoder's output in a sequence's first positions, then for its tokens.
+
+    Those for cross-attention are written once and never freed early, just as under full attention.
+    So both kinds share that cache group, whose blocks then waste no room on either.
+    """
+
+
+@dataclass(frozen=True)
 class LatentSpec:
     """One vector for each token, which every rank holds whole."""
 

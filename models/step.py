@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from baton.kernels.attention.plan import AttentionBatch
+from baton.kernels.attention.ranged import KeyRanges
 from baton.kernels.latent.plan import LatentBatch
 from baton.kernels.recurrent.plan import RecurrentBatch
 
@@ -46,6 +47,14 @@ class StepMedia(NamedTuple):
     run_left: Tensor  # [rows] of int64: the tokens of its run in the step, from its own on
 
 
+class Reach(NamedTuple):
+    """What each token attends to in a layer with a `CrossSpec`, by position in the cache."""
+
+    own: KeyRanges
+    encoded: KeyRanges
+    num_views: Tensor  # [tokens]: how many of its item's views have begun
+
+
 @dataclass(slots=True)
 class Step:
     """Under a CUDA graph, some tokens are padding. Their results are undefined and unused."""
@@ -70,6 +79,7 @@ class Step:
     # with a picture, that table is `rotations` and not the layers' own.
     rope_positions: Tensor | None = None
     rotations: Tensor | None = None
+    reach: Reach | None = None  # with it, `positions` count only the decoder's tokens
 
     def kv(self, layer: int) -> KVState:
         state = self.states[layer]

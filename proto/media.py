@@ -14,6 +14,9 @@ EMBEDDINGS = "embeddings"
 
 _Position = Annotated[int, Meta(ge=0, lt=2**31)]
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
+# From this position of a decoder on, tokens see an encoder's rows from the second to the third.
+View = tuple[_Position, _Position, _Position]
+MAX_VIEWS = 32
 
 
 class MediaItem(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -24,9 +27,11 @@ class MediaItem(Struct, frozen=True, kw_only=True, omit_defaults=True):
     start: _Position  # the first token whose state depends on it
     num_rows: _Count
     # The position and length of each run of placeholder tokens. Its rows replace their embeddings,
-    # in order. An item that is only read by cross-attention has none.
+    # in order.
     runs: tuple[tuple[_Position, _Count], ...] = ()
     grid: tuple[_Count, _Count] | None = None  # for M-RoPE: the height and width of its one run
+    # For an item that is read by cross-attention, in order. Its one run starts the prompt.
+    views: Annotated[tuple[View, ...], Meta(max_length=MAX_VIEWS)] = ()
 
     @property
     def end(self) -> int:

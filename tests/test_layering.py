@@ -128,7 +128,9 @@ def test_the_gateways_folders_follow_a_request():
         "storage": set(),
         "run": {"prompt", "reply", "telemetry", "backend", "beam_search"},
         "pipeline": {"run", "prompt", "telemetry", "backend", "adapters"},
-        "api": {"http", "pipeline", "run", "prompt", "reply", "telemetry", "adapters", "storage"},
+        "speech": {"prompt", "backend"},
+        "api": {"http", "pipeline", "run", "prompt", "reply", "telemetry", "adapters", "storage"}
+        | {"speech"},
     } | dict.fromkeys(shared, frozenset())
     for part, allowed in may_import.items():
         for module in modules_of(f"services.gateway.{part}"):

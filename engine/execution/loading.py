@@ -12,12 +12,14 @@ from baton.engine.execution.device import choose_dtype, quantizes_activations, t
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.execution.state_plan import TARGET
+from baton.engine.media.cross import refuse_unsupported_flags
 from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.loading import load_drafter, load_own_head
 from baton.kernels.backend import kernels_for
 from baton.models.encoder import Encoder
 from baton.models.encoder_spec import EncoderSpec
+from baton.models.families.encoder_decoder import CrossDecoderSpec, EncoderDecoderSpec
 from baton.models.heads.tasks import TaskHeads, load_heads
 from baton.models.layers.loader import Loader
 from baton.models.loading.config_files import read_config
@@ -133,6 +135,8 @@ def load_runner(
 ) -> tuple[Runner, dict[str, str]]:
     """The runner, with no pool yet, and by name all that decides the KV of given tokens."""
     real = config.load_format != "dummy"
+    if isinstance(spec, CrossDecoderSpec):
+        refuse_unsupported_flags(config, spec)
     identity = {"dtype": rank.dtype_name, "kv_dtype": config.kv_cache_dtype}
     identity["protocol"] = str(PROTOCOL_VERSION)
 
@@ -177,5 +181,7 @@ def load_runner(
         try:
             towers = load_towers(checkpoint, spec, config, rank.device)
         except SetupError as error:  # people publish such checkpoints with only their text model
+            if isinstance(spec, EncoderDecoderSpec):
+                raise
             _log.warning("this worker takes only text: %s", error)
     return Runner(rank, model, heads, drafter, samples, towers), identity

@@ -15,10 +15,12 @@ from baton.engine.execution.relay import Relay
 from baton.engine.execution.state_plan import TARGET
 from baton.engine.guidance.masks import Masks
 from baton.engine.guidance.processors import process
+from baton.engine.media.cross import CrossSteps
 from baton.engine.media.steps import MediaSteps
 from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.state.cache import upload
+from baton.models.encoder_decoder import CrossDecoder
 from baton.models.heads.tasks import TaskHeads
 from baton.models.model import Model
 from baton.proto.media import RunTower
@@ -40,7 +42,11 @@ class Runner:
         towers: TowerRunner | None = None,
     ) -> None:
         self.towers = towers
-        self._media = MediaSteps(rank, model, towers) if towers else None
+        self._media: CrossSteps | MediaSteps | None = None
+        if isinstance(model, CrossDecoder):
+            self._media = CrossSteps(rank, model, towers)
+        elif towers:
+            self._media = MediaSteps(rank, model, towers)
         self.rank, self.drafter, self._model = rank, drafter, model
         self.heads, self._pooler = heads, Pooler(heads)
         self.state_specs, self.supports_graphs = model.state_specs, model.supports_graphs
@@ -72,7 +78,8 @@ class Runner:
                 self._media.start_rows(plan.rows)
             self._pooler.start_rows(plan.rows)
             self._copy_blocks(plan.copies)
-            self._spans, self._batch = plan.spans, self._batcher.load(plan.spans)
+            self._spans = self._media.to_feed(plan.spans) if self._media else plan.spans
+            self._batch = self._batcher.load(self._spans)
         spans, batch = self._spans, self._batch
         if batch.has_records:
             self.rank.records.turn()

@@ -1,4 +1,4 @@
-"""Functions that change one row of logits: `typical_p`, and those that the operator installs.
+"""Functions that change one row of logits: Baton's own, and those that the operator installs.
 
 An entry point of the group `baton.logits_processors` names a function
 `(logits, prompt, output, **arguments) -> logits`. It must depend on nothing else, because it is
@@ -13,6 +13,7 @@ from importlib.metadata import entry_points
 import torch
 from torch import Tensor
 
+from baton.engine.guidance.timestamps import whisper_timestamps
 from baton.proto.errors import SetupError
 from baton.proto.sampling import SamplingParams
 from baton.proto.steps import Processing
@@ -23,7 +24,8 @@ GROUP = "baton.logits_processors"
 @functools.cache
 def installed() -> dict[str, Callable[..., Tensor]]:
     try:
-        return {entry.name: entry.load() for entry in entry_points(group=GROUP)}
+        own = {"whisper_timestamps": whisper_timestamps}
+        return {**own, **{entry.name: entry.load() for entry in entry_points(group=GROUP)}}
     except Exception as error:
         raise SetupError(f"a logits processor cannot be loaded: {error!r}") from error
 

@@ -36,6 +36,9 @@ class MediaSteps:
             self._host_shifts = shifts
             self._shifts.copy_(upload(shifts, self._device))
 
+    def to_feed(self, spans: list[Span]) -> list[Span]:
+        return spans
+
     def add_to(self, step: Step, batch: Batch, spans: list[Span]) -> None:
         if self._shifts is not None and batch.has_mrope:
             shifts = self._shifts.index_select(0, batch.token_rows)

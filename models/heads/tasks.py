@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.kernels.elementwise.activation import FUNCTIONS
 from baton.models.encoder_spec import ClassifierSpec, EncoderSpec
+from baton.models.families.encoder_decoder import EncoderDecoderSpec
 from baton.models.heads.pooling import Layer, PoolingHead, PoolingMode
 from baton.models.heads.sentence_modules import OpenWeights, load_modules
 from baton.models.layers.loader import Loader
@@ -46,6 +47,10 @@ def load_heads(
     """`decoder` is None for an encoder. Raises SetupError if the checkpoint has no task at all."""
     config, heads = read_task_config(folder), TaskHeads()
     is_classifier = config.task in ("classify", "token_classify")
+    if isinstance(spec, EncoderDecoderSpec):
+        if is_classifier or not (decoder and decoder.generates):
+            raise SetupError("an encoder-decoder is only supported with a head that generates text")
+        return TaskHeads(generates=True)
     if decoder and decoder.generates and (config.score_tokens or not is_classifier):
         heads.generates = True
     elif decoder and not is_classifier:

@@ -5,9 +5,9 @@ import inspect
 import logging
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import transformers
@@ -22,6 +22,11 @@ _CROPPING = "pan_and_scan|crop_to_patches"  # in the names of options of Gemma 3
 _MOST_BIDIRECTIONAL_ROWS = 2048  # one step has to take them all, whatever its budget
 
 _log = logging.getLogger(__name__)
+
+
+class Sound(Protocol):
+    def read(self, start: int, count: int) -> NDArray[np.int16]:
+        """Up to `count` samples from `start` on, at 16 kHz."""
 
 
 class Processed(NamedTuple):
@@ -62,6 +67,10 @@ class Processor:
             arrays["pixel_values"] = arrays["pixel_values"].astype(np.uint8, copy=False)
         inputs = TowerInputs(as_wire(arrays), *(self._normalisation() if as_bytes else ()))
         return Processed(text, text.count(self._row_token), inputs, self.grid(arrays))
+
+    def clips(self, sound: Sound) -> Iterator[Processed]:
+        """Processes a recording. Only a family that hears is asked."""
+        raise NotImplementedError
 
     def embeddings(self, rows: NDArray[np.float32], others: Arrays) -> Processed:
         """Takes rows that a client has computed, and any outputs of the processor beside them."""

@@ -4,7 +4,18 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from baton.models.families import gemma, gemma4, glm4v, idefics3, llama4, llava, qwen_vl
+from baton.models.families import (
+    encoder_decoder,
+    gemma,
+    gemma4,
+    glm4v,
+    idefics3,
+    llama4,
+    llava,
+    mllama,
+    qwen2_audio,
+    qwen_vl,
+)
 from baton.models.towers.spec import TowerSpec
 from baton.proto.errors import SetupError
 
@@ -12,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 # Each takes transformers' config of the whole model. Its text model is in `FAMILIES`.
 TOWERS: dict[str, Callable[[Any], TowerSpec]] = {
+    "bart": encoder_decoder.text_tower,
     "gemma3": gemma.gemma3_tower,
     "gemma4": gemma4.gemma4_tower,
     "gemma4_unified": gemma4.gemma4_unified_tower,
@@ -23,12 +35,16 @@ TOWERS: dict[str, Callable[[Any], TowerSpec]] = {
     "llava": llava.llava_tower,
     "llava_next": llava.llava_next_tower,
     "mistral3": llava.pixtral_tower,
+    "mllama": mllama.mllama_tower,
     "qwen2_5_vl": qwen_vl.qwen2_5_vl_tower,
+    "qwen2_audio": qwen2_audio.qwen2_audio_tower,
     "qwen2_vl": qwen_vl.qwen2_vl_tower,
     "qwen3_5": qwen_vl.qwen3_5_tower,
     "qwen3_5_moe": qwen_vl.qwen3_5_tower,
     "qwen3_vl": qwen_vl.qwen3_vl_tower,
     "qwen3_vl_moe": qwen_vl.qwen3_vl_tower,
+    "t5": encoder_decoder.text_tower,
+    "whisper": encoder_decoder.whisper_tower,
 }
 
 

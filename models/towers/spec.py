@@ -23,8 +23,8 @@ class TowerSpec:
     is_bidirectional: bool = False  # some layers have `bidirectional_media`
 
     # For gateways.
-    processor: str = "baton.models.towers.processor:Processor"
-    processor_class: str  # in transformers
+    processor: str = "baton.models.towers.processor:Processor"  # "" if no chat brings its inputs
+    processor_class: str = ""  # in transformers
     # Its arguments that follow from the config. Published files lack some, or have them wrong.
     processor_settings: Mapping[str, Any] = field(default_factory=dict)
     inputs: tuple[str, ...] = ("pixel_values",)  # the processor's outputs that the tower takes

@@ -17,6 +17,7 @@ from baton.services.gateway.api.anthropic import output as anthropic
 from baton.services.gateway.api.anthropic.routes import anthropic_routes
 from baton.services.gateway.api.health import health_routes
 from baton.services.gateway.api.lora import adapter_routes
+from baton.services.gateway.api.openai.audio.routes import audio_routes
 from baton.services.gateway.api.openai.batches.routes import batch_routes
 from baton.services.gateway.api.openai.batches.runner import BatchRunner
 from baton.services.gateway.api.openai.responses.routes import responses_routes
@@ -70,7 +71,14 @@ def create_app(
     app.state.takes_media = bool(pipeline.media.modalities)
     user, admin = Depends(guards.user), Depends(guards.admin)
     stored = partial(responses_routes, store=responses)
-    for routes in (openai_routes, stored, anthropic_routes, tgi_routes, tokenizer_routes):
+    for routes in (
+        openai_routes,
+        audio_routes,
+        stored,
+        anthropic_routes,
+        tgi_routes,
+        tokenizer_routes,
+    ):
         app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])
     app.include_router(batch_routes(batches), dependencies=[user, Depends(drain.admit)])
     app.include_router(admin_routes(router, request_log), dependencies=[admin])

@@ -19,7 +19,7 @@ SLOTS = re.compile(rf"({_SLOT_START}[0-9a-f]{{64}})")
 
 class MediaSource(Struct, frozen=True, omit_defaults=True):
     field: str  # of the request, for errors
-    modality: str  # "image" or "video"
+    modality: str  # "image", "video" or "audio"
     urls: list[str] = []  # one, or a video's frames
     detail: str = "auto"
     embeddings: dict[str, str] = {}  # in place of `urls`: files of arrays, in base64, by name

@@ -21,6 +21,7 @@ from baton.services.gateway.prompt.builder import (
     PromptBuilder,
 )
 from baton.services.gateway.prompt.control_tokens import MarkedText, SplicedEncoding
+from baton.services.gateway.prompt.encoder_input import EncoderPrompts, load_encoder_prompts
 from baton.services.gateway.prompt.generation_config import GenerationConfig, load_generation_config
 from baton.services.gateway.prompt.grammar.compiler import GrammarCompiler
 from baton.services.gateway.prompt.grammar.lark import grammar_parts
@@ -56,6 +57,7 @@ class Pipeline:
     metrics: Metrics
     media: MediaLoader
     commit: str | None = None  # of the model on the hub
+    encoder: EncoderPrompts | None = None  # if the model has cross-attention
     grammars: GrammarCompiler = field(default_factory=GrammarCompiler)
 
     @property
@@ -95,7 +97,7 @@ class Pipeline:
         builder = (
             InputBuilder(*shared, self.task_config, limits)
             if request.pooling
-            else PromptBuilder(*shared, self.defaults, limits)
+            else PromptBuilder(*shared, self.defaults, limits, self.encoder)
         )
         sampling = request.sampling
         sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids, request.pooling]
@@ -211,4 +213,5 @@ def load_pipeline(
         Metrics(names[0]),
         MediaLoader(checkpoint.folder, tokenizer.pretrained, settings),
         checkpoint.commit,
+        encoder=load_encoder_prompts(checkpoint.folder),
     )

@@ -128,10 +128,12 @@ class Run:
                 if not started:
                     started = True
                     self._seconds.setdefault("first_token", time.monotonic() - self._arrived)
-                    self.cached_tokens += generation.cached_tokens
+                    added = len(prompt.arranged or prompt.tokens) - len(prompt.tokens)
+                    cached = max(generation.cached_tokens - added, 0)
+                    self.cached_tokens += cached
                     self.prompt_logprobs[number] = generation.prompt_logprobs or []
                     self.embeddings[number] = outputs[0].embedding or b""
-                    self.metrics.count_prompt(len(prompt.tokens), generation.cached_tokens)
+                    self.metrics.count_prompt(len(prompt.tokens), cached)
                 deltas, now = [], time.monotonic()
                 for output in outputs if len(outputs) == 1 else _merge_by_choice(outputs):
                     processor = processors[output.choice]
@@ -149,13 +151,13 @@ class Run:
 
     def _generate(self, prompt: Prompt) -> OutputStream:
         backend, n = self._backend, self.request.sampling.n
-        params, beams = prompt.params, self.request.beams
+        tokens, params, beams = prompt.arranged or prompt.tokens, prompt.params, self.request.beams
         if beams or n > 1 or len(self.prompts) > 1:
             params = msgspec.structs.replace(params, request_id=int(self.id[:15], 16))
         if beams:
             return BeamSearch(
                 backend,
-                prompt.tokens,
+                tokens,
                 params,
                 n,
                 beams,
@@ -163,7 +165,7 @@ class Run:
                 self._admission,
                 prompt.media,
             )
-        return backend.generate(prompt.tokens, params, n, self._admission, prompt.media)
+        return backend.generate(tokens, params, n, self._admission, prompt.media)
 
     def _processor(self, prompt: Prompt, index: int) -> OutputProcessor:
         context = prompt.tokens if prompt.is_continued else ()

@@ -21,6 +21,15 @@ class Trace:
             if name is not None and name not in self.workers:
                 self.workers.append(name)
 
+    def add(self, part: "Trace") -> None:
+        """Counts in one of several jobs that a request runs in turn. The route is the first's."""
+        self.route = self.route or part.route
+        self.workers += [name for name in part.workers if name not in self.workers]
+        self.routing_seconds += part.routing_seconds
+        self.add_stages(part.stages)
+        self.failovers += part.failovers
+        self.migrations += part.migrations
+
     def add_stages(self, stages: dict[Stage, float]) -> None:
         for stage, seconds in stages.items():
             self.stages[stage] = self.stages.get(stage, 0) + seconds

@@ -22,6 +22,7 @@ TOOLS_LIMIT = Meta(max_length=MAX_TOOLS)
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _MEDIA_TYPES = ("image_url", "input_image", "image_embeds", "video_url", "video")
+_SOUND_TYPES = ("input_audio", "audio_url")
 _FILE_TYPES = ("image", "document", "input_image", "input_file")
 
 
@@ -35,11 +36,17 @@ class MediaUrl(Struct):
     detail: Detail | None = None
 
 
+class InputAudio(Struct):
+    data: str  # a file in base64, whose format is read from the file
+
+
 class ContentPart(TextPart, omit_defaults=True):
     """A part in OpenAI's protocols, which may also hold media."""
 
     image_url: str | MediaUrl | None = None  # an object in chat, and a string in Responses
     detail: Detail | None = None
+    input_audio: InputAudio | None = None
+    audio_url: str | MediaUrl | None = None
     video_url: str | MediaUrl | None = None
     video: list[str] | None = None  # the URLs of frames
     image_embeds: str | Annotated[dict[str, str], Meta(min_length=1, max_length=8)] | None = None
@@ -88,7 +95,7 @@ def text_of(path: str, content: str | Sequence[TextPart] | None) -> str:
 
 
 def text_of_part(path: str, part: TextPart) -> str:
-    if part.type in _MEDIA_TYPES and isinstance(part, ContentPart):
+    if part.type in _MEDIA_TYPES + _SOUND_TYPES and isinstance(part, ContentPart):
         return _media_text(path, part)
     if part.type not in _TEXT_TYPES:
         raise bad_field(f"{path}.type", f"{part.type[:40]!r} is not supported")
@@ -102,6 +109,8 @@ def _media_text(path: str, part: ContentPart, fallback: str | None = None) -> st
     name = "image_url" if part.type == "input_image" else part.type
     if not (value := getattr(part, name)):
         raise bad_field(f"{path}.{name}", "is required")
+    if isinstance(value, InputAudio):
+        return MediaSource(path, "audio", [f"data:;base64,{value.data}"]).as_text()
     if name == "image_embeds":
         files = {name: value} if isinstance(value, str) else value
         return MediaSource(path, "image", embeddings=files, fallback=fallback).as_text()

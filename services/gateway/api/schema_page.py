@@ -30,13 +30,13 @@ def request_docs(*bodies: type | tuple[type, ...], answer: object, events: Event
     return {"openapi_extra": {"requestBody": body}} | response_docs(answer, events=events)
 
 
-def form_docs(fields: type, *, answer: object) -> Json:
+def form_docs(fields: type, *, answer: object, events: EventTypes = ()) -> Json:
     """Like `request_docs`, for a form that has `fields` and a `file`."""
     schema = _joined((fields,))
     schema["properties"]["file"] = {"type": "string", "format": "binary"}
     schema["required"].append("file")
     body = {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
-    return {"openapi_extra": {"requestBody": body}} | response_docs(answer)
+    return {"openapi_extra": {"requestBody": body}} | response_docs(answer, events=events)
 
 
 def query_docs(fields: type, *, answer: object) -> Json:

@@ -32,6 +32,10 @@ _STREAM_HEADERS = [
 _log = logging.getLogger(__name__)
 
 
+class PlainText(str):
+    """A response's body that is sent as it is, and not as JSON."""
+
+
 class Formatter(Protocol):
     """Writes a run's output in one protocol's form."""
 
@@ -163,12 +167,17 @@ class GenerationResponse(Response):
             body = await asyncio.to_thread(respond)
             await self._before_end()
 
+        headers = [(b"content-type", b"application/json")]
+
         def render() -> Iterator[bytes]:
-            yield from json_pieces(body or respond())
+            if isinstance(value := body or respond(), PlainText):
+                headers[0] = b"content-type", b"text/plain; charset=utf-8"
+                yield value.encode()
+            else:
+                yield from json_pieces(value)
 
         pieces = render()
         block = await asyncio.to_thread(next_block, pieces)
-        headers = [(b"content-type", b"application/json")]
         if len(block) < BLOCK_BYTES:
             headers.append((b"content-length", b"%d" % len(block)))
         await self._start(headers, send)

@@ -48,7 +48,10 @@ class _Form:
     def _begin_part(self) -> None:
         options, self._options = self._options, {}
         name = options.get(b"name", b"").decode(errors="replace")
-        if name != "file":
+        if name.endswith("[]") and name in self.fields:  # a list, whose items go between commas
+            self._target = self.fields[name]
+            self._target += b","
+        elif name != "file":
             self._target = self.fields[name] = bytearray()
         elif self.filename is not None:
             raise bad_field("file", "must be given once")
@@ -63,7 +66,7 @@ async def read_upload(
     """Gives the form's `file` to `write`, and returns its name and the other fields."""
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-        raise ApiError(400, "The body must be multipart/form-data, with `file` and `purpose`.")
+        raise ApiError(400, "The body must be multipart/form-data, with a `file`.")
     too_large = ApiError(413, f"A file may have {MAX_FILE_BYTES} bytes at most.", param="file")
     if int(request.headers.get("content-length", 0)) > MAX_FILE_BYTES + MAX_FORM_BYTES:
         raise too_large

@@ -11,6 +11,7 @@ from baton.proto.media import PromptMedia
 from baton.proto.sampling import MAX_LOGPROBS, MAX_STOP_TOKEN_IDS, Adapter, SamplingParams
 from baton.services.gateway.errors import ContextLengthError, bad_field
 from baton.services.gateway.prompt.control_tokens import MarkedText
+from baton.services.gateway.prompt.encoder_input import Arranged, EncoderPrompts
 from baton.services.gateway.prompt.generation_config import GenerationConfig
 from baton.services.gateway.prompt.infill import Infiller
 from baton.services.gateway.prompt.logits_processors import logits_processors, token_bans
@@ -69,6 +70,8 @@ class Prompt:
     text: str = ""
     offsets: list[int] = field(default_factory=list)
     media: PromptMedia | None = None
+    # With cross-attention, what workers get in place of `tokens`: placeholders, then the decoder's.
+    arranged: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class PromptBuilder:
     template: ChatTemplate
     defaults: GenerationConfig
     limits: ModelLimits
+    encoder: EncoderPrompts | None = None
 
     def build(self) -> list[Prompt]:
         self.limits.require("generate")
@@ -182,8 +186,9 @@ class PromptBuilder:
         if not source or not whole:
             raise bad_field(name, "must not be empty")
         tokens = self._truncate(whole)
-        max_tokens = self._max_tokens(name, len(tokens))
         self._check_ids(name, whole)
+        fed = self._arrange(tokens, place(name, rendered.media, tokens) if rendered.media else None)
+        max_tokens = self._max_tokens(name, len(fed.tokens), fed.max_tokens)
         params = msgspec.structs.replace(params, max_tokens=max_tokens)
         params = with_thinking_budget(params, budget, parser_config, self.tokenizer)
         if params.thinking_budget and self.request.beams:
@@ -193,7 +198,10 @@ class PromptBuilder:
         prompt = Prompt(
             tokens, params, parser_config, stops or self._stops(skipped), skipped, continued
         )
-        prompt.media = place(name, rendered.media, tokens) if rendered.media else None
+        prompt.media = fed.media
+        if self.encoder:
+            prompt.arranged = fed.tokens
+            prompt.is_continued &= self.encoder.max_source is None
         if self.request.echo and isinstance(source, str) and self._truncated_length() is None:
             prompt.text = source
             prompt.offsets = self.tokenizer.offsets(source, add_special_tokens=special)
@@ -203,6 +211,17 @@ class PromptBuilder:
             prompt.text = "".join(pieces) + detokenizer.flush()
             prompt.offsets = list(accumulate(map(len, pieces[:-1]), initial=0))
         return prompt
+
+    def _arrange(self, tokens: list[int], media: PromptMedia | None) -> Arranged:
+        if self.encoder is None:
+            return Arranged(tokens, media)
+        request = self.request
+        fed = self.encoder.arrange(request.prompt_field, tokens, media, request.serving.cache_salt)
+        if fed.media and request.prompt_logprobs is not None:
+            raise bad_field("prompt_logprobs", "a prompt that an encoder reads has none")
+        if (request.max_tokens or 0) > fed.max_tokens and not request.clips_max_tokens:
+            raise bad_field("max_tokens", f"may be {fed.max_tokens} at most for this model")
+        return fed
 
     def _parser_config(self, chat: Chat, text: str) -> ParserConfig:
         """What to look for in the replies to `chat`, whose rendered prompt is `text`."""
@@ -263,6 +282,8 @@ class PromptBuilder:
         request, kept = self.request, self.request.sampling.truncate_prompt_tokens
         if kept == 0:
             raise bad_field("truncate_prompt_tokens", "must be -1, or at least 1")
+        if kept == -1 and self.encoder and self.encoder.max_source:
+            return self.encoder.max_source
         if kept == -1:
             output = request.max_tokens or request.default_max_tokens or 1
             return max(self.limits.max_model_len - output, 1)
@@ -274,14 +295,14 @@ class PromptBuilder:
             if not 0 <= token < size:
                 raise bad_field(name, f"token id {token} is outside the range 0 to {size - 1}")
 
-    def _max_tokens(self, name: str, prompt_tokens: int) -> int:
+    def _max_tokens(self, name: str, prompt_tokens: int, most: int) -> int:
         """The `max_tokens` to send for a prompt. Raises a 400 if the context lacks room for it."""
-        request, room = self.request, self.limits.max_model_len - prompt_tokens
+        request, room = self.request, min(self.limits.max_model_len - prompt_tokens, most)
         asked = request.max_tokens
         if asked is None:
             # By default fill only the smallest context that fits, so that no worker is ruled out.
             least = prompt_tokens + max(request.sampling.min_tokens, 1)
-            rest = self.limits.smallest_context(least) - prompt_tokens
+            rest = min(self.limits.smallest_context(least) - prompt_tokens, most)
             asked = min(rest, request.default_max_tokens or self.defaults.max_new_tokens or rest)
         elif request.clips_max_tokens:
             asked = min(asked, room)

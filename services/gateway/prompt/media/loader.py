@@ -2,13 +2,14 @@
 
 import asyncio
 import hashlib
+import io
 import json
 import logging
 import pkgutil
 import re
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,7 @@ from baton.services.gateway.media_sources import (
     split_sources,
 )
 from baton.services.gateway.offload import offload
+from baton.services.gateway.prompt.media.audio import Recording
 from baton.services.gateway.prompt.media.fetch import Fetcher, decode_base64
 from baton.services.gateway.request import Chat, MediaText, PromptSource
 
@@ -65,15 +67,19 @@ class MediaLoader:
                 if options:
                     raise SetupError(f"cannot apply --mm-processor-kwargs: {error}") from error
                 _log.warning("serving only text, as the image processor does not load: %s", error)
+        self._kinds = self._processor.spec.modalities if self._processor else ()
+        if "image" in self._kinds:  # a video is read as a row of pictures
+            self._kinds += ("video",)
+        if self._kinds:
+            self._refusal = f"this model takes only text and {' and '.join(self._kinds)}"
         self._threads = ThreadPoolExecutor(_DECODING_THREADS, "media")
         self._files = asyncio.Semaphore(_FILES_AT_ONCE)
         self._cache = _Cache()
 
     @property
     def modalities(self) -> tuple[str, ...]:
-        """What a request may hold. A video is read as a row of pictures."""
-        kinds = ("image", "video") if self._processor else ()
-        return tuple(kind for kind in kinds if self._limits.get(kind, MAX_ITEMS))
+        """What a request may hold."""
+        return tuple(kind for kind in self._kinds if self._limits.get(kind, MAX_ITEMS))
 
     async def load(self, source: Chat, salt: str, context: int) -> Chat:
         """The chat with its media loaded. Raises a 400 as soon as that outgrows `context`."""
@@ -101,7 +107,7 @@ class MediaLoader:
 
     async def load_markdown(self, field: str, text: str, salt: str, context: int) -> PromptSource:
         """A raw prompt with the pictures that it names as `![](URL)`, if the model sees."""
-        if not self._processor or "![](" not in text:
+        if "image" not in self._kinds or "![](" not in text:
             return text
         pieces = await offload(partial(_MARKDOWN_IMAGE.split, text), len(text))
         sources = [MediaSource(field, "image", [url]) for url in pieces[1::2]]
@@ -117,7 +123,7 @@ class MediaLoader:
             counts[kind := source.modality] += 1
             if source.fallback is not None and kind not in self.modalities:
                 continue
-            if not self._processor:
+            if kind not in self._kinds:
                 raise bad_field(source.field, f"this is {_named(kind)}, and {self._refusal}")
             if counts[kind] > (most := self._limits.get(kind, MAX_ITEMS)):
                 problem = f"at most {most} {kind}(s) may be in one prompt (--limit-mm-per-prompt)"
@@ -170,8 +176,6 @@ class MediaLoader:
         return [partial(read, urls[index], decode) for index in sampled(len(urls))]
 
     def _frames(self, data: bytes, source: MediaSource, salt: str, most: int) -> list[LoadedItem]:
-        from baton.services.gateway.prompt.media.images import read_frames
-
         assert self._processor is not None
         is_video = source.modality == "video" and len(source.urls) == 1
         # With the salt, no tenant can tell from timing which pictures another has sent.
@@ -179,12 +183,20 @@ class MediaLoader:
         if cached := self._cache.get(key := (scope, is_video, hashlib.sha256(data).digest())):
             return cached
         items = []
-        for frame in read_frames(data, source.detail, is_video):
-            items.append(self._item(self._processor.image(frame), scope))
+        for processed in self._processed(data, source, is_video):
+            items.append(self._item(processed, scope))
             if sum(item.num_rows for item in items) >= most:
                 raise _too_long(source.field, most)
         self._cache.put(key, items)
         return items
+
+    def _processed(self, data: bytes, source: MediaSource, is_video: bool) -> Iterator["Processed"]:
+        from baton.services.gateway.prompt.media.images import read_frames
+
+        assert self._processor is not None
+        if source.modality == "audio":
+            return self._processor.clips(Recording(io.BytesIO(data), source.field))
+        return map(self._processor.image, read_frames(data, source.detail, is_video))
 
     def _embeddings(self, source: MediaSource, salt: str) -> list[LoadedItem]:
         from baton.services.gateway.prompt.media.arrays import read_embeddings
@@ -202,7 +214,7 @@ class MediaLoader:
         marker = own.spec.marker.format(own.placeholder)
         spelling = Spelling(own.placeholder, marker, own.row_token_id)
         facts = processed.num_rows, processed.grid, processed.text
-        return LoadedItem("image", digest.digest(), inputs, *facts, spelling)
+        return LoadedItem(own.spec.modalities[0], digest.digest(), inputs, *facts, spelling)
 
 
 class _Cache:
@@ -231,7 +243,7 @@ def _size(items: list[LoadedItem]) -> int:
 
 
 def _named(modality: str) -> str:
-    return "a picture" if modality == "image" else f"a {modality}"
+    return {"image": "a picture", "audio": "sound"}.get(modality, f"a {modality}")
 
 
 def _too_long(field: str, context: int) -> ApiError:
@@ -248,6 +260,8 @@ def _load_processor(folder: Path, tokenizer: Any, options: dict[str, Any]) -> "P
     from transformers import AutoConfig
 
     spec = TOWERS[config["model_type"]](AutoConfig.for_model(**config))
+    if not spec.processor:
+        return None
     processor: Processor = pkgutil.resolve_name(spec.processor)(spec, folder, tokenizer, options)
     return processor
 

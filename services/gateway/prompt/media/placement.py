@@ -106,10 +106,15 @@ def _filled(
         is_plain = isinstance(message["content"], str)
         return message | {"content": text if is_plain else [{"type": "text", "text": text}]}
     parts = [
-        {"type": media[each].modality} if each in media else {"type": "text", "text": each}
+        _part(media[each].modality) if each in media else {"type": "text", "text": each}
         for each in filter(None, pieces)
     ]
     return message | {"content": parts}
+
+
+def _part(modality: str) -> Json:
+    # Qwen2-Audio's template knows sound by this key, and not by its type.
+    return {"type": modality, "audio": ""} if modality == "audio" else {"type": modality}
 
 
 def _with_slots(text: str, items: Sequence[LoadedItem]) -> str | None:

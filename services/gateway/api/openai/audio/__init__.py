@@ -1,0 +1,1 @@
+"""OpenAI's routes for transcription and translation."""

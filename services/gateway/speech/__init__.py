@@ -1,0 +1,1 @@
+"""Transcription with Whisper, which hears a recording one window at a time."""
