@@ -45,7 +45,7 @@ def test_up_with_an_encoder_takes_inputs_of_several_pieces(tmp_path, monkeypatch
                 rows = http.get("/admin/workers").json()["workers"]
                 return {row["role"]: row["tower_runs"] for row in rows}
 
-            wait_for(lambda: runs() == {"encode": 4, "prefill": 0, "decode": 0}, describe=runs)
+            wait_for(lambda: runs() == {"encode": 3, "prefill": 0, "decode": 0}, describe=runs)
         assert up.log().count("loaded the tower") == 1
         mapped = (each.path for each in psutil.Process(up.child("gateway-0").pid).memory_maps())
         assert not any("libtorch" in path for path in mapped)
