@@ -33,11 +33,13 @@ class Reciter(Cluster):
         self.restart_gateway()
         self.wait_ready()
 
-    def ask(self, reply, *, strict=False, **fields):
+    def ask(self, reply, *, strict=False, thinks=False, **fields):
         """The blocks and finish reason of a reply, which must be the same streamed and whole."""
         functions = [{"name": k, "parameters": v, "strict": strict} for k, v in TOOLS.items()]
         tools = [{"type": "function", "function": each} for each in functions]
-        body = padded_chat(self, self.scripts[reply], messages=HELLO, tools=tools) | fields
+        chat = {"messages": HELLO, "tools": tools}
+        chat |= {"chat_template_kwargs": {"enable_thinking": True}} if thinks else {}
+        body = padded_chat(self, self.scripts[reply], **chat) | fields
         (whole,) = post(self, CHAT, **body)["choices"]
         chunks = [chunk["choices"][0] for chunk in events(self, CHAT, **body)[:-1]]
         self.pieces = [call for each in chunks for call in each["delta"].get("tool_calls", [])]
@@ -75,9 +77,9 @@ def reciter(tmp_path_factory):
 @pytest.mark.parametrize("case", PUBLISHED, ids=lambda case: case.template)
 def test_a_published_template_needs_no_flag(reciter, case):
     reciter.serve(template(case.template))
-    fields = {"chat_template_kwargs": {"enable_thinking": True}} if case.thinks else {}
     for strict in (False, True):
-        assert reciter.ask(case.template, strict=strict, **fields) == (case.blocks, "tool_calls")
+        answer = reciter.ask(case.template, strict=strict, thinks=case.thinks)
+        assert answer == (case.blocks, "tool_calls")
 
 
 @pytest.mark.parametrize("name", OTHERS)
