@@ -41,6 +41,8 @@ class InputBuilder:
         self._task = self._choose_task()
         # A decoder samples a token after each input, which is dropped.
         self._room = limits.max_model_len - (not limits.packs_inputs)
+        if self._options.truncate_prompt_tokens is None and isinstance(request.prompts[0], str):
+            self._room = min(config.max_seq_length or self._room, self._room)
         keeps_end = self._options.truncation_side == "left"
         self._truncator = Truncator(tokenizer, self._room, self._text_limit(), keeps_end)
 
@@ -89,8 +91,7 @@ class InputBuilder:
             raise bad_field("truncate_prompt_tokens", "must be -1, or at least 1")
         if asked == -1:
             return min(own or self._room, self._room)
-        limit = asked or own
-        return min(limit, self._room) if limit and limit <= self._limits.max_model_len else None
+        return min(asked, self._room) if asked and asked <= self._limits.max_model_len else None
 
     def _jobs_of(self, sources: Sequence[PromptSource], prompt_name: str | None) -> list[Prompt]:
         """The jobs for inputs that are all texts, all token ids or all chats."""
@@ -106,10 +107,8 @@ class InputBuilder:
             return list(self._jobs(cut.texts(texts, special is not False), skipped))
         if prompt_name:
             raise bad_field("prompt_name", "needs `input` to be text")
-        # Only a request has these cut, since they have no special tokens that a cut could spare.
-        limit = cut.limit if self._options.truncate_prompt_tokens else None
         ids = (self._chat_ids(s) if isinstance(s, Chat) else cast(list[int], s) for s in sources)
-        return list(self._jobs((cut.ids(self._checked(each), limit) for each in ids), 0))
+        return list(self._jobs((cut.ids(self._checked(each)) for each in ids), 0))
 
     def _chat_ids(self, chat: Chat) -> list[int]:
         prompt, special = self._template.render(chat), bool(self._options.add_special_tokens)
@@ -192,4 +191,5 @@ class InputBuilder:
 
     def _too_long(self, index: int = 0) -> ContextLengthError:
         detail = f"has over {self._room} tokens in item {index}; see `truncate_prompt_tokens`"
-        return ContextLengthError(self._request.prompt_field, detail, self._limits.max_model_len)
+        context = self._room + (not self._limits.packs_inputs)
+        return ContextLengthError(self._request.prompt_field, detail, context)

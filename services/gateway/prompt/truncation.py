@@ -52,8 +52,8 @@ class Truncator:
                 types = self._cut(encoding.type_ids, encoding, kept)
                 yield Tokenized(self._cut(encoding.ids, encoding, kept), types.count(0))
 
-    def ids(self, ids: list[int], limit: int | None) -> Tokenized:
-        return Tokenized(ids[-limit:] if limit and self.keeps_end else ids[:limit])
+    def ids(self, ids: list[int]) -> Tokenized:
+        return Tokenized(ids[-self.limit :] if self.limit and self.keeps_end else ids[: self.limit])
 
     def shortened(self, text: str, tokens: int) -> str:
         """As much of `text` as has that many tokens."""

@@ -58,7 +58,8 @@ def assert_close(actual, expected, tolerance):
 def test_embeddings_are_those_of_sentence_transformers(model, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     with served(model, tmp_path) as (folder, http):
-        data = http.post("/v1/embeddings", json={"input": [*TEXTS, LONG]}).json()["data"]
+        body = {"input": [*TEXTS, LONG], "truncate_prompt_tokens": -1}
+        data = http.post("/v1/embeddings", json=body).json()["data"]
     expected = library.SentenceTransformer(folder, device="cpu").encode(
         [*TEXTS, LONG], batch_size=1
     )

@@ -52,13 +52,16 @@ def test_the_files_of_sentence_transformers_prepare_a_text(bert, tmp_path):
         return unit_mean(bert, ids, 1 + len(prompt) if prompt else 0)
 
     with load(model) as llm:
-        assert llm.embed(TEXTS) == [about(expected("Doc: ", text)) for text in TEXTS]
+        with pytest.raises(ValueError, match="over 30 tokens in item 1; see `truncate_prompt"):
+            llm.embed(TEXTS)
+        cut = {"truncate_prompt_tokens": -1}
+        assert llm.embed(TEXTS, **cut) == [about(expected("Doc: ", text)) for text in TEXTS]
         assert llm.embed(TEXTS[1], prompt_name="") == [about(expected("", TEXTS[1]))]
         longer = llm.embed(TEXTS[2], prompt_name="query", truncate_prompt_tokens=50)
         assert longer == [about(expected("Q: ", TEXTS[2], 50))]
-        assert llm.embed("word " * 100_000) == [about(expected("Doc: ", "word " * 10))]
+        assert llm.embed("word " * 100_000, **cut) == [about(expected("Doc: ", "word " * 10))]
         cosines = [float(expected("Q: ", "Hi") @ expected("Doc: ", text)) for text in TEXTS]
-        assert llm.score("Hi", TEXTS) == pytest.approx(cosines, abs=1e-4)
+        assert llm.score("Hi", TEXTS, **cut) == pytest.approx(cosines, abs=1e-4)
         ids = [CLS, *range(40, 100), SEP]  # token ids are read as they are
         assert llm.embed(ids, use_activation=False) == [about(reference(bert, ids).mean(0))]
         with pytest.raises(ValueError, match="query, document"):
