@@ -17,6 +17,7 @@ import msgspec
 
 from baton.engine.cards import card_bytes
 from baton.engine.config import EngineConfig
+from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.models.task_config import TaskConfig, read_task_config
@@ -151,7 +152,8 @@ def run_cluster(
             start(backs)
             is_ready = supervisor.wait_until(ready)
         if is_ready:
-            print_without_waiting(_greeting(url, model, task, keyed=keyed))
+            hears = read_config(checkpoint.folder).get("model_type") == "whisper"
+            print_without_waiting(_greeting(url, model, task, keyed=keyed, hears=hears))
             for front in fronts:  # once restarted, it must not wait for a worker that is gone
                 del front.env[variable("initial_workers")]
             supervisor.keep_alive(fronts, backs, *([child] for child in holders + own_redis))
@@ -340,10 +342,12 @@ def _example(task: TaskConfig) -> tuple[str, dict[str, object]]:
     return routes.get(task.task, "/pooling"), {"input": "What a fine day"}
 
 
-def _greeting(url: str, model: str, task: TaskConfig, *, keyed: bool) -> str:
+def _greeting(url: str, model: str, task: TaskConfig, *, keyed: bool, hears: bool = False) -> str:
     route, fields = _example(task)
     body = json.dumps({"model": model, **fields})
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if keyed else ""
     headers = f"-H 'Content-Type: application/json'{key}"
     curl = f"curl {shlex.quote(url + route)} {headers} -d {shlex.quote(body)}"
+    if hears:
+        curl = f"curl {shlex.quote(url + '/v1/audio/transcriptions')}{key} -F file=@speech.mp3"
     return f"\nBaton is ready at {url}/v1. Stop it with Ctrl-C, or try:\n\n  {curl}\n"

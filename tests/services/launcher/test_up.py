@@ -183,7 +183,7 @@ def test_a_worker_that_cannot_start_ends_all(tiny_model, tmp_path):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights(hub, tiny_files, tmp_path):
-    config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
+    config = {"model_type": "longt5", "architectures": ["LongT5ForConditionalGeneration"]}
     hub.publish("acme/t5", tiny_files | {"config.json": json.dumps(config).encode()})
     with Launcher(tmp_path, "acme/t5", env=hub.environment()) as up:
         assert up.wait_gone() == 1
