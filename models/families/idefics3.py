@@ -19,6 +19,10 @@ def idefics3_tower(config: Any) -> TowerSpec:
         config=config,
         modules=("model.vision_model", "model.connector"),
         processor_class="Idefics3Processor",
+        # Without torchvision, transformers 5.17 hides it, though it needs none.
+        image_processor=(
+            "transformers.models.idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil"
+        ),
         pixel_layout="planes",  # one picture's tiles have one size, and so need no mask
         embeddings_frame="<fake_token_around_image><global-img>{}<fake_token_around_image>",
     )

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+import pkgutil
 import re
 import threading
 from collections.abc import Iterator, Mapping
@@ -109,6 +110,9 @@ class Processor:
     def _read_image_processor(self, folder: Path, options: Mapping[str, Any]) -> Any:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+        if self.spec.image_processor:
+            named = pkgutil.resolve_name(self.spec.image_processor)
+            return named.from_pretrained(folder, **options)
         # Only Pillow's: its pixels differ a little from torchvision's, and all gateways must agree.
         return AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
 

@@ -27,6 +27,7 @@ class TowerSpec:
     processor_class: str = ""  # in transformers
     # Its arguments that follow from the config. Published files lack some, or have them wrong.
     processor_settings: Mapping[str, Any] = field(default_factory=dict)
+    image_processor: str = ""  # only where `AutoImageProcessor` does not find Pillow's
     inputs: tuple[str, ...] = ("pixel_values",)  # the processor's outputs that the tower takes
     # Set it if `pixel_values` has no padding, so that it can travel as bytes. Its shape ends in
     # [channels, height, width] for "planes", in [channels * values] for "patches", and in
