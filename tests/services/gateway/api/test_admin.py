@@ -141,13 +141,15 @@ def test_the_manual_lists_exactly_the_routes_and_has_every_field(scripted):
     served = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
     pages = {"GET /", "GET /docs", "GET /openapi.json"}
     assert set(re.findall(r"`((?:GET|POST|DELETE) /\S*)`", manual)) == served | pages
+    for page in set(re.findall(r"\]\((\w+\.md)\)", manual)):  # those that it links to as a whole
+        manual += MANUAL.with_name(page).read_text()
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
     for post in filter(None, (methods.get("post") for methods in paths.values())):
         if "requestBody" not in post:
             continue
-        schema = post["requestBody"]["content"]["application/json"]["schema"]
+        ((schema,),) = (each.values() for each in post["requestBody"]["content"].values())
         for body in schema.get("anyOf", [schema]):
-            assert not body["properties"].keys() - named
+            assert not {name.partition("[")[0] for name in body["properties"]} - named
 
 
 def test_every_route_but_the_probes_needs_a_key(scripted):
@@ -182,6 +184,7 @@ def test_answers_fit_the_schemas_of_the_openapi_page(agent, scripted):
         "/v1/messages/count_tokens": chat,
         "/generate": text,
         "/generate_stream": text,
+        "/vertex": {"instances": [text]},
         "/": text,
         "/tokenize": chat,
         "/chat_tokenize": chat,
@@ -191,6 +194,8 @@ def test_answers_fit_the_schemas_of_the_openapi_page(agent, scripted):
         for method, route in methods.items():
             if "{" in path or "lora" in path or path in ("/metrics", "/admin/reset-prefix-cache"):
                 continue
+            if re.search("audio|files|batches|pooling|classify|score|rerank", path):
+                continue  # these need uploads or other models, which their own tests have
             content = route["responses"]["200"]["content"]
             if stream := content.get("text/event-stream"):
                 usage = {"stream_options": {"include_usage": True}}

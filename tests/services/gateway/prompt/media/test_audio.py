@@ -74,3 +74,13 @@ def test_without_the_library_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ApiError, match=r"baton-serve\[audio\]"):
         samples_of(wav_of(TONE))
+
+
+def test_a_text_model_refuses_sound(scripted):
+    reply = scripted.http.post("/v1/audio/transcriptions", files={"file": b"RIFF"})
+    assert (reply.status_code, "not a speech recognition model" in reply.text) == (400, True)
+    part = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
+    reply = scripted.http.post(
+        "/v1/chat/completions", json={"messages": [{"role": "user", "content": [part]}]}
+    )
+    assert (reply.status_code, "this is sound" in reply.text) == (400, True)
