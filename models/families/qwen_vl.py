@@ -3,7 +3,14 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from baton.models.families.common import attention, decoder, experts, gated_mlp, rms_norm
+from baton.models.families.common import (
+    attention,
+    decoder,
+    experts,
+    gated_mlp,
+    require_if_given,
+    rms_norm,
+)
 from baton.models.families.qwen import experts_by_layer, qwen2
 from baton.models.towers.spec import TowerSpec, interleaved_axes, sectioned_axes
 from baton.models.traits import BlockSpec, DecoderSpec, Names
@@ -25,6 +32,7 @@ def qwen3_vl(config: Any) -> DecoderSpec:
 
 
 def qwen3_vl_moe(config: Any) -> DecoderSpec:
+    require_if_given(config, norm_topk_prob=True)
     # Qwen publishes the stacked experts transposed, and transformers saves them as they are.
     size = config.moe_intermediate_size
     sparse = experts(config, intermediate_size=size, renormalize=True, maybe_transposed=True)

@@ -319,6 +319,7 @@ def main(architecture):
     for traits in ({}, {"window": 64}, {"reach": 128}, {"dim": 32, "dtype": torch.float32}):
         use_encoder(kernels, 128, **traits)
     use_cross_attention(kernels, 32, 8, 128)  # Mllama
+    use_cross_attention(kernels, 8, 4, 256)  # a picture in Gemma
     use_cross_attention(kernels, 16, 16, 64, biases=empty(16, 129, dtype=torch.float32))  # T5
     use_gated_delta(kernels)
     use_state_space(kernels, 128, 64, 8, 128)  # Nemotron-H-8B

@@ -18,7 +18,6 @@ class Case:
     processor: tuple  # the same
     tokenizer: dict = field(default_factory=dict)  # more names for the added tokens
     oracle: dict = field(default_factory=dict)  # settings of only the reference's image processor
-    generation: dict = field(default_factory=dict)  # more arguments of the reference's `generate`
 
 
 SIGLIP = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -182,8 +181,6 @@ CASES |= {
         gemma4.LARGE | THREE_LAYERS,
         {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 64},
         oracle={"patch_size": 8, "pooling_kernel_size": 1},
-        # Only then does transformers mask as Google does: within the window, and only where one is.
-        generation={"cache_implementation": "static", "disable_compile": True},
     ),
 }
 

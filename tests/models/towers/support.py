@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import pkgutil
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,9 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers.models.gemma4_unified import modeling_gemma4_unified as unified
 
 from tests.models.support import save_random
 from tests.models.towers.cases import CASES
@@ -42,6 +45,10 @@ def save_vision_model(folder, name):
     ids = {key: VOCAB_SIZE + at for at, key in enumerate(case.tokens) if " " not in key}
     config = AutoConfig.for_model(name.split()[0], **json.loads(json.dumps(case.config)) | ids)
     save_random(folder, config, AutoModelForImageTextToText)
+    tensors = load_file(path := Path(folder, "model.safetensors"))
+    save_file(
+        {_as_published(name, config): _bounding(name, t) for name, t in tensors.items()}, path
+    )
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.add_tokens(list(case.tokens.values()), special_tokens=True)
     tokenizer.chat_template = TEMPLATE.replace("MARKER", case.marker)
@@ -54,6 +61,18 @@ def save_vision_model(folder, name):
     Path(folder, "processor_config.json").write_text(json.dumps(settings))
     Path(folder, "case").write_text(name)
     return folder
+
+
+def _as_published(name, config):
+    """Published CLIP and SigLIP towers lie a level deeper than transformers now has them."""
+    if config.vision_config.model_type in ("clip_vision_model", "siglip_vision_model"):
+        return re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name)
+    return name
+
+
+def _bounding(name, tensor):
+    """Gemma 4's bounds start infinite, so that leaving them out would change nothing."""
+    return tensor.clamp(-1.5, 1.5) if name.endswith(("put_min", "put_max")) else tensor
 
 
 def picture(seed, width=56, height=40):
@@ -109,12 +128,13 @@ def reference_inputs(folder, turns):
     return processor(text=[text], images=images or None, **AS_IT_IS)
 
 
+# With its default cache, the unified Gemma 4 forgets to use its own mask, which is Google's.
+@mock.patch.object(unified, "create_masks_for_generate", unified.create_masks_for_vision_model)
 @torch.inference_mode()
 def reference_answer(folder, turns, count):
     """The prompt's tokens, then the greedy ones and their log-probabilities, going on past EOS."""
     inputs = reference_inputs(folder, turns)
     options = {"do_sample": False, "eos_token_id": 2**30, "pad_token_id": 0}
-    options |= CASES[Path(folder, "case").read_text()].generation
     made = reference(folder)[0].generate(
         **inputs, **options, max_new_tokens=count, output_logits=True, return_dict_in_generate=True
     )
