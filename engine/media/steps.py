@@ -59,7 +59,8 @@ class MediaSteps:
                 slots.append(slots_of(part.blocks, MEDIA_BLOCK_ROWS, rows))
                 left.append(np.arange(part.count, 0, -1))
         if places:
-            lists = upload(np.stack([*map(np.concatenate, (places, slots, left))]), self._device)
+            joined = np.stack([np.concatenate(each) for each in (places, slots, left)])
+            lists = upload(joined, self._device)
             step.media = StepMedia(lists[0], self._towers.rows.index_select(0, lists[1]), lists[2])
 
     def _add_positions(self, step: Step, media: dict[int, SpanMedia]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import Gemma4ImageProcessorPil
 from transformers.image_processing_backends import PilBackend
-from transformers.image_processing_utils import BatchFeature
+from transformers.image_processing_base import BatchFeature
 from transformers.image_utils import PILImageResampling, SizeDict
 from transformers.processing_utils import ImagesKwargs
 
