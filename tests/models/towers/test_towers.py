@@ -7,6 +7,7 @@ import baton
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.towers.registry import TOWERS
 from tests.engine.support import DEVICES
+from tests.models.encoder_decoders.support import CONFIGS as ENCODER_CASES
 from tests.models.towers.cases import CASES
 from tests.models.towers.support import (
     asked,
@@ -32,7 +33,7 @@ EACH = [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for 
 
 
 def test_every_tower_has_a_case():
-    assert {case.split()[0] for case in CASES} == TOWERS.keys()
+    assert {case.split()[0] for case in [*CASES, *ENCODER_CASES]} == TOWERS.keys()
 
 
 @pytest.mark.parametrize("device", DEVICES)
