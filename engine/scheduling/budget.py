@@ -11,7 +11,8 @@ from baton.engine.scheduling.sequence import Sequence
 TOKEN_UNIT = 256  # matrix products are fastest at multiples of this
 _TILE_TOKENS = 128  # a step costs as much as the next multiple of this
 _DECODES_A_QUARTER = 64  # this many decodes lengthen a step with prompts by a quarter
-_BACKLOG_STEPS = 8  # steps grow so that this many get through the prompts that wait
+_CALM_STEPS = 24  # with less prompt work than this many usual steps, even gaps matter most
+_QUEUE_STEPS = 8  # steps grow so that this many get through the prompts beyond that
 _OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
 
 
@@ -38,13 +39,13 @@ class Chunker:
     def __init__(self, queues: RequestQueues, budget: Budget) -> None:
         self._queues, self._budget = queues, budget
         self._overtook = False  # in the last step with prompts
-        self._peak_backlog = 0  # in tokens, since there last were no prompts
+        self._peak_queued = 0  # in tokens, since there last were no prompts
 
     def cut(self, decodes: int) -> Iterator[tuple[Sequence, int]]:
         """The prompts of the next step, each with its number of tokens."""
         budget, prompts = self._budget, [seq for seq in self._queues.running if seq.prompt_ready]
         if not prompts:
-            self._peak_backlog = 0
+            self._peak_queued = 0
             return
         tokens, samples, time = budget.tokens - decodes, budget.samples - decodes, 0.0
         if decodes:
@@ -82,14 +83,15 @@ class Chunker:
         if quarters := decodes // _DECODES_A_QUARTER:
             short = usual + _in_units(usual * quarters / 4)
         waiting = (len(seq.tokens) - seq.num_computed_tokens for seq in self._queues.waiting)
-        backlog = -most  # what one step without decodes would take is no queue
+        backlog = queued = -_CALM_STEPS * usual
         for tokens in chain((seq.prompt_left for seq in prompts), waiting):
-            backlog += min(tokens, most)  # nor is one very long prompt
-            if backlog >= most * _BACKLOG_STEPS:
+            backlog += tokens
+            queued += min(tokens, most)  # one very long prompt is no queue
+            if queued >= most * _QUEUE_STEPS:
                 break
-        # Steps that shrank with the backlog would make its last prompt wait longest.
-        self._peak_backlog = max(self._peak_backlog, backlog)
-        return max(short, _in_units(self._peak_backlog / _BACKLOG_STEPS))
+        # Steps that shrank with the queue would make its last prompt wait longest.
+        self._peak_queued = max(self._peak_queued, queued)
+        return max(short, usual * (backlog > 0), _in_units(self._peak_queued / _QUEUE_STEPS))
 
     def _ordered(self, prompts: list[Sequence]) -> list[Sequence]:
         """Orders the prompts. In every other step, short ones go ahead of the oldest."""

@@ -37,19 +37,27 @@ def test_with_no_decodes_prompts_fill_the_budget_in_order():
 
 @pytest.mark.parametrize(
     ("prompts", "decodes", "tokens"),
-    [(2, 20, 512), (2, 64, 1280), (2, 256, 2048), (12, 20, 512), (30, 20, 2816), (99, 20, 8192)],
+    [
+        (2, 20, 512),
+        (2, 64, 1280),
+        (2, 256, 2048),
+        (24, 20, 512),
+        (25, 20, 1024),
+        (50, 20, 3072),
+        (99, 20, 8192),
+    ],
 )
 def test_steps_grow_with_the_batch_and_the_backlog(prompts, decodes, tokens):
     assert decodes + sum(next(steps([1000] * prompts, decodes)).values()) == tokens
 
 
-def test_one_long_prompt_is_no_backlog():
-    assert 20 + next(steps([100_000], 20))[0] == 512
+def test_one_long_prompt_is_no_queue():
+    assert 20 + next(steps([100_000], 20))[0] == 1024
 
 
 def test_steps_stay_long_until_the_backlog_is_gone():
-    *sizes, _ = (20 + sum(step.values()) for step in steps([200] * 123, 20))
-    assert len(sizes) == 12
+    *sizes, _ = (20 + sum(step.values()) for step in steps([400] * 102, 20))
+    assert len(sizes) == 20
     assert all(abs(size - 2048) <= 64 for size in sizes)
 
 
