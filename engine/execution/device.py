@@ -41,6 +41,7 @@ def take_device(config: EngineConfig, rank: int) -> torch.device:
         _try_card(device)
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+        torch.backends.cudnn.allow_tf32 = False  # or towers' float32 convolutions keep 10 bits
         if torch.version.hip:
             _log.warning("ROCm is untested: Baton has never run on an AMD card")
     return device

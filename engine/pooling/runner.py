@@ -25,6 +25,7 @@ class _Batch:
     bucket: Bucket | None  # None for an eager step
     inputs: PackedInputs
     adapters: None = None
+    has_mrope: bool = False
 
 
 class PendingVectors:
