@@ -169,7 +169,7 @@ OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}}
         ("qwen2", OWN_CODE, "needs remote code .modeling_own"),
         ("phi3", OWN_CODE, "needs remote code"),
         ("qwen2", OWN_CODE | {"model_type": "own"}, "needs remote code"),
-        ("qwen2", {"model_type": "qwen2_vl"}, "'qwen2_vl' is not supported"),
+        ("qwen2", {"model_type": "vit"}, "'vit' is not supported"),
         ("qwen3", {"architectures": ["Qwen3ForQuestionAnswering"]}, "ForQuestionAnswering"),
         ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),

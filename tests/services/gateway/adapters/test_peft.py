@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import baton
 from baton.proto.errors import SetupError
 from tests.models.lora.adapters import save_adapter
-from tests.services.gateway.api.openai.test_embeddings import EMBEDDINGS
+from tests.services.gateway.api.pooling.test_embeddings import EMBEDDINGS
 from tests.services.gateway.support import COMPLETIONS
 from tests.services.gateway.test_offline import FLAGS, PROMPT, SETTINGS, line, tokens
 from tests.services.launcher.launcher import Launcher
