@@ -13,7 +13,7 @@ from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 
 from tests.services.gateway.support import CHAT, HELLO, both_ways, post, refusal
-from tests.support.checkpoints import SMOL_135M
+from tests.support.checkpoints import SMOL_135M, save_tiny_llama
 from tests.support.cluster import Cluster
 
 
@@ -66,31 +66,42 @@ SCHEMAS = [
 ]
 
 
-def test_the_clients_parse_what_a_random_model_writes(tiny):
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """With a token for each byte, a tool's description fills the usual tiny model's context."""
+    model = save_tiny_llama(tmp_path_factory.mktemp("roomy"), max_position_embeddings=1024)
+    with Cluster(model) as cluster:
+        cluster.add_worker("prefill")
+        cluster.add_worker("decode")
+        cluster.wait_ready()
+        yield cluster
+
+
+def test_the_clients_parse_what_a_random_model_writes(roomy):
     chat = {"model": "", "messages": HELLO, "seed": 1}
-    choices = tiny.openai.chat.completions.parse(**chat, response_format=Owner, n=2).choices
+    choices = roomy.openai.chat.completions.parse(**chat, response_format=Owner, n=2).choices
     assert [type(choice.message.parsed) for choice in choices] == [Owner, Owner]
     tools = [openai.pydantic_function_tool(Pet)]
     named = {"type": "function", "function": {"name": "Pet"}}
-    with tiny.openai.chat.completions.stream(**chat, tools=tools, tool_choice=named) as stream:
+    with roomy.openai.chat.completions.stream(**chat, tools=tools, tool_choice=named) as stream:
         (call,) = stream.get_final_completion().choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, Pet)
     grammar = {"type": "regex", "value": "[0-9]{4}"}
-    generate = InferenceClient(tiny.url).text_generation
+    generate = InferenceClient(roomy.url).text_generation
     digits = generate("Hi", grammar=grammar, return_full_text=False)
     assert re.fullmatch("[0-9]{4}", digits)
     *pieces, _eos = generate("Hi", grammar=grammar, stream=True)
     assert "".join(pieces) == digits
 
 
-def test_anthropics_client_gets_a_forced_call_streamed_and_whole(tiny):
+def test_anthropics_client_gets_a_forced_call_streamed_and_whole(roomy):
     tool = {
         "name": "pet",
         "input_schema": Pet.model_json_schema() | {"additionalProperties": False},
     }
     fields = {"model": "", "messages": HELLO, "max_tokens": 150, "extra_body": {"temperature": 0}}
     fields |= {"tools": [tool], "tool_choice": {"type": "tool", "name": "pet"}}
-    with anthropic.Anthropic(base_url=tiny.url, api_key="unused", max_retries=0) as client:
+    with anthropic.Anthropic(base_url=roomy.url, api_key="unused", max_retries=0) as client:
         whole = client.messages.create(**fields)
         with client.messages.stream(**fields) as stream:
             pieces = [event.partial_json for event in stream if event.type == "input_json"]
