@@ -24,6 +24,8 @@ def ip(words, inside=()):
 
 
 class SpreadCluster(Cluster):
+    roles = ("prefill", "decode")
+
     def __init__(self, model):
         flags = [*PEER_TIMEOUT, "--admin-key", secrets.token_hex()]
         super().__init__(model, flags)
