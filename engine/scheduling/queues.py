@@ -240,9 +240,12 @@ class RequestQueues:
                 return
             if self._exceeds_share(seq):
                 return
-            if not self._allocate(seq, []):
-                self._stuck = self._stuck or seq
-                return
+            while not self._allocate(seq, []):
+                # A less urgent sequence would start, and be preempted for this one again and again.
+                outranks = any(s.params.priority > seq.params.priority for s in self.waiting)
+                if self.running or not outranks or not self._reclaim_waiting():
+                    self._stuck = self._stuck or seq
+                    return
             seq.end_stage("blocks")
             self.receiving[self.to_receive.popleft()] = None
             assert seq.source is not None

@@ -337,6 +337,10 @@ def live(seed):
     return world
 
 
+def test_an_urgent_hand_over_takes_the_blocks_of_waiting_sequences():
+    assert live(703).queues.preemptions < 1000  # else it preempts one sequence for ever
+
+
 @pytest.mark.parametrize(
     "seeds",
     [range(42), pytest.param(range(42, 1000), marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
