@@ -4,6 +4,8 @@ import ast
 import functools
 import graphlib
 import re
+import subprocess
+import sys
 from importlib.util import resolve_name
 
 import pytest
@@ -154,3 +156,9 @@ def test_no_torch(part):
         assert not found & {"torch", "triton"}, " imports ".join([*chain, "torch or triton"])
         chains += [[*chain, module] for module in found & FILES.keys() - seen]
         seen |= found
+
+
+def test_the_gateway_imports_transformers_only_after_shutting_torch_out():
+    modules = "baton.cli, baton.services.gateway.main, baton.services.launcher.main"
+    code = f"import sys, {modules}; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import transformers
 from numpy.typing import NDArray
 
 from baton.models.towers.spec import TowerSpec
@@ -118,6 +117,8 @@ class Processor:
 
     def _load_processor(self, folder: Path, tokenizer: Any) -> str:
         """Readies `_process`, and returns the placeholder that chat templates write."""
+        import transformers  # only after the gateway has shut torch out
+
         base, latest = getattr(transformers, self.spec.processor_class), self._latest
 
         class OfImages(base):  # type: ignore[misc, valid-type]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from transformers import AutoConfig
 
 from baton.models.families import encoder_decoder
 from baton.models.families.encoder_decoder import EncoderDecoderSpec, padded_length
@@ -135,6 +134,8 @@ def encoder_input(
 
 def load_encoder_prompts(folder: Path) -> EncoderPrompts | None:
     """None for a model without cross-attention."""
+    from transformers import AutoConfig  # only after the gateway has shut torch out
+
     settings = read_config(folder)
     match kind := settings.get("model_type"):
         case "t5" | "bart" if settings.get("is_encoder_decoder", True):

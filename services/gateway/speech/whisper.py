@@ -1,12 +1,12 @@
 """Whisper's control tokens: how a task is asked for, and how an answer divides into segments."""
 
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from baton.models.families.encoder_decoder import SAMPLES_A_ROW
 from baton.models.loading.config_files import read_config
@@ -58,19 +58,19 @@ class Whisper:
         self.is_multilingual = config.is_multilingual
         if self.is_multilingual is None:
             self.is_multilingual = config.vocab_size >= _Config().vocab_size
-        known = LANGUAGES if self.is_multilingual else ["en"]
+        known = _languages().LANGUAGES if self.is_multilingual else ["en"]
         self.languages = {code: ids[f"<|{code}|>"] for code in known if f"<|{code}|>" in ids}
 
     def language_code(self, name: str) -> str:
         """The code for a client's "de", "de-CH" or "German"."""
-        code: str = TO_LANGUAGE_CODE.get(name.lower(), name.lower().partition("-")[0])
+        code: str = _languages().TO_LANGUAGE_CODE.get(name.lower(), name.lower().partition("-")[0])
         if code not in self.languages:
             raise bad_field("language", f"must be one of {', '.join(sorted(self.languages))}")
         return code
 
     @staticmethod
     def language_name(code: str) -> str:
-        return str(LANGUAGES.get(code, ""))
+        return str(_languages().LANGUAGES.get(code, ""))
 
     def hint_tokens(self, text: str) -> list[int]:
         """The tokens that present `text` as what was said before. Only its end is kept."""
@@ -120,3 +120,10 @@ class Whisper:
             elif time >= 0:
                 found.append(Stretch(time, None, []))
         return found
+
+
+def _languages() -> ModuleType:
+    """Whisper's tables of languages, imported only after the gateway has shut torch out."""
+    from transformers.models.whisper import tokenization_whisper
+
+    return tokenization_whisper
