@@ -40,8 +40,9 @@ async def test_at_five_times_capacity_waits_and_memory_stay_bounded(tiny_model):
         unlimited = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(cluster.url, connector=unlimited) as session:
             start = time.monotonic()
-            await asyncio.gather(*(ask(session, rng) for _ in range(40)))
-            capacity = 40 / (time.monotonic() - start)
+            burst = await asyncio.gather(*(ask(session, rng) for _ in range(40)))
+            served = sum(status == 200 for status, _, _ in burst)  # the rest waited too long
+            capacity = served / (time.monotonic() - start)
             unloaded = []
             for _ in range(5):  # full batches, with no queue
                 unloaded += await asyncio.gather(*(ask(session, rng) for _ in range(ROWS)))
@@ -69,7 +70,7 @@ async def test_at_five_times_capacity_waits_and_memory_stay_bounded(tiny_model):
     )
     assert len(admitted) + len(refused) == len(results)
     assert len(refused) > len(admitted)
-    assert computed == (40 + len(unloaded) + len(admitted)) * PROMPT_TOKENS
+    assert computed == (served + len(unloaded) + len(admitted)) * PROMPT_TOKENS
     # With no admission control it would be in minutes.
     assert statistics.median(late) < 3 * LIMIT_SECONDS
     assert max(admitted) < 4 * LIMIT_SECONDS
