@@ -1,4 +1,4 @@
-"""Reads a checkpoint's JSON files."""
+"""Reads a checkpoint's JSON files, and the flags that change what they say."""
 
 import json
 from pathlib import Path
@@ -26,6 +26,17 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     if not isinstance(config, dict):
         raise SetupError(f"{folder / name} does not hold a JSON object")
     return config
+
+
+def json_object(flag: str, value: object) -> dict[str, Any]:
+    """A flag's JSON object. `baton.LLM` also takes it as a dict."""
+    try:
+        value = json.loads(value or "{}") if isinstance(value, str | None) else value
+    except ValueError as error:
+        raise SetupError(f"{flag} takes a JSON object: {error}") from error
+    if not isinstance(value, dict):
+        raise SetupError(f"{flag} takes a JSON object")
+    return value
 
 
 def _special_float(entry: dict[str, Any]) -> Any:

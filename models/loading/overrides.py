@@ -15,20 +15,14 @@ from typing import Any
 
 from huggingface_hub import cached_assets_path
 
-from baton.models.loading.config_files import read_config
+from baton.models.loading.config_files import json_object, read_config
 from baton.models.loading.hub import Checkpoint
 from baton.proto.errors import SetupError
 
 
 def overridden(checkpoint: Checkpoint, overrides: str | None) -> Checkpoint:
     """`checkpoint`, with the JSON object `overrides` merged into its config."""
-    try:
-        changes = json.loads(overrides or "{}")
-    except ValueError as error:
-        raise SetupError(f"--hf-overrides takes a JSON object: {error}") from error
-    if not isinstance(changes, dict):
-        raise SetupError("--hf-overrides takes a JSON object")
-    if not changes:
+    if not (changes := json_object("--hf-overrides", overrides)):
         return checkpoint
     source = checkpoint.folder.resolve()
     config = json.dumps(_merged(read_config(source), changes), sort_keys=True).encode()

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import io
-import json
 import logging
 import pkgutil
 import re
@@ -18,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import structs
 
-from baton.models.loading.config_files import read_config
+from baton.models.loading.config_files import json_object, read_config
 from baton.proto.errors import SetupError
 from baton.proto.hashing import tagged_digest
 from baton.services.common.settings import GatewaySettings
@@ -53,7 +52,7 @@ class MediaLoader:
 
     def __init__(self, folder: Path, tokenizer: Any, settings: GatewaySettings) -> None:
         self._limits, self._fetcher = _read_limits(settings.limit_mm_per_prompt), Fetcher(settings)
-        options = _json_object("--mm-processor-kwargs", settings.mm_processor_kwargs)
+        options = json_object("--mm-processor-kwargs", settings.mm_processor_kwargs)
         self._processor: Processor | None = None
         self._refusal = "this model takes only text"
         if settings.language_model_only:
@@ -266,22 +265,11 @@ def _load_processor(folder: Path, tokenizer: Any, options: dict[str, Any]) -> "P
     return processor
 
 
-def _json_object(flag: str, value: object) -> dict[str, Any]:
-    """A flag's JSON object. `baton.LLM` also takes it as a dict."""
-    try:
-        value = json.loads(value or "{}") if isinstance(value, str | None) else value
-    except ValueError as error:
-        raise SetupError(f"{flag} takes a JSON object: {error}") from error
-    if not isinstance(value, dict):
-        raise SetupError(f"{flag} takes a JSON object")
-    return value
-
-
 def _read_limits(flag: str | None) -> dict[str, int]:
     """As in vLLM, a limit is a number, or the `count` of an object."""
     limits = {
         kind: each.get("count", MAX_ITEMS) if isinstance(each, dict) else each
-        for kind, each in _json_object("--limit-mm-per-prompt", flag).items()
+        for kind, each in json_object("--limit-mm-per-prompt", flag).items()
     }
     for kind, count in limits.items():
         if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
