@@ -9,7 +9,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Quantized:
-    """`weight[o, i] = (codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]`"""
+    """`weight[o, i] = (codes[o, i] - zeros[o, g]) * scales[o, g] + offsets[o, g]`
+
+    `g` is `groups[i]`.
+    """
 
     codes: Tensor  # [outputs, inputs]: uint8 that holds four bits, int8, or float8_e4m3fn
     scales: Tensor  # [outputs, groups] float32
@@ -17,9 +20,12 @@ class Quantized:
     groups: Tensor  # [inputs] int64, in any order
     dtype: torch.dtype  # of what it multiplies
     quantize_input: bool = False  # whether that may be rounded to the type of the codes
+    offsets: Tensor | None = None  # [outputs, groups] float32
+    narrow_bits: int = 0  # 5 or 6 if the int8 codes are unsigned numbers of so many bits
 
     def __mul__(self, factor: float) -> "Quantized":
-        return replace(self, scales=self.scales * factor)
+        offsets = None if self.offsets is None else self.offsets * factor
+        return replace(self, scales=self.scales * factor, offsets=offsets)
 
     def values(self) -> Tensor:
         """What the codes stand for, before zero points and scales, in a new float32 tensor."""
@@ -28,7 +34,10 @@ class Quantized:
     def part(self, rows: Tensor | slice, columns: slice) -> "Quantized":
         codes = self.codes.view(torch.uint8)[rows, columns].view(self.codes.dtype)
         scales, zeros, groups = self.scales[rows], self.zeros[rows], self.groups[columns]
-        return replace(self, codes=codes, scales=scales, zeros=zeros, groups=groups)
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return replace(
+            self, codes=codes, scales=scales, zeros=zeros, groups=groups, offsets=offsets
+        )
 
 
 Matrix = Tensor | Quantized
@@ -38,17 +47,22 @@ def dense(matrix: Matrix) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix
     weight = matrix.values().sub_(matrix.zeros[:, matrix.groups])
-    return weight.mul_(matrix.scales[:, matrix.groups]).to(matrix.dtype).contiguous()
+    weight.mul_(matrix.scales[:, matrix.groups])
+    if matrix.offsets is not None:
+        weight.add_(matrix.offsets[:, matrix.groups])
+    return weight.to(matrix.dtype).contiguous()
 
 
 def are_alike(first: Matrix, second: Matrix) -> bool:
     """True if the two matrices are quantised in the same way, so that their rows can be stacked."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return isinstance(first, Tensor) and isinstance(second, Tensor)
-    forms = {
-        (each.codes.dtype, each.scales.shape[1], each.quantize_input) for each in (first, second)
-    }
-    return len(forms) == 1 and torch.equal(first.groups, second.groups)
+    return _form(first) == _form(second) and torch.equal(first.groups, second.groups)
+
+
+def _form(matrix: Quantized) -> tuple[object, ...]:
+    codes = type(matrix), matrix.codes.dtype, matrix.narrow_bits
+    return *codes, matrix.scales.shape[1], matrix.offsets is None, matrix.quantize_input
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
@@ -58,4 +72,6 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
         return torch.cat([dense(each) for each in matrices])
     names = ("codes", "scales", "zeros")
     codes, scales, zeros = (torch.cat([getattr(each, n) for each in quantized]) for n in names)
-    return replace(quantized[0], codes=codes, scales=scales, zeros=zeros)
+    given = [each.offsets for each in quantized if each.offsets is not None]
+    offsets = torch.cat(given) if given else None
+    return replace(quantized[0], codes=codes, scales=scales, zeros=zeros, offsets=offsets)
