@@ -48,7 +48,12 @@ class EngineConfig:
     ] = None
     tensor_parallel_size: Annotated[int, "Ranks that divide each layer."] = 1
     pipeline_parallel_size: Annotated[int, "Stages that share the layers."] = 1
-    enable_expert_parallel: Annotated[bool, "Give each rank whole experts, not slices."] = False
+    data_parallel_size: Annotated[
+        int, "Replicas of those ranks, each with its own requests and KV pool."
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, "Give each rank whole experts, not slices. Replicas then share one set."
+    ] = False
     enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prefixes seen before."] = True
     host_cache_gb: Annotated[float, "Host memory for the blocks that the pool evicts."] = 0
@@ -101,7 +106,18 @@ class EngineConfig:
 
     @property
     def ranks(self) -> int:
+        """Number of ranks in one replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def world_size(self) -> int:
+        """Number of ranks in all replicas."""
+        return self.ranks * self.data_parallel_size
+
+    @property
+    def shares_experts(self) -> bool:
+        """True if the replicas divide the model's experts, if it has any, among all their ranks."""
+        return self.enable_expert_parallel and self.data_parallel_size > 1
 
     @property
     def cards(self) -> list[int]:
@@ -112,13 +128,14 @@ class EngineConfig:
         if self.gpus is not None:
             if not re.fullmatch(r" *[0-9]{1,4}( *, *[0-9]{1,4})* *", self.gpus):
                 raise SetupError(f"--gpus takes card numbers such as 2,3, not {self.gpus!r}")
-            if len(self.cards) != self.ranks:
-                raise SetupError(f"--gpus must name one card for each of the {self.ranks} ranks")
+            if len(self.cards) != (ranks := self.world_size):
+                raise SetupError(f"--gpus must name one card for each of the {ranks} ranks")
             if self.device not in ("auto", "cuda"):
                 raise SetupError(f"--gpus and --device {self.device} exclude each other")
         counts = ("max_model_len", "num_blocks", "max_num_seqs", "max_num_batched_tokens")
-        sizes = ("tensor_parallel_size", "pipeline_parallel_size", "max_loras", "max_lora_rank")
-        for name in (*counts, *sizes, "mm_cache_tokens", "threads", "draft_tokens", "decode_steps"):
+        sizes = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+        limits = ("max_loras", "max_lora_rank", "mm_cache_tokens")
+        for name in (*counts, *sizes, *limits, "threads", "draft_tokens", "decode_steps"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
         if self.block_size not in [HASH_TOKENS << shift for shift in range(5)]:
@@ -133,6 +150,12 @@ class EngineConfig:
             raise SetupError(f"--draft-tokens must be at most {MAX_DRAFT_TOKENS}")
         if self.speculate in ("draft", "eagle", "mlp") and self.draft_model is None:
             raise SetupError(f"--speculate {self.speculate} needs --draft-model")
+        if self.shares_experts and (self.pipeline_parallel_size > 1 or self.enable_expert_lora):
+            flag = "enable-expert-lora" if self.enable_expert_lora else "pipeline-parallel-size"
+            raise SetupError(
+                f"--{flag} does not work with --data-parallel-size and --enable-expert-parallel "
+                "together"
+            )
         if self.pipeline_parallel_size > 1 and self.drafts_with_weights:
             raise SetupError("--draft-model does not work with --pipeline-parallel-size")
         if self.pipeline_parallel_size > 1 and (self.decode_steps or 1) > 1:

@@ -1,6 +1,11 @@
-"""One rank's part of a model: the layers of its pipeline stage, and its slice of each."""
+"""The mesh of ranks, and one rank's part of a model: its stage's layers, and its slice of each.
 
-from dataclasses import dataclass
+A worker's ranks are numbered by data-parallel replica, within that by pipeline stage from the last
+to the first, and within that by tensor-parallel slice.
+"""
+
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -24,27 +29,49 @@ def split_evenly(items: range, parts: int, index: int) -> range:
 
 @dataclass(frozen=True)
 class Shard:
-    """A rank's place in tensor parallelism (`rank` of `size`) and in a pipeline (`stage`)."""
+    """A rank's place in tensor parallelism (`rank` of `size`), a pipeline, and the replicas."""
 
     rank: int = 0  # among the `size` ranks of its stage
     size: int = 1
     stage: int = 0
     stages: int = 1
-    group: dist.ProcessGroup | None = None  # the ranks of its stage, if there are other stages
+    replica: int = 0
+    replicas: int = 1
+    # The ranks of its stage, and those of its replica. None stands for all of the worker's.
+    group: dist.ProcessGroup | None = None
+    replica_group: dist.ProcessGroup | None = None
 
     @classmethod
-    def of_process(cls, process: int, size: int, stages: int) -> "Shard":
-        """A process's shard. Process 0 schedules, so it gets the stage that samples."""
-        return cls(process % size, size, stages - 1 - process // size, stages)
+    def of_process(cls, process: int, size: int, stages: int, replicas: int = 1) -> "Shard":
+        """A process's shard. A replica's first one schedules, so it gets the stage that samples."""
+        replica, own = divmod(process, size * stages)
+        return cls(own % size, size, stages - 1 - own // size, stages, replica, replicas)
+
+    @classmethod
+    def join(
+        cls, process: int, size: int, stages: int, replicas: int, timeout: timedelta
+    ) -> "Shard":
+        """Like `of_process`, with its groups. Every process of the default group must call it."""
+
+        def group_of(ranks: int) -> dist.ProcessGroup | None:
+            if ranks in (1, size * stages * replicas):  # a lone rank makes no collective call
+                return None
+            group: dist.ProcessGroup = dist.new_subgroups(ranks, timeout=timeout)[0]  # type: ignore[no-untyped-call]
+            return group
+
+        stage = group_of(size)
+        replica = stage if stages == 1 else group_of(size * stages)
+        shard = cls.of_process(process, size, stages, replicas)
+        return replace(shard, group=stage, replica_group=replica)
 
     @property
     def process(self) -> int:
-        """This rank's number among all ranks of the worker."""
+        """This rank's number among all ranks of the worker, in all replicas."""
         return self.process_at(self.stage)
 
     def process_at(self, stage: int) -> int:
-        """The process that holds this rank's slice of the layers of `stage`."""
-        return (self.stages - 1 - stage) * self.size + self.rank
+        """The process of this replica that holds this rank's slice of the layers of `stage`."""
+        return ((self.replica + 1) * self.stages - 1 - stage) * self.size + self.rank
 
     @property
     def is_first_stage(self) -> bool:
@@ -87,11 +114,11 @@ class Shard:
         return partial
 
     def all_gather(self, own: int, device: torch.device) -> list[int]:
-        """The value of `own` in every process of the worker."""
+        """The value of `own` in every process of this replica."""
         values = torch.zeros(self.size * self.stages, dtype=torch.int64, device=device)
-        values[self.process] = own
+        values[self.process % len(values)] = own
         if len(values) > 1:
-            dist.all_reduce(values)
+            dist.all_reduce(values, group=self.replica_group)
         return values.tolist()
 
     @property

@@ -33,9 +33,10 @@ class EngineBackend:
     """The gateway pipeline's `Backend`, over one engine in this process."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Path, config: EngineConfig) -> None:
-        if config.ranks > 1:
+        if config.world_size > 1:
             raise SetupError(
-                "--tensor-parallel-size and --pipeline-parallel-size need a server: use `baton up`"
+                "--tensor-parallel-size, --pipeline-parallel-size and --data-parallel-size "
+                "need a server: use `baton up`"
             )
         self.engine: Engine | PoolingEngine
         if isinstance(spec := read_spec(checkpoint, config), EncoderSpec):

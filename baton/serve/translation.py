@@ -25,7 +25,7 @@ class Launch:
 def translate(words: Sequence[str], own: Mapping[str, bool]) -> Launch:
     """`own` has the flags of `baton up`, and for each whether it takes a value."""
     known = {*own, *TRANSLATORS, *_VARIABLES, *vllm_flags.literal_names()}
-    known |= {"model", "config", "data-parallel-size"}
+    known |= {"model", "config"}
     options, launch = read_options(words, known), Launch()
     models = options.pop("")
 
@@ -86,17 +86,16 @@ def _lacked(name: str, known: set[str]) -> Ignored:
 
 
 def _layout(options: Options, replicas: str) -> list[str]:
-    """vLLM's one engine is a `both` worker, and so takes the same cards."""
-    if replicas != "1" and "enable-expert-parallel" in options:
-        raise SetupError(
-            "--data-parallel-size with --enable-expert-parallel is not supported: "
-            "use --tensor-parallel-size with it"
-        )
-    if not any(_is_given(role, options) for role in _LAYOUT):
-        return [f"--both={replicas}"]
-    if replicas != "1":
-        raise SetupError("--data-parallel-size excludes --prefill, --decode and --both")
-    return []
+    """vLLM's one engine is a `both` worker, and so takes the same cards.
+
+    Replicas that share no experts become separate workers, so that one's death spares the others.
+    """
+    size = [f"--data-parallel-size={replicas}"] if "data-parallel-size" in options else []
+    if any(_is_given(role, options) for role in _LAYOUT):
+        return size
+    if _is_given("enable-expert-parallel", options):
+        return ["--both=1", *size]
+    return [f"--both={replicas}"]
 
 
 def _is_given(name: str, options: Options) -> bool:

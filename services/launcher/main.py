@@ -87,10 +87,8 @@ def run_cluster(
     store = contextlib.nullcontext() if launch.redis_url else store_folder(gateway)
     gateway = replace(gateway, port=_check_address(gateway))
     for role, least in (("prefill", gateway.min_prefill), ("decode", gateway.min_decode)):
-        if (
-            sum(worker.role in (role, "both") for worker in workers) < least
-            and not launch.redis_url
-        ):
+        able = [worker for worker in workers if worker.role in (role, "both")]
+        if _count_replicas(able) < least and not launch.redis_url:
             raise SetupError(f"--min-{role} {least} is more than the workers that would start")
     is_private = cluster.cluster_secret is None and cluster.cluster_secret_file is None
     if launch.redis_url:
@@ -100,7 +98,7 @@ def run_cluster(
         cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
     cluster.check_listening(gateway.host)
     checkpoint, task, layout = _prepare(model, cluster, workers, launch)
-    gateway = replace(gateway, initial_workers=len(layout.workers))
+    gateway = replace(gateway, initial_workers=_count_replicas(layout.workers))
     url = _url(gateway)
 
     with (
@@ -157,6 +155,11 @@ def run_cluster(
             for front in fronts:  # once restarted, it must not wait for a worker that is gone
                 del front.env[variable("initial_workers")]
             supervisor.keep_alive(fronts, backs, *([child] for child in holders + own_redis))
+
+
+def _count_replicas(workers: Sequence[WorkerPlan]) -> int:
+    """Number of workers that a gateway will see: each data-parallel replica joins as one."""
+    return sum(worker.engine.data_parallel_size for worker in workers)
 
 
 @contextlib.contextmanager

@@ -30,13 +30,14 @@ class WorkerPlan:
 
     @property
     def ranks(self) -> int:
-        return self.engine.ranks
+        return self.engine.world_size
 
     @property
     def placement(self) -> str:
         engine = self.engine
         where = f"cards {engine.gpus} (memory share {engine.gpu_memory_utilization:.2f}), "
         sizes = f"TP {engine.tensor_parallel_size}, PP {engine.pipeline_parallel_size}"
+        sizes += f", DP {engine.data_parallel_size}" if engine.data_parallel_size > 1 else ""
         return f"{where if engine.gpus else ''}{sizes}, CPU threads {engine.threads}"
 
     def with_engine(self, **changes: Any) -> "WorkerPlan":
@@ -139,7 +140,7 @@ def share_cards(
     for worker, share, weights in zip(workers, shares, weight_bytes, strict=True):
         engine = worker.engine
         if engine.max_num_batched_tokens is None and share < engine.gpu_memory_utilization:
-            room = share * card_bytes[engine.cards[0]] - weights / worker.ranks
+            room = share * card_bytes[engine.cards[0]] - weights / engine.ranks
             if room < WORKING_BYTES:
                 worker = worker.with_engine(max_num_batched_tokens=SMALL_STEP_TOKENS)
         planned.append(worker.with_engine(gpu_memory_utilization=share))
@@ -160,7 +161,8 @@ def _divide(
         return {}
     budget = max(0, next(iter(sharing.values())).engine.gpu_memory_utilization - taken) * size
     ranks = {i: worker.engine.cards.count(card) for i, worker in sharing.items()}
-    weights = {i: weight_bytes[i] * ranks[i] / worker.ranks for i, worker in sharing.items()}
+    # Each replica counts for a whole model, which is too much if they share experts.
+    weights = {i: weight_bytes[i] * ranks[i] / each.engine.ranks for i, each in sharing.items()}
     if (spare := budget - sum(weights.values())) <= 0:
         raise SetupError(
             f"the workers on cuda:{card} need {sum(weights.values()) / GB:.1f} GB for their "

@@ -22,6 +22,8 @@ class LaunchSettings:
     decode_tp: Annotated[int | None, "Decode workers' --tensor-parallel-size."] = None
     prefill_pp: Annotated[int | None, "Prefill workers' --pipeline-parallel-size."] = None
     decode_pp: Annotated[int | None, "Decode workers' --pipeline-parallel-size."] = None
+    prefill_dp: Annotated[int | None, "Prefill workers' --data-parallel-size."] = None
+    decode_dp: Annotated[int | None, "Decode workers' --data-parallel-size."] = None
     gateways: Annotated[int, "Gateway processes, which share the port."] = 1
     prefill_args: Annotated[str, "Prefill workers' own flags, in one string."] = ""
     decode_args: Annotated[str, "Decode workers' own flags."] = ""
@@ -33,7 +35,8 @@ class LaunchSettings:
         for role, count in self.counts.items():
             if count < 0:
                 raise SetupError(f"--{role} must be at least 0, not {count}")
-        for name in ("prefill_tp", "decode_tp", "prefill_pp", "decode_pp", "gateways"):
+        sizes = ("prefill_tp", "decode_tp", "prefill_pp", "decode_pp", "prefill_dp", "decode_dp")
+        for name in (*sizes, "gateways"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise SetupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
         if sum(self.counts.values()) == self.encode:
@@ -46,7 +49,8 @@ class LaunchSettings:
         """
         if self.names_layout:
             return self
-        would_share = engine.device.startswith("cuda:") or cards < 2 * engine.ranks + self.encode
+        needed = 2 * engine.world_size + self.encode
+        would_share = engine.device.startswith("cuda:") or cards < needed
         return replace(self, both=1) if cards and would_share else self
 
     @property
@@ -72,9 +76,11 @@ class LaunchSettings:
         def sizes(**of: int | None) -> str:
             return "".join(f"--{kind}-parallel-size {size} " for kind, size in of.items() if size)
 
+        prefill = sizes(tensor=self.prefill_tp, pipeline=self.prefill_pp, data=self.prefill_dp)
+        decode = sizes(tensor=self.decode_tp, pipeline=self.decode_pp, data=self.decode_dp)
         return {
-            "prefill": sizes(tensor=self.prefill_tp, pipeline=self.prefill_pp) + self.prefill_args,
-            "decode": sizes(tensor=self.decode_tp, pipeline=self.decode_pp) + self.decode_args,
+            "prefill": prefill + self.prefill_args,
+            "decode": decode + self.decode_args,
             "both": self.both_args,
-            "encode": sizes(tensor=1, pipeline=1) + self.encode_args,
+            "encode": sizes(tensor=1, pipeline=1, data=1) + self.encode_args,
         }
