@@ -132,12 +132,15 @@ class Policy:
 
     def _pair_rank(
         self, demand: Demand, costs: Costs, worker: Candidate, prefill: Prefill
-    ) -> tuple[int, float, float]:
+    ) -> tuple[float, ...]:
         """Fewest refusals first, then the least shortfall of KV room, then the lowest cost."""
         refusals, cost = self._prefill_rank(prefill)
         refusals += worker.refusals
         if self._routing != "ttft":
-            return refusals, worker.sequences if self._routing == "least-load" else 0, cost
+            sequences = worker.sequences if self._routing == "least-load" else 0
+            # Ties between kinds of route go by turns too, or one kind would get every job.
+            turns = (self._recent.last_used(each.info.id) for each in (worker, prefill.worker))
+            return refusals, sequences, cost, *turns
         cost += costs.decode(worker)
         if prefill.worker is not worker:
             cost += costs.hand_over(prefill.worker, worker)

@@ -1,8 +1,12 @@
+import itertools
+from typing import get_args
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from baton.services.common.settings import Routing
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.policy import Policy, Route
 from tests.services.router.support import worker_info
@@ -131,6 +135,29 @@ def test_round_robin_takes_turns_and_least_load_takes_the_idlest():
     expected = [Route(f"d{n % 2 + 1}", f"p{n % 3 + 1}") for n in range(7)]
     assert [take(policy, *fleet) for _ in expected] == expected
     assert route(*fleet, routing="least-load") == Route("d2", "p2")
+
+
+def test_round_robin_alternates_between_a_pair_and_a_both_worker():
+    policy, fleet = Policy("round-robin"), (worker("p"), worker("d"), worker("b"))
+    assert [take(policy, *fleet) for _ in range(4)] == [Route("d", "p"), Route("b")] * 2
+
+
+@pytest.mark.parametrize("routing", get_args(Routing))
+@pytest.mark.parametrize("overlap", [1, 8])
+def test_every_policy_uses_every_worker_of_any_mix_of_roles(routing, overlap):
+    for counts in itertools.product(range(4), repeat=3):
+        names = [
+            f"{role}{n}" for role, count in zip("pdb", counts, strict=True) for n in range(count)
+        ]
+        policy, routes = Policy(routing), []
+        # A lone job is never worth a hand-over from a `both` worker that could just go on with it.
+        if routing == "ttft" and overlap == 1 and counts[1] and counts[2] and not counts[0]:
+            continue
+        for _ in range(8 * len(names)):
+            running = [each.worker for each in routes[::-1][: overlap - 1]]
+            fleet = [worker(name, sequences=running.count(name)) for name in names]
+            routes.append(take(policy, *fleet))
+        assert {name for r in routes for name in (r.worker, r.source) if name} == set(names), counts
 
 
 def test_the_decode_worker_is_chosen_by_room_then_by_load_and_cached_prefix():
