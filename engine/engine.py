@@ -20,15 +20,16 @@ from baton.engine.preparation import Preparation, Wake
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.scheduler import ScheduledStep, Scheduler
 from baton.engine.scheduling.sequence import Sequence
+from baton.engine.scheduling.step_meter import StepMeter, StepSize
 from baton.engine.speculation.ngram import NgramProposer
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Proposer
 from baton.kernels.state.rows import STOP_IDS_WIDTH
 from baton.models.families.encoder_decoder import CrossDecoderSpec
-from baton.proto.control import Generate, Load, Output
+from baton.proto.control import Generate, Load, Output, Rates
 from baton.proto.hashing import chain_hashes, chain_root
 from baton.proto.media import MediaItem, RunTower
-from baton.proto.steps import Moves, Steering, StepPlan, StepResult
+from baton.proto.steps import Moves, Span, Steering, StepPlan, StepResult
 
 # A step of priority is worth this much waiting, so that no request waits for ever.
 SECONDS_A_PRIORITY = 5.0
@@ -90,6 +91,15 @@ class Engine:
         speculator = Speculator(proposer, model.costs)
         self.scheduler = Scheduler(self.queues, model.budget, speculator, self.media)
         self._in_flight: deque[tuple[ScheduledStep, Pending]] = deque()
+        self._meter = StepMeter(
+            Rates(
+                step_tokens=model.budget.tokens,
+                tokens_beside_decodes=model.budget.tokens_beside_decodes,
+                rows=model.rows,
+                pool_tokens=self.cache.num_whole_blocks() * self.cache.block_size,
+            )
+        )
+        self._last_read: tuple[list[Span], float] | None = None  # a step and its seconds
         self._unsteered = False  # True while the last step in flight waits to be steered
         # Why jobs have failed, by job, for the caller to take. They have no more output.
         self.failures: dict[int, str] = {}
@@ -223,6 +233,7 @@ class Engine:
         for seq, why in failed_sequences(step, result).items() if result.failures else ():
             self.failures[seq.job] = why
             self.queues.finish(seq)
+        self._last_read = step.spans, result.seconds
         return self.scheduler.commit(step, result)
 
     def _run_tower(self, media: MediaCache) -> None:
@@ -236,6 +247,13 @@ class Engine:
         if moves := self.cache.take_moves():
             self._executor.move(moves)
 
+    def _measure_rates(self) -> Rates:
+        """Samples the latest step. That is done here, so that `step` spends nothing on it."""
+        now, read, self._last_read = time.monotonic(), self._last_read, None
+        if read and now >= self._meter.next_sample:
+            self._meter.add(StepSize.of(read[0]), read[1], now)
+        return self._meter.rates(now)
+
     def load(self) -> Load:
         scheduler, queues, speculator = self.scheduler, self.queues, self.scheduler.speculator
         queued = sum(len(seq.tokens) - seq.num_computed_tokens for seq in queues.waiting)
@@ -247,6 +265,7 @@ class Engine:
             blocks_total=self.cache.num_whole_blocks(),
             blocks_held=self.cache.num_whole_blocks(self.cache.num_held),
             prefill_rate=scheduler.prefill_rate.value,
+            rates=self._measure_rates(),
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
             device_hit_tokens=queues.device_hit_tokens,

@@ -9,7 +9,7 @@ Releases mix on this socket, so tags and field names are fixed, and new fields n
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from baton.proto.kv import Destination
 from baton.proto.media import MediaItem
@@ -189,6 +189,26 @@ class KvRoute(Struct, frozen=True):
     bytes_per_s: float
 
 
+class Rates(Struct, frozen=True):
+    """How long a worker's steps take, as lately measured there, and how much they can hold."""
+
+    # In seconds. The first three are 0 until it has decoded, and the next until it has prefilled.
+    decode_step: float = 0  # of any step without prompts
+    decode_sequence: float = 0  # more, for each sequence in it
+    decode_key: float = 0  # more, for each token of a decoding sequence's context
+    prompt_step: float = 0  # of any step with prompts
+    prompt_token: float = 0  # more, for each token in it
+    prompt_pair: float = 0  # more, for each earlier token of each prompt token
+
+    step_tokens: int = 0
+    tokens_beside_decodes: int = 0
+    rows: int = 0
+    pool_tokens: int = 0
+
+    def with_times(self, times: list[float]) -> "Rates":
+        return structs.replace(self, **dict(zip(self.__struct_fields__, times, strict=False)))
+
+
 class Load(Struct, kw_only=True):
     """A worker's gauges, then its counters."""
 
@@ -202,6 +222,7 @@ class Load(Struct, kw_only=True):
     prefill_rate: float = 0
     transfer_rate: float = 0  # of the KV that this worker sends
     kv_routes: dict[str, KvRoute] = {}  # to the latest receivers, by their first data socket
+    rates: Rates | None = None  # None from an encoder, or a worker of 0.1.0
 
     prefill_tokens: int = 0
     # Prompt tokens that came from a prefix cache: the device's, the host's, or another worker's.

@@ -33,6 +33,19 @@ class Budget:
     keeps_runs_whole: bool = False
 
 
+def short_step(usual: int, decodes: int) -> int:
+    """The size of a step with prompts and decodes while few prompts wait."""
+    # A large batch has long steps anyway, and needs more prompts a step to stay full.
+    if quarters := decodes // _DECODES_A_QUARTER:
+        return usual + _in_units(usual * quarters / 4)
+    return min(usual, max(usual // 2, TOKEN_UNIT))
+
+
+def calm_backlog(usual: int, tokens: float) -> float:
+    """About how many prompt tokens may wait before such steps grow beyond `tokens`."""
+    return _CALM_STEPS * usual + (_QUEUE_STEPS * tokens if tokens >= usual else 0)
+
+
 class Chunker:
     """Chunked prefill: decides how many tokens of which prompts go into a step."""
 
@@ -78,10 +91,7 @@ class Chunker:
     def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
         """The size of a step with decodes: short for even gaps, and longer as the queue grows."""
         usual, most = self._budget.tokens_beside_decodes, self._budget.tokens
-        short = min(usual, max(usual // 2, TOKEN_UNIT))
-        # A large batch has long steps anyway, and needs more prompts a step to stay full.
-        if quarters := decodes // _DECODES_A_QUARTER:
-            short = usual + _in_units(usual * quarters / 4)
+        short = short_step(usual, decodes)
         waiting = (len(seq.tokens) - seq.num_computed_tokens for seq in self._queues.waiting)
         backlog = queued = -_CALM_STEPS * usual
         for tokens in chain((seq.prompt_left for seq in prompts), waiting):

@@ -1,0 +1,85 @@
+"""Learns how long a worker's steps take, from a sample of those that it serves. No tensors."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.proto.control import Rates
+from baton.proto.steps import Span
+
+SAMPLE_SECONDS = 0.05  # the least time between two samples, which bounds their cost
+FIT_SECONDS = 1.0
+_FADE = 0.998  # at each sample of the same kind of step
+_RIDGE = 1e-6
+_TERMS = 6
+
+
+class StepSize(NamedTuple):
+    """All that a step's time depends on."""
+
+    decodes: int = 0
+    keys: float = 0  # the contexts of the decoding sequences, added up
+    prompt_tokens: int = 0
+    pairs: float = 0  # of a prompt token and an earlier token
+
+    @classmethod
+    def of(cls, spans: list[Span]) -> "StepSize":
+        contexts = [span.context for span in spans if not span.is_prompt]
+        chunks = spans[len(contexts) :]  # prompts come last
+        pairs = sum(span.count * (span.context - span.count / 2) for span in chunks)
+        return cls(len(contexts), sum(contexts), sum(span.count for span in chunks), pairs)
+
+
+def step_seconds(rates: Rates, size: StepSize) -> float:
+    """The time that `rates` predict for a step."""
+    decodes, keys, tokens, pairs = size
+    seconds = rates.decode_step + rates.decode_sequence * decodes
+    if tokens:  # a few prompt tokens ride along with the weights' read
+        seconds = max(seconds, rates.prompt_step + rates.prompt_token * (tokens + decodes))
+    return seconds + rates.decode_key * keys + rates.prompt_pair * pairs
+
+
+class StepMeter:
+    """Fits the times in `Rates` to steps, by least squares in which old steps fade."""
+
+    def __init__(self, limits: Rates) -> None:
+        """`limits` has the fields that are not times."""
+        self._rates = limits
+        # The normal equations of steps without and with prompts, each with the times as its last
+        # column. They fade apart, so a prefill worker remembers how it decoded.
+        self._sums = np.zeros((2, _TERMS + 1, _TERMS + 1))
+        self.next_sample = self._next_fit = -math.inf
+        self._has_news = False
+
+    def add(self, size: StepSize, seconds: float, now: float) -> None:
+        """Takes a step as a sample. Callers skip the steps before `next_sample`."""
+        decodes, keys, tokens, pairs = size
+        terms = (0, 0, keys, 1, tokens + decodes, pairs) if tokens else (1, decodes, keys, 0, 0, 0)
+        row, sums = np.array((*terms, seconds)), self._sums[int(tokens > 0)]
+        sums *= _FADE
+        sums += row[:, None] * row
+        self._has_news, self.next_sample = True, now + SAMPLE_SECONDS
+
+    def rates(self, now: float) -> Rates:
+        """The latest fit. It is made again only if there is a new sample, and not too often."""
+        if self._has_news and now >= self._next_fit:
+            self._has_news, self._next_fit = False, now + FIT_SECONDS
+            self._rates = self._rates.with_times(_fit(self._sums.sum(axis=0)).tolist())
+        return self._rates
+
+
+def _fit(sums: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Solves the normal equations, leaving out any term that would be negative."""
+    scales, times = np.sqrt(sums.diagonal()[:-1]), np.zeros(_TERMS)
+    kept = np.flatnonzero(scales)
+    while len(kept):
+        scale = scales[kept]
+        products = sums[np.ix_(kept, kept)] / scale / scale[:, None] + _RIDGE * np.eye(len(kept))
+        solved = np.linalg.solve(products, sums[kept, -1] / scale)
+        if solved.min() >= 0:
+            times[kept] = solved / scale
+            break
+        kept = np.delete(kept, solved.argmin())
+    return times
