@@ -12,8 +12,9 @@ from baton.kernels.attention.plan import AttentionBatch, Scoring
 from baton.kernels.attention.ranged import KeyRanges
 from baton.kernels.attention.rope import HeadNorm, Temperature
 from baton.kernels.elementwise import activation, norm, section_norm
-from baton.kernels.experts import moe
+from baton.kernels.experts import moe, routing
 from baton.kernels.experts.moe import Experts
+from baton.kernels.experts.routing import Choices, Router
 from baton.kernels.latent import attention as latent
 from baton.kernels.latent import indexer, store
 from baton.kernels.latent.attention import LatentWeights
@@ -48,7 +49,8 @@ class Kernels:
     ]
     section_norm: Callable[[Tensor, Sequence[int], Tensor, float], Tensor]
     activate: Callable[[Tensor, str, bool], Tensor]
-    mix_experts: Callable[[Tensor, Tensor, Experts, Tensor | None], Tensor]
+    choose_experts: Callable[[Tensor, Router], Choices]
+    mix_experts: Callable[[Tensor, Tensor | Choices, Experts, Tensor | None], Tensor]
     rope_and_store: Callable[
         [Tensor, Tensor | None, Tensor, Tensor, Tensor, HeadNorm | None, Temperature | None], Tensor
     ]
@@ -87,6 +89,7 @@ def torch_kernels() -> Kernels:
         add_norm_quantize=norm.add_norm_quantize,
         section_norm=section_norm.section_norm,
         activate=activation.activate,
+        choose_experts=routing.choose_experts,
         mix_experts=moe.mix_experts,
         rope_and_store=rope.rope_and_store,
         paged_attention=paged.paged_attention,
@@ -116,7 +119,7 @@ def triton_kernels() -> Kernels:
         raise SetupError("a GPU needs Triton: `pip install triton`, or use --device cpu") from error
     from baton.kernels.attention import cudnn, packed_triton, ranged_triton, rope_triton
     from baton.kernels.elementwise import activation_triton, norm_triton, section_norm_triton
-    from baton.kernels.experts import moe_triton
+    from baton.kernels.experts import moe_triton, routing_triton
     from baton.kernels.latent import attention_triton, indexer_triton, store_triton
     from baton.kernels.linear import lora_triton, matmul_triton
     from baton.kernels.recurrent import (
@@ -140,6 +143,7 @@ def triton_kernels() -> Kernels:
         add_norm_quantize=norm_triton.add_norm_quantize,
         section_norm=section_norm_triton.section_norm,
         activate=activation_triton.activate,
+        choose_experts=routing_triton.choose_experts,
         mix_experts=moe_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
         paged_attention=cudnn.paged_attention,

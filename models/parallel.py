@@ -40,6 +40,7 @@ class Shard:
     # The ranks of its stage, and those of its replica. None stands for all of the worker's.
     group: dist.ProcessGroup | None = None
     replica_group: dist.ProcessGroup | None = None
+    world: dist.ProcessGroup | None = None  # all ranks of all replicas, once they have joined
 
     @classmethod
     def of_process(cls, process: int, size: int, stages: int, replicas: int = 1) -> "Shard":
@@ -62,7 +63,7 @@ class Shard:
         stage = group_of(size)
         replica = stage if stages == 1 else group_of(size * stages)
         shard = cls.of_process(process, size, stages, replicas)
-        return replace(shard, group=stage, replica_group=replica)
+        return replace(shard, group=stage, replica_group=replica, world=dist.group.WORLD)
 
     @property
     def process(self) -> int:

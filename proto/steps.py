@@ -99,6 +99,13 @@ class Span(Struct, array_like=True, gc=False):
         return len(self.choices) + self.drafts
 
 
+class GraphSizes(NamedTuple):
+    """The tokens of the least CUDA graph of each kind that holds a step. 0 if none does."""
+
+    without_prompts: int = 0
+    with_prompts: int = 0
+
+
 class StepPlan(Struct, tag=True):
     """One step: the spans to run, and the changes to make on the device first."""
 
@@ -109,6 +116,7 @@ class StepPlan(Struct, tag=True):
     drafts: list[Patch] = []  # the device ignores drafts for positions that it has passed
     copies: list[BlockCopy] = []
     installs: list[Install] = []
+    graphs: GraphSizes | None = None  # set for replicas in lockstep: what holds all their steps
 
 
 class PackedStep(Struct, tag=True):

@@ -19,7 +19,7 @@ from baton.kernels.recurrent.plan import most_items, plan_recurrent
 from baton.kernels.state.cache import staged, upload
 from baton.kernels.state.rows import MAX_RUN, Samples
 from baton.models.state import KVSpec, LatentSpec, RecurrentSpec
-from baton.proto.steps import Span
+from baton.proto.steps import GraphSizes, Span
 
 _ALIGNMENT = 4  # in entries: Triton compiles a kernel again for a pointer that is aligned less
 
@@ -76,15 +76,19 @@ class Batcher:
         context = rank.table.rows.block_table.shape[1] * rank.block_size
         return LatentTiling.fit(heads, self._latent.top_k, context, rank.attention_tiling(1, 1))
 
-    def load(self, spans: list[Span]) -> Batch:
-        batch, rows = self._load(spans), self._mrope_rows
+    def load(self, spans: list[Span], graphs: GraphSizes | None = None) -> Batch:
+        """`graphs`, if given, must hold the spans. It chooses the graph in their place."""
+        batch, rows = self._load(spans, graphs), self._mrope_rows
         has_mrope = rows and not rows.isdisjoint(span.row for span in spans)
         return replace(batch, has_mrope=True) if has_mrope else batch
 
-    def _load(self, spans: list[Span]) -> Batch:
+    def graph_sizes(self, spans: list[Span]) -> GraphSizes:
+        return GraphSizes(self._size_without_prompts(spans) or 0, self._size_with_prompts(spans))
+
+    def _load(self, spans: list[Span], graphs: GraphSizes | None) -> Batch:
         slots = [span.adapter for span in spans] if self._adapters else []
         tentative = [span.tentative for span in spans] if self._is_recurrent else []
-        if (bucket := self._bucket_for(spans)) is None:
+        if (bucket := self._bucket_for(spans) if graphs is None else _bucket(*graphs)) is None:
             return self._build(_layout(spans, 1), _samples(spans), slots, tentative, None)
         # Contexts are only bounds. Rounded up, they keep the upload the same for many steps.
         content = _layout(spans, Tiling.min_split_tokens), _samples(spans), slots, tentative
@@ -93,14 +97,21 @@ class Batcher:
         return self._loaded[bucket][1]
 
     def _bucket_for(self, spans: list[Span]) -> Bucket | None:
-        graphs, tokens = self._rank.graphs, sum(span.count for span in spans)
-        if all(span.count <= MAX_RUN and not span.is_prompt for span in spans):
-            size = _least_that_holds(graphs.buckets, tokens)
-            return Bucket(size, size) if size else None
-        size = _least_that_holds(graphs.prompt_buckets, tokens)
+        size = self._size_without_prompts(spans)
+        return _bucket(0, self._size_with_prompts(spans)) if size is None else _bucket(size, 0)
+
+    def _size_without_prompts(self, spans: list[Span]) -> int | None:
+        """None if the step needs a graph with prompts, and 0 if it is too large for any."""
+        if not all(span.count <= MAX_RUN and not span.is_prompt for span in spans):
+            return None
+        return _least_that_holds(self._rank.graphs.buckets, sum(span.count for span in spans))
+
+    def _size_with_prompts(self, spans: list[Span]) -> int:
+        tokens = sum(span.count for span in spans)
+        size = _least_that_holds(self._rank.graphs.prompt_buckets, tokens)
         is_unusual = any(span.needs_all_states or span.media for span in spans)
         if not (size and self._pads_prompts) or is_unusual:
-            return None
+            return 0
         bucket = Bucket.with_prompts(size)
         short = [span.count for span in spans if span.count <= MAX_RUN]
         samples = max(sum(short), sum(span.samples for span in spans))
@@ -109,7 +120,7 @@ class Batcher:
             # All ranks must pad alike, so the one with the most heads decides.
             latent = self._latent_tiling(-(-self._latent.num_heads // self._rank.shard.size))
             fits = latent.fits_graph(_as_arrays(_layout(spans, Tiling.min_split_tokens)))
-        return bucket if fits else None
+        return size if fits else 0
 
     def _build(
         self,
@@ -183,8 +194,14 @@ class Batcher:
         return [buffer[section].view(shape) for section, shape in sections]
 
 
-def _least_that_holds(sizes: list[int], tokens: int) -> int | None:
-    return sizes[bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
+def _bucket(without_prompts: int, with_prompts: int) -> Bucket | None:
+    if without_prompts:
+        return Bucket(without_prompts, without_prompts)
+    return Bucket.with_prompts(with_prompts) if with_prompts else None
+
+
+def _least_that_holds(sizes: list[int], tokens: int) -> int:
+    return sizes[bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else 0
 
 
 def _as_arrays(spans: Table) -> Spans:

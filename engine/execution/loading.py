@@ -17,8 +17,10 @@ from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.loading import load_drafter, load_own_head
 from baton.kernels.backend import kernels_for
+from baton.models.dispatch import AllToAll
 from baton.models.encoder import Encoder
 from baton.models.encoder_spec import EncoderSpec
+from baton.models.exchange import ExpertExchange
 from baton.models.families.encoder_decoder import CrossDecoderSpec, EncoderDecoderSpec
 from baton.models.heads.tasks import TaskHeads, load_heads
 from baton.models.layers.loader import Loader
@@ -157,7 +159,13 @@ def load_runner(
         sizes, experts = (config.max_loras, config.max_lora_rank), config.enable_expert_lora
         rank.adapters = AdapterSlots(spec, *sizes, rank.device, rank.dtype, experts)
     target = replace(loader("target", checkpoint, store), adapters=rank.adapters)
-    model, drafter = build_model(target, spec, context), Drafter()
+    # Not for a draft's experts: each replica makes as many draft passes as it likes.
+    exchange = None
+    if config.shares_experts:
+        assert rank.shard.world is not None
+        exchange = ExpertExchange(rank.shard, AllToAll(rank.shard.world), rank.device)
+    model, drafter = build_model(replace(target, exchange=exchange), spec, context), Drafter()
+    rank.exchange = exchange if exchange and exchange.is_used else None
     if config.drafts_with_weights:
         draft = fetch_checkpoint(str(config.draft_model), weights=real)
         folders = (checkpoint.folder, draft.folder)

@@ -13,6 +13,7 @@ from baton.engine.execution.state_plan import StatePlan, StateSpecs, plan_state
 from baton.kernels.attention.plan import Tiling
 from baton.kernels.backend import Kernels
 from baton.kernels.state.cache import Cache, slots_of, upload
+from baton.models.exchange import ExpertExchange
 from baton.models.lora.slots import AdapterSlots
 from baton.models.parallel import Shard
 from baton.proto.steps import Span
@@ -30,6 +31,7 @@ class Rank:
     num_rows: int
     block_size: int
     adapters: AdapterSlots | None = None
+    exchange: ExpertExchange | None = None  # set if the target's experts span the replicas
     graphs: Graphs = field(default_factory=Graphs)
     mrope_rows: set[int] = field(default_factory=set)  # those whose pictures change positions
     # `make_state` sets these, once the models have given their state specs.

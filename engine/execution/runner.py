@@ -1,5 +1,7 @@
 """Runs steps on one device. Nothing here waits for the device; `PendingStep` does."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,7 +26,7 @@ from baton.models.encoder_decoder import CrossDecoder
 from baton.models.heads.tasks import TaskHeads
 from baton.models.model import Model
 from baton.proto.media import RunTower
-from baton.proto.steps import BlockCopy, Moves, Span, Steering, StepPlan
+from baton.proto.steps import BlockCopy, GraphSizes, Moves, Span, Steering, StepPlan
 
 _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabulary
 
@@ -65,6 +67,14 @@ class Runner:
         self.rank.cache.progress.clear()
         self.host_cache.move(moves)
 
+    def graph_sizes(self, spans: list[Span]) -> GraphSizes:
+        """The graphs that could run these spans in lockstep with other replicas.
+
+        NCCL needs all ranks to replay the same recording, and adapters have their own.
+        """
+        has_adapters = any(span.adapter for span in spans)
+        return GraphSizes() if has_adapters else self._batcher.graph_sizes(spans)
+
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:
         """Enqueues a step. With a steered span it stops before sampling: call `steer` next."""
@@ -79,7 +89,7 @@ class Runner:
             self._pooler.start_rows(plan.rows)
             self._copy_blocks(plan.copies)
             self._spans = self._media.to_feed(plan.spans) if self._media else plan.spans
-            self._batch = self._batcher.load(self._spans)
+            self._batch = self._load_batch(plan.graphs)
         spans, batch = self._spans, self._batch
         if batch.has_records:
             self.rank.records.turn()
@@ -121,6 +131,14 @@ class Runner:
                 drawn = self._sample_stage(batch, hidden) if len(hidden) else None
         pending.take(drawn)
 
+    def _load_batch(self, graphs: GraphSizes | None) -> Batch:
+        batch = self._batcher.load(self._spans, graphs)
+        # Without lockstep, as at start-up, replicas that share experts must run equal steps.
+        self._is_even = graphs is None or batch.bucket is not None
+        if graphs and batch.bucket and self.towers and self.towers.spec.mrope_axes:
+            return replace(batch, has_mrope=True)  # another replica may need that graph
+        return batch
+
     def _sample_eagerly(self, steering: Steering) -> Tensor:
         """Samples outside any CUDA graph, so that logits can be read and changed."""
         pending, device = self._pending, self.rank.device
@@ -146,7 +164,9 @@ class Runner:
         """Runs the model, and returns the final hidden state for each sample."""
         if batch.bucket and not batch.bucket.chunks:
             return self._states(batch, None)
-        if self.drafter.reads_final_states and self.rank.shard.is_last_stage:
+        # With `keep`, a last layer may skip its experts, which other replicas would wait for.
+        is_read = self.drafter.reads_final_states and self.rank.shard.is_last_stage
+        if is_read or self.rank.exchange:
             return self._states(batch, None).index_select(0, batch.keep)
         return self._states(batch, batch.keep)
 
@@ -155,6 +175,8 @@ class Runner:
         step.input_embeddings, step.keep, step.taps = self._received, keep, self.drafter.taps
         if self._media:
             self._media.add_to(step, batch, self._spans)
+        if rank.exchange:
+            rank.exchange.begin_pass(batch.token_rows == rank.table.idle_row, self._is_even)
         # A graph cannot report its progress, but the steps that fit one are short.
         step.on_stored = None if batch.bucket else rank.cache.progress.note_written
         final, tapped = self._model.forward(step)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.elementwise.activation import activate
-from baton.kernels.experts.routing import Router, route
+from baton.kernels.experts.routing import Choices, Router, route
 from baton.kernels.linear.lora import Stack, token_slots
 from baton.kernels.linear.matmul import linear
 from baton.kernels.linear.packed import ExpertsWeight
@@ -50,12 +50,12 @@ def clamped_swiglu(x: Tensor, limit: float) -> Tensor:
 
 
 def mix_experts(
-    x: Tensor, logits: Tensor, experts: Experts, adapters: Tensor | None = None
+    x: Tensor, logits: Tensor | Choices, experts: Experts, adapters: Tensor | None = None
 ) -> Tensor:
     """The outputs of the chosen experts that are held, each times its share, added up.
 
     x: `[tokens, hidden]`; a row of padding may hold anything, and affects no other
-    logits: `[tokens, all experts]`
+    logits: `[tokens, all experts]`, or what `choose_experts` made of them
     adapters: the step's tiles, or None if no token has an adapter
     """
     chosen, shares = route(logits, experts.router)

@@ -15,6 +15,7 @@ from torch import Tensor
 from baton.kernels.elementwise.activation_triton import apply_function
 from baton.kernels.experts.lora_triton import tile_pairs
 from baton.kernels.experts.moe import SWIGLU_ALPHA, Experts
+from baton.kernels.experts.routing import Choices
 from baton.kernels.experts.routing_triton import Routing, route
 from baton.kernels.linear.lora_triton import add_adapters
 from baton.kernels.linear.mxfp4 import Mxfp4
@@ -282,7 +283,7 @@ def multiply_pairs(
 
 
 def mix_experts(
-    x: Tensor, logits: Tensor, experts: Experts, adapters: Tensor | None = None
+    x: Tensor, logits: Tensor | Choices, experts: Experts, adapters: Tensor | None = None
 ) -> Tensor:
     (tokens, every), (held, hidden, _) = logits.shape, experts.down.shape
     routing, top_k = route(logits, experts.router, experts.first, held), experts.router.top_k

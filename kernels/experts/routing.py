@@ -20,8 +20,28 @@ class Router(NamedTuple):
     scales: Tensor | None = None  # of the shares, after renormalising
 
 
-def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+class Choices(NamedTuple):
+    """The outcome of routing. It stands in for the logits of tokens that another rank routed."""
+
+    experts: Tensor  # [tokens, top_k] int32; -1 is no expert
+    shares: Tensor  # [tokens, top_k] float32
+    num_experts: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the logits."""
+        return len(self.experts), self.num_experts
+
+
+def choose_experts(logits: Tensor, router: Router) -> Choices:
+    chosen, shares = route(logits, router)
+    return Choices(chosen.int(), shares, logits.shape[1])
+
+
+def route(logits: Tensor | Choices, router: Router) -> tuple[Tensor, Tensor]:
     """Each token's experts and their shares, both `[tokens, top_k]`."""
+    if isinstance(logits, Choices):
+        return logits.experts.long(), logits.shares
     logits = logits.float()
     scores = logits.sigmoid() if router.sigmoid else logits.softmax(dim=-1)
     if router.selection_bias is not None:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.experts.routing import Router
+from baton.kernels.experts.routing import Choices, Router
 from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
 LISTED_AT_ONCE = tl.constexpr(2048)
@@ -120,11 +120,27 @@ def _list_pairs(
     tl.store(counts + expert, count)
 
 
-def route(logits: Tensor, router: Router, first: int, held: int) -> Routing:
+def choose_experts(logits: Tensor, router: Router) -> Choices:
+    choices, shares = (each.view(-1, router.top_k) for each in _choose(logits, router, 0))
+    return Choices(choices, shares, logits.shape[1])
+
+
+def route(logits: Tensor | Choices, router: Router, first: int, held: int) -> Routing:
     """Routes every token, and lists the pairs of the `held` experts from `first` on."""
-    (tokens, every), options = logits.shape, overlap(logits)
-    choices = logits.new_empty(tokens * router.top_k, dtype=torch.int32)
+    if isinstance(logits, Choices):
+        choices, shares = logits.experts.flatten() - first, logits.shares.flatten()
+    else:
+        choices, shares = _choose(logits, router, first)
+    tokens = logits.shape[0]
     lists, counts = choices.new_empty(held, tokens), choices.new_empty(held)
+    _list_pairs[(held,)](choices, lists, counts, len(choices), tokens, **overlap(choices))
+    return Routing(choices, shares, lists, counts)
+
+
+def _choose(logits: Tensor, router: Router, first: int) -> tuple[Tensor, Tensor]:
+    """Each pair's expert, counted from `first`, and its share."""
+    tokens, every = logits.shape
+    choices = logits.new_empty(tokens * router.top_k, dtype=torch.int32)
     shares = torch.empty_like(choices, dtype=torch.float32)
     _route[(tokens,)](
         *(logits, router.selection_bias, router.scales, choices, shares, every, first),
@@ -132,7 +148,6 @@ def route(logits: Tensor, router: Router, first: int, held: int) -> Routing:
         *(router.groups, router.top_groups, router.group_top_k),
         *(triton.next_power_of_2(router.groups), triton.next_power_of_2(every // router.groups)),
         num_warps=1,
-        **options,
+        **overlap(logits),
     )
-    _list_pairs[(held,)](choices, lists, counts, len(choices), tokens, **options)
-    return Routing(choices, shares, lists, counts)
+    return choices, shares

@@ -15,6 +15,7 @@ from baton.models.layers.linear import ColumnLinear, Projection, RowLinear
 from baton.models.layers.loader import Loader
 from baton.models.mlp.expert_weights import load_experts
 from baton.models.traits import ExpertsSpec
+from baton.proto.errors import SetupError
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -64,6 +65,11 @@ def why_experts_differ(module: Any) -> str | None:
 
 def routed_experts(load: Loader, module: Any, top_k: int) -> Callable[..., Tensor]:
     """`load` is at the experts themselves. The model's own router chooses and weighs them."""
+    if load.exchange:
+        raise SetupError(
+            "replicas cannot divide the experts of a model that transformers' code runs: "
+            "leave out --data-parallel-size or --enable-expert-parallel"
+        )
     count, hidden, inner = module.down_proj.shape
     spec = ExpertsSpec(num_experts=count, top_k=top_k, intermediate_size=inner, renormalize=True)
     if not load.weights.lacks(f"{load.prefix}0.w1"):

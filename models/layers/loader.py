@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton.kernels.backend import Kernels
 from baton.kernels.linear.quantized import Matrix
+from baton.models.exchange import ExpertExchange
 from baton.models.loading.sources import WeightSource
 from baton.models.loading.store import Weights, WeightStore
 from baton.models.lora.slots import AdapterSlots
@@ -31,6 +32,7 @@ class Loader:
     adapters: AdapterSlots | None = None
     quantization: LinearMethod = field(default_factory=LinearMethod)
     store: WeightStore = field(default_factory=WeightStore)
+    exchange: ExpertExchange | None = None  # set if replicas divide these layers' experts
 
     def __truediv__(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.") if name else self

@@ -43,6 +43,8 @@ def load_experts(load: Loader, spec: ExpertsSpec, hidden_size: int, router: Rout
 def _own_part(load: Loader, spec: ExpertsSpec) -> tuple[range, range]:
     """The experts that this rank holds, and its part of their intermediate values."""
     shard, count, inner = load.shard, spec.num_experts, spec.intermediate_size
+    if load.exchange:
+        return load.exchange.add_layer(count), range(inner)
     if load.expert_parallel:
         if shard.size > count:
             raise SetupError(f"{shard.size} ranks are too many for {count} experts")

@@ -19,7 +19,7 @@ class ExpertsMlp(Mlp):
         width, router = spec.width(hidden_size), load_router(load, spec)
         self._experts = load_experts(load / spec.experts, spec, width, router)
         self._logits = load_logits(load, spec, hidden_size)
-        self._mix, self._shard = load.products.mix_experts, load.shard
+        self._kernels, self._shard, self._exchange = load.products, load.shard, load.exchange
         self._latent: tuple[ColumnLinear, RowLinear] | None = None
         if latent := spec.latent:
             whole = Projection(latent.down, width, range(width))
@@ -43,13 +43,17 @@ class ExpertsMlp(Mlp):
         logits = self._logits(router_input, adapters)
         if self._latent:
             down, up = self._latent
-            mixed = self._mix(down(x, adapters), logits, self._experts, adapters)
-            y = up.partial(mixed, adapters)
+            y = up.partial(self._mix(down(x, adapters), logits, adapters), adapters)
         else:
-            y = self._mix(x, logits, self._experts, adapters)
+            y = self._mix(x, logits, adapters)
         if self._shared is None:
             return y
         shared = self._shared.partial(x, adapters)
         if self._shared_gate is None:
             return y.add_(shared)
         return y.addcmul_(shared, self._shared_gate(x, adapters).sigmoid_())
+
+    def _mix(self, x: Tensor, logits: Tensor, adapters: Tensor | None) -> Tensor:
+        if self._exchange:
+            return self._exchange.mix(self._kernels, x, logits, self._experts)
+        return self._kernels.mix_experts(x, logits, self._experts, adapters)

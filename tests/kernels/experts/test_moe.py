@@ -67,6 +67,18 @@ def test_a_rank_with_some_of_the_experts(kernels, dtype, held):
     check(kernels, dtype, 20, 8, 3, held=held)
 
 
+def test_choices_stand_in_for_logits_and_may_name_no_expert(kernels, dtype):
+    weights = [randn(3, *shape, dtype=dtype) / 8 for shape in ((48, 64), (64, 24))]
+    experts = Experts(*weights, 2, Router(3, True))
+    x, logits = randn(20, 64, dtype=dtype), randn(20, 8)
+    choices = kernels.choose_experts(logits, experts.router)
+    assert choices.experts.tolist() == logits.topk(3).indices.tolist()
+    choices.experts[:5] = -1
+    mixed = kernels.mix_experts(x, choices, experts)
+    assert not mixed[:5].any()
+    assert_close(mixed[5:], kernels.mix_experts(x, logits, experts)[5:].double())
+
+
 @pytest.mark.parametrize(
     "form",
     [
