@@ -7,14 +7,12 @@ from baton.engine.execution.pending import Stopwatch
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.execution.state_plan import StateSpecs
-from baton.engine.scheduling.budget import TOKEN_UNIT
+from baton.engine.scheduling.budget import TOKEN_UNIT, usual_step
 from baton.engine.speculation.costs import Curve, StepCosts
 from baton.models.spec import ModelSpec
 from baton.models.state import KVSpec, LatentSpec
 from baton.proto.steps import Span, StepPlan
 
-# The prompt work that a step usually takes on while others wait for their next token.
-_SECONDS_BESIDE_DECODES = 0.022
 _ATTENTION_EFFICIENCY = 0.7  # as a fraction of that of the dense products
 _CPU_TIMED_SIZES = [1, 2, 4, 6, 8, 12, 16, 24, 32, 64]
 
@@ -30,12 +28,11 @@ def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:
 
 
 def tokens_beside_decodes(runner: Runner, tokens: int) -> int:
-    """The number of prompt tokens that take about `_SECONDS_BESIDE_DECODES`."""
+    """The number of prompt tokens that a step usually takes on beside decodes."""
     if runner.rank.device.type != "cuda":
         return TOKEN_UNIT
     plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
-    rate = tokens / _seconds(runner.rank, lambda: runner.launch(plan))
-    return max(round(rate * _SECONDS_BESIDE_DECODES / TOKEN_UNIT), 1) * TOKEN_UNIT
+    return usual_step(tokens / _seconds(runner.rank, lambda: runner.launch(plan)))
 
 
 def attention_parity(spec: ModelSpec, states: StateSpecs) -> int:

@@ -9,6 +9,8 @@ from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.sequence import Sequence
 
 TOKEN_UNIT = 256  # matrix products are fastest at multiples of this
+# The prompt work that a step usually takes on while others wait for their next token.
+_SECONDS_BESIDE_DECODES = 0.022
 _TILE_TOKENS = 128  # a step costs as much as the next multiple of this
 _DECODES_A_QUARTER = 64  # this many decodes lengthen a step with prompts by a quarter
 _CALM_STEPS = 24  # with less prompt work than this many usual steps, even gaps matter most
@@ -31,6 +33,11 @@ class Budget:
     # True if a picture's tokens attend both ways, so that no chunk may end inside a run of them.
     # One that the step has no room for begins the next, which may then exceed `tokens`.
     keeps_runs_whole: bool = False
+
+
+def usual_step(rate: float) -> int:
+    """`Budget.tokens_beside_decodes` for a GPU that computes `rate` prompt tokens a second."""
+    return max(_in_units(rate * _SECONDS_BESIDE_DECODES), TOKEN_UNIT)
 
 
 def short_step(usual: int, decodes: int) -> int:
