@@ -36,6 +36,7 @@ class LatentSpec:
     # The query heads that attend to the vectors, over all ranks. With any, they count as KV.
     num_heads: int = 0
     top_k: int = 0  # the most vectors that a token attends to; 0 is all
+    dtype: str = ""  # if it has no heads, and is not in the model's type
 
 
 @dataclass(frozen=True)

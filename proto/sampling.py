@@ -16,6 +16,7 @@ MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_BANS = 1024
 
 Task = Literal["generate", "embed", "classify", "token_embed", "token_classify"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -90,6 +91,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # None asks for nothing; N for the token's own log-probability and the N likeliest tokens.
     logprobs: _TopCount | None = None
     prompt_logprobs: _TopCount | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"  # a prompt's are never processed
+    # Asks for the experts that the tokens from this position of the prompt on were routed to.
+    routed_experts_from: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
     # Lower goes first.
     priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
@@ -116,6 +120,15 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.pooling.task if self.embed else "generate"
 
     @property
+    def features(self) -> frozenset[str]:
+        """What a worker must list in `WorkerInfo.features`, or it would ignore a field."""
+        needs = {
+            "logprobs-mode": self.logprobs_mode != "raw_logprobs",
+            "routed-experts": self.routed_experts_from is not None,
+        }
+        return frozenset(filter(needs.get, needs))
+
+    @property
     def scope(self) -> str:
         """A digest of the cache salt and the adapter, or empty if there is neither.
 
@@ -127,6 +140,13 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return tagged_digest(salt=self.cache_salt, adapter=adapter).hex()
 
 
+def missing_feature(feature: str) -> str:
+    """Tells a client why no worker has one of `SamplingParams.features`."""
+    if feature == "routed-experts":
+        return "routed experts need workers that run with --enable-return-routed-experts"
+    return f"the workers are too old for --{feature}"
+
+
 def missing_task(task: str, tasks: Iterable[str], refusals: Mapping[str, str]) -> str:
     """Tells a client that `task` is not among the model's, and why if `refusals` has that."""
     why = f": {refusals[task]}" if task in refusals else ""
@@ -134,7 +154,7 @@ def missing_task(task: str, tasks: Iterable[str], refusals: Mapping[str, str]) -
 
 
 class Logprob(Struct, frozen=True, array_like=True):
-    """Finite log-probabilities at one position, from the logits as the model gave them."""
+    """Finite log-probabilities at one position, or the logits that `logprobs_mode` names."""
 
     value: float
     top_ids: list[int]  # likeliest first

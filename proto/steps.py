@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from baton.proto.adapters import Install
 from baton.proto.media import MediaItem, SpanMedia
-from baton.proto.sampling import Logprob, Pooling, Processor, SamplingParams
+from baton.proto.sampling import Logprob, LogprobsMode, Pooling, Processor, SamplingParams
 
 
 class NewRow(Struct, array_like=True):
@@ -83,6 +83,8 @@ class Span(Struct, array_like=True, gc=False):
     draft_reads: int = 0  # how many of the `draft_lag` tokens are read after the target has run
     may_repeat: bool = False  # True if it may sit the step out, so that its token is fed again
     media: SpanMedia | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    routed_tokens: int = 0  # how many of the row's tokens, up to the span's end, report experts
 
     @property
     def needs_all_states(self) -> bool:
@@ -153,6 +155,13 @@ class Moves(Struct, tag=True):
     copies: list[Move]
 
 
+class RoutedExperts(Struct):
+    """What one span has for `Output.experts` and `Output.prompt_experts`."""
+
+    sampled: list[bytes]  # for its last token, or for a decode and each of its drafts
+    prompt: bytes | None = None
+
+
 class StepResult(Struct):
     """A step's outcome. `tokens`, `counts` and `logprobs` are indexed by sample, in span order."""
 
@@ -162,4 +171,5 @@ class StepResult(Struct):
     logprobs: dict[int, Logprob] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}  # by span
     embeddings: dict[int, bytes] = {}  # by sample
+    experts: dict[int, RoutedExperts] = {}  # by span
     failures: dict[int, str] = {}

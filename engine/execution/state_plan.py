@@ -92,7 +92,7 @@ def _tensors(
         layout = structs.replace(base, planes=2, heads=heads, head_dim=width, dtype=kv_dtype)
         yield layout, shard.heads(spec.num_heads, heads).kv
     elif isinstance(spec, LatentSpec):
-        dtype = kv_dtype if spec.num_heads else base.dtype
+        dtype = kv_dtype if spec.num_heads else spec.dtype or base.dtype
         yield structs.replace(base, head_dim=spec.width, dtype=dtype), range(1)
     else:
         for section in spec.sections:

@@ -14,12 +14,8 @@ from baton.kernels.state.rows import Rows, Samples
 
 def sample(logits: Tensor, rows: Rows, samples: Samples) -> Tensor:
     """Draws an int32 token from each row of `[samples, vocabulary]`, which it leaves as it is."""
-    scores = logits.to(torch.float32, copy=True)
     row, positions = samples.rows, rows.length[samples.rows] + samples.offsets
-    _bias(scores, rows, row)
-    _ban_early_stops(scores, rows, row, positions)
-    _penalize(scores, rows, row, positions)
-
+    scores = _adjusted(logits, rows, row, positions)
     tokens = scores.argmax(dim=-1)
     if len(random := rows.temperature[row].nonzero().flatten()):
         row = row[random]
@@ -28,6 +24,27 @@ def sample(logits: Tensor, rows: Rows, samples: Samples) -> Tensor:
         key = (rows.seed_low[row], rows.seed_high[row], samples.choices[random], positions[random])
         tokens[random] = scores.add_(gumbel(*key, scores.shape[1])).argmax(dim=-1)
     return tokens.int()
+
+
+def processed_logits(logits: Tensor, rows: Rows, samples: Samples) -> Tensor:
+    """The float32 logits that `sample` draws from, with -inf for the tokens that it cannot draw.
+
+    A greedy row has no temperature and no filters, unless a `top_k` of 1 made it greedy.
+    """
+    row = samples.rows
+    scores = _adjusted(logits, rows, row, rows.length[row] + samples.offsets)
+    is_random = rows.temperature[row, None] > 0
+    scores /= torch.where(is_random, rows.temperature[row, None], 1)
+    is_filtered = is_random | (rows.top_k[row, None] == 1)
+    return scores.masked_fill_(is_filtered & (scores < _cutoff(scores, rows, row)), -torch.inf)
+
+
+def _adjusted(logits: Tensor, rows: Rows, row: Tensor, positions: Tensor) -> Tensor:
+    scores = logits.to(torch.float32, copy=True)
+    _bias(scores, rows, row)
+    _ban_early_stops(scores, rows, row, positions)
+    _penalize(scores, rows, row, positions)
+    return scores
 
 
 def _bias(scores: Tensor, rows: Rows, row: Tensor) -> None:

@@ -18,6 +18,7 @@ from baton.kernels.state.rows import STOP_IDS_WIDTH, Rows, Samples
 SPARSE_TILE, DRAW_TILE, SCAN_TILE = tl.constexpr(1024), tl.constexpr(4096), tl.constexpr(8192)
 STOPS = tl.constexpr(STOP_IDS_WIDTH)
 NEVER = tl.constexpr(-float("inf"))
+PICK_WARPS = 16
 
 
 @triton.jit
@@ -59,6 +60,43 @@ def _filters(rows: Rows, row: tl.tensor) -> tl.tensor:
     return is_cut & (tl.load(rows.temperature + row) > 0)
 
 
+@triton.jit
+def adjusted(
+    score: tl.tensor,
+    scores: tl.tensor,
+    keys: tl.tensor,
+    ids: tl.tensor,
+    inside: tl.tensor,
+    rows: Rows,
+    row: tl.tensor,
+    position: tl.tensor,
+) -> tl.tensor:
+    """A tile's `score` after biases, bans and penalties. `scores` and `keys` are scratch rows."""
+    repetition = tl.load(rows.repetition_penalty + row)
+    presence = tl.load(rows.presence_penalty + row)
+    frequency = tl.load(rows.frequency_penalty + row)
+
+    is_early = position < tl.load(rows.min_length + row)
+    if is_early | (tl.load(rows.num_biases + row) > 0):
+        tl.store(scores + ids, score, inside)
+        tl.debug_barrier()
+        _bias_and_ban(scores, rows, row, is_early)
+        tl.debug_barrier()
+        score = tl.load(scores + ids, inside, NEVER)
+    if (repetition != 1) | (presence != 0) | (frequency != 0):
+        marks = keys.to(tl.pointer_type(tl.int32))
+        tl.store(marks + ids, 0, inside)
+        tl.debug_barrier()
+        _mark_seen(marks, rows, row, position)
+        tl.debug_barrier()
+        mark = tl.load(marks + ids, inside, 0, cache_modifier=".cg")
+        repeated = tl.where(score > 0, score / repetition, score * repetition)
+        times = mark >> 1
+        score = tl.where(mark != 0, repeated - times * frequency - (times > 0) * presence, score)
+
+    return tl.where(score > NEVER, score, NEVER)  # a padding row's logits may be NaN
+
+
 @triton.jit(do_not_specialize=["sample_rows", "offsets", "choices"])
 def _draw(
     logits: tl.tensor,
@@ -86,29 +124,7 @@ def _draw(
     row = tl.load(sample_rows + index).to(tl.int64) * stride
     position = tl.load(rows.length + row) + tl.load(offsets + index)
     temperature, filters = tl.load(rows.temperature + row), _filters(rows, row)
-    repetition = tl.load(rows.repetition_penalty + row)
-    presence = tl.load(rows.presence_penalty + row)
-    frequency = tl.load(rows.frequency_penalty + row)
-
-    is_early = position < tl.load(rows.min_length + row)
-    if is_early | (tl.load(rows.num_biases + row) > 0):
-        tl.store(scores + ids, score, inside)
-        tl.debug_barrier()
-        _bias_and_ban(scores, rows, row, is_early)
-        tl.debug_barrier()
-        score = tl.load(scores + ids, inside, NEVER)
-    if (repetition != 1) | (presence != 0) | (frequency != 0):
-        marks = keys.to(tl.pointer_type(tl.int32))
-        tl.store(marks + ids, 0, inside)
-        tl.debug_barrier()
-        _mark_seen(marks, rows, row, position)
-        tl.debug_barrier()
-        mark = tl.load(marks + ids, inside, 0, cache_modifier=".cg")
-        repeated = tl.where(score > 0, score / repetition, score * repetition)
-        times = mark >> 1
-        score = tl.where(mark != 0, repeated - times * frequency - (times > 0) * presence, score)
-
-    score = tl.where(score > NEVER, score, NEVER)  # a padding row's logits may be NaN
+    score = adjusted(score, scores, keys, ids, inside, rows, row, position)
     key = score
     if temperature > 0:
         seed_low, seed_high = tl.load(rows.seed_low + row), tl.load(rows.seed_high + row)
@@ -125,19 +141,19 @@ def _draw(
 
 
 @triton.jit
-def _unrank(rank: tl.tensor) -> tl.tensor:
+def unrank(rank: tl.tensor) -> tl.tensor:
     """Maps the int32 range onto the floats, in order. Both of its ends are NaNs."""
     bits = rank.to(tl.int32)
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _top_k_floor(scores: tl.tensor, top_k: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def top_k_bar(scores: tl.tensor, top_k: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     """A bar that only the `top_k` highest scores and their ties reach, found two bits at a time."""
     rank = tl.full([], -(2**31), tl.int64)
     step = tl.full([], 2**30, tl.int64)
     while step > 0:
-        bars = _unrank(rank + step), _unrank(rank + 2 * step), _unrank(rank + 3 * step)
+        bars = unrank(rank + step), unrank(rank + 2 * step), unrank(rank + 3 * step)
         # Each lane keeps three counts of 10 bits in one word.
         counts = tl.zeros([SCAN_TILE], tl.int32)
         for base in tl.range(0, VOCAB, SCAN_TILE, loop_unroll_factor=4):
@@ -150,12 +166,12 @@ def _top_k_floor(scores: tl.tensor, top_k: tl.tensor, VOCAB: tl.constexpr) -> tl
         rank += ((low >= top_k).to(tl.int64) + (middle >= top_k) + (high >= top_k)) * step
         step = tl.where((low == top_k) | (middle == top_k) | (high == top_k), 0, step // 4)
     # With fewer than `top_k` finite scores the search ends among the NaNs.
-    floor = _unrank(rank)
+    floor = unrank(rank)
     return tl.where(floor > NEVER, floor, NEVER)
 
 
 @triton.jit
-def _scan(
+def scan(
     scores: tl.tensor,
     keys: tl.tensor,
     bar: tl.tensor,
@@ -211,13 +227,13 @@ def _pick(
         peak = tl.max(tl.load(winners + 2, tile < tiles, NEVER))
         top_k_floor = tl.full([], NEVER, tl.float32)
         if top_k > 0:
-            top_k_floor = _top_k_floor(scores, top_k, VOCAB)
+            top_k_floor = top_k_bar(scores, top_k, VOCAB)
         floor = tl.maximum(top_k_floor, peak + temperature * tl.log(min_p))
         is_dropped = tl.full([], True, tl.int1)
         while is_dropped:
             score = tl.load(scores + token)
             floors = top_k_floor, floor
-            total, above, rival = _scan(scores, keys, score, floors, peak, temperature, VOCAB)
+            total, above, rival = scan(scores, keys, score, floors, peak, temperature, VOCAB)
             is_dropped = (rival >= 0) & ((score < floor) | ((top_p < 1) & (above >= top_p * total)))
             token = tl.where(is_dropped, rival, token)
     tl.store(tokens + index, token)
@@ -236,6 +252,6 @@ def sample(logits: Tensor, rows: Rows, samples: Samples) -> Tensor:
     _pick[(count,)](
         *(scores, keys, winners, tokens, rows, rows.stride, samples.rows),
         *(vocab, triton.next_power_of_2(tiles)),
-        num_warps=16,
+        num_warps=PICK_WARPS,
     )
     return tokens
