@@ -77,7 +77,7 @@ async def _first_model(client: Client) -> str:
 
 async def _answer(client: Client, body: dict[str, Any], pieces: list[str]) -> None:
     async with client:
-        async for chunk in client.stream("/v1/chat/completions", body):
+        async for chunk in client.stream("/v1/chat/completions", body, resumes=True):
             for choice in chunk.choices or ():
                 pieces.append(choice.content)
                 print(printable(choice.reasoning), end="", file=sys.stderr, flush=True)

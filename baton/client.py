@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import time
 from collections.abc import AsyncIterator
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
@@ -20,12 +21,18 @@ Answer = TypeVar("Answer")
 
 _ERROR_BYTES = 4096
 _CLOSING_SECONDS = 0.005
+_RESUME_SECONDS, _RESUME_PAUSE_SECONDS = 60, 0.25
+_PASSING_STATUSES = (429, 502, 503, 504)
 _BROKEN_FINISHES = ("abort", "error")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ServerError(SetupError):
     """A request has failed."""
+
+
+class _PassingError(ServerError):
+    """A failure that another gateway, or the same one later, may not have."""
 
 
 class _Delta(Struct):
@@ -67,6 +74,7 @@ class Chunk(Struct):
     choices: list[Choice] | None = None
     usage: Usage | None = None
     error: Any = None
+    event_id: str | None = None  # from the line before the event's data
 
 
 class _Model(Struct):
@@ -120,47 +128,72 @@ class Client:
             raise ServerError(f"{self.url} lists no model; name one with --model")
         return models[0].id
 
-    async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[Chunk]:
-        """Yields each event as it arrives.
+    async def stream(
+        self, path: str, body: dict[str, Any], *, resumes: bool = False
+    ) -> AsyncIterator[Chunk]:
+        """Yields each event as it arrives. With `resumes`, a broken stream is continued.
 
         A stream that ends without a finish reason has failed.
         """
-        finished = False
-        async with self._request("POST", path, body | {"stream": True}) as response:
+        finished, deadline = False, None
+        headers = {"Last-Event-ID": "0"} if resumes else {}
+        while True:
+            try:
+                async for chunk in self._chunks(path, body, headers):
+                    if chunk.event_id and resumes:
+                        headers["Last-Event-ID"] = chunk.event_id
+                        deadline = time.monotonic() + _RESUME_SECONDS
+                    finished = finished or any(each.finish_reason for each in chunk.choices or ())
+                    yield chunk
+                break
+            except _PassingError:
+                if deadline is None or time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(_RESUME_PAUSE_SECONDS)
+        if not finished:
+            raise ServerError("the answer ended without a streamed finish reason")
+
+    async def _chunks(
+        self, path: str, body: dict[str, Any], headers: dict[str, str]
+    ) -> AsyncIterator[Chunk]:
+        event_id = None
+        async with self._request("POST", path, body | {"stream": True}, headers) as response:
             async for line in response.content:
+                if line.startswith(b"id:"):
+                    event_id = line[3:].strip().decode("ascii")
                 if not line.startswith(b"data:") or not (data := line[5:].strip()):
                     continue
                 if data == b"[DONE]":
                     await _let_close(response)
                     break
                 chunk = _decode_chunk(data)
+                chunk.event_id, event_id = event_id, None
                 if chunk.error:
-                    raise ServerError(f"the stream broke off: {_explanation(data)}")
+                    kind = _PassingError if b'"code":"shutting_down"' in data else ServerError
+                    raise kind(f"the stream broke off: {_explanation(data)}")
                 for choice in chunk.choices or ():
                     if (reason := choice.finish_reason) in _BROKEN_FINISHES:
                         raise ServerError(f'the answer ended with the finish reason "{reason}"')
-                    finished = finished or bool(reason)
                 yield chunk
-        if not finished:
-            raise ServerError("the answer ended without a streamed finish reason")
 
     @contextlib.asynccontextmanager
     async def _request(
-        self, method: str, path: str, body: object = None
+        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self.url + path
         try:
             async with self._session.request(
-                method, url, json=body, allow_redirects=False
+                method, url, json=body, headers=headers, allow_redirects=False
             ) as response:
                 if response.status != 200:
                     why = _explanation(await response.content.read(_ERROR_BYTES))
-                    raise ServerError(f"{url} answered {response.status}: {why}")
+                    kind = _PassingError if response.status in _PASSING_STATUSES else ServerError
+                    raise kind(f"{url} answered {response.status}: {why}")
                 yield response
         except TimeoutError as error:
             raise ServerError(f"{url} did not finish within {self._timeout:g} s") from error
         except aiohttp.ClientError as error:
-            raise ServerError(printable(f"the connection to {url} failed: {error}")) from error
+            raise _PassingError(printable(f"the connection to {url} failed: {error}")) from error
         except (ValueError, aiohttp.http.HttpProcessingError) as error:
             raise ServerError(printable(f"cannot read the answer of {url}: {error}")) from error
 

@@ -22,7 +22,7 @@ from baton.proto.control import Generate, Output
 from baton.proto.errors import SetupError
 from baton.proto.media import PromptMedia
 from baton.proto.sampling import Adapter, Logprob, SamplingParams
-from baton.services.router import Admission, ModelLimits, ServingError, Trace
+from baton.services.router import Admission, ModelLimits, ServingError, Trace, Unfinished
 
 # Outputs are handed on at this interval: nobody streams them, and detokenizing in bulk is quicker.
 READ_SECONDS = 0.05
@@ -67,8 +67,10 @@ class EngineBackend:
         n: int,
         admission: Admission,
         media: PromptMedia | None = None,
+        only: Unfinished | None = None,
     ) -> "Job":
-        admission.weights, choices = self.engine.model.weights, tuple(range(n))
+        admission.weights = self.engine.model.weights
+        choices = only.choices if only else tuple(range(n))  # no stream here, so none has output
         job, (items, inputs) = next(self._ids), media or ((), {})
         request = Generate(job=job, prompt=prompt, params=params, choices=choices, media=items)
         return Job(self, request, inputs)

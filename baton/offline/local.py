@@ -15,8 +15,8 @@ from baton.offline.backend import EngineBackend
 from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings, MediaSettings
 from baton.services.gateway.adapters.names import named_adapters
+from baton.services.gateway.api.formatter import Formatter
 from baton.services.gateway.api.openai.batches.lines import prepare_body
-from baton.services.gateway.api.streaming import Formatter
 from baton.services.gateway.pipeline import load_pipeline
 from baton.services.gateway.request import Json
 from baton.services.gateway.run import Run

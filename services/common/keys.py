@@ -13,7 +13,9 @@ from baton.services.common.settings import GatewaySettings
 
 VLLM_VARIABLE = "VLLM_API_KEY"
 
-_FILE_OPTION = re.compile(r"cache=(?P<cache>\S+)|priority=(?P<priority>-?[0-9]{1,2}|-100)")
+_FILE_OPTION = re.compile(
+    r"cache=(?P<cache>\S+)|priority=(?P<priority>-?[0-9]{1,2}|-100)|label=(?P<label>\S{1,64})"
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Tenant:
     cache: str = ""  # only tenants with the same value share cached prefixes
     min_priority: int = -MAX_PRIORITY  # the most urgent `priority` that is allowed
     owner: str = ""  # a digest of the key itself, to which what it stores belongs
+    label: str = ""  # the key's name in the request log
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ def load_keys(settings: GatewaySettings) -> Keys:
             tagged_digest(**{"group": own["cache"]} if "cache" in own else {"key": key}).hex(),
             int(own.get("priority", min_priority)),
             tagged_digest(owner=key).hex(),
+            own.get("label", f"#{number}"),  # no digest, from which a weak key could be guessed
         )
-        for key, own in options.items()
+        for number, (key, own) in enumerate(options.items(), 1)
     }
     return Keys(tenants, admin)
 
@@ -85,7 +89,9 @@ def _read_key_file(path: str) -> dict[str, dict[str, str]]:
             raise SetupError(f"{where} repeats a key")
         matches = [match for word in words if (match := _FILE_OPTION.fullmatch(word))]
         if len(matches) < len(words) or not key.isprintable() or _FILE_OPTION.fullmatch(key):
-            raise SetupError(f"{where} must be KEY [cache=NAME] [priority=N], with N from -100")
+            raise SetupError(
+                f"{where} must be KEY [label=NAME] [cache=NAME] [priority=N], with N from -100"
+            )
         options[key] = {k: v for match in matches for k, v in match.groupdict().items() if v}
     if not options:
         raise SetupError(f"--api-key-file {path} holds no key")

@@ -34,7 +34,8 @@ from baton.services.gateway.http.errors import ErrorResponse, error_body
 from baton.services.gateway.http.responses import json_response
 from baton.services.gateway.http.shutdown import Drain
 from baton.services.gateway.pipeline import Pipeline
-from baton.services.gateway.telemetry.request_log import RequestLog, RequestLogMiddleware
+from baton.services.gateway.storage.journals import JournalStore
+from baton.services.gateway.telemetry.request_log import FAILURE, RequestLog, RequestLogMiddleware
 from baton.services.router import Router, ServingError
 
 # How an error is written, by the route's tag. All other routes use OpenAI's form.
@@ -50,6 +51,7 @@ def create_app(
     registry: AdapterRegistry,
     responses: ResponseStore,
     batches: BatchRunner,
+    journals: JournalStore,
     request_log: RequestLog,
     drain: Drain,
     settings: GatewaySettings,
@@ -68,7 +70,7 @@ def create_app(
     )
     # First, because Vertex AI's health route may lie under /v1/models.
     app.include_router(health_routes(router, registry, pipeline.metrics, drain))
-    app.state.takes_media = bool(pipeline.media.modalities)
+    app.state.takes_media, app.state.journals = bool(pipeline.media.modalities), journals
     user, admin = Depends(guards.user), Depends(guards.admin)
     stored = partial(responses_routes, store=responses)
     for routes in (
@@ -101,5 +103,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         failure = ApiError(error.status_code, error.detail)
         return json_response(make_body(failure), failure.status, error.headers)
-    failure = as_api_error(error)
+    failure = request.scope[FAILURE] = as_api_error(error)
     return json_response(make_body(failure), failure.status, failure.headers)

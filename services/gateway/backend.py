@@ -5,7 +5,7 @@ from typing import Protocol, Self
 from baton.proto.control import Output
 from baton.proto.media import PromptMedia
 from baton.proto.sampling import Logprob, SamplingParams
-from baton.services.router import Admission, ModelLimits, Trace
+from baton.services.router import Admission, ModelLimits, Trace, Unfinished
 
 
 class OutputStream(Protocol):
@@ -36,4 +36,6 @@ class Backend(Protocol):
         n: int,
         admission: Admission,
         media: PromptMedia | None = None,
-    ) -> OutputStream: ...
+        only: Unfinished | None = None,
+    ) -> OutputStream:
+        """Generates `n` choices, or continues `only` some of them."""

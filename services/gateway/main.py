@@ -34,6 +34,7 @@ from baton.services.gateway.http.shutdown import Drain, DrainingServer
 from baton.services.gateway.pipeline import load_pipeline
 from baton.services.gateway.storage.batches import BatchStore
 from baton.services.gateway.storage.files import FileStore
+from baton.services.gateway.storage.journals import JournalStore
 from baton.services.gateway.telemetry.log_metrics import LogCollector
 from baton.services.gateway.telemetry.lora_metrics import AdapterCollector
 from baton.services.gateway.telemetry.metrics import Metrics
@@ -99,7 +100,7 @@ async def _serve(
     pipeline.metrics.registry.register(LogCollector(pipeline.model))
     spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
     request_log, drain = RequestLog(pipeline.metrics, spans), Drain(cluster.drain_timeout)
-    responses = ResponseStore(cluster, settings)
+    responses, journals = ResponseStore(cluster, settings), JournalStore(cluster)
     files = FileStore(cluster, settings.file_store_mb * 2**20, 0.5 if len(keys.api) > 1 else 1)
     batches = BatchRunner(
         BatchStore(files, checkpoint.config_digest), pipeline, lambda: _serving(router, registry)
@@ -112,6 +113,7 @@ async def _serve(
             registry,
             responses,
             batches,
+            journals,
             request_log,
             drain,
             settings,
@@ -148,6 +150,7 @@ async def _serve(
             )
         await _serve_unless_refused(server, listener, registry)
     await responses.objects.aclose()
+    await journals.aclose()
     pipeline.grammars.close()
     if spans:
         spans.close()

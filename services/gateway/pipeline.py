@@ -33,7 +33,7 @@ from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.request import Chat, ServingOptions, TextRequest
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.metrics import Metrics
-from baton.services.gateway.telemetry.request_log import current_metrics
+from baton.services.gateway.telemetry.request_log import current_model
 from baton.services.gateway.tenants import apply_tenant
 from baton.services.router import ServingError
 
@@ -89,7 +89,7 @@ class Pipeline:
         arrived = time.monotonic()
         adapter = self.adapter_for(request.model, request.model_field)
         model = request.model if adapter else self.model
-        current_metrics.set(self.metrics.of(model))
+        current_model.set(model)
         request.serving = apply_tenant(request.serving)
         limits = self.backend.limits()
         await self._load_media(request, limits.max_model_len)

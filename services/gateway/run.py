@@ -4,14 +4,15 @@ import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
-from typing import TypeVar
+from typing import Self, TypeVar
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.models.task_config import TaskConfig
-from baton.proto.control import Output
+from baton.proto.control import FinishReason, Output
 from baton.proto.sampling import Logprob
 from baton.services.gateway.backend import Backend, OutputStream
 from baton.services.gateway.beam_search import BeamSearch
@@ -22,15 +23,40 @@ from baton.services.gateway.prompt.grammar.validation import ReplyValidator
 from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.reply.detokenizer import Detokenizer
 from baton.services.gateway.reply.output_processor import OutputProcessor
+from baton.services.gateway.reply.parser import ReplyParser
 from baton.services.gateway.request import Delta, TextRequest, join_deltas
 from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.telemetry.records import RequestTrace
-from baton.services.router import Admission, Trace
+from baton.services.router import Admission, Trace, Unfinished
 
 # How much of one request the event loop handles before it turns to the others.
 _TOKENS_PER_TURN, _ARRIVALS_PER_TURN, _DELTAS_PER_JOIN = 2**16, 16, 256
 
 _Item = TypeVar("_Item")
+_UNKNOWN = Logprob(0.0, [], [])  # stands in while events that the client has are replayed
+
+
+class RunIdentity(Struct, array_like=True):
+    """What a run has drawn or learnt, and one that resumes its stream takes over."""
+
+    id: str
+    secret: str
+    created: int
+    seed: int
+    weights: str
+    cached_tokens: int
+
+
+class JournalEntry(Struct, array_like=True, omit_defaults=True):
+    """The least of a delta from which it can be made again."""
+
+    choice: int
+    tokens: list[int]
+    finish: FinishReason | None = None  # the worker's: a stop string is found again
+
+    @classmethod
+    def of(cls, delta: Delta) -> Self:
+        return cls(delta.choice, delta.tokens, None if delta.stop_string else delta.finish)
 
 
 class Run:
@@ -50,8 +76,9 @@ class Run:
         arrived: float,
         validator: ReplyValidator | None,
     ) -> None:
-        self.id = secrets.token_hex(16)
-        self.failed_with: int | None = None  # the HTTP status, if the response was cut short
+        self.id, self.created = secrets.token_hex(16), int(time.time())
+        self.secret = secrets.token_hex(16)  # unlike the id it is never logged
+        self.is_token_by_token = False  # True gives each token a delta of its own
         self.request, self.prompts = request, prompts
         self.model = model  # the name that the response gives
         self.tokenizer, self.config, self._backend = tokenizer, config, backend
@@ -67,11 +94,48 @@ class Run:
         self._seconds = {"tokenize": time.monotonic() - arrived}
         self._traces: list[Trace] = []
         self._admission = Admission()
+        self._processors: dict[int, OutputProcessor] = {}  # by choice
+        self._replayed: dict[int, list[int]] = {}  # the tokens of each choice that `replay` met
 
     @property
     def system_fingerprint(self) -> str | None:
         """The identity of the weights that serve this run. None until a worker has named them."""
         return f"fp_{weights[:16]}" if (weights := self._admission.weights) else None
+
+    @property
+    def identity(self) -> RunIdentity:
+        seed, weights = self.prompts[0].params.seed, self._admission.weights
+        return RunIdentity(self.id, self.secret, self.created, seed, weights, self.cached_tokens)
+
+    def new_parser(self, choice: int) -> ReplyParser:
+        return ReplyParser(self.prompts[0].parser_config, f"{self.secret} {choice}")
+
+    def replay(self, identity: RunIdentity, entries: Iterable[JournalEntry]) -> list[Delta]:
+        """Takes the place of an earlier run of this request, and makes its deltas again.
+
+        They lack their log-probabilities. `deltas` then yields only what follows them.
+        """
+        self.id, self.secret, self.created = identity.id, identity.secret, identity.created
+        self._admission.weights, self._admission.answered = identity.weights, True
+        self.cached_tokens, deltas = identity.cached_tokens, []
+        for number, prompt in enumerate(self.prompts):
+            prompt.params = replace(prompt.params, seed=identity.seed)
+            if self.request.prompt_logprobs is not None:
+                self.prompt_logprobs[number] = [_UNKNOWN] * (len(prompt.tokens) - 1)
+        for entry in entries:
+            tokens = self._replayed.setdefault(entry.choice, [])
+            output = Output(0, 0, len(tokens), entry.tokens, entry.finish)
+            output.logprobs = [_UNKNOWN] * len(entry.tokens)
+            deltas.append(self._processor(entry.choice).process(output))
+            tokens += entry.tokens
+            self.completion_tokens += len(entry.tokens)
+        return deltas
+
+    async def validate_replay(self, deltas: list[Delta]) -> None:
+        """Shows the replayed deltas to the validator, which needs each value from its start."""
+        if self._validator:
+            by_choice = ([each for each in deltas if each.choice == at] for at in self._replayed)
+            await self._validator.check(list(map(join_deltas, by_choice)))
 
     def trace(self) -> RequestTrace:
         """Where the request went and how long that took. The route is that of its first prompt."""
@@ -97,11 +161,12 @@ class Run:
 
     def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Starts generating, and yields the deltas as they arrive. Closing it cancels the rest."""
-        streams = [self._prompt_deltas(number) for number in range(len(self.prompts))]
+        parts = [(at, only) for at in range(len(self.prompts)) for only in self._unfinished(at)]
+        streams = [self._prompt_deltas(*part) for part in parts]
         if len(streams) == 1:
             return streams[0]
         allowed = len(self.request.sampling.allowed_token_ids or ())
-        return _merge(streams, [len(prompt.tokens) + allowed for prompt in self.prompts])
+        return _merge(streams, [len(self.prompts[at].tokens) + allowed for at, _ in parts])
 
     async def choices(self) -> list[Delta]:
         """Generates to the end, and returns one joined delta for each choice."""
@@ -116,12 +181,24 @@ class Run:
                     recent[delta.choice].append(delta)
         return [join_deltas(joined[index] + recent[index]) for index in sorted(recent)]
 
-    async def _prompt_deltas(self, number: int) -> AsyncGenerator[list[Delta], None]:
+    def _unfinished(self, number: int) -> Iterator[Unfinished]:
+        """A prompt's open choices: those without output together, and each other alone."""
+        n = self.request.sampling.n
+        outputs = [self._replayed.get(number * n + index) for index in range(n)]
+        if fresh := tuple(index for index in range(n) if outputs[index] is None):
+            yield Unfinished(fresh)
+        for index, output in enumerate(outputs):
+            if output is not None and not self._processor(number * n + index).finished:
+                yield Unfinished((index,), tuple(output))
+
+    async def _prompt_deltas(
+        self, number: int, only: Unfinished
+    ) -> AsyncGenerator[list[Delta], None]:
         prompt, n = self.prompts[number], self.request.sampling.n
-        processors = [self._processor(prompt, number * n + index) for index in range(n)]
-        meters = [self.metrics.meter(self._arrived) for _ in processors]
+        processors = {index: self._processor(number * n + index) for index in only.choices}
+        meters = {index: self.metrics.meter(self._arrived) for index in only.choices}
         scoring_only, started = self.request.max_tokens == 0, False
-        generation = self._generate(prompt)
+        generation = self._generate(prompt, only)
         self._traces.append(generation.trace)
         async with generation:
             async for outputs in generation:
@@ -130,13 +207,17 @@ class Run:
                     self._seconds.setdefault("first_token", time.monotonic() - self._arrived)
                     added = len(prompt.arranged or prompt.tokens) - len(prompt.tokens)
                     cached = max(generation.cached_tokens - added, 0)
-                    self.cached_tokens += cached
-                    self.prompt_logprobs[number] = generation.prompt_logprobs or []
+                    self.cached_tokens += 0 if self._replayed else cached
+                    if generation.prompt_logprobs:
+                        self.prompt_logprobs[number] = generation.prompt_logprobs
                     self.embeddings[number] = outputs[0].embedding or b""
                     self.metrics.count_prompt(len(prompt.tokens), cached)
                 deltas, now = [], time.monotonic()
-                for output in outputs if len(outputs) == 1 else _merge_by_choice(outputs):
-                    processor = processors[output.choice]
+                joined = outputs if len(outputs) == 1 else _merge_by_choice(outputs)
+                for output in _split(joined) if self.is_token_by_token else joined:
+                    processor = processors.get(output.choice)
+                    if processor is None or processor.finished:
+                        continue
                     delta = processor.process(output)
                     if scoring_only:
                         delta = Delta(delta.choice, 0, "", [], [], [], "length")
@@ -149,11 +230,14 @@ class Run:
                     await self._validator.check(deltas)
                 yield deltas
 
-    def _generate(self, prompt: Prompt) -> OutputStream:
+    def _generate(self, prompt: Prompt, only: Unfinished) -> OutputStream:
         backend, n = self._backend, self.request.sampling.n
         tokens, params, beams = prompt.arranged or prompt.tokens, prompt.params, self.request.beams
         if beams or n > 1 or len(self.prompts) > 1:
-            params = msgspec.structs.replace(params, request_id=int(self.id[:15], 16))
+            params = replace(params, request_id=int(self.id[:15], 16))
+        if begun := len(only.output):  # the default `max_tokens` shrinks with the fleet's context
+            most = max(params.max_tokens, begun + 1)
+            params = replace(params, max_tokens=most, prompt_logprobs=None)
         if beams:
             return BeamSearch(
                 backend,
@@ -165,12 +249,29 @@ class Run:
                 self._admission,
                 prompt.media,
             )
-        return backend.generate(tokens, params, n, self._admission, prompt.media)
+        return backend.generate(tokens, params, n, self._admission, prompt.media, only)
 
-    def _processor(self, prompt: Prompt, index: int) -> OutputProcessor:
-        context = prompt.tokens if prompt.is_continued else ()
-        detokenizer = Detokenizer(self.tokenizer.backend, context, prompt.skipped_ids)
-        return OutputProcessor(index, detokenizer, prompt.stops, self.request.sampling)
+    def _processor(self, choice: int) -> OutputProcessor:
+        if choice not in self._processors:
+            sampling = self.request.sampling
+            prompt = self.prompts[choice // sampling.n]
+            context = prompt.tokens if prompt.is_continued else ()
+            detokenizer = Detokenizer(self.tokenizer.backend, context, prompt.skipped_ids)
+            self._processors[choice] = OutputProcessor(choice, detokenizer, prompt.stops, sampling)
+        return self._processors[choice]
+
+
+def _split(outputs: Iterable[Output]) -> Iterator[Output]:
+    """Outputs that have log-probabilities, as one for each token."""
+    for output in outputs:
+        for at in range(max(count := len(output.tokens), 1)):
+            yield replace(
+                output,
+                position=output.position + at,
+                tokens=output.tokens[at : at + 1],
+                logprobs=(output.logprobs or [])[at : at + 1],
+                finish=output.finish if at >= count - 1 else None,
+            )
 
 
 def _merge_by_choice(outputs: list[Output]) -> Iterable[Output]:
@@ -220,4 +321,4 @@ async def _merge(
     finally:
         for task in pumps:
             task.cancel()
-        await asyncio.wait(pumps)
+        await asyncio.gather(*pumps, return_exceptions=True)

@@ -7,6 +7,8 @@ from baton.services.common.keys import Tenant
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.request import ServingOptions
 
+KEY_LABEL = "baton.key_label"  # where the ASGI scope has the label of the request's API key
+
 _KEYLESS = Tenant()
 # Set by the key's guard and read by the pipeline, so that no route can forget to pass it on.
 current_tenant: ContextVar[Tenant] = ContextVar("tenant", default=_KEYLESS)

@@ -2,7 +2,7 @@
 
 from baton.services.router.errors import ServingError
 from baton.services.router.generation import Generation
-from baton.services.router.history import Admission
+from baton.services.router.history import Admission, Unfinished
 from baton.services.router.router import ModelLimits, Router
 from baton.services.router.trace import Trace
 
@@ -13,4 +13,5 @@ __all__ = [
     "Router",
     "ServingError",
     "Trace",
+    "Unfinished",
 ]

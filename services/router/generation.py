@@ -18,7 +18,13 @@ from baton.services.router.assignment import Assignment
 from baton.services.router.costs import Demand
 from baton.services.router.dispatch import Dispatcher
 from baton.services.router.errors import ServingError
-from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, Attempts, History
+from baton.services.router.history import (
+    MAX_WORKERS_AT_RISK,
+    Admission,
+    Attempts,
+    History,
+    Unfinished,
+)
 from baton.services.router.prefix_lookup import PrefixLookup
 from baton.services.router.trace import Trace
 from baton.services.router.worker_view import WorkerView
@@ -60,9 +66,9 @@ class _Migration:
 class Generation:
     """Entering submits the request, iterating gives its outputs, and leaving cancels the rest.
 
-    Each item is whatever has arrived since the last. A choice's positions run from 0 with no gap
-    or repeat, whichever workers made them. Recovery runs in the links' callbacks, so it does not
-    wait for a slow reader.
+    Each item is whatever has arrived since the last. A choice's positions run on from `start` with
+    no gap or repeat, whichever workers made them. Recovery runs in the links' callbacks, so it does
+    not wait for a slow reader.
     """
 
     def __init__(
@@ -70,7 +76,7 @@ class Generation:
         dispatcher: Dispatcher,
         prompt: list[int],
         params: SamplingParams,
-        n: int,
+        start: Unfinished,
         admission: Admission,
         media: PromptMedia | None = None,
     ) -> None:
@@ -86,7 +92,8 @@ class Generation:
         self._encoded_prompt: list[int] | None = None
         self._params = params
         self._prefix, self._history, self._admission = PrefixLookup(), History(admission), admission
-        self._open: dict[int, list[int]] = {choice: [] for choice in range(n)}  # tokens so far
+        self._begun = start.output
+        self._open = {choice: list(start.output) for choice in start.choices}  # tokens so far
         self._jobs: dict[int, _Job] = {}
         self._migrations: dict[int, _Migration] = {}  # by choice
         self._unread: list[Output] = []
@@ -288,7 +295,7 @@ class Generation:
             # Nothing has been yielded, so start afresh: only the first choice's first output
             # carries the cached token count and the prompt's log-probabilities.
             unstopped = [*self._open, *(output.choice for output in self._unread)]
-            self._open = {choice: [] for choice in unstopped}
+            self._open = {choice: list(self._begun) for choice in unstopped}
             self._unread = []
         choices = [choice for choice in job.choices if choice in self._open]
         if not choices:

@@ -39,6 +39,14 @@ class Admission:
         return self.suspects.union(busy)
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """Those of a prompt's choices that a resumed stream lacks. They have the same output so far."""
+
+    choices: tuple[int, ...]
+    output: tuple[int, ...] = ()
+
+
 @dataclass
 class History:
     """Routing state of one generation, shared by its choices."""

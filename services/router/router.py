@@ -17,7 +17,7 @@ from baton.services.router.election import WeightsElection
 from baton.services.router.errors import NO_ADAPTERS, ServingError
 from baton.services.router.fleet import Fleet
 from baton.services.router.generation import Generation
-from baton.services.router.history import Admission
+from baton.services.router.history import Admission, Unfinished
 from baton.services.router.policy import Policy
 
 POLL_SECONDS = 0.5
@@ -114,8 +114,10 @@ class Router:
         n: int,
         admission: Admission | None = None,
         media: PromptMedia | None = None,
+        only: Unfinished | None = None,
     ) -> Generation:
-        return Generation(self._dispatcher, prompt, params, n, admission or Admission(), media)
+        start = only or Unfinished(tuple(range(n)))
+        return Generation(self._dispatcher, prompt, params, start, admission or Admission(), media)
 
     async def drain(self, worker_id: str) -> None:
         """Returns when the worker has begun to drain. Raises KeyError for an unknown id."""

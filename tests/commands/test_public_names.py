@@ -77,7 +77,7 @@ def fields(schema, definitions=None, above=""):
 
 
 def of_routes():
-    parts = [MagicMock() for _ in range(6)]
+    parts = [MagicMock() for _ in range(7)]
     settings, keys = GatewaySettings(), Keys({}, None)
     app = create_app(*parts, Drain(0), settings, keys, "127.0.0.1")
     for route in (*app.routes, *page_routes().routes):

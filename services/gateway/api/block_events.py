@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Protocol
 
 from baton.services.gateway.http.responses import sse_event
@@ -26,10 +27,13 @@ class BlockFormatter(ABC):
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._parser = ReplyParser(run.prompts[0].parser_config)
         self._open_block: Block | None = None
         self._offsets: list[int] = []  # where each token starts in the reply's text
         self._last_delta: Delta
+
+    @cached_property
+    def _parser(self) -> ReplyParser:  # made late, since a resumed run takes over the calls' ids
+        return self._run.new_parser(0)
 
     @abstractmethod
     def _final_response(self) -> object: ...

@@ -5,17 +5,19 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
 from functools import partial
-from typing import Protocol, runtime_checkable
 
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from baton.services.gateway.api.formatter import Formatter, PlainText, StreamFormatter
+from baton.services.gateway.api.resumption import ResumableFormatter
 from baton.services.gateway.errors import HUNG_UP, ApiError, as_api_error
-from baton.services.gateway.http.bodies import BODY_SIZE
+from baton.services.gateway.http.bodies import BODY_SIZE, LAST_EVENT_ID
 from baton.services.gateway.http.lazy_json import BLOCK_BYTES, json_pieces, next_block
 from baton.services.gateway.request import Delta
 from baton.services.gateway.run import Run
-from baton.services.gateway.telemetry.request_log import RUN
+from baton.services.gateway.telemetry.request_log import FAILURE, RUN
 
 # Tokens pile up while a client is not reading, so it is dropped after one to two times this.
 READER_SECONDS = 15
@@ -30,29 +32,6 @@ _STREAM_HEADERS = [
 ]
 
 _log = logging.getLogger(__name__)
-
-
-class PlainText(str):
-    """A response's body that is sent as it is, and not as JSON."""
-
-
-class Formatter(Protocol):
-    """Writes a run's output in one protocol's form."""
-
-    def response(self, choices: list[Delta]) -> object:
-        """The body when not streaming, from one delta for each choice. It may hold lazy arrays."""
-
-
-@runtime_checkable
-class StreamFormatter(Formatter, Protocol):
-    """A formatter that can also stream. Each method returns server-sent events."""
-
-    def chunk(self, delta: Delta) -> bytes: ...
-
-    def end(self) -> bytes: ...
-
-    def error_event(self, error: ApiError) -> bytes:
-        """The events that end a failed stream, in place of `end`."""
 
 
 class GenerationResponse(Response):
@@ -88,13 +67,15 @@ class GenerationResponse(Response):
         scope[RUN] = self._run
         # The first and last events of /v1/responses repeat much of the request.
         self._repeated_entries = scope.get(BODY_SIZE, 0) // 256
+        if self._stream and LAST_EVENT_ID in (request := HTTPConnection(scope)).headers:
+            self._stream = await ResumableFormatter.open(request, self._run, self._stream)
         try:
-            await self._send_until_hang_up(receive, send)
+            if not await self._send_until_hang_up(receive, send):
+                scope[FAILURE] = ApiError(HUNG_UP, "The client hung up.")
         except Exception as error:
             if not self._streaming:
                 raise
-            failure = as_api_error(error)
-            self._run.failed_with = failure.status
+            failure = scope[FAILURE] = as_api_error(error)
             if failure.status == 500:
                 _log.exception("a stream failed")
             if self._stream:  # a response that is not a stream can only be cut off
@@ -102,7 +83,8 @@ class GenerationResponse(Response):
                     {"type": "http.response.body", "body": self._stream.error_event(failure)}
                 )
 
-    async def _send_until_hang_up(self, receive: Receive, send: Send) -> None:
+    async def _send_until_hang_up(self, receive: Receive, send: Send) -> bool:
+        """True if all was sent."""
         # The body has been read, so the only message still to come is the disconnection.
         hang_up = asyncio.ensure_future(receive())
         sending = asyncio.create_task(
@@ -118,14 +100,13 @@ class GenerationResponse(Response):
                     raise ApiError(408, "The client did not read the stream quickly enough.")
         except asyncio.CancelledError:
             # uvicorn cancels the requests that outlast its shutdown.
-            raise ApiError(503, "The gateway is shutting down.") from None
+            raise ApiError(503, "The gateway is shutting down.", code="shutting_down") from None
         finally:
             hang_up.cancel()
             sending.cancel()
         if sending.done():
             sending.result()
-        else:
-            self._run.failed_with = HUNG_UP
+        return sending.done()
 
     async def _send_stream(self, formatter: StreamFormatter, send: Send) -> None:
         async with aclosing(self._run.deltas()) as arrivals:
@@ -141,6 +122,8 @@ class GenerationResponse(Response):
             await self._before_end()
         inline = self._repeated_entries <= INLINE_ENTRIES
         end = formatter.end() if inline else await asyncio.to_thread(formatter.end)
+        if not self._streaming:  # it was resumed after its last token
+            await self._start(_STREAM_HEADERS, send)
         await send({"type": "http.response.body", "body": end})
 
     def _entries(self, delta: Delta) -> int:

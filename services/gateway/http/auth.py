@@ -7,7 +7,7 @@ from starlette.requests import Request
 from baton.services.common.http_policy import SitePolicy, host_name, is_loopback
 from baton.services.common.keys import Keys
 from baton.services.gateway.errors import ApiError
-from baton.services.gateway.tenants import current_tenant
+from baton.services.gateway.tenants import KEY_LABEL, current_tenant
 
 
 class Guards:
@@ -31,6 +31,7 @@ class Guards:
         for key in _sent_keys(request):
             if key in self._tenants:
                 current_tenant.set(self._tenants[key])
+                request.scope[KEY_LABEL] = self._tenants[key].label
                 return
         raise _wrong_key("--api-key")
 
@@ -39,6 +40,7 @@ class Guards:
         if self._admin is not None:
             if self._admin not in _sent_keys(request):
                 raise _wrong_key("--admin-key")
+            request.scope[KEY_LABEL] = "#admin"
         elif self._tenants:
             raise ApiError(403, "Admin routes need --admin-key: the gateway has an API key.")
         elif not self._on_loopback:

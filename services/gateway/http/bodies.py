@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import contextlib
 import functools
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -25,6 +26,8 @@ INLINE_BODY_BYTES = 2**16  # a larger body is parsed in a thread
 # For all bodies together, while they arrive and wait to be parsed. Inline ones are never refused.
 MAX_BUFFERED_BYTES = 512 * 2**20
 BODY_SIZE = "baton.body_size"  # the key of the body's size in the ASGI scope
+BODY_DIGEST = "baton.body_digest"  # that of its digest, in a request with the header below
+LAST_EVENT_ID = "last-event-id"
 
 _Body = TypeVar("_Body")
 _FIELD_PATH = re.compile(r" - at (?:`key` in )?`\$\.(.*)`$")
@@ -61,12 +64,16 @@ _buffers = _Buffers()
 
 async def read_body(request: Request, parse: Callable[[dict[str, Any]], _Body]) -> _Body:
     """Reads the body's JSON object and returns `parse` of it, in a thread if the body is large."""
+
+    def work() -> _Body:
+        if LAST_EVENT_ID in request.headers:
+            request.scope[BODY_DIGEST] = hashlib.sha256(data).hexdigest()
+        return parse(_fields(data))
+
     with _buffers.new() as data:
         await _read(request, data)
         request.scope[BODY_SIZE] = len(data)
-        if len(data) <= INLINE_BODY_BYTES:
-            return parse(_fields(data))
-        return await offload(lambda: parse(_fields(data)), len(data))
+        return work() if len(data) <= INLINE_BODY_BYTES else await offload(work, len(data))
 
 
 async def read_struct(request: Request, kind: type[_Body]) -> _Body:

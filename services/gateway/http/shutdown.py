@@ -37,7 +37,7 @@ class Drain:
     async def admit(self) -> None:
         """A FastAPI dependency that refuses new requests once the grace period is over."""
         if self.begun and self.seconds > min(GRACE_SECONDS, self.timeout / 2):
-            raise ApiError(503, "The gateway is shutting down.")
+            raise ApiError(503, "The gateway is shutting down.", code="shutting_down")
 
 
 class DrainingServer(uvicorn.Server):

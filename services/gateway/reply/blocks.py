@@ -1,5 +1,6 @@
 """The blocks of a parsed reply, and what has been added to them since a client was last told."""
 
+import random
 import secrets
 import string
 from dataclasses import dataclass, field
@@ -28,7 +29,8 @@ class Block:
 class BlockWriter:
     """Builds a reply's blocks. Whitespace before a marker belongs to no block."""
 
-    def __init__(self, *, include_reasoning: bool) -> None:
+    def __init__(self, *, include_reasoning: bool, seed: str = "") -> None:
+        self._seed = seed or secrets.token_hex(16)  # of the calls' ids
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
         self._include_reasoning = include_reasoning
@@ -64,7 +66,8 @@ class BlockWriter:
     def open_call(self, name: str) -> Block:
         self._space_before_call = self.take_space()
         # Mistral's templates accept only ids of nine letters and digits.
-        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        draw = random.Random(f"{self._seed} {len(self.calls)}")
+        call_id = "".join(draw.choices(string.ascii_letters + string.digits, k=9))
         self.calls.append(Block("call", len(self.blocks), name, call_id))
         self.blocks.append(self.calls[-1])
         return self.calls[-1]

@@ -15,13 +15,13 @@ class ReplyParser:
     """Parses one choice incrementally. The blocks do not depend on how the text is cut up.
 
     The one exception is a long call that breaks after an update has shown its start. That block
-    stays, and is never complete.
+    stays, and is never complete. Parsers with one `seed` give their calls the same ids.
     """
 
-    def __init__(self, config: ParserConfig) -> None:
+    def __init__(self, config: ParserConfig, seed: str = "") -> None:
         self._config = config
         self._scanner = Scanner()
-        self._writer = BlockWriter(include_reasoning=config.include_reasoning)
+        self._writer = BlockWriter(include_reasoning=config.include_reasoning, seed=seed)
         self._reader = CallReader(config, self._scanner, self._writer)
         self._triggers = config.tool_format.triggers if config.tool_format else ()
         self.blocks, self.calls = self._writer.blocks, self._writer.calls

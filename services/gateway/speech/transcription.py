@@ -18,7 +18,7 @@ from baton.services.gateway.backend import Backend
 from baton.services.gateway.prompt.encoder_input import encoder_input
 from baton.services.gateway.prompt.media.audio import Recording, Samples
 from baton.services.gateway.speech.whisper import Stretch, Whisper
-from baton.services.router import Admission, ModelLimits, Trace
+from baton.services.router import Admission, ModelLimits, Trace, Unfinished
 
 # A window with no louder sample, about -72 dBFS, is not sent. Whisper would make words up for it.
 _SILENCE = 8
@@ -67,6 +67,7 @@ class Transcription:
         n: int,
         admission: Admission,
         media: PromptMedia | None = None,
+        only: Unfinished | None = None,
     ) -> Self:
         self._hint, self._params, self._admission = prompt[:-1], params, admission
         self._text, self._position = self._windows(), 0

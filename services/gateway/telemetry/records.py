@@ -28,6 +28,10 @@ class RequestRecord(Struct, kw_only=True):
     version: int = FORMAT_VERSION
     route: str
     status: int
+    error: str | UnsetType = UNSET  # why it failed, as a name
+    detail: str | UnsetType = UNSET  # the field at fault, or a message that quotes no input
+    model: str | UnsetType = UNSET
+    key: str | UnsetType = UNSET  # the label of its API key
     seconds: dict[str, float]
     id: str | UnsetType = UNSET
     workers: list[str] | UnsetType = UNSET

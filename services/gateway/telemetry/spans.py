@@ -21,6 +21,8 @@ EXPORT_SECONDS = 3
 _STANDARD_NAMES = {
     "route": "http.route",
     "status": "http.response.status_code",
+    "model": "gen_ai.request.model",
+    "error": "error.type",
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "completion_tokens": "gen_ai.usage.output_tokens",
 }

@@ -6,11 +6,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import torch
 
 from baton.kernels.sampling.noise import gumbel
 from tests.models.towers import support as towers
 from tests.support.checkpoints import CONTEXT
+from tests.support.cluster import START_SECONDS
 from tests.support.oracle import reference_logits
 
 NEAR_TIE = 1e-4
@@ -62,6 +64,28 @@ def _lines(reply):
     yield pending
 
 
+def _events(cluster, path, body):
+    """An answer's events. If its gateway is killed, a stream is resumed and any other repeated."""
+    last = "0"
+    while True:
+        gateway, headers = cluster.gateway, {"Last-Event-ID": last}
+        try:
+            with cluster.http.stream("POST", path, json=body, headers=headers) as reply:
+                assert reply.status_code == 200, reply.read()
+                event_id = last
+                for line in _lines(reply):
+                    if line.startswith("id: "):
+                        event_id = line[4:]
+                    elif (data := line.removeprefix("data: ")).startswith("{"):
+                        last = event_id
+                        yield json.loads(data)
+            return
+        except httpx.TransportError:
+            assert not gateway.expected
+            cluster.resumed_streams += last != "0"
+            assert cluster.has_gateway.wait(START_SECONDS)
+
+
 def answers(cluster, requests, fault=None):
     """Each request's (tokens, text) by choice. `fault` is entered once some tokens have come."""
     flowing = threading.Event()
@@ -71,20 +95,14 @@ def answers(cluster, requests, fault=None):
         path, body = "/v1/completions", dict(request)
         if turns := body.pop("turns", None):
             path, body["messages"] = "/v1/chat/completions", towers.openai_messages(turns)
-        with cluster.http.stream("POST", path, json=body) as reply:
-            assert reply.status_code == 200, reply.read()
-            for line in _lines(reply):
-                if (data := line.removeprefix("data: ")).startswith("{"):
-                    event = json.loads(data)
-                    assert "error" not in event, event
-                    for choice in event["choices"]:
-                        choices[choice["index"]][0].extend(choice.get("token_ids") or ())
-                        said = choice.get("delta") or choice.get("message") or {}
-                        choices[choice["index"]][1].append(
-                            choice.get("text") or said.get("content") or ""
-                        )
-                    if len(choices[0][0]) >= 5:
-                        flowing.set()
+        for event in _events(cluster, path, body):
+            assert "error" not in event, event
+            for choice in event["choices"]:
+                choices[choice["index"]][0].extend(choice.get("token_ids") or ())
+                said = choice.get("delta") or choice.get("message") or {}
+                choices[choice["index"]][1].append(choice.get("text") or said.get("content") or "")
+            if len(choices[0][0]) >= 5:
+                flowing.set()
         return [(tokens, "".join(texts)) for tokens, texts in choices]
 
     with ThreadPoolExecutor(CLIENTS) as pool:
@@ -138,10 +156,11 @@ def assert_nothing_leaked(cluster):
 
 
 def continued_jobs(cluster):
-    return cluster.gateway.log().count("lost a job")
+    logs = (each.log() for each in cluster.services if each.name == "gateway")
+    return sum(log.count("lost a job") for log in logs)
 
 
 def migrations(cluster):
     lines = cluster.http.get("/metrics").text.splitlines()
     (line,) = (each for each in lines if each.startswith("baton:migrations_total"))
-    return round(float(line.split()[-1]))
+    return cluster.earlier_migrations + round(float(line.split()[-1]))

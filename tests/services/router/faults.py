@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.services.router import chaos
@@ -97,6 +98,18 @@ def restart_redis(cluster, victim, rng):
         cluster.restart_redis()
 
 
+@contextlib.contextmanager
+def kill_gateway(cluster, victim, rng):
+    """Once its streams are long enough to need Redis, in about half of the cases."""
+    time.sleep(rng.choice([0, 1.5]))
+    cluster.earlier_migrations = chaos.migrations(cluster)
+    cluster.has_gateway.clear()
+    cluster.restart_gateway()
+    cluster.wait_ready()
+    cluster.has_gateway.set()
+    yield
+
+
 def freeze_redis(cluster, victim, rng):
     return freeze(cluster, cluster.redis, rng)
 
@@ -129,6 +142,8 @@ def run_rounds(cluster, rng, rounds, size):
     continued = chaos.continued_jobs(cluster) - before
     moved = chaos.migrations(cluster) - moved_before
     print(f"{len(actual)} requests, {continued} failovers, {moved} moves, {ties} near-ties")
+    print(f"{cluster.resumed_streams} streams resumed at another gateway")
+    assert cluster.resumed_streams or not any((kill_gateway, None) in each for each in rounds)
     assert continued
     draining = {(terminate, "decode"), (drain, "decode"), (drain_under_a_stream, None)}
     assert moved or not any(draining.intersection(each) for each in rounds)

@@ -1,6 +1,7 @@
 """The cluster of real workers that the router's tests share."""
 
 import os
+import threading
 
 from tests import ROOT
 from tests.services.router import processors
@@ -18,6 +19,9 @@ class Fleet(Cluster):
         super().__init__(model, gateway_flags=PEER_TIMEOUT)
         self.folder = folder
         self.roles = [*FLAGS, *["encode"] * encoders]
+        self.has_gateway = threading.Event()  # clear while a killed one is being replaced
+        self.has_gateway.set()
+        self.resumed_streams = self.earlier_migrations = 0  # the latter, of killed gateways
         processors.install(folder)
 
     def start(self, name, command, env=None):

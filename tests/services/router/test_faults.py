@@ -56,6 +56,9 @@ def test_long_chaos(chaos_cluster):
         for role in ("prefill", "decode")
     ]
     every = [*of_workers, (faults.restart_redis, None), (faults.freeze_redis, None)]
+    # Faults of one role never strike together. A new gateway needs Redis to find the workers.
+    for at in (1, 7):
+        every.insert(at, (faults.kill_gateway, None))
     if "encode" in chaos_cluster.roles:
         for at, fault in enumerate((faults.kill, faults.freeze, faults.pause, *ends[1:])):
             every.insert(3 * at, (fault, "encode"))

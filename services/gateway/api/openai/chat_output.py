@@ -1,6 +1,5 @@
 """The response and the stream chunks of /v1/chat/completions."""
 
-from collections import defaultdict
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
@@ -120,9 +119,8 @@ class ChatFormatter(OpenAIFormatter):
     def __init__(self, run: Run, body: SharedFields) -> None:
         super().__init__(run, body)
         config = run.prompts[0].parser_config
-        self._parsers: dict[int, ReplyParser] | None = None  # by choice; None if all is text
-        if config.reasoning_format or config.tool_format:
-            self._parsers = defaultdict(lambda: ReplyParser(config))
+        self._is_plain = not (config.reasoning_format or config.tool_format)
+        self._parsers: dict[int, ReplyParser] = {}  # by choice
         self._started_calls: set[str] = set()
 
     def _response(self, choices: list[Delta], usage: Usage) -> ChatCompletion:
@@ -153,8 +151,9 @@ class ChatFormatter(OpenAIFormatter):
 
     def _chunk_choice(self, delta: Delta) -> ChunkChoice:
         choice = ChunkChoice(delta.choice, DeltaMessage(UNSET, delta.text), None, delta.finish)
-        if self._parsers is not None:
-            parser = self._parsers[delta.choice]
+        if not self._is_plain:
+            if (parser := self._parsers.get(delta.choice)) is None:
+                parser = self._parsers[delta.choice] = self._run.new_parser(delta.choice)
             choice.delta = self._parse(parser, delta)
             if delta.finish == "stop" and parser.has_complete_call:
                 choice.finish_reason = "tool_calls"

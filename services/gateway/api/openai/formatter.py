@@ -1,8 +1,8 @@
 """The parts of a response that /v1/completions and /v1/chat/completions share."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
@@ -66,7 +66,10 @@ class OpenAIFormatter(ABC):
         self._run = run
         self._body = body
         self._token_text = run.tokenizer.token_text
-        self._id, self._created = f"{self.ID_PREFIX}-{run.id}", int(time.time())
+
+    @cached_property
+    def _id(self) -> str:  # read late, since a resumed run takes over its predecessor's
+        return f"{self.ID_PREFIX}-{self._run.id}"
 
     @abstractmethod
     def _response(self, choices: list[Delta], usage: Usage) -> Envelope[Any]: ...
@@ -102,7 +105,7 @@ class OpenAIFormatter(ABC):
 
     def _metadata(self) -> tuple[int, str, str | None]:
         """An envelope's `created`, `model` and `system_fingerprint`."""
-        return self._created, self._run.model, self._run.system_fingerprint
+        return self._run.created, self._run.model, self._run.system_fingerprint
 
     def _trace(self) -> RequestTrace | UnsetType:
         return self._run.trace() if self._body.return_trace else UNSET

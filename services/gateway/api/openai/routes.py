@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from baton.services.gateway.api.formatter import Formatter
 from baton.services.gateway.api.openai.chat import ChatBody, ChatFields, parse_chat
 from baton.services.gateway.api.openai.chat_output import CHAT_EVENTS, ChatCompletion, ChatFormatter
 from baton.services.gateway.api.openai.completions import (
@@ -21,7 +22,7 @@ from baton.services.gateway.api.openai.responses import request as responses
 from baton.services.gateway.api.openai.responses.output import ResponsesFormatter
 from baton.services.gateway.api.pooling.protocols import POOLING_ROUTES
 from baton.services.gateway.api.schema_page import EventTypes, request_docs, response_docs
-from baton.services.gateway.api.streaming import Formatter, GenerationResponse
+from baton.services.gateway.api.streaming import GenerationResponse
 from baton.services.gateway.api.structured_outputs import StructuredOutputFields
 from baton.services.gateway.api.unsupported import refuse_unhandled
 from baton.services.gateway.http.bodies import read_body

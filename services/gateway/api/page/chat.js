@@ -3,6 +3,8 @@
 import { byId, call, duration, element } from "./common.js";
 
 const STAGES = ["tokenize", "route", "blocks", "queue", "compute", "transfer"];
+const RESUME_MS = 60_000;
+const PASSING_STATUSES = [429, 502, 503, 504];
 
 const turns = byId("turns");
 let messages = [];
@@ -59,9 +61,7 @@ async function answer(words, files, signal) {
       question.content = words ? [...parts, { type: "text", text: words }] : parts;
     }
     const body = JSON.stringify({ messages: [...chat, question], stream: true, return_trace: true });
-    const response = await call("v1/chat/completions", "api-key", { method: "POST", body, signal });
-    for await (const chunk of events(response)) {
-      if (chunk.error) throw new Error(chunk.error.message);
+    for await (const chunk of chunks(body, signal)) {
       reasoning.append(chunk.choices[0]?.delta.reasoning ?? "");
       text.append(chunk.choices[0]?.delta.content ?? "");
       if (chunk.trace) turns.append(...describe(chunk.trace).map((line) => element("small", {}, line)));
@@ -74,12 +74,34 @@ async function answer(words, files, signal) {
   if (text.textContent) chat.push(question, { role: "assistant", content: text.textContent });
 }
 
+// If the connection breaks, the request is sent again with the id of the last event.
+async function* chunks(body, signal) {
+  for (let last = "0", deadline = 0; ; ) {
+    try {
+      const options = { method: "POST", body, signal, headers: { "Last-Event-ID": last } };
+      for await (const { id, data } of events(await call("v1/chat/completions", "api-key", options))) {
+        if (data === "[DONE]") return;
+        const chunk = JSON.parse(data);
+        const status = chunk.error?.code === "shutting_down" ? 503 : 500;
+        if (chunk.error) throw Object.assign(new Error(chunk.error.message), { status });
+        [last, deadline] = [id, Date.now() + RESUME_MS];
+        yield chunk;
+      }
+      throw new TypeError("The answer broke off."); // as fetch throws when the network fails
+    } catch (error) {
+      const passes = error instanceof TypeError || PASSING_STATUSES.includes(error.status);
+      if (signal.aborted || !passes || Date.now() > deadline) throw error;
+      await new Promise((resolve) => setTimeout(resolve, 250));
+    }
+  }
+}
+
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = "", piece; !(piece = await reader.read()).done; ) {
     const parts = (rest + piece.value).split("\n\n");
     rest = parts.pop();
-    yield* parts.filter((part) => part !== "data: [DONE]").map((part) => JSON.parse(part.slice(6)));
+    yield* parts.map((part) => /^(?:id: (?<id>.*)\n)?data: (?<data>.*)$/.exec(part).groups);
   }
 }
 

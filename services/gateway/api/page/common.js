@@ -22,13 +22,14 @@ export const duration = (seconds) =>
 // Paths are relative, so the page works behind a prefix. A key's field shows once it is needed.
 export async function call(path, keyId, options = {}) {
   const key = keyId && byId(keyId).value.trim();
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { signal: AbortSignal.timeout(5000), headers, ...options });
+  const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { signal: AbortSignal.timeout(5000), ...options, headers });
   if (response.ok) return response;
   if (response.status === 401 && keyId) {
     byId(keyId).hidden = false;
     throw new Error(`Enter the gateway's --${keyId}.`);
   }
   const body = await response.json().catch(() => ({}));
-  throw new Error(body.error?.message ?? `The gateway answered ${response.status}.`);
+  const message = body.error?.message ?? `The gateway answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from baton.services.gateway.api.formatter import Formatter
 from baton.services.gateway.api.pooling import classify, embeddings, scoring
 from baton.services.gateway.api.pooling.inputs import InputFields
-from baton.services.gateway.api.streaming import Formatter
 from baton.services.gateway.request import Json, TextRequest
 
 EMBEDDINGS, POOLING, CLASSIFY = "/v1/embeddings", "/pooling", "/classify"

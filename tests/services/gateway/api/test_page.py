@@ -62,6 +62,19 @@ def test_keys_are_asked_for_and_text_stays_text(scripted):
         page.get_by_role("button", name="Send").wait_for()
 
 
+def test_an_answer_outlives_its_gateway(tiny_model):
+    text = " ".join(map(str, range(100)))
+    with scripted_cluster(tiny_model) as cluster, opened(cluster.url) as page:
+        cluster.say(text)
+        cluster.worker.step_seconds = 0.02
+        say(page, "Count")
+        page.get_by_text("40 41").wait_for()
+        cluster.restart_gateway()
+        page.get_by_text("First token after").wait_for(timeout=60_000)
+        assert page.locator(".answer").last.text_content() == text
+        assert cluster.worker.requests[-1].output
+
+
 def test_a_picture_is_shown_and_sent(vision_model):
     with scripted_cluster(vision_model("qwen2_5_vl"), modalities=("image",)) as cluster:
         with opened(cluster.url) as page:

@@ -8,9 +8,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from baton.proto.control import Load
+from baton.services.common.keys import load_keys
+from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.telemetry.metrics import STAGES
 from tests.services.gateway.support import (
     ADMIN_KEY,
+    API_KEY,
     COMPLETIONS,
     events,
     metric,
@@ -62,7 +65,33 @@ def test_requests_that_fail_are_logged_too(scripted):
     scripted.say("a", end=False)
     with scripted.http.stream("POST", COMPLETIONS, json={"prompt": "Hi", "stream": True}) as stream:
         request_id = stream.headers["x-request-id"]
-    assert logged(scripted, id=request_id)["status"] == 499
+    assert logged(scripted, id=request_id, error="hung_up")["status"] == 499
+
+
+def test_the_log_says_why_and_names_the_model_and_the_keys_label(scripted):
+    def cause(name, body, **headers):
+        scripted.http.post(COMPLETIONS, json=body, headers=headers | {"X-Request-Id": name})
+        record = logged(scripted, client_id=name)
+        return [record.get(field) for field in ("error", "detail", "model", "key")]
+
+    model, body = scripted.model, {"prompt": "secret"}
+    assert cause("good", body) == [None, None, model, "#1"]
+    too_long = {"prompt": "secret" * 200}
+    assert cause("long", too_long) == ["context_length_exceeded", "prompt", model, "#1"]
+    biased = body | {"logit_bias": {"secret": 1}}
+    assert cause("field", biased) == ["invalid_request", "logit_bias", None, "#1"]
+    assert cause("model", body | {"model": "secret"}) == ["model_not_found", "model", None, "#1"]
+    assert cause("key", body, Authorization="Bearer secret") == ["invalid_api_key", *[None] * 3]
+    scripted.worker.refusal = "busy"
+    assert cause("busy", body) == ["overloaded", "the workers' queues are full", model, "#1"]
+    assert "secret" not in scripted.gateway.log()
+    assert API_KEY not in scripted.gateway.log()
+
+
+def test_a_key_file_gives_labels(tmp_path):
+    (path := tmp_path / "keys").write_text("one\ntwo label=support priority=-1\n")
+    tenants = load_keys(GatewaySettings(api_key_file=str(path))).api
+    assert [tenant.label for tenant in tenants.values()] == ["#1", "support"]
 
 
 def test_roles_and_unknown_workers(scripted):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from baton.services.gateway.api.streaming import PlainText
+from baton.services.gateway.api.formatter import PlainText
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.http.errors import ErrorResponse, error_body
 from baton.services.gateway.http.responses import sse_event

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from baton.services.gateway.api.formatter import Formatter
 from baton.services.gateway.api.openai.routes import parse_request
-from baton.services.gateway.api.streaming import Formatter
 from baton.services.gateway.errors import ApiError
 from baton.services.gateway.http.bodies import INLINE_BODY_BYTES, MAX_BODY_BYTES, check_parts
 from baton.services.gateway.offload import offload

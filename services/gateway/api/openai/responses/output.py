@@ -1,8 +1,6 @@
 """Turns a reply's blocks into the output items and events of /v1/responses."""
 
 import itertools
-import secrets
-import time
 from bisect import bisect_left
 from functools import cached_property
 
@@ -28,18 +26,21 @@ from baton.services.gateway.run import Run
 class ResponsesFormatter(BlockFormatter):
     def __init__(self, run: Run, turn: Turn) -> None:
         super().__init__(run)
-        self._targets, body = turn.toolbox.targets, turn.body
+        self._targets, self._body = turn.toolbox.targets, turn.body
         self._input = InputReader()  # of the open block, if that calls a custom tool
         self._next_number = itertools.count().__next__  # an event's `sequence_number`
-        params = run.prompts[0].params
-        self._in_progress = types.ModelResponse(
+
+    @cached_property
+    def _in_progress(self) -> types.ModelResponse:
+        run, body, params = self._run, self._body, self._run.prompts[0].params
+        return types.ModelResponse(
             instructions=body.instructions,
             max_output_tokens=body.max_output_tokens,
             metadata=body.metadata,
             parallel_tool_calls=body.parallel_tool_calls,
             # The run's id is in logs, which must not be enough to read a stored response.
-            id=f"resp_{run.id[:16]}{secrets.token_hex(16)}",
-            created_at=int(time.time()),
+            id=f"resp_{run.id[:16]}{run.secret}",
+            created_at=run.created,
             model=run.model,
             temperature=params.temperature,
             top_p=params.top_p,

@@ -1,0 +1,69 @@
+"""The journals of resumable streams in Redis, and the event ids that point into them.
+
+    journals:VERSION:NAME   hash  END -> the journal's bytes up to END, from an earlier END or 0
+
+NAME is random. Pieces are sealed for the place `NAME END`, and ids for their request and API key.
+"""
+
+import base64
+import binascii
+
+from baton.services.common.settings import ClusterSettings
+from baton.services.gateway.storage.vault import Vault
+
+FORMAT_VERSION = 1
+KEPT_SECONDS = 600  # after the last write
+
+_PRELUDE = b"local key = prefix .. 'journals:%d:' .. ARGV[1]\n" % FORMAT_VERSION
+_READ = _PRELUDE + b"return redis.call('HGETALL', key)"
+_APPEND = (
+    _PRELUDE
+    + b"""
+if ARGV[2] ~= '0' and redis.call('HEXISTS', key, ARGV[2]) == 0 then return 0 end
+redis.call('HSET', key, ARGV[3], ARGV[4])
+return redis.call('EXPIRE', key, ARGV[5])
+"""
+)
+
+
+class JournalStore:
+    def __init__(self, cluster: ClusterSettings) -> None:
+        self._vault = Vault(cluster, f"journals:{FORMAT_VERSION}")
+
+    def place(self, request: str) -> str:
+        """What binds an event id to `request` and to the current API key."""
+        return f"{self._vault.owner()} {request}"
+
+    def write_id(self, place: str, content: bytes) -> bytes:
+        sealed = self._vault.seal(place, content)
+        return b"%d.%b" % (FORMAT_VERSION, base64.urlsafe_b64encode(sealed))
+
+    def read_id(self, place: str, event_id: str) -> bytes | None:
+        """The id's content, or None unless a gateway of this fleet wrote it for `place`."""
+        version, _, text = event_id.partition(".")
+        try:
+            sealed = base64.urlsafe_b64decode(text)
+        except (binascii.Error, ValueError):
+            return None
+        return self._vault.unseal(place, sealed) if version == str(FORMAT_VERSION) else None
+
+    async def append(self, name: str, start: int, piece: bytes) -> bool:
+        """Stores the bytes from `start` on. False if Redis has lost those before. Raises a 503."""
+        end = start + len(piece)
+        sealed = self._vault.seal(f"{name} {end}", piece)
+        return bool(await self._vault.run(_APPEND, name, start, end, sealed, KEPT_SECONDS))
+
+    async def read(self, name: str, length: int) -> bytes | None:
+        """A journal's first `length` bytes, or None if Redis lacks some. Raises a 503."""
+        words = await self._vault.run(_READ, name)
+        assert isinstance(words, list)
+        journal = bytearray()
+        # Pieces overlap where a write that seemed to fail was made again with more.
+        for end, sealed in sorted(zip(map(int, words[::2]), words[1::2], strict=True)):
+            piece = self._vault.unseal(f"{name} {end}", sealed)
+            if piece is not None and end - len(piece) <= len(journal):
+                journal[end - len(piece) :] = piece
+        return bytes(journal[:length]) if len(journal) >= length else None
+
+    async def aclose(self) -> None:
+        await self._vault.aclose()
