@@ -16,6 +16,7 @@ from baton.plan.settings import PlanSettings
 from baton.proto.control import WorkerRole
 from baton.proto.errors import SetupError
 from baton.services.common.flags import build, declare, options, parse
+from baton.services.common.hosts import HostSettings
 from baton.services.common.logs import set_up_logging
 from baton.services.common.settings import ClusterSettings, GatewaySettings, WorkerSettings
 from baton.services.launcher.settings import LaunchSettings
@@ -144,6 +145,7 @@ def _gateway(model: Model, **values: Any) -> None:
 _WORKER_OPTIONS = (
     options(ClusterSettings, "Cluster"),
     options(WorkerSettings, "Worker"),
+    options(HostSettings, "Hosts"),
     options(EngineConfig, "Engine"),
 )
 
@@ -154,13 +156,13 @@ _WORKER_OPTIONS = (
 @_command("prefill", "Start a worker that computes prompts.", *_WORKER_OPTIONS)
 def _worker(context: typer.Context, model: Model, **values: Any) -> None:
     cluster, settings = build(ClusterSettings, values), build(WorkerSettings, values)
-    engine = build(EngineConfig, values)
+    engine, hosts = build(EngineConfig, values), build(HostSettings, values)
     cluster.check_listening(settings.host)
     set_up_logging(cluster.log_level)
 
     from baton.services.worker.main import run_worker
 
-    run_worker(model, cast(WorkerRole, context.info_name), cluster, settings, engine)
+    run_worker(model, cast(WorkerRole, context.info_name), cluster, settings, engine, hosts)
 
 
 @_command("status", "Show a cluster's workers.", options(StatusSettings, "Server"))

@@ -94,11 +94,11 @@ class ClusterSettings:
             )
         return secret
 
-    def check_listening(self, host: str) -> None:
+    def check_listening(self, host: str, flag: str = "--host") -> None:
         """Raises SetupError if a service must not listen on `host`."""
-        if not (self.has_explicit_secret or self.insecure or _is_loopback(host)):
+        if not (self.has_explicit_secret or self.insecure or is_loopback(host)):
             raise SetupError(
-                f"--host {host} is beyond loopback, so the cluster needs a secret: give every "
+                f"{flag} {host} is beyond loopback, so the cluster needs a secret: give every "
                 "service the same BATON_CLUSTER_SECRET, or pass --insecure"
             )
         self.secret()  # so that a bad one stops the start at once
@@ -132,7 +132,7 @@ def _with_password(url: str, file: Path) -> str:
     return url.replace("://", f"://:{quote(password, safe='')}@", 1)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host or "0.0.0.0", None)
     except (OSError, UnicodeError) as error:
@@ -164,6 +164,10 @@ class WorkerSettings:
         "How KV travels. auto takes the best for each pair.",
     ] = "auto"
     require_rdma: Annotated[bool, "Refuse to start without RDMA, and never send KV by TCP."] = False
+    distributed_backend: Annotated[
+        Literal["auto", "nccl", "gloo"],
+        "What connects the ranks. auto is nccl if each has a card of its own.",
+    ] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

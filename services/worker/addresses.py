@@ -26,12 +26,12 @@ def listen(listener: zmq.Socket[bytes], host: str, port: int, advertised: str) -
     listener.linger, listener.ipv6 = 0, ":" in host
     try:
         numeric = host if ":" in host else socket.gethostbyname(host)
-        listener.bind(_address(numeric, port))
+        listener.bind(zmq_address(numeric, port))
     except (zmq.ZMQError, OSError) as error:
         raise SetupError(f"cannot listen on {host}, port {port}: {error}") from error
     bound = listener.getsockopt_string(zmq.LAST_ENDPOINT)
-    return _address(advertised, int(bound.rpartition(":")[2]))
+    return zmq_address(advertised, int(bound.rpartition(":")[2]))
 
 
-def _address(host: str, port: int) -> str:
+def zmq_address(host: str, port: int) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"

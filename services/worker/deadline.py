@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 GRACE_SECONDS = 3.0  # lets a healthy worker finish its step and remove itself from Redis
 
@@ -15,10 +16,11 @@ _log = logging.getLogger(__name__)
 class DrainDeadline:
     """Exits the process if a drain takes too long. Create it in the main thread.
 
-    The time runs from SIGTERM, or from a call of `start`.
+    The time runs from SIGTERM, or from a call of `start`. The thread then calls `on_start`.
     """
 
-    def __init__(self, drain_timeout: float) -> None:
+    def __init__(self, drain_timeout: float, on_start: Callable[[], None]) -> None:
+        self._on_start = on_start
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
         self._started = False
@@ -34,6 +36,7 @@ class DrainDeadline:
     def _enforce(self, drain_timeout: float) -> None:
         while signal.SIGTERM not in self._reader.recv(64):
             pass
+        self._on_start()
         time.sleep(drain_timeout + GRACE_SECONDS)
         _log.error("the engine has not stopped within --drain-timeout, so this worker ends")
         os._exit(1)

@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 from baton.bench.settings import LoadSettings, Objectives, PaceSettings, ReportSettings
 from baton.engine.config import EngineConfig
 from baton.plan.settings import PlanSettings
+from baton.services.common.hosts import HostSettings
 from baton.services.common.settings import ClusterSettings, GatewaySettings, WorkerSettings
 from baton.services.launcher.settings import LaunchSettings
 from baton.settings import ChatSettings, ClientSettings, OfflineSettings, StatusSettings
@@ -34,7 +35,8 @@ These keep their usual meanings, as do those of [the hub](running.md#models) and
 [Vertex AI's](api.md#vertex-ai) `AIP_HTTP_PORT`, `AIP_PREDICT_ROUTE` and `AIP_HEALTH_ROUTE`, \
 `XDG_STATE_HOME` (for the admin key and \
 default secret), `CUDA_VISIBLE_DEVICES`, `CC`, `TRITON_CACHE_DIR`, `UCX_NET_DEVICES` (Baton sets \
-`UCX_TLS`), `GLOO_SOCKET_IFNAME` and `NCCL_SOCKET_IFNAME` (default: loopback), and \
+`UCX_TLS`), `GLOO_SOCKET_IFNAME` and `NCCL_SOCKET_IFNAME` (default: loopback, or the way \
+to `--master-addr`), torchrun's, and \
 `OMP_WAIT_POLICY` (importing Baton defaults it to `PASSIVE`).
 
 `BATON_CORE_SHARE`, `BATON_HEARTBEAT_FILE`, `BATON_LOG_DROPS_FILE`, `BATON_WEIGHTS_OFFER` and \
@@ -63,6 +65,11 @@ SECTIONS = [
         "For `baton prefill`, `decode`, `both` and `up`. Under `baton up`, `--host` and `--port` "
         "are the gateway's, and there is no `--advertise-host` or `--probe-port`.",
         WorkerSettings,
+    ),
+    (
+        "Hosts",
+        "For [a worker on several hosts](parallelism.md#several-hosts).",
+        HostSettings,
     ),
     (
         "Engine",

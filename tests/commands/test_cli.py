@@ -11,6 +11,7 @@ from baton import cli
 from baton.engine.config import EngineConfig
 from baton.proto.errors import SetupError
 from baton.services.common.flags import as_environment
+from baton.services.common.hosts import HostSettings
 from baton.services.common.settings import ClusterSettings, WorkerSettings
 from tests.commands import flags_page
 
@@ -58,7 +59,7 @@ def test_settings_survive_the_environment_and_a_flag_wins(monkeypatch, role):
     env = as_environment(cluster, WorkerSettings(port=7000), engine)
     entry_point = "baton.services.worker.main.run_worker"
     given = arguments_of(monkeypatch, entry_point, [role, "a/b", "--port", "7002"], env)
-    assert given == ("a/b", role, cluster, WorkerSettings(port=7002), engine)
+    assert given == ("a/b", role, cluster, WorkerSettings(port=7002), engine, HostSettings())
 
 
 def test_a_roles_flags_go_over_the_shared_ones(monkeypatch):

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import itertools
@@ -18,7 +19,7 @@ import sys
 import tempfile
 
 _MESSAGE_BYTES = 2**17
-_RANK_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size")
+_RANK_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
 _LIBRARIES = (  # what a service imports only when it loads a model
     "numpy.ma",
     "numpy.random",
@@ -79,6 +80,9 @@ def _become(request, output):
     os.dup2(output, 2)
     os.close(output)
     os.chdir(request["folder"])
+    if request["network"]:
+        with open(f"/proc/{request['network']}/ns/net") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     os.environ.update(request["env"])
     sys.path[1:1] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     tempfile.tempdir = None
@@ -92,7 +96,8 @@ def _fork_ranks(words):
     """
     values = dict(itertools.pairwise(words))
     waiting = []
-    for _ in range(math.prod(int(values.get(flag, 1)) for flag in _RANK_FLAGS) - 1):
+    ranks = math.prod(int(values.get(flag, 1)) for flag in _RANK_FLAGS)
+    for _ in range(ranks // int(values.get("--nnodes", 1)) - 1):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if not (pid := os.fork()):
             for channel in (ours, *(channel for _, channel in waiting)):

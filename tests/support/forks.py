@@ -20,6 +20,8 @@ from baton.services.common.flags import ENV_PREFIX
 from baton.services.common.processes import ProcessGroup, python_module
 from tests import ROOT
 
+ENTER_NETWORK = ["nsenter", "--net", "--target"]  # then a process id, and a command to run there
+
 _PRELOAD_SECONDS = 180
 _PR_SET_CHILD_SUBREAPER = 36
 # Variables that no import reads. A process with other values for any others needs another server.
@@ -35,8 +37,10 @@ class ForkingGroup(ProcessGroup):
 
     def spawn(self, command, output, env=None):
         baton = python_module("baton")
-        words = command[len(baton) :]
-        is_service = command[: len(baton)] == baton and words and words[0] in _KINDS
+        enters = command[: len(ENTER_NETWORK)] == ENTER_NETWORK
+        network, *own = command[len(ENTER_NETWORK) :] if enters else [None, *command]
+        words = own[len(baton) :]
+        is_service = own[: len(baton)] == baton and words and words[0] in _KINDS
         if not is_service or sys.platform != "linux":
             return super().spawn(command, output, env)
         env = dict(os.environ if env is None else env)
@@ -45,6 +49,7 @@ class ForkingGroup(ProcessGroup):
             "words": ["baton", *words],
             "env": late,
             "folder": os.getcwd(),
+            "network": network,
             "group": self._keeper.pid,
         }
         with _lock:

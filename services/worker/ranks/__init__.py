@@ -1,1 +1,1 @@
-"""The processes of a tensor- or pipeline-parallel worker, and the commands that drive them."""
+"""The processes of a worker, on one host or several, and the commands that drive them."""

@@ -1,60 +1,48 @@
-"""The process of a rank after the first. It executes the commands that come down its pipe."""
+"""A rank after the first of its replica. It executes the commands that the first one sends."""
 
 import contextlib
-import os
 import signal
-import sys
 import threading
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
-
-import msgspec
+from typing import Any, NoReturn
 
 from baton.engine.media.tower_runner import TowerInputError
 from baton.proto.codec import Decoder, encode
-from baton.proto.errors import SetupError
 from baton.proto.ranks import Command
 from baton.proto.steps import PackedStep
-from baton.services.common.logs import set_up_logging
-from baton.services.worker.ranks.local import LocalRank, PoolingRank, RankSetup
+from baton.proto.world import DrainAll
+from baton.services.worker.ranks.local import LocalRank, PoolingRank, finish_loading
+from baton.services.worker.ranks.setup import RankSetup
+from baton.services.worker.ranks.world import World
 
 
-def _follow(pipe: Connection) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # the first rank decides when to stop
-        signal.signal(number, signal.SIG_IGN)
-    setup = msgspec.msgpack.decode(pipe.recv_bytes(), type=RankSetup)
-    set_up_logging("warning" if setup.cluster.log_level == "info" else setup.cluster.log_level)
+def follow(setup: RankSetup, world: World, pools: bool) -> NoReturn:
+    """Runs until the world ends. `pools` is true if the model is an encoder."""
     commands: SimpleQueue[Any] = SimpleQueue()
-    writing = threading.Lock()
-
-    def read() -> None:
-        decoder: Decoder[Any] = Decoder(PackedStep if setup.pools else Command)
-        try:
-            while True:
-                commands.put(decoder.decode(pipe.recv_bytes()))
-        finally:  # the first rank has died, and the main thread may be stuck in a collective
-            setup.remove_rendezvous()
-            os._exit(0)
-
-    def notify(message: msgspec.Struct) -> None:
-        with writing:
-            pipe.send_bytes(encode(message))
-
-    threading.Thread(target=read, daemon=True).start()
-    if setup.pools:
-        runner = PoolingRank(setup).model.runner
+    decoder: Decoder[Any] = Decoder(PackedStep if pools else Command)
+    world.on_frame = lambda frame: commands.put(decoder.decode(frame))
+    leader = setup.global_rank - setup.rank
+    if pools:
+        model = PoolingRank(setup, world).model
+        finish_loading(world, model.fingerprint, None)
+        _drain_on_sigterm(world, leader)
         while True:
-            runner.launch(commands.get())
-    rank = LocalRank(setup, notify)
-    notify(rank.endpoints)
+            model.runner.launch(commands.get())
+    rank = LocalRank(setup, world, lambda event: world.post(leader, encode(event)))
+    finish_loading(world, rank.model.fingerprint, rank.endpoints)
+    _drain_on_sigterm(world, leader)
     while True:
         with contextlib.suppress(TowerInputError):  # the first rank has it too, and ends the job
             rank.execute(commands.get())
 
 
-if __name__ == "__main__":
-    try:
-        _follow(Connection(int(sys.argv[1])))
-    except SetupError as error:
-        sys.exit(f"error: {error}")
+def _drain_on_sigterm(world: World, leader: int) -> None:
+    """A host that is told to stop keeps working until the whole worker has drained."""
+
+    def drain(*_: object) -> None:
+        signal.signal(signal.SIGTERM, stop)
+        # In a thread, because this one may have been interrupted while it held a line's lock.
+        threading.Thread(target=world.send, args=(leader, DrainAll()), daemon=True).start()
+
+    if world.placement.parent is None:
+        stop = signal.signal(signal.SIGTERM, drain)

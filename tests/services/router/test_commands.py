@@ -19,7 +19,7 @@ import signal, time
 from baton.services.worker import deadline
 deadline.GRACE_SECONDS = 0
 signal.signal(signal.SIGTERM, lambda *_: None)
-enforcer = deadline.DrainDeadline(0.1)
+enforcer = deadline.DrainDeadline(0.1, lambda: None)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # no handler runs, as inside a kernel
 print(flush=True)
 if input():
