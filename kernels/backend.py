@@ -1,7 +1,8 @@
-"""The two sets of kernels. The PyTorch twin of each one states what it does."""
+"""The sets of kernels: for GPUs and for CPUs. The PyTorch twin of each one states what it does."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ from baton.kernels.latent.plan import LatentBatch
 from baton.kernels.linear import lora, matmul, packed
 from baton.kernels.linear.lora import Stack
 from baton.kernels.linear.packed import ExpertsWeight, Weight
-from baton.kernels.linear.quantized import Matrix
+from baton.kernels.linear.panels import Table, to_panels
+from baton.kernels.linear.quantized import Matrix, dense
 from baton.kernels.linear.w8a8 import Input, QuantizedInput
 from baton.kernels.recurrent import conv, delta, snapshot, spans, ssm
 from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
@@ -39,6 +41,8 @@ class Kernels:
     prepare_inputs: Callable[[Rows, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
     pack_weight: Callable[[Matrix], Weight]
     pack_experts: Callable[[Sequence[Matrix]], ExpertsWeight]
+    pack_table: Callable[[Matrix], Table]
+    look_up: Callable[[Tensor, Table], Tensor]
     linear: Callable[[Input, Weight, Tensor | None], Tensor]
     gated_linear: Callable[[Input, Weight], Tensor]
     add_adapters: Callable[[Tensor, Tensor, Stack, Tensor, bool], Tensor]
@@ -82,6 +86,8 @@ def torch_kernels() -> Kernels:
         prepare_inputs=inputs.prepare_inputs,
         pack_weight=matmul.pack_weight,
         pack_experts=moe.pack_experts,
+        pack_table=dense,
+        look_up=matmul.look_up,
         linear=matmul.linear,
         gated_linear=matmul.gated_linear,
         add_adapters=lora.add_adapters,
@@ -112,6 +118,28 @@ def torch_kernels() -> Kernels:
     )
 
 
+def cpu_kernels() -> Kernels:
+    """The twins, but for those in which a CPU spends its time."""
+    from baton.kernels.cpu import attention, compiler, elementwise, products
+
+    if not compiler.is_supported():
+        return torch_kernels()
+    return replace(
+        torch_kernels(),
+        pack_weight=products.pack_weight,
+        pack_experts=products.pack_experts,
+        pack_table=to_panels,
+        look_up=products.look_up,
+        linear=products.linear,
+        gated_linear=products.gated_linear,
+        add_norm=elementwise.add_norm,
+        activate=elementwise.activate,
+        mix_experts=partial(moe.mix_experts, product=products.linear),
+        rope_and_store=elementwise.rope_and_store,
+        paged_attention=attention.paged_attention,
+    )
+
+
 def triton_kernels() -> Kernels:
     try:
         import triton  # noqa: F401
@@ -136,6 +164,8 @@ def triton_kernels() -> Kernels:
         prepare_inputs=inputs_triton.prepare_inputs,
         pack_weight=packed.pack_weight,
         pack_experts=packed.pack_experts,
+        pack_table=dense,
+        look_up=matmul.look_up,
         linear=matmul_triton.linear,
         gated_linear=matmul_triton.gated_linear,
         add_adapters=lora_triton.add_adapters,
@@ -167,4 +197,4 @@ def triton_kernels() -> Kernels:
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return triton_kernels() if device.type == "cuda" else torch_kernels()
+    return triton_kernels() if device.type == "cuda" else cpu_kernels()

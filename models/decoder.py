@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.linear.panels import Table, are_equal
 from baton.models.heads.lm_head import LMHead
 from baton.models.layers.embedding import Embedding, read_table
 from baton.models.layers.loader import Loader
@@ -72,13 +74,16 @@ class Decoder(Model):
         if self._is_first or (self._is_last and not has_head):
             self._embedding = Embedding(body / names.embedding, *shape)
 
-        def head_table() -> Tensor:
+        def head_table() -> Table:
             if not has_head:
                 return self._embedding.weight
             table = read_table(head, *shape)
             if spec.normalized_head:
-                table = F.normalize(table.float()).to(table.dtype)
-            is_copy = self._is_first and table.equal(self._embedding.weight)
+                rows = (
+                    table if isinstance(table, Tensor) else table.rows(torch.arange(table.shape[0]))
+                )
+                table = load.kernels.pack_table(F.normalize(rows.float()).to(rows.dtype))
+            is_copy = self._is_first and are_equal(table, self._embedding.weight)
             return self._embedding.weight if is_copy else table
 
         if self._is_last:

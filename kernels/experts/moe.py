@@ -1,6 +1,6 @@
 """A mixture of experts: a token goes through the few MLPs that the router ranks first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,11 +10,14 @@ from baton.kernels.elementwise.activation import activate
 from baton.kernels.experts.routing import Choices, Router, route
 from baton.kernels.linear.lora import Stack, token_slots
 from baton.kernels.linear.matmul import linear
-from baton.kernels.linear.packed import ExpertsWeight
+from baton.kernels.linear.packed import ExpertsWeight, Weight
+from baton.kernels.linear.panels import ExpertPanels
 from baton.kernels.linear.quantized import Matrix, dense
 from baton.kernels.linear.w8a8 import W8A8, experts_as_w8a8
 
 SWIGLU_ALPHA = 1.702
+
+Product = Callable[[Tensor, Weight, Tensor | None], Tensor]
 
 
 class Experts(NamedTuple):
@@ -50,7 +53,11 @@ def clamped_swiglu(x: Tensor, limit: float) -> Tensor:
 
 
 def mix_experts(
-    x: Tensor, logits: Tensor | Choices, experts: Experts, adapters: Tensor | None = None
+    x: Tensor,
+    logits: Tensor | Choices,
+    experts: Experts,
+    adapters: Tensor | None = None,
+    product: Product = linear,
 ) -> Tensor:
     """The outputs of the chosen experts that are held, each times its share, added up.
 
@@ -66,7 +73,7 @@ def mix_experts(
     for expert in set(chosen.flatten().tolist()) & set(range(held)):
         tokens, places = torch.where(chosen == expert)
         share = shares[tokens, places, None]
-        inner = _project(x[tokens], experts.gate_up, experts.gate_up_bias, expert)
+        inner = _project(product, x[tokens], experts.gate_up, experts.gate_up_bias, expert)
         if lora:
             inner += _adapted(x[tokens], lora[0], slots[tokens], expert, held)
         if experts.scales_inputs:
@@ -75,16 +82,18 @@ def mix_experts(
             inner = clamped_swiglu(inner, experts.swiglu_limit)
         else:
             inner = activate(inner, experts.activation, experts.is_gated)
-        outputs = _project(inner, experts.down, experts.down_bias, expert)
+        outputs = _project(product, inner, experts.down, experts.down_bias, expert)
         if lora:
             outputs += _adapted(inner, lora[1], slots[tokens], expert, held)
         out[tokens] += outputs if experts.scales_inputs else outputs * share
     return out.to(x.dtype)
 
 
-def _project(x: Tensor, weight: ExpertsWeight, bias: Tensor | None, expert: int) -> Tensor:
-    assert isinstance(weight, Tensor | W8A8)
-    return linear(x, weight[expert], None if bias is None else bias[expert])
+def _project(
+    product: Product, x: Tensor, weight: ExpertsWeight, bias: Tensor | None, expert: int
+) -> Tensor:
+    assert isinstance(weight, Tensor | W8A8 | ExpertPanels)
+    return product(x, weight[expert], None if bias is None else bias[expert])
 
 
 def _adapted(x: Tensor, stack: Stack, slots: Tensor, expert: int, held: int) -> Tensor:

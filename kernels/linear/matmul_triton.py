@@ -39,6 +39,7 @@ def linear(x: Input, weight: Weight, bias: Tensor | None) -> Tensor:
     assert isinstance(x, Tensor)
     if isinstance(weight, Packed):
         return _quantized(x, weight, bias, False)
+    assert isinstance(weight, Tensor)
     load_kernels(x, weight, bias, len(x))
     if tile := _tile(x, weight):
         return multiply_few(Operands.of(x, weight), bias, False, tile)
@@ -51,6 +52,7 @@ def gated_linear(x: Input, weight: Weight) -> Tensor:
     assert isinstance(x, Tensor)
     if isinstance(weight, Packed):
         return _quantized(x, weight, None, True)
+    assert isinstance(weight, Tensor)
     is_many = (len(x) >= _MANY_ROWS or len(x) in _TWO_FULL_TILES) and _is_tuned(x, weight)
     load_kernels(x, weight, None, min(len(x), _MANY_ROWS) if is_many else len(x))
     if tile := _tile(x, weight):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.linear.mxfp4 import Mxfp4, Mxfp4Matrix, pack_mxfp4
+from baton.kernels.linear.panels import ExpertPanels, Panels
 from baton.kernels.linear.quantized import Matrix, Quantized, dense
 from baton.kernels.linear.w8a8 import W8A8, as_w8a8, experts_as_w8a8
 
@@ -47,8 +48,8 @@ class Packed:
         return self.width // self.scales.shape[1]
 
 
-Weight = Tensor | Packed | W8A8
-ExpertsWeight = Weight | Mxfp4
+Weight = Tensor | Packed | W8A8 | Panels
+ExpertsWeight = Weight | Mxfp4 | ExpertPanels
 
 
 def pack_weight(matrix: Matrix) -> Weight:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.linear.packed import Weight
+from baton.kernels.linear.panels import Panels, Table
 from baton.models.layers.loader import Loader
 
 
@@ -14,7 +16,7 @@ class LMHead:
     def __init__(
         self,
         load: Loader,
-        table: Callable[[], Tensor],
+        table: Callable[[], Table],
         vocab_size: int,
         biased: Loader | None = None,
     ) -> None:
@@ -22,7 +24,12 @@ class LMHead:
 
         `biased` is the module that has the head's bias, if there is one.
         """
-        (self._weight,) = load.stored("head", lambda: [load.kernels.pack_weight(table())])
+
+        def packed() -> list[Weight]:
+            rows = table()
+            return [rows if isinstance(rows, Panels) else load.kernels.pack_weight(rows)]
+
+        (self._weight,) = load.stored("head", packed)
         self._linear, self._shard = load.kernels.linear, load.shard
         part = load.shard.part(vocab_size)
         self._bias = biased.read("bias", (vocab_size,), part) if biased else None

@@ -104,7 +104,7 @@ def test_nothing_around_the_kernels_passes_through_the_host(saved_type, model_ty
     # The CPU's twins of these two plan on the host.
     stubs = dict.fromkeys(("paged_attention", "mix_experts"), lambda x, *_: x.flatten(1).clone())
     kernels = replace(backend.torch_kernels(), **stubs)
-    monkeypatch.setattr(backend, "torch_kernels", lambda: kernels)
+    monkeypatch.setattr(backend, "cpu_kernels", lambda: kernels)
     for name in ("forward", "unembed"):
         method = partial(noted, getattr(FallbackModel, name))
         monkeypatch.setattr(FallbackModel, name, lambda *args, method=method: method(*args))

@@ -44,10 +44,10 @@ class Mapping:
 
 
 def replace_driver(patch=setattr):
-    from baton.kernels.linear import matmul
+    from baton.kernels import backend
     from baton.services.common.shared_weights import stores
 
-    patch(matmul, "_CAN_PACK", False)  # oneDNN's tensors have no bytes to share
+    patch(backend, "cpu_kernels", backend.torch_kernels)  # a holder has no form for a CPU's panels
     patch(stores, "export", export)
     patch(stores, "Mapping", Mapping)
 

@@ -157,7 +157,8 @@ def test_a_dead_holders_offer_is_not_taken(lend, monkeypatch, tiny_model):
         store.open("")
 
 
-def test_a_holder_whose_torch_has_no_gpu_says_so(tiny_model, caplog):
+def test_a_holder_whose_torch_has_no_gpu_says_so(tiny_model, caplog, monkeypatch):
+    monkeypatch.setattr(loading, "kernels_for", lambda _: torch_kernels())
     with pytest.raises(SystemExit) as ended:
         weights_on(HolderStore(), tiny_model, EngineConfig(device="cpu"))
     assert ended.value.code == CANNOT_SHARE

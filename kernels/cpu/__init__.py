@@ -1,0 +1,1 @@
+"""Kernels for CPUs, which LLVM compiles for the vector instructions of the host as it starts."""

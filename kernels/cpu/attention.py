@@ -1,0 +1,223 @@
+"""Paged attention that reads the cache where it lies.
+
+An item is 16 queries that share a KV head, one in each lane: a token's heads, then the next
+token's. It goes through their keys eight at a time, with a running softmax. So one kernel serves
+prompts and decoding, and no sum runs across lanes.
+"""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.kernels.attention.plan import AttentionBatch, Scoring, expand
+from baton.kernels.cpu.language import (
+    F32,
+    I32,
+    LANES,
+    Pointer,
+    Value,
+    Variable,
+    exp,
+    fma,
+    full,
+    loop,
+    maximum,
+    minimum,
+    scratch,
+    where,
+)
+from baton.kernels.cpu.threads import kernel
+
+_KEYS = 8
+_NO_SCORE = -1e30  # the greatest score before any is seen. Infinities would subtract to NaN.
+
+
+def paged_attention(
+    queries: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring
+) -> Tensor:
+    (tokens, heads, dim), (_, _, kv_heads, block_size, _) = queries.shape, cache.shape
+    if (planned := batch.derived.get("cpu")) is None:
+        planned = batch.derived["cpu"] = _plan(batch, heads // kv_heads)
+    work, positions, covered = planned
+    if queries.stride()[1:] != (dim, 1):
+        queries = queries.contiguous()
+    make = torch.empty if covered == tokens else torch.zeros
+    out, sinks, slopes = (
+        make(tokens, heads * dim, dtype=queries.dtype),
+        scoring.sinks,
+        scoring.slopes,
+    )
+    _attend(
+        types=(queries.dtype, cache.dtype),
+        shape=(heads, kv_heads, block_size, dim),
+        scale=scoring.scale or dim**-0.5,
+        cap=scoring.cap,
+        chunked=scoring.chunked,
+        has_sinks=sinks is not None,
+        has_slopes=slopes is not None,
+    )(
+        work.shape[0] * kv_heads,
+        work.data_ptr(),
+        queries.data_ptr(),
+        positions.data_ptr(),
+        batch.block_table.data_ptr(),
+        cache.data_ptr(),
+        0 if sinks is None else sinks.data_ptr(),
+        0 if slopes is None else slopes.data_ptr(),
+        out.data_ptr(),
+        queries.stride(0),
+        batch.block_table.stride(0),
+        *cache.stride()[:2],
+        scoring.window or 2**30,
+        scoring.first_key,
+    )
+    return out
+
+
+def _plan(batch: AttentionBatch, group: int) -> tuple[Tensor, Tensor, int]:
+    """Each item's row, first query and count; the positions; and how many tokens the spans have.
+
+    Query `n` of a KV head is that head's `n % group`th of token `n // group`.
+    """
+    assert batch.block_table.dtype == torch.int32
+    spans = batch.spans
+    span, index = expand(-(-spans.counts * group // LANES))
+    first, left = (
+        spans.starts[span] * group + index * LANES,
+        spans.counts[span] * group - index * LANES,
+    )
+    work = np.stack((spans.rows[span], first, np.minimum(left, LANES)), axis=1, dtype=np.int32)
+    return torch.from_numpy(work), batch.positions.int().contiguous(), int(spans.counts.sum())
+
+
+@kernel
+def _attend(
+    item: Value,
+    work: Value,
+    queries: Value,
+    positions: Value,
+    block_table: Value,
+    cache: Value,
+    sinks: Value,
+    slopes: Value,
+    out: Value,
+    query_stride: Value,
+    table_stride: Value,
+    plane_stride: Value,
+    block_stride: Value,
+    window: Value,
+    first_key: Value,
+    *,
+    types: tuple[torch.dtype, torch.dtype],
+    shape: tuple[int, int, int, int],
+    scale: float,
+    cap: float,
+    chunked: bool,
+    has_sinks: bool,
+    has_slopes: bool,
+) -> None:
+    heads, kv_heads, block_size, dim = shape
+    group, kv_head = heads // kv_heads, item % kv_heads
+    row, first, count = (
+        (Pointer(work, torch.int32) + item // kv_heads * 3 + n).load() for n in range(3)
+    )
+
+    def query_of(lane: Value) -> tuple[Value, Value]:
+        """The token and the head. Spare lanes repeat the last query."""
+        query = first + minimum(lane, count - 1)
+        return query // group, kv_head * group + query % group
+
+    # Each lane's first and last key, its sink and its slope.
+    bounds, extras = scratch(2 * LANES, torch.int32), scratch(2 * LANES)
+    for lane in loop(0, LANES):
+        token, head = query_of(lane)
+        last = (Pointer(positions, torch.int32) + token).load()
+        start = last - last % window if chunked else last - window + 1
+        (bounds + lane).store(maximum(minimum(last, first_key), start))
+        (bounds + LANES + lane).store(last)
+        for plane, (is_given, address) in enumerate(((has_sinks, sinks), (has_slopes, slopes))):
+            if is_given:
+                (extras + plane * LANES + lane).store((Pointer(address) + head).load())
+    asked, mixed = scratch(dim * LANES), scratch(dim * LANES)  # [dim, LANES]
+    for at in loop(0, dim * LANES, LANES):
+        (asked + at).store(full(0))
+        (mixed + at).store(full(0))
+    for lane in loop(0, count):
+        token, head = query_of(lane)
+        query = Pointer(queries, types[0]) + token * query_stride + head * dim
+        for at in loop(0, dim):
+            (asked + at * LANES + lane).store((query + at).load() * scale)
+
+    table = Pointer(block_table, torch.int32) + row * table_stride
+    firsts, lasts, end = (
+        bounds.load(LANES),
+        (bounds + LANES).load(LANES),
+        (bounds + (2 * LANES - 1)).load(),
+    )
+    greatest = Variable(extras.load(LANES) if has_sinks else full(_NO_SCORE))
+    mass, keys_values = Variable(full(has_sinks)), scratch(2 * _KEYS * dim)
+
+    def vector_of(key: Value) -> Pointer:
+        """No slot past the last key is read: another sequence may have left a NaN there."""
+        key = minimum(key, end)
+        block = Pointer(cache, types[1]) + (table + key // block_size).load() * block_stride
+        return block + (kv_head * block_size + key % block_size) * dim
+
+    for start in loop(bounds.load(), end + 1, _KEYS):
+        lanes = math.gcd(dim, LANES)
+        for key in loop(0, _KEYS):
+            source, later = vector_of(start + key), vector_of(start + key + _KEYS)
+            for plane in range(2):
+                for part in range(0, dim, lanes):
+                    value = (source + plane_stride * plane + part).load(lanes)
+                    (keys_values + (key + plane * _KEYS) * dim + part).store(value)
+                    (later + plane_stride * plane + part).prefetch()
+        scores = _scores(asked, keys_values, dim)
+        for index, score in enumerate(scores):
+            position = (start + index).cast("trunc", I32)
+            if cap:
+                score = full(cap) - full(2 * cap) / (exp(score * (2 / cap)) + 1)
+            if has_slopes:
+                score -= (extras + LANES).load(LANES) * (lasts - position).cast("sitofp", F32)
+            scores[index] = where((firsts <= position) & (lasts >= position), score, -math.inf)
+        _mix(scores, keys_values + _KEYS * dim, greatest, mass, mixed, dim)
+
+    for at in loop(0, dim * LANES, LANES):
+        (mixed + at).store((mixed + at).load(LANES) / mass.get())
+    for lane in loop(0, count):
+        token, head = query_of(lane)
+        for at in loop(0, dim):
+            result = (mixed + at * LANES + lane).load()
+            (Pointer(out, types[0]) + (token * heads + head) * dim + at).store(result)
+
+
+def _scores(asked: Pointer, keys: Pointer, dim: int) -> list[Value]:
+    sums = [Variable(full(0)) for _ in range(_KEYS)]
+    for at in loop(0, dim):
+        query = (asked + at * LANES).load(LANES)
+        for key, each in enumerate(sums):
+            each.set(fma(query, (keys + key * dim + at).load(), each.get()))
+    return [each.get() for each in sums]
+
+
+def _mix(
+    scores: list[Value],
+    values: Pointer,
+    greatest: Variable,
+    mass: Variable,
+    mixed: Pointer,
+    dim: int,
+) -> None:
+    """Adds the values to `mixed`. It and `mass` are relative to the greatest score so far."""
+    before = greatest.get()
+    greatest.set(functools.reduce(maximum, scores, before))
+    fading, weights = exp(before - greatest.get()), [exp(each - greatest.get()) for each in scores]
+    mass.set(sum(weights, mass.get() * fading))
+    for at in loop(0, dim):
+        vector = (mixed + at * LANES).load(LANES) * fading
+        for key, weight in enumerate(weights):
+            vector = fma(weight, (values + key * dim + at).load(), vector)
+        (mixed + at * LANES).store(vector)

@@ -1,0 +1,108 @@
+"""Products with panels, against the dequantised weights in float64."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.kernels.cpu import compiler, products
+from baton.kernels.linear.panels import to_panels
+from baton.kernels.linear.quantized import dense
+from baton.models.quantization.rounding import round_to
+from baton.models.quantization.scheme import Scheme
+from tests.kernels.support import assert_close
+
+pytestmark = pytest.mark.skipif(not compiler.is_supported(), reason="the twins run on this CPU")
+
+
+def with_offsets(weight):
+    matrix = round_to(Scheme("int4", 1, 32), weight)
+    zeros = torch.randint_like(matrix.zeros, 16)
+    return replace(matrix, zeros=zeros, offsets=torch.randn_like(zeros) / 50)
+
+
+# How each is made, and the most bits that it may take for a weight.
+FORMS = {
+    "float32": (lambda w: w, 32),
+    "bfloat16": (lambda w: w.bfloat16().float(), 16),
+    "float16": (lambda w: w.half().float(), 16),
+    "int4": (lambda w: replace(round_to(Scheme("int4", 1, 32), w.half()), dtype=w.dtype), 4.5),
+    "act-order": (lambda w: round_to(Scheme("int4", 1, 64, act_order=True), w), 4.5),
+    "offsets": (with_offsets, 6),
+    "mxfp4": (lambda w: round_to(Scheme("mxfp4", 1, 32), w), 4.5),
+    "int8": (lambda w: round_to(Scheme("int8", 1, 16), w), 10),
+    "float8": (lambda w: round_to(Scheme("float8", 1, 0), w), 8.2),
+}
+
+
+def make(form, outputs=150, inputs=192):
+    return FORMS[form][0](torch.randn(outputs, inputs) / inputs**0.5)
+
+
+def check(matrix, counts):
+    panels, weight = to_panels(matrix), dense(matrix)
+    assert_close(panels.rows(torch.arange(len(weight))), weight)
+    for count in counts:
+        x = torch.randn(count, weight.shape[1])
+        assert_close(products.linear(x, panels, None), x.double() @ weight.double().T)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_form_stays_narrow_and_exact(form):
+    check(make(form), (1, 107))
+    panels = to_panels(make(form, 128))
+    size = panels.codes.nbytes + (0 if panels.factors is None else panels.factors.nbytes)
+    assert 8 * size <= FORMS[form][1] * 128 * 192
+
+
+@pytest.mark.parametrize("form", ["bfloat16", "act-order", "offsets", "float8"])
+def test_a_slice_that_cuts_through_groups(form):
+    matrix, cut = make(form), slice(21, 130)
+    check(matrix[:, cut] if form == "bfloat16" else matrix.part(slice(None), cut), (0, 1))
+
+
+@pytest.mark.skipif(not compiler.host().has("avx2"), reason="the code must run here")
+@pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", "+avx,+fma,+f16c"])
+def test_narrower_vectors(features, monkeypatch):
+    """Without AVX2, the kernel is the one that Arm gets."""
+    for module in (compiler, products):
+        monkeypatch.setattr(module, "host", lambda: compiler.Target("x86-64", features))
+    caches = products._multiply, products._tiling
+    try:
+        for cache in caches:
+            cache.cache_clear()
+        for form in ("int4", "mxfp4"):
+            check(make(form), (10,))
+    finally:
+        for cache in caches:
+            cache.cache_clear()
+
+
+def test_a_row_does_not_depend_on_its_batch_or_on_threads(threads):
+    panels, x = to_panels(make("int4", 1000)), torch.randn(107, 192)
+    threads(1)
+    alone = torch.cat([products.linear(row[None], panels, None) for row in x])
+    for count, team in ((2, 2), (3, 5), (6, 1), (8, 3), (107, 4)):
+        threads(team)
+        assert products.linear(x[:count], panels, None).equal(alone[:count])
+
+
+def test_callers_at_once(threads):
+    panels, x = to_panels(make("int4", 1000)), torch.randn(4, 1, 192)
+    expected = [products.linear(row, panels, None) for row in x]
+
+    def repeats(index):
+        threads(3)
+        outputs = (products.linear(x[index], panels, None) for _ in range(500))
+        return all(output.equal(expected[index]) for output in outputs)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(repeats, range(4)))
