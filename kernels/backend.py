@@ -75,6 +75,7 @@ class Kernels:
     save_snapshots: Callable[[Tensor, Tensor], None]
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Rows, Samples], Tensor]
+    processed_logits: Callable[[Tensor, Rows, Samples], Tensor]
     accept: Callable[[Tensor, Rows, Samples], Tensor]
     gather: Callable[[Tensor, Tensor], Tensor]
     scatter: Callable[[Tensor, Tensor, Tensor], None]
@@ -111,6 +112,7 @@ def torch_kernels() -> Kernels:
         save_snapshots=snapshot.save_snapshots,
         mask_logits=masks.mask_logits,
         sample=sample.sample,
+        processed_logits=sample.processed_logits,
         accept=accept.accept,
         gather=blocks.gather,
         scatter=blocks.scatter,
@@ -157,7 +159,7 @@ def triton_kernels() -> Kernels:
         spans_triton,
         ssm_triton,
     )
-    from baton.kernels.sampling import accept_triton, masks_triton, sample_triton
+    from baton.kernels.sampling import accept_triton, masks_triton, processed_triton, sample_triton
     from baton.kernels.state import blocks_triton, inputs_triton
 
     return Kernels(
@@ -189,6 +191,7 @@ def triton_kernels() -> Kernels:
         save_snapshots=snapshot_triton.save_snapshots,
         mask_logits=masks_triton.mask_logits,
         sample=sample_triton.sample,
+        processed_logits=processed_triton.processed_logits,
         accept=accept_triton.accept,
         gather=blocks_triton.gather,
         scatter=blocks_triton.scatter,

@@ -97,6 +97,7 @@ def step(kernels, tokens, skew=0):
     kernels.linear(kernels.gated_linear(x, empty(28672, 4096)), empty(4096, 14336), None)
     kernels.activate(empty(tokens, 28672))
     kernels.sample(kernels.linear(x, empty(128256, 4096), None), rows, samples)
+    kernels.processed_logits(empty(tokens, 128256), rows, samples)
     kernels.mask_logits(empty(tokens, 128256), empty(8, 4008, dtype=torch.int32), vector)
     kernels.accept(vector, rows, samples)
     kernels.scatter(cache, vector, kernels.gather(cache, vector))

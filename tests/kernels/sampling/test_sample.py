@@ -88,6 +88,22 @@ def test_draws_the_highest_noisy_score_that_transformers_keeps(kernels, count, v
     assert torch.equal(logits, untouched)
 
 
+def test_processed_logits_are_those_of_transformers(kernels):
+    logits, rows, samples, filters = varied_batch(18, 4200)
+    positions = rows.length[samples.rows] + samples.offsets
+    processed = kernels.processed_logits(logits, rows, samples)
+    for index, row in enumerate(samples.rows.tolist()):
+        scores = adjust(logits[index], rows, row, int(positions[index]))
+        if filters[row]["temperature"]:
+            scores = warp(scores, **filters[row])
+        torch.testing.assert_close(processed[index], scores.float())
+
+
+def test_a_top_k_of_one_leaves_one_token_although_it_is_drawn_greedily(kernels):
+    processed = kernels.processed_logits(randn(1, 300), make_rows(1, top_k=1), make_samples([0]))
+    assert processed.isfinite().sum() == 1
+
+
 def test_the_twins_agree_on_logits_with_ties(triton_twins, dtype):
     count, vocab = (120, 128256) if DEVICE.type == "cuda" else (12, 5000)
     logits, rows, samples, _ = varied_batch(count, vocab)
