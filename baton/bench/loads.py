@@ -37,7 +37,7 @@ class Load:
                 raise SetupError(f"{settings.prompts} has messages that need --endpoint chat")
         # Each run continues in the file where the last one stopped, to avoid cache hits.
         self._unsent = itertools.cycle(self._prompts)
-        self.turns = settings.turns if settings.load == "multi-turn" else 1
+        self.turns = settings.turns if settings.has_turns else 1
 
     def __str__(self) -> str:
         settings = self._settings
@@ -46,7 +46,7 @@ class Load:
             return f"{settings.endpoint}, {settings.batch_size} a request, {texts}"
         if file := settings.trace or settings.prompts:
             return f"{file.name} at scale {settings.trace_scale:g}" if self._trace else file.name
-        prefix = f"{settings.prefix_tokens} + " if settings.load == "shared-prefix" else ""
+        prefix = f"{settings.prefix_tokens} + " * (settings.load in ("shared-prefix", "agent"))
         if settings.images:
             prefix = f"{settings.images} pictures of {settings.image_size} px + {prefix}"
         return f"{settings.load}, {prefix}{settings.input_tokens} in, {settings.output_tokens} out"
@@ -78,6 +78,7 @@ class Load:
                 return "\n".join(message["content"] for message in next(self._unsent).messages)
             return prefix(number) + text((number, place), settings.input_tokens)
 
+        system = text("system", settings.prefix_tokens * (settings.load == "agent")).lstrip()
         for number, arrival in enumerate(self._arrivals(level)):
             if settings.pools:  # a message for each input, after any query
                 texts = [one_input(number, place) for place in range(settings.batch_size)]
@@ -98,6 +99,8 @@ class Load:
             if settings.images:
                 pictures = f"{seed} {number}", settings.images, settings.image_size
                 turns[0] = [with_pictures(turns[0][0], *pictures)]
+            if settings.load == "agent":
+                turns[0].insert(0, {"role": "system", "content": system})
             yield Conversation(turns, output, arrival)
 
     def _arrivals(self, level: Level) -> list[float]:

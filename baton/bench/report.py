@@ -54,6 +54,9 @@ def _remarks(run: Run) -> Iterator[str]:
         yield f"{count} failed: {message}"
     if others := sum(count for _, count in errors[ERRORS_SHOWN:]):
         yield f"{others} failed in other ways, which --json lists."
+    if later := run.later_ttft_ms:
+        p50, p99 = _figure(later.p50), _figure(later.p99)
+        yield f"from the second turn on, TTFT is {p50} ms at p50 and {p99} ms at p99."
     if run.short:
         yield f"{run.short} got fewer tokens than they asked for."
     if run.uncounted:

@@ -51,6 +51,7 @@ class Run(Struct, kw_only=True):
     client_late_ms: float
     conversations: int | None = None
     drain_seconds: float | None = None  # from the start of the last conversation to the end
+    later_ttft_ms: Spread | None = None  # from each conversation's second turn on
 
 
 class _Versioned(Struct):
@@ -114,6 +115,7 @@ def summarize(
         client_late_ms=1000 * max(lag, *(s.late for s in samples)),
         conversations=len(starts),
         drain_seconds=end - max(starts),
+        later_ttft_ms=_spread([_ttft(s) for s in done if s.turn]),
     )
 
 

@@ -30,7 +30,7 @@ class LoadSettings:
     """The requests to send."""
 
     load: Annotated[
-        Literal["random", "shared-prefix", "multi-turn"], "The kind of made-up prompts."
+        Literal["random", "shared-prefix", "multi-turn", "agent"], "The kind of made-up prompts."
     ] = "random"
     prompts: Annotated[Path | None, "A .txt, .jsonl or .json file."] = None
     trace: Annotated[Path | None, "A trace in Mooncake's format."] = None
@@ -41,9 +41,9 @@ class LoadSettings:
     ] = None
     input_tokens: Annotated[int, "Tokens of a made-up prompt or turn, beside any prefix."] = 256
     output_tokens: Annotated[int, "Tokens to ask for, unless the file says."] = 64
-    prefix_tokens: Annotated[int, "Tokens of a shared prefix."] = 1024
+    prefix_tokens: Annotated[int, "Tokens of a shared prefix, or an agent's system prompt."] = 1024
     prefixes: Annotated[int, "Different shared prefixes."] = 4
-    turns: Annotated[int, "Turns of a multi-turn conversation."] = 4
+    turns: Annotated[int, "Turns of a multi-turn or agent's conversation."] = 4
     images: Annotated[int, "Made-up pictures in the first turn of each made-up prompt."] = 0
     image_size: Annotated[int, "Their width and height in pixels."] = 1024
     trace_scale: Annotated[float, "Multiplies the trace's prompt and output lengths."] = 1.0
@@ -65,6 +65,10 @@ class LoadSettings:
         """True if the requests ask for vectors or scores, and so for no tokens."""
         return self.endpoint in ("embeddings", "rerank")
 
+    @property
+    def has_turns(self) -> bool:
+        return self.load in ("multi-turn", "agent")
+
     def __post_init__(self) -> None:
         for name in ("input_tokens", "output_tokens", "prefix_tokens"):
             _check(name, getattr(self, name), MAX_TOKENS)
@@ -81,8 +85,8 @@ class LoadSettings:
             raise SetupError("give only one of --load, --prompts and --trace")
         if self.trace_scale != 1 and self.trace is None:
             raise SetupError("--trace-scale needs --trace")
-        if self.pools and (self.load == "multi-turn" or self.trace):
-            raise SetupError(f"--endpoint {self.endpoint} takes no --trace or --load multi-turn")
+        if self.pools and (self.has_turns or self.trace):
+            raise SetupError(f"--endpoint {self.endpoint} takes no --trace or load with turns")
         if self.batch_size > 1 and not self.pools:
             raise SetupError("--batch-size needs --endpoint embeddings or rerank")
 

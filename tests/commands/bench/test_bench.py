@@ -46,6 +46,11 @@ def test_every_load_against_a_real_cluster(tiny_cluster, bench):
     assert (run["completed"], run["output_tokens"]) == (12, 72)
     assert run["cached_tokens"] >= 4 * (32 + 64)
 
+    (run,) = bench(tiny_cluster.url, f"{sizes} --load agent --turns 2 --prefix-tokens 160")
+    assert run["completed"] == 8
+    assert run["cached_tokens"] >= 7 * 160  # all but the first request find the system prompt
+    assert 0 < run["later_ttft_ms"]["max"] <= run["ttft_ms"]["max"]
+
     (run,) = bench(tiny_cluster.url, f"{sizes} --endpoint embeddings --batch-size 3")
     assert (run["input_tokens"], run["output_tokens"], run["short"]) == (4 * 3 * 33, 0, 0)
     tiny_cluster.wait_idle()
