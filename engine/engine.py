@@ -258,6 +258,7 @@ class Engine:
         scheduler, queues, speculator = self.scheduler, self.queues, self.scheduler.speculator
         queued = sum(len(seq.tokens) - seq.num_computed_tokens for seq in queues.waiting)
         queued += sum(max(seq.prefill_end - seq.num_computed_tokens, 0) for seq in queues.running)
+        exchange = self.model.runner.rank.exchange
         return Load(
             running=len(queues.running),
             waiting=queues.queued,
@@ -276,4 +277,5 @@ class Engine:
             accepted_tokens=sum(speculator.accepted_by_position),
             drafted_by_position=speculator.drafted_by_position.copy(),
             accepted_by_position=speculator.accepted_by_position.copy(),
+            expert_tokens=exchange.expert_tokens() if exchange else [],
         )

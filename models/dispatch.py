@@ -64,9 +64,8 @@ class AllToAll(Dispatcher):
 
     def dispatch_fixed(self, x: Tensor, choices: Choices) -> Dispatched:
         """Any rank may be chosen by all tokens, so each gets them all."""
-        own, each = _pack(x, choices), [len(x)] * self._ranks
-        rows = own.new_empty(sum(each), own.shape[1])
-        dist.all_gather_into_tensor(rows, own, self._group)
+        each = [len(x)] * self._ranks
+        rows = self._all_to_all(_pack(x, choices).repeat(self._ranks, 1), each, each)
 
         def combine(outputs: Tensor) -> Tensor:
             return self._all_to_all(outputs, each, each).view(self._ranks, *x.shape).sum(dim=0)

@@ -240,6 +240,8 @@ class Load(Struct, kw_only=True):
     dropped_log_lines: int = 0
     tower_runs: int = 0  # media items whose rows were computed here
     media_received: int = 0  # those whose rows came from an encode worker
+    # Where replicas share experts: this one's tokens for each expert, summed over the layers.
+    expert_tokens: list[int] = []
 
 
 class AdapterUse(Struct, frozen=True):

@@ -40,6 +40,7 @@ _COUNTERS_BY_POSITION = {
     "drafted_by_position": ("baton:spec_decode_num_draft_tokens_per_pos", "Tokens drafted."),
     "accepted_by_position": ("vllm:spec_decode_num_accepted_tokens_per_pos", "Tokens accepted."),
 }
+_COUNTERS_BY_EXPERT = {"expert_tokens": ("baton:worker_expert_tokens", "Tokens sent to an expert.")}
 
 
 class Peers(Protocol):
@@ -102,9 +103,10 @@ class WorkerCollector(Collector):
                 for labels, worker in rows:
                     family.add_metric(labels, getattr(worker.load, field))
                 yield family
-        for field, (name, meaning) in _COUNTERS_BY_POSITION.items():
-            counter = CounterMetricFamily(name, meaning, labels=[*_LABELS, "position"])
-            for labels, worker in rows:
-                for position, count in enumerate(getattr(worker.load, field)):
-                    counter.add_metric([*labels, str(position)], count)
-            yield counter
+        for label, table in (("position", _COUNTERS_BY_POSITION), ("expert", _COUNTERS_BY_EXPERT)):
+            for field, (name, meaning) in table.items():
+                counter = CounterMetricFamily(name, meaning, labels=[*_LABELS, label])
+                for labels, worker in rows:
+                    for index, count in enumerate(getattr(worker.load, field)):
+                        counter.add_metric([*labels, str(index)], count)
+                yield counter

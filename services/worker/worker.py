@@ -1,6 +1,7 @@
 """The engine thread's loop: it takes messages from one queue, and steps the engine."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
@@ -45,7 +46,7 @@ _TICK_SECONDS, _WAITING_SECONDS, _IDLE_SECONDS = 0.02, 0.25, 1.0
 
 
 class Prepared:
-    """Wakes the loop: another thread has compiled a grammar or read an adapter for the engine."""
+    """Wakes the loop: a grammar or an adapter is ready, or another replica calls for a step."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Worker:
         profiler: Profiler,
         max_waiting: int,
         peer_timeout: float,
+        when_idle: Callable[[], None] | None = None,
     ) -> None:
         self._engine, self._ranks, self._network, self._inbox = engine, ranks, network, inbox
         layout = tuple(shard.layout for shard in engine.model.runner.rank.cache.shards)
@@ -84,7 +86,7 @@ class Worker:
             self._media = MediaFetcher(engine.media, network.ask, pools, ranks.execute)
         self._push_stats, self._peer_timeout = PushStats(), peer_timeout
         self._health, self._max_waiting = health, max_waiting
-        self._profiler = profiler
+        self._profiler, self._when_idle = profiler, when_idle
         self._jobs: dict[int, Job] = {}
         self._arrival_times: dict[int, float] = {}  # of the jobs that are still in the inbox
         self._report, self._last_unblocked = Report(), time.monotonic()
@@ -313,6 +315,8 @@ class Worker:
             self._last_unblocked = time.monotonic()
 
     def _wait_for_work(self) -> None:
+        if self._when_idle:
+            self._when_idle()
         self._tick()
         if not self._health.drained:
             try:

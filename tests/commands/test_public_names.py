@@ -95,7 +95,7 @@ def of_metrics():
     metrics.base.count_http("/", 200)  # a series with labels shows once it has counted something
     metrics.base.count_run(MagicMock(seconds={}, reason="load", failovers=0, migrations=0))
     info = MagicMock(id="worker", role="both", block_size=16)
-    load = Load(drafted_by_position=[1], accepted_by_position=[1])
+    load = Load(drafted_by_position=[1], accepted_by_position=[1], expert_tokens=[1])
     workers = [WorkerSnapshot(info, "ready", load, adapter_use=AdapterUse(1, [], []))].copy
     metrics.registry.register(LogCollector("m"))
     collectors = metrics.registry, WorkerCollector("m", workers), AdapterCollector("m", workers, {})
