@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from baton.proto.lockstep import LockstepMessage
+
 
 class Member(Struct, frozen=True):
     """One process of the worker."""
@@ -59,4 +61,4 @@ class End(Struct, frozen=True, tag=True):
     error: str | None = None
 
 
-WorldMessage = Hello | Roll | Share | Shared | Posted | DrainAll | Finished | End
+WorldMessage = Hello | Roll | Share | Shared | Posted | DrainAll | Finished | End | LockstepMessage

@@ -1,11 +1,13 @@
 """A child of `baton up` shows that it is not frozen by touching a file every few seconds.
 
-The file is absent while the child loads, and during `heartbeat_suspended`.
+The file is absent while the child loads, and during `heartbeat_suspended`. A worker's
+data-parallel replicas share one file, so one that is not healthy stops the others' beats too.
 """
 
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,11 +19,13 @@ def start_heartbeat(is_healthy: Callable[[], bool] = lambda: True) -> None:
     """Touches the file from the running event loop. Without a launcher it does nothing."""
     if not (file := os.environ.get(HEARTBEAT_VARIABLE)):
         return
-    loop = asyncio.get_running_loop()
+    loop, veto = asyncio.get_running_loop(), Path(f"{file}.veto")
 
     def beat() -> None:
         loop.call_later(BEAT_SECONDS, beat)
-        if is_healthy():
+        if not is_healthy():
+            veto.touch()
+        elif not veto.exists() or abs(time.time() - veto.stat().st_mtime) > 2 * BEAT_SECONDS:
             with contextlib.suppress(FileNotFoundError):  # in `heartbeat_suspended`
                 os.utime(file)
 

@@ -133,10 +133,11 @@ def _run_engine(
 
     from baton.engine.engine import Engine
     from baton.engine.guidance.factory import GuideFactory
+    from baton.services.worker.lockstep import Lockstep
     from baton.services.worker.network import Network
     from baton.services.worker.profiler import Profiler
     from baton.services.worker.ranks.group import RankGroup
-    from baton.services.worker.worker import InboxItem, Worker
+    from baton.services.worker.worker import InboxItem, Prepared, Worker
 
     inbox: SimpleQueue[InboxItem] = SimpleQueue()
     ranks = RankGroup(setup, world, inbox.put)
@@ -167,19 +168,25 @@ def _run_engine(
         ranks.model.rows,
     )
     guides = GuideFactory(tokenizer.folder, ranks.model.spec, engine.trust_remote_code)
+    lockstep = None
+    if world and ranks.model.runner.rank.exchange:
+        lockstep = Lockstep(ranks, ranks.model.runner, world, lambda: inbox.put(Prepared()))
     worker = Worker(
         health,
-        Engine(ranks.model, engine, ranks, guides),
+        Engine(ranks.model, engine, lockstep or ranks, guides),
         ranks,
         network,
         inbox,
         profiler=Profiler(settings.profile_dir, info.id),
         max_waiting=settings.max_waiting,
         peer_timeout=cluster.peer_timeout,
+        when_idle=lockstep.keep_up if lockstep else None,
     )
     if towers:
         towers.tower.on_progress = health.note_progress
     _serve(worker, info, health, network, listening, cluster.drain_timeout, world, engine.ranks)
+    if lockstep and health.drained:
+        lockstep.leave()
 
 
 def _run_pooling(

@@ -19,8 +19,8 @@ from tests.engine.mtp_heads import PROMPTS, REPLY, MtpCheckpoint
 from tests.engine.support import generate, random_prompt, request
 from tests.models.quantization.test_formats import FORMATS, write
 from tests.models.support import assert_logprobs_match
-from tests.support.replicas import Replicas
 from tests.support.oracle import reference_model
+from tests.support.replicas import Replicas
 
 slow = pytest.mark.slow
 # Prompts of several chunks beside decodes; one short request; and nothing at all.
