@@ -29,7 +29,7 @@ from baton.kernels.cpu.language import (
     scratch,
     where,
 )
-from baton.kernels.cpu.threads import kernel
+from baton.kernels.cpu.threads import address, kernel
 
 _KEYS = 8
 _NO_SCORE = -1e30  # the greatest score before any is seen. Infinities would subtract to NaN.
@@ -65,8 +65,8 @@ def paged_attention(
         positions.data_ptr(),
         batch.block_table.data_ptr(),
         cache.data_ptr(),
-        0 if sinks is None else sinks.data_ptr(),
-        0 if slopes is None else slopes.data_ptr(),
+        address(sinks),
+        address(slopes),
         out.data_ptr(),
         queries.stride(0),
         batch.block_table.stride(0),
@@ -138,9 +138,9 @@ def _attend(
         start = last - last % window if chunked else last - window + 1
         (bounds + lane).store(maximum(minimum(last, first_key), start))
         (bounds + LANES + lane).store(last)
-        for plane, (is_given, address) in enumerate(((has_sinks, sinks), (has_slopes, slopes))):
+        for plane, (is_given, given) in enumerate(((has_sinks, sinks), (has_slopes, slopes))):
             if is_given:
-                (extras + plane * LANES + lane).store((Pointer(address) + head).load())
+                (extras + plane * LANES + lane).store((Pointer(given) + head).load())
     asked, mixed = scratch(dim * LANES), scratch(dim * LANES)  # [dim, LANES]
     for at in loop(0, dim * LANES, LANES):
         (asked + at).store(full(0))

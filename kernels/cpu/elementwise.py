@@ -19,7 +19,7 @@ from baton.kernels.cpu.language import (
     rsqrt,
     total,
 )
-from baton.kernels.cpu.threads import kernel
+from baton.kernels.cpu.threads import address, kernel
 from baton.kernels.elementwise import activation, norm
 
 
@@ -36,7 +36,7 @@ def add_norm(
     _add_norm(dtype=dtype, gains=weight.dtype, size=shape[1], eps=eps, adds=residual is not None)(
         shape[0],
         x.data_ptr(),
-        0 if residual is None else residual.data_ptr(),
+        address(residual),
         weight.data_ptr(),
         out.data_ptr(),
         summed.data_ptr(),
@@ -131,7 +131,7 @@ def rope_and_store(
         rotations.data_ptr(),
         positions.data_ptr(),
         slots.data_ptr(),
-        0 if gains is None else gains.data_ptr(),
+        address(gains),
         cache.data_ptr(),
         row_stride,
         *cache.stride()[:2],

@@ -23,6 +23,7 @@ _STORED = {
     torch.bfloat16: I16,
     torch.float8_e4m3fn: I8,
     torch.int8: I8,
+    torch.int16: I16,
     torch.int32: I32,
     torch.int64: I64,
 }
@@ -59,6 +60,7 @@ class Value:
     __mul__, __truediv__ = _operator("mul", "fmul"), _operator("", "fdiv")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __lshift__, __rshift__ = _operator("and_"), _operator("shl"), _operator("lshr")
+    __or__ = _operator("or_")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
 
     def cast(self, instruction: str, element: Any) -> "Value":

@@ -4,7 +4,7 @@ Each output is summed input after input, so it does not depend on the batch or o
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,7 @@ from baton.kernels.cpu.language import (
     minimum,
     where,
 )
-from baton.kernels.cpu.threads import kernel
+from baton.kernels.cpu.threads import address, kernel
 from baton.kernels.linear import matmul, w8a8
 from baton.kernels.linear.packed import ExpertsWeight, Weight
 from baton.kernels.linear.panels import PANEL, STEP, ExpertPanels, Panels, Table, to_panels
@@ -64,26 +64,21 @@ def linear(x: w8a8.Input, weight: Weight, bias: Tensor | None) -> Tensor:
         plain, x = x, torch.empty(tiles, columns, rows, dtype=torch.float32)
         _interleave(dtype=dtype, rows=rows)(tiles, plain.data_ptr(), x.data_ptr(), count, columns)
 
-    codes, factors, table = weight.codes, weight.factors, weight.table
-    panels = codes.shape[0]
+    codes, high, factors, units = weight.codes, weight.high, weight.factors, weight.units
+    panels, (_, slabs, planes, _) = (
+        codes.shape[0],
+        (0, 1, 0, 0) if factors is None else factors.shape,
+    )
     out = torch.empty(tiles * rows, panels * PANEL, dtype=torch.float32)
-    scaling, slabs, planes = None, 1, 0
-    if factors is not None:
-        scaling, (_, slabs, planes, _) = factors.dtype, factors.shape
     _multiply(
-        kind=codes.dtype,
+        types=(codes.dtype, _type(high), _type(factors)),
         is_uniform=weight.is_uniform,
-        scaling=scaling,
         planes=planes,
-        rows=rows,
-        vectors=vectors,
+        run=0 if units is None else slabs // units.shape[1],
+        tile=(rows, vectors),
     )(
         panels * -(-tiles // _TILES_AN_ITEM),
-        x.data_ptr(),
-        codes.data_ptr(),
-        0 if factors is None else factors.data_ptr(),
-        0 if table is None else table.data_ptr(),
-        out.data_ptr(),
+        *map(address, (x, codes, high, weight.table, factors, units, out)),
         tiles,
         panels,
         slabs,
@@ -135,76 +130,99 @@ def _multiply(
     item: Value,
     x: Value,
     codes: Value,
-    factors: Value,
+    high: Value,
     table: Value,
+    factors: Value,
+    units: Value,
     out: Value,
     tiles: Value,
     panels: Value,
     slabs: Value,
     steps: Value,  # of a slab
     *,
-    kind: torch.dtype,
+    types: tuple[torch.dtype, torch.dtype | None, torch.dtype | None],  # codes, high, factors
     is_uniform: bool,
-    scaling: torch.dtype | None,
-    planes: int,
-    rows: int,
-    vectors: int,
+    planes: int,  # of factors
+    run: int,  # slabs that share units, if there are any
+    tile: tuple[int, int],
 ) -> None:
     """One panel times some tiles of rows."""
+    (kind, high_kind, scaling), (rows, vectors) = types, tile
     panel, first = item % panels, item // panels * _TILES_AN_ITEM
     step_size = PANEL if kind == torch.int32 else PANEL * STEP
-    pick = None
-    if kind == torch.int32:
-        pick = functools.partial(_pick, Pointer(table).load(16), is_uniform)
-    for tile in loop(first, minimum(first + _TILES_AN_ITEM, tiles)):
-        for lane in loop(0, PANEL, vectors * LANES):
-            sums = [[Variable(full(0)) for _ in range(rows)] for _ in range(vectors)]
-            for slab in loop(0, slabs):
-                scales: list[list[Value]] = [[] for _ in sums]
+
+    def factors_of(slab: Value, lane: Value) -> list[Value]:
+        """The scales of 16 outputs, then any offsets. Slabs and steps count through all panels."""
+        found = []
+        for plane in range(planes):
+            assert scaling
+            found.append(
+                _floats(Pointer(factors, scaling) + (slab * planes + plane) * PANEL + lane)
+            )
+            if run:
+                found[-1] *= _floats(Pointer(units) + (slab // run * planes + plane) * PANEL + lane)
+        return found
+
+    def values_of(step: Value, column: Value, lane: Value) -> Value:
+        """What the codes of 16 outputs stand for."""
+        at = Pointer(codes, kind) + step * step_size + lane
+        if kind != torch.int32:
+            return _floats(at + column * PANEL)
+        low = at.load(LANES) >> (column * 4).cast("trunc", I32)
+        if not high_kind:
+            return _pick(entries, is_uniform, low)
+        bits, rest = (
+            high_kind.itemsize,
+            (Pointer(high, high_kind) + step * PANEL + lane).load(LANES),
+        )
+        rest = rest << 4 >> (column * bits).cast("trunc", I32) & (2**bits - 1 << 4)
+        return (low & 15 | rest).cast("sitofp", F32)
+
+    entries = Pointer(table).load(16) if kind == torch.int32 and not high_kind else full(0)
+    for index in loop(first, minimum(first + _TILES_AN_ITEM, tiles)):
+        for start in loop(0, PANEL, vectors * LANES):
+            lanes = [start + vector * LANES for vector in range(vectors)]
+            sums = [[Variable(full(0)) for _ in lanes] for _ in range(rows)]
+            inputs = Pointer(x) + (index - panel) * slabs * steps * (rows * STEP)
+            for slab in loop(panel * slabs, panel * slabs + slabs):
+                scales = [factors_of(slab, lane) for lane in lanes]
                 if scaling:
-                    at = Pointer(factors, scaling) + (panel * slabs + slab) * planes * PANEL + lane
-                    _prefetch(at, planes * PANEL)
-                    for vector, own in enumerate(scales):
-                        own += [
-                            (at + p * PANEL + vector * LANES).load(LANES) for p in range(planes)
-                        ]
+                    _prefetch(Pointer(factors, scaling) + slab * planes * PANEL, planes * PANEL)
                 for step in loop(slab * steps, slab * steps + steps):
-                    at = Pointer(codes, kind) + (panel * slabs * steps + step) * step_size + lane
-                    _prefetch(at, step_size)
-                    inputs = Pointer(x) + (tile * slabs * steps + step) * (rows * STEP)
-                    _step(inputs, at, pick, scales, sums)
-            for vector, own_sums in enumerate(sums):
-                for row, each in enumerate(own_sums):
-                    start = ((tile * rows + row) * panels + panel) * PANEL + lane
-                    (Pointer(out) + start + vector * LANES).store(each.get())
+                    _prefetch(Pointer(codes, kind) + step * step_size, step_size)
+                    if high_kind:
+                        _prefetch(Pointer(high, high_kind) + step * PANEL, PANEL)
+                    # With many sums, LLVM runs out of registers if it may reorder a whole step.
+                    for column in loop(0, STEP) if rows > 2 else map(integer, range(STEP)):
+                        values = [values_of(step, column, lane) for lane in lanes]
+                        _add_terms(inputs + step * (rows * STEP) + column, values, scales, sums)
+            for row, own in enumerate(sums):
+                for lane, each in zip(lanes, own, strict=True):
+                    at = ((index * rows + row) * panels + panel) * PANEL + lane
+                    (Pointer(out) + at).store(each.get())
 
 
-def _step(
-    x: Pointer,
-    codes: Pointer,
-    pick: Callable[[Value], Value] | None,
-    scales: list[list[Value]],
-    sums: list[list[Variable]],
+def _add_terms(
+    x: Pointer, values: list[Value], scales: list[list[Value]], sums: list[list[Variable]]
 ) -> None:
-    """Adds the terms of `STEP` inputs to `sums`, which has a vector for each row."""
-    rows = len(sums[0])
-    # With many sums, LLVM runs out of registers if it may reorder a whole step.
-    for column in loop(0, STEP) if rows > 2 else map(integer, range(STEP)):
-        weights = []
-        for vector, factors in enumerate(scales):
-            if pick is None:
-                weight = (codes + column * PANEL + vector * LANES).load(LANES)
-                weight = weight if weight.is_float else weight.cast("sitofp", F32)
-            else:
-                words = (codes + vector * LANES).load(LANES)
-                weight = pick(words >> (column * 4).cast("trunc", I32))
-            if factors:
-                weight = fma(weight, *factors) if len(factors) > 1 else weight * factors[0]
-            weights.append(weight)
-        for row in range(rows):
-            value = (x + row * STEP + column).load()
-            for weight, own in zip(weights, sums, strict=True):
-                own[row].set(fma(weight, value, own[row].get()))
+    """Adds one input's terms to each row's sums."""
+    weights = [
+        fma(value, *own) if len(own) > 1 else value * own[0] if own else value
+        for value, own in zip(values, scales, strict=True)
+    ]
+    for row, own_sums in enumerate(sums):
+        factor = (x + row * STEP).load()
+        for weight, each in zip(weights, own_sums, strict=True):
+            each.set(fma(weight, factor, each.get()))
+
+
+def _floats(at: Pointer) -> Value:
+    loaded = at.load(LANES)
+    return loaded if loaded.is_float else loaded.cast("sitofp", F32)
+
+
+def _type(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
 
 
 def _prefetch(start: Pointer, count: int) -> None:

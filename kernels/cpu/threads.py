@@ -76,6 +76,10 @@ def kernel(body: Callable[..., None]) -> Callable[..., Callable[..., None]]:
     return specialized
 
 
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 class _Team:
     """The board and the helpers of this process. Neither holds the GIL while it works."""
 
@@ -84,11 +88,11 @@ class _Team:
         # Never freed, since helpers may look at it while the interpreter exits.
         allocate = ctypes.CDLL(None).calloc
         allocate.restype = ctypes.c_void_p
-        address = allocate(_PIPES + _MOST_THREADS, 8)
-        self._board = (ctypes.c_int64 * (_PIPES + _MOST_THREADS)).from_address(address)
-        run = compile_function(functools.partial(_run, address), 1)
+        board = allocate(_PIPES + _MOST_THREADS, 8)
+        self._board = (ctypes.c_int64 * (_PIPES + _MOST_THREADS)).from_address(board)
+        run = compile_function(functools.partial(_run, board), 1)
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(run)
-        assist = compile_function(functools.partial(_assist, address), 2)
+        assist = compile_function(functools.partial(_assist, board), 2)
         self._assist = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(assist)
 
     def grow(self, threads: int) -> int:
@@ -106,9 +110,9 @@ class _Team:
 _team = functools.cache(_Team)
 
 
-def _run(address: int, job: Value) -> None:
+def _run(place: int, job: Value) -> None:
     """The caller's part. If another caller has the board, it works alone."""
-    board, fields = Pointer(integer(address), torch.int64), Pointer(job, torch.int64)
+    board, fields = Pointer(integer(place), torch.int64), Pointer(job, torch.int64)
     items, threads = (fields + _ITEMS).load(), (fields + _JOB_THREADS).load()
     with when(where(items > 1, threads, 1) <= 1):
         _work(job, integer(0), items)
@@ -133,9 +137,9 @@ def _run(address: int, job: Value) -> None:
             call("sched_yield", I32)
 
 
-def _assist(address: int, number: Value, pipe: Value) -> None:
+def _assist(place: int, number: Value, pipe: Value) -> None:
     """A helper's life. If it misses a call to wake, that one kernel does without it."""
-    board, idle = Pointer(integer(address), torch.int64), Variable(integer(0))
+    board, idle = Pointer(integer(place), torch.int64), Variable(integer(0))
     for _ in loop(0, _FOREVER):
         idle.set(idle.get() + 1)
         with when(number < _read(board + _THREADS)), when(_take_some(board)):

@@ -4,6 +4,7 @@ So a vector holds one input's weights for 16 outputs, a product reads a panel fr
 and no sum runs across lanes. Numbers are kept in the narrowest type that holds them exactly.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from baton.kernels.linear.quantized import Matrix, Quantized
 PANEL = 64  # outputs
 STEP = 8  # inputs whose 4-bit codes share a word. A panel has whole steps.
 _LEAST_SLAB = 16
+_SUPER_BLOCK = 256  # columns whose scales are small multiples of one float16, in GGUF's K-quants
 _WEIGHTS_AT_ONCE = 2**21  # while packing, which bounds the memory that it needs
 
 
@@ -32,15 +34,27 @@ class Panels:
     shape: tuple[int, ...]  # outputs, inputs
     dtype: torch.dtype  # of what it multiplies
     is_uniform: bool = False  # True if the table counts up in ones
+    # [panels, columns / STEP, PANEL] of int8 or int16: the fifth bit of codes, or also the sixth
+    high: Tensor | None = None
+    # [panels, super-blocks, 1 or 2, PANEL] float32: what `factors` count in, if they are int8
+    units: Tensor | None = None
 
     def rows(self, ids: Tensor) -> Tensor:
         """The weights of some outputs, `[len(ids), inputs]`."""
         panel, lane = ids // PANEL, ids % PANEL
         weights = self.codes[panel, :, lane]
+        if weights.dtype == torch.int32:
+            weights = _unpacked(weights)
+        if self.high is not None:
+            weights |= _unpacked(self.high[panel, :, lane]) << 4
         if self.table is not None:
-            weights = self.table[weights[..., None] >> torch.arange(0, 32, 4) & 15].flatten(1)
+            weights = self.table[weights]
         if self.factors is not None:
-            scales, *offsets = self.factors[panel, :, :, lane].float().split(1, dim=2)
+            factors = self.factors[panel, :, :, lane].float()
+            if self.units is not None:
+                units = self.units[panel, :, :, lane]
+                factors *= units.repeat_interleave(factors.shape[1] // units.shape[1], dim=1)
+            scales, *offsets = factors.split(1, dim=2)
             slabs = weights.float().unflatten(1, (scales.shape[1], -1))
             weights = sum(offsets, slabs * scales).flatten(1)
         if self.order is not None:
@@ -67,13 +81,12 @@ class ExpertPanels:
 
 
 def are_equal(first: Table, second: Table) -> bool:
-    parts = (
-        (each.codes, each.factors, each.table, each.order) if isinstance(each, Panels) else (each,)
-        for each in (first, second)
-    )
+    ours, theirs = (vars(t).values() if isinstance(t, Panels) else [t] for t in (first, second))
     return all(
-        a is b if a is None or b is None else a.dtype == b.dtype and a.equal(b)
-        for a, b in zip(*parts, strict=True)
+        a.dtype == b.dtype and a.equal(b)
+        if isinstance(a, Tensor) and isinstance(b, Tensor)
+        else a == b
+        for a, b in zip(ours, theirs, strict=True)
     )
 
 
@@ -92,13 +105,43 @@ def to_panels(matrix: Matrix) -> Panels:
     offsets = -zeros * matrix.scales
     offsets = offsets if matrix.offsets is None else offsets + matrix.offsets
     planes = [matrix.scales, offsets] if offsets.any() else [matrix.scales]
-    factors = torch.stack([plane[:, groups] for plane in planes], dim=2).flatten(1)
-    factors = _in_panels(factors, None, _narrowest(factors)).unflatten(1, (-1, len(planes)))
-    codes = _in_panels(
-        matrix.codes, order, torch.int32 if table is not None else matrix.codes.dtype
-    )
+    factors, units = torch.stack([plane[:, groups] for plane in planes], dim=2), None
+    dtype = _narrowest(factors.flatten(1))
+    if dtype == torch.float32 and (nested := _nested(factors, _SUPER_BLOCK // slab)):
+        factors, dtype = nested[0], torch.int8
+        units = _in_panels(nested[1].flatten(1), None, torch.float32)
+        units = torch.unflatten(units, 1, (-1, len(planes)))
+    factors = torch.unflatten(_in_panels(factors.flatten(1), None, dtype), 1, (-1, len(planes)))
+
+    codes, high = matrix.codes, None
+    if matrix.narrow_bits:
+        codes, words = (
+            codes.view(torch.uint8),
+            torch.int8 if matrix.narrow_bits == 5 else torch.int16,
+        )
+        codes, high = codes & 15, _in_panels(codes >> 4, order, words)
+    codes = _in_panels(codes, order, torch.int32 if codes.dtype == torch.uint8 else codes.dtype)
     is_uniform = table is not None and table.equal(table[0] + torch.arange(16))
-    return Panels(codes, factors, table, order, (outputs, inputs), matrix.dtype, is_uniform)
+    shape = outputs, inputs
+    return Panels(codes, factors, table, order, shape, matrix.dtype, is_uniform, high, units)
+
+
+def _nested(factors: Tensor, run: int) -> tuple[Tensor, Tensor] | None:
+    """`factors` as int8 multiples of a unit that `run` slabs share, if they are such."""
+    if run < 8 or factors.shape[1] % run:
+        return None
+    counts, units = [], []
+    for rows in _in_parts(factors):
+        blocks = torch.unflatten(rows, 1, (-1, run))
+        whole = (blocks * 2**24).long()  # as every float16 is
+        unit = functools.reduce(torch.gcd, whole.unbind(2)).clamp_(min=1)[:, :, None] / 2**24
+        unit = torch.where(blocks.amax(2, keepdim=True) > 127 * unit, -unit, unit)
+        count = (blocks / unit).round_().clamp_(-128, 127)
+        if not (count * unit).equal(blocks):
+            return None
+        counts.append(count.to(torch.int8).flatten(1, 2))
+        units.append(unit[:, :, 0])
+    return torch.cat(counts), torch.cat(units)
 
 
 def _table(matrix: Quantized) -> Tensor | None:
@@ -130,17 +173,25 @@ def _in_parts(matrix: Tensor) -> Sequence[Tensor]:
 
 
 def _in_panels(matrix: Tensor, order: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`[panels, columns, PANEL]` in `dtype`, padded with zeros. In int32, eight columns are one."""
+    """`[panels, columns, PANEL]` in `dtype`, padded with zeros. Of uint8, a step becomes a word."""
     columns = matrix.shape[1] if order is None else len(order)
-    columns //= STEP if dtype == torch.int32 else 1
+    columns //= STEP if matrix.dtype == torch.uint8 else 1
     panels, first = torch.empty(-(-len(matrix) // PANEL), columns, PANEL, dtype=dtype), 0
     for rows in _in_parts(matrix):
         if order is not None or len(rows) % PANEL:
             rows = F.pad(rows, (0, int(order is not None), 0, -len(rows) % PANEL))
             rows = rows if order is None else rows[:, order]
-        if dtype == torch.int32:
-            rows = (rows[:, ::2] | rows[:, 1::2] << 4).contiguous().view(dtype)
+        if rows.dtype == torch.uint8:
+            bits = dtype.itemsize  # of a code, since a word has eight
+            while bits < 8:
+                rows, bits = rows[:, ::2] | rows[:, 1::2] << bits, 2 * bits
+            rows = rows.reshape(-1).view(dtype).view(len(rows), -1)
         count = len(rows) // PANEL
         panels[first : first + count] = torch.unflatten(rows, 0, (count, PANEL)).mT
         first += count
     return panels
+
+
+def _unpacked(words: Tensor) -> Tensor:
+    bits = words.itemsize
+    return (words[..., None] >> torch.arange(STEP) * bits & 2**bits - 1).flatten(1)

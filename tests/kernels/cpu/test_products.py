@@ -8,7 +8,7 @@ import torch
 
 from baton.kernels.cpu import compiler, products
 from baton.kernels.linear.panels import to_panels
-from baton.kernels.linear.quantized import dense
+from baton.kernels.linear.quantized import Quantized, dense
 from baton.models.quantization.rounding import round_to
 from baton.models.quantization.scheme import Scheme
 from tests.kernels.support import assert_close
@@ -22,6 +22,22 @@ def with_offsets(weight):
     return replace(matrix, zeros=zeros, offsets=torch.randn_like(zeros) / 50)
 
 
+def k_quant(weight, bits, size):
+    """As GGUF has them: scales and offsets are small multiples of a float16 for 256 weights."""
+    outputs, inputs = weight.shape
+
+    def factors():
+        units = (torch.randn(outputs, inputs // 256) / 2 ** (bits + 10)).half().float()
+        counts = torch.randint(-128, 128, (outputs, inputs // size))
+        return units.repeat_interleave(256 // size, dim=1) * counts
+
+    codes = torch.randint(2**bits, weight.shape, dtype=torch.int8 if bits > 4 else torch.uint8)
+    scales = factors()
+    zeros, offsets = (32, None) if bits == 6 else (0, factors())
+    grid = scales, torch.full_like(scales, zeros), torch.arange(inputs) // size
+    return Quantized(codes, *grid, weight.dtype, offsets=offsets, narrow_bits=bits * (bits > 4))
+
+
 # How each is made, and the most bits that it may take for a weight.
 FORMS = {
     "float32": (lambda w: w, 32),
@@ -30,13 +46,16 @@ FORMS = {
     "int4": (lambda w: replace(round_to(Scheme("int4", 1, 32), w.half()), dtype=w.dtype), 4.5),
     "act-order": (lambda w: round_to(Scheme("int4", 1, 64, act_order=True), w), 4.5),
     "offsets": (with_offsets, 6),
+    "Q4_K": (lambda w: k_quant(w, 4, 32), 4.75),
+    "Q5_K": (lambda w: k_quant(w, 5, 32), 5.75),
+    "Q6_K": (lambda w: k_quant(w, 6, 16), 7.25),
     "mxfp4": (lambda w: round_to(Scheme("mxfp4", 1, 32), w), 4.5),
     "int8": (lambda w: round_to(Scheme("int8", 1, 16), w), 10),
     "float8": (lambda w: round_to(Scheme("float8", 1, 0), w), 8.2),
 }
 
 
-def make(form, outputs=150, inputs=192):
+def make(form, outputs=150, inputs=512):
     return FORMS[form][0](torch.randn(outputs, inputs) / inputs**0.5)
 
 
@@ -60,10 +79,10 @@ def test_a_form_stays_narrow_and_exact(form):
     check(make(form), (1, 107))
     panels = to_panels(make(form, 128))
     size = panels.codes.nbytes + (0 if panels.factors is None else panels.factors.nbytes)
-    assert 8 * size <= FORMS[form][1] * 128 * 192
+    assert 8 * size <= FORMS[form][1] * 128 * 512
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "act-order", "offsets", "float8"])
+@pytest.mark.parametrize("form", ["bfloat16", "act-order", "Q5_K", "float8"])
 def test_a_slice_that_cuts_through_groups(form):
     matrix, cut = make(form), slice(21, 130)
     check(matrix[:, cut] if form == "bfloat16" else matrix.part(slice(None), cut), (0, 1))
@@ -87,7 +106,7 @@ def test_narrower_vectors(features, monkeypatch):
 
 
 def test_a_row_does_not_depend_on_its_batch_or_on_threads(threads):
-    panels, x = to_panels(make("int4", 1000)), torch.randn(107, 192)
+    panels, x = to_panels(make("int4", 1000)), torch.randn(107, 512)
     threads(1)
     alone = torch.cat([products.linear(row[None], panels, None) for row in x])
     for count, team in ((2, 2), (3, 5), (6, 1), (8, 3), (107, 4)):
@@ -96,7 +115,7 @@ def test_a_row_does_not_depend_on_its_batch_or_on_threads(threads):
 
 
 def test_callers_at_once(threads):
-    panels, x = to_panels(make("int4", 1000)), torch.randn(4, 1, 192)
+    panels, x = to_panels(make("int4", 1000)), torch.randn(4, 1, 512)
     expected = [products.linear(row, panels, None) for row in x]
 
     def repeats(index):
