@@ -89,9 +89,8 @@ class ModelSpec(ABC):
         if dtype == "float32":
             return 4 * self.parameter_count
         layers, stored = self.layer_parameters(active=False), self.quantization.schemes
-        # Each with a scale and a zero point for 128 weights, or a byte for 32.
         other_bits = 8.25 if at_load else 16
-        stored_bits = max(scheme.bits for scheme in stored) + 0.25 if stored else other_bits
+        stored_bits = self.quantization.stored_bits if stored else other_bits
         count = self.routed_parameters if self.quantization.experts_only else layers
         bits = count * stored_bits + (layers - count) * other_bits
         return 2 * self._table_parameters + int(bits / 8)

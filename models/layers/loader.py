@@ -79,7 +79,10 @@ class Loader:
         """Part of this module's weight, quantised or not: any rows, or all rows and `columns`."""
         shape, method = (outputs, inputs), self.quantization
         cut = slice(columns.start, columns.stop) if columns else slice(None)
-        if stored := method.read(StoredLinear(self.weights, self.prefix, *shape)):
+        stored = method.read(StoredLinear(self.weights, self.prefix, *shape))
+        if isinstance(stored, Tensor):
+            return stored[torch.tensor(rows), cut].contiguous()
+        if stored:
             return stored.part(torch.tensor(rows), cut)
         if columns and not method.at_load:
             return self.read("weight", shape, columns, dim=1)

@@ -1,4 +1,4 @@
-"""Turns MODEL, a hub id or a folder, into files on this host.
+"""Turns MODEL, a hub id, a folder or a GGUF file, into files on this host.
 
 Every file is asked for by name, because many mirrors of the hub cannot list a repository.
 """
@@ -22,6 +22,7 @@ from huggingface_hub import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton.models.loading.config_files import config_file
+from baton.models.loading.gguf.names import hub_reference, local_file
 from baton.models.loading.modelscope import ModelScopeSnapshot, uses_modelscope
 from baton.models.loading.remote_code import fetch_code
 from baton.proto.errors import SetupError
@@ -147,8 +148,8 @@ class Snapshot:
                     reason = reason or cause.server_message or ""
         raise SetupError(
             f"{self._wanted} is not a folder, and {constants.ENDPOINT} has no {main_files[0]} "
-            "for it: check the spelling, or set HF_TOKEN if it is private"
-            + (reason and f". The hub says: {reason}")
+            "for it: check the spelling, or set HF_TOKEN if it is private. A GGUF model needs its "
+            "type after a colon, such as :Q4_K_M" + (reason and f". The hub says: {reason}")
         )
 
     @property
@@ -212,6 +213,8 @@ def local_folder(source: str) -> Path | None:
 
 def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) -> Checkpoint:
     """Find `model`, downloading what the cache lacks: config and tokenizer, and maybe weights."""
+    if gguf := _fetch_gguf(model, revision, weights):
+        return gguf
     if folder := local_folder(model):
         return Checkpoint(model, folder, None)
     snapshot = open_snapshot(model, revision, _MAIN_FILES)
@@ -229,6 +232,19 @@ def fetch_checkpoint(model: str, revision: str | None = None, *, weights: bool) 
             for shard in shard_names(file):
                 snapshot.fetch_first([prefix + shard])
     return Checkpoint(model, snapshot.folder, snapshot.commit)
+
+
+def _fetch_gguf(model: str, revision: str | None, weights: bool) -> Checkpoint | None:
+    file = local_file(model)
+    reference = None if os.path.exists(model) else hub_reference(model)
+    if not (file or reference):
+        return None
+    from baton.models.loading.gguf import fetch  # late, since its imports take a while
+
+    if reference and not file:
+        return Checkpoint(model, *fetch.open_on_hub(*reference, revision, weights))
+    assert file
+    return Checkpoint(model, fetch.open_local(file), None)
 
 
 def list_modules(folder: Path) -> list[tuple[str, str]]:

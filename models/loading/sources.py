@@ -17,6 +17,8 @@ from torch import Tensor
 
 from baton.models.loading.config_files import read_config
 from baton.models.loading.digest_cache import DigestCache
+from baton.models.loading.gguf.names import linked_parts
+from baton.models.loading.gguf.tensors import open_gguf
 from baton.models.loading.hub import WEIGHT_FILES, shard_names
 from baton.models.loading.mistral_tensors import from_consolidated
 from baton.proto.errors import SetupError
@@ -98,7 +100,7 @@ class RandomWeights(WeightSource):
 
 
 class CheckpointWeights(WeightSource):
-    """The safetensors or PyTorch files of a checkpoint."""
+    """The safetensors, PyTorch or GGUF files of a checkpoint."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -192,6 +194,8 @@ def _weight_files(folder: Path) -> tuple[list[Path], bool]:
     """The files that hold the tensors, and whether they are safetensors."""
     found = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
     if found is None:
+        if parts := linked_parts(folder):
+            return parts, False
         raise SetupError(f"{folder} has no model.safetensors; --load-format dummy needs none")
     return [folder / name for name in shard_names(folder / found)], "safetensors" in found
 
@@ -199,6 +203,8 @@ def _weight_files(folder: Path) -> tuple[list[Path], bool]:
 def _open_tensors(
     files: list[Path], is_safetensors: bool
 ) -> dict[str, tuple[tuple[int, ...], Any]]:
+    if files and files[0].suffix == ".gguf":
+        return open_gguf(files)
     tensors: dict[str, tuple[tuple[int, ...], Any]] = {}
     for path in files:
         if is_safetensors:

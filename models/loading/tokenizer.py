@@ -12,6 +12,8 @@ from baton.proto.errors import SetupError
 _TIKTOKEN_FILES = {"qwen.tiktoken": "QWenTokenizer", "tiktoken.model": "TikTokenTokenizer"}
 # Each of these describes a whole tokenizer. The first that a checkpoint has is used.
 TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", *_TIKTOKEN_FILES)
+# In the folder of a GGUF model whose tokenizer Baton cannot build, this file says why.
+NO_TOKENIZER = "no_tokenizer.txt"
 # Tokens 0 to 19 of the first tekken.json files (Mistral NeMo, Pixtral), which do not list them.
 _TEKKEN_SPECIAL_TOKENS = """
 <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS]
@@ -52,6 +54,8 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     from baton.models.loading.makers_tokenizers import load_stand_in
     from baton.models.loading.sentencepiece import read_sentencepiece
 
+    if (folder / NO_TOKENIZER).is_file():
+        raise ValueError((folder / NO_TOKENIZER).read_text("utf-8"))
     # Of a checkpoint's own classes, only a fast one has the `backend_tokenizer` that Baton uses.
     own_classes = named_classes(folder, "tokenizer_config.json").get("AutoTokenizer", [])
     if trust_remote_code and any(own_classes[1:]):

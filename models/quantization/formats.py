@@ -7,6 +7,7 @@ from baton.models.quantization.awq import Awq
 from baton.models.quantization.compressed_tensors import CompressedTensors
 from baton.models.quantization.config_keys import ConfigKeys
 from baton.models.quantization.fp8 import Fp8
+from baton.models.quantization.gguf import Gguf
 from baton.models.quantization.gptq import Gptq
 from baton.models.quantization.method import LinearMethod
 from baton.models.quantization.mxfp4 import Mxfp4Method
@@ -18,6 +19,7 @@ METHODS: dict[str, type[LinearMethod]] = {
     "fp8": Fp8,
     "compressed-tensors": CompressedTensors,
     "mxfp4": Mxfp4Method,
+    "gguf": Gguf,
 }
 
 

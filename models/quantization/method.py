@@ -13,7 +13,7 @@ from baton.proto.errors import SetupError
 
 if TYPE_CHECKING:
     from baton.kernels.backend import Kernels
-    from baton.kernels.linear.quantized import Quantized
+    from baton.kernels.linear.quantized import Matrix
     from baton.models.quantization.stored import StoredLinear
 
 
@@ -33,7 +33,7 @@ class LinearMethod:
         """Reads `quantization_config`, and refuses by name whatever the method cannot follow."""
         return cls()
 
-    def read(self, module: "StoredLinear") -> "Quantized | None":
+    def read(self, module: "StoredLinear") -> "Matrix | None":
         """The module's whole matrix, or None if it is stored unquantised.
 
         Its tensors tell which, not the config. The caller slices the result, so a rank's part
@@ -45,8 +45,8 @@ class LinearMethod:
             )
         return self.unpack(module) if marker else None
 
-    def unpack(self, module: "StoredLinear") -> "Quantized":
-        """The matrix of a module that is stored quantised."""
+    def unpack(self, module: "StoredLinear") -> "Matrix":
+        """The matrix of a module that is stored quantised. A type with no product is expanded."""
         raise NotImplementedError
 
     def products(self, kernels: "Kernels") -> "Kernels":
@@ -56,6 +56,12 @@ class LinearMethod:
         `pack_weight`, `linear`, `gated_linear`, `pack_experts` and `mix_experts`.
         """
         return kernels
+
+    @property
+    def stored_bits(self) -> float:
+        """About what a weight that is stored quantised takes on a GPU."""
+        # With a scale and a zero point for 128 weights, or a byte for 32.
+        return max(scheme.bits for scheme in self.schemes) + 0.25
 
     @property
     def has_w8a8(self) -> bool:

@@ -6,12 +6,20 @@ import torch
 from torch import Tensor
 
 from baton.kernels.linear.mxfp4 import GROUP, Mxfp4Matrix
-from baton.kernels.linear.quantized import Quantized
+from baton.kernels.linear.quantized import Matrix, Quantized
 from baton.models.loading.sources import WeightSource
+from baton.models.quantization.ggml_blocks import reordered, row_bytes, unpack_blocks
 from baton.models.quantization.scheme import Scheme
 from baton.proto.errors import SetupError
 
-_MARKERS = ("qweight", "weight_packed", "weight_blocks", "weight_scale", "weight_scale_inv")
+_MARKERS = (
+    "qweight",
+    "weight_packed",
+    "weight_blocks",
+    "weight_scale",
+    "weight_scale_inv",
+    "ggml_blocks",
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,17 @@ class StoredLinear:
         if codes.dtype == torch.uint8 and bits == 8:  # the kernels take eight bits with a sign
             codes, zeros = (codes ^ 128).view(torch.int8), zeros - 128
         return Quantized(codes, scales.float(), zeros, groups, self.weights.dtype)
+
+    def ggml_matrix(self) -> Matrix:
+        """From rows of ggml's blocks, as `loading.gguf.tensors` presents them."""
+        number = int(self.read("ggml_type", 1))
+        blocks = self.read("ggml_blocks", self.outputs, row_bytes(number, self.inputs))
+        matrix = unpack_blocks(blocks, number, self.weights.dtype)
+        if isinstance(matrix, Quantized) and not matrix.scales.isfinite().all():
+            raise SetupError(f"{self.prefix[:-1]} has a scale that is not a number")
+        if self.has("ggml_columns"):
+            return reordered(matrix, self.read("ggml_columns", self.inputs))
+        return matrix
 
     def mxfp4_matrix(self, blocks: str, exponents: str) -> Mxfp4Matrix:
         """From bytes of two codes each, the first in the low bits, and a byte for each scale."""

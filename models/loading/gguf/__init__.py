@@ -1,0 +1,1 @@
+"""GGUF files, presented as the checkpoints of transformers. Only `tensors` needs torch."""
