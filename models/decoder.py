@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.linear.panels import Table, are_equal
+from baton.kernels.linear.quantized import Matrix
 from baton.models.heads.lm_head import LMHead
 from baton.models.layers.embedding import Embedding, read_table
 from baton.models.layers.loader import Loader
@@ -74,9 +75,11 @@ class Decoder(Model):
         if self._is_first or (self._is_last and not has_head):
             self._embedding = Embedding(body / names.embedding, *shape)
 
-        def head_table() -> Table:
+        def head_table() -> Table | Matrix:
             if not has_head:
                 return self._embedding.weight
+            if load.quantization.packs_head and not spec.normalized_head:
+                return head.unrounded.matrix(*shape, load.shard.part(spec.vocab_size))
             table = read_table(head, *shape)
             if spec.normalized_head:
                 rows = (

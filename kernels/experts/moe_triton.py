@@ -21,7 +21,7 @@ from baton.kernels.linear.lora_triton import add_adapters
 from baton.kernels.linear.mxfp4 import Mxfp4
 from baton.kernels.linear.mxfp4_triton import multiply_mxfp4
 from baton.kernels.linear.packed import ExpertsWeight, Packed
-from baton.kernels.linear.unpack_triton import BLOCK, multiply_tiles
+from baton.kernels.linear.unpack_triton import BLOCK, block_words, multiply_tiles
 from baton.kernels.linear.w8a8 import W8A8
 from baton.kernels.linear.w8a8_triton import GROUP, empty_total, quantize_input
 from baton.kernels.overlap_triton import (
@@ -198,7 +198,7 @@ def _multiply_pairs(
         total = multiply_mxfp4(x, live, weight, scales, expert, row, halves * WIDTH, DEPTH, INPUTS)
         total *= tl.load(gains + first_row + row)[None, :]
     else:
-        weight += first_row * (DEPTH // (8 if KIND == "int4" else 4))
+        weight += first_row * (DEPTH // BLOCK * block_words(KIND))
         scales += first_row * (DEPTH // SLAB)
         total = multiply_tiles(x, live, weight, scales, row, height, 0, DEPTH // BLOCK, SLAB, KIND)
     if bias is not None:
@@ -267,6 +267,7 @@ def multiply_pairs(
     elif isinstance(weight, Mxfp4):
         stored, form = (None, weight.words, weight.scales, weight.gains), (0, "mxfp4")
     else:
+        assert isinstance(weight, Packed)
         x = _in_order(x, weight, routing.choices)
         stored, form = (None, weight.words, weight.scales, None), (weight.slab, weight.kind)
     bands = triton.cdiv(min(pairs, pairs // tile.pairs + held), BAND.value)
@@ -318,4 +319,4 @@ def _in_order(x: Tensor, weight: Packed, choices: Tensor) -> Tensor:
     if weight.order is None:
         return x
     orders = weight.order[choices.clamp(0, len(weight.order) - 1)]
-    return x.gather(1, orders.view(len(x), -1).long()).view_as(orders)
+    return weight.with_zero_column(x).gather(1, orders.view(len(x), -1).long()).view_as(orders)

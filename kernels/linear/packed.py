@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.linear.affine import centred_offsets, code_bits, high_words, is_affine
 from baton.kernels.linear.mxfp4 import Mxfp4, Mxfp4Matrix, pack_mxfp4
 from baton.kernels.linear.panels import ExpertPanels, Panels
 from baton.kernels.linear.quantized import Matrix, Quantized, dense
@@ -33,7 +35,8 @@ class Packed:
     """Matrices of one shape: a single one, or a layer's experts."""
 
     words: Tensor  # [matrices, blocks, outputs, words of a block] int32
-    scales: Tensor  # [matrices, slabs, outputs] int32: 16 bits of scale, then of minus the zero
+    # [matrices, slabs, outputs] int32: 16 bits of scale, then of minus the zero, or of the offset
+    scales: Tensor
     order: Tensor | None  # [matrices, width] int32: each column's input, unless that is its own
     arrivals: Tensor  # how many programs have done their share of each tile; 0 between products
     kind: str
@@ -46,6 +49,10 @@ class Packed:
     @property
     def slab(self) -> int:
         return self.width // self.scales.shape[1]
+
+    def with_zero_column(self, x: Tensor) -> Tensor:
+        """What `order` gathers from. With offsets no code means 0, so padding's input must be."""
+        return F.pad(x, (0, 1)) if self.kind.startswith("affine") else x
 
 
 Weight = Tensor | Packed | W8A8 | Panels
@@ -74,11 +81,15 @@ def _can_pack(matrix: Matrix) -> TypeGuard[Quantized]:
     return type(matrix) is Quantized and matrix.dtype in _COUNTS_FROM
 
 
+def _kind(matrix: Quantized) -> str:
+    return f"affine{code_bits(matrix)}" if is_affine(matrix) else _KINDS[matrix.codes.dtype]
+
+
 def _pack(matrices: Sequence[Quantized]) -> Packed:
     codes = matrices[0].codes
-    (outputs, inputs), kind = codes.shape, _KINDS[codes.dtype]
+    (outputs, inputs), kind = codes.shape, _kind(matrices[0])
     groups = torch.stack([matrix.groups for matrix in matrices]).cpu()
-    slab, order, is_padding = _arrange(groups, 4 if kind == "int4" else 8)
+    slab, order, is_padding = _arrange(groups, code_bits(matrices[0]))
     is_in_place = _is_in_place(order, inputs)
     order, is_padding = order.to(codes.device), is_padding.to(codes.device)
     words, scales = zip(
@@ -86,6 +97,8 @@ def _pack(matrices: Sequence[Quantized]) -> Packed:
         strict=True,
     )
     arrivals = order.new_zeros(MOST_SPLIT_TILES, dtype=torch.int32)
+    if is_affine(matrices[0]):
+        order = order.masked_fill(is_padding, inputs)
     kept = None if is_in_place else order.int()
     shape = (len(matrices), outputs, inputs)
     return Packed(torch.stack(words), torch.stack(scales), kept, arrivals, kind, shape)
@@ -121,20 +134,25 @@ def _is_in_place(order: Tensor, inputs: int) -> bool:
 def _pack_one(
     matrix: Quantized, order: Tensor, is_padding: Tensor, slab: int
 ) -> tuple[Tensor, Tensor]:
-    kind, outputs, groups = _KINDS[matrix.codes.dtype], len(matrix.codes), matrix.groups[order]
+    kind, outputs, groups = _kind(matrix), len(matrix.codes), matrix.groups[order]
     nothing = matrix.zeros.to(torch.int8).view(torch.uint8)[:, groups]
     codes = torch.where(is_padding, nothing, matrix.codes.view(torch.uint8)[:, order])
+    blocks, bits = codes.view(outputs, -1, BLOCK), code_bits(matrix)
     # A tensor core takes two neighbouring columns from each of four threads, then the next eight.
     # So a word holds one thread's pairs, the first of each in its low half and the second above.
-    codes = codes.view(outputs, -1, 4 if kind == "int4" else 2, 4, 2).permute(0, 1, 3, 4, 2)
-    if kind == "int4":
-        codes = codes[..., ::2] | codes[..., 1::2] << 4
-    words = codes.reshape(outputs, len(order) // BLOCK, -1).view(torch.int32).transpose(0, 1)
+    codes = codes.view(outputs, -1, 4 if bits < 8 else 2, 4, 2).permute(0, 1, 3, 4, 2)
+    if bits < 8:
+        codes = codes[..., ::2] & 15 | codes[..., 1::2] << 4
+    words = codes.reshape(outputs, len(order) // BLOCK, -1).view(torch.int32)
+    if 4 < bits < 8:
+        words = torch.cat((words, high_words(blocks, bits)), dim=2)
 
     scales, zeros = matrix.scales[:, groups[::slab]], matrix.zeros[:, groups[::slab]]
-    if kind == "int4":
+    if is_affine(matrix):
+        zeros = -centred_offsets(matrix)[:, groups[::slab]]
+    elif kind == "int4":
         zeros += _COUNTS_FROM[matrix.dtype]
     elif kind == "float8":
         scales *= _FLOAT8_SHORTFALL[matrix.dtype]
     pairs = torch.stack((scales.T, -zeros.T), dim=-1).to(matrix.dtype).contiguous()
-    return words.contiguous(), pairs.view(torch.int32)[..., 0]
+    return words.transpose(0, 1).contiguous(), pairs.view(torch.int32)[..., 0]

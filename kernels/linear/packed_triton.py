@@ -134,7 +134,7 @@ def in_order(x: Tensor, weight: Packed) -> Tensor:
     x = x.contiguous()
     if weight.order is None:
         return x
-    out = x.new_empty(len(x), weight.width)
+    x, out = weight.with_zero_column(x), x.new_empty(len(x), weight.width)
     _gather_columns[(len(x), triton.cdiv(weight.width, _GATHERED.value))](
         x, weight.order, out, x.shape[1], weight.width, **overlap(x)
     )

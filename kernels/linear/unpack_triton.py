@@ -80,6 +80,63 @@ def _unpack(
 
 
 @triton.jit
+def _moved_to_bit_4(words: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+    return words << 4 - PLACE if PLACE < 4 else words >> PLACE - 4
+
+
+@triton.jit
+def _fields(words: tl.tensor, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Along two new dimensions, four fields of each half word, each moved to bit 4."""
+    even = tl.join(_moved_to_bit_4(words, FIRST), _moved_to_bit_4(words, FIRST + 2 * STEP))
+    odd = tl.join(_moved_to_bit_4(words, FIRST + STEP), _moved_to_bit_4(words, FIRST + 3 * STEP))
+    return tl.join(even, odd)
+
+
+@triton.jit
+def _high_bits(high: tl.tensor) -> tl.tensor:
+    """From `affine.high_words` to `[lines, low words, pairs of a word]`, with other bits around."""
+    lines: tl.constexpr = high.shape[0]
+    if high.shape[1] == 4:
+        even = tl.join(_fields(high, 0, 1), _fields(high, 8, 1))
+        odd = tl.join(_fields(high, 4, 1), _fields(high, 12, 1))
+        pairs = tl.join(even, odd).permute(0, 4, 5, 1, 2, 3)
+    else:
+        high = high.reshape(lines, 4, 2)
+        pairs = tl.join(_fields(high, 0, 2), _fields(high, 8, 2)).permute(0, 2, 5, 1, 3, 4)
+    return pairs.reshape(lines, 16, 4)
+
+
+@triton.jit
+def _unpack_affine(
+    words: tl.tensor, high: tl.tensor, scales: tl.tensor, BITS: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    lines: tl.constexpr = words.shape[0]
+    slabs: tl.constexpr = scales.shape[1]
+    scale, offset = split_halves(scales[:, :, None], TYPE)
+    counting: tl.constexpr = 0x43004300 if TYPE.is_bf16() else 0x64006400
+    if BITS == 8:
+        pairs = tl.join(words, words >> 8)
+        low = _columns(and_or(pairs, 0x007F007F, counting), slabs, TYPE)
+        sign = _columns(and_or(pairs, 0x00800080, counting), slabs, TYPE)
+        values = _multiply_add(sign, tl.full([1, 1, 1], -1, TYPE), low)
+    else:
+        pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
+        pairs = and_or(pairs.reshape(lines, words.shape[1], 4), 0x000F000F, counting)
+        if BITS > 4:
+            pairs = and_or(_high_bits(high), 0x00100010 if BITS == 5 else 0x00300030, pairs)
+        middle: tl.constexpr = (128 if TYPE.is_bf16() else 1024) + 2 ** (BITS - 1)
+        one, minus_middle = tl.full([1, 1, 1], 1, TYPE), tl.full([1, 1, 1], -middle, TYPE)
+        values = _multiply_add(_columns(pairs, slabs, TYPE), one, minus_middle)
+    return _multiply_add(values, scale, offset).reshape(lines, BLOCK)
+
+
+@triton.constexpr_function
+def block_words(kind: str) -> int:
+    """The words of one row's block."""
+    return packed.BLOCK * int(kind[-1]) // 32
+
+
+@triton.jit
 def _load_tile(
     words: tl.tensor,
     scales: tl.tensor,
@@ -91,14 +148,20 @@ def _load_tile(
     TYPE: tl.constexpr,
 ) -> tl.tensor:
     """One block of the rows `lines`, of a matrix that has `height` rows."""
-    a_block: tl.constexpr = BLOCK // (8 if KIND == "int4" else 4)
-    words += lines[:, None] * a_block + tl.arange(0, a_block)
+    a_block: tl.constexpr = block_words(KIND)
+    low: tl.constexpr = 32 if a_block == 32 else 16  # the others have a code's fifth and sixth bit
+    first = words + (lines[:, None] * a_block + tl.arange(0, low))
     scales += lines[:, None] + tl.arange(0, BLOCK // SLAB) * height
-    return _unpack(
-        tl.load(words + block * height * a_block),
-        tl.load(scales + block * height * (BLOCK // SLAB)),
-        *(KIND, TYPE),
-    )
+    codes, high = tl.load(first + block * height * a_block), None
+    pairs = tl.load(scales + block * height * (BLOCK // SLAB))
+    if a_block > low:
+        rest = words + (lines[:, None] * a_block + tl.arange(0, a_block - low) + low)
+        high = tl.load(rest + block * height * a_block)
+    if KIND == "int4" or (KIND == "int8" or KIND == "float8"):
+        tile = _unpack(codes, pairs, KIND, TYPE)
+    else:
+        tile = _unpack_affine(codes, high, pairs, a_block * 32 // BLOCK, TYPE)
+    return tile
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.kernels.linear.packed import Weight
 from baton.kernels.linear.panels import Panels, Table
+from baton.kernels.linear.quantized import Matrix
 from baton.models.layers.loader import Loader
 
 
@@ -16,7 +17,7 @@ class LMHead:
     def __init__(
         self,
         load: Loader,
-        table: Callable[[], Table],
+        table: Callable[[], Table | Matrix],
         vocab_size: int,
         biased: Loader | None = None,
     ) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from baton.kernels.linear.affine import widened
 from baton.kernels.linear.packed import Weight
 from baton.kernels.linear.quantized import are_alike, stack
 from baton.kernels.linear.w8a8 import W8A8, Input
@@ -33,6 +34,8 @@ class ColumnLinear:
     def __init__(self, load: Loader, inputs: int, *parts: Projection, bias: bool = False) -> None:
         def packed() -> list[Weight]:
             matrices = [(load / p.name).matrix(p.outputs, inputs, p.rows) * p.scale for p in parts]
+            if load.quantization.mixes_types and load.weights.device.type == "cuda":
+                matrices = list(widened(matrices))  # more launches would cost more than more bits
             # Projections that a checkpoint quantises in different ways stay separate products.
             if all(are_alike(matrices[0], other) for other in matrices[1:]):
                 matrices = [stack(matrices)]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.kernels.experts.moe import Experts
 from baton.kernels.experts.routing import Router
+from baton.kernels.linear.affine import widened
 from baton.kernels.linear.packed import ExpertsWeight
 from baton.kernels.linear.quantized import Matrix, are_alike, stack
 from baton.models.layers.loader import Loader
@@ -62,6 +63,8 @@ def _read_modules(
     """The gate and up matrix of an expert that has modules of its own, and its down matrix."""
     expert, inner = load / str(number), spec.intermediate_size
     ups = [(expert / name).matrix(inner, hidden, part) for name in (spec.gate, spec.up) if name]
+    if load.quantization.mixes_types:
+        ups = list(widened(ups))
     if not are_alike(ups[0], ups[-1]):
         raise SetupError(f"{expert.prefix}{spec.gate} and {spec.up} are quantised differently")
     return stack(ups), (expert / spec.down).matrix(hidden, inner, range(hidden), part)

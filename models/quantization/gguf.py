@@ -30,6 +30,7 @@ TYPES: dict[str, float] = {
 class Gguf(LinearMethod):
     mean_bits: float = 16
 
+    mixes_types = packs_head = True
     slice_unit = 32  # an expert in MXFP4 needs whole groups
 
     @classmethod

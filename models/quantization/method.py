@@ -26,6 +26,9 @@ class LinearMethod:
     experts_at_load: Scheme | None = None  # replaces `at_load` for routed experts
 
     experts_only: ClassVar[bool] = False  # True if no other matrix is stored quantised
+    # True if projections of one input often differ in type. A GPU then holds all in the widest.
+    mixes_types: ClassVar[bool] = False
+    packs_head: ClassVar[bool] = False  # True if an untied LM head stays quantised on a GPU too
     slice_unit: ClassVar[int] = 1  # a rank's slice of an expert has a multiple of so many columns
 
     @classmethod

@@ -161,10 +161,10 @@ def _llama(keys: Keys) -> Config:
 def _mistral3(keys: Keys) -> Config:
     if not (beta := keys.get("attention.temperature_scale", float, 0)):
         return _llama(keys)
-    config = _decoder(keys, "ministral3") | {"sliding_window": None}
+    config = _decoder(keys, "ministral3")
     length = keys.count("rope.scaling.original_context_length", config["max_position_embeddings"])
     growth = {"llama_4_scaling_beta": beta, "original_max_position_embeddings": length}
-    return config | {"rope_parameters": config["rope_parameters"] | growth}
+    return config | {"rope_parameters": config["rope_parameters"] | growth, "sliding_window": None}
 
 
 def _qwen_moe(keys: Keys, model_type: str) -> Config:

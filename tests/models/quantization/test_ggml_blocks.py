@@ -1,0 +1,23 @@
+"""Baton's reading of each of ggml's types, against the `gguf` package's."""
+
+import gguf
+import pytest
+import torch
+
+from baton.kernels.linear.quantized import dense
+from baton.models.quantization import ggml_blocks
+from baton.models.quantization.gguf import FLOATS, TYPES
+from tests.support.ggml import random_blocks
+
+
+@pytest.mark.parametrize("name", sorted(TYPES.keys() - FLOATS.keys()))
+def test_every_weight_is_exact(name, monkeypatch):
+    monkeypatch.setattr(ggml_blocks, "_AT_ONCE", 1024)  # so that it takes several turns
+    kind, blocks = gguf.GGMLQuantizationType[name], random_blocks(name, 5, 512)
+    matrix = ggml_blocks.unpack_blocks(torch.from_numpy(blocks), kind, torch.float32)
+    expected = torch.from_numpy(gguf.dequantize(blocks, kind))
+    assert isinstance(matrix, torch.Tensor) == (TYPES[name] == 16)
+    torch.testing.assert_close(dense(matrix), expected, atol=0, rtol=0, equal_nan=True)
+    order = torch.arange(512).view(-1, 16).flip(0).flatten()
+    moved = dense(ggml_blocks.reordered(matrix, order))
+    torch.testing.assert_close(moved, expected[:, order], atol=0, rtol=0, equal_nan=True)
