@@ -9,7 +9,7 @@ from typing import Any
 
 from baton.models.loading.gguf.header import Header
 from baton.models.loading.gguf.keys import Keys
-from baton.models.quantization.gguf import FLOATS
+from baton.models.quantization.ggml_types import FLOATS
 from baton.proto.errors import SetupError
 
 Config = dict[str, Any]

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from baton.models.quantization.gguf import TYPES
+from baton.models.quantization.ggml_types import TYPES
 from baton.proto.errors import SetupError
 
 _MOST_HEADER_BYTES = 2**27  # the largest vocabularies take about 16 MiB

@@ -17,7 +17,7 @@ from torch import Tensor
 from baton.models.loading.gguf.configs import Config, read_model_config
 from baton.models.loading.gguf.header import Header, LocalFile, StoredTensor, read_header
 from baton.models.loading.mistral_tensors import Tensors
-from baton.models.quantization.gguf import FLOATS, TYPES, WIDENED
+from baton.models.quantization.ggml_types import FLOATS, TYPES, WIDENED
 from baton.proto.errors import SetupError
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from baton.kernels.experts.routing import Router
 from baton.kernels.linear.affine import widened
 from baton.kernels.linear.packed import pack_weight
 from baton.kernels.linear.quantized import dense, stack
-from baton.models.quantization.gguf import TYPES
+from baton.models.quantization.ggml_types import TYPES
 from tests.kernels.linear.test_quantized import ON_GPU, check
 from tests.kernels.support import DEVICE, DTYPES, assert_close, randn
 from tests.support.ggml import random_matrix

@@ -6,7 +6,7 @@ import torch
 
 from baton.kernels.linear.quantized import dense
 from baton.models.quantization import ggml_blocks
-from baton.models.quantization.gguf import FLOATS, TYPES
+from baton.models.quantization.ggml_types import FLOATS, TYPES
 from tests.support.ggml import random_blocks
 
 
