@@ -32,6 +32,7 @@ class Loader:
     adapters: AdapterSlots | None = None
     quantization: LinearMethod = field(default_factory=LinearMethod)
     store: WeightStore = field(default_factory=WeightStore)
+    chosen_experts: list[Tensor] | None = None  # if set, each mixture appends its choices to it
     exchange: ExpertExchange | None = None  # set if replicas divide these layers' experts
 
     def __truediv__(self, name: str) -> "Loader":

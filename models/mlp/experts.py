@@ -20,6 +20,7 @@ class ExpertsMlp(Mlp):
         self._experts = load_experts(load / spec.experts, spec, width, router)
         self._logits = load_logits(load, spec, hidden_size)
         self._kernels, self._shard, self._exchange = load.products, load.shard, load.exchange
+        self._chosen = load.chosen_experts
         self._latent: tuple[ColumnLinear, RowLinear] | None = None
         if latent := spec.latent:
             whole = Projection(latent.down, width, range(width))
@@ -41,6 +42,8 @@ class ExpertsMlp(Mlp):
     def partial(self, x: Tensor, router_input: Tensor, adapters: Tensor | None) -> Tensor:
         """This rank's term of the output."""
         logits = self._logits(router_input, adapters)
+        if self._chosen is not None:
+            self._chosen.append(self._kernels.choose_experts(logits, self._experts.router).experts)
         if self._latent:
             down, up = self._latent
             y = up.partial(self._mix(down(x, adapters), logits, adapters), adapters)
