@@ -16,6 +16,7 @@ from baton.kernels.elementwise import activation, norm, section_norm
 from baton.kernels.experts import moe, routing
 from baton.kernels.experts.moe import Experts
 from baton.kernels.experts.routing import Choices, Router
+from baton.kernels.invariant.by_token import by_token
 from baton.kernels.latent import attention as latent
 from baton.kernels.latent import indexer, store
 from baton.kernels.latent.attention import LatentWeights
@@ -30,7 +31,7 @@ from baton.kernels.recurrent import conv, delta, snapshot, spans, ssm
 from baton.kernels.recurrent.delta import DeltaMemory, DeltaWeights
 from baton.kernels.recurrent.plan import RecurrentBatch
 from baton.kernels.recurrent.ssm import SsmInputs, SsmWeights
-from baton.kernels.sampling import accept, masks, sample
+from baton.kernels.sampling import accept, masks, sample, scores
 from baton.kernels.state import blocks, inputs
 from baton.kernels.state.rows import Rows, Samples
 from baton.proto.errors import SetupError
@@ -45,6 +46,7 @@ class Kernels:
     look_up: Callable[[Tensor, Table], Tensor]
     linear: Callable[[Input, Weight, Tensor | None], Tensor]
     gated_linear: Callable[[Input, Weight], Tensor]
+    float32_linear: Callable[[Tensor, Tensor], Tensor]
     add_adapters: Callable[[Tensor, Tensor, Stack, Tensor, bool], Tensor]
     add_norm: Callable[[Tensor, Tensor | None, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
     add_norm_quantize: Callable[
@@ -53,6 +55,7 @@ class Kernels:
     ]
     section_norm: Callable[[Tensor, Sequence[int], Tensor, float], Tensor]
     activate: Callable[[Tensor, str, bool], Tensor]
+    add_gated: Callable[[Tensor, Tensor, Tensor], Tensor]
     choose_experts: Callable[[Tensor, Router], Choices]
     mix_experts: Callable[[Tensor, Tensor | Choices, Experts, Tensor | None], Tensor]
     rope_and_store: Callable[
@@ -76,6 +79,8 @@ class Kernels:
     mask_logits: Callable[[Tensor, Tensor, Tensor], None]
     sample: Callable[[Tensor, Rows, Samples], Tensor]
     processed_logits: Callable[[Tensor, Rows, Samples], Tensor]
+    log_softmax: Callable[[Tensor], Tensor]
+    top_tokens: Callable[[Tensor, int], tuple[Tensor, Tensor]]
     accept: Callable[[Tensor, Rows, Samples], Tensor]
     gather: Callable[[Tensor, Tensor], Tensor]
     scatter: Callable[[Tensor, Tensor, Tensor], None]
@@ -91,11 +96,13 @@ def torch_kernels() -> Kernels:
         look_up=matmul.look_up,
         linear=matmul.linear,
         gated_linear=matmul.gated_linear,
+        float32_linear=matmul.float32_linear,
         add_adapters=lora.add_adapters,
         add_norm=norm.add_norm,
         add_norm_quantize=norm.add_norm_quantize,
         section_norm=section_norm.section_norm,
         activate=activation.activate,
+        add_gated=activation.add_gated,
         choose_experts=routing.choose_experts,
         mix_experts=moe.mix_experts,
         rope_and_store=rope.rope_and_store,
@@ -113,6 +120,8 @@ def torch_kernels() -> Kernels:
         mask_logits=masks.mask_logits,
         sample=sample.sample,
         processed_logits=sample.processed_logits,
+        log_softmax=scores.log_softmax,
+        top_tokens=scores.top_tokens,
         accept=accept.accept,
         gather=blocks.gather,
         scatter=blocks.scatter,
@@ -170,11 +179,13 @@ def triton_kernels() -> Kernels:
         look_up=matmul.look_up,
         linear=matmul_triton.linear,
         gated_linear=matmul_triton.gated_linear,
+        float32_linear=matmul.float32_linear,
         add_adapters=lora_triton.add_adapters,
         add_norm=norm_triton.add_norm,
         add_norm_quantize=norm_triton.add_norm_quantize,
         section_norm=section_norm_triton.section_norm,
         activate=activation_triton.activate,
+        add_gated=activation.add_gated,
         choose_experts=routing_triton.choose_experts,
         mix_experts=moe_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
@@ -192,10 +203,43 @@ def triton_kernels() -> Kernels:
         mask_logits=masks_triton.mask_logits,
         sample=sample_triton.sample,
         processed_logits=processed_triton.processed_logits,
+        log_softmax=scores.log_softmax,
+        top_tokens=scores.top_tokens,
         accept=accept_triton.accept,
         gather=blocks_triton.gather,
         scatter=blocks_triton.scatter,
         copy_slots=blocks_triton.copy_slots,
+    )
+
+
+def deterministic_kernels(device: torch.device) -> Kernels:
+    """The device's own, but for those whose result for a token may depend on the other tokens.
+
+    That holds only for what `engine.execution.determinism` accepts.
+    """
+    usual = replace(kernels_for(device), top_tokens=scores.top_tokens_by_id)
+    if device.type == "cuda":
+        from baton.kernels.invariant import attention_triton, matmul_triton, scores_triton
+
+        return replace(
+            usual,
+            linear=matmul_triton.linear,
+            gated_linear=matmul_triton.gated_linear,
+            float32_linear=matmul_triton.float32_linear,
+            paged_attention=attention_triton.paged_attention,
+            log_softmax=scores_triton.log_softmax,
+        )
+    if usual.linear is matmul.linear:  # the compiled products and attention have a fixed order
+        raise SetupError("--deterministic does not cover this kind of processor")
+    return replace(
+        usual,
+        float32_linear=by_token(usual.float32_linear, 0),
+        add_norm=by_token(usual.add_norm, 0, 1),
+        activate=by_token(usual.activate, 0),
+        add_gated=by_token(usual.add_gated, 0, 1, 2),
+        choose_experts=by_token(usual.choose_experts, 0),
+        mix_experts=by_token(usual.mix_experts, 0, 1),
+        rope_and_store=by_token(usual.rope_and_store, 0, 2, 3),
     )
 
 

@@ -57,21 +57,21 @@ def launch_config(queries: Tensor, height: int, tall: bool) -> Launch:
 
 
 @triton.jit
-def _past_block(base: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+def past_block(base: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
     """The offsets of one iteration's keys from the start of their first block: often constants."""
     return tl.arange(0, KEYS) + (base % BLOCK_SIZE if KEYS % BLOCK_SIZE else 0)
 
 
 @triton.jit
-def _blocks(
+def look_up_blocks(
     table: tl.tensor, base: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tensor:
-    entry = table + _past_block(base, BLOCK_SIZE, KEYS) // BLOCK_SIZE + base // BLOCK_SIZE
+    entry = table + past_block(base, BLOCK_SIZE, KEYS) // BLOCK_SIZE + base // BLOCK_SIZE
     return tl.load(entry, base + tl.arange(0, KEYS) < end, 0)
 
 
 @triton.jit
-def _window_start(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+def window_start(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
     """The first key that a query sees. It is negative while a sliding window is not yet full."""
     return position - (position % WINDOW if CHUNKED else WINDOW - 1)
 
@@ -106,7 +106,7 @@ def _fold_keys(
     weighted, total, peak = state
     column = tl.arange(0, query.shape[1])[None, :]
     # Blocks are looked up a turn early, so that the loads of keys do not wait for the table.
-    block = _blocks(table, start, end, BLOCK_SIZE, KEYS)
+    block = look_up_blocks(table, start, end, BLOCK_SIZE, KEYS)
     for base in range(start, end, KEYS):
         key = base + tl.arange(0, KEYS)
         inside = column < DIM
@@ -114,15 +114,15 @@ def _fold_keys(
             inside &= (key < end)[:, None]
             if WINDOW > 0:  # blocks behind it belong to others, and may hold a NaN
                 inside &= (key >= earliest)[:, None]
-        within = (_past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM)[:, None] + column
+        within = (past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM)[:, None] + column
         at = (block.to(tl.int64) * BLOCK_STRIDE)[:, None] + within
         value_at, value_inside = at, inside
         if weighted.shape[1] < query.shape[1]:  # `values` points at this program's first column
-            row = _past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM
+            row = past_block(base, BLOCK_SIZE, KEYS) % BLOCK_SIZE * DIM
             within = row[:, None] + tl.arange(0, weighted.shape[1])[None, :]
             value_at = (block.to(tl.int64) * BLOCK_STRIDE)[:, None] + within
             value_inside = ((key < end) & (key >= earliest))[:, None]
-        block = _blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
+        block = look_up_blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
         score = tl.dot(
             query, tl.load(keys + at, inside, 0.0).to(query.dtype).T, input_precision="ieee"
         )
@@ -135,7 +135,7 @@ def _fold_keys(
             if FIRST_KEY > 0:
                 seen &= key[None, :] >= tl.minimum(position, FIRST_KEY)[:, None]
             if WINDOW > 0:
-                seen &= key[None, :] >= _window_start(position, WINDOW, CHUNKED)[:, None]
+                seen &= key[None, :] >= window_start(position, WINDOW, CHUNKED)[:, None]
             score = tl.where(seen, score, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
         weight = tl.exp2(score * scale - new_peak[:, None])
@@ -205,7 +205,7 @@ def _attend(
     context = tl.load(positions + first + count - 1) + 1
     earliest = 0
     if WINDOW > 0:
-        earliest = tl.maximum(_window_start(tl.load(positions + first), WINDOW, CHUNKED), 0)
+        earliest = tl.maximum(window_start(tl.load(positions + first), WINDOW, CHUNKED), 0)
     behind = earliest // KEYS * KEYS
     share = tl.cdiv(context - behind, splits * KEYS) * KEYS
     start = behind + split * share
@@ -253,7 +253,7 @@ def _attend(
 
 
 @triton.jit
-def _read_merge(merges: tl.tensor, merge: tl.tensor, count: tl.tensor) -> tl.tuple:
+def read_merge(merges: tl.tensor, merge: tl.tensor, count: tl.tensor) -> tl.tuple:
     at, inside = merges + merge * MERGE_WIDTH, merge < count
     token, item = tl.load(at, inside, 0), tl.load(at + 1, inside, 0)
     return token, item, tl.load(at + 2, inside, 0), tl.load(at + 3, inside, 0)
@@ -278,7 +278,7 @@ def _merge(
     start_next(OVERLAP)
     merge = tl.program_id(0)
     head, column = tl.program_id(1), tl.arange(0, DIM_TILE)
-    token, item, splits, index = _read_merge(merges, merge, count)
+    token, item, splits, index = read_merge(merges, merge, count)
     await_previous(OVERLAP)
     while splits > 0:
         line = index * GROUP + head % GROUP
@@ -297,7 +297,7 @@ def _merge(
         target = out + (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM + column
         tl.store(target, weighted / total, column < DIM)
         merge += tl.num_programs(0)
-        token, item, splits, index = _read_merge(merges, merge, count)
+        token, item, splits, index = read_merge(merges, merge, count)
 
 
 def paged_attention(

@@ -160,13 +160,16 @@ def _attend(
     greatest = Variable(extras.load(LANES) if has_sinks else full(_NO_SCORE))
     mass, keys_values = Variable(full(has_sinks)), scratch(2 * _KEYS * dim)
 
+    earliest = bounds.load()
+
     def vector_of(key: Value) -> Pointer:
-        """No slot past the last key is read: another sequence may have left a NaN there."""
-        key = minimum(key, end)
+        """No slot outside the keys is read: another sequence may have left a NaN there."""
+        key = minimum(maximum(key, earliest), end)
         block = Pointer(cache, types[1]) + (table + key // block_size).load() * block_stride
         return block + (kv_head * block_size + key % block_size) * dim
 
-    for start in loop(bounds.load(), end + 1, _KEYS):
+    # Keys are grouped by their positions, so that a query's sums do not depend on its neighbours.
+    for start in loop(earliest - earliest % _KEYS, end + 1, _KEYS):
         lanes = math.gcd(dim, LANES)
         for key in loop(0, _KEYS):
             source, later = vector_of(start + key), vector_of(start + key + _KEYS)

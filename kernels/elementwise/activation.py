@@ -21,3 +21,8 @@ def activate(x: Tensor, function: str = "silu", gated: bool = True) -> Tensor:
         return FUNCTIONS[function](x)
     gate, up = x.chunk(2, dim=-1)
     return FUNCTIONS[function](gate) * up
+
+
+def add_gated(total: Tensor, term: Tensor, gates: Tensor) -> Tensor:
+    """`total + term * sigmoid(gates)`, with one gate a token. It may overwrite its arguments."""
+    return total.addcmul_(term, gates.sigmoid_())

@@ -1,5 +1,6 @@
 """Products with a weight matrix, as plainly as PyTorch states them."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,6 +28,13 @@ def linear(x: w8a8.Input, weight: Weight, bias: Tensor | None) -> Tensor:
     assert isinstance(x, Tensor)
     assert isinstance(weight, Tensor)
     return F.linear(x, weight, bias)
+
+
+def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """A product that is not rounded. `weight` is in float32, or on a GPU in the type of `x`."""
+    if weight.dtype == torch.float32:
+        return F.linear(x.float(), weight)
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
 def gated_linear(x: w8a8.Input, weight: Weight) -> Tensor:

@@ -54,7 +54,7 @@ class ExpertsMlp(Mlp):
         shared = self._shared.partial(x, adapters)
         if self._shared_gate is None:
             return y.add_(shared)
-        return y.addcmul_(shared, self._shared_gate(x, adapters).sigmoid_())
+        return self._kernels.add_gated(y, shared, self._shared_gate(x, adapters))
 
     def _mix(self, x: Tensor, logits: Tensor, adapters: Tensor | None) -> Tensor:
         if self._exchange:

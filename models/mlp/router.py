@@ -1,7 +1,6 @@
 """The router of a mixture of experts: its product, and the rule that chooses experts from it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.experts.routing import Router
@@ -40,19 +39,18 @@ class Float32Linear:
             return [narrow if weight.is_cuda and narrow.float().equal(weight) else weight]
 
         (self._weight,) = module.stored("weight", read)
-        self._add_adapters = load.kernels.add_adapters
+        self._kernels = load.kernels
         if load.adapters:
             target = Target(load.prefix + name, range(outputs), 1, 1)
             self._lora = load.adapters.add(range(inputs), [target], None)
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        if self._weight.dtype == torch.float32:
-            y = F.linear(x.float(), self._weight)
-        else:
-            y = torch.mm(x, self._weight.T, out_dtype=torch.float32)
+        y = self._kernels.float32_linear(x, self._weight)
         if adapters is None:
             return y
-        return y.add_(self._add_adapters(x.new_zeros(y.shape), x, self._lora, adapters, False))
+        return y.add_(
+            self._kernels.add_adapters(x.new_zeros(y.shape), x, self._lora, adapters, False)
+        )
 
 
 def load_logits(load: Loader, spec: ExpertsSpec, hidden_size: int) -> ColumnLinear | Float32Linear:

@@ -18,7 +18,7 @@ from baton.kernels.attention.packed import Bounds
 from baton.kernels.attention.plan import Scoring, Tiling
 from baton.kernels.attention.ranged import KeyRanges
 from baton.kernels.attention.rope import HeadNorm
-from baton.kernels.backend import triton_kernels
+from baton.kernels.backend import deterministic_kernels, triton_kernels
 from baton.kernels.experts.moe import Experts
 from baton.kernels.experts.routing import Router
 from baton.kernels.latent.attention import LatentWeights
@@ -296,6 +296,20 @@ def use_state_space(kernels, heads, head_dim, groups, size, dtype=None):
     kernels.section_norm(y, [inner // groups] * groups, empty(inner, dtype=dtype), 1e-5)
 
 
+def use_deterministic(sizes):
+    kernels, rows = deterministic_kernels(torch.device("cuda")), make_rows(4, device=META)
+    for tokens in sizes:
+        step(kernels, tokens)
+        kernels.log_softmax(empty(tokens, 128256))
+        kernels.float32_linear(empty(tokens, 2048), empty(128, 2048, dtype=torch.float32))
+        kernels.gated_linear(empty(tokens, 576), empty(3072, 576))
+    shapes = [(1, 999), (20, 20)]
+    attend(kernels, rows, shapes, 64, window=128, sinks=empty(32, dtype=torch.float32))
+    attend(kernels, rows, shapes, 256, window=4096, cap=50)
+    attend(kernels, rows, shapes, 128, torch.float32, slopes=empty(32, dtype=torch.float32))
+    attend(kernels, rows, shapes, 512)
+
+
 def main(architecture):
     if isinstance(architecture, str):
         torch.version.hip = "stand-in"  # before the kernels that look at it are imported
@@ -330,7 +344,11 @@ def main(architecture):
         use_latents(kernels, [(1, 900), (20, 20)], stored=torch.float8_e4m3fn)
     for top_k in (0, 2048):
         use_latents(kernels, [(1, 900), (20, 20)], top_k)
+    if architecture in (80, 89, 90):
+        use_deterministic((16, 32, 64, 128, 256, 512, 2048))
     warmed = set(variants)
+    if architecture in (80, 89, 90):
+        use_deterministic((1, 80, 129, 300, 1025))
     for tokens in (1, 5, 17, 33, 80, 129, 300, 1025):
         step(kernels, tokens, skew=1)
         use_encoder(kernels, 128 * tokens)

@@ -36,4 +36,6 @@ def test_kernels_compile_fit_and_need_no_variant_after_warm_up(architecture):
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
     if architecture != 90:
         launched -= {"_multiply_few", "_multiply_many", "_quantize"}  # cuBLAS, and no W8A8
+    if architecture not in (80, 89, 90):  # --deterministic is refused
+        launched -= {"_attend_in_order", "_join", "_multiply_any", "_log_softmax"}
     assert {variant["name"] for variant in variants} == launched
