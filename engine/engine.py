@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 from baton.engine.adapters.cache import AdapterCache
 from baton.engine.cache.block_table import BlockTable
+from baton.engine.cache.conversations import Conversations, Turn
 from baton.engine.cache.manager import CacheManager
 from baton.engine.config import EngineConfig
 from baton.engine.execution.startup import LoadedModel
@@ -79,6 +80,10 @@ class Engine:
             has_draft=model.runner.drafter.keeps_kv,
         )
         self.queues = RequestQueues(self.cache, model.rows, config.max_loras)
+        self.conversations, self._finished = Conversations(self.cache), list[Sequence]()
+        self.queues.on_finished = self._finished.append
+        # It is told of each sequence that has ended, at the start of the next `step`.
+        self.on_turn: Callable[[Sequence, Turn], None] = lambda seq, turn: None
         store = model.runner.rank.adapters
         self.adapters = AdapterCache(store.read, store.slots) if store else None
         self._preparation = Preparation(self.adapters, guides)
@@ -205,6 +210,8 @@ class Engine:
 
     def step(self) -> list[Output] | None:
         """Launches one step, or reads one and returns its outputs. None if there is no work."""
+        if self._finished:
+            self._note_turns()
         for seq, error in self._preparation.take_done():
             if error:
                 self.failures[seq.job] = str(error)
@@ -235,6 +242,14 @@ class Engine:
             self.queues.finish(seq)
         self._last_read = step.spans, result.seconds
         return self.scheduler.commit(step, result)
+
+    def _note_turns(self) -> None:
+        """This is left until the sequences' last outputs have gone, so that it delays none."""
+        for seq in self._finished:
+            turn = Turn(seq.hashes, seq.prompt_length, seq.cached_tokens or 0)
+            self.conversations.note(turn, seq.job)
+            self.on_turn(seq, turn)
+        self._finished.clear()
 
     def _run_tower(self, media: MediaCache) -> None:
         for job, why in media.run_next().items():

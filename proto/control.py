@@ -147,6 +147,16 @@ class SetRole(Struct, frozen=True, tag="SetRole"):
     worker: str
 
 
+class Mark(Struct, frozen=True, tag="Mark"):
+    """Asks that a conversation outlast other cached prompts. Only for a worker that takes marks."""
+
+    hashes: bytes  # the chain hashes of a prompt and its reply, joined
+    prompt_length: Annotated[int, Meta(ge=0)]
+    cached_tokens: Annotated[int, Meta(ge=0)]
+    owner: Annotated[str, Meta(max_length=200)]  # whose share it counts against: an API key's
+    seconds: Annotated[float, Meta(gt=0, le=86400)]
+
+
 class Output(Struct, array_like=True, omit_defaults=True):
     """One or more new tokens of one choice. A stop token is included."""
 
@@ -221,17 +231,21 @@ class Load(Struct, kw_only=True):
     # In tokens a second, as lately measured here. 0 until then.
     prefill_rate: float = 0
     transfer_rate: float = 0  # of the KV that this worker sends
+    disk_rate: float = 0  # of the prompts that it reads from its disk tier
+    disk_bytes: int = 0  # the size of that tier's folder
     kv_routes: dict[str, KvRoute] = {}  # to the latest receivers, by their first data socket
     rates: Rates | None = None  # None from an encoder, or a worker of 0.1.0
 
     prefill_tokens: int = 0
-    # Prompt tokens that came from a prefix cache: the device's, the host's, or another worker's.
+    # Prompt tokens that came from a prefix cache: the device, the host, the disk or another worker.
     device_hit_tokens: int = 0
     host_hit_tokens: int = 0
+    disk_hit_tokens: int = 0
     borrowed_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
     kv_bytes_received: int = 0
+    disk_bytes_written: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
     drafted_by_position: list[int] = []
@@ -266,5 +280,7 @@ class Status(Struct, frozen=True, tag="Status"):
     adapter_use: AdapterUse | None = None
 
 
-ToWorker = Generate | Lend | AdminJob | Cancel | Recall | Ping | Drain | SetRole | Provide | Encode
+ToWorker = (
+    Generate | Lend | AdminJob | Cancel | Recall | Ping | Drain | SetRole | Provide | Encode | Mark
+)
 FromWorker = Report | Status | Wanted

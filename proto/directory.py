@@ -39,4 +39,5 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     packs_inputs: bool = False  # True for an encoder, whose jobs may have `Pooling.lengths`
     # The kinds of media that it reads. A worker of 0.1.0 would ignore them, and it lists none.
     modalities: tuple[str, ...] = ()
+    takes_marks: bool = False  # True if it understands a `Mark`
     tower: str = ""  # workers with the same one can send each other their towers' outputs

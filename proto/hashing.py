@@ -53,6 +53,10 @@ def chain_hashes(
     return hashes[1 + len(known) - first :]
 
 
+def split_hashes(joined: bytes) -> list[bytes]:
+    return [joined[at : at + HASH_BYTES] for at in range(0, len(joined), HASH_BYTES)]
+
+
 class LazyChain(Sequence[bytes]):
     """The same hashes as `chain_hashes`, each computed only when it is read."""
 

@@ -5,6 +5,7 @@ In these messages, `job` is the id of one cache group's transfer.
 
 from msgspec import Struct
 
+from baton.proto.disk import DiskCommand, DiskEvent
 from baton.proto.kv import Destination, Endpoint
 from baton.proto.media import RunTower
 from baton.proto.steps import Moves, Steering, StepPlan
@@ -80,5 +81,5 @@ class Dropped(Struct, frozen=True, tag=True):
 
 
 TransferCommand = Expect | Forget | Send
-Command = StepPlan | Steering | Moves | RunTower | TransferCommand
-Event = Arrived | Released | Sent | Dropped
+Command = StepPlan | Steering | Moves | RunTower | TransferCommand | DiskCommand
+Event = Arrived | Released | Sent | Dropped | DiskEvent

@@ -1,6 +1,6 @@
 """The blocks of one cache group in one tier of memory: who holds each, and which are cached."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
@@ -12,6 +12,7 @@ class BlockPool:
 
     A block that nobody holds is empty, or evictable if it has a key. The target model never writes
     a block with a key again. A draft may rewrite its own part, with equal values up to rounding.
+    A block whose key is marked counts as free, but is evicted only after `Marks` has let it go.
 
     A long prompt's first token waits for these methods, so they work in bulk.
     """
@@ -21,6 +22,8 @@ class BlockPool:
         self._holders = [0] * (size + 1)
         self._empty = list(range(size, 0, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._marks: Counter[Key] = Counter()  # also of keys that are in another tier, or gone
+        self._spared: set[int] = set()  # the blocks that only a mark keeps from being evictable
         self._keys: dict[int, Key] = {}
         self._cached: dict[Key, int] = {}
 
@@ -29,7 +32,15 @@ class BlockPool:
 
     @property
     def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable) + len(self._spared)
+
+    @property
+    def num_free_unmarked(self) -> int:
         return len(self._empty) + len(self._evictable)
+
+    @property
+    def num_marked(self) -> int:
+        return len(self._marks)
 
     @property
     def num_held(self) -> int:
@@ -47,7 +58,7 @@ class BlockPool:
         return self._cached.get(key, 0)
 
     def allocate(self, count: int) -> list[int]:
-        """Holds `count` blocks, empty ones first. The caller has checked `num_free`."""
+        """Holds `count` blocks, empty ones first. The caller has checked `num_free_unmarked`."""
         kept = max(len(self._empty) - count, 0)
         blocks, self._empty[kept:] = self._empty[kept:][::-1], []
         if len(blocks) < count:
@@ -64,6 +75,8 @@ class BlockPool:
         for block in blocks:
             self._holders[block] += 1
             self._evictable.pop(block, None)
+        if self._spared:
+            self._spared.difference_update(blocks)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Backwards, so that a prefix is evicted from its end.
@@ -71,10 +84,27 @@ class BlockPool:
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
-            if block in self._keys:
-                self._evictable[block] = None
-            else:
+            if block not in self._keys:
                 self._empty.append(block)
+            elif self._marks and self._keys[block] in self._marks:
+                self._spared.add(block)
+            else:
+                self._evictable[block] = None
+
+    def touch(self, keys: Iterable[Key]) -> None:
+        """Treats those of a prefix's keys that are cached here as just used."""
+        self.hold(blocks := list(filter(None, map(self._cached.get, keys))))
+        self.release(blocks)
+
+    def mark(self, keys: Sequence[Key]) -> None:
+        self._marks.update(keys)
+        self.touch(keys)
+
+    def unmark(self, keys: Sequence[Key]) -> None:
+        for key in keys:
+            if (count := self._marks.pop(key)) > 1:
+                self._marks[key] = count - 1
+        self.touch(keys)
 
     def publish(self, blocks: Sequence[int], keys: Iterable[Key]) -> list[Key]:
         """Caches held blocks under their keys. Returns the keys that were not cached before."""

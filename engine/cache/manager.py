@@ -1,7 +1,7 @@
 """The cache manager: the one door to all cache groups, for scheduling and for transfers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Literal, NamedTuple
@@ -11,6 +11,7 @@ from baton.engine.cache.block_table import BlockTable
 from baton.engine.cache.group import CacheGroup, Hashes
 from baton.engine.cache.host_tier import HostTier
 from baton.engine.cache.layout import CacheLayout
+from baton.engine.cache.marks import Marks
 from baton.engine.cache.memory import make_memory
 from baton.engine.cache.recurrent import RecurrentGroup
 from baton.engine.cache.sliding_window import ChunkedGroup, SlidingWindowGroup
@@ -62,6 +63,9 @@ class CacheManager:
         self._freeing = [group for group in self.groups if not group.needs_whole_prefix]
         self._host_tier = HostTier(host_memory, self.groups)
         self.take_moves = self._host_tier.take_moves
+        # Marks act in the larger tier, which decides how long a conversation lasts.
+        larger = (host_memory, num_host_slabs) if num_host_slabs > num_slabs else None
+        self.marks = Marks(*larger or (self._memory, num_slabs), layout.blocks_per_slab)
         # True if a step destroys the state that it starts from.
         self.writes_in_place = layout.has_recurrent_state
         self._epoch = 0  # the number of resets
@@ -132,6 +136,10 @@ class CacheManager:
         table.num_mapped = 0
         return copies
 
+    def fits(self, counts: Sequence[int], headroom: int) -> bool:
+        """True if that many blocks are free, by group, and `headroom` whole blocks besides."""
+        return self._memory.fits([counts[g.index] + headroom * g.grows for g in self.groups])
+
     def release_copies(self, copies: Iterable[BlockCopy]) -> None:
         for group, *blocks in copies:
             self.groups[group].pool.release(blocks)
@@ -190,11 +198,17 @@ class CacheManager:
 
     def find_prefix(self, hashes: Hashes, most: int, on_device: bool = False) -> Prefix:
         """The longest prefix, of up to `most` blocks, that all groups could go on from."""
+        on_device |= not self._has_host_tier
+        tests = [group.pool.__contains__ if on_device else group.has for group in self.groups]
+        return self.find_prefix_in(hashes, most, tests)
+
+    def find_prefix_in(
+        self, hashes: Hashes, most: int, has: Sequence[Callable[[Key], bool]]
+    ) -> Prefix:
+        """The same among other blocks: those for which their group's entry of `has` is true."""
         found: list[list[Key]] = []
         while len(found) < len(self.groups):
-            group = self.groups[len(found)]
-            has = group.pool.__contains__ if on_device or not self._has_host_tier else group.has
-            length, keys = group.find_prefix(hashes, most, has)
+            length, keys = self.groups[len(found)].find_prefix(hashes, most, has[len(found)])
             # A shorter prefix may need other blocks of the groups that have already answered.
             found, most = [*found, keys] if length == most or not found else [], length
         return Prefix(most, found)
@@ -229,6 +243,7 @@ class CacheManager:
     def reset(self) -> None:
         """Empties the prefix cache. Sequences keep their blocks, but will never offer them."""
         self._epoch += 1
+        self.marks.clear()
         for group in self.groups:
             group.note_moved(group.pool.clear() + group.host_pool.clear(), None)
 
@@ -278,6 +293,9 @@ class CacheManager:
         if self._read_by_draft is not None and first < last:
             self._read_by_draft.update(table.groups[0][first:last])
 
+    def is_read_by_draft(self, blocks: Iterable[int]) -> bool:
+        return self._read_by_draft is not None and self._read_by_draft.issuperset(blocks)
+
     def num_read_by_draft(self, table: BlockTable, num_computed: int) -> int:
         if self._read_by_draft is None:
             return num_computed
@@ -307,6 +325,13 @@ class CacheManager:
         table.whole_from = {group: self.blocks_for(at) for group, at in starts if at > known}
         return usable
 
+    def end_read(self, table: BlockTable, known: int, arrived: int) -> None:
+        """Call it after `end_transfer` if whole blocks came, so that they serve as a prefix hit."""
+        starts = self.transfer_starts(known, arrived)
+        table.whole_from = {group: starts[group] // self.block_size for group in table.whole_from}
+        if (group := self._recurrent) and arrived > known:  # the state becomes a snapshot
+            table.groups[group.index][arrived // self.block_size - 1], table.state = table.state, 0
+
     def _may_publish(self, table: BlockTable) -> bool:
         # After a reset, even a sequence's later blocks are computed from its earlier ones.
         return self._caching and table.epoch == self._epoch
@@ -331,7 +356,7 @@ class CacheManager:
         for group, blocks in zip(groups, present, strict=True):
             group.pool.hold(blocks)
         counts = [count + blocks.count(0) for count, blocks in zip(counts, hits, strict=True)]
-        if not self._memory.fits([counts[g.index] + headroom * g.grows for g in groups]):
+        if not self.fits(counts, headroom):
             for group, blocks in zip(groups, present, strict=True):
                 group.pool.release(blocks)
             return None

@@ -21,7 +21,7 @@ from baton.proto.steps import Patch, RowState
 
 # A chat's next turn may render the end of this prompt differently, as when a template drops the
 # opening of a reasoning block. So the prompt's snapshot lies at least this far before its end.
-_GENERATION_PROMPT_TOKENS = 16
+GENERATION_PROMPT_TOKENS = 16
 # A long prompt also has snapshots at even distances: this far apart, or further if it is very long.
 _SPARSE_TOKENS, _MOST_SPARSE = 4096, 8
 
@@ -71,7 +71,7 @@ class RecurrentGroup(SlidingWindowGroup):
     def snapshot_positions(self, hashes: Hashes, start: int, num_tokens: int) -> list[int]:
         """Where later requests may branch off a prompt that is computed from `start` on."""
         size = self.block_size
-        last = (num_tokens - _GENERATION_PROMPT_TOKENS) // size * size
+        last = (num_tokens - GENERATION_PROMPT_TOKENS) // size * size
         # It leaves the path to an earlier snapshot here, as after a shared system prompt.
         branch = len(list(takewhile(self._tier_of, hashes))) * HASH_TOKENS // size * size
         distance = _SPARSE_TOKENS * -(-num_tokens // (_SPARSE_TOKENS * _MOST_SPARSE))

@@ -19,7 +19,7 @@ class HostCache:
         if num_slabs * layout.slab_bytes > psutil.virtual_memory().available:
             raise SetupError("--host-cache-gb is more than the memory that is available")
         buffers = [torch.empty(size, dtype=torch.uint8) for size in layout.buffer_bytes]
-        self._tensors = layout.views(buffers)
+        self.tensors = layout.views(buffers)
         self._stream = None
         if rank.device.type == "cuda" and num_slabs:
             self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -40,7 +40,7 @@ class HostCache:
                 # A small tier may fill one place twice in a run, and the later copy must win.
                 sources = {move.target: move.source for move in run}
                 slots = rank.slots(group, sources.values()), rank.slots(group, sources)
-                sides = rank.cache.tensors, self._tensors
+                sides = rank.cache.tensors, self.tensors
                 rank.copy_slots(group, *slots, *(sides if to_host else sides[::-1]))
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)

@@ -13,7 +13,7 @@ computed here. Two workers that wait for each other would otherwise deadlock.
 import math
 from bisect import bisect_right, insort
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from operator import attrgetter
 
@@ -46,6 +46,8 @@ class RequestQueues:
         self.running: dict[Sequence, None] = {}
         self.preemptions = self.device_hit_tokens = self.host_hit_tokens = 0
         self.changed = False  # set whenever a sequence comes or goes
+        # It is told of each sequence that has ended, once its blocks are in the prefix cache.
+        self.on_finished: Callable[[Sequence], None] = lambda seq: None
         self._free_rows = list(reversed(range(rows)))
         self._fair_share, self._has_arrivals = FairShare(rows), False
         self._stuck: Sequence | None = None  # the first that `admit` found no row or blocks for
@@ -79,7 +81,10 @@ class RequestQueues:
             else:
                 self._queue_of(seq).remove(seq)
         if not seq.num_in_flight_tokens:
+            has_blocks = bool(seq.block_table)
             self._release(seq)
+            if has_blocks:
+                self.on_finished(seq)
 
     def fork(self, seq: Sequence, next_tokens: dict[int, int], ends: bool = False) -> None:
         """Queues a sequence for each choice, which shares the blocks that `seq` has so far."""
@@ -117,8 +122,22 @@ class RequestQueues:
             self.fork(seq, next_tokens, ends=True)
             self.finish(seq)
             return
-        self.note_computed(seq, read)
-        seq.block_table = self.cache.truncate(seq.block_table, arrived)
+        self._resume(seq)
+
+    def stop_reading(self, seq: Sequence, arrived: int, is_drafted: bool) -> None:
+        """Resumes `seq` from whole blocks that have come from disk, perhaps with a draft's KV."""
+        known = seq.num_computed_tokens
+        self.cache.end_transfer(seq.block_table, known, arrived, arrived)
+        self.cache.end_read(seq.block_table, known, arrived)
+        if is_drafted and seq.num_draft_computed_tokens == known:
+            seq.num_draft_computed_tokens = arrived
+        seq.num_computed_tokens = seq.cached_tokens = arrived
+        seq.end_stage("transfer")
+        self._resume(seq)
+
+    def _resume(self, seq: Sequence) -> None:
+        self.note_computed(seq, seq.num_draft_computed_tokens)
+        seq.block_table = self.cache.truncate(seq.block_table, seq.num_computed_tokens)
         seq.source = None
         del self.receiving[seq]
         self.add(seq)

@@ -15,7 +15,7 @@ from baton.proto.sampling import Logprob, SamplingParams
 
 
 class Source(Protocol):
-    """Another worker, from which a sequence gets KV."""
+    """Another worker or the disk tier, from which a sequence gets KV."""
 
     # True if it computes the prompt and samples the next token. False if it lends a prefix.
     computes: bool

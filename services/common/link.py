@@ -18,6 +18,7 @@ from baton.proto.control import (
     FromWorker,
     Generate,
     Lend,
+    Mark,
     Output,
     Ping,
     Provide,
@@ -114,7 +115,7 @@ class WorkerLink:
                 del self._listeners[job]
             self._send(Cancel(job, choice))
 
-    def command(self, message: Drain | SetRole | Recall | Provide) -> None:
+    def command(self, message: Drain | SetRole | Recall | Provide | Mark) -> None:
         """Sends a message that has no reply. It may be lost, so repeat it until it takes effect."""
         self._send(message)
 

@@ -168,6 +168,16 @@ class WorkerSettings:
         Literal["auto", "nccl", "gloo"],
         "What connects the ranks. auto is nccl if each has a card of its own.",
     ] = "auto"
+    disk_cache_dir: Annotated[
+        str | None, "A folder for cached prefixes that outlive the worker. Workers may share it."
+    ] = None
+    disk_cache_gb: Annotated[float, "The size of that folder, for all who share it."] = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.disk_cache_gb < 1e9:
+            raise SetupError(f"--disk-cache-gb must be 0 or more, not {self.disk_cache_gb}")
+        if bool(self.disk_cache_dir) != bool(self.disk_cache_gb):
+            raise SetupError("--disk-cache-dir and --disk-cache-gb need each other")
 
 
 @dataclass(frozen=True, kw_only=True)

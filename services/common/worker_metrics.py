@@ -23,11 +23,13 @@ _GAUGES = {
     "blocks_total": ("baton:worker_pool_blocks", "Blocks in the KV pool."),
     "blocks_held": ("baton:worker_held_blocks", "Blocks held by requests or transfers."),
     "blocks_quarantined": ("baton:worker_quarantined_blocks", "Blocks of abandoned transfers."),
+    "disk_bytes": ("baton:worker_disk_cache_bytes", "The size of the disk tier's folder."),
 }
 _COUNTERS = {
     "prefill_tokens": ("baton:worker_prefill_tokens", "Prompt tokens computed."),
     "generated_tokens": ("baton:worker_generated_tokens", "Tokens sampled."),
     "kv_bytes_received": ("baton:worker_kv_received_bytes", "KV received from other workers."),
+    "disk_bytes_written": ("baton:worker_disk_written_bytes", "KV written to the disk tier."),
     "tower_runs": ("baton:worker_tower_runs", "Media items that went through the tower here."),
     "dropped_frames": ("baton:worker_dropped_frames", "Malformed frames dropped."),
     "dropped_log_lines": ("baton:worker_dropped_log_lines", "Log lines that nobody read in time."),
@@ -35,7 +37,12 @@ _COUNTERS = {
     "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens drafted."),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted."),
 }
-_TIERS = {"device": "device_hit_tokens", "host": "host_hit_tokens", "peer": "borrowed_tokens"}
+_TIERS = {
+    "device": "device_hit_tokens",
+    "host": "host_hit_tokens",
+    "disk": "disk_hit_tokens",
+    "peer": "borrowed_tokens",
+}
 _COUNTERS_BY_POSITION = {
     "drafted_by_position": ("baton:spec_decode_num_draft_tokens_per_pos", "Tokens drafted."),
     "accepted_by_position": ("vllm:spec_decode_num_accepted_tokens_per_pos", "Tokens accepted."),

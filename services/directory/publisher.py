@@ -49,8 +49,13 @@ class Publisher:
     def record(self, changes: Mapping[bytes, Tier | None]) -> None:
         """Notes the tier that each block hash is now in. None means that it was evicted."""
         for digest, tier in changes.items():
-            self._note(scripts.ANYWHERE + digest, tier is not None)
+            self._note(scripts.IN_MEMORY + digest, tier is not None)
             self._note(scripts.ON_HOST + digest, tier == "host")
+
+    def record_disk(self, changes: Mapping[bytes, bool]) -> None:
+        """Notes whether each block hash is now in the disk tier."""
+        for digest, held in changes.items():
+            self._note(scripts.ON_DISK + digest, held)
 
     def _note(self, entry: bytes, held: bool) -> None:
         if held == (entry in self._held):

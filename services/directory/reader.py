@@ -19,14 +19,16 @@ REAP_BATCHES = 32  # of departed workers' entries, removed in each call of `work
 _log = logging.getLogger(__name__)
 _info_decoder = msgspec.json.Decoder(WorkerInfo)
 # Lua cannot tell an empty list from an empty map, but no list of workers here is empty.
-_matches_decoder = msgspec.json.Decoder(list[tuple[int, int, list[str]]])
+_Ends = list[tuple[int, int, list[str]]]
+_matches_decoder = msgspec.json.Decoder(tuple[_Ends, _Ends])
 
 
 class Match(NamedTuple):
     """The leading tokens of a prompt that one worker has cached."""
 
-    tokens: int = 0
+    tokens: int = 0  # in memory
     on_device: int = 0  # how many of them are on the device; the rest are in host memory
+    on_disk: int = 0  # the leading tokens in its disk tier, which may be more or fewer
 
 
 _Chain = tuple[bytes, bytes]  # a prompt's hashes joined, and the JSON list of named workers
@@ -124,14 +126,22 @@ class Directory:
             with contextlib.suppress(RedisUnavailableError):
                 words = [word for pair in chains for word in pair]
                 return list(await self._store.run(scripts.LOOKUP, *words, seconds=LOOKUP_SECONDS))
-        return [b"[]"] * len(chains)
+        return [b"[[],[]]"] * len(chains)
 
 
 def _by_worker(replies: list[bytes], runs: Sequence[int]) -> dict[str, Match]:
     matches: dict[str, Match] = {}
-    for reply in replies:
+    stored: dict[str, int] = {}
+    for in_memory, on_disk in map(_matches_decoder.decode, replies):
         # A worker with a hole in the chain may be named twice. The shorter match counts.
-        for length, on_device, workers in _matches_decoder.decode(reply):
+        for length, on_device, workers in in_memory:
             match = Match(runs[length] * HASH_TOKENS, runs[on_device] * HASH_TOKENS)
             matches |= dict.fromkeys(workers, match)
-    return matches
+        for length, _, workers in on_disk:
+            stored |= dict.fromkeys(workers, runs[length] * HASH_TOKENS)
+    if not stored:
+        return matches
+    for worker, tokens in stored.items():
+        matches[worker] = matches.get(worker, Match())._replace(on_disk=tokens)
+    # Memory counts for more, or all who share a folder would crowd out the one that has it loaded.
+    return dict(sorted(matches.items(), key=lambda each: -each[1].tokens - max(each[1])))

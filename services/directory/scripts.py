@@ -7,8 +7,9 @@
     holders:ENTRY   set         the workers that have an entry
     weights:CONFIG  string      the weights that the gateways of one config.json serve
 
-An entry is a mark and a prefix hash. A block has one marked `ANYWHERE`, and while it is only in
-host memory a second one marked `ON_HOST`.
+An entry is a mark and a prefix hash. A block in memory has one marked `IN_MEMORY`, and while it is
+only in host memory a second one marked `ON_HOST`. A block in the disk tier has one marked
+`ON_DISK`, whether it is in memory or not. A gateway of 0.1.0 never looks those up, but reaps them.
 
 Every script leaves `held` and `holders` in agreement. Entries travel joined into one string,
 because the client spends more time on an argument than Redis does on a command.
@@ -18,7 +19,7 @@ from baton.proto.hashing import HASH_BYTES
 
 FORMAT_VERSION = 1
 KEY_PREFIX = f"baton:{FORMAT_VERSION}:"
-ANYWHERE, ON_HOST = b"a", b"h"
+IN_MEMORY, ON_HOST, ON_DISK = b"a", b"h", b"d"
 ENTRY_BYTES = 1 + HASH_BYTES
 # The most entries that one script writes, since Redis answers nobody else meanwhile.
 BATCH_ENTRIES = 256
@@ -31,7 +32,8 @@ CROWD = 16
 
 _PRELUDE = f"""
 local width, batch, exact, crowd = {ENTRY_BYTES}, {BATCH_ENTRIES}, {EXACT_LENGTHS}, {CROWD}
-local anywhere, on_host = '{ANYWHERE.decode()}', '{ON_HOST.decode()}'
+local in_memory, on_host = '{IN_MEMORY.decode()}', '{ON_HOST.decode()}'
+local on_disk = '{ON_DISK.decode()}'
 local leases, workers, updates = prefix .. 'leases', prefix .. 'workers', prefix .. 'updates'
 local function held(id) return prefix .. 'held:' .. id end
 local function holders(entry) return prefix .. 'holders:' .. entry end
@@ -123,18 +125,18 @@ if #entries < batch then redis.call('ZREM', leases, id) end
 return 1
 """)
 
-# Takes pairs of a hash chain and a JSON list of named workers. Returns for each a JSON list of
-# [length, how much of it is on the device, [workers]], longest first. Workers evict a prefix from
-# its end, so the number of holders only falls along a chain, and the search skips any stretch with
-# as many holders at its end as at its start. The part in host memory is always at the end.
+# Takes pairs of a hash chain and a JSON list of named workers. Returns for each two JSON lists,
+# for memory and for disk, of [length, how much of it is not in host memory, [workers]], longest
+# first. Workers evict a prefix from its end, so the number of holders only falls along a chain, and
+# the search skips any stretch with as many holders at its end as at its start. The part in host
+# memory is always at the end.
 LOOKUP = _script("""
 local answers, size = {}, width - 1
-for index = 1, #ARGV / 2 do
-    local chain, named = ARGV[2 * index - 1], cjson.decode(ARGV[2 * index])
+local function search(chain, named, tier)
     local length, ends, lengths, listed, total = #chain / size, {}, 0, {}, 0
     local exact = #named > 0 and exact / 2 or exact
     -- One past the end is the empty hash, which nobody holds.
-    local function key(n, mark) return holders((mark or anywhere) .. nth(chain, n, size)) end
+    local function key(n, mark) return holders((mark or tier) .. nth(chain, n, size)) end
     local function on_device(id, high)
         local low = 0
         while high > low + 1 do
@@ -160,7 +162,7 @@ for index = 1, #ARGV / 2 do
         lengths, total = lengths + 1, total + #ids
         if #named > 0 and total >= crowd then lengths = exact end
         if #ids == 0 then return end
-        local any_hosted = redis.call('EXISTS', key(n, on_host)) == 1
+        local any_hosted = tier == in_memory and redis.call('EXISTS', key(n, on_host)) == 1
         if not any_hosted then ends[#ends + 1] = {n, n, ids} return end
         for _, id in ipairs(ids) do
             local hosted = redis.call('SISMEMBER', key(n, on_host), id) == 1
@@ -176,7 +178,12 @@ for index = 1, #ARGV / 2 do
         bisect(low, at_low, middle, at_middle)
     end
     bisect(1, redis.call('SCARD', key(1)), length + 1, 0)
-    answers[index] = #ends > 0 and cjson.encode(ends) or '[]'
+    return #ends > 0 and cjson.encode(ends) or '[]'
+end
+for index = 1, #ARGV / 2 do
+    local chain, named = ARGV[2 * index - 1], cjson.decode(ARGV[2 * index])
+    local memory, disk = search(chain, named, in_memory), search(chain, named, on_disk)
+    answers[index] = '[' .. memory .. ',' .. disk .. ']'
 end
 return answers
 """)

@@ -20,6 +20,7 @@ from baton.services.gateway.media_sources import LoadedItem
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MARK_SECONDS = 600.0  # how long a tool call or a `prompt_cache_key` marks a conversation
 
 Json = dict[str, Any]
 Positive = Annotated[int, Meta(ge=1)]
@@ -168,6 +169,7 @@ class TextRequest(Struct, kw_only=True):
     prompt_field: str = "prompt"  # the name of that field, for errors
     sampling: Sampling
     serving: ServingOptions = field(default_factory=ServingOptions)
+    cache_seconds: float = 0  # how long the client wants the conversation to stay cached
     constraint: OutputConstraint | None = None
     beams: BeamSearchParams | None = None
     # 0 only scores the prompts. None takes `default_max_tokens`, as far as the context has room.

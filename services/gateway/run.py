@@ -24,9 +24,10 @@ from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.reply.detokenizer import Detokenizer
 from baton.services.gateway.reply.output_processor import OutputProcessor
 from baton.services.gateway.reply.parser import ReplyParser
-from baton.services.gateway.request import Delta, TextRequest, join_deltas
+from baton.services.gateway.request import MARK_SECONDS, Delta, TextRequest, join_deltas
 from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.telemetry.records import RequestTrace
+from baton.services.gateway.tenants import current_tenant
 from baton.services.router import Admission, Trace, Unfinished
 
 # How much of one request the event loop handles before it turns to the others.
@@ -93,7 +94,8 @@ class Run:
         self._arrived = arrived
         self._seconds = {"tokenize": time.monotonic() - arrived}
         self._traces: list[Trace] = []
-        self._admission = Admission()
+        self._admission, self._owner = Admission(), current_tenant.get().owner
+        self._parsers: list[ReplyParser] = []
         self._processors: dict[int, OutputProcessor] = {}  # by choice
         self._replayed: dict[int, list[int]] = {}  # the tokens of each choice that `replay` met
 
@@ -108,7 +110,15 @@ class Run:
         return RunIdentity(self.id, self.secret, self.created, seed, weights, self.cached_tokens)
 
     def new_parser(self, choice: int) -> ReplyParser:
-        return ReplyParser(self.prompts[0].parser_config, f"{self.secret} {choice}")
+        self._parsers.append(ReplyParser(self.prompts[0].parser_config, f"{self.secret} {choice}"))
+        return self._parsers[-1]
+
+    def mark_conversation(self) -> None:
+        """Has the workers keep the conversation if it is expected back. Call it after parsing."""
+        has_calls = any(parser.has_complete_call for parser in self._parsers)
+        seconds = max(self.request.cache_seconds, MARK_SECONDS * has_calls)
+        if seconds and self._admission.mark:
+            self._admission.mark(self._owner, seconds)
 
     def replay(self, identity: RunIdentity, entries: Iterable[JournalEntry]) -> list[Delta]:
         """Takes the place of an earlier run of this request, and makes its deltas again.

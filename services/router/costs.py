@@ -14,6 +14,7 @@ from baton.services.router.recent_use import RecentUse
 # Tokens a second until some worker has measured them. Slow, so that a hand-over is the default.
 ASSUMED_PREFILL_RATE = 1000.0
 ASSUMED_TRANSFER_SPEEDUP = 4.0
+ASSUMED_DISK_SPEEDUP = 2.0
 HAND_OVER_SECONDS = 0.002  # the messages around a transfer
 MIN_FETCH_TOKENS = 2 * HASH_TOKENS
 
@@ -46,9 +47,10 @@ class Candidate(Struct, kw_only=True):
     """A live worker's load, and how much of one job's prompt it has."""
 
     info: WorkerInfo
-    # The lengths of three prefixes of the job's tokens.
+    # The lengths of four prefixes of the job's tokens.
     on_device: int = 0
     cached_tokens: int = 0  # on the device or in host memory
+    on_disk: int = 0  # it can read these for a prompt that it computes, but does not lend them
     pending_tokens: int = 0  # to be computed here by jobs ahead of this one
     queued_tokens: int = 0
     sequences: int = 0
@@ -56,6 +58,7 @@ class Candidate(Struct, kw_only=True):
     has_free_row: bool = True  # True if the batch has room and nothing is queued for it
     prefill_rate: float = 0  # tokens a second; 0 if not known
     transfer_rate: float = 0  # of the KV that it sends
+    disk_rate: float = 0  # of reading from its disk tier
     refusals: int = 0  # how often a route through this worker has refused the job
     lacks_adapter: bool = False
 
@@ -65,8 +68,8 @@ class Prefill(Struct):
 
     worker: Candidate
     lender: Candidate | None  # the worker from which it first fetches a prefix
-    stored: int  # tokens that it has not cached
-    computed: int  # those of the stored tokens that it computes and does not fetch
+    stored: int  # tokens that it does not have in memory
+    computed: int  # those of the stored tokens that it computes, and does not fetch or read
     seconds: float  # to the first token
     cost: float  # `seconds`, plus the cost to later jobs of what it evicts
 
@@ -102,10 +105,16 @@ class Costs:
             # again.
             transfer_rate = max(lender.transfer_rate, self._transfer_rate)
             fetching = (stored - left) / transfer_rate + _host_load_cost(lender) / rate
-        if fetching < (stored - left) / rate:
+        reading = 0.0
+        if worker.on_disk > own:
+            disk_rate = worker.disk_rate or ASSUMED_DISK_SPEEDUP * rate
+            if disk_rate > rate:
+                computed = max(self._tokens - worker.on_disk, 1)
+                reading = (stored - computed) / disk_rate
+        if fetching + left / rate < reading + computed / rate:
             computed, seconds = left, seconds + fetching
         else:
-            lender = None
+            lender, seconds = None, seconds + reading
         seconds += computed / rate
         hot = max(self._hot_tokens - own, 0)
         cache_cost = HOT_STORE_COST * hot + STORE_COST * (stored - hot)

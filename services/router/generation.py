@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from baton.services.router.history import (
     History,
     Unfinished,
 )
+from baton.services.router.marks import send_mark
 from baton.services.router.prefix_lookup import PrefixLookup
 from baton.services.router.trace import Trace
 from baton.services.router.worker_view import WorkerView
@@ -149,7 +151,7 @@ class Generation:
         for job_id, job in list(self._jobs.items()):
             if choice in job.choices:
                 if not job.assignment.prefilling:
-                    self._dispatcher.note_answer(job.assignment, tokens)
+                    self._note_answer(job.assignment, tokens)
                 self._cancel_choice(job_id, choice)
         self._wake_reader.set()
 
@@ -261,11 +263,18 @@ class Generation:
             tokens += message.tokens
             self._unread.append(message)
             if message.finish is not None:
-                self._dispatcher.note_answer(job.assignment, self._open.pop(choice))
+                self._note_answer(job.assignment, self._open.pop(choice))
             # A job's first token may come from its source, ahead of the KV.
             elif job.assignment.worker.draining and message.position > job.start:
                 self._begin_migration(message.job, choice)
         self._wake_reader.set()
+
+    def _note_answer(self, assignment: Assignment, output: list[int]) -> None:
+        self._dispatcher.note_answer(assignment, output)
+        if self._admission.mark is None:
+            turn = self._prompt, output, self.cached_tokens, self._params.scope, self._items
+            workers = {assignment.worker, assignment.source}
+            self._admission.mark = partial(send_mark, workers, self._prefix, *turn)
 
     def _note_first_output(self, job: _Job, output: Output) -> None:
         job.assignment.prefilled()

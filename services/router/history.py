@@ -1,6 +1,7 @@
 """What routing remembers of a request, from one job to the next."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from baton.services.router.policy import Route
@@ -24,6 +25,8 @@ class Admission:
     # All workers that were computing one of its jobs when that failed.
     suspects: set[str] = field(default_factory=set)
     replacement: str | None = None  # the worker that takes all lost choices, while it lives
+    # Set by the first choice that ends. Marks it and its prompt, for an owner and some seconds.
+    mark: Callable[[str, float], None] | None = None
 
     def claim_weights(self, weights: str) -> bool:
         """Binds the request to a worker's weights. False if that would mix two in one answer."""

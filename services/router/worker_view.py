@@ -125,6 +125,7 @@ class WorkerView:
             info=self.info,
             on_device=on_device,
             cached_tokens=max(listed.tokens, on_device),
+            on_disk=listed.on_disk,
             pending_tokens=self.pending.tokens_of(chain),
             queued_tokens=self.queued_tokens,
             sequences=own.sequences + others.sequences,
@@ -132,6 +133,7 @@ class WorkerView:
             free_tokens=self._free_tokens,
             prefill_rate=status.load.prefill_rate,
             transfer_rate=status.load.transfer_rate,
+            disk_rate=status.load.disk_rate,
             refusals=refusals,
             lacks_adapter=bool(demand.adapter and demand.adapter not in (self.adapters or ())),
         )

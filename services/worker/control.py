@@ -21,6 +21,7 @@ from baton.proto.control import (
     Encode,
     Generate,
     Lend,
+    Mark,
     Ping,
     Provide,
     Recall,
@@ -38,7 +39,9 @@ from baton.services.common.loop_socket import LoopSocket
 MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
 
-EngineMessage = Generate | Lend | AdminJob | Cancel | Recall | Drain | SetRole | Provide | Encode
+EngineMessage = (
+    Generate | Lend | AdminJob | Cancel | Recall | Drain | SetRole | Provide | Encode | Mark
+)
 
 _log = logging.getLogger(__name__)
 _decoder: Decoder[ToWorker] = Decoder(ToWorker)
@@ -160,7 +163,7 @@ class ControlServer:
         elif isinstance(message, Drain | SetRole):
             if message.worker == self._status().worker:
                 self._submit(message)
-        elif message.job in client.jobs:
+        elif isinstance(message, Mark) or message.job in client.jobs:
             self._submit(message)
 
     def _cancel_jobs(self, client: _Client, jobs: set[int]) -> None:

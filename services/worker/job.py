@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from baton.engine.scheduling.sequence import Sequence
 from baton.proto.control import Ended
+from baton.services.worker.disk.reader import DiskRead
 from baton.services.worker.transfer.pull import Pull
 from baton.services.worker.transfer.push import Push
 
@@ -13,7 +14,7 @@ from baton.services.worker.transfer.push import Push
 class Job:
     id: int
     open_choices: set[int]  # those that have not ended
-    pull: Pull | None = None
+    pull: Pull | DiskRead | None = None
     push: Push | None = None
     ending: Ended | None = None  # set when the job ends, and reported once its KV has been sent
     # True for a hand-over whose answer may outgrow this worker's context, but not the receiver's.

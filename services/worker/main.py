@@ -133,6 +133,7 @@ def _run_engine(
 
     from baton.engine.engine import Engine
     from baton.engine.guidance.factory import GuideFactory
+    from baton.services.worker.disk.tier import open_folder
     from baton.services.worker.lockstep import Lockstep
     from baton.services.worker.network import Network
     from baton.services.worker.profiler import Profiler
@@ -140,6 +141,7 @@ def _run_engine(
     from baton.services.worker.worker import InboxItem, Prepared, Worker
 
     inbox: SimpleQueue[InboxItem] = SimpleQueue()
+    disk_folder = open_folder(setup)
     ranks = RankGroup(setup, world, inbox.put)
     heads, towers = ranks.model.runner.heads, ranks.model.runner.towers
     info = _describe(
@@ -158,6 +160,7 @@ def _run_engine(
         kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
         tasks=heads.tasks,
         task_refusals=heads.refusals,
+        takes_marks=True,
     )
     network = Network(listening.socket, info, cluster, inbox.put)
     health = Health(
@@ -181,6 +184,7 @@ def _run_engine(
         max_waiting=settings.max_waiting,
         peer_timeout=cluster.peer_timeout,
         when_idle=lockstep.keep_up if lockstep else None,
+        disk_folder=disk_folder,
     )
     if towers:
         towers.tower.on_progress = health.note_progress

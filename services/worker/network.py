@@ -35,8 +35,9 @@ class Network:
         self, socket: GuardedSocket, info: WorkerInfo, cluster: ClusterSettings, on_reply: Listener
     ) -> None:
         self._on_reply = on_reply
-        self._socket, self._info, self._cluster = socket, info, cluster
+        self._socket, self._cluster = socket, cluster
         self._links: dict[str, WorkerLink] = {}
+        self._publisher = Publisher(cluster.redis_url, info, cluster.namespace)
         self._loop = uvloop.new_event_loop()
         self._started, self._stopping = threading.Event(), asyncio.Event()
 
@@ -61,6 +62,10 @@ class Network:
         """Lists stored blocks in the index, and removes those whose tier is None."""
         self._loop.call_soon_threadsafe(lambda: self._publisher.record(changes))
 
+    def publish_disk(self, changes: dict[bytes, bool]) -> None:
+        """The same for the disk tier. Any thread may call it, also before `start`."""
+        self._loop.call_soon_threadsafe(self._publisher.record_disk, changes)
+
     def fetch(self, address: str, request: Generate | Lend) -> None:
         """Sends a job to the worker at `address`."""
         self._loop.call_soon_threadsafe(self._fetch, address, request)
@@ -77,7 +82,6 @@ class Network:
 
     async def _serve(self) -> None:
         self._control = ControlServer(self._socket, self._submit, self._full_status)
-        self._publisher = Publisher(self._cluster.redis_url, self._info, self._cluster.namespace)
         self._started.set()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in (self._control.serve(), self._sweep())]

@@ -7,7 +7,9 @@ from queue import Empty, SimpleQueue
 
 from msgspec.structs import replace
 
+from baton.engine.cache.conversations import Turn
 from baton.engine.engine import Engine
+from baton.kv_transfer.disk.folder import Folder
 from baton.proto.control import (
     AdminJob,
     Cancel,
@@ -17,17 +19,21 @@ from baton.proto.control import (
     ErrorKind,
     Generate,
     Lend,
+    Mark,
     Output,
     Provide,
     Recall,
     Report,
     SetRole,
 )
+from baton.proto.disk import DiskCommand
+from baton.proto.hashing import split_hashes
 from baton.proto.kv import Destination
 from baton.proto.media import is_media_transfer
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
 from baton.services.worker.admin import run_admin_job
 from baton.services.worker.control import EngineMessage
+from baton.services.worker.disk.tier import DiskTier, TierEvent
 from baton.services.worker.health import Health
 from baton.services.worker.job import Job
 from baton.services.worker.network import Network
@@ -55,7 +61,7 @@ class AdminJobDone:
 
 
 # These come from clients, from the sources of pulls, from the ranks, and from helper threads.
-InboxItem = EngineMessage | Output | Ended | Event | Prepared | AdminJobDone
+InboxItem = EngineMessage | Output | Ended | Event | TierEvent | Prepared | AdminJobDone
 
 
 class Worker:
@@ -73,6 +79,7 @@ class Worker:
         max_waiting: int,
         peer_timeout: float,
         when_idle: Callable[[], None] | None = None,
+        disk_folder: Folder | None = None,
     ) -> None:
         self._engine, self._ranks, self._network, self._inbox = engine, ranks, network, inbox
         layout = tuple(shard.layout for shard in engine.model.runner.rank.cache.shards)
@@ -80,6 +87,10 @@ class Worker:
             engine.cache, ranks.endpoints, engine.model.fingerprint, layout, self._execute_on_ranks
         )
         self._pulls = Pulls(self._kv, engine.queues, network, peer_timeout)
+        self._disk: DiskTier | None = None
+        if disk_folder:
+            disk_folder.publish = network.publish_disk
+            self._disk = DiskTier(self._kv, engine, disk_folder, inbox.put, peer_timeout)
         self._media: MediaFetcher | None = None
         if engine.media and (towers := engine.model.runner.towers):
             pools = Destination(ranks.media_endpoints, 0, towers.fingerprint, (towers.layout,))
@@ -121,12 +132,13 @@ class Worker:
                 if job := self._jobs.get(failed):
                     self._end(job, "invalid", why)
             self._flush()
-            if outputs is None:
+            has_more_to_write = self._disk and self._disk.advance()
+            if outputs is None and not has_more_to_write:
                 self._wait_for_work()
             elif time.monotonic() - self._health.updated > _TICK_SECONDS:
                 self._tick()
 
-    def _execute_on_ranks(self, command: TransferCommand) -> None:
+    def _execute_on_ranks(self, command: TransferCommand | DiskCommand) -> None:
         self._engine.move_blocks()
         self._ranks.execute(command)
 
@@ -164,6 +176,8 @@ class Worker:
                 except ValueError as error:
                     self._report.ended.append(Ended(item.job, "invalid", str(error)))
             case AdminJob():
+                if self._disk and item.command == "reset-prefix-cache":
+                    self._disk.clear()
                 run_admin_job(
                     item, self._engine, self._profiler, lambda e: self._inbox.put(AdminJobDone(e))
                 )
@@ -198,6 +212,11 @@ class Worker:
                 self._health.drain()
             case SetRole():
                 self._health.set_role(item.role)
+            case Mark():
+                turn = Turn(split_hashes(item.hashes), item.prompt_length, item.cached_tokens)
+                self._engine.conversations.mark(turn, item.owner, item.seconds)
+            case _ if self._disk and isinstance(item, TierEvent):
+                self._disk.handle(item)
 
     def _accept(self, request: Generate, arrived: float) -> None:
         if request.head_start == request.job:  # the real job for this prompt is on its way
@@ -231,6 +250,8 @@ class Worker:
             )
         elif request.prefix_from and not seq.needs_all_states:
             seq.source = job.pull = Borrow(self._pulls, seq, request.prefix_from)
+        elif self._disk:
+            seq.source = job.pull = self._disk.source_for(seq)
         self._jobs[job.id] = job
         self._engine.submit(seq, lambda: self._inbox.put(Prepared()))
 
@@ -274,6 +295,8 @@ class Worker:
         for overdue in self._media.check_deadlines() if self._media and self._inbox.empty() else ():
             if job := self._jobs.get(overdue):
                 self._end(job, "lost", "its media did not arrive")
+        if self._disk and self._inbox.empty():
+            self._disk.check_deadlines()
         self._refuse_overdue()
         self._end_if_blocked_by_quarantine()
         if changes := self._engine.cache.take_changes():
@@ -286,11 +309,14 @@ class Worker:
         load.kv_routes = self._push_stats.routes
         load.media_received = self._media.items_received if self._media else 0
         load.dropped_frames = self._dropped_frames
+        if self._disk:
+            self._disk.report(load)
         queue = load.waiting - len(self._engine.queues.receiving)
         if adapters := self._engine.adapters:
             self._health.adapters = adapters.digests
             self._health.adapter_use = adapters.use_by(self._engine.queues)
-        self._health.update(load, busy=bool(self._jobs), queue=queue)
+        busy = bool(self._jobs or (self._disk and self._disk.is_busy))
+        self._health.update(load, busy=busy, queue=queue)
 
     def _refuse_overdue(self) -> None:
         """Ends the jobs that are still queued at their deadline."""

@@ -104,6 +104,7 @@ class GenerationResponse(Response):
         finally:
             hang_up.cancel()
             sending.cancel()
+        self._run.mark_conversation()
         if sending.done():
             sending.result()
         return sending.done()

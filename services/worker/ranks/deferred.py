@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from baton.proto.disk import Abandon, Restore
 from baton.proto.media import RunTower
 from baton.proto.ranks import Command, Expect, Forget
 from baton.proto.steps import Moves, StepPlan, StepResult
@@ -48,9 +49,11 @@ class DeferredRank:
         return DeferredStep(plan, self._run_oldest)
 
     def execute(self, command: Command) -> None:
-        # These four touch no block of a queued step, so they need not wait. An `Expect` must not:
+        # These touch no block of a queued step, so they need not wait. An `Expect` must not:
         # the source is asked for the KV right after it.
-        if not self._steps or isinstance(command, Moves | Expect | Forget | RunTower):
+        if not self._steps or isinstance(
+            command, Moves | Expect | Forget | RunTower | Restore | Abandon
+        ):
             self._rank.execute(command)
         else:
             self._steps[-1][1].append(command)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from baton.engine.engine import Pending
 from baton.engine.pooling.runner import PendingVectors
 from baton.proto.codec import Decoder, encode
+from baton.proto.disk import DiskCommand
 from baton.proto.media import RunTower
 from baton.proto.ranks import Command, Event, TransferCommand
 from baton.proto.steps import Moves, PackedStep, Steering, StepPlan
@@ -61,7 +62,7 @@ class RankGroup(_Ranks):
     def run_tower(self, command: RunTower) -> None:
         self.execute(command)
 
-    def execute(self, command: Steering | Moves | RunTower | TransferCommand) -> None:
+    def execute(self, command: Steering | Moves | RunTower | TransferCommand | DiskCommand) -> None:
         self._broadcast(command)
         self._own.execute(command)
 

@@ -11,11 +11,14 @@ from baton.engine.execution.loading import read_spec
 from baton.engine.execution.pending import PendingStep
 from baton.engine.execution.startup import load_model
 from baton.engine.pooling.startup import load_encoder
+from baton.kv_transfer.disk.files import root_in
+from baton.kv_transfer.disk.port import DiskPort
 from baton.kv_transfer.pool import Pool
 from baton.kv_transfer.port import Port
 from baton.models.encoder_spec import EncoderSpec
 from baton.models.loading.hub import Checkpoint
 from baton.models.parallel import Shard
+from baton.proto.disk import DiskCommand, Restore
 from baton.proto.media import RunTower, is_media_transfer
 from baton.proto.ranks import Command, Event, Expect, RankEndpoints
 from baton.proto.steps import Moves, Steering, StepPlan
@@ -43,7 +46,11 @@ class LocalRank:
         self.model = load_model(*_open_rank(setup, world), worker_store())
         rank = self.model.runner.rank
         self._core_share = CoreShare.of_process(torch.get_num_threads())
-        self.port = Port(Pool(rank.cache, rank.kernels), socket, options, setup.rank, notify)
+        pool = Pool(rank.cache, rank.kernels)
+        self.port = Port(pool, socket, options, setup.rank, notify)
+        if folder := settings.disk_cache_dir:
+            hosted = self.model.runner.host_cache.tensors
+            self._disk = DiskPort(pool, hosted, root_in(folder), setup.rank, notify)
         self._media: MediaPort | None = None
         if towers := self.model.runner.towers:
             port = settings.media_port and settings.media_port + setup.rank
@@ -77,6 +84,10 @@ class LocalRank:
         elif isinstance(command, RunTower):
             with self._idle_cores(self._core_share) if self._core_share else nullcontext():
                 runner.run_tower(command)
+        elif isinstance(command, DiskCommand):
+            if isinstance(command, Restore):
+                runner.host_cache.wait()
+            self._disk.execute(command)
         elif self._media and is_media_transfer(command.job):
             self._media.port.execute(command)
         else:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.engine.cache.manager import CacheManager
+from baton.proto.disk import DiskCommand
 from baton.proto.kv import Endpoint, StateLayout
 from baton.proto.ranks import TransferCommand
 
@@ -21,7 +22,8 @@ class LocalKv:
     # Two workers can exchange KV only if both of these are equal.
     fingerprint: str
     layout: tuple[StateLayout, ...]
-    execute: Callable[[TransferCommand], None]  # on every rank, behind the steps launched so far
+    # On every rank, behind the steps launched so far.
+    execute: Callable[[TransferCommand | DiskCommand], None]
 
     def job_of(self, transfer: int) -> int:
         """The id of the job that a cache group's transfer belongs to."""

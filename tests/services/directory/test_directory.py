@@ -53,9 +53,15 @@ async def join_store_evict_and_leave(url):
             await eventually(lambda: holders(directory, PROMPT, other), {"a": 1600, "b": 48})
             assert await holders(directory, PROMPT[:1], []) == {"a": 16}
             a.record(dict.fromkeys(PROMPT[2:], "host"))
-            await eventually(lambda: directory.matches([PROMPT]), {"a": (1600, 32)})
+            await eventually(lambda: directory.matches([PROMPT]), {"a": (1600, 32, 0)})
             a.record(dict.fromkeys(PROMPT[:5], "device") | dict.fromkeys(PROMPT[7:], None))
-            await eventually(lambda: directory.matches([PROMPT]), {"a": (112, 80)})
+            await eventually(lambda: directory.matches([PROMPT]), {"a": (112, 80, 0)})
+            for each in (a, b):
+                each.record_disk(dict.fromkeys(PROMPT[:50], True))
+            a.record_disk(dict.fromkeys(PROMPT[3:], False))
+            both = {"b": (0, 0, 800), "a": (112, 80, 48)}
+            await eventually(lambda: directory.matches([PROMPT]), both)
+            assert list(await directory.matches([PROMPT])) == ["b", "a"]
         assert await directory.workers() == []
         await eventually(lambda: keys_after_reaping(directory, url), [])
 
@@ -90,7 +96,7 @@ async def test_a_burst_of_lookups_finds_each_workers_longest_match(redis_url):
     held = {f"w{n}": some_tiers() for n in range(12)}
     prompts = [some_chain() for _ in range(300)]
     expected = [
-        {name: found for name in held if any(found := match(held[name], prompt))}
+        {name: (*found, 0) for name in held if any(found := match(held[name], prompt))}
         for prompt in prompts
     ]
     async with contextlib.AsyncExitStack() as stack:

@@ -36,6 +36,18 @@ def test_the_longest_cached_prefix_wins_among_equally_loaded_workers():
     assert route(*prefillers, worker("d")) == Route("d", "p800")
 
 
+def test_a_prefix_on_disk_attracts_a_job_only_if_reading_beats_computing():
+    def source(disk_rate, *others):
+        stored = worker(
+            "p-disk", on_disk=800, prefill_rate=1000, disk_rate=disk_rate, queued_tokens=99
+        )
+        return route(stored, worker("p-idle", prefill_rate=1000), *others, worker("d"))
+
+    assert [source(rate).source for rate in (0, 5000, 900)] == ["p-disk", "p-disk", "p-idle"]
+    assert (source(5000).computed_tokens, source(900).lender) == (200, None)
+    assert source(5000, worker("p-memory", cached_tokens=800)).source == "p-memory"
+
+
 def test_a_cached_prefix_outweighs_a_short_queue_but_not_a_long_one():
     for queued, chosen in [(1000, "p-holder"), (9000, "p-idle")]:
         holder = worker("p-holder", cached_tokens=800, queued_tokens=queued)

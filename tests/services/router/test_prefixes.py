@@ -28,7 +28,7 @@ async def publish(stage, worker, prompt):
     worker.publisher.record(dict.fromkeys(chain(prompt), "device"))
     async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
         await eventually(
-            lambda: directory.matches([chain(prompt[:32])]), {worker.info.id: (32, 32)}
+            lambda: directory.matches([chain(prompt[:32])]), {worker.info.id: (32, 32, 0)}
         )
 
 

@@ -227,7 +227,7 @@ async def test_a_prefix_is_expected_where_it_was_sent_until_the_index_can_tell(s
     await asyncio.sleep(0.02)
     second.publisher.record(dict.fromkeys(chain(PROMPT[:160]), "device"))
     async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
-        await eventually(lambda: directory.matches([chain(PROMPT)]), {"second": (160, 160)})
+        await eventually(lambda: directory.matches([chain(PROMPT)]), {"second": (160, 160, 0)})
     await stage.generate([7] * 20, max_tokens=1)  # now a tie would go to the first
     await stage.generate(max_tokens=1)
     await eventually(lambda: len(second.requests), 2)
@@ -238,7 +238,7 @@ async def test_a_large_fleet_is_sampled_but_a_prefix_is_never_missed(stage):
     workers[7].publisher.record(dict.fromkeys(chain(PROMPT), "device"))
     await eventually(lambda: list(stage.states().values()), ["ready"] * 40)
     async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
-        await eventually(lambda: directory.matches([chain(PROMPT)]), {"w7": (320, 320)})
+        await eventually(lambda: directory.matches([chain(PROMPT)]), {"w7": (320, 320, 0)})
     for _ in range(5):
         await stage.generate([*PROMPT, 99], max_tokens=1)
     await eventually(lambda: len(workers[7].requests), 5)
@@ -314,7 +314,7 @@ async def test_a_salt_keeps_prefixes_apart(stage):
     decode = await stage.add("d", "decode")
     decode.publisher.record(dict.fromkeys(chain(PROMPT, salt="a"), "device"))
     async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
-        await eventually(lambda: directory.matches([chain(PROMPT, salt="a")]), {"d": (320, 320)})
+        await eventually(lambda: directory.matches([chain(PROMPT, salt="a")]), {"d": (320, 320, 0)})
     for salt, lender in [("", None), ("b", None), ("a", decode.info.address)]:
         async with stage.router.generate(PROMPT, SamplingParams(max_tokens=9, cache_salt=salt), 1):
             assert (await decode.next_request()).prefix_from == lender

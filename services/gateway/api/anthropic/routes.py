@@ -5,6 +5,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct, structs
 
+from baton.services.gateway.api.anthropic.cache_control import CacheControls
 from baton.services.gateway.api.anthropic.conversation import Conversation, read_chat
 from baton.services.gateway.api.anthropic.documents import find_pdfs, read_pdfs
 from baton.services.gateway.api.anthropic.output import (
@@ -77,6 +78,7 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
             prompt_field="messages",
             sampling=Sampling(stop=options.stop_sequences, **structs.asdict(chosen)),
             serving=convert(fields, ServingOptions),
+            cache_seconds=convert(fields, CacheControls).seconds,
             constraint=single_constraint(
                 *(each.constraint(name) for name, each in formats.items() if each)
             ),

@@ -8,6 +8,7 @@ from baton.services.gateway.api.structured_outputs import StructuredOutputFields
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.http.bodies import convert
 from baton.services.gateway.request import (
+    MARK_SECONDS,
     BeamSearchParams,
     Json,
     PromptSource,
@@ -32,6 +33,7 @@ class SharedFields(Sampling, kw_only=True):
     prompt_logprobs: TopCount | None = None
     return_token_ids: bool = False
     return_trace: bool = False
+    prompt_cache_key: str = ""  # any value marks the conversation, which is found by its tokens
     echo: bool = False
     best_of: int = 1
     use_beam_search: bool = False
@@ -51,6 +53,7 @@ def shared_options(fields: Json, body: SharedFields) -> Json:
         "model": body.model,
         "sampling": body,
         "serving": convert(fields, ServingOptions),
+        "cache_seconds": MARK_SECONDS if body.prompt_cache_key else 0,
         "constraint": convert(fields, StructuredOutputFields).constraint(),
         "beams": beams if body.use_beam_search else None,
     }

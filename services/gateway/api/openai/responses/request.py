@@ -28,6 +28,7 @@ from baton.services.gateway.api.unsupported import (
 from baton.services.gateway.errors import bad_field
 from baton.services.gateway.http.bodies import convert
 from baton.services.gateway.request import (
+    MARK_SECONDS,
     Chat,
     Json,
     OutputConstraint,
@@ -112,6 +113,7 @@ class ResponsesBody(Sampling, kw_only=True):
     include: list[str] = msgspec.field(default_factory=list)
     metadata: dict[str, str] = msgspec.field(default_factory=dict)
     stream: bool = False
+    prompt_cache_key: str = ""
 
 
 FIELDS = (ResponsesBody, StructuredOutputFields, ServingOptions)
@@ -151,6 +153,7 @@ class Turn:
             prompt_field="input",
             sampling=body,
             serving=self.serving,
+            cache_seconds=MARK_SECONDS if self.body.prompt_cache_key else 0,
             constraint=self.constraint,
             max_tokens=body.max_output_tokens,
         )

@@ -1,0 +1,1 @@
+from tests.models.conftest import saved  # noqa: F401
