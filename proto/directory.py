@@ -40,4 +40,5 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     # The kinds of media that it reads. A worker of 0.1.0 would ignore them, and it lists none.
     modalities: tuple[str, ...] = ()
     takes_marks: bool = False  # True if it understands a `Mark`
+    features: tuple[str, ...] = ()  # see `SamplingParams.features`
     tower: str = ""  # workers with the same one can send each other their towers' outputs
