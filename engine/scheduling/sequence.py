@@ -133,6 +133,13 @@ class Sequence:
             self.num_computed_tokens + self.num_in_flight_tokens + more_tokens, self.limit - 1
         )
 
+    def routed_tokens(self) -> int:
+        """Number of tokens that report their experts when its prompt's last chunk has run."""
+        if (start := self.params.routed_experts_from) is None:
+            return 0
+        # After a failover or a preemption, the client has those of all tokens but the last.
+        return max(self.prompt_length - start, 1) if len(self.tokens) == self.prompt_length else 1
+
     def end_stage(self, stage: Stage) -> None:
         now = time.monotonic()
         self.stages[stage] = self.stages.get(stage, 0) + now - self.stage_start
