@@ -160,6 +160,13 @@ class PoolingOptions(Struct, kw_only=True):
     chat_template_kwargs: Json = {}
 
 
+class RolloutOptions(Struct):
+    """What a trainer may ask of a completion or a chat. With it, --logprobs-mode applies too."""
+
+    return_routed_experts: bool | None  # by default, if the workers keep them
+    routed_experts_prompt_start: int
+
+
 class TextRequest(Struct, kw_only=True):
     """A generation or pooling request, whichever protocol it came by."""
 
@@ -183,6 +190,7 @@ class TextRequest(Struct, kw_only=True):
     echo: bool = False
     markdown_images: bool = False  # True if `![](URL)` in a raw prompt is a picture, as in TGI
     pooling: PoolingOptions | None = None
+    rollout: RolloutOptions | None = None
 
 
 class Delta(Struct):
@@ -196,6 +204,7 @@ class Delta(Struct):
     logprobs: list[Logprob]  # one for each token, if they were asked for
     finish: FinishReason | None = None
     stop_string: str | None = None  # the stop string that ended the choice
+    experts: list[bytes] | None = None  # see `Output.experts`
 
 
 def join_deltas(deltas: list[Delta]) -> Delta:
@@ -209,4 +218,5 @@ def join_deltas(deltas: list[Delta]) -> Delta:
         [logprob for delta in deltas for logprob in delta.logprobs],
         deltas[-1].finish,
         deltas[-1].stop_string,
+        deltas[0].experts and [row for delta in deltas for row in delta.experts or ()],
     )

@@ -46,4 +46,7 @@ class OutputProcessor:
         logprobs = output.logprobs[:count] if output.logprobs else []
         tokens = output.tokens[:count]
         text, matched = strings.visible(text), strings.patterns.get(stops.matched or "")
-        return Delta(self._index, output.position, text, tokens, offsets, logprobs, finish, matched)
+        experts = output.experts and output.experts[:count]
+        return Delta(
+            self._index, output.position, text, tokens, offsets, logprobs, finish, matched, experts
+        )
