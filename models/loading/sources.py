@@ -89,14 +89,17 @@ class RandomWeights(WeightSource):
         return False
 
     def digest(self) -> str:
-        return f"random on {self.device.type}"
+        return "random on cuda" if self.device.type == "cuda" else "random 16 bits on cpu"
 
     def _open(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
         if len(shape) == 1:
             return tensor.fill_(name.endswith(("weight", "scale", "scalar")))
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        return tensor.normal_(std=0.02, generator=generator)
+        tensor.normal_(std=0.02, generator=generator)
+        if tensor.is_cpu and self.dtype == torch.float32:  # to take the memory that real ones do
+            tensor.view(torch.int32).bitwise_and_(~0xFFFF)
+        return tensor
 
 
 class CheckpointWeights(WeightSource):
