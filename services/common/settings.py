@@ -264,9 +264,21 @@ class GatewaySettings(MediaSettings):
     routing: Annotated[
         Routing, "ttft predicts the time to first token. The others ignore caches."
     ] = "ttft"
+    balance_roles: Annotated[
+        bool | None,
+        "Change workers' roles to meet the next two. Default: under `baton up` on several cards,"
+        " if no counts are given.",
+    ] = None
+    max_ttft_ms: Annotated[float, "Its objective for the time to the first token."] = 2000.0
+    max_gap_ms: Annotated[float, "Its objective for the longest pause within an answer."] = 100.0
     min_prefill: Annotated[int, "Prefilling workers that /ready always needs."] = 0
     min_decode: Annotated[int, "Decoding workers that /ready always needs."] = 0
     initial_workers: Annotated[int, "Workers that /ready needs at first."] = 1
+
+    def __post_init__(self) -> None:
+        for flag, value in (("max-ttft-ms", self.max_ttft_ms), ("max-gap-ms", self.max_gap_ms)):
+            if not 0 < value <= 600_000:
+                raise SetupError(f"--{flag} must be above 0 and at most 600,000, not {value}")
 
     def model_names(self, model: str) -> list[str]:
         return [*split_list(self.served_model_name), model]

@@ -35,12 +35,14 @@ from baton.services.gateway.pipeline import load_pipeline
 from baton.services.gateway.storage.batches import BatchStore
 from baton.services.gateway.storage.files import FileStore
 from baton.services.gateway.storage.journals import JournalStore
+from baton.services.gateway.telemetry.balance_metrics import BalanceCollector
 from baton.services.gateway.telemetry.log_metrics import LogCollector
 from baton.services.gateway.telemetry.lora_metrics import AdapterCollector
 from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.telemetry.peers import Peers
 from baton.services.gateway.telemetry.request_log import RequestLog
 from baton.services.router import Router
+from baton.services.router.balance.traffic import Targets
 
 if TYPE_CHECKING:
     from baton.services.gateway.telemetry.spans import SpanWriter
@@ -80,6 +82,7 @@ async def _serve(
     address, port = listener.getsockname()[:2]
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
     checkpoint = overridden(checkpoint, cluster.hf_overrides)
+    targets = Targets(settings.max_ttft_ms / 1000, settings.max_gap_ms / 1000)
     router = Router(
         cluster,
         config_digest=checkpoint.config_digest,
@@ -89,6 +92,7 @@ async def _serve(
         initial_workers=settings.initial_workers,
         min_prefill=settings.min_prefill,
         min_decode=settings.min_decode,
+        balance_for=targets if settings.balance_roles else None,
     )
     name = f"{socket.gethostname()} {address} {port}"
     peers = Peers(cluster, checkpoint.config_digest, name)
@@ -98,6 +102,7 @@ async def _serve(
     _export_workers(pipeline.metrics, WorkerCollector(pipeline.model, router.workers, peers))
     pipeline.metrics.registry.register(AdapterCollector(pipeline.model, router.workers, registry))
     pipeline.metrics.registry.register(LogCollector(pipeline.model))
+    pipeline.metrics.registry.register(BalanceCollector(pipeline.model, router.workers_for_load))
     spans = _spans(settings.otlp_traces_endpoint, pipeline.model)
     request_log, drain = RequestLog(pipeline.metrics, spans), Drain(cluster.drain_timeout)
     responses, journals = ResponseStore(cluster, settings), JournalStore(cluster)

@@ -9,6 +9,7 @@ from itertools import islice
 from baton.proto.media import MediaItem
 from baton.services.directory import Directory
 from baton.services.router.assignment import Assignment
+from baton.services.router.balance.traffic import Traffic
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.errors import NO_ADAPTERS, ServingError, ServingErrorKind
 from baton.services.router.fleet import SHORTLIST, Fleet, WorkerGroup
@@ -26,6 +27,7 @@ class Dispatcher:
     ) -> None:
         self._fleet, self._policy, self._finder = fleet, policy, PrefixFinder(fleet, directory)
         self.max_queue_seconds, self.media = max_queue_seconds, MediaSupplier(fleet)
+        self.traffic: Traffic | None = None  # where generations count themselves, if anywhere
 
     async def look_up(
         self, prompt: list[int], scope: str, media: Sequence[MediaItem] = ()

@@ -16,6 +16,7 @@ from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.common.link import new_job_id
 from baton.services.directory import Match
 from baton.services.router.assignment import Assignment
+from baton.services.router.balance.traffic import Watch
 from baton.services.router.costs import Demand
 from baton.services.router.dispatch import Dispatcher
 from baton.services.router.errors import ServingError
@@ -88,6 +89,7 @@ class Generation:
         self.trace = Trace()
         self._started, self._sent_at = False, 0.0
         self._queue_deadline: float | None = None
+        self._watch: Watch | None = None  # under --balance-roles
 
         self._dispatcher = dispatcher
         self._prompt, self._media, self._items = prompt, media, media.items if media else ()
@@ -113,7 +115,14 @@ class Generation:
                 self._prompt, self._params.scope, self._items
             )
         self._history.admitted = self._admission.granted
-        self._submit(list(self._open), Attempts())
+        try:
+            self._submit(list(self._open), Attempts())
+        finally:  # a refused request is load too, and counts as a miss once it is overdue
+            if traffic := self._dispatcher.traffic:
+                route, length = self.trace.route, len(self._prompt)
+                self._watch = traffic.arrive(
+                    length, route.computed_tokens if route else length, began
+                )
         self._admission.granted = True
         if self._media:
             self._dispatcher.media.add(self._media)
@@ -122,6 +131,8 @@ class Generation:
 
     async def __aexit__(self, *_: object) -> None:
         self._close()
+        if self._watch:
+            self._watch.cancel(time.monotonic())
         if self._media:
             self._dispatcher.media.remove(self._media)
 
@@ -261,6 +272,8 @@ class Generation:
             self.trace.add_stages(message.stages)
         if tokens is not None:
             tokens += message.tokens
+            if self._watch:
+                self._watch.note((time.monotonic(),), len(self._prompt) + len(tokens))
             self._unread.append(message)
             if message.finish is not None:
                 self._note_answer(job.assignment, self._open.pop(choice))

@@ -12,6 +12,9 @@ from baton.services.common.link import new_job_id
 from baton.services.common.settings import ClusterSettings, Routing
 from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.directory import Directory
+from baton.services.router.balance.forecast import Layout
+from baton.services.router.balance.keeper import RoleKeeper
+from baton.services.router.balance.traffic import Targets
 from baton.services.router.dispatch import Dispatcher
 from baton.services.router.election import WeightsElection
 from baton.services.router.errors import NO_ADAPTERS, ServingError
@@ -59,6 +62,7 @@ class Router:
         max_queue_seconds: float = 0,
         min_prefill: int = 0,
         min_decode: int = 0,
+        balance_for: Targets | None = None,
     ) -> None:
         self._directory = Directory(cluster.redis_url, cluster.namespace)
         self._fleet = Fleet(config_digest, cluster.peer_timeout, cluster.secret())
@@ -67,14 +71,23 @@ class Router:
         self._dispatcher = Dispatcher(self._fleet, self._directory, policy, max_queue_seconds)
         self._least: dict[Role, int] = {"prefill": min_prefill, "decode": min_decode}
         self._workers_needed = max(initial_workers, 1)
+        self._keeper: RoleKeeper | None = None
+        if balance_for:
+            least = Layout(min_prefill, min_decode)
+            self._keeper = RoleKeeper(
+                cluster, config_digest, self._fleet, self.set_role, balance_for, least
+            )
+            self._dispatcher.traffic = self._keeper.traffic
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(self._follow_workers())
+        self._tasks = [asyncio.create_task(self._follow_workers())]
+        self._tasks += [asyncio.create_task(self._keeper.run())] if self._keeper else []
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
         self._fleet.close()
         await self._directory.aclose()
 
@@ -106,6 +119,10 @@ class Router:
 
     def workers(self) -> list[WorkerSnapshot]:
         return [worker.snapshot() for _, worker in sorted(self._fleet.workers.items())]
+
+    def workers_for_load(self) -> int | None:
+        """How many workers the present load needs. None unless roles are balanced."""
+        return self._keeper.workers_needed if self._keeper else None
 
     def generate(
         self,

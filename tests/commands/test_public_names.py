@@ -28,6 +28,7 @@ from baton.services.gateway.api.web_page import page_routes
 from baton.services.gateway.app import create_app
 from baton.services.gateway.http.shutdown import Drain
 from baton.services.gateway.reply import formats
+from baton.services.gateway.telemetry.balance_metrics import BalanceCollector
 from baton.services.gateway.telemetry.log_metrics import LogCollector
 from baton.services.gateway.telemetry.lora_metrics import AdapterCollector
 from baton.services.gateway.telemetry.metrics import Metrics
@@ -98,6 +99,7 @@ def of_metrics():
     load = Load(drafted_by_position=[1], accepted_by_position=[1], expert_tokens=[1])
     workers = [WorkerSnapshot(info, "ready", load, adapter_use=AdapterUse(1, [], []))].copy
     metrics.registry.register(LogCollector("m"))
+    metrics.registry.register(BalanceCollector("m", lambda: 1))
     collectors = metrics.registry, WorkerCollector("m", workers), AdapterCollector("m", workers, {})
     for family in (family for collector in collectors for family in collector.collect()):
         if not family.name.startswith("process_"):

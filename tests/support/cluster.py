@@ -171,7 +171,8 @@ class Cluster(Processes):
         self.redis.kill()
         self.redis = self.start_redis(self._redis_port)
 
-    def restart_gateway(self):
+    def restart_gateway(self, *more_flags):
+        self._gateway_flags += map(str, more_flags)
         self.gateway.kill()
         self._start_gateway()
 

@@ -1,0 +1,188 @@
+"""Decides the workers' roles. It has no I/O and no clock, so `baton plan` runs it too.
+
+The fleet is either split or all `both`. A layout is worth its forecast, plus the error that the
+forecast has shown for that kind of layout under a like load. The fleet moves once staying has cost
+more requests than moving would.
+"""
+
+import math
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from baton.proto.control import Role
+from baton.services.router.balance.forecast import NO_WORKERS, Forecast, Layout, Workload
+from baton.services.router.balance.traffic import Tally, Targets
+from baton.services.router.balance.window import Member, Window
+
+TICK_SECONDS = 1.0  # between two calls of `decide`
+SETTLE_SECONDS = 3.0  # after a change, until the requests that it disturbed have been counted
+# The time between two changes. It doubles whenever one soon undoes the last.
+LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS = 10.0, 320.0
+# Layouts are compared at the first of these multiples of the load at which one serves this share
+# of what it would at the last.
+LOADS, BEARABLE = (1.0, 0.9, 0.8, 0.65, 0.5, 0.25), 0.8
+MARGIN, TIE = 0.03, 0.01  # shares of requests: that a move must gain, and that count as equal
+# A change costs so many requests, and while objectives are met, those of so many seconds too.
+LEAST_COST, PATIENCE_SECONDS = 3.0, 4.0
+ERROR_TICKS = 10  # over which the forecast's error is averaged
+FORGET_SECONDS = 900.0
+LIKE_LOADS = 1.4  # the ratio within which two loads count as alike
+HEADROOM = 1.1  # `workers_needed` allows for so many times the load
+ENOUGH = 0.95  # of the requests that any number of workers could serve in time
+MOST_GROWTH = 16  # `needed` is at most so many times the workers that there are
+
+
+@dataclass(frozen=True)
+class Change:
+    layout: Layout
+    roles: dict[str, Role]  # of the workers that change, by id
+    reason: str
+
+
+@dataclass
+class _Error:
+    """By how much a kind of layout has beaten its forecast, under `load`."""
+
+    load: Workload
+    noted: float
+    shares: deque[float] = field(default_factory=lambda: deque(maxlen=ERROR_TICKS))
+
+    def applies(self, load: Workload, now: float) -> bool:
+        pairs = (load.prompt_tokens, self.load.prompt_tokens), (load.outputs, self.load.outputs)
+        alike = all(max(pair) <= LIKE_LOADS * min(pair) for pair in pairs)
+        return alike and now - self.noted < FORGET_SECONDS
+
+
+class Balancer:
+    def __init__(self, targets: Targets, least: Layout = NO_WORKERS) -> None:
+        """A split has at least the prefill and decode workers of `least`."""
+        self._targets, self._least = targets, least
+        self._window = Window()
+        self._layout = self._previous = NO_WORKERS
+        self._since, self._hold = -math.inf, LEAST_HOLD_SECONDS
+        self._errors: dict[bool, _Error] = {}  # by whether the layout was a split
+        self._calm_since = -math.inf
+        self._regret = 0.0  # the requests that staying has cost, beyond the margin
+        self._forecast: Forecast | None = None
+
+    def decide(self, now: float, tally: Tally, members: Sequence[Member]) -> Change | None:
+        """Takes all gateways' traffic since the last call. The caller may ignore the change."""
+        self._note_layout(Layout(**Counter(each.role for each in members)), now)
+        self._forecast = None
+        if (seen := self._window.observe(now, tally, members)) is None:
+            self._regret = 0
+            return None
+        self._forecast = Forecast(seen.demand, seen.rates, self._targets, seen.transfer_rate)
+        current, forecast = self._layout, _bearable(self._forecast, len(members))
+        both, split = Layout(both=len(members)), forecast.best_split(len(members), self._least)
+        is_split = bool(current.prefill and current.decode and not current.both)
+        is_mixed = not is_split and current != both
+        # Requests that wait behind a backlog say nothing about a layout, and the one with the best
+        # forecast clears it first.
+        queued_seconds = seen.queued_tokens * seen.rates.prompt_token
+        is_calm = queued_seconds < (current.prefill + current.both) * self._targets.ttft / 2
+        self._calm_since = self._calm_since if is_calm else now
+        if not is_mixed and seen.start > max(self._since, self._calm_since) + SETTLE_SECONDS:
+            self._note_error(is_split, seen.load, seen.met - self._forecast.share(current), now)
+        errors = {
+            kind: fmean(known.shares)
+            for kind, known in self._errors.items()
+            if is_calm and len(known.shares) >= ERROR_TICKS / 2 and known.applies(seen.load, now)
+        }
+
+        def worth(layout: Layout) -> float:
+            return min(max(forecast.share(layout) + errors.get(not layout.both, 0), 0), 1)
+
+        def gain(layout: Layout) -> float:
+            """The share of requests that a move would save, beyond the margin that it needs."""
+            if is_mixed:
+                return worth(layout) + MARGIN * bool(layout.both)
+            promise = forecast.share(layout) - forecast.share(current)
+            if is_split and not layout.both:  # the two have the same error
+                return promise - MARGIN
+            if is_split:  # `both` workers suit any load, so they win a tie
+                return worth(both) - worth(current) + (TIE if promise > -TIE else -MARGIN)
+            # When batches outgrow short steps, all answers miss at once. So until a split has been
+            # tried under this load, the forecast counts even while the objectives are met.
+            staying = worth(both) if True in errors else min(worth(both), forecast.share(both))
+            return worth(layout) - staying - MARGIN
+
+        best = max(
+            (each for each in (both, split) if each and each != current), key=gain, default=None
+        )
+        if best is None:
+            return None
+        roles = _assign(members, best)
+        # Answers that are under way on a new prefill worker may pause for its prompts.
+        paused = sum(each.load.running for each in members if roles.get(each.id) == "prefill")
+        cost = LEAST_COST + seen.met * (paused / 2 + PATIENCE_SECONDS * seen.load.requests)
+        self._regret = min(max(self._regret + gain(best) * tally.requests, 0), 2 * cost)
+        is_worthwhile = is_mixed or (self._regret > cost and gain(best) > 0)
+        if not is_worthwhile or now - self._since < self._hold:
+            return None
+        reason = (
+            f"at {seen.load.prompt_tokens:,.0f} prompt tokens and {seen.load.outputs:,.0f} outputs "
+            f"a second, with {seen.queued_tokens:,} tokens queued, {seen.met:.0%} of requests met "
+            f"the objectives with {current}. "
+        )
+        if is_mixed:
+            return Change(best, roles, reason + "The fleet must be split, or all both")
+        part = forecast.load.requests / seen.demand.requests
+        reason += (
+            f"At {part:.0%} of the demand, the forecast is {forecast.share(current):.0%} for it"
+        )
+        return Change(best, roles, f"{reason}, and {forecast.share(best):.0%} for {best}")
+
+    def workers_needed(self) -> int:
+        """The fewest workers that would serve the latest load, in their best layout."""
+        count, least = sum(self._layout), max(self._least.prefill, self._least.decode, 1)
+        if (forecast := self._forecast) is None:
+            return least if self._window.is_idle else max(count, least)
+        forecast = forecast.scaled(HEADROOM)
+        counts = range(least, max(MOST_GROWTH * count, least) + 1)
+        goal = ENOUGH * forecast.best_share(counts[-1])
+        if goal < 0.01:  # more workers would not help
+            return max(count, least)
+        return counts[bisect_left(counts[:-1], True, key=lambda n: forecast.best_share(n) >= goal)]
+
+    def _note_layout(self, layout: Layout, now: float) -> None:
+        """Follows what the workers report, so that a gateway which takes over holds as long."""
+        if layout == self._layout:
+            return
+        if now - self._since > SETTLE_SECONDS:  # or else it is the rest of one change
+            is_soon = now - self._since < 3 * self._hold
+            if is_soon and layout == self._previous:
+                self._hold = min(2 * self._hold, MOST_HOLD_SECONDS)
+            elif not is_soon:
+                self._hold = LEAST_HOLD_SECONDS
+            self._previous = self._layout
+        if sum(layout) != sum(self._layout):
+            self._errors.clear()
+        self._layout, self._since, self._regret = layout, now, 0
+
+    def _note_error(self, is_split: bool, load: Workload, error: float, now: float) -> None:
+        known = self._errors.get(is_split)
+        if known is None or not known.applies(load, now):
+            known = self._errors[is_split] = _Error(load, now)
+        known.noted = now
+        known.shares.append(error)
+
+
+def _bearable(forecast: Forecast, workers: int) -> Forecast:
+    """The forecast at the highest of `LOADS` that some layout can serve.
+
+    Under overload every layout would fail alike, but the one that bears most recovers first.
+    """
+    goal = BEARABLE * forecast.scaled(LOADS[-1]).best_share(workers)
+    return next(each for each in map(forecast.scaled, LOADS) if each.best_share(workers) >= goal)
+
+
+def _assign(members: Sequence[Member], layout: Layout) -> dict[str, Role]:
+    """The changes that give `layout`. New prefill workers are those with the fewest answers."""
+    ranked = sorted(members, key=lambda m: (m.role != "prefill", m.load.running, m.id))
+    roles: list[Role] = ["prefill" if n < layout.prefill else "decode" for n in range(len(ranked))]
+    roles = ["both"] * layout.both if layout.both else roles
+    return {m.id: role for m, role in zip(ranked, roles, strict=True) if role != m.role}

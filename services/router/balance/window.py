@@ -1,0 +1,107 @@
+"""Turns the last seconds' traffic and the workers' statuses into what the balancer judges."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec import structs
+
+from baton.proto.control import Load, Rates, Role
+from baton.services.router.balance.forecast import Workload
+from baton.services.router.balance.traffic import Tally
+
+# The window is the shortest time in this range that has so many requests.
+LEAST_SECONDS, MOST_SECONDS, REQUESTS = 3.0, 30.0, 64
+CATCH_UP_SECONDS = 10.0  # a queue counts as load that is to be served within this time
+MOST_BEHIND = 2.0  # but as no more than so many times the prompts that arrive
+
+
+class Member(NamedTuple):
+    """A worker whose role may change."""
+
+    id: str
+    role: Role
+    load: Load
+    block_size: int
+    queue: int = 0  # see `Status`
+
+
+class Observation(NamedTuple):
+    start: float  # of the window
+    load: Workload  # as it was counted
+    demand: Workload  # with what the fleet has fallen behind on
+    met: float  # the share of requests within the objectives
+    queued_tokens: int
+    rates: Rates
+    transfer_rate: float
+
+
+class _Tick(NamedTuple):
+    start: float
+    tally: Tally
+    sequences: int  # that were decoding or waiting to, at its end
+
+
+class Window:
+    def __init__(self) -> None:
+        self._ticks: deque[_Tick] = deque()
+        self._end: float | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        """True if no worker has had anything to do for as long as a window can be."""
+        if not self._ticks or self._end is None or self._end - self._ticks[0].start < MOST_SECONDS:
+            return False
+        return not any(tick.tally.requests or tick.sequences for tick in self._ticks)
+
+    def observe(self, now: float, tally: Tally, members: Sequence[Member]) -> Observation | None:
+        """Takes the traffic since the last call. None while too little has been measured."""
+        start, self._end = self._end, now
+        if start is None:
+            return None
+        sequences = sum(
+            each.load.running + each.queue * (each.role == "decode") for each in members
+        )
+        self._ticks.append(_Tick(start, tally, sequences))
+        self._drop_old_ticks(now)
+        start, recent = self._ticks[0].start, Tally.of(tick.tally for tick in self._ticks)
+        rates = mean_rates([each.load.rates for each in members if each.load.rates])
+        if rates is None or not recent.requests or now - start < LEAST_SECONDS:
+            return None
+
+        load = Workload.of(recent, now - start)
+        streamers = [each for each in members if each.role != "prefill"]
+        if holders := sum(m.load.running + m.load.waiting - m.queue for m in streamers):
+            held = sum(each.load.blocks_held * each.block_size for each in streamers)
+            load = replace(load, held=min(held / holders, load.context))
+        queued = sum(each.load.queued_tokens for each in members)
+        # Outputs lag behind requests while the batches grow, or while prompts queue.
+        growth = sequences / max(fmean(tick.sequences for tick in self._ticks), 1)
+        lag = min(max(growth, recent.requests / max(recent.starts, 1), 1), 2)
+        behind = min(queued / CATCH_UP_SECONDS / max(load.prompt_tokens, 1), MOST_BEHIND)
+        demand = replace(load, requests=load.requests * (1 + behind), outputs=load.outputs * lag)
+        links = [each.load.transfer_rate for each in members if each.load.transfer_rate]
+        met = max(1 - recent.misses / recent.requests, 0)
+        return Observation(start, load, demand, met, queued, rates, fmean(links or [0]))
+
+    def _drop_old_ticks(self, now: float) -> None:
+        ticks, requests = self._ticks, sum(tick.tally.requests for tick in self._ticks)
+        while len(ticks) > 1:
+            requests -= ticks[0].tally.requests
+            if now - ticks[1].start < (LEAST_SECONDS if requests >= REQUESTS else MOST_SECONDS):
+                break
+            ticks.popleft()
+
+
+def mean_rates(measured: Sequence[Rates]) -> Rates | None:
+    """The rates of an average worker. None until some have decoded and some have prefilled."""
+    decoders = [r for r in measured if r.decode_step or r.decode_sequence or r.decode_key]
+    prefillers = [r for r in measured if r.prompt_token]
+    if not (decoders and prefillers):
+        return None
+    times = [*zip(*map(structs.astuple, decoders), strict=True)][:3]
+    times += [*zip(*map(structs.astuple, prefillers), strict=True)][3:6]
+    smallest = min(measured, key=lambda each: each.pool_tokens)
+    return smallest.with_times(list(map(fmean, times)))

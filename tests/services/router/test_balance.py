@@ -1,0 +1,143 @@
+"""The balancer's decisions, on the simulated fleet of `baton plan` and on made-up statuses."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.plan.loads import make_trace
+from baton.plan.replay import roles_of
+from baton.proto.control import Load, Rates
+from baton.services.router.balance.forecast import NO_WORKERS, Layout
+from baton.services.router.balance.policy import LEAST_HOLD_SECONDS, Balancer
+from baton.services.router.balance.traffic import Targets, Traffic
+from baton.services.router.balance.window import Member
+from benchmarks import balance
+
+# An H100's: a step with a long prompt beside decodes takes 14 ms, and one without 6.
+RATES = Rates(5.4e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9, 8192, 1024, 256, 430_000)
+ALL_BOTH = Layout(both=8)
+TIGHT, LOOSE = Targets(2, 0.013), Targets(2, 0.1)
+
+
+class Stage:
+    """Feeds a balancer the same traffic every second, and follows its changes."""
+
+    def __init__(self, targets, layout=ALL_BOTH, least=NO_WORKERS, rates=RATES):
+        self.balancer, self.traffic = Balancer(targets, least), Traffic(targets)
+        self.roles = {f"w{n}": role for n, role in enumerate(roles_of(layout))}
+        self.layout, self.now, self.changes, self._rates = layout, 0, [], rates
+
+    def run(self, seconds, rate, prompt, output, missing=lambda layout: 0):
+        for _ in range(seconds):
+            self.now += 1
+            for _ in range(rate):
+                self.traffic.arrive(prompt, prompt, self.now).note([self.now] * output, prompt)
+            tally, load = self.traffic.take(self.now), Load(rates=self._rates)
+            tally.misses = round(rate * missing(self.layout))
+            members = [Member(name, role, load, 16) for name, role in self.roles.items()]
+            if change := self.balancer.decide(self.now, tally, members):
+                self.roles |= change.roles
+                self.layout = change.layout
+                assert sorted(self.roles.values()) == sorted(roles_of(self.layout))
+                self.changes.append((self.now, change))
+        return self.layout
+
+
+def unless_split(layout):
+    return bool(layout.both)
+
+
+def test_a_request_misses_once_and_as_soon_as_it_is_overdue():
+    traffic = Traffic(Targets(1, 0.1))
+    good, paused, late, gone = (traffic.arrive(100, 50, 0) for _ in range(4))
+    good.note([0.9, 0.95, 1.04], 100)
+    paused.note([0.5], 100)
+    paused.note([0.7, 0.9], 100)
+    gone.cancel(0.5)
+    tally = traffic.take(1.1)
+    assert (tally.requests, tally.starts, tally.outputs, tally.misses) == (4, 2, 6, 2)
+    late.note([3], 100)
+    assert traffic.take(3).misses == 0
+
+
+def test_the_split_follows_the_load_and_says_why():
+    stage = Stage(TIGHT)
+    assert stage.run(30, 20, 2000, 10, unless_split).decode >= 1
+    assert stage.run(30, 100, 2000, 5, unless_split).prefill >= 5
+    assert stage.run(30, 60, 500, 500, unless_split).prefill <= 2
+    reason = stage.changes[0][1].reason
+    assert "40,000 prompt tokens" in reason
+    assert "0% of requests met the objectives with 8 both" in reason
+
+
+@pytest.mark.parametrize("start", [Layout(both=8), Layout(4, 4), Layout(1, 1, 6), Layout(0, 8)])
+def test_no_split_is_chosen_where_none_is_needed(start):
+    stage = Stage(LOOSE, start)
+    assert stage.run(450 if start == (4, 4, 0) else 20, 5, 2000, 100) == Layout(both=8)
+    assert len(stage.changes) == (start != Layout(both=8))
+
+
+def test_a_split_that_fails_its_forecast_is_left_and_not_tried_again():
+    stage = Stage(TIGHT)
+    stage.run(600, 20, 2000, 10, lambda layout: 0.2 if layout.both else 0.7)
+    assert [bool(change.layout.both) for _, change in stage.changes] == [False, True]
+
+
+def test_a_load_that_swings_quickly_makes_ever_fewer_changes():
+    stage = Stage(TIGHT)
+    for _ in range(25):
+        stage.run(12, 100, 2000, 5, unless_split)
+        stage.run(12, 60, 500, 500, unless_split)
+    times = [at for at, _ in stage.changes]
+    assert min(b - a for a, b in pairwise(times)) >= LEAST_HOLD_SECONDS
+    assert 2 < len(times) <= 10
+
+
+def test_the_minimums_of_ready_hold():
+    stage = Stage(TIGHT, least=Layout(3, 4))
+    stage.run(30, 100, 2000, 5, unless_split)
+    stage.run(30, 20, 500, 100, unless_split)
+    assert {change.layout for _, change in stage.changes} <= {(3, 5, 0), (4, 4, 0), (0, 0, 8)}
+    assert stage.layout.prefill
+
+
+def test_the_workers_needed_follow_the_load():
+    needed = []
+    for rate in (5, 100, 400, 0):
+        stage = Stage(LOOSE)
+        stage.run(35, rate, 2000, 10)
+        needed.append(stage.balancer.workers_needed())
+    # Each prompt takes 44 ms of a card, so 100 a second keep 4.4 cards busy.
+    assert needed[0] == needed[3] == 1
+    assert 5 <= needed[1] <= 7
+    assert 20 <= needed[2] <= 26
+
+
+times = st.sampled_from([0, 1e-9, 1e-5, 1e-2, 5])
+
+
+@settings(max_examples=30, deadline=None)
+@given(
+    st.builds(
+        Rates, *[times] * 6, st.just(512), st.just(256), st.just(32), st.sampled_from([16, 10**6])
+    ),
+    st.sampled_from([Layout(both=1), Layout(1, 1), Layout(both=4), Layout(1, 0, 2)]),
+    st.sampled_from([1, 3000]),
+    st.sampled_from([1, 50]),
+)
+def test_any_measurements_give_a_decision(rates, layout, prompt, output):
+    stage = Stage(TIGHT, layout, rates=rates)
+    assert sum(stage.run(13, 3, prompt, output, lambda _: 1)) == sum(layout)
+    assert stage.balancer.workers_needed() >= 1
+
+
+@pytest.mark.slow
+def test_a_simulated_fleet_splits_before_its_batches_outgrow_the_objective():
+    trace, targets = make_trace([balance.ANSWERS]), Targets(1.5, 0.03)
+    balanced, unsplit = (
+        balance.simulate(trace, ALL_BOTH, targets, balances=b) for b in (True, False)
+    )
+    assert all(sample.ended for sample in balanced.samples)
+    assert balanced.misses < 0.05 * len(trace) < unsplit.misses
