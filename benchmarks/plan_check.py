@@ -1,12 +1,20 @@
-"""What `baton plan` predicts for fixed workloads: `python -m benchmarks.plan_check`."""
+"""`baton plan`'s estimates against docs/performance.md: `python -m benchmarks.plan_check`.
+
+Each workload is simulated on one `both` worker, from the model's config and the card's data sheet.
+"""
 
 import itertools
 import random
+import tempfile
 
 from baton.bench.files import TracedRequest
 from baton.bench.results import summarize
 from baton.bench.settings import Level, Objectives
-from baton.plan.replay import replay
+from baton.plan.cards import CARDS
+from baton.plan.replay import Simulation
+from baton.plan.roofline import Roofline
+from baton.plan.shape import read_shape
+from tests.support.shapes import write_config
 
 
 def poisson(rate):
@@ -14,22 +22,55 @@ def poisson(rate):
     return itertools.accumulate(1000 * clock.expovariate(rate) for _ in itertools.count())
 
 
-# Arrival times in ms, prompt lengths, output length.
+# Requests a second (0 is all at once), prompt lengths, output length. A worker runs 256 at a time.
 WORKLOADS = {
-    "single": ([0], [1024], 256),
-    "prefill": (itertools.repeat(0), [2048] * 64, 1),
-    "long": ([0], [16384], 1),
-    "decode": (itertools.repeat(0), [2048] * 64, 512),
-    "mixed": (poisson(8), [512, 512, 8192, 512, 512] * 40, 256),
+    "one request": (0, [1024], 256),
+    "64 prompts": (0, [2048] * 64, 1),
+    "long prompt": (0, [16384], 1),
+    "64 requests": (0, [2048] * 64, 512),
+    "512 requests": (0, [1024] * 512, 256),
+    "mixed": (8, [512, 512, 8192, 512, 512] * 40, 256),
+}
+FIGURES = {
+    "ms a token": ("one request", lambda run: run.tpot_ms.p50),
+    "prompt tokens/s": ("64 prompts", lambda run: run.input_tokens / run.seconds),
+    "output/s of 64": ("64 requests", lambda run: run.output_tokens_per_s),
+    "output/s of 512": ("512 requests", lambda run: run.output_tokens_per_s),
+    "long prompt's ms": ("long prompt", lambda run: run.ttft_ms.p50),
+    "mixed gap p99": ("mixed", lambda run: run.gap_ms.p99),
+    "mixed TTFT p50": ("mixed", lambda run: run.ttft_ms.p50),
+    "mixed TTFT p99": ("mixed", lambda run: run.ttft_ms.p99),
+}
+# In the order of `FIGURES`. The last two rows were measured with release 0.1.0.
+MEASURED = {
+    ("Llama-3.1-8B", None, "H100"): (5.47, 43_341, 3490, 5914, 505, 18.6, 75, 595),
+    ("Llama-3.1-8B", "fp8", "H200"): (2.57, 72_372, 5610, 8845),
+    ("Qwen3-30B-A3B", "fp8", "H200"): (2.53, 95_846, None, 9028),
+    ("Qwen3.5-9B", None, "H100"): (5.98, 41_150),
+    ("gpt-oss-20b", None, "H100"): (2.42, 71_496, 5915),
+    ("Qwen3-30B-A3B", None, "H100"): (3.97, 69_442, 1707),
+    ("Qwen3-0.6B", None, "H100"): (1.06, 300_025, None, 15_832),
 }
 
+
+def simulate(roofline, workload):
+    rate, prompts, output = WORKLOADS[workload]
+    times = poisson(rate) if rate else itertools.repeat(0)
+    trace = [TracedRequest(at, n, output, []) for at, n in zip(times, prompts, strict=False)]
+    worker = roofline.worker(sum(prompts) / len(prompts) + output, link_gbps=400)
+    return summarize(Level("speed", 1), Simulation(worker, ["both"]).run(trace), Objectives())
+
+
+def main():
+    for (name, quantization, card), figures in MEASURED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            roofline = Roofline(read_shape(write_config(folder, name), quantization), CARDS[card])
+        print(f"{name}, {quantization or 'as published'}, {card}")
+        for (label, (workload, read)), measured in zip(FIGURES.items(), figures, strict=False):
+            if measured:
+                guess = read(simulate(roofline, workload))
+                print(f"  {label}: {guess:,.6g} against {measured:,}, {guess / measured - 1:+.0%}")
+
+
 if __name__ == "__main__":
-    for name, (times, prompts, output) in WORKLOADS.items():
-        trace = [TracedRequest(at, n, output, []) for at, n in zip(times, prompts, strict=False)]
-        run = summarize(Level("speed", 1), replay(trace, ["both"], 1, 400), Objectives())
-        figures = [
-            f"{run.input_tokens / run.seconds:,.0f} in and {run.output_tokens_per_s:,.0f} out/s"
-        ]
-        for label, spread in {"TTFT": run.ttft_ms, "TPOT": run.tpot_ms, "gap": run.gap_ms}.items():
-            figures += [f"{label} {spread.p50:.2f} ms, p99 {spread.p99:.2f}"] if spread else []
-        print(f"{name}, simulated:", "; ".join(figures))
+    main()
