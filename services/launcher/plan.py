@@ -1,14 +1,15 @@
 """Divides one host's cores, cards and GPU memory among its workers. It does no I/O."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.engine.config import EngineConfig
 from baton.proto.control import WorkerRole
 from baton.proto.errors import SetupError
-from baton.services.common.settings import WorkerSettings
+from baton.services.common.settings import GatewaySettings, WorkerSettings
 
 GB = 10**9
 WORKING_BYTES = 4 * GB  # a CUDA context, activations and graphs
@@ -16,6 +17,9 @@ SMALL_STEP_TOKENS = 2048  # the token budget of a worker with less, to leave roo
 # The ratio in which workers on one card divide its spare memory. A prefill worker holds a prompt's
 # KV only until it is sent, and the others hold it for the whole answer.
 KV_PARTS: dict[WorkerRole, int] = {"prefill": 1, "decode": 4, "both": 4, "encode": 0}
+GATEWAY_CHUNKS = 20_000  # a second, that one gateway process sends
+CARD_TOKENS = 80_000  # a second, about, that an H100 would make with a billion active parameters
+MOST_GATEWAYS_A_CARD, CORES_A_GATEWAY = 4, 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,24 @@ class WorkerPlan:
 
     def with_engine(self, **changes: Any) -> "WorkerPlan":
         return replace(self, engine=replace(self.engine, **changes))
+
+
+def count_replicas(workers: Sequence[WorkerPlan]) -> int:
+    """Number of workers that a gateway will see: each data-parallel replica joins as one."""
+    return sum(worker.engine.data_parallel_size for worker in workers)
+
+
+def check_minimums(workers: Sequence[WorkerPlan], gateway: GatewaySettings) -> None:
+    for role, least in (("prefill", gateway.min_prefill), ("decode", gateway.min_decode)):
+        if count_replicas([each for each in workers if each.role in (role, "both")]) < least:
+            raise SetupError(f"--min-{role} {least} is more than the workers that would run")
+
+
+def enough_gateways(cards: int, active_parameters: int, cores: int) -> int:
+    """How many gateway processes keep up with the tokens that `cards` make."""
+    tokens = cards * CARD_TOKENS * 10**9 / max(active_parameters, 1)
+    most = min(MOST_GATEWAYS_A_CARD * cards, cores // CORES_A_GATEWAY)
+    return max(min(math.ceil(tokens / GATEWAY_CHUNKS), most), 1)
 
 
 def share_cores(workers: Sequence[WorkerPlan], cores: int) -> list[WorkerPlan]:
@@ -72,24 +94,29 @@ def pooled_cores(workers: Sequence[WorkerPlan], cores: int) -> tuple[list[int], 
     return pooled, cores - sum(worker.engine.threads or 0 for worker in others)
 
 
-def deal_cards(workers: Sequence[WorkerPlan], count: int) -> list[WorkerPlan]:
+def deal_cards(
+    workers: Sequence[WorkerPlan], count: int, reserved: Collection[int] = ()
+) -> list[WorkerPlan]:
     """Sets each GPU worker's --gpus. Workers share a card only if it is the only one or named."""
     if not count:  # the workers will use the CPU, or fail with their own message
         return list(workers)
     chosen = [_chosen_cards(worker, count) for worker in workers]
-    free = [card for card in range(count) if not any(card in cards for cards in chosen)]
+    free = [
+        card for card in range(count) if not any(card in cards for cards in (*chosen, reserved))
+    ]
     unplaced = [
         index
         for index, worker in enumerate(workers)
         if worker.engine.device in ("auto", "cuda") and not chosen[index]
     ]
     needed = sum(workers[index].ranks for index in unplaced)
-    if count == 1:
+    if count == 1 and not reserved:
         free = [0] * needed
     if needed > len(free):
+        sharing = ', or say which cards they share, as in --decode-args "--gpus 1"'
         raise SetupError(
             f"the workers need {needed} cards, one a rank, and {len(free)} of {count} are free: "
-            'start fewer, or say which cards they share, as in --decode-args "--gpus 1"'
+            f"start fewer{'' if reserved else sharing}"
         )
     # Workers with the most ranks go first, to get aligned runs of cards, which are linked best.
     for index in sorted(unplaced, key=lambda index: -workers[index].ranks):

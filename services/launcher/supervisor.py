@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -43,6 +43,7 @@ class Child:
         self.needs: Child | None = None  # must be running when this child starts, but not after
         self.heartbeat: Path | None = None  # None turns off the check for a freeze
         self.saves = False  # True if it writes its data at SIGTERM, once the others have stopped
+        self.is_retired = False  # True has it drained, and not restarted
         self._command, self._quiet = command, quiet
         self._restarts = 0
 
@@ -63,6 +64,10 @@ class Child:
     @property
     def runs(self) -> bool:
         return self.process.poll() is None
+
+    @property
+    def has_loaded(self) -> bool:
+        return self.runs and self.heartbeat is not None and self.heartbeat.exists()
 
     def kill_if_frozen(self) -> None:
         """Kills the child if it has been silent for too long. Call it often."""
@@ -167,6 +172,10 @@ class Supervisor:
         self._children.append(child)
         return child
 
+    def keeps(self, child: Child) -> bool:
+        """False once the child has ended for good."""
+        return child in self._children
+
     def dismiss(self, children: Sequence[Child]) -> None:
         """Kills children that serve no requests yet, and waits until their memory is free."""
         for child in children:
@@ -191,15 +200,21 @@ class Supervisor:
             time.sleep(0.1)
         return False
 
-    def keep_alive(self, *kinds: Sequence[Child]) -> None:
-        """Restarts children until a stop signal comes.
+    def keep_alive(
+        self, *kinds: Collection[Child], poll: Callable[[], None] = lambda: None
+    ) -> None:
+        """Restarts children until a stop signal comes, and calls `poll` before each round.
 
         Raises SetupError when all children of one of the `kinds` have used up their restarts.
         """
         self._serving = True
         due: dict[Child, float] = {}
         while not self._signals:
+            poll()
             for child in list(self._children):
+                if child.is_retired:
+                    self._retire(child)
+                    continue
                 if child.runs:
                     child.kill_if_frozen()
                     continue
@@ -222,6 +237,13 @@ class Supervisor:
                         raise SetupError(f"{child.describe_end()}; nothing is left to do its job")
                     _log.warning("%s; the others serve on without it", child.describe_end())
             time.sleep(0.2)
+
+    def _retire(self, child: Child) -> None:
+        if child.runs:
+            child.wind_down(0, self._drain_seconds + STOP_SECONDS)
+        else:
+            _log.info("%s has left", child.name)
+            self._children.remove(child)
 
     def _wait_for(self, processes: Sequence[Process], seconds: float, *, signals: int) -> None:
         """Waits until `processes` have ended, or `seconds`, or for that many signals in all."""
