@@ -25,8 +25,11 @@ test-all: $(RDMA)
 
 SEED = 0
 FAMILY =
+# With TWO_HOSTS="--tensor-parallel-size 4", each worker gets those flags and spans two hosts.
+TWO_HOSTS =
 chaos: install
-	SEED=$(SEED) FAMILY="$(FAMILY)" ROUNDS=$(ROUNDS) \
+	SEED=$(SEED) FAMILY="$(FAMILY)" ROUNDS=$(ROUNDS) TWO_HOSTS="$(TWO_HOSTS)" \
+		$(if $(TWO_HOSTS),unshare --map-root-user --net) \
 		$(BIN)/pytest -s tests/services/router/test_faults.py::test_long_chaos $(ARGS)
 
 test-rdma: $(RDMA)

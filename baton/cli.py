@@ -174,13 +174,15 @@ def _status(url: Url = LOCAL_URL, **values: Any) -> None:
 
 @_command(
     "doctor",
-    "Check this install, Redis, the secret, and KV between each pair of workers.",
+    "Check this install, Redis, the secret, and KV between each pair of workers. With --nnodes, "
+    "check instead that hosts can form one worker.",
     options(ClusterSettings, "Cluster"),
+    options(HostSettings, "Hosts"),
 )
 def _doctor(**values: Any) -> None:
     from baton.doctor.main import run_doctor
 
-    run_doctor(build(ClusterSettings, values))
+    run_doctor(build(ClusterSettings, values), build(HostSettings, values))
 
 
 @_command(

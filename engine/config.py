@@ -54,6 +54,9 @@ class EngineConfig:
     enable_expert_parallel: Annotated[
         bool, "Give each rank whole experts, not slices. Replicas then share one set."
     ] = False
+    enable_torch_symm_mem: Annotated[
+        bool, "Add up small steps through symmetric memory, where that proves right and faster."
+    ] = False
     enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prefixes seen before."] = True
     host_cache_gb: Annotated[float, "Host memory for the blocks that the pool evicts."] = 0

@@ -17,6 +17,7 @@ from baton.kernels.state.pool_layout import PoolLayout, StateShard
 from baton.kernels.state.progress import Milestone
 from baton.kv_transfer.cipher import Cipher, Frame, KeyExchange
 from baton.kv_transfer.connectors.base import (
+    MAX_PIECE_BYTES,
     PIECES_IN_FLIGHT,
     Connector,
     Options,
@@ -157,12 +158,17 @@ class Channel:
             raise ValueError("it granted a block outside its pool")
         target = slots_of(blocks, self._peer.slots_per_block(send.group), tokens)
         for written, assignments, is_last in task.layer_batches():
-            parts = self._cut(assignments, tokens, source, target, writer.piece_bytes)
+            size = MAX_PIECE_BYTES if writer.on_damage else writer.piece_bytes  # quick to check
+            parts = self._cut(assignments, tokens, source, target, size)
             if is_last:
                 parts[-1] = parts[-1][0], replace(parts[-1][1], last=True)
             if send.destination.checksum:
                 written.wait()
                 parts = [(piece, self._with_checksum(piece, chunk)) for piece, chunk in parts]
+            if writer.on_damage:
+                written.wait()
+                piece, chunk = parts[0]
+                parts[0] = piece, replace(self._with_checksum(piece, chunk), wants_verdict=True)
             if (taken := self._move(writer, parts, written)) is None:
                 self._send(Done())
                 return None
@@ -224,7 +230,7 @@ class Channel:
         if writer.enqueues:
             self._pool.finish()
             for _, chunk in parts:
-                self._send(chunk)
+                self._announce(writer, chunk)
         elif not self._stream(writer, parts):
             return None
         return time.monotonic() - started
@@ -238,10 +244,21 @@ class Channel:
             if not wanted:
                 break
             payload = writer.write(piece)
-            self._send(chunk, payload)
+            self._announce(writer, chunk, payload)
             in_flight += payload is not None
         answers = [self._await(Stored).wanted for _ in range(in_flight)]
         return wanted and all(answers)
+
+    def _announce(self, writer: Writer, chunk: Chunk, payload: Frame | None = None) -> None:
+        """Sends a chunk. Nothing follows one that wants a verdict until that has come."""
+        self._send(chunk, payload)
+        if chunk.wants_verdict and writer.on_damage:
+            intact = self._await(Stored).intact
+            if intact is False:
+                writer.on_damage()
+                raise ValueError(f"the first KV over {self._name} arrived damaged")
+            if intact:  # else the receiver had given up, and compared nothing
+                writer.on_damage = None
 
     def _send(self, message: ToReceiver | KeyShare, payload: Frame | None = None) -> None:
         header, more = encode(message), () if payload is None else (payload,)

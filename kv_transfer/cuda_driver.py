@@ -43,6 +43,12 @@ def export(tensor: Tensor) -> tuple[bytes, int]:
     return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), tensor.data_ptr() - int(base)
 
 
+def supports_dma_buf(card: int) -> bool:
+    """True if the driver can hand the card's memory to another device's driver."""
+    attribute = _driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED
+    return bool(_call("cuDeviceGetAttribute", attribute, *_call("cuDeviceGet", card))[0])
+
+
 class Mapping:
     """Another process's allocation, mapped into this one.
 

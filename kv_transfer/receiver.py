@@ -153,12 +153,12 @@ class Receiver:
                     if (grant := self._grants.get(sender)) is None:
                         raise ValueError("nothing was granted to its sender")
                     try:
-                        wanted = self._store(grant, message, payload)
+                        stored = self._store(grant, message, payload)
                     finally:  # a grant that outlived a refused chunk would stay in quarantine
                         if message.last:
                             self._end_grant(sender)
-                    if payload:
-                        self._reply(sender, Stored(wanted))
+                    if payload or message.wants_verdict:
+                        self._reply(sender, stored)
                     self._forget_if_complete(grant.ask.job)
                 case Done():
                     self._end_grant(sender)
@@ -196,10 +196,10 @@ class Receiver:
         self._grants[sender] = _OpenGrant(ask, blocks)
         return blocks
 
-    def _store(self, grant: _OpenGrant, chunk: Chunk, payload: list[memoryview]) -> bool:
-        """Records a chunk, and stores its payload. Returns False if the transfer was abandoned."""
+    def _store(self, grant: _OpenGrant, chunk: Chunk, payload: list[memoryview]) -> Stored:
+        """Records a chunk, and stores its payload, unless the transfer was abandoned."""
         if (transfer := self._transfers.get(grant.ask.job)) is None:
-            return False
+            return Stored(wanted=False)
         tokens, block_size = range(chunk.start, chunk.end), transfer.block_size
         if chunk.tensor not in transfer.arrived:
             raise ValueError("it names a tensor that is not expected here")
@@ -227,7 +227,7 @@ class Receiver:
         if intact is not False:
             arrived.fill(chunk.end)
         self._notify(Arrived(grant.ask.job, self._rank, transfer.end, size, intact))
-        return True
+        return Stored(wanted=True, intact=intact)
 
     def _forget_if_complete(self, job: int) -> None:
         """Drops a complete transfer, which saves the first rank a `Forget`."""

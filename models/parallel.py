@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from baton.models.small_all_reduce import SmallAllReduce
 from baton.proto.errors import SetupError
 
 
@@ -41,6 +42,7 @@ class Shard:
     group: dist.ProcessGroup | None = None
     replica_group: dist.ProcessGroup | None = None
     world: dist.ProcessGroup | None = None  # all ranks of all replicas, once they have joined
+    small: SmallAllReduce | None = None  # for the tensors that it takes, in place of `group`'s
 
     @classmethod
     def of_process(cls, process: int, size: int, stages: int, replicas: int = 1) -> "Shard":
@@ -110,7 +112,9 @@ class Shard:
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         """Adds up the tensors of a stage's ranks, in place. Each gets the very same bits."""
-        if self.size > 1:
+        if self.small and self.small.takes(partial):
+            self.small.reduce(partial)
+        elif self.size > 1:
             dist.all_reduce(partial, group=self.group)
         return partial
 

@@ -5,7 +5,7 @@ their ranks divide the model.
 
 A sender says `Hello` once. For each range of tokens it then sends `Ask`, and after a `Grant` any
 number of `Chunk`s. `Done`, or a chunk marked as the last, ends the grant. The receiver answers each
-chunk that has a payload with `Stored`.
+chunk that has a payload, or wants a verdict, with `Stored`.
 """
 
 from typing import Annotated, NamedTuple
@@ -111,12 +111,14 @@ class Chunk(Struct, frozen=True, tag="Chunk"):
     end: _Count
     last: bool = False  # True ends the grant, as `Done` would
     checksum: int | None = None  # of this KV in the sender's pool
+    wants_verdict: bool = False  # True asks for a `Stored`, even without a payload
 
 
 class Stored(Struct, frozen=True, tag="Stored"):
     """Acknowledges the oldest payload, so that the sender may reuse its buffer."""
 
     wanted: bool  # False once the receiver has abandoned the transfer
+    intact: bool | None = None  # whether the chunk matched its checksum, if that was compared
 
 
 class Done(Struct, frozen=True, tag="Done"):

@@ -13,23 +13,32 @@ from baton.doctor.reach import check_worker
 from baton.doctor.transfer import Reached, check_pair
 from baton.proto.directory import WorkerInfo
 from baton.proto.errors import SetupError
+from baton.services.common.hosts import HostSettings
 from baton.services.common.link import WorkerLink
 from baton.services.common.settings import ClusterSettings
 from baton.services.directory import Directory
 from baton.services.directory.store import check_redis
 
 
-def run_doctor(cluster: ClusterSettings) -> None:
+def run_doctor(cluster: ClusterSettings, hosts: HostSettings) -> None:
     """Prints each finding, and exits with 1 if any check failed."""
+    if hosts.nnodes > 1:
+        if sum(map(_show, check_host())):
+            sys.exit(1)
+        from baton.doctor.hosts import check_hosts  # it imports torch
+
+        check_hosts(cluster, hosts, _show)
 
     async def report() -> int:
-        failures = 0
-        async for finding in _examine(cluster):
-            print(printable(str(finding)), flush=True)
-            failures += finding.remedy is not None
-        return failures
+        return sum([_show(finding) async for finding in _examine(cluster)])
 
     sys.exit(min(asyncio.run(report()), 1))
+
+
+def _show(finding: Finding) -> bool:
+    """Prints a finding, and returns True if it is a failure."""
+    print(printable(str(finding)), flush=True)
+    return finding.remedy is not None
 
 
 async def _examine(cluster: ClusterSettings) -> AsyncIterator[Finding]:

@@ -46,9 +46,9 @@ IGNORED = {
 }
 
 REFUSED = {
-    "a worker's ranks must be on one host: run `baton both` on each host instead": """
-        nnodes node-rank master-addr master-port headless data-parallel-*
-        prefill-context-parallel-size""",
+    "`baton serve` starts one host: give --nnodes and its like to `baton both` on each": """
+        nnodes node-rank master-addr master-port headless data-parallel-*""",
+    "Baton divides no prompt's tokens among ranks": "prefill-context-parallel-size",
     "Baton moves KV by itself: use --prefill N --decode N": """
         kv-transfer-config kv-events-config ec-transfer-config""",
     "weights stay on the card: use more cards, or --quantization fp8": "cpu-offload-* offload-*",

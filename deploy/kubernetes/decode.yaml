@@ -17,12 +17,14 @@ spec:
         - name: decode
           image: baton-serve
           args: [decode, $(MODEL), --port, "7000", --probe-port, "7100", --device, cuda]
+          env:
+            - { name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64 } # GKE's driver
           envFrom:
             - configMapRef: { name: baton }
             - secretRef: { name: baton }
           ports: [{ name: probes, containerPort: 7100 }]
           resources:
-            requests: { cpu: "4" }
+            requests: { cpu: "4", memory: 16Gi } # for each card, plus --host-cache-gb
             limits: { nvidia.com/gpu: 1 } # as many as --tensor-parallel-size
           volumeMounts:
             - { name: cache, mountPath: /cache }

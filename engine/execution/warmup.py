@@ -1,5 +1,6 @@
 """Runs every kind of step on padding, so that no request waits for a compiler or a recording."""
 
+import logging
 from collections.abc import Iterator
 from itertools import product
 
@@ -12,6 +13,8 @@ from baton.engine.guidance.guide import mask_of
 from baton.proto.media import MediaSlice, SpanMedia
 from baton.proto.sampling import MAX_CHOICES, SamplingParams
 from baton.proto.steps import BlockCopy, NewRow, Patch, Span, Steering, StepPlan
+
+_log = logging.getLogger(__name__)
 
 
 def compile_kernels(runner: Runner, vocab_size: int) -> None:
@@ -54,6 +57,7 @@ def record_graphs(runner: Runner, tokens: int, samples: int) -> None:
     for size in reversed(graphs.buckets):
         runner.drafter.rehearse(size)
     torch.cuda.synchronize()
+    _log.debug("recorded graphs for up to %d decodes", graphs.buckets[-1])
 
 
 def _kinds_of_graph(runner: Runner, sizes: list[int]) -> Iterator[tuple[int, int]]:

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 from urllib.parse import urlsplit
@@ -67,6 +68,9 @@ class Writer(ABC):
     enqueues = False
     description: str  # for the log
     piece_bytes: int  # the largest piece to give `write`
+    # Set while its path is not trusted. The receiver must then confirm the checksum of a first
+    # piece, and this is called if it differs.
+    on_damage: Callable[[], None] | None = None
 
     @abstractmethod
     def write(self, piece: Piece) -> memoryview | bytes | None:

@@ -1,6 +1,7 @@
 """Writes KV with a kernel, straight into the GPU pool of another process on the same host."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -19,6 +20,7 @@ _HOST_ID = Path("/proc/sys/kernel/random/boot_id")
 class _Offer(msgspec.Struct):
     host: str
     tensors: list[tuple[bytes, int]]  # for each buffer: a handle and an offset
+    card: str = ""  # its UUID. A receiver that names none gives no verdict on a checksum
 
 
 class CudaIpcConnector(Connector):
@@ -28,8 +30,10 @@ class CudaIpcConnector(Connector):
         super().__init__(pool, options)
         if not pool.on_gpu:
             raise UnavailableError("the pool is not on a GPU")
+        self._faulty_cards: set[str] = set()
+        card = str(torch.cuda.get_device_properties(pool.cache.device).uuid)
         try:
-            self._offer = _Offer(_HOST_ID.read_text(), [export(t) for t in pool.cache.buffers])
+            self._offer = _Offer(_HOST_ID.read_text(), [*map(export, pool.cache.buffers)], card)
         except (DriverError, OSError) as error:
             raise UnavailableError(f"the pool cannot be shared: {error}") from error
 
@@ -40,6 +44,8 @@ class CudaIpcConnector(Connector):
         theirs = msgspec.msgpack.decode(offer, type=_Offer)
         if theirs.host != self._offer.host:
             raise UnavailableError("the receiver is on another host")
+        if theirs.card in self._faulty_cards:
+            raise UnavailableError("KV that was written to its card has arrived damaged")
         with ExitStack() as opened:
             mappings, buffers = {}, []  # small buffers may lie in one allocation
             for (handle, offset), size in zip(theirs.tensors, peer.buffer_bytes, strict=True):
@@ -50,4 +56,8 @@ class CudaIpcConnector(Connector):
                         raise UnavailableError(f"its pool cannot be mapped: {error}") from error
                     opened.callback(mappings[handle].close)
                 buffers.append(mappings[handle].tensor(offset, (size,), torch.uint8))
-            return MappedWriter(self.pool, peer, buffers, opened.pop_all().close)
+            writer = MappedWriter(self.pool, peer, buffers, opened.pop_all().close)
+        # A driver may offer access between cards that an IOMMU or a PCIe switch silently breaks.
+        if theirs.card not in ("", self._offer.card):
+            writer.on_damage = partial(self._faulty_cards.add, theirs.card)
+        return writer

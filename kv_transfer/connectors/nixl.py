@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from baton.kernels.state.pool_layout import PoolLayout
 from baton.kv_transfer.connectors.base import Connector, Options, Piece, UnavailableError, Writer
+from baton.kv_transfer.connectors.gpudirect import check_gpudirect
 from baton.kv_transfer.connectors.nixl_agent import Agent, Transport, Write, rdma_ports
 from baton.kv_transfer.pool import Pool, runs
 
@@ -97,7 +98,10 @@ class NixlConnector(Connector):
         super().__init__(pool, options)
         if options.encrypt:
             raise UnavailableError("it cannot encrypt, as --encrypt-kv demands")
-        self._agent = agent = Agent(*choose_transport(options), pool.cache.buffers)
+        transport, devices = choose_transport(options)
+        if transport == "RDMA" and pool.on_gpu:
+            check_gpudirect(pool.cache.device.index or 0, options.require_rdma)
+        self._agent = agent = Agent(transport, devices, pool.cache.buffers)
         addresses = [buffer.data_ptr() for buffer in pool.cache.buffers]
         self._offer = _Offer(agent.transport, agent.metadata, agent.gpu, addresses)
         level = logging.INFO if agent.transport == "RDMA" else logging.WARNING

@@ -44,6 +44,10 @@ def test_every_command_line_parses():
     for role in ("gateway", "prefill", "decode"):
         deployment, *_ = yaml.safe_load_all((DEPLOY / f"kubernetes/{role}.yaml").read_text())
         lines.append(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
+    group, _ = yaml.safe_load_all((DEPLOY / "kubernetes/multi-host.yaml").read_text())
+    for pod in ("leaderTemplate", "workerTemplate"):
+        words = group["spec"]["leaderWorkerTemplate"][pod]["spec"]["containers"][0]["args"]
+        lines.append([re.sub(r"\$\(LWS_\w+\)", "1", word) for word in words])
     services = yaml.safe_load((DEPLOY / "compose.rdma.yaml").read_text())["services"]
     lines += [service["command"] for service in services.values()]
     commands = typer.main.get_command(cli.app).commands

@@ -33,6 +33,12 @@ def test_a_handle_keeps_all_its_bytes_and_a_failure_is_named(tmp_path):
     ]
 
 
+@needs_bindings
+def test_dma_buf_is_asked_of_the_right_card(tmp_path):
+    script = "from baton.kv_transfer.cuda_driver import *; print(*map(supports_dma_buf, (0, 1)))"
+    assert run_with_driver(tmp_path, script) == "False True"
+
+
 def test_without_the_bindings_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(cuda_driver.DriverError, match="pip install cuda-bindings"):

@@ -29,6 +29,9 @@ int cuInit(unsigned flags) { return STATUS; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDeviceGet(int *device, int card) { *device = card + 1; return 0; }
 int cuDeviceTotalMem(size_t *size, int device) { *size = device * 40e9; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    *value = attribute == 124 && device == 2; return 0;  // only the second card has dma-buf
+}
 int cuMemGetAddressRange(address *base, size_t *size, address at) {
     *base = at / 4096 * 4096; *size = 4096; return 0;
 }
@@ -45,7 +48,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, address fla
     *found = 0;
     FIND(cuInit) FIND(cuDeviceGetCount) FIND(cuDeviceGet) FIND(cuDeviceTotalMem)
     FIND(cuMemGetAddressRange) FIND(cuIpcGetMemHandle) FIND(cuIpcOpenMemHandle)
-    FIND(cuIpcCloseMemHandle)
+    FIND(cuIpcCloseMemHandle) FIND(cuDeviceGetAttribute)
     return 0;
 }
 """

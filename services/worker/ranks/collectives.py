@@ -1,6 +1,7 @@
 """Joins torch's process group over all ranks of a worker. Only tensors ever pass through it."""
 
 import ipaddress
+import logging
 import os
 import socket
 from dataclasses import replace
@@ -12,13 +13,17 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store, TCPStore
 
 from baton.engine.config import EngineConfig
-from baton.engine.execution.device import choose_device
+from baton.engine.execution.device import choose_device, choose_dtype
+from baton.engine.execution.loading import read_spec
 from baton.models.parallel import Shard
+from baton.models.small_all_reduce import SmallAllReduce, SymmetricReducer, choose_small_all_reduce
 from baton.proto.errors import SetupError
 from baton.services.worker.ranks.setup import RankSetup
 from baton.services.worker.ranks.world import WAIT_SECONDS, World
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=WAIT_SECONDS)
+
+_log = logging.getLogger(__name__)
 
 
 def join_ranks(setup: RankSetup, world: World) -> tuple[EngineConfig, Shard]:
@@ -32,6 +37,9 @@ def join_ranks(setup: RankSetup, world: World) -> tuple[EngineConfig, Shard]:
     shard = Shard.join(placement.rank, *sizes, COLLECTIVE_TIMEOUT)
     first = placement.rank - placement.local_rank
     neighbours = devices[first : first + placement.per_host]
+    _log.info("%d ranks have joined over %s", placement.size, dist.get_backend())
+    if config.enable_torch_symm_mem and shard.size > 1:
+        shard = replace(shard, small=_try_symmetric_memory(setup, shard, devices))
     threads = max((config.threads or torch.get_num_threads()) // placement.per_host, 1)
     memory = config.gpu_memory_utilization / neighbours.count(device)
     config = replace(config, threads=threads, gpu_memory_utilization=memory)
@@ -41,8 +49,28 @@ def join_ranks(setup: RankSetup, world: World) -> tuple[EngineConfig, Shard]:
     return config, shard
 
 
+def _try_symmetric_memory(
+    setup: RankSetup, shard: Shard, devices: list[torch.device]
+) -> SmallAllReduce | None:
+    first, per_host = setup.global_rank - shard.rank, setup.placement.per_host
+    stage, device = range(first, first + shard.size), devices[setup.global_rank]
+    is_on_one_host = len({rank // per_host for rank in stage}) == 1
+    has_own_cards = len({devices[rank] for rank in stage}) == shard.size
+    if not (is_on_one_host and has_own_cards and dist.get_backend() == "nccl"):
+        _log.warning("symmetric memory is not used: it needs a card for each rank, on one host")
+        return None
+    dtype = choose_dtype(setup.engine, read_spec(setup.fetch(), setup.engine), device)
+    group = shard.group or shard.world
+    assert group is not None
+    return choose_small_all_reduce(SymmetricReducer, group, device, dtype)
+
+
 def open_process_group(
-    world: World, device: torch.device, backend: str, store_file: str = ""
+    world: World,
+    device: torch.device,
+    backend: str,
+    store_file: str = "",
+    timeout: timedelta = COLLECTIVE_TIMEOUT,
 ) -> list[torch.device]:
     """Makes the default group, and returns each rank's device on its own host."""
     placement = world.placement
@@ -64,10 +92,10 @@ def open_process_group(
     dist.init_process_group(
         backend,
         init_method=f"file://{store_file}" if store_file else None,
-        store=None if store_file else _tcp_store(world),
+        store=None if store_file else _tcp_store(world, timeout),
         rank=placement.rank,
         world_size=placement.size,
-        timeout=COLLECTIVE_TIMEOUT,
+        timeout=timeout,
     )
     return devices
 
@@ -82,7 +110,7 @@ def interface_of(address: str) -> str:
     raise SetupError(f"no network interface here has the address {address}")
 
 
-def _tcp_store(world: World) -> Store:
+def _tcp_store(world: World, timeout: timedelta) -> Store:
     """Rank 0 binds the store's socket itself, because torch would listen on every interface."""
     master, port, descriptor = world.placement.master, 0, None
     if world.rank == 0:
@@ -93,7 +121,7 @@ def _tcp_store(world: World) -> Store:
         master,
         world.gather(port, int)[0],
         is_master=world.rank == 0,
-        timeout=COLLECTIVE_TIMEOUT,
+        timeout=timeout,
         wait_for_workers=False,
         master_listen_fd=descriptor,
     )

@@ -6,9 +6,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from tests.services.router import chaos
 from tests.services.router.fleet import living, replenish
 from tests.support.cluster import wait_for
+from tests.support.two_hosts import ranks_of
 
 
 @contextlib.contextmanager
@@ -87,6 +90,36 @@ def pause(cluster, victim, rng):
     timer.start()
     yield
     timer.join()
+
+
+@contextlib.contextmanager
+def kill_a_rank(cluster, victim, rng):
+    """Any rank of a worker on two hosts. Both hosts must then end by themselves."""
+    victim.expected = False
+    rng.choice(ranks_of(victim)).kill()
+    yield
+    assert victim.process.wait(30)
+    assert victim.other_host.process.wait(30)
+
+
+@contextlib.contextmanager
+def freeze_a_rank(cluster, victim, rng):
+    """Until the host without that rank has ended."""
+    victim.expected, ranks = False, ranks_of(victim)
+    (rank := rng.choice(ranks)).suspend()
+    yield
+    spared = victim.other_host if rank in ranks[: len(ranks) // 2] else victim
+    assert spared.process.wait(30) == 1
+    with contextlib.suppress(psutil.NoSuchProcess):
+        rank.resume()
+    assert victim.process.wait(30) == victim.other_host.process.wait(30) == 1
+
+
+@contextlib.contextmanager
+def terminate_host_1(cluster, victim, rng):
+    victim.expected = False
+    assert victim.other_host.stop() == victim.process.wait(30) == 0
+    yield
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import threading
 from tests import ROOT
 from tests.services.router import processors
 from tests.support.cluster import Cluster
+from tests.support.two_hosts import TwoHosts
 
 PEER_TIMEOUT = ("--peer-timeout", "1.5")
 # A few prompts fill a prefill worker, and a burst makes a decode worker preempt.
@@ -27,6 +28,11 @@ class Fleet(Cluster):
     def start(self, name, command, env=None):
         path = os.pathsep.join([str(self.folder), str(ROOT)])
         return super().start(name, command, env and env | {"PYTHONPATH": path})
+
+
+class TwoHostFleet(Fleet, TwoHosts):
+    def add_worker(self, role, *flags):
+        return super().add_worker(role, *flags, spread=role != "encode")
 
 
 def living(cluster, *roles):

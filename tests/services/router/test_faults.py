@@ -2,6 +2,7 @@
 
 `make chaos` runs the first. SEED= chooses its requests and faults, and FAMILY= its model. A
 family that reads pictures gets chats with pictures, and encode workers. ROUNDS= shortens it.
+TWO_HOSTS= gives flags to workers that each span two network namespaces.
 """
 
 import os
@@ -18,11 +19,12 @@ from tests.models.support import CONFIGS, config_of, save_random
 from tests.models.towers.cases import CASES
 from tests.models.towers.support import save_vision_model
 from tests.services.router import chaos, faults
-from tests.services.router.fleet import Fleet, living, replenish
+from tests.services.router.fleet import Fleet, TwoHostFleet, living, replenish
 from tests.support.cluster import Cluster, clean_environment, wait_for
 from tests.support.oracle import greedy_tokens
 
 ROUNDS = int(os.environ.get("ROUNDS") or 20)
+TWO_HOSTS = os.environ.get("TWO_HOSTS", "").split()
 NEWER = """
 from baton.proto import codec
 codec.PROTOCOL_VERSION += 1
@@ -33,14 +35,15 @@ main()
 
 @pytest.fixture
 def chaos_cluster(request, tmp_path):
-    if not (case := os.environ.get("FAMILY")):
+    if not (case := os.environ.get("FAMILY") or (TWO_HOSTS and "qwen3_moe")):
         yield request.getfixturevalue("cluster")
         return
     if case not in CONFIGS | CASES:
         pytest.fail(f"FAMILY={case} is none of: {', '.join(CONFIGS | CASES)}", pytrace=False)
     folder, sees = tmp_path / "model", case in CASES
     save_vision_model(folder, case) if sees else save_random(folder, config_of(case))
-    with Fleet(folder, tmp_path, encoders=sees) as cluster:
+    with (TwoHostFleet if TWO_HOSTS else Fleet)(folder, tmp_path, encoders=sees) as cluster:
+        cluster.worker_flags = TWO_HOSTS
         replenish(cluster)
         yield cluster
 
@@ -62,6 +65,10 @@ def test_long_chaos(chaos_cluster):
     if "encode" in chaos_cluster.roles:
         for at, fault in enumerate((faults.kill, faults.freeze, faults.pause, *ends[1:])):
             every.insert(3 * at, (fault, "encode"))
+    if TWO_HOSTS:  # such a worker does not outlive a long freeze
+        of_ranks = (faults.kill_a_rank, faults.freeze_a_rank, faults.terminate_host_1)
+        every = [each for each in every if each[0] != faults.freeze or each[1] == "encode"]
+        every[:0] = [(fault, role) for role in ("decode", "prefill") for fault in of_ranks]
     rounds = []
     for first in (every * ROUNDS)[:ROUNDS]:
         second = rng.choice(every)

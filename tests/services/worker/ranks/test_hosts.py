@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from tests.services.worker.support import tokens_of
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.cluster import START_SECONDS, Cluster, clean_environment, wait_for
 from tests.support.oracle import greedy_tokens
+from tests.support.two_hosts import run_in_new_network
 
 slow = pytest.mark.slow
 
@@ -172,3 +174,9 @@ def test_torchrun_starts_the_ranks(tmp_path):
         finally:
             agent.stop()  # its ranks are in sessions of their own
         assert "draining" in agent.log()
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_in_two_network_namespaces():
+    run_in_new_network("-xs", Path(__file__).with_name("hosts_check.py"))
