@@ -16,7 +16,7 @@ from baton.plan.settings import PlanSettings
 from baton.proto.control import WorkerRole
 from baton.proto.errors import SetupError
 from baton.services.common.flags import build, declare, options, parse
-from baton.services.common.hosts import HostSettings
+from baton.services.common.hosts import TORCHRUN_VARIABLE, HostSettings
 from baton.services.common.logs import set_up_logging
 from baton.services.common.settings import ClusterSettings, GatewaySettings, WorkerSettings
 from baton.services.launcher.settings import LaunchSettings
@@ -104,6 +104,7 @@ def _up(model: Model, **values: Any) -> None:
         own_share = "--gpu-memory-utilization" in launch.args[role]
         workers += [WorkerPlan(role, settings, engine, own_share)] * count
     set_up_logging(cluster.log_level)
+    os.environ.pop(TORCHRUN_VARIABLE, None)  # or workers would pose as a calling trainer's ranks
     run_cluster(model, cluster, gateway, workers, launch)
 
 

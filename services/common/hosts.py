@@ -5,6 +5,8 @@ from typing import Annotated
 
 from baton.proto.errors import SetupError
 
+TORCHRUN_VARIABLE = "TORCHELASTIC_RUN_ID"  # torchrun sets it for each process that it starts
+
 
 @dataclass(frozen=True, kw_only=True)
 class HostSettings:

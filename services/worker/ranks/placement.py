@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from baton.proto.errors import SetupError
-from baton.services.common.hosts import HostSettings
+from baton.services.common.hosts import TORCHRUN_VARIABLE, HostSettings
 
 LOOPBACK = "127.0.0.1"
 
@@ -50,12 +50,15 @@ class Placement:
 def place(hosts: HostSettings, size: int) -> Placement:
     """The place of a process that an operator or torchrun has started, among `size` ranks."""
     master = hosts.master_addr
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if TORCHRUN_VARIABLE in os.environ and size > 1:
         rank, started, per_host = (
             int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
         )
         if started != size:
-            raise SetupError(f"torchrun starts {started} processes, but the flags ask for {size}")
+            raise SetupError(
+                f"torchrun starts {started} processes, but the flags ask for {size} ranks. If it "
+                f"has started this one's parent instead, unset {TORCHRUN_VARIABLE}"
+            )
         spawned = 1
         master = master or (LOOPBACK if per_host == size else os.environ["MASTER_ADDR"])
     elif size % hosts.nnodes:

@@ -83,7 +83,7 @@ class World:
         self._error: str | None = None
 
         port = placement.master_port if self.rank == 0 else 0
-        self.address = open_mailbox(secret, placement.own_address, port, self._receive)
+        self.address = open_mailbox(secret, placement.own_address, port, self._deliver)
         self._hub = zmq_address(placement.master, placement.master_port)
         self._hello = Hello(Member(self.rank, placement.host_name, self.address), facts)
         self._meeting = Meeting(placement, self._hello)
@@ -118,7 +118,7 @@ class World:
             try:
                 while True:
                     frame = pipe.recv_bytes()
-                    self.on_frame(frame)
+                    self._deliver(Posted(frame))
             except (EOFError, OSError):
                 self._lose(rank)
 
@@ -204,12 +204,19 @@ class World:
             return f"rank {rank}"
         return f"rank {rank} on {member.host}"
 
+    def _deliver(self, message: WorldMessage) -> None:
+        try:
+            self._receive(message)
+        except Exception as error:  # ranks that miss a message would wait for each other
+            _log.exception("a message between ranks has failed")
+            self._end(f"{self._name(self.rank)} has failed: {error!r}")
+
     def _receive(self, message: WorldMessage) -> None:
-        self._opened.wait()
         match message:
             case Posted(frame):
                 self.on_frame(frame)
             case Hello():
+                self._opened.wait()  # no other message can come before the constructor has ended
                 self._admit(message)
             case Roll(members):
                 self._meeting.note(members)
