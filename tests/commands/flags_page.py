@@ -68,7 +68,7 @@ SECTIONS = [
     ),
     (
         "Hosts",
-        "For [a worker on several hosts](parallelism.md#several-hosts).",
+        "For [a worker on several hosts](parallelism.md#several-hosts), and `baton doctor`.",
         HostSettings,
     ),
     (
