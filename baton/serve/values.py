@@ -100,8 +100,8 @@ TRANSLATORS: dict[str, Translator] = {
     "kv-offloading-size": _renamed("host-cache-gb"),
     "load-format": _choice(
         "auto dummy",
-        "safetensors fastsafetensors runai_streamer instanttensor pt mistral",
-        "Baton reads safetensors and PyTorch files",
+        "safetensors fastsafetensors runai_streamer instanttensor pt mistral gguf",
+        "Baton reads safetensors, PyTorch and GGUF files",
     ),
     "max-model-len": _count,
     "max-num-batched-tokens": _count,
@@ -109,8 +109,8 @@ TRANSLATORS: dict[str, Translator] = {
     "num-gpu-blocks-override": _renamed("num-blocks"),
     "quantization": _choice(
         "fp8",
-        "awq awq_marlin gptq gptq_marlin moe_wna16 compressed-tensors mxfp4",
-        "use --quantization fp8, or an AWQ, GPTQ, FP8 or compressed-tensors checkpoint",
+        "awq awq_marlin gptq gptq_marlin moe_wna16 compressed-tensors mxfp4 gguf",
+        "use --quantization fp8, or an AWQ, GPTQ, FP8, compressed-tensors or GGUF checkpoint",
     ),
     "runner": _choice("", "auto generate pooling", _POOLING),
     "shutdown-timeout": _renamed("drain-timeout"),

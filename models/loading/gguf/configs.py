@@ -44,7 +44,7 @@ def _number_types(header: Header) -> Config:
 
 def _common(keys: Keys) -> Config:
     hidden, heads = keys.count("embedding_length"), keys.count("attention.head_count")
-    head_dim = keys.count("attention.key_length", hidden // heads)
+    head_dim = keys.count("attention.key_length", max(hidden // heads, 1))
     keys.require("attention.value_length", head_dim)
     # Layers for multi-token prediction come last, and are not loaded.
     layers = keys.count("block_count") - keys.get("nextn_predict_layers", int, 0)

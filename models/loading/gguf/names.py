@@ -14,12 +14,14 @@ _ON_HUB = re.compile(
     r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/[\w.-]+)(?::(.+)|/(.+\.gguf))", re.IGNORECASE
 )
 # Repositories keep towers, calibration data and draft heads beside the model, under its tag.
-_COMPANION = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf|^(imatrix|mtp-|eagle3-|dflash-)", re.IGNORECASE)
+_OLLAMAS_DEFAULT = re.compile(r"(hf\.co/[\w.-]+/[\w.-]+)(:latest)?")
 
 
 def hub_reference(model: str) -> tuple[str, str] | None:
     """The repository, and the tag or file in it, if `model` names a GGUF model on a hub."""
-    match = _ON_HUB.fullmatch(model)
+    untagged = _OLLAMAS_DEFAULT.fullmatch(model)
+    match = _ON_HUB.fullmatch(f"{untagged[1]}:Q4_K_M" if untagged else model)
     return (match[1], match[2] or match[3]) if match else None
 
 
@@ -29,7 +31,7 @@ def local_file(model: str) -> Path | None:
         return Path(path).absolute()
     folder, _, tag = (path, "", "") if os.path.isdir(path) else path.rpartition(":")
     if not os.path.isdir(folder):
-        if model.startswith(("/", ".", "~")) and model.lower().endswith(".gguf"):
+        if model.lower().endswith(".gguf") and not hub_reference(model):
             raise SetupError(f"there is no file {model}")
         return None
     root = Path(folder).absolute()
@@ -58,16 +60,11 @@ def linked_parts(folder: Path) -> list[Path]:
 
 def choose_file(names: Iterable[str], tag: str, where: str) -> str:
     """The first part of the one model among `names` that has `tag`, such as Q4_K_M."""
-    models = sorted(
-        {
-            part_names(name)[0]
-            for name in names
-            if name.lower().endswith(".gguf") and not _COMPANION.search(PurePosixPath(name).name)
-        }
-    )
+    models = sorted({part_names(name)[0] for name in names if name.lower().endswith(".gguf")})
     if tag.lower().endswith(".gguf"):
         found = [name for name in models if f"/{name}".endswith(f"/{part_names(tag)[0]}")]
     else:
+        models = [name for name in models if not _COMPANION.search(PurePosixPath(name).name)]
         ending = re.compile(rf"(^|[-._/]){re.escape(tag)}\.gguf$" if tag else "", re.IGNORECASE)
         found = [name for name in models if ending.search(_PART.sub("", name))]
         if tag:  # M-Q4_K_M.gguf is meant, and not M-UD-Q4_K_M.gguf

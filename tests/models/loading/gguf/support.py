@@ -1,6 +1,7 @@
 """Writes a checkpoint as llama.cpp's converter does, under the `gguf` package's names for it."""
 
 import json
+import random
 import re
 
 import gguf
@@ -44,7 +45,7 @@ _ROPE_KEYS = {
 }
 
 
-def write_gguf(folder, path, type_of=lambda name: "F32", metadata=(), **options):
+def write_gguf(folder, path, type_of=lambda name: "F32", metadata=(), vocabulary=None, **options):
     """`type_of` gives a matrix's type from its name in the checkpoint."""
     config = json.loads((folder / "config.json").read_text())
     kind = config["model_type"]
@@ -52,8 +53,10 @@ def write_gguf(folder, path, type_of=lambda name: "F32", metadata=(), **options)
     writer = gguf.GGUFWriter(path, architecture, **options)
     keys, tensors = _metadata(config, folder)
     keys = {f"{architecture}.{key}": value for key, value in keys.items()}
-    for key, value in (keys | _vocabulary(folder) | dict(metadata)).items():
-        if value is not None:
+    for key, value in (keys | _vocabulary(vocabulary or folder) | dict(metadata)).items():
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         writer.add_tensor(name, np.array(tensor, np.float32))
@@ -106,6 +109,26 @@ def dequantize_llama(file, source, folder):
     return folder
 
 
+def varied_text(count, *more):
+    pieces = [
+        " ",
+        "  ",
+        "\n",
+        "\n\n",
+        "\t",
+        "\r\n",
+        " \n ",
+        " " * 37,
+        "\xa0",
+        "...",
+        "====",
+        "//\n",
+    ]
+    pieces += ["Hello", "world", "HTTPServer", "don't", "I'LL", "1234567", "3.14", "self.spec", "_"]
+    pieces += ["été", "e\u0301", "你好世界", "🙂", "👩\u200d👧", "привет", "नमस्ते", "مرحبا", *more]
+    return "".join(random.Random(0).choices(pieces, k=count))
+
+
 def _metadata(config, folder):
     """The architecture's keys, and the tensors that stand for keys."""
     keys = {
@@ -155,7 +178,7 @@ def _vocabulary(folder):
     keys = {"model": "gpt2", "pre": "smollm", "tokens": tokens, "merges": merges or ["no merge"]}
     keys["token_type"] = [3 if token in added else 1 for token in tokens]
     keys |= {f"{role}_token_id": ids[config[f"{role}_token"]] for role in ("bos", "eos")}
-    keys["add_bos_token"] = whole["post_processor"]["type"] == "TemplateProcessing"
+    keys["add_bos_token"] = "single" in (whole["post_processor"] or {})
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {
         "tokenizer.chat_template": config.get("chat_template") or template.read_text()
     }
