@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.attention.plan import AttentionBatch, Scoring, Tiling
+from baton.models.quantization.ggml_types import TYPES
 from baton.models.quantization.rounding import round_to
 from baton.models.quantization.scheme import Scheme
 from benchmarks import kernels_small
@@ -39,6 +40,7 @@ from benchmarks.kernels_timing import (
     time_calls,
 )
 from tests.kernels.support import make_batch, make_rows, make_samples
+from tests.support.ggml import random_matrix
 
 KV_BYTES = 2 * KV_HEADS * DIM * 2  # a token, a layer
 WEIGHTS = {
@@ -56,6 +58,7 @@ SCHEMES = {
     "fp8, W8A8": Scheme("float8", 1, 0, w8a8=True),
     "fp8 by block, W8A8": Scheme("float8", 128, 128, w8a8=True),
 }
+GGUF_TYPES = ("Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 
 Shapes = Sequence[tuple[int, int]]  # each row's new tokens and its context
 
@@ -110,6 +113,9 @@ class Bench(Card):
     def quantized(self) -> Iterator[Result]:
         """Times a layer's four products with quantised weights, beside Baton's in bfloat16."""
 
+        def random_like(name: str, weight: Tensor) -> Any:
+            return random_matrix(name, *weight.shape, weight.dtype, weight.device)
+
         def products(layer: dict[str, Any], x: dict[int, Tensor]) -> None:
             for name, weight in layer.items():
                 if name == "gate_up":
@@ -118,9 +124,11 @@ class Bench(Card):
                     self.kernels.linear(x[WEIGHTS[name][1]], weight, None)
 
         size, plain = sum(rows * columns for rows, columns in WEIGHTS.values()), self.layers[:4]
-        for name, scheme in SCHEMES.items():
+        forms = [(name, each.bits, partial(round_to, each)) for name, each in SCHEMES.items()]
+        forms += [(name, TYPES[name], partial(random_like, name)) for name in GGUF_TYPES]
+        for name, bits, quantize in forms:
             packed = [
-                {k: self.kernels.pack_weight(round_to(scheme, w)) for k, w in layer.items()}
+                {k: self.kernels.pack_weight(quantize(w)) for k, w in layer.items()}
                 for layer in plain
             ]
             for rows in (1, 16, 64, 256, 1024, 8192):
@@ -129,7 +137,7 @@ class Bench(Card):
                     time_calls([partial(products, layer, x) for layer in layers], 5)
                     for layers in (packed, plain)
                 )
-                limit = self.limit(size * scheme.bits / 8, 2 * rows * size)
+                limit = self.limit(size * bits / 8, 2 * rows * size)
                 yield Result(f"a layer in {name}, {rows} rows", own, limit, library)
 
     def attention(self) -> Iterator[Result]:

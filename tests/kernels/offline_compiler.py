@@ -214,7 +214,7 @@ def adapt(kernels, tokens, rank=16, dtype=None):
 
 def packed(kind, matrices, outputs, inputs, slab=128):
     """Small slabs come with an order."""
-    words = (matrices, inputs // 128, outputs, 16 if kind == "int4" else 32)
+    words = (matrices, inputs // 128, outputs, 4 * int(kind[-1]))
     shapes = (words, (matrices, inputs // slab, outputs), (matrices, inputs), (512,))
     words, scales, order, arrivals = (empty(*shape, dtype=torch.int32) for shape in shapes)
     order = order if slab < 128 else None
@@ -227,6 +227,17 @@ def use_quantized(kernels, tokens):
     kernels.gated_linear(x, packed("float8", 1, 28672, 4096))
     kernels.gated_linear(x, packed("int8", 1, 28672, 4096, slab=16))
     weights = packed("int8", 128, 1536, 2048), packed("int4", 128, 2048, 768, slab=16)
+    kernels.mix_experts(
+        empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, Router(8, True))
+    )
+
+
+def use_gguf(kernels, tokens):
+    """The kinds that have offsets. Q6_K, in slabs of 16, needs the most shared memory."""
+    x = empty(tokens, 4096)
+    kernels.gated_linear(x, packed("affine4", 1, 28672, 4096, slab=32))
+    kernels.gated_linear(x, packed("affine6", 1, 28672, 4096, slab=16))
+    weights = packed("affine8", 128, 1536, 2048, slab=16), packed("affine5", 128, 2048, 768, 32)
     kernels.mix_experts(
         empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, Router(8, True))
     )
@@ -321,6 +332,8 @@ def main(architecture):
         use_quantized(kernels, tokens)
         if architecture == 90:
             use_w8a8(kernels, tokens)
+    for tokens in (16, 256, 2048):
+        use_gguf(kernels, tokens)
     mix(kernels, 16, torch.float32)
     for tokens in (1, 512, 8192):
         use_other_experts(kernels, tokens)
