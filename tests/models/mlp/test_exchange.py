@@ -1,6 +1,7 @@
 """Replicas that share experts answer as transformers does, whatever the others are doing."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,11 +15,16 @@ from baton.kernels.experts.routing import Router
 from baton.models import exchange
 from baton.models.dispatch import AllToAll
 from baton.models.parallel import Shard
+from baton.proto.control import Generate
 from baton.proto.errors import SetupError
+from tests.engine.media.test_pool import prepared
 from tests.engine.mtp_heads import PROMPTS, REPLY, MtpCheckpoint
-from tests.engine.support import generate, random_prompt, request
+from tests.engine.support import Answer, generate, make_engine, random_prompt, request
+from tests.models.lora.adapters import save_adapter
+from tests.models.lora.test_lora import check
 from tests.models.quantization.test_formats import FORMATS, write
 from tests.models.support import assert_logprobs_match
+from tests.models.towers.support import picture, reference_answer
 from tests.support.oracle import reference_model
 from tests.support.replicas import Replicas
 
@@ -51,7 +57,8 @@ def graphs_run(monkeypatch):
     def stage(graphs, function):
         def run(batch, *tensors):
             if getattr(function, "__name__", "") == "_forward":
-                seen.setdefault(graphs, []).append(batch.bucket)
+                kind = batch.bucket, batch.adapters is None, batch.has_mrope
+                seen.setdefault(graphs, []).append(batch.bucket and kind)
             return function(batch, *tensors)
 
         return run
@@ -89,7 +96,7 @@ def test_uneven_load_eagerly_and_in_graphs(saved, graphs_run, monkeypatch, case,
     serve_and_compare(replicas, model, LOADS[:count][::-1])
     first, *others = seen.values()
     assert others == [first] * (count * tp - 1)  # NCCL needs that
-    assert {bucket and bool(bucket.chunks) for bucket in first} == {None, False, True}
+    assert {kind and bool(kind[0].chunks) for kind in first} == {None, False, True}
 
 
 def test_runs_of_steps_follow_the_graph_of_a_replica_that_changes(saved, graphs_run):
@@ -121,6 +128,45 @@ def test_each_replica_drafts_with_its_own_mtp_head(tmp_path, graphs_run):
     graphs_run(replicas)
     serve_and_compare(replicas, model, loads[::-1])
     assert all(engine.load().accepted_tokens > 10 for engine in replicas.engines)
+
+
+@slow
+def test_a_picture_on_one_replica_puts_all_in_the_graph_for_mrope(vision_model, graphs_run):
+    replicas = Replicas(folder := vision_model("qwen3_vl_moe"), 2)
+    seen, chats = graphs_run(replicas), [[[picture(0), "What is it?"]], [["No picture"]]]
+
+    def work(turns, engine):
+        (tokens, media), answer = prepared(folder, turns), Answer()
+        job = Generate(job=0, media=media.items, **request(tokens, 12, logprobs=0))
+        engine.submit(engine.sequence_for(job, media.inputs))
+        while (outputs := engine.step()) is not None:
+            list(map(answer.add, outputs))
+        return answer
+
+    expected = [reference_answer(folder, turns, 12) for turns in chats]
+    answers = replicas.run(*(partial(work, turns) for turns in chats))
+    for (_, tokens, values), answer in zip(expected, answers, strict=True):
+        assert answer.tokens == tokens
+        assert [each.value for each in answer.logprobs] == pytest.approx(values, abs=2e-4)
+    first, second = seen.values()
+    assert first == second
+    assert any(first)
+
+
+@slow
+def test_an_adapter_on_one_replica_and_steered_steps_on_another(saved, tmp_path, graphs_run):
+    replicas = Replicas(model := saved("qwen3_moe"), 2, enable_lora=True)
+    adapter = save_adapter(model, tmp_path, target_modules=["q_proj", "o_proj"])
+    steered = request(random_prompt(9, 0), 30, temperature=1, typical_p=0.5, seed=3)
+    (expected,), seen = generate(make_engine(model), steered), graphs_run(replicas)
+    _, (answer,) = replicas.run(
+        lambda engine: check(engine, model, [adapter], [random_prompt(20, 1)], 8),
+        lambda engine: generate(engine, steered),
+    )
+    assert answer.tokens == expected.tokens
+    first, second = seen.values()
+    assert first == second
+    assert {bool(kind) for kind in first} == {False, True}
 
 
 @slow

@@ -1,18 +1,24 @@
 """Data-parallel workers as real processes: hand-overs, idling, draining and dying."""
 
 import asyncio
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 
 from baton.services.common import heartbeat
 from tests.engine.support import DEVICES, random_prompt
 from tests.models.support import assert_logprobs_match, config_of, save_random
+from tests.services.launcher.launcher import Launcher
 from tests.services.worker.support import complete, tokens_of
 from tests.support.cluster import START_SECONDS, Cluster, wait_for
 from tests.support.oracle import greedy_tokens
+from tests.support.two_hosts import run_in_new_network
 
 slow = pytest.mark.slow
 TP = "--tensor-parallel-size"
@@ -132,6 +138,20 @@ def test_a_dense_models_replica_serves_while_another_is_held_up(tiny_model):
         assert worker.stop() == 0
 
 
+@slow
+def test_baton_up_waits_for_every_replica_and_stops_them_all(qwen, tmp_path):
+    with Launcher(tmp_path, qwen, "--decode-dp", 2, "--enable-expert-parallel", *SMALL) as up:
+        with httpx.Client(base_url=up.wait_ready(), timeout=60, trust_env=False) as http:
+            rows = http.get("/admin/workers").json()["workers"]
+            assert sorted(row["role"] for row in rows) == ["decode", "decode", "prefill"]
+            prompt = random_prompt(40, 0)
+            assert tokens_of(SimpleNamespace(http=http), prompt) == greedy_tokens(qwen, prompt, 16)
+        up.process.send_signal(signal.SIGINT)
+        assert up.wait_gone() == 0
+        assert "Traceback" not in up.log()
+        assert "has ended" not in up.log()
+
+
 def test_a_stalled_replica_stops_the_heartbeat_that_all_share(tmp_path, monkeypatch):
     monkeypatch.setenv(heartbeat.HEARTBEAT_VARIABLE, str(file := tmp_path / "beat"))
     monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.1)
@@ -150,3 +170,8 @@ def test_a_stalled_replica_stops_the_heartbeat_that_all_share(tmp_path, monkeypa
         assert await beats_within(0.6)
 
     asyncio.run(check())
+
+
+@slow
+def test_replicas_on_two_hosts():
+    run_in_new_network(Path(__file__).with_name("replicas_check.py"))
