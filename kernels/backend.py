@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.kernels.attention import paged, ranged, rope
 from baton.kernels.attention.packed import Bounds, packed_attention
-from baton.kernels.attention.plan import AttentionBatch, Scoring
+from baton.kernels.attention.plan import AttentionBatch, Scoring, Spans, Tiling, Work, plan_work
 from baton.kernels.attention.ranged import KeyRanges
 from baton.kernels.attention.rope import HeadNorm, Temperature
 from baton.kernels.elementwise import activation, norm, section_norm
@@ -61,6 +61,7 @@ class Kernels:
     rope_and_store: Callable[
         [Tensor, Tensor | None, Tensor, Tensor, Tensor, HeadNorm | None, Temperature | None], Tensor
     ]
+    plan_attention: Callable[[Spans, Tiling], Work]
     paged_attention: Callable[[Tensor, Tensor, AttentionBatch, Scoring], Tensor]
     packed_attention: Callable[[Tensor, Tensor, Tensor, Bounds, float, int, Tensor | None], Tensor]
     ranged_attention: Callable[
@@ -106,6 +107,7 @@ def torch_kernels() -> Kernels:
         choose_experts=routing.choose_experts,
         mix_experts=moe.mix_experts,
         rope_and_store=rope.rope_and_store,
+        plan_attention=plan_work,
         paged_attention=paged.paged_attention,
         ranged_attention=ranged.ranged_attention,
         packed_attention=packed_attention,
@@ -131,12 +133,13 @@ def torch_kernels() -> Kernels:
 
 def cpu_kernels() -> Kernels:
     """The twins, but for those in which a CPU spends its time."""
-    from baton.kernels.cpu import attention, compiler, elementwise, products
+    from baton.kernels.cpu import attention, compiler, elementwise, products, rows, sampling
 
     if not compiler.is_supported():
         return torch_kernels()
     return replace(
         torch_kernels(),
+        prepare_inputs=rows.prepare_inputs,
         pack_weight=products.pack_weight,
         pack_experts=products.pack_experts,
         pack_table=to_panels,
@@ -147,7 +150,10 @@ def cpu_kernels() -> Kernels:
         activate=elementwise.activate,
         mix_experts=partial(moe.mix_experts, product=products.linear),
         rope_and_store=elementwise.rope_and_store,
+        plan_attention=attention.no_tiles,
         paged_attention=attention.paged_attention,
+        sample=sampling.sample,
+        accept=rows.accept,
     )
 
 
@@ -189,6 +195,7 @@ def triton_kernels() -> Kernels:
         choose_experts=routing_triton.choose_experts,
         mix_experts=moe_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
+        plan_attention=plan_work,
         paged_attention=cudnn.paged_attention,
         ranged_attention=ranged_triton.ranged_attention,
         packed_attention=packed_triton.packed_attention,

@@ -13,7 +13,7 @@ from baton.engine.adapters.tiles import AdapterTiles
 from baton.engine.execution.graphs import Bucket
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.state_plan import StateSpecs
-from baton.kernels.attention.plan import Ints, Spans, Tiling, expand, plan_work
+from baton.kernels.attention.plan import Ints, Spans, Tiling, expand
 from baton.kernels.latent.plan import LatentTiling, LatentWork, Pass, plan_latent
 from baton.kernels.recurrent.plan import most_items, plan_recurrent
 from baton.kernels.state.cache import staged, upload
@@ -135,7 +135,7 @@ class Batcher:
         samples = np.array(drawn, np.int32).reshape(-1, 5).T
         arrays = [layout.rows[span], layout.offsets[span] + index, *samples]
         for tiling in self._tilings.values():
-            arrays += plan_work(layout, tiling)
+            arrays += self._rank.kernels.plan_attention(layout, tiling)
         latent = None
         if spec := self._latent:
             own = self._rank.shard.heads(spec.num_heads, spec.num_heads).query

@@ -12,7 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.attention.plan import AttentionBatch, Scoring, expand
+from baton.kernels.attention.plan import (
+    MERGE_WIDTH,
+    WORK_WIDTH,
+    AttentionBatch,
+    Scoring,
+    Spans,
+    Tiling,
+    Work,
+    expand,
+)
 from baton.kernels.cpu.language import (
     F32,
     I32,
@@ -33,6 +42,13 @@ from baton.kernels.cpu.threads import address, kernel
 
 _KEYS = 8
 _NO_SCORE = -1e30  # the greatest score before any is seen. Infinities would subtract to NaN.
+
+
+def no_tiles(spans: Spans, tiling: Tiling) -> Work:
+    """Only a GPU's kernels read tiles, and planning them takes a CPU as long as a layer."""
+    return Work(
+        *(np.empty((0, width), np.int32) for width in (WORK_WIDTH, WORK_WIDTH, MERGE_WIDTH))
+    )
 
 
 def paged_attention(

@@ -60,7 +60,8 @@ class Value:
     __mul__, __truediv__ = _operator("mul", "fmul"), _operator("", "fdiv")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __lshift__, __rshift__ = _operator("and_"), _operator("shl"), _operator("lshr")
-    __or__ = _operator("or_")
+    __or__, __xor__ = _operator("or_"), _operator("xor")
+    equals, differs = _comparison("=="), _comparison("!=")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
 
     def cast(self, instruction: str, element: Any) -> "Value":

@@ -13,7 +13,7 @@ if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 # The tests of those kernels for which a CPU does not run the twin.
-CPU_KERNELS = ("paged", "matmul", "quantized", "layers", "moe", "mxfp4")
+CPU_KERNELS = ("paged", "matmul", "quantized", "layers", "moe", "mxfp4", "sample", "rows")
 
 
 @pytest.fixture
