@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Protocol
 
 from baton.engine.adapters.cache import AdapterCache
@@ -71,7 +72,7 @@ class Engine:
         executor: Executor,
         guides: GuideFactory | None = None,
     ) -> None:
-        self.model, self._executor = model, executor
+        self.model, self.config, self._executor = model, config, executor
         self.cache = CacheManager(
             model.runner.rank.plan.cache,
             model.runner.rank.cache.layout.num_slabs,
@@ -182,6 +183,18 @@ class Engine:
             is_wanted = any(choice in keep for choice in (seq.choice, *seq.forks))
             if not is_wanted and pending.pop(seq, None) is None:
                 self.queues.finish(seq)
+
+    def reset_caches(self) -> None:
+        self.cache.reset()
+        if self.media:
+            self.media.clear()
+
+    def adopt_weights(self) -> None:
+        """Call this once the ranks' reloaders have written new weights, with no sequence here."""
+        new = self.model.reloader
+        self.model = replace(self.model, fingerprint=new.fingerprint, weights=new.weights)
+        self.reset_caches()
+        self.queues.slots.clear()  # an adapter's bias is kept as its difference from the model's
 
     @property
     def num_queued(self) -> int:

@@ -50,6 +50,10 @@ class AdapterSlots:
                 self._installs.append(Install(seq.adapter_slot, seq.adapter.factors))
             self._digests[seq.adapter_slot] = seq.adapter.digest
 
+    def clear(self) -> None:
+        """Has every adapter copied in again. No sequence may be running."""
+        self._digests = dict.fromkeys(self._digests)
+
     def take_installs(self) -> list[Install]:
         """The adapters to copy into slots. They must reach the ranks with the next step."""
         installs, self._installs = self._installs, []

@@ -1,9 +1,11 @@
 """Loads the weights of a target and its draft onto one rank, and works out their identity."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,7 +17,9 @@ from baton.engine.execution.state_plan import TARGET
 from baton.engine.media.cross import refuse_unsupported_flags
 from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
+from baton.engine.speculation.heads import EagleDrafter
 from baton.engine.speculation.loading import load_drafter, load_own_head
+from baton.engine.weights.reloader import Reloader, settings_of
 from baton.kernels.backend import kernels_for
 from baton.models.dispatch import AllToAll
 from baton.models.encoder import Encoder
@@ -26,6 +30,7 @@ from baton.models.heads.tasks import TaskHeads, load_heads
 from baton.models.layers.loader import Loader
 from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
+from baton.models.loading.refill import RecordingStore
 from baton.models.loading.sources import CheckpointWeights, RandomWeights, WeightSource
 from baton.models.loading.store import WeightStore
 from baton.models.lora.slots import AdapterSlots
@@ -35,7 +40,6 @@ from baton.models.registry import build_model, load_spec
 from baton.models.spec import ModelSpec
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.errors import SetupError
-from baton.proto.hashing import tagged_digest
 
 _log = logging.getLogger(__name__)
 
@@ -62,12 +66,7 @@ def choose_context(config: EngineConfig, spec: ModelSpec) -> int:
     return context
 
 
-def weights_identity(checkpoint: str, heads: TaskHeads) -> str:
-    """A digest of all that decides an answer, whatever the ranks, the types and the draft."""
-    return tagged_digest(checkpoint=checkpoint, embedding_head=" ".join(heads.identity)).hex()
-
-
-def _open_weights(
+def open_source(
     folder: Path, config: EngineConfig, device: torch.device, dtype: torch.dtype
 ) -> WeightSource:
     if config.load_format == "dummy":
@@ -85,7 +84,7 @@ def _loader(
 ) -> tuple[Loader, str]:
     """A loader for the checkpoint, and the identity of its config and weights."""
     real = config.load_format != "dummy"
-    weights = _open_weights(source.folder, config, device, dtype)
+    weights = open_source(source.folder, config, device, dtype)
     identity = f"{source.config_digest} {weights.digest()}"
     quantization = read_quantization(read_config(source.folder), config.quantization, not real)
     if not quantizes_activations(config, device, dtype):
@@ -121,7 +120,7 @@ def load_encoder_weights(
     """This rank's part of an encoder, its heads, and the identity of its config and weights."""
     dtype = choose_dtype(config, spec, device)
     load, identity = _loader(checkpoint, config, device, dtype, shard, store)
-    open_weights = partial(_open_weights, config=config, device=device, dtype=torch.float32)
+    open_weights = partial(open_source, config=config, device=device, dtype=torch.float32)
     heads = load_heads(checkpoint.folder, spec, load, open_weights, None)
     return Encoder(load, spec, choose_context(config, spec)), heads, identity
 
@@ -134,8 +133,8 @@ def load_runner(
     store: WeightStore,
     context: int,
     samples: int,
-) -> tuple[Runner, dict[str, str]]:
-    """The runner, with no pool yet, and by name all that decides the KV of given tokens."""
+) -> tuple[Runner, Reloader]:
+    """The runner, with no pool yet, and the means to give it new weights."""
     real = config.load_format != "dummy"
     if isinstance(spec, CrossDecoderSpec):
         refuse_unsupported_flags(config, spec)
@@ -158,7 +157,10 @@ def load_runner(
     if config.enable_lora:
         sizes, experts = (config.max_loras, config.max_lora_rank), config.enable_expert_lora
         rank.adapters = AdapterSlots(spec, *sizes, rank.device, rank.dtype, experts)
-    target = replace(loader("target", checkpoint, store), adapters=rank.adapters)
+    matrices: dict[str, Sequence[Any]] = {}
+    settings, own_head = settings_of(spec), None  # before the model's code can change its config
+    target = loader("target", checkpoint, store)
+    target = replace(target, adapters=rank.adapters, store=RecordingStore(store, matrices))
     # Not for a draft's experts: each replica makes as many draft passes as it likes.
     exchange = None
     if config.shares_experts:
@@ -175,14 +177,15 @@ def load_runner(
         except SetupError as error:
             raise SetupError(f"cannot draft with {draft.name}: {error}") from error
     elif config.drafts_with_own_head:
-        own = replace(target, adapters=None, store=WeightStore())
+        own = replace(target, adapters=None, store=RecordingStore(WeightStore(), matrices))
         if head_drafter := load_own_head(config, rank, own, model):
             drafter, identity["draft"] = head_drafter, "mtp"
+            own_head = head_drafter.head if isinstance(head_drafter, EagleDrafter) else None
     states = {TARGET: model.state_specs, **drafter.state_specs}
     rank.make_state(states, context, spec.vocab_size, samples)
     if len(rank.plan.cache.policies) > 1:  # so that workers that group layers otherwise never pair
         identity["cache_layout"] = "2"
-    open_weights = partial(_open_weights, config=config, device=rank.device, dtype=torch.float32)
+    open_weights = partial(open_source, config=config, device=rank.device, dtype=torch.float32)
     heads = load_heads(checkpoint.folder, spec, target, open_weights, model)
     towers = None
     if spec.tower and not config.language_model_only:
@@ -192,4 +195,18 @@ def load_runner(
             if isinstance(spec, EncoderDecoderSpec):
                 raise
             _log.warning("this worker takes only text: %s", error)
-    return Runner(rank, model, heads, drafter, samples, towers), identity
+    reloader = Reloader(
+        checkpoint=checkpoint,
+        settings=settings,
+        loader=replace(target, weights=RandomWeights(rank.device, rank.dtype)),  # closes the files
+        open_module=open_weights,
+        context=context,
+        store=store,
+        matrices=matrices,
+        model=model,
+        heads=heads,
+        own_head=own_head,
+        towers=towers,
+        identity=identity,
+    )
+    return Runner(rank, model, heads, drafter, samples, towers), reloader

@@ -10,7 +10,7 @@ from baton.engine.cache.layout import CacheLayout
 from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_dtype, take_device
 from baton.engine.execution.host_cache import HostCache
-from baton.engine.execution.loading import choose_context, load_runner, read_spec, weights_identity
+from baton.engine.execution.loading import choose_context, load_runner, read_spec
 from baton.engine.execution.pool_size import fitting_context, host_slabs, pool_slabs, reserved_bytes
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
@@ -19,13 +19,13 @@ from baton.engine.execution.warmup import compile_kernels, record_graphs
 from baton.engine.guidance.processors import installed
 from baton.engine.scheduling.budget import Budget
 from baton.engine.speculation.costs import StepCosts
+from baton.engine.weights.reloader import Reloader
 from baton.kernels.backend import kernels_for
 from baton.models.loading.hub import Checkpoint
 from baton.models.loading.store import WeightStore
 from baton.models.parallel import Shard
 from baton.models.spec import ModelSpec
 from baton.proto.errors import SetupError
-from baton.proto.hashing import tagged_digest
 from baton.proto.sampling import MAX_CHOICES
 from baton.proto.steps import Span, StepPlan
 
@@ -45,6 +45,7 @@ class LoadedModel:
     budget: Budget
     speculates: bool
     costs: StepCosts | None  # measured only where they decide how much to draft
+    reloader: Reloader
 
 
 @torch.inference_mode()
@@ -64,12 +65,12 @@ def load_model(
     dtype, fp8_kv = choose_dtype(config, spec, device), config.kv_cache_dtype == "fp8"
     rank = Rank(device, dtype, fp8_kv, kernels_for(device), shard, rows, config.block_size)
     try:
-        runner, identity = load_runner(checkpoint, spec, config, rank, store, context, samples)
+        runner, reloader = load_runner(checkpoint, spec, config, rank, store, context, samples)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)
         layout = rank.plan.cache
         speculates = _speculates(config, layout)
         useful = layout.slabs_for(2 * rows * -(-context // config.block_size), 8 * rows)
-        _allocate_pool(runner, config, tokens, samples, useful, store.borrowed_bytes)
+        _allocate_pool(runner, config, tokens, samples, useful, store)
         longest = layout.longest_sequence(rank.cache.layout.num_slabs, context)
         context = fitting_context(config, context, longest)
         compile_kernels(runner, spec.vocab_size)
@@ -91,9 +92,8 @@ def load_model(
     costs = measure_costs(runner, min(samples, tokens)) if is_adaptive else None
     _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
     _log.info("warmed up after %.1f s", time.monotonic() - started)
-    fingerprint = tagged_digest(**identity).hex()
-    weights = weights_identity(identity["target"], runner.heads)
-    return LoadedModel(runner, spec, fingerprint, weights, context, rows, budget, speculates, costs)
+    identity = reloader.fingerprint, reloader.weights
+    return LoadedModel(runner, spec, *identity, context, rows, budget, speculates, costs, reloader)
 
 
 def _speculates(config: EngineConfig, layout: CacheLayout) -> bool:
@@ -110,7 +110,7 @@ def _allocate_pool(
     tokens: int,
     samples: int,
     useful_slabs: int,
-    borrowed_bytes: int,
+    store: WeightStore,
 ) -> None:
     """Runs the largest step on a GPU, to see how much memory it leaves for the pool."""
     rank = runner.rank
@@ -120,5 +120,6 @@ def _allocate_pool(
         largest.adapter = int(config.enable_lora)
         runner.launch(StepPlan([largest])).result()
     spare = runner.towers.spare_bytes if runner.towers else 0
-    rank.cache.allocate(pool_slabs(rank, config, useful_slabs, own_bytes, borrowed_bytes, spare))
+    slabs = pool_slabs(rank, config, useful_slabs, own_bytes, store.borrowed_bytes, spare)
+    rank.cache.allocate(slabs, store.pool_allocator)
     runner.host_cache = HostCache(rank, host_slabs(rank, config))

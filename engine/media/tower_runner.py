@@ -57,16 +57,26 @@ class TowerRunner:
             self._load(load)
 
         dtype = str(self._dtype).removeprefix("torch.")
-        # Workers with the same one compute the same rows, and can send them to each other.
-        self.fingerprint = tagged_digest(
-            tower=self._identity, dtype=dtype, protocol=str(PROTOCOL_VERSION)
-        ).hex()
         # It has the shape of KV with one layer and one head, so that the connectors can move it.
         self.layout = StateLayout("media", 1, 1, 1, spec.width, dtype)
         self.num_blocks = -(-config.mm_cache_tokens // MEDIA_BLOCK_ROWS)
         shards = (StateShard(self.layout, range(1)),)
         self.cache = Cache(PoolLayout(shards, MEDIA_BLOCK_ROWS, self.num_blocks), self.device)
         self.rows = self.cache.tensors[0].view(-1, spec.width)  # by slot
+
+    @property
+    def fingerprint(self) -> str:
+        """Workers with the same one compute the same rows, and can send them to each other."""
+        protocol = str(PROTOCOL_VERSION)
+        return tagged_digest(tower=self._identity, dtype=self.layout.dtype, protocol=protocol).hex()
+
+    def reload(self, load: Loader, identity: str, writes: bool) -> None:
+        """Loads new weights, or only checks them. No graph has a tower's addresses."""
+        tower: Tower = pkgutil.resolve_name(self.spec.implementation)(self.spec, self._dtype)
+        tower.load(replace(load, weights=load.weights.renamed(tower.name_of)))
+        if writes:
+            tower.on_progress = self.tower.on_progress
+            self.tower, self._identity, self._is_loaded = tower, identity, True
 
     @property
     def spare_bytes(self) -> int:

@@ -8,8 +8,9 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_dtype, take_device
-from baton.engine.execution.loading import choose_context, load_encoder_weights, weights_identity
+from baton.engine.execution.loading import choose_context, load_encoder_weights
 from baton.engine.pooling.runner import PoolingRunner, padded_sizes
+from baton.engine.weights.reloader import weights_identity
 from baton.models.encoder_spec import EncoderSpec
 from baton.models.loading.hub import Checkpoint
 from baton.models.loading.store import WeightStore

@@ -61,22 +61,22 @@ class EagleDrafter(HeadDrafter):
     def __init__(self, rank: Rank, head: DraftHead, most_drafts: int | None) -> None:
         super().__init__(rank, head.state_specs, most_drafts, 2, (head.hidden_size,) * 2)
         self.taps, self.reads_final_states = head.taps, not head.taps
-        self._head = head
+        self.head = head
 
     def lag_after(self, lag: int, drafts: int) -> int:
         # The KV of accepted drafts came from guessed states, so it is made again from true ones.
         return 1 + (drafts or lag)
 
     def observe(self, slots: Tensor, final: Tensor, tapped: list[Tensor]) -> None:
-        self._stored[self._places(slots)] = self._head.condense(final, tapped)
+        self._stored[self._places(slots)] = self.head.condense(final, tapped)
 
     def states(self, batch: Batch, depth: int) -> Tensor:
         step, _ = make_step(self._rank, DRAFT, batch)
         step.keep = batch.keep
-        return self._carry(batch, self._head.forward(step, self._states_before(batch, depth)))
+        return self._carry(batch, self.head.forward(step, self._states_before(batch, depth)))
 
     def logits(self, states: Tensor, depth: int) -> Tensor:
-        return self._head.logits(states)
+        return self.head.logits(states)
 
 
 class MlpDrafter(HeadDrafter):

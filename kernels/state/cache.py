@@ -5,7 +5,7 @@ import mmap
 import os
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import FileIO
 from typing import Any
@@ -20,6 +20,8 @@ from baton.kernels.state.progress import Progress
 
 MEMORY_FILE_PREFIX = "baton-"
 
+Allocator = Callable[[int, torch.device], Tensor]  # gives that many bytes
+
 
 class Cache:
     """The memory of a rank's pool. It starts empty, so that a trial step shows how much is left."""
@@ -32,16 +34,18 @@ class Cache:
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[[shard.layout.name for shard in self.shards].index(name)]
 
-    def allocate(self, num_slabs: int) -> None:
+    def allocate(self, num_slabs: int, allocator: Allocator | None = None) -> None:
         self.layout = replace(self.layout, num_slabs=num_slabs)
         sizes = self.layout.buffer_bytes
         self.files: list[FileIO] = []  # one a buffer, if other processes can map the pool
         self.buffers: list[Tensor] = []
-        if self.device.type == "cpu":
+        if allocator:
+            self.buffers = [allocator(size, self.device) for size in sizes]
+        elif self.device.type == "cpu":
             with contextlib.suppress(OSError):
                 files = list(map(memory_file, sizes))
                 self.buffers, self.files = list(map(map_file, files)), files
-        if not self.files:
+        if not self.buffers:
             self.buffers = [torch.empty(n, dtype=torch.uint8, device=self.device) for n in sizes]
         self.tensors = self.layout.views(self.buffers)
 

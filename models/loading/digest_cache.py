@@ -40,7 +40,7 @@ class DigestCache:
 
     def get(self, compute: Callable[[], str]) -> str:
         """The stored SHA-256 digest, or else that from `compute`."""
-        if not (self._is_large and self._is_current()):
+        if not (self._is_large and self.is_current()):
             return compute()
         folder = Path(constants.HF_ASSETS_CACHE, "baton", f"weight-digests-v{FORMAT_VERSION}")
         entry = folder / self._key
@@ -54,14 +54,15 @@ class DigestCache:
                     return stored.decode()
             has_settled = time.time() - self._changed_at >= MIN_AGE_SECONDS
             digest = compute()
-            if has_settled and self._is_current():
+            if has_settled and self.is_current():
                 try:
                     entry.write_text(digest)  # one that is cut short is not read
                 except OSError as error:
                     _log.info("every start will hash the weights: %s", error)
             return digest
 
-    def _is_current(self) -> bool:
+    def is_current(self) -> bool:
+        """True if the files are as they were when this object was made."""
         with suppress(OSError):
             return self._current_key() == self._key
         return False

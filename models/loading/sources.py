@@ -70,6 +70,10 @@ class WeightSource(ABC):
         other.dtype = dtype
         return other
 
+    def is_unchanged(self) -> bool:
+        """False if someone may have written to the tensors since they were opened."""
+        return True
+
     @abstractmethod
     def has(self, name: str) -> bool: ...
 
@@ -102,20 +106,19 @@ class RandomWeights(WeightSource):
         return tensor
 
 
-class CheckpointWeights(WeightSource):
-    """The safetensors, PyTorch or GGUF files of a checkpoint."""
+class NamedTensors(WeightSource):
+    """Tensors by name, each as its shape and an object that gives a tensor when sliced."""
 
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        tensors: dict[str, tuple[tuple[int, ...], Any]],
+        place: str,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        """`place` says in errors where the tensors are."""
         super().__init__(device, dtype)
-        self._folder = folder
-        try:
-            files, is_safetensors = _weight_files(folder)
-            self._digest_cache = DigestCache(files)
-            self._tensors = _open_tensors(files, is_safetensors)
-        except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise SetupError(f"cannot read the weights in {folder}: {error}") from error
-        if "tok_embeddings.weight" in self._tensors:  # Mistral's own layout
-            self._tensors = from_consolidated(self._tensors, read_config(folder))
+        self._tensors, self._place = tensors, place
 
     def has(self, name: str) -> bool:
         return name in self._tensors
@@ -137,11 +140,9 @@ class CheckpointWeights(WeightSource):
 
     def digest(self) -> str:
         """Covers each tensor's name, type, shape and every byte, however files divide them."""
-        return self._digest_cache.get(self._hash_tensors)
 
-    def _hash_tensors(self) -> str:
         def hash_one(name: str) -> bytes:
-            tensor = self._open(name, None)[...].detach()
+            tensor = self._open(name, None)[...].detach().cpu()
             digest = hashlib.sha256(f"{name} {tensor.dtype} {list(tensor.shape)} ".encode())
             if tensor.numel():
                 digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
@@ -153,11 +154,32 @@ class CheckpointWeights(WeightSource):
 
     def _open(self, name: str, shape: tuple[int, ...] | None) -> Any:
         if name not in self._tensors:
-            raise SetupError(f"the weights in {self._folder} lack {name}")
+            raise SetupError(f"the weights in {self._place} lack {name}")
         stored, tensor = self._tensors[name]
         if shape is not None and stored != shape:
-            raise SetupError(f"{name} in {self._folder} is {list(stored)}, not {list(shape)}")
+            raise SetupError(f"{name} in {self._place} is {list(stored)}, not {list(shape)}")
         return tensor
+
+
+class CheckpointWeights(NamedTensors):
+    """The safetensors, PyTorch or GGUF files of a checkpoint."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        try:
+            files, is_safetensors = _weight_files(folder)
+            self._digest_cache = DigestCache(files)
+            tensors = _open_tensors(files, is_safetensors)
+        except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise SetupError(f"cannot read the weights in {folder}: {error}") from error
+        if "tok_embeddings.weight" in tensors:  # Mistral's own layout
+            tensors = from_consolidated(tensors, read_config(folder))
+        super().__init__(tensors, str(folder), device, dtype)
+
+    def digest(self) -> str:
+        return self._digest_cache.get(super().digest)
+
+    def is_unchanged(self) -> bool:
+        return self._digest_cache.is_current()
 
 
 class StackedExpert(WeightSource):

@@ -4,12 +4,15 @@ The holder writes a manifest file with the CUDA IPC handle of each weight. Worke
 file, and map each weight where they would otherwise have loaded it.
 """
 
+import fcntl
 import functools
 import logging
 import os
+import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn, cast
 
@@ -25,6 +28,9 @@ from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.models.loading.store import Weights, WeightStore
 from baton.proto.errors import SetupError
 from baton.services.common.shared_weights.setup import CANNOT_SHARE, LOAD_SECONDS, OFFER_VARIABLE
+
+_LOCK_SECONDS = 120  # for other workers to stop reading the weights, or to write them
+_HALF_WRITTEN = b"?"
 
 _log = logging.getLogger(__name__)
 
@@ -94,7 +100,11 @@ class HolderStore(WeightStore):
 
 
 class MappedStore(WeightStore):
-    """A worker's store: it maps the holder's weights, and loads none itself."""
+    """A worker's store: it maps the holder's weights, and loads none itself.
+
+    A file beside the manifest names the update that the memory holds, and is empty before any. A
+    worker has a shared lock on that file while it may run steps, and an exclusive one to write.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -105,6 +115,47 @@ class MappedStore(WeightStore):
         if self._offer.identity != identity:
             raise SetupError("the checkpoint has changed since it was loaded: restart `baton up`")
         self.borrowed_bytes = self._offer.bytes_each
+        path = self._path.with_suffix(f".{self._offer.pid}")
+        self.shares = f"{socket.gethostname()}:{path}"
+        self._contents = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._lock(fcntl.LOCK_SH)
+
+    def stop_reading(self) -> None:
+        fcntl.flock(self._contents, fcntl.LOCK_UN)
+
+    @contextmanager
+    def overwriting(self, identity: str) -> Iterator[bool]:
+        self._lock(fcntl.LOCK_EX)
+        try:
+            if is_needed := self._held() != identity.encode():
+                self._note(_HALF_WRITTEN)
+            yield is_needed
+            self._note(identity.encode())
+        finally:
+            self.stop_reading()
+
+    def resume_reading(self, identity: str) -> bool:
+        self._lock(fcntl.LOCK_SH)
+        if held := self._held():
+            return held == identity.encode()
+        return self._offer.identity.startswith(f"{identity} ")
+
+    def _held(self) -> bytes:
+        return os.pread(self._contents, 4096, 0)
+
+    def _note(self, contents: bytes) -> None:
+        os.pwrite(self._contents, contents, 0)
+        os.ftruncate(self._contents, len(contents))
+
+    def _lock(self, kind: int) -> None:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                return fcntl.flock(self._contents, kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise SetupError("another worker is still using the shared weights") from None
+                time.sleep(0.01)
 
     def get(self, name: str, make: Callable[[], Weights]) -> Weights:
         try:
@@ -145,6 +196,7 @@ def _describe(weight: ExpertsWeight) -> _Form:
     if isinstance(weight, Mxfp4):
         tensors = _dense(weight.words), _dense(weight.scales), _dense(weight.gains)
         return _Mxfp4(tensors, weight.shape)
+    assert isinstance(weight, Packed)
     order = None if weight.order is None else _dense(weight.order)
     return _Packed(_dense(weight.words), _dense(weight.scales), order, weight.kind, weight.shape)
 

@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from baton.models.loading.sources import CheckpointWeights
+from baton.models.loading.sources import CheckpointWeights, NamedTensors
 from tests.engine.support import make_engine
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.embedders import save_embedder
@@ -37,8 +37,8 @@ def hashed(tmp_path, monkeypatch):
     """Lets the cache take tiny files, and lists the weights that are read in full."""
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr("baton.models.loading.digest_cache.MIN_BYTES", 0)
-    calls, compute = [], CheckpointWeights._hash_tensors
-    monkeypatch.setattr(CheckpointWeights, "_hash_tensors", lambda s: calls.append(s) or compute(s))
+    calls, compute = [], NamedTensors.digest
+    monkeypatch.setattr(NamedTensors, "digest", lambda s: calls.append(s) or compute(s))
     return calls
 
 
