@@ -58,6 +58,9 @@ class EngineConfig:
         bool, "Add up small steps through symmetric memory, where that proves right and faster."
     ] = False
     enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
+    enable_sleep_mode: Annotated[
+        bool, "Let /sleep free the weights and the KV pool. KV then travels only over zmq."
+    ] = False
     enable_prefix_caching: Annotated[bool, "Reuse the KV of prefixes seen before."] = True
     host_cache_gb: Annotated[float, "Host memory for the blocks that the pool evicts."] = 0
     kv_cache_dtype: Annotated[

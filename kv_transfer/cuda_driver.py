@@ -1,10 +1,11 @@
-"""Shares device memory between processes, with the CUDA driver's IPC handles.
+"""Shares device memory between processes, and frees it under fixed addresses, with CUDA's driver.
 
 torch's own sharing is made for one reader, and counts references in files. A pool has any number
 of writers, which may die at any time.
 """
 
 import ctypes
+import weakref
 from typing import Any
 
 import torch
@@ -78,3 +79,51 @@ class Mapping:
 
     def close(self) -> None:
         _call("cuIpcCloseMemHandle", self._base)
+
+
+class Reservation:
+    """Device memory that can be freed and restored, with other contents, at the same address.
+
+    It has no IPC handle of the kind that `export` gives.
+    """
+
+    def __init__(self, size: int, card: int) -> None:
+        driver = _driver()
+        self._kind, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (self._kind.location, self._access.location):
+            location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, card
+        least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        (page,) = _call("cuMemGetAllocationGranularity", self._kind, least)
+        self._size = size + -size % page
+        self._base = int(_call("cuMemAddressReserve", self._size, 0, 0, 0)[0])
+        self._unmap: weakref.finalize[..., Reservation] | None = None
+        self.restore()
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self._base, False),
+            "version": 2,
+        }
+
+    def tensor(self) -> Tensor:
+        """Its bytes, which keep this object alive. Call it only while the memory is there."""
+        return torch.as_tensor(self)
+
+    def free(self) -> None:
+        unmap, self._unmap = self._unmap, None
+        if unmap:
+            unmap()
+
+    def restore(self) -> None:
+        if self._unmap:
+            return
+        (memory,) = _call("cuMemCreate", self._size, self._kind, 0)
+        try:
+            _call("cuMemMap", self._base, self._size, 0, memory, 0)
+        finally:
+            _call("cuMemRelease", memory)  # so that unmapping frees it
+        self._unmap = weakref.finalize(self, _call, "cuMemUnmap", self._base, self._size)
+        self._unmap.atexit = False
+        _call("cuMemSetAccess", self._base, self._size, [self._access], 1)

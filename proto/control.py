@@ -14,16 +14,19 @@ from msgspec import Meta, Struct, field, structs
 from baton.proto.kv import Destination
 from baton.proto.media import MediaItem
 from baton.proto.sampling import MAX_CHOICES, Adapter, Logprob, SamplingParams, TokenId
+from baton.proto.weights import WeightsJob, WeightsStatus
 
 Role = Literal["prefill", "decode", "both"]
 # An encode worker has no text model, so its role never changes. A gateway of 0.1.0 cannot read its
 # entry in Redis, and so never sends it a job.
 WorkerRole = Literal[Role, "encode"]
 State = Literal["ready", "draining", "stalled", "stopping"]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]  # only a gateway makes the last
 # Why a job failed. busy: a queue is full. invalid: the request is at fault, so do not retry.
 # lost: retry on another worker. recalled: a `Recall` ended it.
-ErrorKind = Literal["busy", "invalid", "lost", "recalled"]
+# Only a job that names its `weights` gets the other three. held: the worker is closed or has other
+# weights. kept, aborted: a pause ended it, and the request is to go on later, or not at all.
+ErrorKind = Literal["busy", "invalid", "lost", "recalled", "held", "kept", "aborted"]
 # What a sequence spends time on: waiting for blocks to receive into, waiting in the queue, being
 # computed, and waiting for KV.
 Stage = Literal["blocks", "queue", "compute", "transfer"]
@@ -56,6 +59,8 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="Gener
     # The names of the gateway's links to this worker and to `source`, for a `Wanted` to go to.
     suppliers: tuple[bytes, ...] = ()
     has_encoders: bool = False  # True if an encode worker may answer that with an item's rows
+    weights: str = ""  # the identity that the gateway will name in the answer
+    continues: bool = False  # True if its request has begun with those weights, and needs them
 
     @property
     def hands_over(self) -> bool:
@@ -278,9 +283,21 @@ class Status(Struct, frozen=True, tag="Status"):
     queue: int = 0  # sequences that wait for a row, for blocks or for their turn
     adapters: list[str] | None = None  # digests of the loaded adapters; None without --enable-lora
     adapter_use: AdapterUse | None = None
+    weights: WeightsStatus | None = None  # None if the worker takes no `WeightsJob`
 
 
 ToWorker = (
-    Generate | Lend | AdminJob | Cancel | Recall | Ping | Drain | SetRole | Provide | Encode | Mark
+    Generate
+    | Lend
+    | AdminJob
+    | WeightsJob
+    | Cancel
+    | Recall
+    | Ping
+    | Drain
+    | SetRole
+    | Provide
+    | Encode
+    | Mark
 )
 FromWorker = Report | Status | Wanted

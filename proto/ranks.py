@@ -9,6 +9,7 @@ from baton.proto.disk import DiskCommand, DiskEvent
 from baton.proto.kv import Destination, Endpoint
 from baton.proto.media import RunTower
 from baton.proto.steps import Moves, Steering, StepPlan
+from baton.proto.weights import RankDone, WeightsJob
 
 
 class RankEndpoints(Struct, frozen=True):
@@ -81,5 +82,5 @@ class Dropped(Struct, frozen=True, tag=True):
 
 
 TransferCommand = Expect | Forget | Send
-Command = StepPlan | Steering | Moves | RunTower | TransferCommand | DiskCommand
-Event = Arrived | Released | Sent | Dropped | DiskEvent
+Command = StepPlan | Steering | Moves | RunTower | TransferCommand | DiskCommand | WeightsJob
+Event = Arrived | Released | Sent | Dropped | DiskEvent | RankDone

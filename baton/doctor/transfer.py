@@ -94,7 +94,10 @@ async def _run(link: WorkerLink, prompt: list[int], source: str | None) -> _Tria
     )
     messages: asyncio.Queue[Output | Ended] = asyncio.Queue()
     job, outputs = new_job_id(), list[Output]()
-    request = Generate(job=job, prompt=prompt, params=params, source=source, checksum=True)
+    weights = link.status.weights.weights if link.status and link.status.weights else ""
+    request = Generate(
+        job=job, prompt=prompt, params=params, source=source, checksum=True, weights=weights
+    )
     link.submit(request, messages.put_nowait)
     try:
         async with asyncio.timeout(JOB_SECONDS):

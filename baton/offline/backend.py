@@ -23,6 +23,7 @@ from baton.proto.errors import SetupError
 from baton.proto.media import PromptMedia
 from baton.proto.sampling import Adapter, Logprob, SamplingParams
 from baton.services.router import Admission, ModelLimits, ServingError, Trace, Unfinished
+from baton.services.worker.weights.sleep import SleepStore
 
 # Outputs are handed on at this interval: nobody streams them, and detokenizing in bulk is quicker.
 READ_SECONDS = 0.05
@@ -43,9 +44,11 @@ class EngineBackend:
             encoder = load_encoder(checkpoint, spec, config, Shard())
             self.engine, self.jobs_a_step = PoolingEngine(encoder, encoder.runner), _ENCODER_JOBS
         else:
-            model = load_model(checkpoint, config, Shard())
+            store = SleepStore() if config.enable_sleep_mode else None
+            model = load_model(checkpoint, config, Shard(), store)
             guides = GuideFactory(tokenizer, model.spec, config.trust_remote_code)
             self.engine, self.jobs_a_step = Engine(model, config, model.runner, guides), model.rows
+        self.refusals: set[str] = set()  # why the model cannot run now
         self.jobs: dict[int, Job] = {}
         self._ids = itertools.count()
         self._stepping: asyncio.Task[None] | None = None
@@ -79,6 +82,13 @@ class EngineBackend:
         assert isinstance(self.engine, Engine)
         assert self.engine.adapters is not None
         return self.engine.adapters.read(adapter)
+
+    async def require_idle(self) -> None:
+        """Waits for the steps of cancelled requests. Raises ValueError if a request is running."""
+        if self._stepping and not self.jobs:
+            await self._stepping
+        if self.jobs:
+            raise ValueError("another thread's requests are still running")
 
     def keep_stepping(self) -> None:
         if self._stepping is None or self._stepping.done():
@@ -121,6 +131,8 @@ class Job:
 
     async def __aenter__(self) -> Self:
         backend = self._backend
+        if backend.refusals:
+            raise ServingError("invalid", min(backend.refusals))
         try:
             seq: Any = backend.engine.sequence_for(self._request, self._inputs)
         except ValueError as error:

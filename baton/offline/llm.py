@@ -6,7 +6,7 @@ import dataclasses
 import io
 import threading
 import weakref
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
@@ -15,6 +15,8 @@ from PIL import ImageOps
 
 from baton.engine.config import EngineConfig
 from baton.offline.local import LocalPipeline
+from baton.offline.weights import LocalWeights
+from baton.proto.errors import SetupError
 from baton.services.gateway.api.openai.routes import CHAT, COMPLETIONS, FIELDS
 from baton.services.gateway.api.pooling import protocols as pooling
 from baton.services.gateway.errors import ApiError
@@ -53,6 +55,8 @@ class LLM:
         threading.Thread(target=_run, args=[loop], name="baton", daemon=True).start()
         self._stop = weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
         self._local: LocalPipeline | None = self._call(load())
+        self._settings = config, offline.hf_overrides
+        self._own_weights: LocalWeights | None = None
         self._stop_children = weakref.finalize(self, self._local.pipeline.grammars.close)
 
     def generate(
@@ -116,9 +120,37 @@ class LLM:
         body = {"query": query, "documents": documents}
         return list(self._batch(pooling.RERANK, [body], fields, False)[0]["results"])
 
+    def update_weights_from_disk(self, model_path: str) -> str:
+        """Takes a checkpoint's weights in place, and returns the new `system_fingerprint`."""
+        if not str(model_path):
+            raise ValueError("model_path is empty")
+        return self._train(self._weights.update(str(model_path)))
+
+    def init_weight_transfer_engine(self, request: Mapping[str, Any]) -> None:
+        """Takes that route's body. Only broadcasts from another process need it."""
+        self._train(self._weights.join(request))
+
+    def start_weight_update(self) -> None:
+        self._train(self._weights.begin())
+
+    def update_weights(self, request: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Takes named tensors, which it copies to host memory, or that route's body."""
+        self._train(self._weights.add(request))
+
+    def finish_weight_update(self) -> str:
+        """Checks and writes the tensors, and returns the new `system_fingerprint`."""
+        return self._train(self._weights.update(""))
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the weights and the KV pool, as /sleep does. It needs `enable_sleep_mode`."""
+        self._train(self._weights.sleep(level))
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        self._train(self._weights.wake(tags))
+
     def close(self) -> None:
         """Frees the model. The object cannot be used afterwards."""
-        self._local = None
+        self._local = self._own_weights = None
         self._stop_children()
         self._stop()
 
@@ -127,6 +159,19 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _weights(self) -> LocalWeights:
+        if self._local is None:
+            raise ValueError("this LLM is closed")
+        self._own_weights = self._own_weights or LocalWeights(self._local.backend, *self._settings)
+        return self._own_weights
+
+    def _train(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        try:
+            return self._call(work)
+        except (SetupError, ApiError, msgspec.ValidationError) as error:
+            raise ValueError(str(error)) from None
 
     def _items(self, url: str, bodies: list[Json], fields: Json, progress: bool) -> list[Json]:
         items = (

@@ -30,6 +30,7 @@ from baton.proto.control import (
     Wanted,
 )
 from baton.proto.secret import secure_client
+from baton.proto.weights import WeightsJob
 from baton.services.common.loop_socket import LoopSocket
 
 PING_SECONDS = 0.25
@@ -104,7 +105,9 @@ class WorkerLink:
     def open_jobs(self) -> int:
         return len(self._listeners)
 
-    def submit(self, request: Generate | Lend | AdminJob | Encode, listener: Listener) -> None:
+    def submit(
+        self, request: Generate | Lend | AdminJob | WeightsJob | Encode, listener: Listener
+    ) -> None:
         self._listeners[request.job] = listener
         self._send(request)
 

@@ -271,6 +271,9 @@ class GatewaySettings(MediaSettings):
     ] = None
     max_ttft_ms: Annotated[float, "Its objective for the time to the first token."] = 2000.0
     max_gap_ms: Annotated[float, "Its objective for the longest pause within an answer."] = 100.0
+    trainer_vllm_version: Annotated[
+        str | None, "The vLLM whose code broadcasts a trainer's packed weights, such as 0.35."
+    ] = None
     min_prefill: Annotated[int, "Prefilling workers that /ready always needs."] = 0
     min_decode: Annotated[int, "Decoding workers that /ready always needs."] = 0
     initial_workers: Annotated[int, "Workers that /ready needs at first."] = 1

@@ -26,7 +26,7 @@ class Publisher:
 
     def __init__(self, redis_url: str, info: WorkerInfo, namespace: str = "") -> None:
         self._store = Store(redis_url, namespace)
-        self._info = info
+        self._info = self._listed = info
         # Ordered, so that a prefix's first blocks are republished first.
         self._held: dict[bytes, None] = {}
         self._unsent: dict[bytes, bool] = {}
@@ -45,6 +45,12 @@ class Publisher:
         with contextlib.suppress(RedisUnavailableError):  # then the lease runs out
             await self._store.run(scripts.LEAVE, self._info.id, seconds=LEAVE_SECONDS)
         await self._store.aclose()
+
+    def relist(self, **changes: str) -> None:
+        """Changes fields of the worker's entry."""
+        if (info := msgspec.structs.replace(self._info, **changes)) != self._info:
+            self._info = info
+            self._changed.set()
 
     def record(self, changes: Mapping[bytes, Tier | None]) -> None:
         """Notes the tier that each block hash is now in. None means that it was evicted."""
@@ -79,7 +85,7 @@ class Publisher:
     async def _publish(self) -> None:
         self._changed.clear()
         try:
-            if not (self._in_sync and await self._send_changes()):
+            if not (self._in_sync and self._listed is self._info and await self._send_changes()):
                 await self._join()
                 self._in_sync = await self._send_changes()
         except RedisUnavailableError:
@@ -87,7 +93,7 @@ class Publisher:
 
     async def _join(self) -> None:
         """Lists the worker, and fills `_unsent` with the corrections that Redis needs."""
-        self._update_number += 1
+        self._update_number, self._listed = self._update_number + 1, self._info
         await self._write(scripts.JOIN, msgspec.json.encode(self._info))
         listed: set[bytes] = set()
         cursor, width = 0, scripts.ENTRY_BYTES

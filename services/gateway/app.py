@@ -27,6 +27,7 @@ from baton.services.gateway.api.schema_page import error_docs, serve_schema
 from baton.services.gateway.api.tgi import output as tgi
 from baton.services.gateway.api.tgi.routes import tgi_routes
 from baton.services.gateway.api.tokenize import tokenizer_routes
+from baton.services.gateway.api.training.routes import pause_routes, update_routes
 from baton.services.gateway.api.web_page import page_routes
 from baton.services.gateway.errors import ApiError, as_api_error
 from baton.services.gateway.http.auth import Guards
@@ -85,6 +86,8 @@ def create_app(
     app.include_router(batch_routes(batches), dependencies=[user, Depends(drain.admit)])
     app.include_router(admin_routes(router, request_log), dependencies=[admin])
     app.include_router(adapter_routes(registry, pipeline.names), dependencies=[admin])
+    app.include_router(pause_routes(router), dependencies=[admin])
+    app.include_router(update_routes(router, settings.trainer_vllm_version), dependencies=[admin])
     app.include_router(page_routes())
     app.add_middleware(RequestLogMiddleware, request_log=request_log)
     if origins:

@@ -145,7 +145,8 @@ def sharing_groups(workers: Sequence[WorkerPlan]) -> list[list[int]]:
     """Groups of workers, by index, that have the same single card and the same weights."""
     groups: dict[tuple[int, str], list[int]] = {}
     for index, engine in enumerate(worker.engine for worker in workers):
-        if len(engine.cards) == 1 and workers[index].role != "encode":
+        may_share = workers[index].role != "encode" and not engine.enable_sleep_mode
+        if len(engine.cards) == 1 and may_share:
             groups.setdefault((engine.cards[0], engine.weights_form), []).append(index)
     return [group for group in groups.values() if len(group) > 1]
 

@@ -13,11 +13,12 @@ from baton.services.router.balance.traffic import Traffic
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.errors import NO_ADAPTERS, ServingError, ServingErrorKind
 from baton.services.router.fleet import SHORTLIST, Fleet, WorkerGroup
-from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, History
+from baton.services.router.history import MAX_WORKERS_AT_RISK, Admission, Attempts, History
 from baton.services.router.media import MediaSupplier
 from baton.services.router.policy import Policy, Route, choose_migration_target
 from baton.services.router.prefix_lookup import NO_MATCH, PrefixFinder, PrefixLookup
 from baton.services.router.unindexed import UnindexedHolders
+from baton.services.router.weights.parking import Parking
 from baton.services.router.worker_view import WorkerView
 
 
@@ -28,6 +29,12 @@ class Dispatcher:
         self._fleet, self._policy, self._finder = fleet, policy, PrefixFinder(fleet, directory)
         self.max_queue_seconds, self.media = max_queue_seconds, MediaSupplier(fleet)
         self.traffic: Traffic | None = None  # where generations count themselves, if anywhere
+        self.parking = Parking()
+
+    @property
+    def has_closed_workers(self) -> bool:
+        """True if a job that has no route now may get one after a pause, a sleep or an update."""
+        return any(worker.phase != "serving" for worker in self._fleet.live())
 
     async def look_up(
         self, prompt: list[int], scope: str, media: Sequence[MediaItem] = ()
@@ -44,12 +51,14 @@ class Dispatcher:
         return sorted({worker.info.max_model_len for worker in self._able(demand)})
 
     def assign(
-        self, demand: Demand, prefix: PrefixLookup, history: History, refused_by: tuple[Route, ...]
+        self, demand: Demand, prefix: PrefixLookup, history: History, attempts: Attempts
     ) -> Assignment:
         """Routes a job, or raises ServingError.
 
         It keeps the request within `MAX_WORKERS_AT_RISK`.
         """
+        refused_by = attempts.refused_by
+        weights = "" if attempts.is_kept else history.request.bound_weights
         refusals = [name for route in refused_by for name in (route.worker, route.source)]
         limit, now = 0 if history.admitted else self.max_queue_seconds, time.monotonic()
         request, at_risk = history.request, history.request.at_risk
@@ -73,14 +82,16 @@ class Dispatcher:
 
         for wanted in self._demands(demand, request):
             for workers in self._pools(demand, prefix, history, at_risk):
-                if (route := choose(wanted, list(map(describe, workers)))) is None:
+                candidates = [describe(worker) for worker in workers if worker.takes(weights)]
+                if (route := choose(wanted, candidates)) is None:
                     continue
                 if route in refused_by or is_full(self._fleet.workers[route.worker]):
                     raise ServingError("busy", "the workers' queues are full")
-                if not request.claim_weights(self._fleet.workers[route.worker].info.weights):
-                    raise ServingError("unavailable", "the weights that began this answer are gone")
+                request.weights = weights or self._fleet.workers[route.worker].info.weights
                 self._policy.note(route)
                 return Assignment(route, self._fleet.workers, wanted, prefix, request)
+        if weights and (live := self._fleet.live()) and not any(w.takes(weights) for w in live):
+            raise ServingError("unavailable", "the weights that began this answer are gone")
         raise self._why_not(demand, request)
 
     def assign_migration(
@@ -94,7 +105,7 @@ class Dispatcher:
         candidates = [
             worker.candidate([], NO_MATCH, 0, demand)
             for worker in self._able(demand)
-            if len(at_risk | {worker.id}) <= MAX_WORKERS_AT_RISK
+            if len(at_risk | {worker.id}) <= MAX_WORKERS_AT_RISK and worker.takes(request.weights)
         ]
         route = choose_migration_target(demand, old.info, candidates)
         return Assignment(route, self._fleet.workers, demand, prefix, request) if route else None
@@ -106,6 +117,8 @@ class Dispatcher:
         """The error for a job that has no route."""
         if not (live := self._fleet.live()):
             return ServingError("unavailable", "no worker is available")
+        if not any(worker.phase == "serving" for worker in live):
+            return ServingError("unavailable", "the workers are paused")
         if not any(demand.task in worker.info.tasks for worker in live):
             message = f"no available worker can {demand.task}"
             # A worker that can may be back soon, so the client should try again.

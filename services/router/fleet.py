@@ -43,6 +43,7 @@ class Fleet:
         self.groups: list[WorkerGroup] = []
         self.encoders: list[WorkerView] = []  # they are in no group, and never count as `live`
         self.on_wanted: Callable[[WorkerView, Wanted], None] = lambda *_: None
+        self.on_weights: Callable[[WorkerView], None] = lambda _: None
         self.fingerprints: set[str] = set()
         self.is_large = False  # True if any group is large
         self.unindexed = UnindexedHolders()
@@ -64,6 +65,9 @@ class Fleet:
             if worker.id not in ids:
                 _log.info("%s worker %s has left", worker.info.role, worker.id)
                 self.workers.pop(worker.id).link.close()
+        self._regroup()
+
+    def _regroup(self) -> None:
         groups: dict[object, list[WorkerView]] = defaultdict(list)
         for worker in self.workers.values():
             info = worker.info
@@ -89,8 +93,13 @@ class Fleet:
             _log.warning("ignoring %s worker %s: %s", info.role, info.id, error)
         else:
             self.workers[info.id], worker.link.others_answer = worker, self._any_answers
+            worker.on_weights = partial(self._note_weights, worker)
             worker.link.on_wanted = partial(self.on_wanted, worker)
             _log.info("%s worker %s has joined at %s", info.role, info.id, info.address)
+
+    def _note_weights(self, worker: WorkerView) -> None:
+        self._regroup()  # its fingerprint may be new
+        self.on_weights(worker)
 
     def _any_answers(self) -> bool:
         return any(worker.alive and worker.link.answers for worker in self.workers.values())

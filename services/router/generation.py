@@ -100,6 +100,7 @@ class Generation:
         self._open = {choice: list(start.output) for choice in start.choices}  # tokens so far
         self._jobs: dict[int, _Job] = {}
         self._migrations: dict[int, _Migration] = {}  # by choice
+        self._parked: list[tuple[list[int], Attempts]] = []  # jobs that wait for a worker to open
         self._unread: list[Output] = []
         self._error: ServingError | None = None
         self._wake_reader = asyncio.Event()
@@ -126,7 +127,7 @@ class Generation:
         self._admission.granted = True
         if self._media:
             self._dispatcher.media.add(self._media)
-        self.trace.routing_seconds = self._sent_at - began
+        self.trace.routing_seconds = (self._sent_at or time.monotonic()) - began
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -192,19 +193,41 @@ class Generation:
             media_end=self._items[-1].end if self._items else 0,
         )
 
-    def _submit(self, choices: list[int], attempts: Attempts) -> None:
+    def _submit(self, choices: list[int], attempts: Attempts, was_held: bool = False) -> None:
         """Routes and sends a job for choices that all have the same output so far."""
         demand = self._demand(choices)
-        assignment = self._dispatcher.assign(
-            demand, self._prefix, self._history, attempts.refused_by
-        )
+        continues = bool(self._admission.bound_weights) and not attempts.is_kept
+        try:
+            assignment = self._dispatcher.assign(demand, self._prefix, self._history, attempts)
+        except ServingError as error:
+            if error.kind != "unavailable" or not (was_held or self._dispatcher.has_closed_workers):
+                raise
+            self._parked.append((choices, attempts))
+            self._dispatcher.parking.add(self._unpark)
+            return
         if self._admission.suspects:
             self._admission.replacement = assignment.worker.id
         if not self._started:
             self.trace.route = assignment.route
-        self._send(choices, assignment, attempts)
+        self._send(choices, assignment, attempts, continues)
 
-    def _send(self, choices: list[int], assignment: Assignment, attempts: Attempts) -> int:
+    def _unpark(self) -> None:
+        parking, parked, self._parked = self._dispatcher.parking, self._parked, []
+        try:
+            if parked and (parking.is_overdue(self._unpark) or self._queue_seconds_left() == 0):
+                raise ServingError("busy", "the workers have been paused for too long")
+            for choices, attempts in parked:
+                if choices := [choice for choice in choices if choice in self._open]:
+                    self._submit(choices, attempts)
+        except ServingError as error:
+            self._error = error
+            self._close()
+        if not self._parked:
+            parking.remove(self._unpark)
+
+    def _send(
+        self, choices: list[int], assignment: Assignment, attempts: Attempts, continues: bool = True
+    ) -> int:
         output = self._open[choices[0]]
         params = replace(self._params, max_tokens=len(output) + assignment.new_tokens)
         request = Generate(
@@ -213,6 +236,8 @@ class Generation:
             params=replace(params, prompt_logprobs=None) if self._started else params,
             admitted=self._history.admitted,
             max_queue_seconds=self._queue_seconds_left(),
+            weights=assignment.worker.info.weights,
+            continues=continues,
             output=output,
             choices=tuple(choices),
             source=assignment.source.info.address if assignment.route.source else None,
@@ -322,14 +347,16 @@ class Generation:
         choices = [choice for choice in job.choices if choice in self._open]
         if not choices:
             return
+        if ended.error == "aborted" and self._abort(ended.job, choices):
+            return
         fresh = [choice for choice in choices if not self._open[choice]]
         groups = [[choice] for choice in choices if self._open[choice]]
         try:
             attempts = self._note_failure(job, ended, culprit or job.assignment.worker, at_risk)
             for group in [fresh, *groups] if fresh else groups:
                 if not self._end_if_outgrown(ended.job, group[0]):
-                    self._submit(group, attempts)
-            self.trace.failovers += ended.error not in ("busy", "recalled")
+                    self._submit(group, attempts, was_held=ended.error in ("held", "kept"))
+            self.trace.failovers += ended.error not in ("busy", "recalled", "held", "kept")
         except ServingError as error:
             self._error = error
             self._close()
@@ -341,6 +368,10 @@ class Generation:
         request, attempts = self._admission, job.attempts
         if ended.error == "invalid":
             raise ServingError("invalid", ended.message)
+        if ended.error == "held":
+            return attempts
+        if ended.error == "aborted":
+            raise ServingError("unavailable", "a pause has aborted the request")
         if ended.error == "busy":
             if request.answered and not self._history.admitted:
                 self._history.admitted = True
@@ -352,8 +383,8 @@ class Generation:
                 raise ServingError("busy", "the workers' queues are full")
             return Attempts(attempts.losses, (*attempts.refused_by, job.assignment.route))
         self._history.admitted = True
-        if ended.error == "recalled":
-            return Attempts(attempts.losses)
+        if ended.error in ("recalled", "kept"):
+            return Attempts(attempts.losses, is_kept=ended.error == "kept")
         _log.warning("worker %s lost a job: %s", culprit.id, ended.message or "it ended early")
         request.lost_by.add(culprit.id)
         request.suspects |= at_risk
@@ -364,6 +395,16 @@ class Generation:
             times = max(len(request.lost_by), attempts.losses + 1)
             raise ServingError("unavailable", f"workers failed {times} times on this request")
         return Attempts(attempts.losses + 1)
+
+    def _abort(self, job_id: int, choices: list[int]) -> bool:
+        """Finishes choices with what they have. False if the answer needs more than its tokens."""
+        params = self._params
+        # One token is all that a score or a step of a beam search asks for.
+        if not self._started and (params.max_tokens == 1 or params.prompt_logprobs is not None):
+            return False
+        for choice in choices:
+            self._unread.append(Output(job_id, choice, len(self._open.pop(choice)), [], "abort"))
+        return True
 
     def _end_if_outgrown(self, job_id: int, choice: int) -> bool:
         """Finishes a choice with "length" if it fills the longest remaining context. True if so."""
@@ -425,4 +466,6 @@ class Generation:
             self._drop(job_id)
         self._open.clear()
         self._migrations.clear()
+        self._parked.clear()
+        self._dispatcher.parking.remove(self._unpark)
         self._wake_reader.set()

@@ -28,12 +28,10 @@ class Admission:
     # Set by the first choice that ends. Marks it and its prompt, for an owner and some seconds.
     mark: Callable[[str, float], None] | None = None
 
-    def claim_weights(self, weights: str) -> bool:
-        """Binds the request to a worker's weights. False if that would mix two in one answer."""
-        if not (self.answered or any(self.computing.values())):
-            self.weights = ""
-        self.weights = self.weights or weights
-        return weights in ("", self.weights)
+    @property
+    def bound_weights(self) -> str:
+        """The weights that its next job needs, so that no answer mixes two. Else empty."""
+        return self.weights if self.answered or any(self.computing.values()) else ""
 
     @property
     def at_risk(self) -> set[str]:
@@ -65,3 +63,4 @@ class Attempts:
 
     losses: int = 0
     refused_by: tuple[Route, ...] = ()
+    is_kept: bool = False  # True if a pause has kept it, to go on with whatever weights follow

@@ -22,6 +22,8 @@ from baton.services.router.fleet import Fleet
 from baton.services.router.generation import Generation
 from baton.services.router.history import Admission, Unfinished
 from baton.services.router.policy import Policy
+from baton.services.router.weights.control import FleetWeights
+from baton.services.router.worker_view import WorkerView
 
 POLL_SECONDS = 0.5
 COMMAND_SECONDS = 5.0
@@ -69,6 +71,8 @@ class Router:
         self._election = WeightsElection(self._directory, config_digest)
         policy = Policy(routing, local_prefill_below)
         self._dispatcher = Dispatcher(self._fleet, self._directory, policy, max_queue_seconds)
+        self.weights = FleetWeights(self._fleet, self._election)
+        self._fleet.on_weights = self._note_weights
         self._least: dict[Role, int] = {"prefill": min_prefill, "decode": min_decode}
         self._workers_needed = max(initial_workers, 1)
         self._keeper: RoleKeeper | None = None
@@ -88,6 +92,7 @@ class Router:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
+        await self.weights.aclose()
         self._fleet.close()
         await self._directory.aclose()
 
@@ -206,7 +211,14 @@ class Router:
                 self._fleet.update(listed)
             await self._election.run(list(self._fleet.workers.values()))
             self._note_initial_workers()
+            self.weights.catch_up()
+            self._dispatcher.parking.wake()
             await asyncio.sleep(POLL_SECONDS)
+
+    def _note_weights(self, worker: WorkerView) -> None:
+        self._election.note(worker, self._fleet.workers.values())
+        if worker.phase == "serving":
+            self._dispatcher.parking.wake()
 
     def _note_initial_workers(self) -> None:
         if sum(worker.alive for worker in self._fleet.workers.values()) >= self._workers_needed:

@@ -1,13 +1,14 @@
 """One worker as a gateway knows it: its last status, and what has been sent there since."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from baton.proto.control import Load, Status
 from baton.proto.directory import WorkerInfo
+from baton.proto.weights import Phase, WeightsStatus
 from baton.services.common.link import WorkerLink
 from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.directory import Match
@@ -34,6 +35,9 @@ class WorkerView:
         self.status: Status | None = None  # also None if another worker has taken over its address
         # True if its weights are not those that the fleet serves, or have yet to be checked.
         self.standby = bool(info.weights)
+        self.weights: WeightsStatus | None = None  # as it last reported, and as in `info`
+        self.phase: Phase = "serving"
+        self.on_weights: Callable[[], None] = lambda: None
         self.link = WorkerLink(info.address, peer_timeout, secret)
         self.link.on_status = self.note_status
         # A status can be a ping old, which is too old in a burst. So this gateway counts its own
@@ -81,7 +85,9 @@ class WorkerView:
     def snapshot(self) -> WorkerSnapshot:
         status = self.status
         if status is not None and not self.link.silent:
-            state = "standby" if self.standby and status.state == "ready" else status.state
+            state: str = status.state
+            if state == "ready" and (self.standby or self.phase != "serving"):
+                state = "standby" if self.standby else "paused"
             return WorkerSnapshot(
                 self.info, state, status.load, status.adapters, status.adapter_use
             )
@@ -106,6 +112,12 @@ class WorkerView:
         assert self.status is not None
         sequences = self._own.sequences + self._others.sequences
         return not self.status.queue and sequences < (self.status.rows or math.inf)
+
+    def takes(self, weights: str) -> bool:
+        """True if it is open to a job. `weights` is empty unless the request has begun."""
+        if not weights:
+            return self.phase == "serving"
+        return self.phase != "closed" and self.info.weights in ("", weights)
 
     def serves(self, demand: Demand) -> bool:
         """True if the worker has the job's task and modalities, and takes any adapter it needs."""
@@ -157,3 +169,8 @@ class WorkerView:
         total = Work(load.queued_tokens, load.running + load.waiting, held_tokens)
         self._others = Work(*(max(a - b, 0) for a, b in zip(total, self._peak, strict=True)))
         self._peak = self._own
+        if (own := status.weights) and own != self.weights:
+            self.weights, self.phase = own, own.phase
+            changes = {"weights": own.weights, "fingerprint": own.fingerprint, "tower": own.tower}
+            self.info = replace(self.info, **changes)
+            self.on_weights()

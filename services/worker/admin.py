@@ -21,9 +21,7 @@ def run_admin_job(
     path = ""
     try:
         if request.command == "reset-prefix-cache":
-            engine.cache.reset()
-            if engine.media:
-                engine.media.clear()
+            engine.reset_caches()
         elif request.command in ("start-profile", "stop-profile"):
             path = profiler.start() if request.command == "start-profile" else profiler.stop()
         elif engine.adapters is None:

@@ -32,6 +32,7 @@ from baton.proto.control import (
     Wanted,
 )
 from baton.proto.secret import GuardedSocket
+from baton.proto.weights import WeightsJob
 from baton.services.common.heartbeat import start_heartbeat
 from baton.services.common.link import QUEUED_MESSAGES
 from baton.services.common.loop_socket import LoopSocket
@@ -40,7 +41,17 @@ MAX_FRAME_BYTES = 64 * 2**20
 CLIENT_TIMEOUT_SECONDS = 10
 
 EngineMessage = (
-    Generate | Lend | AdminJob | Cancel | Recall | Drain | SetRole | Provide | Encode | Mark
+    Generate
+    | Lend
+    | AdminJob
+    | WeightsJob
+    | Cancel
+    | Recall
+    | Drain
+    | SetRole
+    | Provide
+    | Encode
+    | Mark
 )
 
 _log = logging.getLogger(__name__)
@@ -117,6 +128,13 @@ class ControlServer:
             for owner, own_report in reports.items():
                 self._send(owner, own_report)
 
+    def announce(self) -> None:
+        """Sends every client the status now, ahead of later reports. Any thread may call it."""
+        with self._lock:
+            status = self._status()
+            for client in self._clients:
+                self._send(client, status)
+
     def ask(self, clients: Collection[bytes], wanted: Wanted) -> None:
         """Sends `wanted` to those of `clients` that are connected here. Any thread may call it."""
         for client in clients:
@@ -150,7 +168,7 @@ class ControlServer:
             status = self._status()
             unknown = [job for job in message.jobs if job not in client.jobs]
             self._send(name, replace(status, unknown_jobs=unknown))
-        elif isinstance(message, Generate | Lend | AdminJob | Encode):
+        elif isinstance(message, Generate | Lend | AdminJob | WeightsJob | Encode):
             if message.job in self._owners:
                 raise BadFrameError("its job is running already")
             self._owners[message.job] = name

@@ -3,8 +3,11 @@
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from baton.proto.control import AdapterUse, Load, Role, State, Status, WorkerRole
+from baton.proto.weights import WeightsStatus
 
 LEAST_STALL_SECONDS = 30.0
 STALL_STEPS = 10
@@ -12,6 +15,7 @@ STALL_STEPS = 10
 # for this long, and serves what they sent meanwhile.
 _QUIET_SECONDS = 1.0
 _PAUSED_SECONDS = 5.0  # a longer gap between two beats means that the whole process was paused
+_LOADING_SECONDS = 3600
 
 _log = logging.getLogger(__name__)
 
@@ -33,8 +37,9 @@ class Health:
         self._load, self._rows, self._queue = Load(), rows, 0
         self.adapters: list[str] | None = None
         self.adapter_use: AdapterUse | None = None
+        self.weights: WeightsStatus | None = None
         self.updated = self._last_busy = self._woke = time.monotonic()
-        self._last_beat = math.inf
+        self._last_beat, self._excused = math.inf, 0
 
     def status(self) -> Status:
         longest_step = self._step_tokens / rate if (rate := self._load.prefill_rate) else 0
@@ -42,7 +47,7 @@ class Health:
         now = time.monotonic()
         # A pause of the whole process is no stall. Just after one, `beat` may not have run yet.
         since = now if now - self._last_beat > _PAUSED_SECONDS else max(self.updated, self._woke)
-        if now - since > max(STALL_STEPS * longest_step, LEAST_STALL_SECONDS):
+        if now - since > max(STALL_STEPS * longest_step, LEAST_STALL_SECONDS, self._excused):
             state = "stalled"
         return Status(
             self._name,
@@ -53,6 +58,7 @@ class Health:
             queue=self._queue,
             adapters=self.adapters,
             adapter_use=self.adapter_use,
+            weights=self.weights,
         )
 
     def beat(self) -> None:
@@ -70,6 +76,16 @@ class Health:
     def note_progress(self) -> None:
         """Shows that the engine thread is not stalled, during work that outlasts any step."""
         self._woke = time.monotonic()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Wraps work on the weights, which may take far longer than a stall."""
+        self._excused = _LOADING_SECONDS
+        try:
+            yield
+        finally:
+            self.note_progress()
+            self._excused = 0
 
     def set_role(self, role: Role) -> None:
         if role != self._role:

@@ -19,6 +19,7 @@ class Job:
     ending: Ended | None = None  # set when the job ends, and reported once its KV has been sent
     # True for a hand-over whose answer may outgrow this worker's context, but not the receiver's.
     outgrows_context: bool = False
+    names_weights: bool = False  # False if its client knows nothing of pauses
     # Both are set only while the job has a limit on its time in the queue: until its first output.
     queued_seq: Sequence | None = None
     queue_deadline: float | None = None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from baton.proto.control import Ended, Generate, Lend, Report, Status, Wanted
 from baton.proto.directory import Tier, WorkerInfo
 from baton.proto.secret import GuardedSocket
+from baton.proto.weights import WeightsStatus
 from baton.services.common.link import Listener, WorkerLink
 from baton.services.common.logs import dropped_lines
 from baton.services.common.settings import ClusterSettings
@@ -54,6 +55,12 @@ class Network:
 
     def report(self, report: Report) -> None:
         self._control.deliver(report)
+
+    def announce(self, own: WeightsStatus) -> None:
+        """Tells the clients and the directory that this part of the status has changed."""
+        self._control.announce()
+        changes = {"weights": own.weights, "fingerprint": own.fingerprint, "tower": own.tower}
+        self._loop.call_soon_threadsafe(lambda: self._publisher.relist(**changes))
 
     def ask(self, clients: Collection[bytes], wanted: Wanted) -> None:
         self._control.ask(clients, wanted)

@@ -31,6 +31,7 @@ from baton.proto.hashing import split_hashes
 from baton.proto.kv import Destination
 from baton.proto.media import is_media_transfer
 from baton.proto.ranks import Arrived, Dropped, Event, Released, Sent, TransferCommand
+from baton.proto.weights import RankDone, WeightsJob, WeightsStatus
 from baton.services.worker.admin import run_admin_job
 from baton.services.worker.control import EngineMessage
 from baton.services.worker.disk.tier import DiskTier, TierEvent
@@ -45,6 +46,7 @@ from baton.services.worker.transfer.local import LocalKv
 from baton.services.worker.transfer.media import MediaFetcher
 from baton.services.worker.transfer.pull import Pulls
 from baton.services.worker.transfer.push import Push, PushStats
+from baton.services.worker.weights.control import WeightsControl
 
 # How often deadlines are checked and the load is updated: while steps run, while jobs wait but
 # none can run, and with no jobs.
@@ -102,6 +104,8 @@ class Worker:
         self._arrival_times: dict[int, float] = {}  # of the jobs that are still in the inbox
         self._report, self._last_unblocked = Report(), time.monotonic()
         self._dropped_frames = 0
+        self._weights = WeightsControl(self, engine)
+        health.weights = self._weights.status
         self._tick()
 
     def submit(self, message: EngineMessage) -> None:
@@ -138,6 +142,27 @@ class Worker:
             elif time.monotonic() - self._health.updated > _TICK_SECONDS:
                 self._tick()
 
+    def run_on_ranks(self, job: WeightsJob) -> None:
+        self._flush()
+        with self._health.loading():
+            self._ranks.execute(job)
+
+    def end_jobs(self, error: ErrorKind) -> None:
+        for job in [job for job in self._jobs.values() if not job.ending]:
+            self._end(job, error if job.names_weights else "lost", "the worker is paused")
+
+    def send(self, message: Output | Ended) -> None:
+        self._flush()
+        is_output = isinstance(message, Output)
+        self._network.report(Report([message]) if is_output else Report(ended=[message]))  # type: ignore[list-item]
+
+    def announce(self, status: WeightsStatus) -> None:
+        self._flush()
+        self._health.weights, self._kv.fingerprint = status, status.fingerprint
+        if self._media:
+            self._media.note_tower(status.tower)
+        self._network.announce(status)
+
     def _execute_on_ranks(self, command: TransferCommand | DiskCommand) -> None:
         self._engine.move_blocks()
         self._ranks.execute(command)
@@ -171,10 +196,17 @@ class Worker:
         match item:
             case Generate() | Lend():
                 arrived = self._arrival_times.pop(item.job, time.monotonic())
+                if refusal := self._weights.refusal(item):
+                    self._report.ended.append(refusal)
+                    return
                 try:
                     self._accept(item, arrived) if isinstance(item, Generate) else self._lend(item)
                 except ValueError as error:
                     self._report.ended.append(Ended(item.job, "invalid", str(error)))
+            case WeightsJob():
+                self._weights.handle(item)
+            case RankDone():
+                self._weights.on_done(item)
             case AdminJob():
                 if self._disk and item.command == "reset-prefix-cache":
                     self._disk.clear()
@@ -188,6 +220,8 @@ class Worker:
                 if not job.open_choices:
                     self._end(job, "lost" if item.choice is None else None, "it was cancelled")
                 self._engine.cancel(job.id, keep=job.open_choices)
+            case Cancel():
+                self._weights.on_cancel(item.job)
             case Recall() if (job := self._jobs.get(item.job)) and job.pull and not job.pull.begun:
                 self._end(job, "recalled")
             case Output() | Ended():
@@ -227,7 +261,7 @@ class Worker:
         if refusable and self._engine.num_queued >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
-        job = Job(request.job, set(request.choices))
+        job = Job(request.job, set(request.choices), names_weights=bool(request.weights))
         room = self._engine.model.context - len(request.prompt)
         if request.hands_over and len(request.output) < room < request.params.max_tokens:
             job.outgrows_context = True  # harmless, since only one token is sampled here
@@ -344,9 +378,13 @@ class Worker:
         if self._when_idle:
             self._when_idle()
         self._tick()
+        self._weights.advance(not (self._jobs or (self._disk and self._disk.uses_pool)))
         if not self._health.drained:
+            seconds = _WAITING_SECONDS if self._jobs else _IDLE_SECONDS
             try:
-                item = self._inbox.get(timeout=_WAITING_SECONDS if self._jobs else _IDLE_SECONDS)
+                item = self._inbox.get(
+                    timeout=_TICK_SECONDS if self._weights.is_waiting else seconds
+                )
             except Empty:
                 return
             self._handle(item)

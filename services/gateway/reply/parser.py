@@ -37,7 +37,7 @@ class ReplyParser:
         """Adds text, and returns the blocks that have grown, each with its new text."""
         self._scanner.feed(piece)
         if finish:
-            self._scanner.ended, self._reader.is_cut_off = True, finish == "length"
+            self._scanner.ended, self._reader.is_cut_off = True, finish != "stop"
         next(self._steps, None)
         return self._writer.take_updates()
 

@@ -9,6 +9,7 @@ from baton.proto.disk import DiskCommand
 from baton.proto.media import RunTower
 from baton.proto.ranks import Command, Event, TransferCommand
 from baton.proto.steps import Moves, PackedStep, Steering, StepPlan
+from baton.proto.weights import WeightsJob
 from baton.services.worker.ranks.deferred import DeferredRank
 from baton.services.worker.ranks.local import LocalRank, PoolingRank, finish_loading
 from baton.services.worker.ranks.setup import RankSetup
@@ -62,7 +63,9 @@ class RankGroup(_Ranks):
     def run_tower(self, command: RunTower) -> None:
         self.execute(command)
 
-    def execute(self, command: Steering | Moves | RunTower | TransferCommand | DiskCommand) -> None:
+    def execute(
+        self, command: Steering | Moves | RunTower | WeightsJob | TransferCommand | DiskCommand
+    ) -> None:
         self._broadcast(command)
         self._own.execute(command)
 

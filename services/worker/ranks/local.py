@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -22,6 +23,7 @@ from baton.proto.disk import DiskCommand, Restore
 from baton.proto.media import RunTower, is_media_transfer
 from baton.proto.ranks import Command, Event, Expect, RankEndpoints
 from baton.proto.steps import Moves, Steering, StepPlan
+from baton.proto.weights import WeightsJob
 from baton.services.common.cores import CoreShare
 from baton.services.common.settings import split_list
 from baton.services.common.shared_weights.stores import worker_store
@@ -29,6 +31,8 @@ from baton.services.worker.ranks.collectives import join_ranks
 from baton.services.worker.ranks.media_port import MediaPort, open_data_socket
 from baton.services.worker.ranks.setup import RankSetup
 from baton.services.worker.ranks.world import World
+from baton.services.worker.weights.rank import RankWeights
+from baton.services.worker.weights.sleep import SleepStore, sleepable
 
 
 class LocalRank:
@@ -37,13 +41,17 @@ class LocalRank:
     def __init__(
         self, setup: RankSetup, world: World | None, notify: Callable[[Event], None]
     ) -> None:
-        settings, cluster = setup.settings, setup.cluster
+        sleeps, cluster = setup.engine.enable_sleep_mode, setup.cluster
+        settings = sleepable(setup.settings) if sleeps else setup.settings
         if nics := split_list(settings.nics):
             os.environ["UCX_NET_DEVICES"] = nics[setup.placement.local_rank % len(nics)]
         host = setup.advertised_host
         port = settings.port and settings.port + 1 + setup.rank
         socket, options = open_data_socket(cluster, settings, host, port)
-        self.model = load_model(*_open_rank(setup, world), worker_store())
+        store = SleepStore() if sleeps else worker_store()
+        self.model = load_model(*_open_rank(setup, world), store)
+        weights = RankWeights(self.model.reloader, setup.engine, cluster.hf_overrides, setup.rank)
+        self._run_weights_job = partial(weights.execute, notify=notify)
         rank = self.model.runner.rank
         self._core_share = CoreShare.of_process(torch.get_num_threads())
         pool = Pool(rank.cache, rank.kernels)
@@ -81,6 +89,8 @@ class LocalRank:
             runner.steer(command)
         elif isinstance(command, Moves):
             runner.move(command)
+        elif isinstance(command, WeightsJob):
+            self._run_weights_job(command)
         elif isinstance(command, RunTower):
             with self._idle_cores(self._core_share) if self._core_share else nullcontext():
                 runner.run_tower(command)

@@ -9,7 +9,7 @@ from baton.proto.kv import Endpoint, StateLayout
 from baton.proto.ranks import TransferCommand
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalKv:
     """The KV cache, and the ranks that hold its tensors.
 
@@ -20,7 +20,7 @@ class LocalKv:
     cache: CacheManager
     endpoints: tuple[Endpoint, ...]  # by rank
     # Two workers can exchange KV only if both of these are equal.
-    fingerprint: str
+    fingerprint: str  # it changes with the weights
     layout: tuple[StateLayout, ...]
     # On every rank, behind the steps launched so far.
     execute: Callable[[TransferCommand | DiskCommand], None]

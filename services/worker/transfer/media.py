@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from baton.engine.media.cache import Entry, MediaCache
 from baton.proto.control import Provide, Wanted
 from baton.proto.kv import Destination
@@ -50,6 +52,11 @@ class MediaFetcher:
         # Abandoned transfers: each one's entry, and the ranks at which a sender may still write.
         self._quarantines: dict[int, tuple[Entry, set[int]]] = {}
         self.items_received = 0  # as rows
+
+    def note_tower(self, fingerprint: str) -> None:
+        """After new weights, only rows from a tower with this fingerprint are wanted."""
+        if self._destination:
+            self._destination = replace(self._destination, fingerprint=fingerprint)
 
     def ask_for_new(self) -> None:
         for entry in self._cache.take_wanted():

@@ -179,7 +179,7 @@ class MessageFormatter(BlockFormatter):
     def _stop(self) -> Stop:
         if self._last_delta.stop_string is not None:
             return Stop("stop_sequence", self._last_delta.stop_string)
-        if self._last_delta.finish == "length":
+        if self._last_delta.finish in ("length", "abort"):
             clipped = self._run.prompts[0].params.max_tokens != self._run.request.max_tokens
             return Stop("model_context_window_exceeded" if clipped else "max_tokens", None)
         return Stop("tool_use" if self._parser.has_complete_call else "end_turn", None)

@@ -21,7 +21,7 @@ from baton.services.gateway.reply.parser import ReplyParser
 from baton.services.gateway.request import Chat, Delta
 from baton.services.gateway.run import Run
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "abort", "tool_calls"]
 
 
 class TopLogprob(Struct):

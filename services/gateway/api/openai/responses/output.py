@@ -61,7 +61,7 @@ class ResponsesFormatter(BlockFormatter):
     @cached_property
     def final_response(self) -> types.ModelResponse:
         """The finished response. Until it is sent, a store may still change its `store`."""
-        run, cut_short = self._run, self._last_delta.finish == "length"
+        run, cut_short = self._run, self._last_delta.finish in ("length", "abort")
         reasoning_tokens = bisect_left(self._offsets, self._parser.reasoning_characters)
         return replace(
             self._in_progress,
@@ -159,7 +159,9 @@ class ResponsesFormatter(BlockFormatter):
     def _final_status(self, block: Block) -> types.Status:
         if block.kind == "call":
             return "completed" if block.complete else "incomplete"
-        cut_short = self._last_delta.finish == "length" and block is self._parser.blocks[-1]
+        cut_short = (
+            self._last_delta.finish in ("length", "abort") and block is self._parser.blocks[-1]
+        )
         return "incomplete" if cut_short else "completed"
 
 

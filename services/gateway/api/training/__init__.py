@@ -1,0 +1,1 @@
+"""The routes that trainers use, with the names and fields of vLLM and SGLang."""

@@ -1,0 +1,1 @@
+"""Pausing the fleet, putting it to sleep and giving it new weights."""

@@ -1,0 +1,1 @@
+"""Pausing, sleeping and new weights: what a trainer asks of a worker."""
