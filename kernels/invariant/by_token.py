@@ -46,5 +46,6 @@ def _joined(results: list[Any]) -> Any:
     if isinstance(first := results[0], Tensor):
         return torch.cat(results)
     if isinstance(first, Choices):
-        return Choices(*_joined([each[:2] for each in results]), first.num_experts)
+        experts, shares = _joined([each[:2] for each in results])
+        return Choices(experts, shares, first.num_experts)
     return tuple(map(torch.cat, zip(*results, strict=True)))
