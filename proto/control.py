@@ -177,6 +177,10 @@ class Output(Struct, array_like=True, omit_defaults=True):
     # Seconds spent in each stage since this choice's last output. The client sums them.
     stages: dict[Stage, float] | None = None
     embedding: bytes | None = None  # little-endian float32 vectors, before any activation
+    # For each of `tokens`, the experts of the token before it: the bytes of `[layers, top_k]`.
+    experts: list[bytes] | None = None
+    # Those of earlier tokens, as a `.npy` file. It comes at position 0 of a job's first choice.
+    prompt_experts: bytes | None = None
 
 
 class Ended(Struct, frozen=True, array_like=True):
