@@ -72,6 +72,9 @@ class EngineConfig:
     ] = False
     max_loras: Annotated[int, "Most adapters in one batch."] = 8
     max_lora_rank: Annotated[int, "The largest rank of an adapter."] = 16
+    enable_return_routed_experts: Annotated[
+        bool, "Keep the experts that each token was routed to, and put them in answers."
+    ] = False
     language_model_only: Annotated[bool, "Load no tower, and take only text."] = False
     lazy_tower: Annotated[
         bool, "Load the tower only once it must run here, as decode workers always do."

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from baton.engine.config import EngineConfig
+from baton.engine.execution import routed_experts
 from baton.engine.execution.device import choose_dtype, quantizes_activations, take_device
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
@@ -166,7 +167,12 @@ def load_runner(
     if config.shares_experts:
         assert rank.shard.world is not None
         exchange = ExpertExchange(rank.shard, AllToAll(rank.shard.world), rank.device)
-    model, drafter = build_model(replace(target, exchange=exchange), spec, context), Drafter()
+    recorder = None
+    if config.enable_return_routed_experts:
+        recorder, identity["routed_experts"] = routed_experts.ExpertsRecorder(rank, spec), "kept"
+    chosen = recorder.chosen if recorder else None
+    layers = replace(target, exchange=exchange, chosen_experts=chosen)
+    model, drafter = build_model(layers, spec, context), Drafter()
     rank.exchange = exchange if exchange and exchange.is_used else None
     if config.drafts_with_weights:
         draft = fetch_checkpoint(str(config.draft_model), weights=real)
@@ -182,6 +188,8 @@ def load_runner(
             drafter, identity["draft"] = head_drafter, "mtp"
             own_head = head_drafter.head if isinstance(head_drafter, EagleDrafter) else None
     states = {TARGET: model.state_specs, **drafter.state_specs}
+    if recorder:
+        states[routed_experts.NAME] = recorder.state_specs
     rank.make_state(states, context, spec.vocab_size, samples)
     if len(rank.plan.cache.policies) > 1:  # so that workers that group layers otherwise never pair
         identity["cache_layout"] = "2"
@@ -209,4 +217,4 @@ def load_runner(
         towers=towers,
         identity=identity,
     )
-    return Runner(rank, model, heads, drafter, samples, towers), reloader
+    return Runner(rank, model, heads, drafter, samples, towers, recorder), reloader

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.proto.sampling import MAX_LOGPROBS, Logprob
+from baton.proto.sampling import MAX_LOGPROBS, Logprob, LogprobsMode
 
 _LOWEST = -9999.0  # JSON has no infinity
 
@@ -11,8 +11,12 @@ _LOWEST = -9999.0  # JSON has no infinity
 class Scores:
     """For each row of logits: the log-probabilities of a given token and of the likeliest ones."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor) -> None:
-        logprobs = logits.log_softmax(-1, dtype=torch.float32).nan_to_num_(_LOWEST, neginf=_LOWEST)
+    def __init__(self, logits: Tensor, tokens: Tensor, mode: LogprobsMode) -> None:
+        if mode.endswith("_logits"):
+            logprobs = logits.to(torch.float32, copy=True)
+        else:
+            logprobs = logits.log_softmax(-1, dtype=torch.float32)
+        logprobs.nan_to_num_(_LOWEST, neginf=_LOWEST)
         top = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]))
         own = logprobs.gather(1, tokens[:, None].long()).flatten()
         self._host = [each.to("cpu", non_blocking=True) for each in (own, top.indices, top.values)]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.execution.logprobs import Scores
+from baton.engine.execution.routed_experts import PendingExperts
 from baton.proto.steps import StepResult
 
 
@@ -40,7 +41,8 @@ class Stopwatch:
 class PendingStep:
     def __init__(self, device: torch.device) -> None:
         self.watch = Stopwatch(device)
-        self.scores: tuple[Scores, dict[int, int]] | None = None  # with top counts by sample
+        self.scores: list[tuple[Scores, dict[int, int]]] = []  # with top counts by sample
+        self.experts: PendingExperts | None = None
         self.prompt_scores: list[tuple[int, Scores, int]] = []  # span, a slice of it, top count
         self.failures: dict[int, str] = {}
         self.embeddings: dict[int, list[Tensor]] = {}  # by sample, in pieces
@@ -71,9 +73,10 @@ class PendingStep:
         result = StepResult(tokens, counts, seconds, failures=self.failures)
         for sample, pieces in self.embeddings.items():
             result.embeddings[sample] = b"".join(piece.numpy().tobytes() for piece in pieces)
-        if self.scores is not None:
-            scores, tops = self.scores
-            result.logprobs = dict(zip(tops, scores.read(list(tops.values())), strict=True))
+        for scores, tops in self.scores:
+            result.logprobs.update(zip(tops, scores.read(list(tops.values())), strict=True))
+        if self.experts:
+            result.experts = self.experts.read()
         for span, scores, top in self.prompt_scores:
             result.prompt_logprobs.setdefault(span, []).extend(scores.read([top] * len(scores)))
         return result

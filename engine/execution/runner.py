@@ -14,6 +14,7 @@ from baton.engine.execution.pending import PendingStep
 from baton.engine.execution.pooler import Pooler
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.relay import Relay
+from baton.engine.execution.routed_experts import ExpertsRecorder
 from baton.engine.execution.state_plan import TARGET
 from baton.engine.guidance.masks import Masks
 from baton.engine.guidance.processors import process
@@ -22,10 +23,12 @@ from baton.engine.media.steps import MediaSteps
 from baton.engine.media.tower_runner import TowerRunner
 from baton.engine.speculation.drafter import Drafter
 from baton.kernels.state.cache import upload
+from baton.kernels.state.rows import Samples
 from baton.models.encoder_decoder import CrossDecoder
 from baton.models.heads.tasks import TaskHeads
 from baton.models.model import Model
 from baton.proto.media import RunTower
+from baton.proto.sampling import LogprobsMode
 from baton.proto.steps import BlockCopy, GraphSizes, Moves, Span, Steering, StepPlan
 
 _SCORED_AT_ONCE = 256  # prompt tokens; their logits are as large as the vocabulary
@@ -42,8 +45,10 @@ class Runner:
         drafter: Drafter,
         samples: int,
         towers: TowerRunner | None = None,
+        experts: ExpertsRecorder | None = None,
     ) -> None:
-        self.towers = towers
+        self.towers, self._experts = towers, experts
+        self.features = ("logprobs-mode", "routed-experts") if experts else ("logprobs-mode",)
         self._media: CrossSteps | MediaSteps | None = None
         if isinstance(model, CrossDecoder):
             self._media = CrossSteps(rank, model, towers)
@@ -109,6 +114,8 @@ class Runner:
         else:
             self._hidden = self._forward_stage(batch)
         self.drafter.follow(spans)
+        if self._experts:
+            pending.experts = self._experts.fetch(spans)
         if spans[-1].is_prompt:
             pending.embeddings = self._pooler.finish(spans, self._hidden)
 
@@ -143,10 +150,12 @@ class Runner:
         """Samples outside any CUDA graph, so that logits can be read and changed."""
         pending, device = self._pending, self.rank.device
         logits = self._model.unembed(self._hidden)
-        asked = (span.logprobs for span in self._spans for _ in range(span.samples))
-        tops = {sample: top for sample, top in enumerate(asked) if top is not None}
-        scored = upload(np.array(list(tops), np.int64), device) if tops else None
-        raw = None if scored is None else logits[scored]
+        tops: dict[LogprobsMode, dict[int, int]] = {}  # by mode and by sample
+        for sample, span in enumerate(each for each in self._spans for _ in range(each.samples)):
+            if span.logprobs is not None:
+                tops.setdefault(span.logprobs_mode, {})[sample] = span.logprobs
+        scored = {mode: upload(np.array(list(tops[mode]), np.int64), device) for mode in tops}
+        shown = {mode: logits[scored[mode]] for mode in tops if mode.startswith("raw_")}
 
         self._masks.apply(logits)
         for task in steering.processing:
@@ -155,9 +164,15 @@ class Runner:
             except Exception as error:  # the operator's code, with a client's arguments
                 pending.failures[task.sample] = f"a logits processor failed: {error!r}"
 
+        kernels, rows = self.rank.kernels, self.rank.table.rows
+        for mode in tops.keys() - shown.keys():
+            samples = Samples(*(vector[scored[mode]] for vector in self._batch.samples))
+            shown[mode] = kernels.processed_logits(logits[scored[mode]], rows, samples)
+
         drawn = self._draw(self._batch, logits)
-        if raw is not None:
-            pending.scores = Scores(raw, drawn[0, scored]), tops
+        pending.scores = [
+            (Scores(shown[mode], drawn[0, scored[mode]], mode), tops[mode]) for mode in tops
+        ]
         return drawn
 
     def _forward(self, batch: Batch) -> Tensor:
@@ -166,7 +181,7 @@ class Runner:
             return self._states(batch, None)
         # With `keep`, a last layer may skip its experts, which other replicas would wait for.
         is_read = self.drafter.reads_final_states and self.rank.shard.is_last_stage
-        if is_read or self.rank.exchange:
+        if is_read or self.rank.exchange or self._experts:
             return self._states(batch, None).index_select(0, batch.keep)
         return self._states(batch, batch.keep)
 
@@ -181,6 +196,8 @@ class Runner:
         step.on_stored = None if batch.bucket else rank.cache.progress.note_written
         final, tapped = self._model.forward(step)
         save_snapshots(rank, step)
+        if self._experts:
+            self._experts.store(slots)
         if rank.shard.is_last_stage:
             self.drafter.observe(slots, final, tapped)
         return final
@@ -203,7 +220,7 @@ class Runner:
             for start in range(0, len(span.scored), _SCORED_AT_ONCE):
                 tokens = np.array(span.scored[start : start + _SCORED_AT_ONCE])
                 logits = self._model.unembed(states.narrow(0, first + start, len(tokens)))
-                scores = Scores(logits, upload(tokens, self.rank.device))
+                scores = Scores(logits, upload(tokens, self.rank.device), span.logprobs_mode)
                 pending.prompt_scores.append((index, scores, span.scored_top))
         return states.index_select(0, batch.keep)
 

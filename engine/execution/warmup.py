@@ -11,7 +11,7 @@ from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.guidance.guide import mask_of
 from baton.proto.media import MediaSlice, SpanMedia
-from baton.proto.sampling import MAX_CHOICES, SamplingParams
+from baton.proto.sampling import MAX_CHOICES, LogprobsMode, SamplingParams
 from baton.proto.steps import BlockCopy, NewRow, Patch, Span, Steering, StepPlan
 
 _log = logging.getLogger(__name__)
@@ -20,10 +20,11 @@ _log = logging.getLogger(__name__)
 def compile_kernels(runner: Runner, vocab_size: int) -> None:
     """Compiles and loads the kernels of eager steps."""
     rank, idle = runner.rank, runner.rank.table.idle_row
+    mode: LogprobsMode = "processed_logprobs"
     everything = StepPlan(
         spans=[
-            Span(idle, 0, 1, 4096, (0,), logprobs=0, steered=True),
-            Span(idle, 0, 32, 32, (0,), is_prompt=True, scored=[0]),
+            Span(idle, 0, 1, 4096, (0,), logprobs=0, steered=True, routed_tokens=1),
+            Span(idle, 0, 32, 32, (0,), is_prompt=True, scored=[0], logprobs=0, logprobs_mode=mode),
         ],
         rows=[NewRow(idle, 0, [], 0, 0, (), SamplingParams(max_tokens=1, temperature=0))],
         drafts=[Patch(idle, 0, [0])],

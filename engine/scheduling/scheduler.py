@@ -15,7 +15,7 @@ from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Offer
 from baton.proto.control import Output
-from baton.proto.steps import BlockCopy, NewRow, Patch, Span, StepPlan, StepResult
+from baton.proto.steps import BlockCopy, NewRow, Patch, RoutedExperts, Span, StepPlan, StepResult
 
 MOST_ADAPTIVE_STEPS = 8
 
@@ -107,7 +107,7 @@ class Scheduler:
                 if span.drafts:
                     accepted = result.counts[sample] - 1
                     self.speculator.note_outcome(seq, step.offers[seq], span.drafts, accepted)
-                ended = self._extend(seq, span, result, sample, outputs)
+                ended = self._extend(seq, span, result, sample, result.experts.get(index), outputs)
                 self.queues.note_computed(seq, len(seq.tokens) - step.lags[index])
             elif seq.done and not span.is_prompt:  # the device has gone on all the same
                 seq.num_computed_tokens += result.counts[sample]
@@ -120,7 +120,13 @@ class Scheduler:
         return outputs
 
     def _extend(
-        self, seq: Sequence, span: Span, result: StepResult, first: int, outputs: list[Output]
+        self,
+        seq: Sequence,
+        span: Span,
+        result: StepResult,
+        first: int,
+        experts: RoutedExperts | None,
+        outputs: list[Output],
     ) -> bool:
         """Appends the outputs of one span's samples. True if the sequence ends here."""
 
@@ -128,10 +134,14 @@ class Scheduler:
             samples = range(start, start + count)
             logprobs = None if span.logprobs is None else [result.logprobs[at] for at in samples]
             outputs.append(seq.output(choice, result.tokens[start : start + count], logprobs))
+            if experts:
+                outputs[-1].experts = experts.sampled[:count]
             return outputs[-1]
 
         own = output(seq.choice, first, result.counts[first])
         own.embedding = result.embeddings.get(first)
+        if experts and not own.position:
+            own.prompt_experts = experts.prompt
         if len(span.choices) > 1:
             forks = [output(choice, first + at, 1) for at, choice in enumerate(seq.forks, 1)]
             if not seq.hands_over:
@@ -237,6 +247,8 @@ class Scheduler:
             assert seq.row is not None
             span = spans[seq] = Span(seq.row, -left, count, start + count, choices, is_prompt=True)
             span.logprobs, span.steered = seq.params.logprobs, bool(choices) and seq.is_steered(1)
+            span.logprobs_mode = seq.params.logprobs_mode
+            span.routed_tokens = seq.routed_tokens() if choices else 0
             span.embeds = seq.params.embed and bool(choices) and not seq.started
             span.pools = seq.pools and not seq.started
             span.media = span_media(seq.media, start, count) if seq.media else None
@@ -252,6 +264,9 @@ class Scheduler:
         context = seq.num_computed_tokens + seq.num_in_flight_tokens + 1 + drafts
         span = Span(seq.row, -1, 1 + drafts, context, (seq.choice,), False, drafts)
         span.logprobs, span.steered = seq.params.logprobs, seq.is_steered(steps * span.count)
+        span.logprobs_mode = seq.params.logprobs_mode
+        if seq.params.routed_experts_from is not None:
+            span.routed_tokens = span.count
         span.may_repeat = span.steered and self._may_repeat and seq.guide is not None
         if offer:  # enough for the later steps of a run too
             proposer = self.speculator.proposer
