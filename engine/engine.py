@@ -31,6 +31,7 @@ from baton.models.families.encoder_decoder import CrossDecoderSpec
 from baton.proto.control import Generate, Load, Output, Rates
 from baton.proto.hashing import chain_hashes, chain_root
 from baton.proto.media import MediaItem, RunTower
+from baton.proto.sampling import missing_feature
 from baton.proto.steps import Moves, Span, Steering, StepPlan, StepResult
 
 # A step of priority is worth this much waiting, so that no request waits for ever.
@@ -139,6 +140,8 @@ class Engine:
             raise ValueError("a choice is named twice")
         if params.adapter and not self.adapters:
             raise ValueError("this worker was started without --enable-lora")
+        for feature in params.features.difference(self.model.runner.features):
+            raise ValueError(missing_feature(feature))
         for processor in params.processors:
             if processor.name not in installed():
                 raise ValueError(f"no logits processor {processor.name!r} is installed")
