@@ -155,6 +155,7 @@ def _run_engine(
         vocab_size=ranks.model.spec.vocab_size,
         max_model_len=ranks.model.context,
         block_size=engine.block_size,
+        features=ranks.model.runner.features,
         slides=not ranks.model.runner.rank.plan.cache.keeps_every_token(ranks.model.context),
         weights=ranks.model.weights,
         kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
