@@ -40,6 +40,7 @@ class Demand:
     # In an encoder's job, `tokens` and `new_tokens` add up to its longest input. This is the rest.
     packed_tokens: int = 0
     modalities: frozenset[str] = frozenset()  # of its media
+    features: frozenset[str] = frozenset()  # see `SamplingParams.features`
     media_end: int = 0  # whoever lacks the KV of the tokens before this one needs a tower
 
 

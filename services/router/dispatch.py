@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from baton.proto.media import MediaItem
+from baton.proto.sampling import missing_feature
 from baton.services.directory import Directory
 from baton.services.router.assignment import Assignment
 from baton.services.router.balance.traffic import Traffic
@@ -133,6 +134,9 @@ class Dispatcher:
             )
             kind: ServingErrorKind = "unavailable" if request.granted or listed else "invalid"
             return ServingError(kind, f"no available worker takes {modality} input")
+        for feature in demand.features.difference(*(each.info.features for each in live)):
+            kind = "unavailable" if request.granted else "invalid"
+            return ServingError(kind, missing_feature(feature))
         if not self._able(demand):
             return ServingError("unavailable" if request.granted else "invalid", NO_ADAPTERS)
         if request.suspects and (count := len(request.at_risk)) >= MAX_WORKERS_AT_RISK:
@@ -157,7 +161,7 @@ class Dispatcher:
         for group in self._fleet.groups:
             if demand.task not in group.workers[0].info.tasks:
                 continue
-            if demand.adapter or demand.modalities:
+            if demand.adapter or demand.modalities or demand.features:
                 group = WorkerGroup(worker for worker in group.workers if worker.serves(demand))
             workers: Iterable[WorkerView] = group.values()
             if self._policy.uses_prefixes and group.is_large:

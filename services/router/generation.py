@@ -190,6 +190,7 @@ class Generation:
             adapter=params.adapter.digest if params.adapter else None,
             task=params.task,
             modalities=frozenset(item.modality for item in self._items),
+            features=params.features,
             media_end=self._items[-1].end if self._items else 0,
         )
 

@@ -39,6 +39,7 @@ class ModelLimits:
     tasks: tuple[str, ...] = ("generate", "embed")
     task_refusals: Mapping[str, str] = field(default_factory=dict)
     packs_inputs: bool = False
+    features: frozenset[str] = frozenset()  # those that all live workers have
 
     def require(self, task: Task) -> None:
         if task not in self.tasks:
@@ -120,6 +121,7 @@ class Router:
             tasks=tuple(dict.fromkeys(tasks)),
             task_refusals=longest.task_refusals,
             packs_inputs=longest.packs_inputs,
+            features=frozenset(longest.features).intersection(*{info.features for info in infos}),
         )
 
     def workers(self) -> list[WorkerSnapshot]:

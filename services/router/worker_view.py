@@ -120,9 +120,11 @@ class WorkerView:
         return self.phase != "closed" and self.info.weights in ("", weights)
 
     def serves(self, demand: Demand) -> bool:
-        """True if the worker has the job's task and modalities, and takes any adapter it needs."""
+        """True if the worker has the job's task, modalities and features, and takes its adapter."""
         has_task = demand.task in self.info.tasks
         if demand.modalities and not demand.modalities.issubset(self.info.modalities):
+            return False
+        if demand.features and not demand.features.issubset(self.info.features):
             return False
         return has_task and (demand.adapter is None or self.adapters is not None)
 
