@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from baton.proto.errors import SetupError
+from baton.proto.sampling import LogprobsMode
 from baton.services.common.settings import MediaSettings
 
 
@@ -40,5 +41,9 @@ class OfflineSettings(MediaSettings):
         str | None, "LoRA adapters that requests may name, as NAME=SOURCE[@REVISION] with commas."
     ] = None
     chat_template: Annotated[str | None, "A Jinja file, its text, or a chat_template.json."] = None
+    logprobs_mode: Annotated[
+        LogprobsMode,
+        "What `logprobs` holds. processed is after penalties, temperature and filters.",
+    ] = "raw_logprobs"
     tool_call_parser: Annotated[str, "How the model writes tool calls."] = "auto"
     reasoning_parser: Annotated[str, "How it marks its reasoning."] = "auto"

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from urllib.parse import quote
 
 from baton.proto.errors import SetupError
+from baton.proto.sampling import LogprobsMode
 from baton.proto.secret import MIN_SECRET_CHARACTERS, secret_in, trim_key
 from baton.services.common.state_folder import state_folder
 
@@ -231,6 +232,10 @@ class GatewaySettings(MediaSettings):
     override_generation_config: Annotated[
         str | None, "A JSON object of other defaults, such as temperature or max_new_tokens."
     ] = None
+    logprobs_mode: Annotated[
+        LogprobsMode,
+        "What `logprobs` holds. processed is after penalties, temperature and filters.",
+    ] = "raw_logprobs"
     default_chat_template_kwargs: Annotated[
         str | None, "A JSON object of variables for the template. A request's own win."
     ] = None
