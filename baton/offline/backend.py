@@ -61,6 +61,9 @@ class EngineBackend:
             tasks=model.runner.heads.tasks,
             task_refusals=model.runner.heads.refusals,
             packs_inputs=isinstance(self.engine, PoolingEngine),
+            features=frozenset(
+                self.engine.model.runner.features if isinstance(self.engine, Engine) else ()
+            ),
         )
 
     def generate(

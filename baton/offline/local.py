@@ -41,6 +41,7 @@ class LocalPipeline:
             chat_template=settings.chat_template,
             trust_remote_code=config.trust_remote_code,
             language_model_only=config.language_model_only,
+            logprobs_mode=settings.logprobs_mode,
             tool_call_parser=settings.tool_call_parser,
             reasoning_parser=settings.reasoning_parser,
             **{name: getattr(settings, name) for name in vars(MediaSettings())},

@@ -36,6 +36,10 @@ def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -
     # These count only when given, so that the digests of earlier releases still hold.
     if settings.hf_overrides:
         facts.append(settings.hf_overrides)
+    if settings.logprobs_mode != "raw_logprobs":
+        facts.append(settings.logprobs_mode)
+    if config.enable_return_routed_experts:
+        facts.append("routed experts")
     if config.trust_remote_code:
         facts.append(code_digest(fetch_checkpoint(model, settings.revision, weights=False).folder))
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()

@@ -26,6 +26,7 @@ from baton.services.gateway.api.openai.routes import openai_routes
 from baton.services.gateway.api.schema_page import error_docs, serve_schema
 from baton.services.gateway.api.tgi import output as tgi
 from baton.services.gateway.api.tgi.routes import tgi_routes
+from baton.services.gateway.api.token_route import token_routes
 from baton.services.gateway.api.tokenize import tokenizer_routes
 from baton.services.gateway.api.training.routes import pause_routes, update_routes
 from baton.services.gateway.api.web_page import page_routes
@@ -80,6 +81,7 @@ def create_app(
         stored,
         anthropic_routes,
         tgi_routes,
+        token_routes,
         tokenizer_routes,
     ):
         app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])

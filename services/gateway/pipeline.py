@@ -10,7 +10,7 @@ from tokenizers import Encoding
 
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.task_config import TaskConfig, read_task_config
-from baton.proto.sampling import Adapter
+from baton.proto.sampling import Adapter, LogprobsMode
 from baton.services.common.settings import GatewaySettings
 from baton.services.gateway.adapters.names import UNNAMED
 from baton.services.gateway.backend import Backend
@@ -31,6 +31,7 @@ from baton.services.gateway.prompt.media.loader import MediaLoader
 from baton.services.gateway.prompt.template import ChatTemplate
 from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.request import Chat, ServingOptions, TextRequest
+from baton.services.gateway.rollouts import add_rollout_params
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.telemetry.request_log import current_model
@@ -58,6 +59,7 @@ class Pipeline:
     media: MediaLoader
     commit: str | None = None  # of the model on the hub
     encoder: EncoderPrompts | None = None  # if the model has cross-attention
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     grammars: GrammarCompiler = field(default_factory=GrammarCompiler)
 
     @property
@@ -103,6 +105,7 @@ class Pipeline:
         sources = [request.prompts, sampling.bad_words, sampling.allowed_token_ids, request.pooling]
         size = _size(sources)
         prompts = builder.build() if size <= INLINE_BYTES else await offload(builder.build, size)
+        add_rollout_params(request, prompts, self.logprobs_mode, limits)
         validator = await self._add_grammar(request, prompts, size)
         return Run(
             request,
@@ -214,4 +217,5 @@ def load_pipeline(
         MediaLoader(checkpoint.folder, tokenizer.pretrained, settings),
         checkpoint.commit,
         encoder=load_encoder_prompts(checkpoint.folder),
+        logprobs_mode=settings.logprobs_mode,
     )

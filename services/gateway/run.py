@@ -90,6 +90,7 @@ class Run:
         # Each prompt's log-probabilities, from its second token on. Set before its first delta.
         self.prompt_logprobs: list[list[Logprob]] = [[] for _ in prompts]
         self.embeddings = [b""] * len(prompts)  # float32 bytes, set at the same time
+        self.prompt_experts: dict[int, bytes] = {}  # by prompt; see `Output.prompt_experts`
         self._stop_ids, self._validator = stop_ids, validator
         self._arrived = arrived
         self._seconds = {"tokenize": time.monotonic() - arrived}
@@ -225,6 +226,8 @@ class Run:
                 deltas, now = [], time.monotonic()
                 joined = outputs if len(outputs) == 1 else _merge_by_choice(outputs)
                 for output in _split(joined) if self.is_token_by_token else joined:
+                    if output.prompt_experts:
+                        self.prompt_experts.setdefault(number, output.prompt_experts)
                     processor = processors.get(output.choice)
                     if processor is None or processor.finished:
                         continue
@@ -293,6 +296,8 @@ def _merge_by_choice(outputs: list[Output]) -> Iterable[Output]:
             first.finish = output.finish
             if first.logprobs and output.logprobs:
                 first.logprobs += output.logprobs
+            if first.experts and output.experts:
+                first.experts += output.experts
     return joined.values()
 
 

@@ -63,6 +63,7 @@ class ChatChoice(Struct):
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason
     token_ids: list[int] | UnsetType = UNSET
+    routed_experts: str | UnsetType = UNSET
 
 
 class ChatCompletion(Envelope[ChatChoice]):
@@ -147,7 +148,8 @@ class ChatFormatter(OpenAIFormatter):
                 ToolCall(call.call_id, "function", FunctionCall(call.name, call.text))
                 for call in calls
             ]
-        return ChatChoice(choice.index, message, choice.logprobs, finish, choice.token_ids)
+        experts = self._routed_experts(delta)
+        return ChatChoice(choice.index, message, choice.logprobs, finish, choice.token_ids, experts)
 
     def _chunk_choice(self, delta: Delta) -> ChunkChoice:
         choice = ChunkChoice(delta.choice, DeltaMessage(UNSET, delta.text), None, delta.finish)

@@ -89,6 +89,7 @@ class CompletionChoice(Struct):
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    routed_experts: str | UnsetType = UNSET
 
 
 class CompletionChunk(Envelope[CompletionChoice]):
@@ -122,6 +123,7 @@ class CompletionFormatter(OpenAIFormatter):
         if delta.position == 0:
             choice.text = self._run.prompts[number].text + delta.text
             choice.prompt_token_ids, choice.prompt_logprobs = self._prompt_details(number)
+            choice.routed_experts = self._routed_experts(delta)
         return choice
 
     def _logprobs(self, delta: Delta, number: int) -> CompletionLogprobs:

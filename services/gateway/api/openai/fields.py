@@ -1,5 +1,6 @@
 """The request fields that OpenAI's routes share."""
 
+from functools import partial
 from typing import Annotated, cast
 
 from msgspec import Meta, Struct
@@ -13,6 +14,7 @@ from baton.services.gateway.request import (
     Json,
     PromptSource,
     PromptText,
+    RolloutOptions,
     Sampling,
     ServingOptions,
     TopCount,
@@ -32,6 +34,9 @@ class SharedFields(Sampling, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: TopCount | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_routed_experts: bool | None = None
+    routed_experts_prompt_start: Annotated[int, Meta(ge=0)] = 0
     return_trace: bool = False
     prompt_cache_key: str = ""  # any value marks the conversation, which is found by its tokens
     echo: bool = False
@@ -44,11 +49,16 @@ class SharedFields(Sampling, kw_only=True):
             raise bad_field("best_of", "must be 1 or `n`, except with `use_beam_search`")
         if not self.use_beam_search and self.length_penalty != 1:
             raise bad_field("length_penalty", "needs `use_beam_search`")
+        for other in filter(partial(getattr, self), ("stream", "use_beam_search")):
+            if self.return_routed_experts:
+                raise bad_field("return_routed_experts", f"does not go with `{other}`")
+            self.return_routed_experts = False
 
 
 def shared_options(fields: Json, body: SharedFields) -> Json:
     """The arguments of `TextRequest` that completions and chats fill in the same way."""
     beams = BeamSearchParams(max(body.n, body.best_of), body.length_penalty)
+    rollout = RolloutOptions(body.return_routed_experts, body.routed_experts_prompt_start)
     return {
         "model": body.model,
         "sampling": body,
@@ -56,6 +66,7 @@ def shared_options(fields: Json, body: SharedFields) -> Json:
         "cache_seconds": MARK_SECONDS if body.prompt_cache_key else 0,
         "constraint": convert(fields, StructuredOutputFields).constraint(),
         "beams": beams if body.use_beam_search else None,
+        "rollout": None if body.use_beam_search else rollout,
     }
 
 

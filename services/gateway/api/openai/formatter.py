@@ -14,6 +14,7 @@ from baton.services.gateway.http.errors import error_body
 from baton.services.gateway.http.lazy_json import LazyArray, lazy_map
 from baton.services.gateway.http.responses import sse_event
 from baton.services.gateway.request import Delta
+from baton.services.gateway.rollouts import encode_routed_experts
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.records import RequestTrace
 
@@ -65,7 +66,9 @@ class OpenAIFormatter(ABC):
     def __init__(self, run: Run, body: SharedFields) -> None:
         self._run = run
         self._body = body
-        self._token_text = run.tokenizer.token_text
+        self._token_text: Callable[[int], str] = run.tokenizer.token_text
+        if body.return_tokens_as_token_ids:
+            self._token_text = "token_id:{}".format
 
     @cached_property
     def _id(self) -> str:  # read late, since a resumed run takes over its predecessor's
@@ -125,6 +128,18 @@ class OpenAIFormatter(ABC):
             return token_ids, UNSET
         logprobs = [None, *self._run.prompt_logprobs[number]]
         return token_ids, lazy_map(self._candidates, tokens, logprobs)
+
+    def _routed_experts(self, delta: Delta) -> str | UnsetType:
+        """`routed_experts` of a whole choice, if they were asked for."""
+        if (
+            earlier := self._run.prompt_experts.get(number := delta.choice // self._body.n)
+        ) is None:
+            return UNSET
+        # The first token comes with the experts of the prompt's last one.
+        skips_prompt = self._body.routed_experts_prompt_start == len(
+            self._run.prompts[number].tokens
+        )
+        return encode_routed_experts(earlier, (delta.experts or [])[skips_prompt:])
 
     def _candidates(self, token: int, logprob: Logprob | None) -> dict[int, RankedToken] | None:
         if logprob is None:
