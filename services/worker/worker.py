@@ -136,6 +136,8 @@ class Worker:
                 if job := self._jobs.get(failed):
                     self._end(job, "invalid", why)
             self._flush()
+            if outputs is None and self._when_idle:
+                self._when_idle()
             has_more_to_write = self._disk and self._disk.advance()
             if outputs is None and not has_more_to_write:
                 self._wait_for_work()
@@ -375,8 +377,6 @@ class Worker:
             self._last_unblocked = time.monotonic()
 
     def _wait_for_work(self) -> None:
-        if self._when_idle:
-            self._when_idle()
         self._tick()
         self._weights.advance(not (self._jobs or (self._disk and self._disk.uses_pool)))
         if not self._health.drained:

@@ -108,6 +108,27 @@ def test_replicas_sleep_when_idle_and_a_drained_one_serves_the_others_experts(qw
 
 
 @slow
+def test_a_paused_replica_serves_the_others_experts_and_none_sleeps(qwen):
+    with Cluster(qwen) as cluster, ThreadPoolExecutor(1) as pool:
+        cluster.add_worker("both", *DP_EP, *SMALL, "--speculate", "off")
+        wait_for_rows(cluster, 2)
+        prompt = random_prompt(9, 0)
+        stream = pool.submit(tokens_of, cluster, prompt, 150)
+        wait_for(lambda: any(row["running"] for row in cluster.workers()))
+        cluster.http.post("/pause", params={"mode": "wait"}).raise_for_status()
+        assert len(stream.result()) == 150
+        cluster.http.post("/resume").raise_for_status()
+        for path, body in (
+            ("/sleep", None),
+            ("/update_weights_from_disk", {"model_path": str(qwen)}),
+        ):
+            refusal = cluster.http.post(path, json=body)
+            assert refusal.is_error
+            assert "replicas that share experts" in refusal.text
+        assert tokens_of(cluster, prompt) == stream.result()[:16] == greedy_tokens(qwen, prompt, 16)
+
+
+@slow
 def test_a_replicas_death_ends_its_worker_and_the_streams_go_on_elsewhere(qwen):
     with Cluster(qwen, ["--routing", "round-robin"]) as cluster, ThreadPoolExecutor(3) as pool:
         worker = cluster.add_worker("both", *DP_EP, *SMALL, "--speculate", "off")
