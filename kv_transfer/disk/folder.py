@@ -86,6 +86,7 @@ class Folder:
         self._scanned: dict[str, int] = {}  # each subfolder's timestamp at its last scan
         self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, daemon=True)
+        self._is_closed = False
 
     def open(self, catalog: Catalog, *, empty: bool = False) -> threading.Event:
         """Fills `catalog` from now on, in place of the last. `empty` first deletes its entries.
@@ -146,6 +147,10 @@ class Folder:
         """Makes room on a disk that is full before the folder has reached its limit."""
         self._tasks.put(lambda: self._evict(self.size * 9 // 10))
 
+    def close(self) -> None:
+        """Ends the thread within a scan's time. What it has not done is left."""
+        self._is_closed = True
+
     def _make_folders(self) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = self.root.lstat()
@@ -157,7 +162,7 @@ class Folder:
 
     def _run(self) -> None:
         next_scan, last_error = time.monotonic() + SCAN_SECONDS, None
-        while True:
+        while not self._is_closed:
             try:
                 if (wait := next_scan - time.monotonic()) > 0:
                     self._tasks.get(timeout=wait)()

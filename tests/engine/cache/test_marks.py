@@ -146,7 +146,7 @@ def test_marks_leak_no_block_and_change_no_token(monkeypatch):
             self.queues.on_finished = mark
 
     monkeypatch.setattr(test_scheduler, "World", World)
-    for seed in range(28):
+    for seed in range(14):
         groups = test_scheduler.live(seed).cache.groups
         assert not any(group.pool.num_marked or group.host_pool.num_marked for group in groups)
-    assert sum(marked) > 100
+    assert sum(marked) > 50

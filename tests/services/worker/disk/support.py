@@ -14,6 +14,7 @@ from baton.services.worker.transfer.local import LocalKv
 from tests.engine.support import Answer, make_engine, request
 
 SMALL = {"num_blocks": 128, "max_model_len": 1024, "max_num_seqs": 4}
+OPEN_FOLDERS = []
 
 
 def entries_in(folder):
@@ -37,6 +38,7 @@ class Rig:
         layout = tuple(shard.layout for shard in pool.cache.shards)
         local = LocalKv(engine.cache, (Endpoint("", pool.parts),), "", layout, execute)
         self.folder = Folder(str(folder), limit)
+        OPEN_FOLDERS.append(self.folder)
         self.folder.publish = self.listed.update
         self.tier = DiskTier(local, engine, self.folder, self._events.put, timeout=60)
         engine.scheduler.prefill_rate.add(prefill_rate, 1)

@@ -147,7 +147,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("is_running", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_entry_is_a_miss_and_is_written_again(
     tiny_model, tmp_path, expected, damage, is_running

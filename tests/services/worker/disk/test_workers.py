@@ -71,7 +71,8 @@ def test_cross_attention_needs_no_encoder_after_a_restart(case_folder, tmp_path)
             (choice,) = complete(cluster, source, 20, logprobs=0)["choices"]
     values, ids = choice["logprobs"]["token_logprobs"], torch.tensor([source])
     assert_greedy(model, begin, choice["token_ids"], values, "cpu", input_ids=ids)
-    assert grown["disk_hit_tokens"] == 64
+    assert grown["disk_hit_tokens"] >= len(source)
+    assert grown["tower_runs"] == 0
 
 
 def test_the_router_finds_the_disk_and_a_reset_empties_it(tiny_model, tmp_path):
