@@ -264,7 +264,7 @@ async def test_a_large_fleet_rounds_the_middle_of_a_long_prompt_down(stage):
         workers[n].publisher.record(dict.fromkeys(chain(prompt[:held]), "device"))
         async with contextlib.aclosing(Directory(stage.redis_url)) as directory:
             found = partial(directory.matches, [chain(prompt)])
-            await eventually(found, {f"w{n}": (held, held)})
+            await eventually(found, {f"w{n}": (held, held, 0)})
         async with stage.router.generate(prompt, SamplingParams(max_tokens=1), 1) as generation:
             route = generation.trace.route
         assert (route.lender or route.worker, route.computed_tokens) == (f"w{n}", 3000 - counted)

@@ -1,6 +1,7 @@
 """The disk tier under real workers, which restart, differ in their ranks, and are killed."""
 
 import asyncio
+import contextlib
 import os
 import random
 import time
@@ -15,9 +16,10 @@ from tests.models.encoder_decoders.conftest import case_folder  # noqa: F401
 from tests.models.encoder_decoders.support import assert_greedy, reference
 from tests.models.families.test_handover import checked_turn
 from tests.models.support import assert_logprobs_match
-from tests.services.router.support import chain, eventually
+from tests.services.router.support import chain
 from tests.services.worker.disk.support import entries_in
 from tests.services.worker.support import Client, complete, growth, row_of
+from tests.services.worker.weights.support import command
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.cluster import Cluster, wait_for
 
@@ -34,6 +36,16 @@ def start(cluster, folder, *flags, role="both", gb=1):
     )
     cluster.wait_ready()
     return worker
+
+
+def is_on_disk(cluster, prompt):
+    """True if the index lists all whole blocks of the prompt on one worker's disk."""
+
+    async def look_up():
+        async with contextlib.aclosing(Directory(cluster.redis_url)) as directory:
+            return await directory.matches([chain(prompt, cluster.workers()[0]["fingerprint"])])
+
+    return [match.on_disk for match in asyncio.run(look_up()).values()] == [len(prompt) // 16 * 16]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -78,16 +90,6 @@ def test_cross_attention_needs_no_encoder_after_a_restart(case_folder, tmp_path)
 def test_the_router_finds_the_disk_and_a_reset_empties_it(tiny_model, tmp_path):
     prompt = random_prompt(300, 0)
 
-    async def is_listed(url):
-        directory = Directory(url)
-        hashes = chain(prompt, (await directory.workers())[0].fingerprint)
-
-        async def on_disk():
-            return [match.on_disk for match in (await directory.matches([hashes])).values()]
-
-        await eventually(on_disk, [288])
-        await directory.aclose()
-
     with Cluster(tiny_model) as cluster:
         worker = start(cluster, tmp_path)
         checked_turn(cluster, tiny_model, prompt, 2e-4)
@@ -95,7 +97,7 @@ def test_the_router_finds_the_disk_and_a_reset_empties_it(tiny_model, tmp_path):
         for role in ("prefill", "decode"):
             cluster.add_worker(role, *SMALL)
         worker = start(cluster, tmp_path, role="prefill")
-        asyncio.run(is_listed(cluster.redis_url))
+        wait_for(lambda: is_on_disk(cluster, prompt))
         with growth(cluster, worker) as grown:
             assert checked_turn(cluster, tiny_model, prompt, 2e-4)[1] == 288
         assert grown["disk_hit_tokens"] == 288
@@ -147,3 +149,17 @@ def test_no_wrong_token_after_kills_in_mid_write(tmp_path):
     print(f"{kills} kills in mid-write, of {life}; then cached: {sorted(cached)}")
     assert kills == KILLS
     assert any(cached)
+
+
+def test_an_update_of_the_weights_leaves_nothing_older_on_offer(tiny_model, tmp_path):
+    new, prompt = save_tiny_llama(tmp_path / "new", seed=1), random_prompt(300, 0)
+    with Cluster(tiny_model) as cluster:
+        worker = start(cluster, tmp_path)
+        checked_turn(cluster, tiny_model, prompt, 2e-4)
+        wait_for(lambda: row_of(cluster, worker)["disk_bytes_written"])
+        command(cluster, "/update_weights_from_disk", model_path=str(new))
+        assert checked_turn(cluster, new, prompt, 2e-4)[1] == 0
+        # With the first weights, their entries are right again.
+        command(cluster, "/update_weights_from_disk", model_path=str(tiny_model))
+        wait_for(lambda: is_on_disk(cluster, prompt))
+        assert checked_turn(cluster, tiny_model, prompt, 2e-4)[1] == 288
