@@ -21,10 +21,10 @@ class Source(Protocol):
     computes: bool
 
     def begin(self) -> None:
-        """The sequence's blocks are reserved. `RequestQueues.stop_receiving` ends the wait."""
+        """The sequence's blocks are reserved. `stop_receiving` or `stop_reading` ends the wait."""
 
     def give_up(self) -> None:
-        """The blocks are needed elsewhere. It calls `RequestQueues.stop_receiving` at once."""
+        """The blocks are needed elsewhere. It ends the wait at once."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
