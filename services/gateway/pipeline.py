@@ -28,10 +28,10 @@ from baton.services.gateway.prompt.grammar.lark import grammar_parts
 from baton.services.gateway.prompt.grammar.validation import ReplyValidator
 from baton.services.gateway.prompt.inputs import InputBuilder
 from baton.services.gateway.prompt.media.loader import MediaLoader
+from baton.services.gateway.prompt.rollouts import add_rollout_params
 from baton.services.gateway.prompt.template import ChatTemplate
 from baton.services.gateway.prompt.tokenizer import Tokenizer
 from baton.services.gateway.request import Chat, ServingOptions, TextRequest
-from baton.services.gateway.rollouts import add_rollout_params
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.telemetry.request_log import current_model

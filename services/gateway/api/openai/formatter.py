@@ -1,10 +1,13 @@
 """The parts of a response that /v1/completions and /v1/chat/completions share."""
 
+import base64
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
 from baton.proto.sampling import Logprob
@@ -14,7 +17,6 @@ from baton.services.gateway.http.errors import error_body
 from baton.services.gateway.http.lazy_json import LazyArray, lazy_map
 from baton.services.gateway.http.responses import sse_event
 from baton.services.gateway.request import Delta
-from baton.services.gateway.rollouts import encode_routed_experts
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.records import RequestTrace
 
@@ -139,7 +141,7 @@ class OpenAIFormatter(ABC):
         skips_prompt = self._body.routed_experts_prompt_start == len(
             self._run.prompts[number].tokens
         )
-        return encode_routed_experts(earlier, (delta.experts or [])[skips_prompt:])
+        return _encode_routed_experts(earlier, (delta.experts or [])[skips_prompt:])
 
     def _candidates(self, token: int, logprob: Logprob | None) -> dict[int, RankedToken] | None:
         if logprob is None:
@@ -153,3 +155,11 @@ class OpenAIFormatter(ABC):
 def lazy_choices(make: Callable[[Delta], _Choice], deltas: list[Delta]) -> LazyArray[_Choice]:
     """Several choices are made only as they are encoded, since each may be megabytes long."""
     return map(make, deltas) if len(deltas) > 1 else [make(deltas[0])]
+
+
+def _encode_routed_experts(prompt: bytes, rows: list[bytes]) -> str:
+    """vLLM's form: a `.npy` file in base64. It joins `Output.prompt_experts` and `experts`."""
+    earlier = np.load(io.BytesIO(prompt))
+    later = np.frombuffer(b"".join(rows), earlier.dtype).reshape(-1, *earlier.shape[1:])
+    np.save(file := io.BytesIO(), np.concatenate((earlier, later)))
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,9 +1,5 @@
-"""What trainers read of an answer: log-probabilities in --logprobs-mode, and routed experts."""
+"""Asks workers for what trainers read: scores in --logprobs-mode, and routed experts."""
 
-import base64
-import io
-
-import numpy as np
 from msgspec.structs import replace
 
 from baton.proto.sampling import LogprobsMode
@@ -33,11 +29,3 @@ def add_rollout_params(
         prompt.params = replace(
             prompt.params, logprobs_mode=mode, routed_experts_from=start if wants_experts else None
         )
-
-
-def encode_routed_experts(prompt: bytes, rows: list[bytes]) -> str:
-    """vLLM's form: a `.npy` file in base64. It joins `Output.prompt_experts` and `experts`."""
-    earlier = np.load(io.BytesIO(prompt))
-    later = np.frombuffer(b"".join(rows), earlier.dtype).reshape(-1, *earlier.shape[1:])
-    np.save(file := io.BytesIO(), np.concatenate((earlier, later)))
-    return base64.b64encode(file.getvalue()).decode()
