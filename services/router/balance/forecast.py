@@ -25,6 +25,10 @@ class Layout(NamedTuple):
     decode: int = 0
     both: int = 0
 
+    @property
+    def is_split(self) -> bool:
+        return bool(self.prefill and self.decode and not self.both)
+
     def __str__(self) -> str:
         return " + ".join(f"{count} {role}" for role, count in self._asdict().items() if count)
 

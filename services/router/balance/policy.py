@@ -19,8 +19,9 @@ from baton.services.router.balance.window import Member, Window
 
 TICK_SECONDS = 1.0  # between two calls of `decide`
 SETTLE_SECONDS = 3.0  # after a change, until the requests that it disturbed have been counted
-# The time between two changes. It doubles whenever one soon undoes the last.
-LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS = 10.0, 320.0
+# The time from one change to the next. Before a split it doubles whenever a split was short-lived,
+# so a fleet whose load swings quickly rests unsplit, which suits any load.
+LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, SHORT_LIFE_SECONDS = 10.0, 320.0, 30.0
 # Layouts are compared at the first of these multiples of the load at which one serves this share
 # of what it would at the last.
 LOADS, BEARABLE = (1.0, 0.9, 0.8, 0.65, 0.5, 0.25), 0.8
@@ -61,7 +62,7 @@ class Balancer:
         """A split has at least the prefill and decode workers of `least`."""
         self._targets, self._least = targets, least
         self._window = Window()
-        self._layout = self._previous = NO_WORKERS
+        self._layout = NO_WORKERS
         self._since, self._hold = -math.inf, LEAST_HOLD_SECONDS
         self._errors: dict[bool, _Error] = {}  # by whether the layout was a split
         self._calm_since = -math.inf
@@ -78,8 +79,7 @@ class Balancer:
         self._forecast = Forecast(seen.demand, seen.rates, self._targets, seen.transfer_rate)
         current, forecast = self._layout, _bearable(self._forecast, len(members))
         both, split = Layout(both=len(members)), forecast.best_split(len(members), self._least)
-        is_split = bool(current.prefill and current.decode and not current.both)
-        is_mixed = not is_split and current != both
+        is_split, is_mixed = current.is_split, not current.is_split and current != both
         # Requests that wait behind a backlog say nothing about a layout, and the one with the best
         # forecast clears it first.
         queued_seconds = seen.queued_tokens * seen.rates.prompt_token
@@ -110,10 +110,9 @@ class Balancer:
             staying = worth(both) if True in errors else min(worth(both), forecast.share(both))
             return worth(layout) - staying - MARGIN
 
-        best = max(
-            (each for each in (both, split) if each and each != current), key=gain, default=None
-        )
-        if best is None:
+        may_split = now - self._since >= self._hold or self._hold == LEAST_HOLD_SECONDS
+        options = (each for each in (both, may_split and split) if each and each != current)
+        if (best := max(options, key=gain, default=None)) is None:
             return None
         roles = _assign(members, best)
         # Answers that are under way on a new prefill worker may pause for its prompts.
@@ -121,7 +120,7 @@ class Balancer:
         cost = LEAST_COST + seen.met * (paused / 2 + PATIENCE_SECONDS * seen.load.requests)
         self._regret = min(max(self._regret + gain(best) * tally.requests, 0), 2 * cost)
         is_worthwhile = is_mixed or (self._regret > cost and gain(best) > 0)
-        if not is_worthwhile or now - self._since < self._hold:
+        if not is_worthwhile or now - self._since < LEAST_HOLD_SECONDS:
             return None
         reason = (
             f"at {seen.load.prompt_tokens:,.0f} prompt tokens and {seen.load.outputs:,.0f} outputs "
@@ -152,13 +151,11 @@ class Balancer:
         """Follows what the workers report, so that a gateway which takes over holds as long."""
         if layout == self._layout:
             return
-        if now - self._since > SETTLE_SECONDS:  # or else it is the rest of one change
-            is_soon = now - self._since < 3 * self._hold
-            if is_soon and layout == self._previous:
-                self._hold = min(2 * self._hold, MOST_HOLD_SECONDS)
-            elif not is_soon:
-                self._hold = LEAST_HOLD_SECONDS
-            self._previous = self._layout
+        life, was_split = now - self._since, self._layout.is_split
+        if life > 2 * MOST_HOLD_SECONDS or (was_split and life > MOST_HOLD_SECONDS / 2):
+            self._hold = LEAST_HOLD_SECONDS
+        elif was_split and SETTLE_SECONDS < life < SHORT_LIFE_SECONDS:  # not part of one change
+            self._hold = min(2 * self._hold, MOST_HOLD_SECONDS)
         if sum(layout) != sum(self._layout):
             self._errors.clear()
         self._layout, self._since, self._regret = layout, now, 0

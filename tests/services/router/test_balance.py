@@ -66,7 +66,7 @@ def test_the_split_follows_the_load_and_says_why():
     stage = Stage(TIGHT)
     assert stage.run(30, 20, 2000, 10, unless_split).decode >= 1
     assert stage.run(30, 100, 2000, 5, unless_split).prefill >= 5
-    assert stage.run(30, 60, 500, 500, unless_split).prefill <= 2
+    assert stage.run(30, 60, 500, 500, unless_split).prefill <= 3
     reason = stage.changes[0][1].reason
     assert "40,000 prompt tokens" in reason
     assert "0% of requests met the objectives with 8 both" in reason
@@ -75,7 +75,7 @@ def test_the_split_follows_the_load_and_says_why():
 @pytest.mark.parametrize("start", [Layout(both=8), Layout(4, 4), Layout(1, 1, 6), Layout(0, 8)])
 def test_no_split_is_chosen_where_none_is_needed(start):
     stage = Stage(LOOSE, start)
-    assert stage.run(450 if start == (4, 4, 0) else 20, 5, 2000, 100) == Layout(both=8)
+    assert stage.run(500 if start == (4, 4, 0) else 20, 5, 2000, 100) == Layout(both=8)
     assert len(stage.changes) == (start != Layout(both=8))
 
 
