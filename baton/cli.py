@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -19,12 +20,14 @@ from baton.services.common.flags import build, declare, options, parse
 from baton.services.common.hosts import TORCHRUN_VARIABLE, HostSettings
 from baton.services.common.logs import set_up_logging
 from baton.services.common.settings import ClusterSettings, GatewaySettings, WorkerSettings
-from baton.services.launcher.settings import LaunchSettings
+from baton.services.launcher.settings import LaunchSettings, ScaleSettings
 from baton.settings import ChatSettings, ClientSettings, OfflineSettings, StatusSettings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server's address.")]
-Trace = Annotated[Path, typer.Argument(metavar="TRACE", help="A trace in Mooncake's format.")]
+Trace = Annotated[
+    Path | None, typer.Argument(metavar="[TRACE]", help="A trace in Mooncake's format.")
+]
 Command = Callable[..., None]
 
 # Under `baton up` the workers stay on loopback and take free ports.
@@ -89,23 +92,38 @@ def _up(model: Model, **values: Any) -> None:
         values["enable_lora"] = True
     values["lazy_tower"] |= launch.encode > 0
     engine = build(EngineConfig, values)
-    launch = launch.fitted_to(engine, cards=0 if engine.device == "cpu" else len(card_bytes()))
+    cards = 0 if engine.device == "cpu" else len(card_bytes())
     shared = [
         *options(build(WorkerSettings, values, ADDRESS), "Worker", omit=ADDRESS, from_env=False),
         *options(engine, "Engine", from_env=False),
     ]
-    workers = []
-    for role, count in launch.counts.items():
+    templates = {}
+    for role, flags in launch.args.items():
         try:
-            own = parse(launch.args[role], shared)
+            own = parse(flags, shared)
             settings, engine = build(WorkerSettings, own), build(EngineConfig, own)
         except (ValueError, SetupError) as error:
             raise SetupError(f"in --{role}-args: {error}") from error
-        own_share = "--gpu-memory-utilization" in launch.args[role]
-        workers += [WorkerPlan(role, settings, engine, own_share)] * count
+        templates[role] = WorkerPlan(role, settings, engine, "--gpu-memory-utilization" in flags)
+    asked, launch = launch, launch.fitted_to(templates["both"].engine, cards)
+    if gateway.balance_roles is None and not asked.names_layout and (launch.both or 0) > 1:
+        gateway = replace(gateway, balance_roles=True)
+    workers = [templates[role] for role, count in launch.counts.items() for _ in range(count)]
     set_up_logging(cluster.log_level)
     os.environ.pop(TORCHRUN_VARIABLE, None)  # or workers would pose as a calling trainer's ranks
-    run_cluster(model, cluster, gateway, workers, launch)
+    run_cluster(model, cluster, gateway, workers, launch, templates=templates)
+
+
+@_command(
+    "scale",
+    "Add or drain workers of your running `baton up`, and show how many it has.",
+    # The variables of these names are meant for `baton up`.
+    options(ScaleSettings, "Workers", from_env=False),
+)
+def _scale(url: Url = LOCAL_URL, **values: Any) -> None:
+    from baton.scale import run_scale
+
+    run_scale(url, {cast(WorkerRole, role): n for role, n in values.items() if n is not None})
 
 
 @app.command(
@@ -242,11 +260,11 @@ def _run_batch(
 
 @_command(
     "plan",
-    "Simulate a trace on H100s, and recommend how many prefill and how many decode.",
+    "Say what fits on your cards, simulate a load, and recommend TP, DP and the split.",
     options(PlanSettings, "Plan"),
     options(Objectives, "Objectives"),
 )
-def _plan(trace: Trace, **values: Any) -> None:
+def _plan(trace: Trace = None, **values: Any) -> None:
     from baton.plan.main import run_plan
 
     run_plan(trace, build(PlanSettings, values), build(Objectives, values))

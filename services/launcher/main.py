@@ -2,13 +2,12 @@
 
 import contextlib
 import fcntl
-import json
 import logging
 import os
-import shlex
+import socket
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +20,7 @@ from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.models.task_config import TaskConfig, read_task_config
+from baton.proto.control import WorkerRole
 from baton.proto.errors import SetupError
 from baton.proto.secret import new_secret, secret_in
 from baton.services.common.admin_key import new_admin_key
@@ -34,15 +34,20 @@ from baton.services.common.processes import free_port, python_module
 from baton.services.common.settings import ClusterSettings, GatewaySettings
 from baton.services.common.shared_weights import setup as terms
 from baton.services.directory.store import check_redis
-from baton.services.launcher import host, local_redis
+from baton.services.launcher import control, host, local_redis
+from baton.services.launcher.greeting import greeting
 from baton.services.launcher.plan import (
     WorkerPlan,
+    check_minimums,
+    count_replicas,
     deal_cards,
+    enough_gateways,
     pooled_cores,
     share_cards,
     share_cores,
     sharing_groups,
 )
+from baton.services.launcher.scaler import Room, Scaler
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.launcher.store_folder import store_folder
 from baton.services.launcher.supervisor import Child, EndedEarlyError, Supervisor
@@ -64,6 +69,7 @@ class _Layout:
     model_bytes: list[int]  # by worker
     draft_bytes: list[int]
     card_bytes: list[int]
+    gateways: int = 1
 
     def divide(self, groups: Sequence[Sequence[int]]) -> list[WorkerPlan]:
         """The workers of a group share a model, and each counts an equal part of its holder."""
@@ -81,15 +87,15 @@ def run_cluster(
     gateway: GatewaySettings,
     workers: Sequence[WorkerPlan],
     launch: LaunchSettings,
+    templates: Mapping[WorkerRole, WorkerPlan],
 ) -> None:
+    """`templates` has the worker that `baton scale` would add in each role."""
     # The quick checks come before any download.
     keyed = bool(load_keys(gateway).api)
     store = contextlib.nullcontext() if launch.redis_url else store_folder(gateway)
     gateway = replace(gateway, port=_check_address(gateway))
-    for role, least in (("prefill", gateway.min_prefill), ("decode", gateway.min_decode)):
-        able = [worker for worker in workers if worker.role in (role, "both")]
-        if _count_replicas(able) < least and not launch.redis_url:
-            raise SetupError(f"--min-{role} {least} is more than the workers that would start")
+    if not launch.redis_url:
+        check_minimums(workers, gateway)
     is_private = cluster.cluster_secret is None and cluster.cluster_secret_file is None
     if launch.redis_url:
         cluster = replace(cluster, redis_url=launch.redis_url)
@@ -98,7 +104,7 @@ def run_cluster(
         cluster = replace(cluster, cluster_secret=new_secret())  # nobody else is meant to join
     cluster.check_listening(gateway.host)
     checkpoint, task, layout = _prepare(model, cluster, workers, launch)
-    gateway = replace(gateway, initial_workers=_count_replicas(layout.workers))
+    gateway = replace(gateway, initial_workers=count_replicas(layout.workers))
     url = _url(gateway)
 
     with (
@@ -106,6 +112,7 @@ def run_cluster(
         store as folder,
         tempfile.TemporaryDirectory(prefix="baton-") as scratch,
         Supervisor(cluster.drain_timeout, failover_seconds=cluster.peer_timeout + 2) as supervisor,
+        contextlib.ExitStack() as stack,
     ):
         # Restarts need its files, and systemd's cleaning of old ones spares a locked folder.
         fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_SH)
@@ -118,7 +125,7 @@ def run_cluster(
             own_redis, cluster = [redis], replace(cluster, redis_url=redis_url)
         groups = sharing_groups(layout.workers)
         holders, backs = _back_children(model, cluster, layout, groups, scratch)
-        fronts = _gateway_children(model, cluster, gateway, launch.gateways, scratch)
+        fronts = _gateway_children(model, cluster, gateway, layout.gateways, scratch)
 
         def start(children: Sequence[Child]) -> None:
             for child in children:
@@ -133,7 +140,7 @@ def run_cluster(
         start(holders + backs + fronts)
         deadline = time.monotonic() + terms.LOAD_SECONDS
         # The kernel picks a gateway for each connection. This many miss one once in millions.
-        probes = 1 + 20 * (launch.gateways - 1)
+        probes = 1 + 20 * (layout.gateways - 1)
 
         def ready() -> bool:
             if time.monotonic() > deadline:
@@ -149,17 +156,34 @@ def run_cluster(
             holders, backs = _back_children(model, cluster, layout, [], scratch)
             start(backs)
             is_ready = supervisor.wait_until(ready)
-        if is_ready:
-            hears = read_config(checkpoint.folder).get("model_type") == "whisper"
-            print_without_waiting(_greeting(url, model, task, keyed=keyed, hears=hears))
-            for front in fronts:  # once restarted, it must not wait for a worker that is gone
-                del front.env[variable("initial_workers")]
-            supervisor.keep_alive(fronts, backs, *([child] for child in holders + own_redis))
+        if not is_ready:
+            return
+        for front in fronts:  # once restarted, it must not wait for a worker that is gone
+            del front.env[variable("initial_workers")]
+
+        def add_worker(name: str, worker: WorkerPlan) -> Child:
+            start([child := _worker_child(model, cluster, name, worker)])
+            return child
+
+        running = dict(zip(backs, layout.workers, strict=True))
+        minimums = None if launch.redis_url else gateway
+        room = Room(templates, len(layout.card_bytes), host.usable_cores(), minimums)
+        listener = _listen_for_scale(stack, scratch, gateway)
+        scaler = Scaler(listener, supervisor, room, running, add_worker)
+        hears = read_config(checkpoint.folder).get("model_type") == "whisper"
+        print_without_waiting(greeting(url, model, task, keyed=keyed, hears=hears))
+        others = ([child] for child in holders + own_redis)
+        supervisor.keep_alive(fronts, running, *others, poll=scaler.poll)
 
 
-def _count_replicas(workers: Sequence[WorkerPlan]) -> int:
-    """Number of workers that a gateway will see: each data-parallel replica joins as one."""
-    return sum(worker.engine.data_parallel_size for worker in workers)
+def _listen_for_scale(
+    stack: contextlib.ExitStack, scratch: str, gateway: GatewaySettings
+) -> socket.socket | None:
+    try:
+        return stack.enter_context(control.listen(scratch, gateway.host, gateway.port))
+    except OSError as error:
+        _log.warning("`baton scale` will not work: %s", error)
+        return None
 
 
 @contextlib.contextmanager
@@ -181,7 +205,10 @@ def _back_children(
     model: str, cluster: ClusterSettings, layout: _Layout, groups: list[list[int]], scratch: str
 ) -> tuple[list[Child], list[Child]]:
     """The children behind the gateways: a holder of weights for each group, and the workers."""
-    holders, workers = [], _worker_children(model, cluster, layout.divide(groups))
+    holders, workers = [], []
+    for index, worker in enumerate(plans := layout.divide(groups)):
+        number = sum(earlier.role == worker.role for earlier in plans[:index])
+        workers.append(_worker_child(model, cluster, f"{worker.role}-{number}", worker))
     for number, group in enumerate(groups):
         name, engine = f"weights-{number}", layout.workers[group[0]].engine
         path = os.path.join(scratch, name)
@@ -207,17 +234,10 @@ def _back_children(
     return holders, workers
 
 
-def _worker_children(
-    model: str, cluster: ClusterSettings, workers: Sequence[WorkerPlan]
-) -> list[Child]:
-    children = []
-    for index, worker in enumerate(workers):
-        number = sum(earlier.role == worker.role for earlier in workers[:index])
-        command = [*python_module("baton"), worker.role, model]
-        env = _env(cluster, worker.settings, worker.engine)
-        children.append(Child(f"{worker.role}-{number}", command, env))
-        _log.info("%s: %s", children[-1].name, worker.placement)
-    return children
+def _worker_child(model: str, cluster: ClusterSettings, name: str, worker: WorkerPlan) -> Child:
+    _log.info("%s: %s", name, worker.placement)
+    command = [*python_module("baton"), worker.role, model]
+    return Child(name, command, _env(cluster, worker.settings, worker.engine))
 
 
 def _gateway_children(
@@ -259,7 +279,7 @@ def _prepare(
     engines = [worker.engine for worker in workers]
     dealt = [card for worker in workers for card in set(worker.engine.cards)]
     # Reading the config takes a second. It refuses an unsupported model before its download.
-    wanted = checkpoint.commit or len(set(dealt)) < len(dealt)
+    wanted = checkpoint.commit or dealt
     spec = _spec(checkpoint, engines[0]) if wanted else None
     if cluster.tokenizer:
         fetch_checkpoint(cluster.tokenizer, weights=False)
@@ -271,7 +291,11 @@ def _prepare(
     draft_sizes = [_draft_bytes(engine, spec, drafts) for engine in engines]
     for index in (index for index, worker in enumerate(workers) if worker.role == "encode"):
         sizes[index] = draft_sizes[index] = 0  # a tower fits in a worker's working memory
-    layout = _Layout(workers, sizes, draft_sizes, cards)
+    gateways = launch.gateways or 1
+    if spec and task.task == "generate" and not launch.gateways:
+        active = spec.active_parameter_count
+        gateways = enough_gateways(len(set(dealt)), active, host.usable_cores())
+    layout = _Layout(workers, sizes, draft_sizes, cards, gateways)
     layout.divide(sharing_groups(workers))  # refuses weights that do not fit, before their download
     return fetch_checkpoint(model, checkpoint.commit, weights=real), task, layout
 
@@ -333,24 +357,3 @@ def _url(gateway: GatewaySettings) -> str:
     name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
     address = f"[{name}]" if ":" in name else name
     return f"{'https' if gateway.ssl_certfile else 'http'}://{address}:{gateway.port}"
-
-
-def _example(task: TaskConfig) -> tuple[str, dict[str, object]]:
-    """A route that suits the model, and a body for it."""
-    if task.task == "generate":  # a completion, because it works without a chat template too
-        return "/v1/completions", {"prompt": "Once upon a time", "max_tokens": 32}
-    if task.task == "classify" and len(task.labels) == 1:
-        return "/v1/rerank", {"query": "Who purrs?", "documents": ["A dog", "A cat"]}
-    routes = {"embed": "/v1/embeddings", "classify": "/classify"}
-    return routes.get(task.task, "/pooling"), {"input": "What a fine day"}
-
-
-def _greeting(url: str, model: str, task: TaskConfig, *, keyed: bool, hears: bool = False) -> str:
-    route, fields = _example(task)
-    body = json.dumps({"model": model, **fields})
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if keyed else ""
-    headers = f"-H 'Content-Type: application/json'{key}"
-    curl = f"curl {shlex.quote(url + route)} {headers} -d {shlex.quote(body)}"
-    if hears:
-        curl = f"curl {shlex.quote(url + '/v1/audio/transcriptions')}{key} -F file=@speech.mp3"
-    return f"\nBaton is ready at {url}/v1. Stop it with Ctrl-C, or try:\n\n  {curl}\n"

@@ -14,8 +14,8 @@ class LaunchSettings:
     decode: Annotated[int | None, "Decode workers. Default: 1, or 0 with --both alone."] = None
     both: Annotated[
         int | None,
-        "Workers that prefill and decode. Default: 0, but on one GPU 1 and no others, unless a flag"
-        " names the prefill or decode role.",
+        "Workers that prefill and decode. Default: 0, but on GPUs as many as fit and no others,"
+        " unless a flag names the prefill or decode role.",
     ] = None
     encode: Annotated[int, "Workers that only run the tower of a model that reads media."] = 0
     prefill_tp: Annotated[int | None, "Prefill workers' --tensor-parallel-size."] = None
@@ -24,7 +24,9 @@ class LaunchSettings:
     decode_pp: Annotated[int | None, "Decode workers' --pipeline-parallel-size."] = None
     prefill_dp: Annotated[int | None, "Prefill workers' --data-parallel-size."] = None
     decode_dp: Annotated[int | None, "Decode workers' --data-parallel-size."] = None
-    gateways: Annotated[int, "Gateway processes, which share the port."] = 1
+    gateways: Annotated[
+        int | None, "Gateway processes, which share the port. Default: enough for the cards."
+    ] = None
     prefill_args: Annotated[str, "Prefill workers' own flags, in one string."] = ""
     decode_args: Annotated[str, "Decode workers' own flags."] = ""
     both_args: Annotated[str, "The --both workers' own flags."] = ""
@@ -43,15 +45,15 @@ class LaunchSettings:
             raise SetupError("--prefill, --decode and --both are all 0: a cluster needs a worker")
 
     def fitted_to(self, engine: EngineConfig, cards: int) -> "LaunchSettings":
-        """These settings, with one `both` worker if no layout was given and a pair lacks cards.
+        """These settings, with `both` workers on all cards if no layout was given.
 
-        Two workers on one card take turns on it, which only delays first tokens.
+        `engine` is that of such a worker. Two on one card would take turns on it, which only delays
+        first tokens.
         """
-        if self.names_layout:
+        if self.names_layout or not cards or engine.device == "cpu":
             return self
-        needed = 2 * engine.world_size + self.encode
-        would_share = engine.device.startswith("cuda:") or cards < needed
-        return replace(self, both=1) if cards and would_share else self
+        is_one = engine.device.startswith("cuda:") or engine.gpus or engine.data_parallel_size > 1
+        return replace(self, both=1 if is_one else max((cards - self.encode) // engine.ranks, 1))
 
     @property
     def names_layout(self) -> bool:
@@ -84,3 +86,13 @@ class LaunchSettings:
             "both": self.both_args,
             "encode": sizes(tensor=1, pipeline=1, data=1) + self.encode_args,
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleSettings:
+    prefill: Annotated[int | None, "Workers started as prefill. Default: as many as now."] = None
+    decode: Annotated[int | None, "Workers started as decode."] = None
+    both: Annotated[int | None, "Workers started as both, whatever role they have been given."] = (
+        None
+    )
+    encode: Annotated[int | None, "Encode workers."] = None

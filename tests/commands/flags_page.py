@@ -8,7 +8,7 @@ from baton.engine.config import EngineConfig
 from baton.plan.settings import PlanSettings
 from baton.services.common.hosts import HostSettings
 from baton.services.common.settings import ClusterSettings, GatewaySettings, WorkerSettings
-from baton.services.launcher.settings import LaunchSettings
+from baton.services.launcher.settings import LaunchSettings, ScaleSettings
 from baton.settings import ChatSettings, ClientSettings, OfflineSettings, StatusSettings
 from tests import ROOT
 
@@ -24,7 +24,8 @@ other users can read a command line.
 
 The commands are `baton up`, [`serve`](migration.md), `gateway`, `prefill`, `decode`, `both` and \
 `run-batch`, which take \
-MODEL; `status`, `chat` and `bench`, which take URL; `plan`, which takes TRACE; and `doctor`. Each \
+MODEL; `status`, `scale`, `chat` and `bench`, which take URL; `plan`, which may take TRACE; \
+and `doctor`. Each \
 has `--help`. `baton --version` and `python -m baton` work too.
 """
 OTHER_VARIABLES = """\
@@ -85,6 +86,7 @@ SECTIONS = [
         + ", ".join(f"`{flag(field)}`" for field in dataclasses.fields(OfflineSettings))
         + ".",
     ),
+    ("Scale", "For [`baton scale`](balancing.md#scaling). They have no variables.", ScaleSettings),
     ("Status", "For `baton status`.", StatusSettings),
     ("Server", "For `baton chat` and `baton bench`.", ClientSettings),
     ("Chat", "For `baton chat`.", ChatSettings),

@@ -21,7 +21,7 @@ BATCH_FILES = ["--input-file", "-i", "--output-file", "-o"]  # these have no var
 def arguments_of(monkeypatch, entry_point, words, env):
     """What the command line hands to a service."""
     calls = []
-    monkeypatch.setattr(entry_point, lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(entry_point, lambda *arguments, **_: calls.append(arguments))
     monkeypatch.setattr(cli, "set_up_logging", lambda level: None)
     result = CliRunner().invoke(cli.app, words, env=env, catch_exceptions=False)
     assert result.exit_code == 0, result.output

@@ -16,7 +16,7 @@ from baton.proto.errors import SetupError
 def serve(monkeypatch):
     """What `baton serve LINE` hands to the launcher, and what it says."""
     calls = []
-    monkeypatch.setattr("baton.services.launcher.main.run_cluster", lambda *a: calls.append(a))
+    monkeypatch.setattr("baton.services.launcher.main.run_cluster", lambda *a, **_: calls.append(a))
     monkeypatch.setattr(cli, "set_up_logging", lambda level: None)
     monkeypatch.setattr(os, "environ", os.environ.copy())
 

@@ -9,8 +9,10 @@ import torch
 from baton.engine import cards as host_cards
 from baton.engine.config import EngineConfig
 from baton.proto.errors import SetupError
+from baton.services.launcher import main
 from tests.commands.test_cli import up
 from tests.support.fake_cuda import needs_bindings, run_with_driver
+from tests.support.shapes import write_config
 
 PAIR = ["prefill", "decode"]
 
@@ -56,8 +58,12 @@ def test_without_the_bindings_card_sizes_come_from_torch(unusable_card, monkeypa
         (4, "--device cuda:1", ["both"]),
         (0, "", PAIR),
         (1, "--device cpu", PAIR),
-        (2, "", PAIR),
-        (4, "--tensor-parallel-size 2", PAIR),
+        (2, "", ["both"] * 2),
+        (5, "--tensor-parallel-size 2", ["both"] * 2),
+        (8, "--both-args --tensor-parallel-size=4", ["both"] * 2),
+        (4, "--encode 1", ["both"] * 3 + ["encode"]),
+        (8, "--data-parallel-size 2", ["both"]),
+        (8, "--prefill 1", PAIR),
         (1, "--decode 1", PAIR),
         (1, "--both 0", PAIR),
         (1, "--prefill-tp 2", PAIR),
@@ -68,6 +74,48 @@ def test_without_the_bindings_card_sizes_come_from_torch(unusable_card, monkeypa
 def test_the_default_layout(monkeypatch, cards, flags, roles):
     monkeypatch.setattr(host_cards, "card_bytes", lambda: [80 * 10**9] * cards)
     assert [worker.role for worker in up(monkeypatch, *flags.split())[3]] == roles
+
+
+@pytest.mark.parametrize(
+    ("cards", "flags", "balances"),
+    [
+        (8, "", True),
+        (8, "--no-balance-roles", False),
+        (8, "--both 8", False),
+        (8, "--decode-tp 2", False),
+        (8, "--prefill 2 --decode 6 --balance-roles", True),
+        (1, "", False),
+        (0, "", False),
+    ],
+)
+def test_roles_are_balanced_on_several_cards_without_counts(monkeypatch, cards, flags, balances):
+    monkeypatch.setattr(host_cards, "card_bytes", lambda: [80 * 10**9] * cards)
+    assert bool(up(monkeypatch, *flags.split())[2].balance_roles) == balances
+
+
+@pytest.mark.parametrize(
+    ("name", "cards", "cores", "flags", "gateways"),
+    [
+        ("Llama-3.1-8B", 1, 64, "", 1),
+        ("Llama-3.1-8B", 8, 64, "", 4),
+        ("Llama-3.1-8B", 8, 8, "", 2),
+        ("Llama-3.1-8B", 8, 64, "--gateways 1", 1),
+        ("Qwen3-30B-A3B", 8, 64, "", 10),
+        ("Qwen3-0.6B", 1, 64, "", 4),
+        ("Qwen3-0.6B", 1, 2, "", 1),
+        ("Qwen3-0.6B", 0, 64, "", 1),
+    ],
+)
+def test_there_are_enough_gateways_for_the_cards(
+    monkeypatch, tmp_path, name, cards, cores, flags, gateways
+):
+    for module in (host_cards, main):
+        monkeypatch.setattr(module, "card_bytes", lambda: [80 * 10**9] * cards)
+    monkeypatch.setattr(main.host, "usable_cores", lambda: cores)
+    monkeypatch.setattr(main, "keep_torch_out", lambda: None)
+    _, cluster, _, workers, launch = up(monkeypatch, "--load-format", "dummy", *flags.split())
+    layout = main._prepare(write_config(tmp_path, name), cluster, workers, launch)[2]
+    assert layout.gateways == gateways
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="needs a torch built for the CPU")
