@@ -68,8 +68,8 @@ def _sample(
     for at in loop(size - size % LANES, size):
         (scores + at).store((source + at).load())
     for at in loop(0, row("num_biases").load()):
-        score = scores + (row("bias_ids") + at).load()
-        score.store(score.load() + (row("bias_values", torch.float32) + at).load())
+        biased = scores + (row("bias_ids") + at).load()
+        biased.store(biased.load() + (row("bias_values", torch.float32) + at).load())
     for at in loop(0, where(position < row("min_length").load(), integer(STOP_IDS_WIDTH), 0)):
         stop = (row("stop_ids") + at).load()
         with when((stop >= 0) & (stop < size)):

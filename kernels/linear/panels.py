@@ -54,8 +54,8 @@ class Panels:
             if self.units is not None:
                 units = self.units[panel, :, :, lane]
                 factors *= units.repeat_interleave(factors.shape[1] // units.shape[1], dim=1)
-            scales, *offsets = factors.split(1, dim=2)
-            slabs = weights.float().unflatten(1, (scales.shape[1], -1))
+            scales, *offsets = torch.split(factors, 1, dim=2)
+            slabs = torch.unflatten(weights.float(), 1, (scales.shape[1], -1))
             weights = sum(offsets, slabs * scales).flatten(1)
         if self.order is not None:
             placed = weights.new_empty(len(ids), self.shape[1] + 1)
@@ -194,4 +194,4 @@ def _in_panels(matrix: Tensor, order: Tensor | None, dtype: torch.dtype) -> Tens
 
 def _unpacked(words: Tensor) -> Tensor:
     bits = words.itemsize
-    return (words[..., None] >> torch.arange(STEP) * bits & 2**bits - 1).flatten(1)
+    return torch.flatten(words[..., None] >> torch.arange(STEP) * bits & 2**bits - 1, 1)

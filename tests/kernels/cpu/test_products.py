@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.kernels.cpu import compiler, products
+from baton.kernels.cpu import compiler, products, unpack
 from baton.kernels.linear.panels import to_panels
 from baton.kernels.linear.quantized import Quantized, dense
 from baton.models.quantization.rounding import round_to
@@ -92,14 +92,14 @@ def test_a_slice_that_cuts_through_groups(form):
 @pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", "+avx,+fma,+f16c"])
 def test_narrower_vectors(features, monkeypatch):
     """Without AVX2, the kernel is the one that Arm gets."""
-    for module in (compiler, products):
+    for module in (compiler, products, unpack):
         monkeypatch.setattr(module, "host", lambda: compiler.Target("x86-64", features))
     caches = products._multiply, products._tiling
     try:
         for cache in caches:
             cache.cache_clear()
         for form in ("int4", "mxfp4"):
-            check(make(form), (10,))
+            check(make(form), (1, 10))
     finally:
         for cache in caches:
             cache.cache_clear()
