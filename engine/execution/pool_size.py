@@ -1,20 +1,39 @@
-"""Sizes the pools of a rank: the device's and the host's."""
+"""Checks that a rank's weights fit, and sizes its pools: the device's and the host's."""
 
 import logging
 
-import psutil
 import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution.rank import Rank
+from baton.engine.memory import GB as GB
+from baton.engine.memory import available_bytes, check_card_fits, check_host_fits, replica_bytes
+from baton.models.loading.hub import Checkpoint
+from baton.models.loading.store import WeightStore
+from baton.models.spec import ModelSpec
 from baton.proto.errors import SetupError
 
-GB = 10**9
 # What torch's allocator does not count: the CUDA context, kernels' code, graphs and libraries.
 _UNCOUNTED_BYTES = 1 * GB
 _CPU_POOL_BYTES = 2 * GB
 
 _log = logging.getLogger(__name__)
+
+
+def check_fit(
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    config: EngineConfig,
+    device: torch.device,
+    store: WeightStore,
+) -> None:
+    """Raises SetupError, before anything is read, if this rank has no room for its weights."""
+    size = replica_bytes(spec, config, checkpoint.folder, device.type == "cuda")
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device).total_memory
+        check_card_fits(checkpoint.name, size, config.ranks, card)
+    else:
+        check_host_fits(checkpoint.name, size // config.ranks, store.loaded_bytes())
 
 
 def reserved_bytes(device: torch.device) -> int:
@@ -56,7 +75,7 @@ def pool_slabs(
             f"{(scratch + unseen) / GB:.1f} for working"
         )
     else:
-        available = psutil.virtual_memory().available
+        available = available_bytes()
         room = min(_CPU_POOL_BYTES, available // 4, useful_slabs * slab_bytes)
         budget = f"{available / GB:.1f} GB available"
 

@@ -11,7 +11,13 @@ from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_dtype, take_device
 from baton.engine.execution.host_cache import HostCache
 from baton.engine.execution.loading import choose_context, load_runner, read_spec
-from baton.engine.execution.pool_size import fitting_context, host_slabs, pool_slabs, reserved_bytes
+from baton.engine.execution.pool_size import (
+    check_fit,
+    fitting_context,
+    host_slabs,
+    pool_slabs,
+    reserved_bytes,
+)
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.execution.timing import attention_parity, measure_costs, tokens_beside_decodes
@@ -58,6 +64,7 @@ def load_model(
     installed()  # a broken logits processor is refused before anything is loaded
     device, store = take_device(config, shard.process), store or WeightStore()
     gpu = device.type == "cuda"
+    check_fit(checkpoint, spec, config, device, store)
 
     tokens = config.max_num_batched_tokens or (8192 if gpu else 512)
     rows = min(config.max_num_seqs or (256 if gpu else 32), tokens)
@@ -89,7 +96,9 @@ def load_model(
         keeps_runs_whole=bool(runner.towers and runner.towers.spec.is_bidirectional),
     )
     is_adaptive = speculates and config.speculate == "auto"
-    costs = measure_costs(runner, min(samples, tokens)) if is_adaptive else None
+    # Beyond a few tokens a CPU's time is proportional, and a large model takes a minute to time.
+    timed = samples if gpu or spec.active_parameter_count < 10**9 else 8
+    costs = measure_costs(runner, min(timed, tokens)) if is_adaptive else None
     _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
     _log.info("warmed up after %.1f s", time.monotonic() - started)
     identity = reloader.fingerprint, reloader.weights

@@ -9,6 +9,7 @@ import torch
 from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_dtype, take_device
 from baton.engine.execution.loading import choose_context, load_encoder_weights
+from baton.engine.execution.pool_size import check_fit
 from baton.engine.pooling.runner import PoolingRunner, padded_sizes
 from baton.engine.weights.reloader import weights_identity
 from baton.models.encoder_spec import EncoderSpec
@@ -52,12 +53,13 @@ def load_encoder(
     for flag in filter(lacking.get, lacking):
         raise SetupError(f"{flag} is not supported for an encoder")
     started, context = time.monotonic(), choose_context(config, spec)
-    device = take_device(config, shard.process)
+    device, store = take_device(config, shard.process), store or WeightStore()
+    check_fit(checkpoint, spec, config, device, store)
     gpu, dtype = device.type == "cuda", choose_dtype(config, spec, device)
     tokens = config.max_num_batched_tokens or (16384 if gpu else 1024)
     try:
         model, heads, identity = load_encoder_weights(
-            checkpoint, spec, config, device, shard, store or WeightStore()
+            checkpoint, spec, config, device, shard, store
         )
         runner = PoolingRunner(model, spec, heads, device)
         if gpu:

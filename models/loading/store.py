@@ -20,6 +20,10 @@ class WeightStore:
     def open(self, identity: str) -> None:
         """Called before any `get`. `identity` covers everything that decides the matrices."""
 
+    def loaded_bytes(self) -> int:
+        """How much of the host's memory the matrices take already, since others have made them."""
+        return 0
+
     def get(self, name: str, make: Callable[[], Weights]) -> Weights:
         """The matrices `name`, read-only. `make` may not be called, so it has no other effect."""
         return make()

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from baton.engine.memory import cgroup_folders
+
 
 def usable_cores() -> int:
     """The number of physical cores, or fewer if this process's affinity or cgroup says so."""
@@ -19,18 +21,12 @@ def usable_cores() -> int:
 
 
 def cgroup_quotas(root: Path, membership: str) -> list[int]:
-    """The CPU quotas, in cores, of a process's cgroups and their ancestors.
-
-    `membership` is the text of /proc/self/cgroup.
-    """
+    """The CPU quotas, in cores, of a process's cgroups and their ancestors."""
     quotas = []
-    for line in membership.splitlines():
-        _, controllers, name = line.split(":", 2)
+    for controllers, folder in cgroup_folders(root, membership):
         files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # v1, v2
-        group = Path(name.lstrip("/"))
-        for folder in (root / controllers / path for path in [group, *group.parents]):
-            with contextlib.suppress(OSError):
-                quota, period = " ".join((folder / file).read_text() for file in files).split()
-                if quota not in ("max", "-1"):
-                    quotas.append(math.ceil(int(quota) / int(period)))
+        with contextlib.suppress(OSError):
+            quota, period = " ".join((folder / file).read_text() for file in files).split()
+            if quota not in ("max", "-1"):
+                quotas.append(math.ceil(int(quota) / int(period)))
     return quotas

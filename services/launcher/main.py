@@ -16,6 +16,7 @@ import msgspec
 
 from baton.engine.cards import card_bytes
 from baton.engine.config import EngineConfig
+from baton.engine.memory import file_bytes
 from baton.models.loading.config_files import read_config
 from baton.models.loading.hub import Checkpoint, fetch_checkpoint
 from baton.models.loading.overrides import overridden
@@ -51,6 +52,7 @@ from baton.services.launcher.scaler import Room, Scaler
 from baton.services.launcher.settings import LaunchSettings
 from baton.services.launcher.store_folder import store_folder
 from baton.services.launcher.supervisor import Child, EndedEarlyError, Supervisor
+from baton.services.launcher.weights import WeightFiles, check_weights_fit, weight_copies
 from baton.services.probe import gateway_is_ready
 
 if TYPE_CHECKING:
@@ -125,6 +127,9 @@ def run_cluster(
             own_redis, cluster = [redis], replace(cluster, redis_url=redis_url)
         groups = sharing_groups(layout.workers)
         holders, backs = _back_children(model, cluster, layout, groups, scratch)
+        files = WeightFiles(layout.workers, scratch)
+        for child, worker in zip(backs, layout.workers, strict=True):
+            child.env |= files.environment(worker)
         fronts = _gateway_children(model, cluster, gateway, layout.gateways, scratch)
 
         def start(children: Sequence[Child]) -> None:
@@ -162,7 +167,9 @@ def run_cluster(
             del front.env[variable("initial_workers")]
 
         def add_worker(name: str, worker: WorkerPlan) -> Child:
-            start([child := _worker_child(model, cluster, name, worker)])
+            child = _worker_child(model, cluster, name, worker)
+            child.env |= files.environment(worker)
+            start([child])
             return child
 
         running = dict(zip(backs, layout.workers, strict=True))
@@ -279,8 +286,10 @@ def _prepare(
     engines = [worker.engine for worker in workers]
     dealt = [card for worker in workers for card in set(worker.engine.cards)]
     # Reading the config takes a second. It refuses an unsupported model before its download.
-    wanted = checkpoint.commit or dealt
+    wanted = checkpoint.commit or dealt or len(weight_copies(workers)) > 1
     spec = _spec(checkpoint, engines[0]) if wanted else None
+    if spec:
+        check_weights_fit(checkpoint, spec, workers, cards)
     if cluster.tokenizer:
         fetch_checkpoint(cluster.tokenizer, weights=False)
     real = any(engine.load_format != "dummy" for engine in engines)
@@ -317,9 +326,7 @@ def _draft_bytes(
         return whole * spec.mtp_parameters // spec.parameter_count
     if not engine.drafts_with_weights:
         return 0
-    folder = drafts[str(engine.draft_model)].folder
-    files = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
-    return sum(file.stat().st_size for file in files)
+    return file_bytes(drafts[str(engine.draft_model)].folder)
 
 
 def _env(*settings: Any) -> dict[str, str]:

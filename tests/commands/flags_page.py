@@ -40,8 +40,8 @@ default secret), `CUDA_VISIBLE_DEVICES`, `CC`, `TRITON_CACHE_DIR`, `UCX_NET_DEVI
 to `--master-addr`), torchrun's, and \
 `OMP_WAIT_POLICY` (importing Baton defaults it to `PASSIVE`).
 
-`BATON_CORE_SHARE`, `BATON_HEARTBEAT_FILE`, `BATON_LOG_DROPS_FILE`, `BATON_WEIGHTS_OFFER` and \
-`PROMETHEUS_MULTIPROC_DIR` are for `baton up` alone to set.
+`BATON_CORE_SHARE`, `BATON_HEARTBEAT_FILE`, `BATON_LOG_DROPS_FILE`, `BATON_WEIGHTS_FILE`, \
+`BATON_WEIGHTS_OFFER` and `PROMETHEUS_MULTIPROC_DIR` are for `baton up` alone to set.
 """
 
 

@@ -1,1 +1,1 @@
-"""Weights that the workers on one card share. A holder process owns them, and workers map them."""
+"""Weights that workers share: on a card they map a holder's memory, and on a CPU one file."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from baton.engine.config import EngineConfig
 
 OFFER_VARIABLE = "BATON_WEIGHTS_OFFER"  # tells a worker its holder's `offer_path`
+FILE_VARIABLE = "BATON_WEIGHTS_FILE"  # tells a CPU worker the path of its `FileStore`
 CANNOT_SHARE = os.EX_UNAVAILABLE  # the exit status of a holder or a worker if CUDA IPC fails
 CONTEXT_BYTES = 500_000_000  # a holder's CUDA context, which torch's allocator does not count
 LOAD_SECONDS = 3600  # long enough for a large model on a slow disk

@@ -27,7 +27,13 @@ from baton.kernels.linear.w8a8 import W8A8
 from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.models.loading.store import Weights, WeightStore
 from baton.proto.errors import SetupError
-from baton.services.common.shared_weights.setup import CANNOT_SHARE, LOAD_SECONDS, OFFER_VARIABLE
+from baton.services.common.shared_weights.file_store import FileStore
+from baton.services.common.shared_weights.setup import (
+    CANNOT_SHARE,
+    FILE_VARIABLE,
+    LOAD_SECONDS,
+    OFFER_VARIABLE,
+)
 
 _LOCK_SECONDS = 120  # for other workers to stop reading the weights, or to write them
 _HALF_WRITTEN = b"?"
@@ -183,7 +189,9 @@ class MappedStore(WeightStore):
 
 
 def worker_store() -> WeightStore:
-    """The store for this worker: a holder's weights if the launcher named any, or its own."""
+    """The store for this worker: shared weights if the launcher named any, or its own."""
+    if file := os.environ.get(FILE_VARIABLE):
+        return FileStore(file)
     path = os.environ.get(OFFER_VARIABLE)
     return MappedStore(Path(path)) if path else WeightStore()
 
