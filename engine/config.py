@@ -57,6 +57,9 @@ class EngineConfig:
     enable_torch_symm_mem: Annotated[
         bool, "Add up small steps through symmetric memory, where that proves right and faster."
     ] = False
+    deterministic: Annotated[
+        bool, "Give a request the same tokens and log-probabilities in any batch, bit for bit."
+    ] = False
     enforce_eager: Annotated[bool, "Use no CUDA graphs."] = False
     enable_sleep_mode: Annotated[
         bool, "Let /sleep free the weights and the KV pool. KV then travels only over zmq."
@@ -153,6 +156,8 @@ class EngineConfig:
             raise SetupError("--gpu-memory-utilization must be above 0 and at most 1")
         if not 0 <= self.host_cache_gb < 1e6:
             raise SetupError(f"--host-cache-gb must be 0 or more, not {self.host_cache_gb}")
+        if self.deterministic and self.enable_torch_symm_mem:
+            raise SetupError("--deterministic does not cover --enable-torch-symm-mem")
         if self.host_cache_gb and not self.enable_prefix_caching:
             raise SetupError("--host-cache-gb needs prefix caching")
         if (self.draft_tokens or 0) > MAX_DRAFT_TOKENS:

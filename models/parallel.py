@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton.models.small_all_reduce import SmallAllReduce
 from baton.proto.errors import SetupError
+
+_MOST_GATHERED = 2**16  # values; with more, each rank adds up only a slice of them
 
 
 class Heads(NamedTuple):
@@ -43,6 +46,7 @@ class Shard:
     replica_group: dist.ProcessGroup | None = None
     world: dist.ProcessGroup | None = None  # all ranks of all replicas, once they have joined
     small: SmallAllReduce | None = None  # for the tensors that it takes, in place of `group`'s
+    sums_in_order: bool = False  # True if `all_reduce` must round alike for any size of tensor
 
     @classmethod
     def of_process(cls, process: int, size: int, stages: int, replicas: int = 1) -> "Shard":
@@ -112,7 +116,9 @@ class Shard:
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         """Adds up the tensors of a stage's ranks, in place. Each gets the very same bits."""
-        if self.small and self.small.takes(partial):
+        if self.size > 2 and self.sums_in_order:  # two terms have only one sum
+            partial.copy_(_ordered_sum(partial.flatten(), self).view_as(partial))
+        elif self.small and self.small.takes(partial):
             self.small.reduce(partial)
         elif self.size > 1:
             dist.all_reduce(partial, group=self.group)
@@ -130,3 +136,23 @@ class Shard:
     def supports_graphs(self) -> bool:
         """True if `all_reduce` works inside a CUDA graph."""
         return self.size == 1 or dist.get_backend() == "nccl"
+
+
+def _ordered_sum(own: Tensor, shard: Shard) -> Tensor:
+    """The sum of the ranks' vectors, by a fixed tree. A ring orders it by each value's place."""
+    count, is_sliced = shard.size, len(own) > _MOST_GATHERED
+    if is_sliced:
+        padded = F.pad(own, (0, -len(own) % count))
+        dist.all_to_all_single(terms := torch.empty_like(padded), padded, group=shard.group)
+    else:
+        terms = _gathered(own, shard)
+    terms = terms.view(count, -1)
+    while half := count // 2:
+        terms[:half] += terms[count - half : count]
+        count -= half
+    return _gathered(terms[0], shard)[: len(own)] if is_sliced else terms[0]
+
+
+def _gathered(own: Tensor, shard: Shard) -> Tensor:
+    dist.all_gather_into_tensor(every := own.new_empty(shard.size * len(own)), own, shard.group)
+    return every

@@ -40,6 +40,8 @@ def origin_digest(model: str, settings: OfflineSettings, config: EngineConfig) -
         facts.append(settings.logprobs_mode)
     if config.enable_return_routed_experts:
         facts.append("routed experts")
+    if config.deterministic:
+        facts.append("deterministic")
     if config.trust_remote_code:
         facts.append(code_digest(fetch_checkpoint(model, settings.revision, weights=False).folder))
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()

@@ -6,6 +6,7 @@ import torch
 
 from baton.engine.cards import card_bytes
 from baton.engine.config import EngineConfig
+from baton.kernels.backend import Kernels, deterministic_kernels, kernels_for
 from baton.models.spec import ModelSpec
 from baton.proto.errors import SetupError
 
@@ -45,6 +46,15 @@ def take_device(config: EngineConfig, rank: int) -> torch.device:
         if torch.version.hip:
             _log.warning("ROCm is untested: Baton has never run on an AMD card")
     return device
+
+
+def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
+    if not config.deterministic:
+        return kernels_for(device)
+    is_gpu = device.type == "cuda"
+    if is_gpu and (torch.version.hip or torch.cuda.get_device_capability(device) < _BFLOAT16_FROM):
+        raise SetupError("--deterministic needs an Ampere or a later card")
+    return deterministic_kernels(device)
 
 
 def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:

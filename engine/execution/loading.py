@@ -10,8 +10,13 @@ from typing import Any
 import torch
 
 from baton.engine.config import EngineConfig
-from baton.engine.execution import routed_experts
-from baton.engine.execution.device import choose_dtype, quantizes_activations, take_device
+from baton.engine.execution import determinism, routed_experts
+from baton.engine.execution.device import (
+    choose_dtype,
+    choose_kernels,
+    quantizes_activations,
+    take_device,
+)
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.execution.state_plan import TARGET
@@ -21,7 +26,6 @@ from baton.engine.speculation.drafter import Drafter
 from baton.engine.speculation.heads import EagleDrafter
 from baton.engine.speculation.loading import load_drafter, load_own_head
 from baton.engine.weights.reloader import Reloader, settings_of
-from baton.kernels.backend import kernels_for
 from baton.models.dispatch import AllToAll
 from baton.models.encoder import Encoder
 from baton.models.encoder_spec import EncoderSpec
@@ -58,7 +62,10 @@ def load_weights(checkpoint: Checkpoint, config: EngineConfig, store: WeightStor
 
 
 def read_spec(checkpoint: Checkpoint, config: EngineConfig) -> ModelSpec:
-    return load_spec(checkpoint.folder, config.model_impl, config.trust_remote_code)
+    spec = load_spec(checkpoint.folder, config.model_impl, config.trust_remote_code)
+    if config.deterministic:
+        determinism.refuse_uncovered(spec, config)
+    return spec
 
 
 def choose_context(config: EngineConfig, spec: ModelSpec) -> int:
@@ -92,7 +99,9 @@ def _loader(
         quantization = quantization.weights_only()
     store.open(f"{identity} {config.weights_form}")
     options = (shard, config.kv_cache_dtype == "fp8", config.enable_expert_parallel)
-    load = Loader(weights, kernels_for(device), *options, quantization=quantization, store=store)
+    load = Loader(
+        weights, choose_kernels(config, device), *options, quantization=quantization, store=store
+    )
     return load, identity
 
 
@@ -146,6 +155,8 @@ def load_runner(
         identity["rope"] = regime
     if spec.code_identity:
         identity["code"] = spec.code_identity
+    if config.deterministic:
+        identity["deterministic"] = determinism.arithmetic(rank, config)
     if config.quantization:
         identity["quantization"] = config.quantization
 

@@ -171,7 +171,8 @@ class Runner:
 
         drawn = self._draw(self._batch, logits)
         pending.scores = [
-            (Scores(shown[mode], drawn[0, scored[mode]], mode), tops[mode]) for mode in tops
+            (Scores(kernels, shown[mode], drawn[0, scored[mode]], mode), tops[mode])
+            for mode in tops
         ]
         return drawn
 
@@ -220,7 +221,9 @@ class Runner:
             for start in range(0, len(span.scored), _SCORED_AT_ONCE):
                 tokens = np.array(span.scored[start : start + _SCORED_AT_ONCE])
                 logits = self._model.unembed(states.narrow(0, first + start, len(tokens)))
-                scores = Scores(logits, upload(tokens, self.rank.device), span.logprobs_mode)
+                scores = Scores(
+                    self.rank.kernels, logits, upload(tokens, self.rank.device), span.logprobs_mode
+                )
                 pending.prompt_scores.append((index, scores, span.scored_top))
         return states.index_select(0, batch.keep)
 

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from baton.engine.cache.layout import CacheLayout
 from baton.engine.config import EngineConfig
-from baton.engine.execution.device import choose_dtype, take_device
+from baton.engine.execution.device import choose_dtype, choose_kernels, take_device
 from baton.engine.execution.host_cache import HostCache
 from baton.engine.execution.loading import choose_context, load_runner, read_spec
 from baton.engine.execution.pool_size import (
@@ -26,7 +26,6 @@ from baton.engine.guidance.processors import installed
 from baton.engine.scheduling.budget import Budget
 from baton.engine.speculation.costs import StepCosts
 from baton.engine.weights.reloader import Reloader
-from baton.kernels.backend import kernels_for
 from baton.models.loading.hub import Checkpoint
 from baton.models.loading.store import WeightStore
 from baton.models.parallel import Shard
@@ -70,7 +69,10 @@ def load_model(
     rows = min(config.max_num_seqs or (256 if gpu else 32), tokens)
     samples = rows + max(rows, MAX_CHOICES)
     dtype, fp8_kv = choose_dtype(config, spec, device), config.kv_cache_dtype == "fp8"
-    rank = Rank(device, dtype, fp8_kv, kernels_for(device), shard, rows, config.block_size)
+    shard = replace(shard, sums_in_order=config.deterministic)
+    rank = Rank(
+        device, dtype, fp8_kv, choose_kernels(config, device), shard, rows, config.block_size
+    )
     try:
         runner, reloader = load_runner(checkpoint, spec, config, rank, store, context, samples)
         _log.info("loaded %s on %s in %.1f s", checkpoint.name, device, time.monotonic() - started)

@@ -113,7 +113,7 @@ def test_tasks_pairs_and_skipped_prompts_share_steps(bert, tmp_path, device):
 @pytest.mark.parametrize("case", ["modernbert", "mpnet"])
 def test_padded_steps_in_tritons_interpreter(tmp_path, monkeypatch, case):
     pytest.importorskip("triton")
-    monkeypatch.setattr(loading, "kernels_for", lambda device: triton_kernels())
+    monkeypatch.setattr(loading, "choose_kernels", lambda *_: triton_kernels())
     engine = make_engine(model := save_encoder(tmp_path, case, num_hidden_layers=2))
     engine.model.runner.sizes = padded_sizes(CONTEXT)
     submit(engine, 0, inputs := [INPUTS[2], INPUTS[4]], "token_embed")

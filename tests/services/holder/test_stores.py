@@ -114,7 +114,9 @@ def test_packed_matrices_arrive_whole_with_counters_of_their_own(
     lend, monkeypatch, tiny_model, tmp_path, name
 ):
     as_on_a_gpu = {"pack_weight": packed.pack_weight, "pack_experts": packed.pack_experts}
-    monkeypatch.setattr(loading, "kernels_for", lambda _: replace(torch_kernels(), **as_on_a_gpu))
+    monkeypatch.setattr(
+        loading, "choose_kernels", lambda *_: replace(torch_kernels(), **as_on_a_gpu)
+    )
     settings = {"dtype": "bfloat16"}
     if name == "experts":
         model = save_random(tmp_path / "model", config_of("mixtral"))
@@ -129,7 +131,7 @@ def test_packed_matrices_arrive_whole_with_counters_of_their_own(
 
 def test_mxfp4_experts_arrive_whole(lend, monkeypatch, tmp_path):
     kernels = replace(torch_kernels(), pack_experts=packed.pack_experts)
-    monkeypatch.setattr(loading, "kernels_for", lambda _: kernels)
+    monkeypatch.setattr(loading, "choose_kernels", lambda *_: kernels)
     model, settings = save_random(tmp_path / "model", config_of("gpt_oss")), {"dtype": "bfloat16"}
     edit_json(model / "config.json", quantization_config={"quant_method": "mxfp4"})
     settings["load_format"] = "dummy"
@@ -158,7 +160,7 @@ def test_a_dead_holders_offer_is_not_taken(lend, monkeypatch, tiny_model):
 
 
 def test_a_holder_whose_torch_has_no_gpu_says_so(tiny_model, caplog, monkeypatch):
-    monkeypatch.setattr(loading, "kernels_for", lambda _: torch_kernels())
+    monkeypatch.setattr(loading, "choose_kernels", lambda *_: torch_kernels())
     with pytest.raises(SystemExit) as ended:
         weights_on(HolderStore(), tiny_model, EngineConfig(device="cpu"))
     assert ended.value.code == CANNOT_SHARE
