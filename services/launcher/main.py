@@ -39,6 +39,7 @@ from baton.services.launcher import control, host, local_redis
 from baton.services.launcher.greeting import greeting
 from baton.services.launcher.plan import (
     WorkerPlan,
+    check_determinism,
     check_minimums,
     count_replicas,
     deal_cards,
@@ -93,6 +94,7 @@ def run_cluster(
 ) -> None:
     """`templates` has the worker that `baton scale` would add in each role."""
     # The quick checks come before any download.
+    check_determinism(workers)
     keyed = bool(load_keys(gateway).api)
     store = contextlib.nullcontext() if launch.redis_url else store_folder(gateway)
     gateway = replace(gateway, port=_check_address(gateway))

@@ -66,6 +66,18 @@ def enough_gateways(cards: int, active_parameters: int, cores: int) -> int:
     return max(min(math.ceil(tokens / GATEWAY_CHUNKS), most), 1)
 
 
+def check_determinism(workers: Sequence[WorkerPlan]) -> None:
+    """Raises SetupError if an answer under --deterministic would depend on the worker."""
+    engines = [worker.engine for worker in workers if worker.role != "encode"]
+    if not any(engine.deterministic for engine in engines):
+        return
+    for name in ("deterministic", "tensor_parallel_size", "enable_expert_parallel", "dtype"):
+        if len({getattr(engine, name) for engine in engines}) > 1:
+            raise SetupError(
+                f"--deterministic needs the same --{name.replace('_', '-')} in all workers"
+            )
+
+
 def share_cores(workers: Sequence[WorkerPlan], cores: int) -> list[WorkerPlan]:
     """Sets --threads where it was not given, dividing the unclaimed cores evenly among ranks.
 

@@ -9,6 +9,7 @@ from baton.services.launcher.main import _Layout
 from baton.services.launcher.plan import (
     GB,
     WorkerPlan,
+    check_determinism,
     deal_cards,
     pooled_cores,
     share_cards,
@@ -21,6 +22,14 @@ from baton.services.launcher.settings import LaunchSettings
 def worker(role="decode", share=None, **engine):
     plan = WorkerPlan(role, WorkerSettings(), EngineConfig(**engine), own_share=share is not None)
     return plan.with_engine(gpu_memory_utilization=share) if share else plan
+
+
+def test_deterministic_workers_must_be_alike():
+    first = worker("prefill", deterministic=True)
+    check_determinism([first, worker(deterministic=True, pipeline_parallel_size=2)])
+    for other in (worker(), worker(deterministic=True, tensor_parallel_size=2)):
+        with pytest.raises(SetupError, match="needs the same"):
+            check_determinism([first, other])
 
 
 def shares(workers, weights=16, cards=(80,)):
