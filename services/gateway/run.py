@@ -129,8 +129,9 @@ class Run:
         self.id, self.secret, self.created = identity.id, identity.secret, identity.created
         self._admission.weights, self._admission.answered = identity.weights, True
         self.cached_tokens, deltas = identity.cached_tokens, []
+        change = identity.seed ^ self.prompts[0].params.seed  # the others' follow from the first's
         for number, prompt in enumerate(self.prompts):
-            prompt.params = replace(prompt.params, seed=identity.seed)
+            prompt.params = replace(prompt.params, seed=prompt.params.seed ^ change)
             if self.request.prompt_logprobs is not None:
                 self.prompt_logprobs[number] = [_UNKNOWN] * (len(prompt.tokens) - 1)
         for entry in entries:

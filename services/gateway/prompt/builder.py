@@ -103,8 +103,11 @@ class PromptBuilder:
             self._check_beams(request.beams)
         params = self._params()
         prompts: list[Prompt] = []
-        for source in request.prompts:
-            prompts.append(self._prompt(source, params, prompts[0].stops if prompts else None))
+        for number, source in enumerate(request.prompts):
+            own = params
+            if number and sampling.seed in (None, -1):  # or equal prompts would get equal samples
+                own = msgspec.structs.replace(params, seed=params.seed ^ number)
+            prompts.append(self._prompt(source, own, prompts[0].stops if prompts else None))
         if request.prompt_logprobs is not None:
             scored = sum(len(prompt.tokens) for prompt in prompts) * sampling.n
             if scored * (request.prompt_logprobs + 1) > MAX_PROMPT_LOGPROBS:
