@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from baton.proto.media import MediaItem
+from baton.proto.weights import Phase
 from baton.proto.sampling import missing_feature
 from baton.services.directory import Directory
 from baton.services.router.assignment import Assignment
@@ -60,6 +61,11 @@ class Dispatcher:
         """
         refused_by = attempts.refused_by
         weights = "" if attempts.is_kept else history.request.bound_weights
+        # A worker that is about to close gets only jobs that no other can take, or it never would.
+        is_open = not weights or any(
+            w.alive and w.takes(weights) and w.serves(demand) for w in self._fleet.workers.values()
+        )
+        phase: Phase = "serving" if is_open else "finishing"
         refusals = [name for route in refused_by for name in (route.worker, route.source)]
         limit, now = 0 if history.admitted else self.max_queue_seconds, time.monotonic()
         request, at_risk = history.request, history.request.at_risk
@@ -83,7 +89,7 @@ class Dispatcher:
 
         for wanted in self._demands(demand, request):
             for workers in self._pools(demand, prefix, history, at_risk):
-                candidates = [describe(worker) for worker in workers if worker.takes(weights)]
+                candidates = [describe(each) for each in workers if each.takes(weights, phase)]
                 if (route := choose(wanted, candidates)) is None:
                     continue
                 if route in refused_by or is_full(self._fleet.workers[route.worker]):
@@ -91,7 +97,11 @@ class Dispatcher:
                 request.weights = weights or self._fleet.workers[route.worker].info.weights
                 self._policy.note(route)
                 return Assignment(route, self._fleet.workers, wanted, prefix, request)
-        if weights and (live := self._fleet.live()) and not any(w.takes(weights) for w in live):
+        if (
+            weights
+            and (live := self._fleet.live())
+            and not any(w.takes(weights, phase) for w in live)
+        ):
             raise ServingError("unavailable", "the weights that began this answer are gone")
         raise self._why_not(demand, request)
 

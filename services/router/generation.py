@@ -400,8 +400,8 @@ class Generation:
     def _abort(self, job_id: int, choices: list[int]) -> bool:
         """Finishes choices with what they have. False if the answer needs more than its tokens."""
         params = self._params
-        # One token is all that a score or a step of a beam search asks for.
-        if not self._started and (params.max_tokens == 1 or params.prompt_logprobs is not None):
+        is_one_step = params.embed or params.max_tokens == 1  # as in a beam search
+        if not self._started and (is_one_step or params.prompt_logprobs is not None):
             return False
         for choice in choices:
             self._unread.append(Output(job_id, choice, len(self._open.pop(choice)), [], "abort"))

@@ -113,11 +113,9 @@ class WorkerView:
         sequences = self._own.sequences + self._others.sequences
         return not self.status.queue and sequences < (self.status.rows or math.inf)
 
-    def takes(self, weights: str) -> bool:
-        """True if it is open to a job. `weights` is empty unless the request has begun."""
-        if not weights:
-            return self.phase == "serving"
-        return self.phase != "closed" and self.info.weights in ("", weights)
+    def takes(self, weights: str, phase: Phase = "serving") -> bool:
+        """True if it is in `phase`, with the `weights` of a request that has begun, if any."""
+        return self.phase == phase and (not weights or self.info.weights in ("", weights))
 
     def serves(self, demand: Demand) -> bool:
         """True if the worker has the job's task, modalities and features, and takes its adapter."""
