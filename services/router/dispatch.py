@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 from baton.proto.media import MediaItem
-from baton.proto.weights import Phase
 from baton.proto.sampling import missing_feature
+from baton.proto.weights import Phase
 from baton.services.directory import Directory
 from baton.services.router.assignment import Assignment
 from baton.services.router.balance.traffic import Traffic

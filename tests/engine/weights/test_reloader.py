@@ -87,12 +87,21 @@ def test_every_family(tmp_path, case, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "settings",
-    [{"quantization": "fp8"}, {"model_impl": "transformers"}, {"enable_lora": True}],
+    [
+        {"quantization": "fp8"},
+        {"model_impl": "transformers"},
+        {"enable_lora": True},
+    ],
     ids=str,
 )
 def test_other_ways_to_load(llama, tmp_path, settings, device):
     dtype = "bfloat16" if device == "cuda" else "float32"
     assert_as_fresh(llama, retrained(llama, tmp_path / "new"), device, dtype=dtype, **settings)
+
+
+def test_a_model_that_records_its_routed_experts(tmp_path):
+    old = save_random(tmp_path / "old", config_of("qwen3_moe"))
+    assert_as_fresh(old, retrained(old, tmp_path / "new"), enable_return_routed_experts=True)
 
 
 @pytest.mark.parametrize("name", ["awq", "fp8 by block"])

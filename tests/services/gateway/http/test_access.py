@@ -80,7 +80,8 @@ def test_one_of_several_keys_cannot_jump_the_queue(shared, path):
 
 def test_with_an_api_key_the_admin_routes_need_the_admin_key(agent):
     for headers in ({}, {"Authorization": ""}):
-        for method, path in (("GET", "/admin/workers"), ("POST", "/v1/unload_lora_adapter")):
+        posts = ("/v1/unload_lora_adapter", "/pause", "/update_weights_from_disk")
+        for method, path in (("GET", "/admin/workers"), *(("POST", path) for path in posts)):
             response = agent.http.request(method, path, headers=headers)
             assert response.status_code == 403
             assert "--admin-key" in response.text

@@ -176,6 +176,23 @@ def test_a_pause_waits_for_requests_or_aborts_them(pair, pool):
     command(pair, "/resume")
     command(pair, "/pause?mode=never", 400)
 
+    many = asking(LONG, logprobs=0) | {"prompt": [random_prompt(100, seed) for seed in range(60)]}
+    queued = pool.submit(command, pair, "/v1/completions", **many)
+    wait_for(lambda: any(row["waiting"] > 30 for row in pair.workers()))
+    command(pair, "/pause")
+    last = queued.result()["choices"][-1]
+    assert (last["finish_reason"], last["token_ids"]) == ("abort", [])
+    command(pair, "/resume")
+
+
+def test_equal_prompts_of_one_request_are_sampled_independently(pair):
+    def samples(**fields):
+        body = asking(temperature=1, **fields) | {"prompt": [PROMPT] * 4}
+        choices = command(pair, "/v1/completions", **body)["choices"]
+        return {tuple(choice["token_ids"]) for choice in choices}
+
+    assert (len(samples()), len(samples(seed=5))) == (4, 1)
+
 
 def test_sleep_wake_the_weights_update_and_wake_the_cache(pair, old, new, pool):
     for level in (1, 2):  # level 2 reads the checkpoint again
@@ -308,3 +325,17 @@ def test_workers_of_any_shape_die_restart_and_join(old, new, pool):
         assert cluster.http.post("/v1/completions", json=asking()).status_code == 503
         assert sender.send(tensors_in(new).items()) == name
         assert tokens(ask(cluster)) == expected(new)
+
+
+@slow
+def test_workers_open_again_when_their_gateway_dies_halfway(pair, old, new, pool):
+    many = asking(LONG) | {"prompt": [random_prompt(20, seed) for seed in range(60)]}
+    pool.submit(pair.http.post, "/v1/completions", json=many)
+    wait_for(lambda: any(row["running"] for row in pair.workers()))
+    pool.submit(pair.http.post, "/update_weights_from_disk", json={"model_path": str(new)})
+    wait_for(lambda: "paused" in states(pair).values())
+    pair.restart_gateway()
+    pair.wait_ready()
+    assert tokens(ask(pair)) == expected(old)
+    update(pair, new)
+    assert tokens(ask(pair)) == expected(new)

@@ -5,6 +5,8 @@ import torch
 
 import baton
 from tests.engine.support import DEVICES
+from tests.engine.weights.test_reloader import retrained
+from tests.models.towers.support import asked, assert_answer_matches, openai_messages, picture
 from tests.services.worker.weights.support import PROMPT, expected, tensors_in
 
 
@@ -43,3 +45,15 @@ def test_updates_and_sleep(old, new, device):
         assert llm.update_weights_from_disk(old) == first[1]
         llm.wake_up(["kv_cache"])
         assert answer(llm) == first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_tower_is_replaced_and_its_outputs_are_forgotten(vision_model, tmp_path, is_lazy):
+    old, turns = vision_model("idefics3"), [["Look: ", picture(0)]]
+    new = retrained(old, tmp_path / "new")
+    with baton.LLM(old, device="cpu", threads=1, num_blocks=64, lazy_tower=is_lazy) as llm:
+        if not is_lazy:
+            llm.chat(openai_messages(turns), **asked())
+        llm.update_weights_from_disk(new)
+        assert_answer_matches(new, turns, llm.chat(openai_messages(turns), **asked())[0])
