@@ -44,7 +44,7 @@ def hit_rate(trace, tokens, marks):
         cache.truncate(table, 0)
         cache.take_changes()
         if marks:
-            conversations.note(Turn(hashes, length + GENERATION_PROMPT_TOKENS, cached), job)
+            conversations.note(Turn(hashes, length + GENERATION_PROMPT_TOKENS, cached), "", job)
     return hits / sum(request.input_length for request in trace)
 
 

@@ -263,7 +263,7 @@ class Engine:
         """This is left until the sequences' last outputs have gone, so that it delays none."""
         for seq in self._finished:
             turn = Turn(seq.hashes, seq.prompt_length, seq.cached_tokens or 0)
-            self.conversations.note(turn, seq.job)
+            self.conversations.note(turn, seq.params.owner, seq.request_id or seq.job + 1)
             self.on_turn(seq, turn)
         self._finished.clear()
 

@@ -102,6 +102,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     request_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    # Whose share of the cache the request's marks count against: a digest of its API key.
+    owner: Annotated[str, Meta(max_length=200)] = ""
     adapter: Adapter | None = None
     # True asks for the vectors that `pooling` describes. They come with the first output.
     embed: bool = False

@@ -42,31 +42,33 @@ class Conversations:
 
     def __init__(self, cache: CacheManager) -> None:
         self._cache = cache
-        # One hash near the end of each prompt, with its job. It outlasts the prompt's blocks.
-        self._jobs: OrderedDict[bytes, int] = OrderedDict()
+        # One hash near the end of each prompt, with its request. It outlasts the prompt's blocks.
+        self._requests: OrderedDict[bytes, int] = OrderedDict()
 
-    def mark(self, turn: Turn, owner: str | None, seconds: float) -> None:
-        """None owns the marks that no client has asked for."""
+    def mark(self, turn: Turn, owner: str, seconds: float) -> None:
         keys = [list(blocks.values()) for blocks in turn.blocks_in(self._cache)]
         self._cache.marks.add(owner, keys, seconds)
 
-    def note(self, turn: Turn, job: int) -> None:
-        """Records a turn that has ended, and marks it if it was not its conversation's first."""
-        if self._is_returning(turn, job):
-            self.mark(turn, None, RETURNING_SECONDS)
+    def note(self, turn: Turn, owner: str, request: int) -> None:
+        """Records a turn that has ended, and marks it if it was not its conversation's first.
 
-    def _is_returning(self, turn: Turn, job: int) -> bool:
-        """Records a prompt. True if most of it is an earlier job's prompt."""
+        Turns of one `request`, such as its choices or a beam search's steps, are no conversation.
+        """
+        if self._is_returning(turn, request):
+            self.mark(turn, owner, RETURNING_SECONDS)
+
+    def _is_returning(self, turn: Turn, request: int) -> bool:
+        """Records a prompt. True if most of it is an earlier request's prompt."""
         end = max(turn.prompt_length - GENERATION_PROMPT_TOKENS, 0) // HASH_TOKENS
         first = max(end - 1 - _MOST_ADDED_TOKENS // HASH_TOKENS, (end - 1) // 2, 0)
         if not (recent := turn.hashes[first:end]):
             return False
-        earlier = [each for each in recent if self._jobs.get(each, job) != job]
+        earlier = [each for each in recent if self._requests.get(each, request) != request]
         # Each counts once. The hash of a very short question lies in its system prompt, and would
         # make every other question look like its next turn.
         for digest in earlier:
-            del self._jobs[digest]
-        self._jobs[recent[-1]] = job
-        if len(self._jobs) > _REMEMBERED_PROMPTS:
-            self._jobs.popitem(last=False)
+            del self._requests[digest]
+        self._requests[recent[-1]] = request
+        if len(self._requests) > _REMEMBERED_PROMPTS:
+            self._requests.popitem(last=False)
         return bool(earlier)

@@ -67,11 +67,11 @@ class Marks:
         self._memory, slab = memory, math.lcm(*blocks_per_slab)
         self._weights = [slab // count for count in blocks_per_slab]  # a block's size, by group
         self._capacity = num_slabs * slab
-        self._owners: dict[str | None, _Owner] = {}
+        self._owners: dict[str, _Owner] = {}
         self._next_deadline = math.inf  # no mark ends earlier
         memory.make_way = self._make_way
 
-    def add(self, name: str | None, keys: Sequence[Sequence[Key]], seconds: float) -> None:
+    def add(self, name: str, keys: Sequence[Sequence[Key]], seconds: float) -> None:
         """Marks the blocks of a prefix, given by group and in order, for the owner `name`."""
         self._expire(now := self.clock())
         owner, pools = self._owners.setdefault(name, _Owner()), self._memory.pools
@@ -113,7 +113,7 @@ class Marks:
             deadlines = (owner.first_deadline for owner in self._owners.values())
             self._next_deadline = min(deadlines, default=math.inf)
 
-    def _drop(self, name: str | None, most: int, due: float = math.inf) -> None:
+    def _drop(self, name: str, most: int, due: float = math.inf) -> None:
         owner = self._owners[name]
         blocks = owner.pop(most, due)[::-1]
         for group, pool in enumerate(self._memory.pools if blocks else ()):

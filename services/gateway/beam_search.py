@@ -43,7 +43,9 @@ class BeamSearch:
             temperature=0,
             logprobs=candidates,
             priority=params.priority,
+            request_id=params.request_id,
             cache_salt=params.cache_salt,
+            owner=params.owner,
             adapter=params.adapter,
         )
         # The first step computes the prompt, so its trace and cache hits are those of the search.

@@ -35,7 +35,7 @@ from baton.services.gateway.request import Chat, ServingOptions, TextRequest
 from baton.services.gateway.run import Run
 from baton.services.gateway.telemetry.metrics import Metrics
 from baton.services.gateway.telemetry.request_log import current_model
-from baton.services.gateway.tenants import apply_tenant
+from baton.services.gateway.tenants import apply_tenant, current_tenant
 from baton.services.router import ServingError
 
 # Prompts up to this size are built on the event loop. They take about a millisecond, which is less
@@ -106,6 +106,9 @@ class Pipeline:
         size = _size(sources)
         prompts = builder.build() if size <= INLINE_BYTES else await offload(builder.build, size)
         add_rollout_params(request, prompts, self.logprobs_mode, limits)
+        if owner := current_tenant.get().owner:
+            for prompt in prompts:
+                prompt.params = msgspec.structs.replace(prompt.params, owner=owner)
         validator = await self._add_grammar(request, prompts, size)
         return Run(
             request,

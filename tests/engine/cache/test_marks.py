@@ -35,7 +35,8 @@ class Cache:
         manager.publish(table, hashes, len(hashes))
         manager.truncate(table, 0)
         self._jobs += 1
-        self.conversations.note(turn := Turn(hashes, len(prompt), prefix.length * 16), self._jobs)
+        turn = Turn(hashes, len(prompt), prefix.length * 16)
+        self.conversations.note(turn, "", self._jobs)
         if owner:
             self.conversations.mark(turn, owner, seconds)
         return prompt

@@ -50,6 +50,25 @@ def test_a_cache_key_and_cache_control_mark_within_the_api_keys_share(tiny_model
         assert (reply.status_code, "cache_control.ttl" in reply.text) == (400, True)
 
 
+def test_returning_conversations_have_a_share_for_each_key_and_beams_are_none(tiny_model):
+    def cached(key, prompt, **fields):
+        cluster.http.headers["Authorization"] = f"Bearer {key}"
+        return complete(cluster, prompt, 3, **fields)["usage"]["prompt_tokens_details"]
+
+    keys = ("--api-key", "modest", "--api-key", "greedy", "--admin-key", "admin")
+    with Cluster(tiny_model, keys) as cluster:
+        cluster.add_worker("both", *POOL)
+        cluster.wait_ready()
+        returning, searched = random_prompt(100, "returning"), random_prompt(100, "searched")
+        for _ in range(2):
+            cached("modest", returning)
+        cached("modest", searched, use_beam_search=True, n=2, ignore_eos=False)
+        for seed in range(32):  # each prompt comes twice
+            cached("greedy", random_prompt(150, seed // 2))
+        hits = [cached("modest", each)["cached_tokens"] for each in (returning, searched)]
+    assert hits == [96, 0]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_marks_if_it_calls_a_tool(tmp_path, stream):
     template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}\n{% endfor %}Reply:"
