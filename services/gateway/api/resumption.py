@@ -27,8 +27,9 @@ from baton.services.gateway.storage.journals import KEPT_SECONDS, JournalStore
 
 FIRST_ID = "0"  # the `Last-Event-ID` that starts a stream with ids
 PIECE_BYTES = 512  # about 45 tokens
-# An id with more, about 700 tokens, might not pass a proxy. It works once Redis has caught up.
-MAX_TAIL_BYTES = 8192
+# With more, about 450 tokens, an id would near the 8 KB that nginx allows a header. Such an id
+# leaves them out, and works once Redis has caught up.
+MAX_TAIL_BYTES = 5120
 RETRY_SECONDS = 0.5
 
 _decode_entries = msgspec.json.Decoder(JournalEntry).decode_lines
