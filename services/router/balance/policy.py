@@ -71,7 +71,8 @@ class Balancer:
 
     def decide(self, now: float, tally: Tally, members: Sequence[Member]) -> Change | None:
         """Takes all gateways' traffic since the last call. The caller may ignore the change."""
-        self._note_layout(Layout(**Counter(each.role for each in members)), now)
+        counts = Counter(each.role for each in members)
+        self._note_layout(Layout(counts["prefill"], counts["decode"], counts["both"]), now)
         self._forecast = None
         if (seen := self._window.observe(now, tally, members)) is None:
             self._regret = 0
@@ -117,7 +118,9 @@ class Balancer:
         roles = _assign(members, best)
         # Answers that are under way on a new prefill worker may pause for its prompts.
         paused = sum(each.load.running for each in members if roles.get(each.id) == "prefill")
-        cost = LEAST_COST + seen.met * (paused / 2 + PATIENCE_SECONDS * seen.load.requests)
+        # A split's backlog grows quickly, and is no chance error of the forecast.
+        patience = PATIENCE_SECONDS * (is_calm or not is_split)
+        cost = LEAST_COST + seen.met * (paused / 2 + patience * seen.load.requests)
         self._regret = min(max(self._regret + gain(best) * tally.requests, 0), 2 * cost)
         is_worthwhile = is_mixed or (self._regret > cost and gain(best) > 0)
         if not is_worthwhile or now - self._since < LEAST_HOLD_SECONDS:
