@@ -58,6 +58,7 @@ class MediaCache:
         self.tower_runs = 0
         self._free = list(range(num_blocks, 0, -1))  # as in a pool of KV, block 0 is nobody's
         self._entries: dict[bytes, Entry] = {}  # the least recently used first
+        self._forgotten: list[Entry] = []  # they keep their blocks only for their pins
         self._wanted: list[Entry] = []
         self._provided: dict[Entry, bytes] = {}
 
@@ -102,23 +103,30 @@ class MediaCache:
         return {}
 
     def clear(self) -> None:
-        """Forgets every output that is not in use."""
-        for entry in self._idle():
-            self._evict(entry)
+        """Forgets every output that has no user, even if pinned: the tower may have changed."""
+        for entry in [entry for entry in self._entries.values() if not entry.users]:
+            self._forget(entry)
 
     def _allocate(self, item: MediaItem) -> Entry | None:
         count = -(-item.num_rows // MEDIA_BLOCK_ROWS)
+        for entry in [entry for entry in self._forgotten if not entry.pins]:
+            self._forgotten.remove(entry)
+            self._free += reversed(entry.blocks)
         if len(self._free) < count:
             idle = self._idle()
             if len(self._free) + sum(len(entry.blocks) for entry in idle) < count:
                 return None
             while len(self._free) < count:
-                self._evict(idle.pop(0))
+                self._forget(idle.pop(0))
         return Entry(item, [self._free.pop() for _ in range(count)])
 
     def _idle(self) -> list[Entry]:
         return [entry for entry in self._entries.values() if not (entry.users or entry.pins)]
 
-    def _evict(self, entry: Entry) -> None:
-        self._free += reversed(self._entries.pop(entry.item.hash).blocks)
+    def _forget(self, entry: Entry) -> None:
+        del self._entries[entry.item.hash]
         self._provided.pop(entry, None)
+        if entry.pins:
+            self._forgotten.append(entry)
+        else:
+            self._free += reversed(entry.blocks)

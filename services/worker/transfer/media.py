@@ -63,6 +63,8 @@ class MediaFetcher:
             old = self._fetches.get(entry.item.hash)
             if not entry.users or (old and old.entry is entry):
                 continue
+            if old:  # the cache has forgotten its entry
+                self._abandon_transfer(old)
             fetch = self._fetches[entry.item.hash] = _Fetch(entry)
             if self._destination and entry.users[0].has_encoders:
                 fetch.transfer, entry.pins = -1 - new_job_id(), entry.pins + 1

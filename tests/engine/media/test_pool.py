@@ -6,6 +6,7 @@ import random
 import pytest
 
 from baton.engine.execution.graphs import Graphs
+from baton.engine.media.cache import MediaCache, MediaUse
 from baton.proto.control import Generate
 from baton.proto.hashing import LazyChain, chain_hashes
 from baton.proto.media import MediaItem
@@ -120,3 +121,26 @@ def test_an_items_hash_is_in_every_block_hash_from_its_start_on(start):
     assert len({*plain[before:], *one[before:], *other[before:]}) == 3 * (len(plain) - before)
     assert list(LazyChain(b"", tokens, items[0])) == one
     assert all(chain_hashes(b"", tokens, one[:n], items[0]) == one[n:] for n in (1, 17, 20, 33))
+
+
+def test_rows_that_a_dead_sender_pins_are_forgotten_too():
+    """Or an update of the weights would leave the old tower's rows in use."""
+    cache = MediaCache(2, lambda _: None)
+
+    def entry_for(key):
+        use = MediaUse(
+            0, (MediaItem(modality="image", hash=key, start=0, num_rows=5),), inputs={key: b""}
+        )
+        cache.reserve(use, 0)
+        while cache.has_work:
+            cache.run_next()
+        return use.held.get(0)
+
+    old = entry_for(b"a")
+    old.pins += 1
+    old.users[0].release()
+    cache.clear()
+    new = entry_for(b"a")
+    assert (cache.tower_runs, new.blocks == old.blocks, entry_for(b"b")) == (2, False, None)
+    old.pins -= 1
+    assert entry_for(b"b").blocks == old.blocks
