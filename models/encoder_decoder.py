@@ -79,7 +79,7 @@ class EncoderDecoder(CrossDecoder):
             table = load.find(spec.names.body, "embed_tokens.weight") / spec.learned_positions
             self._positions = table.read("weight", (rows.stop, spec.hidden_size), rows)
         self._logit_bias = None
-        if load.has(name := "final_logits_bias"):
+        if load.weights.has_buffer(load.prefix + (name := "final_logits_bias")):
             self._logit_bias = load.read(name, (1, spec.vocab_size))
 
     def unembed(self, states: Tensor) -> Tensor:

@@ -217,6 +217,7 @@ def load_runner(
     reloader = Reloader(
         checkpoint=checkpoint,
         settings=settings,
+        names=target.weights.names(),
         loader=replace(target, weights=RandomWeights(rank.device, rank.dtype)),  # closes the files
         open_module=open_weights,
         context=context,

@@ -1,6 +1,6 @@
 """Replaces one rank's weights in place, and works out their new identity."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,7 @@ class Reloader:
 
     checkpoint: Checkpoint  # that the rank started with
     settings: dict[str, Any]  # see `settings_of`
+    names: Set[str]  # of that checkpoint's tensors
     loader: Loader  # the target's, whose source is not used
     open_module: Callable[[Path], WeightSource]
     context: int
@@ -102,7 +103,8 @@ class Reloader:
     @torch.inference_mode()
     def _load(self, new: NewWeights, writes_matrices: bool, writes: bool) -> None:
         store, spec = RefillStore(self.matrices, self.store, writes_matrices), self.model.spec
-        load = replace(self.loader, weights=new.source, store=store, adapters=None)
+        source = new.source.replacing(self.names)
+        load = replace(self.loader, weights=source, store=store, adapters=None)
         try:
             model = build_model(load, spec, self.context)
             if model.generates != self.model.generates:

@@ -105,7 +105,7 @@ class _Tensors:
         for key, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, key, nn.Parameter(self.parameter(prefix + key), requires_grad=False))
         for key, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            if key not in module._non_persistent_buffers_set and weights.has(prefix + key):
+            if key not in module._non_persistent_buffers_set and weights.has_buffer(prefix + key):
                 wanted = torch.float32 if self.needs_float32(prefix + key) else buffer.dtype
                 buffer = weights.stored(prefix + key, tuple(buffer.shape)).to(wanted)
             setattr(module, key, buffer.to(weights.device))

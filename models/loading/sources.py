@@ -6,7 +6,7 @@ import pickle
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,17 @@ class WeightSource(ABC):
         other.dtype = dtype
         return other
 
+    def names(self) -> Set[str]:
+        return frozenset()
+
+    def replacing(self, names: Set[str]) -> "WeightSource":
+        """The same weights, as an update of those that had `names`."""
+        return self
+
+    def has_buffer(self, name: str) -> bool:
+        """A checkpoint may lack a buffer. Raises SetupError if an update drops it."""
+        return self.has(name)
+
     def is_unchanged(self) -> bool:
         """False if someone may have written to the tensors since they were opened."""
         return True
@@ -119,6 +130,7 @@ class NamedTensors(WeightSource):
         """`place` says in errors where the tensors are."""
         super().__init__(device, dtype)
         self._tensors, self._place = tensors, place
+        self._dropped: Set[str] = frozenset()  # names that only the replaced weights had
 
     def has(self, name: str) -> bool:
         return name in self._tensors
@@ -136,7 +148,21 @@ class NamedTensors(WeightSource):
     def renamed(self, rename: Callable[[str], str]) -> WeightSource:
         other = copy.copy(self)
         other._tensors = {rename(name): tensor for name, tensor in self._tensors.items()}
+        other._dropped = set(map(rename, self._dropped))
         return other
+
+    def names(self) -> Set[str]:
+        return frozenset(self._tensors)
+
+    def replacing(self, names: Set[str]) -> WeightSource:
+        other = copy.copy(self)
+        other._dropped = names - self.names()
+        return other
+
+    def has_buffer(self, name: str) -> bool:
+        if name in self._dropped:
+            self._open(name, None)
+        return self.has(name)
 
     def digest(self) -> str:
         """Covers each tensor's name, type, shape and every byte, however files divide them."""

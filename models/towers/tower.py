@@ -88,6 +88,8 @@ def _fill(module: nn.Module, load: Loader) -> None:
             tensor = load.weights.stored(load.prefix + key, ()).to(meta.dtype)
         setattr(module, key, nn.Parameter(tensor, requires_grad=False))
     for key, buffer in list(module.named_buffers(recurse=False)):
-        if key not in module._non_persistent_buffers_set and load.has(key):
+        if key not in module._non_persistent_buffers_set and load.weights.has_buffer(
+            load.prefix + key
+        ):
             buffer = load.weights.stored(load.prefix + key, tuple(buffer.shape)).to(buffer.dtype)
         setattr(module, key, buffer.to(load.weights.device))

@@ -163,6 +163,18 @@ def test_a_bad_checkpoint_changes_nothing(llama, tmp_path, change, message):
     assert scores(engine) == before
 
 
+def test_a_buffer_that_an_update_leaves_out_is_not_reset(tmp_path):
+    """`named_parameters()` has no buffers, such as a router's bias."""
+    old, bias = save_random(tmp_path / "old", config_of("glm4_moe")), "e_score_correction_bias"
+
+    def drop(tensors):
+        del tensors[next(name for name in tensors if name.endswith(bias))]
+
+    engine = make_engine(old, model_impl="transformers", **SMALL)
+    with pytest.raises(SetupError, match=f"lack .*{bias}"):
+        update(engine, changed(old, tmp_path / "new", drop), model_impl="transformers")
+
+
 def test_only_what_a_trainer_rewrites_may_differ_in_the_config(llama, tmp_path):
     engine, new = make_engine(llama, **SMALL), retrained(llama, tmp_path / "new")
     edit_json(new / "config.json", use_cache=False, transformers_version="4.0")
