@@ -14,6 +14,7 @@ from baton.services.common.shared_weights.file_store import FileStore
 from baton.services.common.shared_weights.setup import FILE_VARIABLE
 from tests.engine import support
 from tests.engine.support import generate, make_engine, random_prompt, request
+from tests.engine.weights.test_reloader import SMALL, changed, retrained, scores, update
 from tests.models.support import config_of, save_random
 from tests.services.holder.support import Up
 from tests.support.checkpoints import save_tiny_llama
@@ -61,6 +62,27 @@ def test_a_write_stays_with_its_worker(opened):
     ours.zero_()
     assert theirs.all()
     assert opened().get("a", list)[0].all()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_update_stays_with_its_worker(opened, tmp_path, monkeypatch, tied):
+    """The first update fits the shared panels of 16 bits, and the second does not."""
+
+    def round_all(tensors):
+        tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items()}
+
+    def start(model, store=None):
+        monkeypatch.setattr(support, "load_model", partial(startup.load_model, store=store))
+        return make_engine(model, enable_prefix_caching=False, **SMALL)
+
+    base = save_tiny_llama(tmp_path / "base", tie_word_embeddings=tied)
+    wide = retrained(base, tmp_path / "wide")
+    old, narrow = (changed(each, tmp_path / f"{each.name}16", round_all) for each in (base, wide))
+    ours, theirs, before = start(old, opened()), start(old, opened()), scores(start(old))
+    for new in (narrow, wide):
+        update(ours, new)
+        assert before != scores(ours) == scores(start(new))
+        assert scores(theirs) == scores(start(old, opened())) == before
 
 
 def test_other_weights_are_not_taken_for_these(opened):
