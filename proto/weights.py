@@ -40,6 +40,7 @@ class WeightsStatus(Struct, frozen=True, omit_defaults=True):
     is_stale: bool = False  # True if it must not serve until it gets new weights
     is_outgoing: bool = False  # True while it serves on and waits for its turn in an update
     is_paused: bool = False
+    pause_stamp: int = 0  # that of the last `Pause` or `Resume`
     is_asleep: bool = False
     shares: str = ""  # equal for the workers whose weights are the same memory
 
@@ -61,10 +62,11 @@ class Pause(Struct, frozen=True, tag="Pause"):
 
     mode: PauseMode
     clears_cache: bool
+    stamp: int  # larger for each later `Pause` or `Resume`
 
 
 class Resume(Struct, frozen=True, tag="Resume"):
-    pass
+    stamp: int
 
 
 class Sleep(Struct, frozen=True, tag="Sleep"):

@@ -214,11 +214,13 @@ class Router:
             await self._election.run(list(self._fleet.workers.values()))
             self._note_initial_workers()
             self.weights.catch_up()
+            self.weights.spread_pause()
             self._dispatcher.parking.wake()
             await asyncio.sleep(POLL_SECONDS)
 
     def _note_weights(self, worker: WorkerView) -> None:
         self._election.note(worker, self._fleet.workers.values())
+        self.weights.spread_pause()
         if worker.phase == "serving":
             self._dispatcher.parking.wake()
 

@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from baton.proto import weights as ops
+from baton.services.common.link import new_job_id
 from baton.services.router.election import WeightsElection
 from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
@@ -38,6 +39,8 @@ class FleetWeights:
         self._fleet, self._election = fleet, election
         self._catching_up: asyncio.Task[None] | None = None
         self._tried: set[tuple[str, int]] = set()  # a worker's id and the stamp that it missed
+        self._latest: ops.Pause | ops.Resume = ops.Resume(0)  # of those that workers have reported
+        self._telling: set[WorkerView] = set()  # those that have yet to answer `spread_pause`
 
     @property
     def is_paused(self) -> bool:
@@ -54,6 +57,29 @@ class FleetWeights:
     async def run(self, operation: ops.Operation) -> Mapping[WorkerView, list[str]]:
         """Runs an operation that is the same for every worker."""
         return required(await call_each(self._workers(), lambda _: operation))
+
+    async def pause(self, mode: ops.PauseMode, clears_cache: bool) -> None:
+        await self.run(ops.Pause(mode, clears_cache, _stamp_after(self._latest.stamp)))
+
+    async def resume(self) -> None:
+        await self.run(ops.Resume(_stamp_after(self._latest.stamp)))
+
+    def spread_pause(self) -> None:
+        """Passes the latest pause or resume on to workers that have missed it, as new ones have.
+
+        Call it when a worker's `weights` change, so that it comes ahead of any job.
+        """
+        statuses = {each: each.weights for each in self._fleet.workers.values() if each.weights}
+        for own in statuses.values():
+            if (stamp := own.pause_stamp) > self._latest.stamp:
+                # If the pause itself is still on its way, it decides about running requests.
+                self._latest = (
+                    ops.Pause("wait", False, stamp) if own.is_paused else ops.Resume(stamp)
+                )
+        for worker, own in statuses.items():
+            differs = own.is_paused != isinstance(self._latest, ops.Pause)
+            if differs and worker.link.alive and worker not in self._telling:
+                self._tell(worker)
 
     async def describe(self) -> dict[WorkerView, list[ops.Description]]:
         """By worker and rank."""
@@ -85,7 +111,7 @@ class FleetWeights:
         """Rolls out the checkpoint at `path`, or with no path the tensors that a trainer sent."""
         async with Rollout(self._workers()) as rollout:
             weights, last = await rollout.open(path), self._election.update
-            stamp = max(time.time_ns() // 10**6, last.stamp + 1 if last else 0)
+            stamp = _stamp_after(last.stamp if last else 0)
             origin = last.origin if last else self._election.weights
             await rollout.write(ops.Update(weights, stamp, origin, path), mode)
         _log.info("%d workers now serve weights %.16s", len(rollout.updated), weights)
@@ -131,6 +157,11 @@ class FleetWeights:
         finally:
             self._catching_up = None
 
+    def _tell(self, worker: WorkerView) -> None:
+        self._telling.add(worker)
+        job = ops.WeightsJob(new_job_id(), self._latest)
+        worker.link.submit(job, lambda _: self._telling.discard(worker))
+
     def _with_neighbours(self, workers: list[WorkerView]) -> list[WorkerView]:
         """Adds the workers whose weights are the same memory."""
         shared = {each.weights.shares for each in workers if each.weights} - {""}
@@ -166,3 +197,8 @@ class FleetWeights:
                 why = "runs an encoder" if worker.info.packs_inputs else "is of an older release"
                 raise ServingError("invalid", f"worker {worker.id} {why}, and cannot do this")
         return workers
+
+
+def _stamp_after(last: int) -> int:
+    """The time in milliseconds, so that a gateway which has not seen `last` still goes beyond."""
+    return max(time.time_ns() // 10**6, last + 1)

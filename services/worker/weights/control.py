@@ -62,6 +62,7 @@ class WeightsControl:
         # Any of these three closes the worker.
         self._is_paused = self._is_updating = False
         self._asleep: set[str] = set()  # memory tags, and "scheduling"
+        self._pause_stamp = 0
         self._is_emptied = False  # True if it is closed to the requests that have begun too
         self._claim: int | None = None  # the id of the job that has it
         self._closing_job: int | None = None
@@ -85,6 +86,7 @@ class WeightsControl:
             is_stale=self._is_stale,
             is_outgoing=self._claim is not None and self._serves_on,
             is_paused=self._is_paused,
+            pause_stamp=self._pause_stamp,
             is_asleep=bool(self._asleep),
             shares=model.reloader.store.shares,
         )
@@ -167,11 +169,13 @@ class WeightsControl:
         if self._config.shares_experts and not isinstance(operation, ops.Pause | ops.Resume):
             raise ValueError("replicas that share experts can neither sleep nor take new weights")
         match operation:
-            case ops.Pause(mode, clears_cache):
-                self._is_paused = True
+            case ops.Pause(stamp=stamp) | ops.Resume(stamp) if stamp < self._pause_stamp:
+                raise ValueError("a later pause or resume has reached it first")
+            case ops.Pause(mode, clears_cache, stamp):
+                self._is_paused, self._pause_stamp = True, stamp
                 self._empty(job, mode, lambda: self._finish_pause(job, clears_cache))
-            case ops.Resume():
-                self._is_paused = False
+            case ops.Resume(stamp):
+                self._is_paused, self._pause_stamp = False, stamp
                 self._end(job)
             case ops.Sleep() | ops.Wake():
                 self._sleep_or_wake(job, operation)

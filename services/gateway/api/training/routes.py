@@ -59,12 +59,12 @@ def pause_routes(router: Router) -> APIRouter:
     @routes.post("/pause", **response_docs(State))
     async def pause(mode: str = "abort", clear_cache: str = "true") -> Response:
         clears = _one_of("clear_cache", clear_cache, _BOOLEANS)
-        await fleet.run(ops.Pause(_one_of("mode", mode, _MODES), clears))
+        await fleet.pause(_one_of("mode", mode, _MODES), clears)
         return json_response(State("paused"))
 
     @routes.post("/resume", **response_docs(State))
     async def resume() -> Response:
-        await fleet.run(ops.Resume())
+        await fleet.resume()
         return json_response(State("resumed"))
 
     @routes.get("/is_paused", **response_docs(IsPaused))

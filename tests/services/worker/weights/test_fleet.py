@@ -185,6 +185,25 @@ def test_a_pause_waits_for_requests_or_aborts_them(pair, pool):
     command(pair, "/resume")
 
 
+@slow
+def test_a_worker_that_starts_during_a_pause_is_paused_too(old, pool):
+    with Cluster(old) as cluster:
+        first = cluster.add_worker("both")
+        cluster.wait_ready()
+        command(cluster, "/pause?mode=keep")
+        waiting = pool.submit(ask, cluster)
+        late = cluster.add_worker("both")
+        wait_for(lambda: states(cluster).get(late.pid) == "paused", START_SECONDS, cluster.logs)
+        assert not waiting.done()
+
+        first.freeze()  # so it misses the end of the pause
+        wait_for(lambda: states(cluster).get(first.pid, "unreachable") == "unreachable")
+        command(cluster, "/resume")
+        assert tokens(waiting.result()) == expected(old)
+        first.thaw()
+        wait_for(lambda: states(cluster).get(first.pid) == "ready", describe=cluster.logs)
+
+
 def test_equal_prompts_of_one_request_are_sampled_independently(pair):
     def samples(**fields):
         body = asking(temperature=1, **fields) | {"prompt": [PROMPT] * 4}
