@@ -22,7 +22,7 @@ from torch import Tensor
 from baton.kernels.attention.plan import AttentionBatch, Scoring, Tiling
 from baton.models.quantization.ggml_types import TYPES
 from baton.models.quantization.rounding import round_to
-from baton.models.quantization.scheme import Scheme
+from baton.models.quantization.scheme import MXFP4, NF4, NVFP4, Scheme
 from benchmarks import kernels_small
 from benchmarks.kernels_timing import (
     BLOCK_SIZE,
@@ -52,6 +52,9 @@ WEIGHTS = {
 SCHEMES = {
     "4 bits": Scheme("int4", 1, 128),
     "4 bits, act-order": Scheme("int4", 1, 128, act_order=True),
+    "NF4": NF4,
+    "NVFP4": NVFP4,
+    "MXFP4": MXFP4,
     "int8": Scheme("int8", 1, 0),
     "fp8": Scheme("float8", 1, 0),
     "int8, W8A8": Scheme("int8", 1, 0, w8a8=True),

@@ -28,7 +28,10 @@ class EngineConfig:
         "Whose code runs the model. auto prefers Baton's.",
     ] = "auto"
     trust_remote_code: Annotated[bool, "Run the Python files that come with a checkpoint."] = False
-    quantization: Annotated[Literal["fp8"] | None, "Quantise the weights as they load."] = None
+    quantization: Annotated[
+        Literal["fp8", "bitsandbytes"] | None,
+        "Quantise the weights as they load. bitsandbytes is its 4-bit NF4.",
+    ] = None
     activation_quantization: Annotated[
         Literal["auto", "on", "off"],
         "Whether FP8 and INT8 weights get 8-bit activations where their scheme asks for them. auto"

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from baton.models.quantization.method import LinearMethod
+from baton.models.quantization.scheme import AT_LOAD
 from baton.models.rope_config import Ropes, longest_context, rope_regime, unscaled_context
 from baton.models.towers.spec import TowerSpec
 
@@ -89,7 +90,7 @@ class ModelSpec(ABC):
         if dtype == "float32":
             return 4 * self.parameter_count
         layers, stored = self.layer_parameters(active=False), self.quantization.schemes
-        other_bits = 8.25 if at_load else 16
+        other_bits = AT_LOAD[at_load].stored_bits if at_load else 16
         stored_bits = self.quantization.stored_bits if stored else other_bits
         count = self.routed_parameters if self.quantization.experts_only else layers
         bits = count * stored_bits + (layers - count) * other_bits

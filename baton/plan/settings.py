@@ -23,7 +23,7 @@ _RANGES = {
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings:
     model: Annotated[str | None, "A hub id or a folder. Default: Llama-3.1-8B's shape."] = None
-    quantization: Annotated[Literal["fp8"] | None, "As for `baton up`."] = None
+    quantization: Annotated[Literal["fp8", "bitsandbytes"] | None, "As for `baton up`."] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], "As for `baton up`."] = "auto"
     cards: Annotated[int, "Cards to divide, or with --url, workers."] = 4
     card: Annotated[str, f"{', '.join(CARDS)}, or a name for the next three."] = "H100"

@@ -62,6 +62,7 @@ def read_shape(model: str, quantization: str | None = None, kv_bytes: int = 2) -
     """Fetches no weights. `kv_bytes` is the size of one value of KV."""
     from baton.models.families.encoder_decoder import CrossDecoderSpec
     from baton.models.loading.hub import fetch_checkpoint
+    from baton.models.quantization.scheme import AT_LOAD
     from baton.models.registry import load_spec
     from baton.models.traits import DecoderSpec
 
@@ -73,9 +74,9 @@ def read_shape(model: str, quantization: str | None = None, kv_bytes: int = 2) -
     routed = spec.routed_parameters or whole - active
     dense, weight_bytes = whole - routed, spec.weight_bytes("auto", quantization)
     layer_bytes = weight_bytes - 2 * (spec.parameter_count - whole)
-    dense_bytes = layer_bytes * dense // whole
+    dense_bytes, rounding = layer_bytes * dense // whole, AT_LOAD.get(quantization or "")
     if spec.quantization.experts_only:
-        dense_bytes = int(dense * (8.25 if quantization else 16) / 8)
+        dense_bytes = int(dense * (rounding.stored_bits if rounding else 16) / 8)
     sections = [part for s in states if isinstance(s, RecurrentSpec) for part in s.sections]
     attention = tuple(
         Attention(n, s.num_heads, s.num_kv_heads, 2 * s.num_kv_heads * s.head_dim * kv_bytes,
@@ -103,7 +104,7 @@ def read_shape(model: str, quantization: str | None = None, kv_bytes: int = 2) -
         routed_parameters=routed,
         routed_bytes=layer_bytes - dense_bytes,
         routed_share=(active - dense) / routed if routed else 0,
-        eight_bit=bool(quantization) or spec.quantization.has_w8a8,
+        eight_bit=bool(rounding and rounding.w8a8) or spec.quantization.has_w8a8,
     )
 
 

@@ -100,7 +100,7 @@ TRANSLATORS: dict[str, Translator] = {
     "kv-offloading-size": _renamed("host-cache-gb"),
     "load-format": _choice(
         "auto dummy",
-        "safetensors fastsafetensors runai_streamer instanttensor pt mistral gguf",
+        "safetensors fastsafetensors runai_streamer instanttensor pt mistral gguf bitsandbytes",
         "Baton reads safetensors, PyTorch and GGUF files",
     ),
     "max-model-len": _count,
@@ -108,9 +108,10 @@ TRANSLATORS: dict[str, Translator] = {
     "model-impl": _respelled(vllm="baton"),
     "num-gpu-blocks-override": _renamed("num-blocks"),
     "quantization": _choice(
-        "fp8",
-        "awq awq_marlin gptq gptq_marlin moe_wna16 compressed-tensors mxfp4 gguf",
-        "use --quantization fp8, or an AWQ, GPTQ, FP8, compressed-tensors or GGUF checkpoint",
+        "fp8 bitsandbytes",
+        """awq awq_marlin gptq gptq_marlin moe_wna16 compressed-tensors mxfp4 gguf quark
+        modelopt modelopt_fp4 modelopt_mixed petit_nvfp4""",
+        "use --quantization fp8 or bitsandbytes, or a checkpoint that docs/quantization.md lists",
     ),
     "runner": _choice("", "auto generate pooling", _POOLING),
     "shutdown-timeout": _renamed("drain-timeout"),

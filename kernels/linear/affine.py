@@ -49,7 +49,8 @@ def widened(matrices: Sequence[Matrix]) -> Sequence[Matrix]:
 
     Unless they are integers whose groups nest, they stay as they are.
     """
-    integers = [m for m in matrices if type(m) is Quantized and not m.codes.is_floating_point()]
+    quantized = [m for m in matrices if isinstance(m, Quantized)]
+    integers = [m for m in quantized if not (m.table or m.codes.is_floating_point())]
     if len(integers) < len(matrices) or all(are_alike(integers[0], m) for m in integers):
         return matrices
     finest, bits = max(integers, key=lambda m: m.scales.shape[1]), max(map(code_bits, integers))

@@ -16,19 +16,22 @@ from baton.kernels.linear.quantized import Quantized
 
 GROUP = 32  # inputs that share a scale
 BLOCK = 4 * GROUP  # columns that lie together, and whose scales share a word
-MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 # Where the four codes in each half of a word have their sign, and the lowest bit of their
 # magnitude. The first is in place, and the second gets there with a single shift.
 _PLACES = ((15, 6), (9, 0), (14, 3), (13, 10))
 _LARGEST_EXPONENT = 254  # of a finite bfloat16
 
 
+@dataclass(frozen=True)
 class Mxfp4Matrix(Quantized):
-    """Its codes are uint8 that hold E2M1. It has whole groups, in order, and no zero points."""
+    """Its scales are powers of two, each for `GROUP` inputs."""
 
-    def values(self) -> Tensor:
-        table = self.scales.new_tensor(MAGNITUDES)
-        return torch.cat((table, -table))[self.codes.int()]
+    table: str = "fp4"
+
+    @property
+    def has_whole_groups(self) -> bool:
+        """False of a rank's slice that cuts through a group, which `pack_mxfp4` cannot take."""
+        return bool((self.groups.bincount() % GROUP == 0).all())
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from baton.kernels.linear.affine import centred_offsets, code_bits, high_words, 
 from baton.kernels.linear.mxfp4 import Mxfp4, Mxfp4Matrix, pack_mxfp4
 from baton.kernels.linear.panels import ExpertPanels, Panels
 from baton.kernels.linear.quantized import Matrix, Quantized, dense
+from baton.kernels.linear.tables import TABLES
 from baton.kernels.linear.w8a8 import W8A8, as_w8a8, experts_as_w8a8
 
 BLOCK = 128  # columns that lie together
@@ -35,7 +36,8 @@ class Packed:
     """Matrices of one shape: a single one, or a layer's experts."""
 
     words: Tensor  # [matrices, blocks, outputs, words of a block] int32
-    # [matrices, slabs, outputs] int32: 16 bits of scale, then of minus the zero, or of the offset
+    # [matrices, slabs, outputs] int32: 16 bits of scale, then of minus the zero, or of the offset.
+    # With a table, two slabs count as one here, and the second half is the second's scale.
     scales: Tensor
     order: Tensor | None  # [matrices, width] int32: each column's input, unless that is its own
     arrivals: Tensor  # how many programs have done their share of each tile; 0 between products
@@ -68,7 +70,7 @@ def pack_weight(matrix: Matrix) -> Weight:
 def pack_experts(matrices: Sequence[Matrix]) -> ExpertsWeight:
     """Packs one matrix of each expert. All have one shape and, if quantised, one type of codes."""
     mxfp4 = [matrix for matrix in matrices if isinstance(matrix, Mxfp4Matrix)]
-    if mxfp4 and mxfp4[0].dtype in _COUNTS_FROM:
+    if len(mxfp4) == len(matrices) and _can_pack(mxfp4[0]) and mxfp4[0].has_whole_groups:
         return pack_mxfp4(mxfp4)
     if w8a8 := experts_as_w8a8(matrices):
         return w8a8
@@ -78,18 +80,20 @@ def pack_experts(matrices: Sequence[Matrix]) -> ExpertsWeight:
 
 
 def _can_pack(matrix: Matrix) -> TypeGuard[Quantized]:
-    return type(matrix) is Quantized and matrix.dtype in _COUNTS_FROM
+    return isinstance(matrix, Quantized) and matrix.dtype in _COUNTS_FROM
 
 
 def _kind(matrix: Quantized) -> str:
-    return f"affine{code_bits(matrix)}" if is_affine(matrix) else _KINDS[matrix.codes.dtype]
+    if is_affine(matrix):
+        return f"affine{code_bits(matrix)}"
+    return matrix.table or _KINDS[matrix.codes.dtype]
 
 
 def _pack(matrices: Sequence[Quantized]) -> Packed:
     codes = matrices[0].codes
     (outputs, inputs), kind = codes.shape, _kind(matrices[0])
     groups = torch.stack([matrix.groups for matrix in matrices]).cpu()
-    slab, order, is_padding = _arrange(groups, code_bits(matrices[0]))
+    slab, order, is_padding = _arrange(groups, code_bits(matrices[0]), 2 if kind in TABLES else 1)
     is_in_place = _is_in_place(order, inputs)
     order, is_padding = order.to(codes.device), is_padding.to(codes.device)
     words, scales = zip(
@@ -104,7 +108,7 @@ def _pack(matrices: Sequence[Quantized]) -> Packed:
     return Packed(torch.stack(words), torch.stack(scales), kept, arrivals, kind, shape)
 
 
-def _arrange(groups: Tensor, bits: int) -> tuple[int, Tensor, Tensor]:
+def _arrange(groups: Tensor, bits: int, slabs_a_word: int) -> tuple[int, Tensor, Tensor]:
     """The slab that takes the least memory, each column's input, and which columns are padding."""
     counts = groups.new_zeros(len(groups), int(groups.max()) + 1)
     counts.scatter_add_(1, groups, torch.ones_like(groups))
@@ -121,10 +125,10 @@ def _arrange(groups: Tensor, bits: int) -> tuple[int, Tensor, Tensor]:
 
     def cost(choice: tuple[int, Tensor, Tensor]) -> float:
         slab, order, _ = choice
-        size = order.shape[1] * (bits + 32 / slab)
+        size = order.shape[1] * (bits + 32 / slabs_a_word / slab)
         return size if _is_in_place(order, inputs) else size * _GATHER_COST
 
-    return min(map(arranged, _SLABS), key=cost)
+    return min((arranged(slab) for slab in _SLABS if slab * slabs_a_word <= BLOCK), key=cost)
 
 
 def _is_in_place(order: Tensor, inputs: int) -> bool:
@@ -136,11 +140,15 @@ def _pack_one(
 ) -> tuple[Tensor, Tensor]:
     kind, outputs, groups = _kind(matrix), len(matrix.codes), matrix.groups[order]
     nothing = matrix.zeros.to(torch.int8).view(torch.uint8)[:, groups]
+    if matrix.table:
+        nothing.fill_(TABLES[kind].index(0))
     codes = torch.where(is_padding, nothing, matrix.codes.view(torch.uint8)[:, order])
     blocks, bits = codes.view(outputs, -1, BLOCK), code_bits(matrix)
     # A tensor core takes two neighbouring columns from each of four threads, then the next eight.
     # So a word holds one thread's pairs, the first of each in its low half and the second above.
     codes = codes.view(outputs, -1, 4 if bits < 8 else 2, 4, 2).permute(0, 1, 3, 4, 2)
+    if matrix.table and kind != "fp4":  # a look-up turns neighbouring codes into a pair
+        codes = codes.transpose(3, 4)
     if bits < 8:
         codes = codes[..., ::2] & 15 | codes[..., 1::2] << 4
     words = codes.reshape(outputs, len(order) // BLOCK, -1).view(torch.int32)
@@ -148,7 +156,9 @@ def _pack_one(
         words = torch.cat((words, high_words(blocks, bits)), dim=2)
 
     scales, zeros = matrix.scales[:, groups[::slab]], matrix.zeros[:, groups[::slab]]
-    if is_affine(matrix):
+    if matrix.table:
+        scales, zeros = scales[:, ::2], -scales[:, 1::2]
+    elif is_affine(matrix):
         zeros = -centred_offsets(matrix)[:, groups[::slab]]
     elif kind == "int4":
         zeros += _COUNTS_FROM[matrix.dtype]

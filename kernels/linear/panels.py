@@ -36,7 +36,7 @@ class Panels:
     is_uniform: bool = False  # True if the table counts up in ones
     # [panels, columns / STEP, PANEL] of int8 or int16: the fifth bit of codes, or also the sixth
     high: Tensor | None = None
-    # [panels, super-blocks, 1 or 2, PANEL] float32: what `factors` count in, if they are int8
+    # [panels, super-blocks, 1 or 2, PANEL] float32: what `factors` count in, if they are bytes
     units: Tensor | None = None
 
     def rows(self, ids: Tensor) -> Tensor:
@@ -107,7 +107,10 @@ def to_panels(matrix: Matrix) -> Panels:
     planes = [matrix.scales, offsets] if offsets.any() else [matrix.scales]
     factors, units = torch.stack([plane[:, groups] for plane in planes], dim=2), None
     dtype = _narrowest(factors.flatten(1))
-    if dtype == torch.float32 and (nested := _nested(factors, _SUPER_BLOCK // slab)):
+    if matrix.units is not None:
+        factors, dtype = factors / matrix.units[..., None], torch.float8_e4m3fn
+        units = _in_panels(matrix.units, None, torch.float32)[:, None]
+    elif dtype == torch.float32 and (nested := _nested(factors, _SUPER_BLOCK // slab)):
         factors, dtype = nested[0], torch.int8
         units = _in_panels(nested[1].flatten(1), None, torch.float32)
         units = torch.unflatten(units, 1, (-1, len(planes)))

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from baton.kernels.linear.tables import TABLES
 
 
 @dataclass(frozen=True)
 class Quantized:
     """`weight[o, i] = (codes[o, i] - zeros[o, g]) * scales[o, g] + offsets[o, g]`
 
-    `g` is `groups[i]`.
+    `g` is `groups[i]`. With a `table`, a code stands for its entry, and there are only scales.
     """
 
     codes: Tensor  # [outputs, inputs]: uint8 that holds four bits, int8, or float8_e4m3fn
@@ -22,21 +25,35 @@ class Quantized:
     quantize_input: bool = False  # whether that may be rounded to the type of the codes
     offsets: Tensor | None = None  # [outputs, groups] float32
     narrow_bits: int = 0  # 5 or 6 if the int8 codes are unsigned numbers of so many bits
+    table: str = ""  # a key of `TABLES`
+    # [outputs, 1] float32. If it is set, each scale is a float8_e4m3fn times its row's unit.
+    units: Tensor | None = None
 
     def __mul__(self, factor: float) -> "Quantized":
         offsets = None if self.offsets is None else self.offsets * factor
-        return replace(self, scales=self.scales * factor, offsets=offsets)
+        units = None if self.units is None else self.units * factor
+        return replace(self, scales=self.scales * factor, offsets=offsets, units=units)
 
     def values(self) -> Tensor:
         """What the codes stand for, before zero points and scales, in a new float32 tensor."""
+        if self.table:
+            return self.scales.new_tensor(TABLES[self.table])[self.codes.int()]
         return self.codes.float()
 
     def part(self, rows: Tensor | slice, columns: slice) -> "Quantized":
         codes = self.codes.view(torch.uint8)[rows, columns].view(self.codes.dtype)
         scales, zeros, groups = self.scales[rows], self.zeros[rows], self.groups[columns]
-        offsets = None if self.offsets is None else self.offsets[rows]
+        offsets, units = (
+            each if each is None else each[rows] for each in (self.offsets, self.units)
+        )
         return replace(
-            self, codes=codes, scales=scales, zeros=zeros, groups=groups, offsets=offsets
+            self,
+            codes=codes,
+            scales=scales,
+            zeros=zeros,
+            groups=groups,
+            offsets=offsets,
+            units=units,
         )
 
 
@@ -61,8 +78,9 @@ def are_alike(first: Matrix, second: Matrix) -> bool:
 
 
 def _form(matrix: Quantized) -> tuple[object, ...]:
-    codes = type(matrix), matrix.codes.dtype, matrix.narrow_bits
-    return *codes, matrix.scales.shape[1], matrix.offsets is None, matrix.quantize_input
+    codes = type(matrix), matrix.codes.dtype, matrix.narrow_bits, matrix.table
+    factors = matrix.scales.shape[1], matrix.offsets is None, matrix.units is None
+    return *codes, *factors, matrix.quantize_input
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
@@ -70,8 +88,9 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     quantized = [each for each in matrices if isinstance(each, Quantized)]
     if not quantized:
         return torch.cat([dense(each) for each in matrices])
-    names = ("codes", "scales", "zeros")
-    codes, scales, zeros = (torch.cat([getattr(each, n) for each in quantized]) for n in names)
-    given = [each.offsets for each in quantized if each.offsets is not None]
-    offsets = torch.cat(given) if given else None
-    return replace(quantized[0], codes=codes, scales=scales, zeros=zeros, offsets=offsets)
+    by_row: dict[str, Any] = {
+        name: torch.cat([getattr(each, name) for each in quantized])
+        for name in ("codes", "scales", "zeros", "offsets", "units")
+        if getattr(quantized[0], name) is not None
+    }
+    return replace(quantized[0], **by_row)

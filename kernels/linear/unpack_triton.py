@@ -7,11 +7,18 @@ from torch import Tensor
 
 from baton.kernels.linear import packed
 from baton.kernels.linear.packed import Packed
+from baton.kernels.linear.tables import TABLES
 
 BLOCK = tl.constexpr(packed.BLOCK)
 _EXPANDED = tl.constexpr(64)  # rows in one program
 # Left to itself, the compiler takes twice the instructions. The interpreter and ROCm know no PTX.
 NO_PTX = tl.constexpr(triton.knobs.runtime.interpret or torch.version.hip is not None)
+# By table, and by whether its entries are bfloat16 or float16.
+_TABLE_BYTES = {
+    (name, dtype == torch.bfloat16): torch.tensor(table, dtype=dtype).view(torch.uint8).tolist()
+    for name, table in TABLES.items()
+    for dtype in (torch.bfloat16, torch.float16)
+}
 
 
 @triton.jit
@@ -80,15 +87,15 @@ def _unpack(
 
 
 @triton.jit
-def _moved_to_bit_4(words: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
-    return words << 4 - PLACE if PLACE < 4 else words >> PLACE - 4
+def _moved(words: tl.tensor, BY: tl.constexpr) -> tl.tensor:
+    return words << BY if BY > 0 else words >> -BY
 
 
 @triton.jit
 def _fields(words: tl.tensor, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """Along two new dimensions, four fields of each half word, each moved to bit 4."""
-    even = tl.join(_moved_to_bit_4(words, FIRST), _moved_to_bit_4(words, FIRST + 2 * STEP))
-    odd = tl.join(_moved_to_bit_4(words, FIRST + STEP), _moved_to_bit_4(words, FIRST + 3 * STEP))
+    even = tl.join(_moved(words, 4 - FIRST), _moved(words, 4 - FIRST - 2 * STEP))
+    odd = tl.join(_moved(words, 4 - FIRST - STEP), _moved(words, 4 - FIRST - 3 * STEP))
     return tl.join(even, odd)
 
 
@@ -131,6 +138,93 @@ def _unpack_affine(
 
 
 @triton.constexpr_function
+def _has_table(kind: str) -> bool:
+    return kind in TABLES
+
+
+@triton.constexpr_function
+def _table_word(kind: str, is_bfloat16: bool, byte: int, first: int) -> int:
+    """The low or the high byte of four 16-bit entries of a table, from `first` on."""
+    octets = _TABLE_BYTES[kind, is_bfloat16][byte::2]
+    return int.from_bytes(octets[first : first + 4], "little", signed=True)
+
+
+@triton.jit
+def _permute(low: tl.tensor, high: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    """Four of the eight bytes of two words. Each of the low four nibbles of `picks` is below 8."""
+    if NO_PTX:
+        y = 0
+        for place in tl.static_range(4):
+            pick = picks >> 4 * place
+            y |= (tl.where(pick & 4 == 0, low, high) >> (pick & 3) * 8 & 255) << 8 * place
+    else:
+        code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        y = tl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, picks], tl.int32, True, 1)
+    return y
+
+
+@triton.jit
+def _table_bytes(
+    picks: tl.tensor,
+    KIND: tl.constexpr,
+    TYPE: tl.constexpr,
+    BYTE: tl.constexpr,
+    FIRST: tl.constexpr,
+) -> tl.tensor:
+    """One byte of each of four entries, which are picked among the eight from `FIRST` on."""
+    low = tl.full([1], _table_word(KIND, TYPE.is_bf16(), BYTE, FIRST), tl.int32)
+    high = tl.full([1], _table_word(KIND, TYPE.is_bf16(), BYTE, FIRST + 4), tl.int32)
+    return _permute(low, high, picks)
+
+
+@triton.jit
+def _look_up(words: tl.tensor, KIND: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """The entries of each word's eight codes, as four pairs. The table stays in registers."""
+    picks, sides = words & 0x77777777, and_or(words >> 1, 0x44444444, 0x32103210)
+    picks, sides = tl.join(picks, picks >> 16), tl.join(sides, sides >> 16)
+    # A code's low three bits pick from both halves of the table, and its fourth picks the half.
+    low = _permute(
+        _table_bytes(picks, KIND, TYPE, 0, 0), _table_bytes(picks, KIND, TYPE, 0, 8), sides
+    )
+    high = _permute(
+        _table_bytes(picks, KIND, TYPE, 1, 0), _table_bytes(picks, KIND, TYPE, 1, 8), sides
+    )
+    first, second = tl.full([1], 0x5140, tl.int32), tl.full([1], 0x7362, tl.int32)
+    return tl.join(_permute(low, high, first), _permute(low, high, second))
+
+
+@triton.jit
+def _small_floats(words: tl.tensor, AT: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """The E2M1 codes at bit `AT` of each half word, as floats with only their lowest exponents."""
+    place: tl.constexpr = 6 if TYPE.is_bf16() else 9
+    signs = _moved(words, 12 - AT) & ~0x7FFF7FFF
+    return and_or(_moved(words, place - AT), 0x00070007 << place, signs)
+
+
+@triton.jit
+def _unpack_table(
+    words: tl.tensor, scales: tl.tensor, KIND: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    lines: tl.constexpr = words.shape[0]
+    slabs: tl.constexpr = 2 * scales.shape[1]
+    first, second = split_halves(scales, TYPE)
+    zero = tl.zeros([1, 1, 1], TYPE)
+    if (
+        KIND == "fp4"
+    ):  # already floats, so moving their bits takes fewer instructions than a look-up
+        even = tl.join(_small_floats(words, 0, TYPE), _small_floats(words, 8, TYPE))
+        odd = tl.join(_small_floats(words, 4, TYPE), _small_floats(words, 12, TYPE))
+        values = _columns(tl.join(even, odd).reshape(lines, words.shape[1], 4), slabs, TYPE)
+        shortfall: tl.constexpr = 2.0**126 if TYPE.is_bf16() else 2.0**14
+        values = _multiply_add(values, tl.full([1, 1, 1], shortfall, TYPE), zero)
+    else:
+        pairs = _look_up(words, KIND, TYPE).reshape(lines, words.shape[1], 4)
+        values = _columns(pairs, slabs, TYPE)
+    scale = tl.join(first, second).reshape(lines, slabs, 1)
+    return _multiply_add(values, scale, zero).reshape(lines, BLOCK)
+
+
+@triton.constexpr_function
 def block_words(kind: str) -> int:
     """The words of one row's block."""
     return packed.BLOCK * int(kind[-1]) // 32
@@ -159,6 +253,8 @@ def _load_tile(
         high = tl.load(rest + block * height * a_block)
     if KIND == "int4" or (KIND == "int8" or KIND == "float8"):
         tile = _unpack(codes, pairs, KIND, TYPE)
+    elif _has_table(KIND):
+        tile = _unpack_table(codes, pairs, KIND, TYPE)
     else:
         tile = _unpack_affine(codes, high, pairs, a_block * 32 // BLOCK, TYPE)
     return tile

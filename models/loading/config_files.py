@@ -7,6 +7,8 @@ from typing import Any
 from baton.models.loading.mistral_params import config_from_params
 from baton.proto.errors import SetupError
 
+_MODELOPT = "hf_quant_config.json"
+
 
 def config_file(folder: Path) -> Path:
     """The model's config.json, or the params.json that replaces it in Mistral's own layout."""
@@ -25,6 +27,12 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
         raise SetupError(f"cannot read {folder / name}: {error}") from error
     if not isinstance(config, dict):
         raise SetupError(f"{folder / name} does not hold a JSON object")
+    # Older releases of ModelOpt describe their checkpoints only in a file of their own.
+    is_plain = name == "config.json" and not config.get("quantization_config")
+    if is_plain and (folder / _MODELOPT).exists():
+        config["quantization_config"] = read_config(folder, _MODELOPT) | {
+            "quant_method": "modelopt"
+        }
     return config
 
 

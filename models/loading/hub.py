@@ -44,6 +44,7 @@ _MAIN_FILES = (*_USUAL_FILES, *_MISTRAL_FILES.values())
 _SMALL_FILES = (
     *_USUAL_FILES,
     "generation_config.json",
+    "hf_quant_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",

@@ -116,6 +116,6 @@ def _read_biases(
 
 
 def _packed(load: Loader, matrices: tuple[Matrix, ...]) -> ExpertsWeight:
-    if len({None if isinstance(each, Tensor) else each.codes.dtype for each in matrices}) > 1:
+    if len({None if isinstance(m, Tensor) else (m.codes.dtype, m.table) for m in matrices}) > 1:
         raise SetupError(f"{load.prefix[:-1]} are not all quantised to the same type")
     return load.products.pack_experts(matrices)

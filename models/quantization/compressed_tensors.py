@@ -1,18 +1,21 @@
-"""compressed-tensors: INT4, INT8 or FP8, with a scheme for each group of modules."""
+"""compressed-tensors: INT4, INT8, FP8, NVFP4 or MXFP4, with a scheme for each group of modules."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from baton.models.quantization.config_keys import ConfigKeys
 from baton.models.quantization.method import LinearMethod
-from baton.models.quantization.scheme import Scheme
+from baton.models.quantization.scheme import MXFP4, NVFP4, Scheme
 from baton.proto.errors import SetupError
 
 if TYPE_CHECKING:
     from baton.kernels.linear.quantized import Quantized
     from baton.models.quantization.stored import StoredLinear
 
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_FP4_FORMATS = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", *_FP4_FORMATS)
+# Tensors of a module that change its product: a factor for each input, a correction, a rotation.
+_CORRECTIONS = ("pre_quant_scale", "svdquant_lora_a", "input_rotation", "input_prescale")
 
 
 class CompressedTensors(LinearMethod):
@@ -27,7 +30,10 @@ class CompressedTensors(LinearMethod):
             own_format, weights = group.take("format", default_format), group.take("weights")
             if weights and own_format not in _FORMATS:
                 raise keys.refusal("format", own_format, f", only {', '.join(_FORMATS)}")
-            if weights:
+            if weights and own_format in _FP4_FORMATS:
+                where = f"the weights of {name}"
+                schemes.append(_fp4_scheme(ConfigKeys(weights, where), _FP4_FORMATS[own_format]))
+            elif weights:
                 scheme = _weight_scheme(ConfigKeys(weights, f"the weights of {name}"))
                 inputs = group.take("input_activations", {})
                 w8a8 = _is_w8a8(scheme, ConfigKeys(inputs, f"the activations of {name}"))
@@ -36,13 +42,26 @@ class CompressedTensors(LinearMethod):
         return cls(tuple(schemes))
 
     def unpack(self, module: "StoredLinear") -> "Quantized":
+        if name := next(filter(module.has, _CORRECTIONS), None):
+            raise SetupError(f"{module.prefix}{name} is not supported")
+        name = "weight_packed" if module.has("weight_packed") else "weight"
+        sizes = {scheme.columns for scheme in self.schemes if scheme.is_fp4}
+        others = [scheme for scheme in self.schemes if not scheme.is_fp4]
+        # Of all these formats, only 4-bit floats have two codes in an element.
+        if sizes and (not others or module.shape(name) == (module.outputs, module.inputs // 2)):
+            return module.fp4_matrix(name, sizes)
+        return self._unpack_linear(module, others)
+
+    @staticmethod
+    def _unpack_linear(module: "StoredLinear", schemes: list[Scheme]) -> "Quantized":
         outputs, inputs = module.outputs, module.inputs
         # FP8 checkpoints call a block's scale its inverse, and multiply by it all the same.
         name = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"
         scales = module.read(name).float()
         scales = scales.view(-1, 1) if scales.ndim < 2 else scales
-        ungrouped = (self.schemes[0]._replace(rows=rows, columns=0) for rows in (0, 1))
-        fitting = [s for s in (*self.schemes, *ungrouped) if module.grid(s) == scales.shape]
+        scales = scales.squeeze(1, 3) if scales.ndim == 4 else scales  # ModelOpt's blocks
+        ungrouped = (schemes[0]._replace(rows=rows, columns=0) for rows in (0, 1))
+        fitting = [s for s in (*schemes, *ungrouped) if module.grid(s) == scales.shape]
         if not fitting:
             found = f"{module.prefix}{name} is {list(scales.shape)}"
             raise SetupError(f"{found}, which fits no scheme in config.json")
@@ -69,6 +88,17 @@ class CompressedTensors(LinearMethod):
         )
         # Scales of one shape do not tell two schemes apart, so the more exact product is taken.
         return replace(matrix, quantize_input=all(each.w8a8 for each in fitting))
+
+
+def _fp4_scheme(keys: ConfigKeys, scheme: Scheme) -> Scheme:
+    """Whatever the checkpoint says of activations, they keep 16 bits."""
+    keys.one_of("type", "float")
+    keys.one_of("num_bits", 4)
+    keys.one_of("symmetric", True)
+    keys.one_of("group_size", scheme.columns)
+    keys.one_of("actorder", None, False, "weight", "static")
+    keys.refuse_unread_features()
+    return scheme
 
 
 def _weight_scheme(keys: ConfigKeys) -> Scheme:

@@ -4,14 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from baton.models.quantization.awq import Awq
+from baton.models.quantization.bitsandbytes import BitsAndBytes
 from baton.models.quantization.compressed_tensors import CompressedTensors
 from baton.models.quantization.config_keys import ConfigKeys
 from baton.models.quantization.fp8 import Fp8
 from baton.models.quantization.gguf import Gguf
 from baton.models.quantization.gptq import Gptq
 from baton.models.quantization.method import LinearMethod
+from baton.models.quantization.modelopt import ModelOpt
 from baton.models.quantization.mxfp4 import Mxfp4Method
-from baton.models.quantization.scheme import Scheme
+from baton.models.quantization.quark import Quark
+from baton.models.quantization.scheme import AT_LOAD
 
 METHODS: dict[str, type[LinearMethod]] = {
     "awq": Awq,
@@ -20,6 +23,9 @@ METHODS: dict[str, type[LinearMethod]] = {
     "compressed-tensors": CompressedTensors,
     "mxfp4": Mxfp4Method,
     "gguf": Gguf,
+    "bitsandbytes": BitsAndBytes,
+    "modelopt": ModelOpt,
+    "quark": Quark,
 }
 
 
@@ -30,15 +36,19 @@ def read_quantization(
 
     With `dummy`, random weights are rounded to the scheme that the config names.
     """
-    rounding = Scheme("float8", 1, 0, w8a8=True) if at_load else None
+    rounding = AT_LOAD[at_load] if at_load else None
     where = "quantization_config" if raw.get("quantization_config") else "compression_config"
     if not raw.get(where):
         if isinstance(text := raw.get("text_config"), dict):  # where Kimi K2.5 has it
             return read_quantization(text, at_load, dummy)
         return LinearMethod(at_load=rounding)
     keys = ConfigKeys(raw[where], where)
-    if (name := str(keys.take("quant_method"))) not in METHODS:
+    keys.rename(quant_library="quant_method")
+    name = str(keys.take("quant_method"))
+    if (name := "modelopt" if name.startswith("modelopt_") else name) not in METHODS:
         raise keys.refusal("quant_method", name, f", only {', '.join(METHODS)}")
+    if name == at_load == "bitsandbytes":  # what such a checkpoint leaves out, it does on purpose
+        rounding = None
     keys.rename(w_bit="bits", wbits="bits", q_group_size="group_size")
     method = METHODS[name].from_config(keys)
     keys.refuse_unread_features()

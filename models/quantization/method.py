@@ -63,8 +63,7 @@ class LinearMethod:
     @property
     def stored_bits(self) -> float:
         """About what a weight that is stored quantised takes on a GPU."""
-        # With a scale and a zero point for 128 weights, or a byte for 32.
-        return max(scheme.bits for scheme in self.schemes) + 0.25
+        return max(scheme.stored_bits for scheme in self.schemes)
 
     @property
     def has_w8a8(self) -> bool:

@@ -1,13 +1,17 @@
 """Quantises a matrix as it loads, by rounding each weight to the nearest code."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.linear.mxfp4 import GROUP, MAGNITUDES, Mxfp4Matrix
+from baton.kernels.linear.mxfp4 import Mxfp4Matrix
 from baton.kernels.linear.quantized import Quantized
+from baton.kernels.linear.tables import TABLES
 from baton.models.quantization.scheme import Scheme
 
 _LARGEST = {"int4": 7, "int8": 127, "float8": 448}
+_TINY = 1e-30  # in place of a scale of 0
+_AT_ONCE = 2**22  # weights, so that what is made on the way stays small
 
 
 def round_to(scheme: Scheme, weight: Tensor) -> Quantized:
@@ -15,11 +19,11 @@ def round_to(scheme: Scheme, weight: Tensor) -> Quantized:
 
     Only random weights get a scheme with act-order, and their order is random too.
     """
-    if scheme.kind == "mxfp4":
-        return _round_to_mxfp4(weight)
+    if scheme.kind not in _LARGEST:
+        return _round_to_table(scheme, weight)
     (outputs, inputs), largest = weight.shape, _LARGEST[scheme.kind]
     size = scheme.columns or inputs
-    wide = torch.nn.functional.pad(weight, (0, -inputs % size)).float().view(outputs, -1, size)
+    wide = F.pad(weight, (0, -inputs % size)).float().view(outputs, -1, size)
     # Rounded first, since the kernels keep them in the weight's type.
     scales = (wide.abs().amax(dim=-1) / largest).to(weight.dtype).float()
     scales = scales.masked_fill(scales == 0, 1)
@@ -37,13 +41,27 @@ def round_to(scheme: Scheme, weight: Tensor) -> Quantized:
     return Quantized(codes, scales, zeros, groups.to(weight.device), weight.dtype, scheme.w8a8)
 
 
-def _round_to_mxfp4(weight: Tensor) -> Mxfp4Matrix:
-    wide = weight.float().reshape(len(weight), -1, GROUP)
-    exponents = torch.frexp(wide.abs().amax(dim=-1) / MAGNITUDES[-1]).exponent
-    scales = ((exponents + 127).clamp_(min=1) << 23).view(torch.float32)
-    table = wide.new_tensor(MAGNITUDES)
-    midpoints = (table[1:] + table[:-1]) / 2
-    magnitudes = torch.bucketize(wide.abs() / scales[..., None], midpoints, out_int32=True)
-    codes = (magnitudes.to(torch.uint8) | wide.signbit().to(torch.uint8) << 3).flatten(1)
-    groups = torch.arange(weight.shape[1], device=weight.device) // GROUP
-    return Mxfp4Matrix(codes, scales, torch.zeros_like(scales), groups, weight.dtype)
+def _round_to_table(scheme: Scheme, weight: Tensor) -> Quantized:
+    """NF4 comes out as bitsandbytes makes it without nested scales."""
+    (outputs, inputs), size = weight.shape, scheme.columns
+    table = "fp4" if scheme.is_fp4 else scheme.kind
+    values, order = weight.new_tensor(TABLES[table], dtype=torch.float32).sort(stable=True)
+    blocks = (F.pad(weight, (0, -inputs % size)) if inputs % size else weight).reshape(
+        outputs, -1, size
+    )
+    scales, units = torch.maximum(blocks.amax(-1), -blocks.amin(-1)).float() / values[-1], None
+    if scheme.kind == "mxfp4":
+        scales = ((torch.frexp(scales).exponent + 127).clamp_(min=1) << 23).view(torch.float32)
+    elif scheme.kind == "nvfp4":
+        units = (scales.amax(dim=1, keepdim=True) / _LARGEST["float8"]).clamp_(min=_TINY)
+        scales = (scales / units).to(torch.float8_e4m3fn).float() * units
+
+    codes, midpoints = torch.empty_like(blocks, dtype=torch.uint8), (values[1:] + values[:-1]) / 2
+    for first in range(0, outputs, step := max(_AT_ONCE // inputs, 1)):
+        rows = slice(first, first + step)
+        scaled = blocks[rows] * (1 / scales[rows, :, None].clamp(min=_TINY))
+        codes[rows] = order.byte()[torch.bucketize(scaled.contiguous(), midpoints)]
+    groups, zeros = torch.arange(inputs, device=weight.device) // size, torch.zeros_like(scales)
+    return (Mxfp4Matrix if scheme.kind == "mxfp4" else Quantized)(
+        codes.flatten(1)[:, :inputs], scales, zeros, groups, weight.dtype, table=table, units=units
+    )

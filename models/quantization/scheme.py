@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Scheme(NamedTuple):
     """`rows` by `columns` weights share a scale, where 0 is all."""
 
-    kind: str  # int4, int8, float8 or mxfp4
+    kind: str  # int4, int8, float8, mxfp4, nvfp4, nf4 or bnb_fp4
     rows: int
     columns: int
     act_order: bool = False
@@ -14,4 +14,19 @@ class Scheme(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return 4 if self.kind in ("int4", "mxfp4") else 8
+        return int(self.kind[-1])
+
+    @property
+    def is_fp4(self) -> bool:
+        """True if the codes are E2M1."""
+        return self.kind in ("mxfp4", "nvfp4")
+
+    @property
+    def stored_bits(self) -> float:
+        """About what a weight takes on a GPU. Most kinds have 32 bits of scale for 128 weights."""
+        return self.bits + (16 / self.columns if self.kind == "nvfp4" else 0.25)
+
+
+MXFP4, NVFP4, NF4 = Scheme("mxfp4", 1, 32), Scheme("nvfp4", 1, 16), Scheme("nf4", 1, 64)
+# By the value of --quantization.
+AT_LOAD = {"fp8": Scheme("float8", 1, 0, w8a8=True), "bitsandbytes": NF4}

@@ -1,12 +1,13 @@
 """`StoredLinear`: one linear layer's tensors in a checkpoint, with helpers to unpack them."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from baton.kernels.linear.mxfp4 import GROUP, Mxfp4Matrix
-from baton.kernels.linear.quantized import Matrix, Quantized
+from baton.kernels.linear.quantized import Matrix, Quantized, dense
 from baton.models.loading.sources import WeightSource
 from baton.models.quantization.ggml_blocks import reordered, row_bytes, unpack_blocks
 from baton.models.quantization.scheme import Scheme
@@ -19,6 +20,8 @@ _MARKERS = (
     "weight_scale",
     "weight_scale_inv",
     "ggml_blocks",
+    "weight.absmax",
+    "SCB",
 )
 
 
@@ -31,6 +34,9 @@ class StoredLinear:
 
     def has(self, name: str) -> bool:
         return self.weights.has(self.prefix + name)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.weights.shape(self.prefix + name)
 
     def marker(self) -> str | None:
         """The name of a tensor that only a quantised module has, if this one has any."""
@@ -54,21 +60,26 @@ class StoredLinear:
         return codes
 
     @staticmethod
-    def fields(words: Tensor, bits: int) -> Tensor:
-        """The unsigned numbers in int32 words, lowest bits first, along the last dimension."""
+    def fields(words: Tensor, bits: int, high_first: bool = False) -> Tensor:
+        """The unsigned numbers in words, along the last dimension. The lowest bits come first."""
         octets = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-        return torch.stack((octets & 15, octets >> 4), dim=-1).flatten(1) if bits == 4 else octets
+        if bits == 8:
+            return octets
+        return torch.stack((octets & 15, octets >> 4)[:: -1 if high_first else 1], -1).flatten(1)
 
     def grid(self, scheme: Scheme) -> tuple[int, int]:
         """How many scales there are under `scheme`, down and across."""
         down = -(-self.outputs // (scheme.rows or self.outputs))
         return down, -(-self.inputs // (scheme.columns or self.inputs))
 
+    def groups_of(self, size: int) -> Tensor:
+        """Each input's group, where `size` neighbours form one."""
+        return torch.arange(self.inputs, device=self.weights.device) // size
+
     def groups(self, name: str, scheme: Scheme) -> Tensor:
         """Each input's group. With act-order it is stored under `name`."""
         if not self.has(name):
-            inputs = torch.arange(self.inputs, device=self.weights.device)
-            return inputs // (scheme.columns or self.inputs)
+            return self.groups_of(scheme.columns or self.inputs)
         groups = self.read(name, self.inputs).long()
         if groups.min() < 0 or groups.max() >= self.grid(scheme)[1]:
             raise SetupError(f"{self.prefix}{name} names a group that has no scales")
@@ -82,6 +93,38 @@ class StoredLinear:
         if codes.dtype == torch.uint8 and bits == 8:  # the kernels take eight bits with a sign
             codes, zeros = (codes ^ 128).view(torch.int8), zeros - 128
         return Quantized(codes, scales.float(), zeros, groups, self.weights.dtype)
+
+    def table_matrix(self, table: str, codes: Tensor, scales: Tensor) -> Quantized:
+        """From 4-bit codes of one of `TABLES`, and float32 scales for equal groups of a row."""
+        if not scales.isfinite().all():
+            raise SetupError(f"{self.prefix[:-1]} has a scale that is not a number")
+        groups, zeros = self.groups_of(self.inputs // scales.shape[1]), torch.zeros_like(scales)
+        return Quantized(codes, scales, zeros, groups, self.weights.dtype, table=table)
+
+    expanded = staticmethod(dense)
+
+    def fp4_matrix(self, name: str, sizes: Collection[int]) -> Quantized:
+        """NVFP4 or MXFP4, as the type of `weight_scale` tells, in groups of one of `sizes`.
+
+        The bytes `name` hold two codes each, the first in the low bits.
+        """
+        pairs, scales = self.read(name, self.outputs, self.inputs // 2), self.read("weight_scale")
+        if pairs.dtype != torch.uint8:
+            raise SetupError(f"{self.prefix}{name} is {pairs.dtype}, not torch.uint8")
+        found = f"{self.prefix}weight_scale is {list(scales.shape)} of {scales.dtype}"
+        if not any(scales.shape == (self.outputs, self.inputs / size) for size in sizes):
+            raise SetupError(f"{found}, which fits no scheme in config.json")
+        if scales.dtype == torch.uint8 and scales.shape[1] * GROUP == self.inputs:
+            return self._with_exponents(pairs, scales)
+        if scales.dtype != torch.float8_e4m3fn:
+            raise SetupError(f"{found}, which is neither NVFP4 nor MXFP4")
+        divides = self.has("weight_global_scale")
+        unit = self.read("weight_global_scale" if divides else "weight_scale_2").float()
+        if unit.numel() != 1 or not unit > 0:
+            raise SetupError(f"the global scale of {self.prefix[:-1]} is not one positive number")
+        units = (1 / unit if divides else unit).reshape(1, 1).expand(self.outputs, 1)
+        matrix = self.table_matrix("fp4", self.fields(pairs, 4), scales.float() * units)
+        return replace(matrix, units=units)
 
     def ggml_matrix(self) -> Matrix:
         """From rows of ggml's blocks, as `loading.gguf.tensors` presents them."""
@@ -102,9 +145,11 @@ class StoredLinear:
         pairs, biased = self.read(blocks, *grid, GROUP // 2), self.read(exponents, *grid)
         if {pairs.dtype, biased.dtype} != {torch.uint8}:
             raise SetupError(f"the blocks and scales of {self.prefix[:-1]} are not torch.uint8")
+        return self._with_exponents(pairs, biased)
+
+    def _with_exponents(self, pairs: Tensor, biased: Tensor) -> Mxfp4Matrix:
         if biased.max() == 255:
             raise SetupError(f"{self.prefix[:-1]} has a scale that is not a number")
         scales = (biased.int() << 23).view(torch.float32)  # 2**-127, the least, becomes 0
-        groups = torch.arange(self.inputs, device=scales.device) // GROUP
-        codes = self.fields(pairs, 4)
+        codes, groups = self.fields(pairs, 4), self.groups_of(GROUP)
         return Mxfp4Matrix(codes, scales, torch.zeros_like(scales), groups, self.weights.dtype)

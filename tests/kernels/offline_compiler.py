@@ -243,6 +243,16 @@ def use_gguf(kernels, tokens):
     )
 
 
+def use_tables(kernels, tokens):
+    """NF4 and NVFP4, with two slabs in each word of scales."""
+    x = empty(tokens, 4096)
+    kernels.gated_linear(x, packed("nf4", 1, 28672, 4096))
+    weights = packed("fp4", 128, 1536, 2048, slab=32), packed("nf4", 128, 2048, 768)
+    kernels.mix_experts(
+        empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, Router(8, True))
+    )
+
+
 def use_w8a8(kernels, tokens):
     def weight(*shape, kind=torch.float8_e4m3fn, groups=1):
         scales = empty(*shape[:-2], groups, shape[-2], dtype=torch.float32)
@@ -334,6 +344,7 @@ def main(architecture):
             use_w8a8(kernels, tokens)
     for tokens in (16, 256, 2048):
         use_gguf(kernels, tokens)
+        use_tables(kernels, tokens)
     mix(kernels, 16, torch.float32)
     for tokens in (1, 512, 8192):
         use_other_experts(kernels, tokens)

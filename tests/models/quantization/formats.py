@@ -3,6 +3,7 @@
 These writers need no other package. `makers` has those that go through each format's own.
 """
 
+import json
 import re
 import shutil
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from baton.kernels.linear.tables import TABLES
 from tests.models.support import edit_json
 
 PROJECTIONS = r".*\.(\w+_proj|w\d|c_attn|c_fc|query_key_value|dense\w*)"
@@ -96,6 +98,56 @@ def eight_bits(module, weight, dtype=torch.float8_e4m3fn, block=(1, None), name=
     return {"weight": codes, name: scales, "input_scale": torch.tensor(0.1)}, codes.float() * spread
 
 
+def nearest(numbers, table):
+    return (numbers[..., None] - table).abs().argmin(-1)
+
+
+def bitsandbytes(module, weight, kind="nf4", block=64, nested=True, storage=torch.uint8):
+    table, tensors = torch.tensor(TABLES["nf4" if kind == "nf4" else "bnb_fp4"]), {}
+    state = {"quant_type": kind, "blocksize": block, "shape": list(weight.shape)}
+    blocks = weight.reshape(-1, block)
+    absmax = scales = blocks.abs().amax(1)
+    if nested:
+        bytes_table, offset = torch.linspace(-1, 1, 256) ** 3, float(scales.mean())
+        outer = torch.stack([each.abs().max() for each in (scales - offset).split(48)])
+        spread = outer.repeat_interleave(48)[: len(scales)]
+        absmax = nearest((scales - offset) / spread, bytes_table).byte()
+        scales = bytes_table[absmax.long()] * spread + offset
+        state |= {"nested_blocksize": 48, "nested_offset": offset}
+        tensors = {"weight.nested_absmax": outer, "weight.nested_quant_map": bytes_table}
+    codes = nearest(blocks / scales[:, None], table)
+    pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).byte().view(storage).view(-1, 1)
+    tensors |= {"weight": pairs, "weight.absmax": absmax, "weight.quant_map": table}
+    state = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+    tensors[f"weight.quant_state.bitsandbytes__{kind}"] = state
+    return tensors, (table[codes] * scales[:, None]).view(weight.shape)
+
+
+def llm_int8(module, weight):
+    largest = weight.abs().amax(1, keepdim=True)
+    codes = (weight / largest * 127).round().to(torch.int8)
+    tensors = {"weight": codes, "SCB": largest[:, 0], "weight_format": torch.tensor(0).byte()}
+    return tensors, codes * (largest / 127)
+
+
+def fp4(module, weight, name="weight", outer="weight_scale_2"):
+    """NVFP4, whose scale for the whole tensor is `outer`. Without that, MXFP4."""
+    table, groups = torch.tensor(TABLES["fp4"]), weight.unflatten(1, (-1, 16 if outer else 32))
+    scales = groups.abs().amax(2) / 6
+    if outer:
+        inverse = 448 / scales.max()
+        stored = (scales * inverse).to(torch.float8_e4m3fn)
+        tensors = {outer: inverse if outer == "weight_global_scale" else 1 / inverse}
+        scales = stored.float() * (1 / inverse)
+    else:
+        tensors, stored = {}, (scales.log2().ceil() + 127).byte()
+        scales = 2 ** (stored.float() - 127)
+    codes = nearest(groups / scales[..., None], table)
+    pairs = (codes[..., ::2] | codes[..., 1::2] << 4).byte().flatten(1)
+    weight = (table[codes] * scales[..., None]).flatten(1)
+    return tensors | {name: pairs, "weight_scale": stored}, weight
+
+
 def compressed(stored_as, **weights):
     group = {"targets": ["Linear"], "weights": weights}
     config = {"quant_method": "compressed-tensors", "format": stored_as, "ignore": ["lm_head"]}
@@ -109,6 +161,10 @@ def fp8_blocks(rows, columns):
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True, "sym": False}
+BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+QUARK_MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+QUARK = {"quant_method": "quark", "global_quant_config": {"weight": QUARK_MXFP4}}
 FORMATS = {
     "awq": (AWQ, awq),
     "gptq": (GPTQ | {"damp_percent": 0.01}, gptq),
@@ -130,4 +186,16 @@ FORMATS = {
         partial(eight_bits, block=(None, None)),
     ),
     "fp8 by block": fp8_blocks(24, 48),
+    "nf4": (BNB, bitsandbytes),
+    "bnb fp4, in blocks across rows": (
+        BNB | {"bnb_4bit_quant_type": "fp4"},
+        partial(bitsandbytes, kind="fp4", block=256, nested=False, storage=torch.bfloat16),
+    ),
+    "bnb int8": ({"quant_method": "bitsandbytes", "load_in_8bit": True}, llm_int8),
+    "nvfp4": (
+        compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16),
+        partial(fp4, name="weight_packed", outer="weight_global_scale"),
+    ),
+    "modelopt nvfp4": (MODELOPT, fp4),
+    "quark mxfp4": (QUARK, partial(fp4, outer=None)),
 }

@@ -1,18 +1,21 @@
 """Quantised copies of a checkpoint, written and read back by each format's own package.
 
-pip install --no-deps autoawq auto-gptq compressed-tensors loguru
+pip install --no-deps autoawq auto-gptq compressed-tensors loguru bitsandbytes
+pip install nvidia-modelopt amd-quark  # in a copy of the environment. Quark needs a C++ compiler
 """
 
 import importlib
 import importlib.util
+import shutil
 import sys
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from tests import ROOT
 from tests.models.quantization.formats import (
@@ -95,11 +98,12 @@ def compressed_tensors(source, folder, preset):
     """One of its presets, with scales from each group's least and greatest weight."""
     package = pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     args = scheme.weights
-    args.group_size = args.group_size and GROUP
+    is_fp4 = "FP4" in preset
+    args.group_size = args.group_size if is_fp4 else args.group_size and GROUP
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     quantization.apply_quantization_config(model, config)
@@ -110,7 +114,9 @@ def compressed_tensors(source, folder, preset):
             sign * torch.max_pool2d(sign * module.weight[None], block, ceil_mode=True)[0]
             for sign in (1, -1)
         )
-        scale, zero = calculate_qparams(low, high, args)
+        if (outer := getattr(module, "weight_global_scale", None)) is not None:
+            outer.copy_(generate_gparam(low.min(), high.max()))
+        scale, zero = calculate_qparams(low, high, args, outer)
         module.weight_scale.copy_(scale.view_as(module.weight_scale))
         if hasattr(module, "weight_zero_point"):
             module.weight_zero_point.copy_(zero.view_as(module.weight_zero_point))
@@ -122,14 +128,103 @@ def compressed_tensors(source, folder, preset):
         del stored["lm_head.weight"]
     quantized = copy_with(source, folder / "quantized", stored)
     compressor.update_config(quantized)
-    compressor.decompress_model(model)
+    if is_fp4:  # its decompressor would round each weight to bfloat16
+        from compressed_tensors.compressors.nvfp4 import base
+
+        exact = partial(base.unpack_fp4_from_uint8, dtype=torch.float32)
+    with mock.patch.object(base, "unpack_fp4_from_uint8", exact) if is_fp4 else nullcontext():
+        compressor.decompress_model(model)
     plain = {name: tensor for name, tensor in model.state_dict().items() if name in names}
     return quantized, copy_with(source, folder / "plain", plain)
 
 
-PRESETS = ("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+def with_plain(source, folder, weights):
+    """The folder that a tool has written, and a plain one with `weights` in place of its own."""
+    quantized, tensors = folder / "quantized", load_file(source / "model.safetensors")
+    assert weights
+    assert weights.keys() <= tensors.keys()
+    for file in source.glob("*.*"):
+        if file.suffix in (".json", ".jinja") and not (quantized / file.name).exists():
+            shutil.copy(file, quantized)
+    return quantized, copy_with(source, folder / "plain", tensors | weights)
+
+
+def bitsandbytes(source, folder, **config):
+    """As transformers quantises and saves it."""
+    bnb, weights = pytest.importorskip("bitsandbytes"), {}
+    model = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, quantization_config=BitsAndBytesConfig(**config)
+    )
+    model.save_pretrained(folder / "quantized")
+    for name, weight in model.named_parameters():
+        if isinstance(weight, bnb.nn.Params4bit):
+            weights[name] = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+        elif isinstance(weight, bnb.nn.Int8Params):
+            weights[name] = bnb.functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+    return with_plain(source, folder, weights)
+
+
+@torch.no_grad()
+def modelopt(source, folder, recipe):
+    """Calibrated on a few tokens, exported, and read back by its classes of quantised tensors."""
+    mtq = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization import qtensor
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+    mtq.quantize(model, getattr(mtq, f"{recipe}_CFG"), lambda model: model(torch.arange(16)[None]))
+    export_hf_checkpoint(model, export_dir=folder / "quantized")
+    stored = load_file(folder / "quantized" / "model.safetensors")
+    weights = {name: each.float() for name, each in stored.items() if name in shapes}
+    for name in (name for name in shapes if f"{name}_scale" in stored):
+        scale, outer = stored[f"{name}_scale"], stored.get(f"{name}_scale_2")
+        if stored[name].dtype == torch.uint8:
+            kind, blocks = qtensor.NVFP4QTensor, {-1: shapes[name][1] // scale.shape[1]}
+            if outer is None:
+                kind, scale = qtensor.MXFP4QTensor, scale.view(-1, 1)
+        elif scale.ndim == 4:
+            kind, scale, blocks = qtensor.FP8QTensor, scale[:, 0, :, 0], {-1: 128, -2: 128}
+        else:
+            kind, scale, blocks = qtensor.FP8QTensor, scale.view(-1, 1), None
+        weights[name] = kind(shapes[name], torch.float32, stored[name]).dequantize(
+            scale=scale, double_scale=outer, block_sizes=blocks
+        )
+    return with_plain(source, folder, weights)
+
+
+@torch.no_grad()
+def quark(source, folder, scheme):
+    """Calibrated on a few tokens, exported, and read back by its own importer."""
+    package = pytest.importorskip("quark.torch")
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    quantizer = package.ModelQuantizer(package.LLMTemplate.get("llama").get_config(scheme))
+    model = quantizer.quantize_model(model, torch.utils.data.DataLoader(torch.arange(16)[None]))
+    package.export_safetensors(quantizer.freeze(model), folder / "quantized")
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    model = package.import_model_from_safetensors(model, str(folder / "quantized"))
+    weights = {
+        f"{name}.weight": module._get_qweight(module.weight).float()
+        for name, module in model.named_modules()
+        if name.endswith("_proj")
+    }
+    return with_plain(source, folder, weights)
+
+
+BITSANDBYTES = {
+    "NF4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "FP4": {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"},
+    "INT8": {"load_in_8bit": True},
+}
+RECIPES = ("NVFP4_DEFAULT", "MXFP4_DEFAULT", "FP8_DEFAULT")
+RARER_RECIPES = ("W4A8_NVFP4_FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_2D_BLOCKWISE_WEIGHT_ONLY")
+PRESETS = ("NVFP4A16", "MXFP4A16")
+PRESETS += ("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
 MAKERS = {"AutoAWQ": autoawq, "AutoGPTQ": autogptq}
 MAKERS |= {preset: partial(compressed_tensors, preset=preset) for preset in PRESETS}
+MAKERS |= {f"bitsandbytes {k}": partial(bitsandbytes, **each) for k, each in BITSANDBYTES.items()}
+MAKERS |= {f"ModelOpt {recipe}": partial(modelopt, recipe=recipe) for recipe in RECIPES}
+MAKERS |= {f"Quark {scheme}": partial(quark, scheme=scheme) for scheme in ("mxfp4", "nvfp4")}
 # The formats that SmolLM2 is put in. Plain FP8 has no package that writes it on a CPU.
 REAL = {name: MAKERS[name] for name in MAKERS if name not in ("W4A16_ASYM", "W8A16", "FP8")}
 REAL |= {
@@ -139,3 +234,5 @@ REAL |= {
         ("fp8, block", fp8_blocks(128, 128)),
     )
 }
+MAKERS |= {f"ModelOpt {recipe}": partial(modelopt, recipe=recipe) for recipe in RARER_RECIPES}
+MAKERS |= {f"Quark {scheme}": partial(quark, scheme=scheme) for scheme in ("fp8", "ptpc_fp8")}

@@ -151,7 +151,7 @@ INT8 = FORMATS["int8"][0]
     ("config", "named"),
     [
         ("awq", "quantization_config is not a JSON object"),
-        ({"quant_method": "modelopt"}, "quant_method 'modelopt'"),
+        ({"quant_method": "hqq"}, "quant_method 'hqq'"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
         (AWQ | {"adapter": {"name": "lora", "rank": 64}}, "adapter"),
         (AWQ | {"dynamic": {"+:.*down_proj": {"group_size": 64}}}, "dynamic"),
@@ -166,7 +166,7 @@ INT8 = FORMATS["int8"][0]
         (GPTQ | {"rotation": "hadamard"}, "rotation 'hadamard'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
-        (INT8 | {"format": "nvfp4-pack-quantized"}, "format 'nvfp4-pack-quantized'"),
+        (INT8 | {"format": "mxfp8-quantized"}, "format 'mxfp8-quantized'"),
         (INT8 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (INT8 | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (compressed("pack-quantized", num_bits=2), "num_bits 2 in the weights of group_0"),
@@ -230,6 +230,7 @@ def test_what_each_maker_writes(tmp_path, maker):
     [
         ("mixtral", "gptq", ()),
         ("qwen3_moe", "awq", ("--enable-expert-parallel",)),
+        ("mixtral", "nvfp4", ()),
         ("phi3", None, ("--quantization", "fp8")),
     ],
 )
@@ -256,7 +257,8 @@ def test_real_weights_from_one_rank_to_two(tmp_path, name):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(
     ("case", "name"),
-    [("qwen2", "gptq"), ("qwen2", "int8"), ("mixtral", "gptq"), ("qwen3_moe", "fp8 by block")],
+    [("qwen2", name) for name in ("gptq", "int8", "nf4", "nvfp4")]
+    + [("mixtral", "gptq"), ("mixtral", "nf4"), ("qwen3_moe", "fp8 by block")],
 )
 def test_in_cuda_graphs(saved, tmp_path, case, name):
     """In float16, since only 16-bit types stay packed."""
