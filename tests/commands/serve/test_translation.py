@@ -53,6 +53,9 @@ def serve(monkeypatch):
             {"enable_prefix_caching": False},
         ),
         ("a/b --kv-cache-dtype fp8_e4m3 -q fp8", {"kv_cache_dtype": "fp8", "quantization": "fp8"}),
+        ("a/b -q bitsandbytes --load-format bitsandbytes", {"quantization": "bitsandbytes"}),
+        ("a/b -q modelopt_fp4", {"quantization": None}),
+        ("a/b -q quark", {"quantization": None}),
         ("a/b -q awq_marlin --block-size 1", {"quantization": None, "block_size": 16}),
         ("a/b --api-server-count 2 --num-gpu-blocks-override 9", {"gateways": 2, "num_blocks": 9}),
         (
@@ -137,7 +140,7 @@ def test_the_hubs_settings_become_its_variables(serve):
         ("a/b --ssl-ca-certs ca.pem", "put a proxy in front"),
         ("a/b --kv-transfer-config {}", "use --prefill N --decode N"),
         ("a/b -dp 8 -ep -pp 2", "--pipeline-parallel-size does not work with --data-parallel"),
-        ("a/b -q modelopt", "use --quantization fp8"),
+        ("a/b -q torchao", "use --quantization fp8"),
         ("a/b -sc {", "--speculative-config takes a JSON object"),
         ("a/b --config absent.yaml", "cannot read --config absent.yaml"),
         ("""a/b --lora-modules '{"name": "x"}'""", "needs a name and a path"),
