@@ -209,9 +209,7 @@ def _unpack_table(
     slabs: tl.constexpr = 2 * scales.shape[1]
     first, second = split_halves(scales, TYPE)
     zero = tl.zeros([1, 1, 1], TYPE)
-    if (
-        KIND == "fp4"
-    ):  # already floats, so moving their bits takes fewer instructions than a look-up
+    if KIND == "fp4":  # already floats: moving their bits takes fewer instructions than a look-up
         even = tl.join(_small_floats(words, 0, TYPE), _small_floats(words, 8, TYPE))
         odd = tl.join(_small_floats(words, 4, TYPE), _small_floats(words, 12, TYPE))
         values = _columns(tl.join(even, odd).reshape(lines, words.shape[1], 4), slabs, TYPE)

@@ -22,7 +22,9 @@ class ModelOpt(CompressedTensors):
         if nested := keys.take("quantization"):  # as in hf_quant_config.json
             keys = ConfigKeys(nested, "quantization")
         layers = keys.take("quantized_layers")
-        if (algorithm := keys.take("quant_algo")) != "mixed_precision":
+        if (algorithm := keys.take("quant_algo")) is None:  # an EAGLE head, or only KV has scales
+            return cls()
+        if algorithm != "mixed_precision":
             return cls((_scheme(keys, algorithm),))
         if not layers or not isinstance(layers, dict):
             raise keys.refusal("quantized_layers", layers)

@@ -247,6 +247,7 @@ def use_tables(kernels, tokens):
     """NF4 and NVFP4, with two slabs in each word of scales."""
     x = empty(tokens, 4096)
     kernels.gated_linear(x, packed("nf4", 1, 28672, 4096))
+    kernels.gated_linear(x, packed("fp4", 1, 28672, 4096, slab=32))
     weights = packed("fp4", 128, 1536, 2048, slab=32), packed("nf4", 128, 2048, 768)
     kernels.mix_experts(
         empty(tokens, 2048), empty(tokens, 128), Experts(*weights, 0, Router(8, True))

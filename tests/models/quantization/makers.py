@@ -161,6 +161,8 @@ def bitsandbytes(source, folder, **config):
             weights[name] = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
         elif isinstance(weight, bnb.nn.Int8Params):
             weights[name] = bnb.functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+    if model.config.model_type == "gpt2":  # whose matrices were transposed to be quantised
+        weights = {name: weight.T for name, weight in weights.items()}
     return with_plain(source, folder, weights)
 
 

@@ -1,6 +1,7 @@
 """bitsandbytes, NVFP4 and MXFP4. `test_formats` has what they share with the other formats."""
 
 import json
+import math
 import shutil
 from functools import partial
 
@@ -8,12 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.kernels.cpu import compiler
 from baton.kernels.linear.quantized import dense
+from baton.models.loading.store import WeightStore
 from baton.models.quantization.rounding import round_to
 from baton.models.quantization.scheme import NF4
 from baton.models.registry import load_spec
 from baton.proto.errors import SetupError
 from tests.engine.support import generate, make_engine, request
+from tests.models.lora.adapters import assert_matches_peft, generate_adapted, save_adapter
 from tests.models.quantization.formats import (
     BNB,
     FORMATS,
@@ -26,6 +30,7 @@ from tests.models.quantization.formats import (
     fp4,
     write,
 )
+from tests.models.quantization.makers import MAKERS
 from tests.models.quantization.test_formats import PROMPT, Q, assert_matches
 from tests.models.support import edit_json
 from tests.support.checkpoints import save_tiny_llama
@@ -54,6 +59,47 @@ def test_modelopt_with_two_formats_and_a_config_file_of_its_own(tiny_model, tmp_
     config = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
     (model / "hf_quant_config.json").write_text(json.dumps(config))
     assert_matches(model, plain)
+
+
+def test_modelopt_that_left_the_weights_alone(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "m")
+    config = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (model / "hf_quant_config.json").write_text(json.dumps(config))
+    assert_matches(model, tiny_model)
+
+
+@pytest.mark.skipif(not compiler.is_supported(), reason="needs the CPU's kernels")
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [(None, 4.5), ("nf4", 4.6), ("nvfp4", 4.7), ("quark mxfp4", 4.5), ("bnb int8", 8.2)],
+)
+def test_a_cpu_keeps_the_weights_packed(tmp_path, monkeypatch, name, bits):
+    """Whatever the type of the activations, and with their scales."""
+    held, get = {}, WeightStore.get
+    monkeypatch.setattr(WeightStore, "get", lambda *each: held.setdefault(each[1], get(*each)))
+    model = save_tiny_llama(tmp_path / "source", hidden_size=256, intermediate_size=256)
+    if name:
+        model, _ = write(model, tmp_path, *FORMATS[name])
+    make_engine(model, dtype="float32", **{} if name else AT_LOAD)
+    layers = [panels for key, each in held.items() if "_proj" in key for panels in each]
+    tensors = [t for panels in layers for t in vars(panels).values() if torch.is_tensor(t)]
+    weights = sum(math.prod(panels.shape) for panels in layers)
+    assert bits - 0.5 < 8 * sum(t.nbytes for t in tensors if t.ndim > 1) / weights <= bits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["gpt2", "phi3", "qwen2_moe", "deepseek_v3", "qwen3_next"])
+def test_other_families_as_transformers_quantises_them(saved, tmp_path, case):
+    assert_matches(*MAKERS["bitsandbytes NF4"](saved(case), tmp_path))
+
+
+@pytest.mark.slow
+def test_qlora_against_peft_on_the_layers_of_bitsandbytes(tiny_model, tmp_path):
+    model, _ = MAKERS["bitsandbytes NF4"](tiny_model, tmp_path)
+    adapter = save_adapter(model, tmp_path / "adapter")
+    engine = make_engine(model, enable_lora=True)
+    (answer,) = generate_adapted(engine, request(PROMPT, 8, adapter=adapter, logprobs=0))
+    assert_matches_peft(model, adapter, PROMPT, answer.tokens, [s.value for s in answer.logprobs])
 
 
 def test_the_flag_rounds_to_nf4_and_has_its_own_fingerprint(tiny_model, tmp_path):
