@@ -94,8 +94,10 @@ def test_other_families_as_transformers_quantises_them(saved, tmp_path, case):
 
 
 @pytest.mark.slow
-def test_qlora_against_peft_on_the_layers_of_bitsandbytes(tiny_model, tmp_path):
+def test_qlora_against_peft_on_the_layers_of_bitsandbytes(tiny_model, tmp_path, monkeypatch):
     model, _ = MAKERS["bitsandbytes NF4"](tiny_model, tmp_path)
+    # On a processor that can, it would multiply in bfloat16.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     adapter = save_adapter(model, tmp_path / "adapter")
     engine = make_engine(model, enable_lora=True)
     (answer,) = generate_adapted(engine, request(PROMPT, 8, adapter=adapter, logprobs=0))
