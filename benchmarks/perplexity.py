@@ -62,6 +62,7 @@ def main() -> None:
         return
     report("--quantization fp8", args.model, quantization="fp8")
     report("  as W8A8", args.model, quantization="fp8", activation_quantization="on")
+    report("--quantization bitsandbytes", args.model, quantization="bitsandbytes")
     source = fetch_checkpoint(args.model, weights=True).folder
     for name in args.formats or REAL:
         with tempfile.TemporaryDirectory() as folder:
