@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from baton.engine.cache.block_pool import Key
 from baton.engine.cache.block_table import BlockTable
+from baton.engine.cache.draft_reads import DraftReads
 from baton.engine.cache.group import CacheGroup, Hashes
 from baton.engine.cache.host_tier import HostTier
 from baton.engine.cache.layout import CacheLayout
@@ -15,6 +16,7 @@ from baton.engine.cache.marks import Marks
 from baton.engine.cache.memory import make_memory
 from baton.engine.cache.recurrent import RecurrentGroup
 from baton.engine.cache.sliding_window import ChunkedGroup, SlidingWindowGroup
+from baton.engine.cache.transfer_rules import TransferRules
 from baton.proto.directory import Tier
 from baton.proto.hashing import HASH_TOKENS
 from baton.proto.steps import BlockCopy, Patch
@@ -69,7 +71,8 @@ class CacheManager:
         # True if a step destroys the state that it starts from.
         self.writes_in_place = layout.has_recurrent_state
         self._epoch = 0  # the number of resets
-        self._read_by_draft: set[int] | None = set() if has_draft else None
+        self.draft = DraftReads(self.block_size, has_draft)
+        self.transfers = TransferRules(self.groups, self.block_size)
 
     # Sizes.
 
@@ -233,6 +236,11 @@ class CacheManager:
         self._place(table, prefix.length, self._look_up(prefix))
         return table
 
+    def can_lend(self, table: BlockTable, num_tokens: int) -> bool:
+        """True if the table of a live sequence can serve its first `num_tokens` tokens."""
+        is_current = table.epoch == self._epoch
+        return is_current and all(group.can_lend(table, num_tokens) for group in self.groups)
+
     def publish(self, table: BlockTable, hashes: Hashes, end: int) -> None:
         """Offers the table's entries before `end` for reuse."""
         if self._may_publish(table):
@@ -285,61 +293,13 @@ class CacheManager:
         if self._recurrent and is_taken and self._may_publish(table):
             self._recurrent.store_snapshot(table.reply_snapshot, hashes, position)
 
-    # A draft's KV. Blocks are cached whether the draft has read their tokens or not.
-
-    def note_read_by_draft(self, table: BlockTable, start: int, end: int) -> None:
-        """The draft has read the tokens from `start` to `end`, and all before them."""
-        first, last = start // self.block_size, end // self.block_size
-        if self._read_by_draft is not None and first < last:
-            self._read_by_draft.update(table.groups[0][first:last])
-
-    def is_read_by_draft(self, blocks: Iterable[int]) -> bool:
-        return self._read_by_draft is not None and self._read_by_draft.issuperset(blocks)
-
-    def num_read_by_draft(self, table: BlockTable, num_computed: int) -> int:
-        if self._read_by_draft is None:
-            return num_computed
-        read = takewhile(self._read_by_draft.__contains__, table.groups[0])
-        return len(list(read)) * self.block_size
-
-    # Transfers. Each group travels as a transfer of its own.
-
-    def transfer_starts(self, known: int, end: int) -> list[int]:
-        """By group, the first token to send to a worker that has `known` and is to have `end`."""
-        return [group.first_needed(known, end) for group in self.groups]
-
-    def is_all_or_nothing(self, known: int, end: int) -> bool:
-        """True if that transfer leaves tokens out, so that a part of it is of no use."""
-        return max(self.transfer_starts(known, end)) > known
-
-    def can_lend(self, table: BlockTable, num_tokens: int) -> bool:
-        """True if the table of a live sequence can serve its first `num_tokens` tokens."""
-        is_current = table.epoch == self._epoch
-        return is_current and all(group.can_lend(table, num_tokens) for group in self.groups)
-
-    def end_transfer(self, table: BlockTable, known: int, arrived: int, most: int) -> int:
-        """The position, up to `most`, from which the receiving sequence goes on."""
-        usable = min(g.usable_after_transfer(table, known, arrived, most) for g in self.groups)
-        table.received_to = arrived if usable > known else known
-        starts = enumerate(self.transfer_starts(known, table.received_to))
-        table.whole_from = {group: self.blocks_for(at) for group, at in starts if at > known}
-        return usable
-
-    def end_read(self, table: BlockTable, known: int, arrived: int) -> None:
-        """Call it after `end_transfer` if whole blocks came, so that they serve as a prefix hit."""
-        starts = self.transfer_starts(known, arrived)
-        table.whole_from = {group: starts[group] // self.block_size for group in table.whole_from}
-        if (group := self._recurrent) and arrived > known:  # the state becomes a snapshot
-            table.groups[group.index][arrived // self.block_size - 1], table.state = table.state, 0
-
     def _may_publish(self, table: BlockTable) -> bool:
         # After a reset, even a sequence's later blocks are computed from its earlier ones.
         return self._caching and table.epoch == self._epoch
 
     def _allocate(self, counts: Sequence[int]) -> list[list[int]]:
         blocks = self._memory.allocate(counts)
-        if self._read_by_draft:
-            self._read_by_draft.difference_update(blocks[0])
+        self.draft.forget(blocks[0])
         return blocks
 
     def _look_up(self, prefix: Prefix) -> list[list[int]]:

@@ -112,7 +112,7 @@ class RequestQueues:
         known, most = seq.num_computed_tokens, len(seq.tokens)
         if next_tokens is None:  # the last token must be fed here, to sample from its logits
             most = 0 if seq.needs_all_states else most - 1
-        arrived = self.cache.end_transfer(seq.block_table, known, arrived, most)
+        arrived = self.cache.transfers.end(seq.block_table, known, arrived, most)
         # Only a worker that computes a prompt vouches for the draft's part of what it sends.
         is_read = _filling(seq) == "hand-over" and seq.num_draft_computed_tokens == known
         read = arrived if is_read else min(seq.num_draft_computed_tokens, arrived)
@@ -127,8 +127,7 @@ class RequestQueues:
     def stop_reading(self, seq: Sequence, arrived: int, is_drafted: bool) -> None:
         """Resumes `seq` from whole blocks that have come from disk, perhaps with a draft's KV."""
         known = seq.num_computed_tokens
-        self.cache.end_transfer(seq.block_table, known, arrived, arrived)
-        self.cache.end_read(seq.block_table, known, arrived)
+        self.cache.transfers.end_read(seq.block_table, known, arrived)
         if is_drafted and seq.num_draft_computed_tokens == known:
             seq.num_draft_computed_tokens = arrived
         seq.num_computed_tokens = seq.cached_tokens = arrived
@@ -148,7 +147,7 @@ class RequestQueues:
         # Received blocks are noted only here, which is after their first step has been launched.
         noted = min(seq.num_draft_computed_tokens, table.num_published * cache.block_size)
         read = seq.num_draft_computed_tokens = max(seq.num_draft_computed_tokens, num_read_by_draft)
-        cache.note_read_by_draft(table, noted, read)
+        cache.draft.note_read(table, noted, read)
         # A block that the draft is about to finish waits for that.
         is_close = seq.num_computed_tokens - read <= MAX_DRAFT_TOKENS
         num_tokens = read if is_close else seq.num_computed_tokens
@@ -306,7 +305,7 @@ class RequestQueues:
         copies += new_copies
         if is_new:
             hit = seq.num_computed_tokens = prefix.length * cache.block_size
-            seq.num_draft_computed_tokens = cache.num_read_by_draft(table, hit)
+            seq.num_draft_computed_tokens = cache.draft.num_read(table, hit)
             if seq.cached_tokens is None:
                 seq.cached_tokens = hit
                 if _filling(seq) != "hand-over":

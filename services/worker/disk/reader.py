@@ -77,7 +77,7 @@ class DiskReader:
         tests = [_test(g, self.catalog.by_hash[g.index], own) for g in cache.groups]
         end = cache.find_prefix_in(hashes, _most_blocks(seq, size), tests).length * size
         spans = []
-        for group, start in zip(cache.groups, cache.transfer_starts(known, end), strict=True):
+        for group, start in zip(cache.groups, cache.transfers.starts(known, end), strict=True):
             start -= start % size if group.grows else 0
             runs = range(start // HASH_TOKENS, end // HASH_TOKENS if end > known else 0)
             found = [self.catalog.by_hash[group.index].get(hashes[run]) for run in runs]
@@ -208,7 +208,7 @@ class DiskRead:
         lacking = [self._fills[index].start for index in (*self._ranks_left, *self._failed)]
         if not lacking:
             return self._end
-        if self._cache.is_all_or_nothing(self._known, self._end):
+        if self._cache.transfers.is_all_or_nothing(self._known, self._end):
             return self._known
         return min(lacking) - min(lacking) % self._cache.block_size
 

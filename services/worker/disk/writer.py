@@ -173,7 +173,7 @@ class DiskWriter:
                 size = StateShard(layout, heads, layers).slot_bytes * (run.end - start)
                 pieces.append(Piece(tensor, Part.of(layers, heads), size))
                 writers.append(sender)
-        drafted = group.index == 0 and cache.is_read_by_draft(blocks)
+        drafted = group.index == 0 and cache.draft.has_read(blocks)
         place = self._catalog.identity, group.index, start, run.end
         entry = Entry(*place, b"".join(hashes), drafted, tuple(pieces))
         if not all(blocks) or entry.size > self._folder.limit:  # what follows is of no use either

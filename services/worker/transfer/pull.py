@@ -78,8 +78,10 @@ class Pull(ABC):
         self._id = self._local.job_of(new_job_id())
         self._deadline: float | None = None  # set once the source says that it has sent everything
         self._pulls.running[self._id], self.begun = self, True
-        self._starts = cache.transfer_starts(seq.num_computed_tokens, self._end)
-        self._is_all_or_nothing = cache.is_all_or_nothing(seq.num_computed_tokens, self._end)
+        self._starts = cache.transfers.starts(seq.num_computed_tokens, self._end)
+        self._is_all_or_nothing = cache.transfers.is_all_or_nothing(
+            seq.num_computed_tokens, self._end
+        )
         # The end of what has arrived, by cache group and rank. Rank 0 is in this process, and so
         # need not confirm.
         self._arrivals = [{0: start} for start in self._starts]

@@ -41,7 +41,7 @@ class Push:
             raise ValueError(f"a transfer's id must be a multiple of {len(local.cache.groups)}")
         plan_transfer(local.endpoints, destination.ranks)
         self._local, self._stats, self._job, self._destination = local, stats, job, destination
-        self._next_tokens = local.cache.transfer_starts(destination.start, end)  # by cache group
+        self._next_tokens = local.cache.transfers.starts(destination.start, end)  # by cache group
         # Both are keyed by a send's transfer id and end token.
         self._unfinished: dict[tuple[int, int], Send] = {}
         self._ranks_done: Counter[tuple[int, int]] = Counter()

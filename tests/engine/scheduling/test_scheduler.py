@@ -175,7 +175,7 @@ class FarWorker:
             self.next_tokens = {o.choice: o.tokens[0] for o in outputs if not o.finish}
         end = min(self.arrived + world.rng.randrange(40), self.end)
         states = kv_of(seq.tokens)
-        starts = world.cache.transfer_starts(seq.num_computed_tokens, self.end)
+        starts = world.cache.transfers.starts(seq.num_computed_tokens, self.end)
         for group, start in zip(world.cache.groups, starts, strict=True):
             for at in range(max(self.arrived, start), end):
                 (block,) = group.blocks_between(seq.block_table, at, at + 1)
@@ -185,7 +185,7 @@ class FarWorker:
             self.give_up()
 
     def give_up(self):
-        if self.arrived < self.end and self.world.cache.is_all_or_nothing(
+        if self.arrived < self.end and self.world.cache.transfers.is_all_or_nothing(
             self.seq.num_computed_tokens, self.end
         ):
             self.arrived = self.seq.num_computed_tokens

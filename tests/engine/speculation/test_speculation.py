@@ -188,7 +188,7 @@ def test_a_prefix_is_cached_unread_and_read_when_drafts_pay(deep_model, drafts, 
     assert len(seen) > 2
     for tokens, drafted in seen:
         assert drafted == drafts[name][1].drafts(tokens, len(drafted))
-    assert engine.cache.num_read_by_draft(*engine.find_kv(prompt, "")) == 128
+    assert engine.cache.draft.num_read(*engine.find_kv(prompt, "")) == 128
 
 
 def test_a_prompt_that_is_handed_over_is_read_with_its_cached_prefix(deep_model, drafts):
