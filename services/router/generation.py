@@ -1,7 +1,6 @@
 """Streams one prompt's tokens, with failover and migration between workers."""
 
 import asyncio
-import logging
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,26 +19,17 @@ from baton.services.router.balance.traffic import Watch
 from baton.services.router.costs import Demand
 from baton.services.router.dispatch import Dispatcher
 from baton.services.router.errors import ServingError
-from baton.services.router.history import (
-    MAX_WORKERS_AT_RISK,
-    Admission,
-    Attempts,
-    History,
-    Unfinished,
-)
+from baton.services.router.history import Admission, Attempts, History, Unfinished
 from baton.services.router.marks import send_mark
 from baton.services.router.prefix_lookup import PrefixLookup
+from baton.services.router.retries import after_failure, after_refusal
 from baton.services.router.trace import Trace
 from baton.services.router.worker_view import WorkerView
 
-MAX_LOSSES = 8  # lost jobs of one choice; bounds the retries at workers that stay alive
-MAX_REFUSALS = 3
 MAX_OUTPUTS_AT_ONCE = 2048
 MIGRATION_SECONDS = 5.0  # the longest that a stream pauses for a migration
 MIGRATION_RETRY_SECONDS = 1.0
 WATCH_SECONDS = 0.1  # between checks on the source of a job that has no token yet
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -366,36 +356,11 @@ class Generation:
         self, job: _Job, ended: Ended, culprit: WorkerView, at_risk: set[str]
     ) -> Attempts:
         """Records why a job ended. Returns the retry's `Attempts`, or raises if none is allowed."""
-        request, attempts = self._admission, job.attempts
-        if ended.error == "invalid":
-            raise ServingError("invalid", ended.message)
-        if ended.error == "held":
-            return attempts
-        if ended.error == "aborted":
-            raise ServingError("unavailable", "a pause has aborted the request")
-        if ended.error == "busy":
-            if request.answered and not self._history.admitted:
-                self._history.admitted = True
-                return attempts
-            if self._queue_seconds_left() == 0:
-                limit = self._dispatcher.max_queue_seconds
-                raise ServingError("busy", f"the request waited {limit:g} s in the workers' queues")
-            if len(attempts.refused_by) + 1 == MAX_REFUSALS:
-                raise ServingError("busy", "the workers' queues are full")
-            return Attempts(attempts.losses, (*attempts.refused_by, job.assignment.route))
-        self._history.admitted = True
-        if ended.error in ("recalled", "kept"):
-            return Attempts(attempts.losses, is_kept=ended.error == "kept")
-        _log.warning("worker %s lost a job: %s", culprit.id, ended.message or "it ended early")
-        request.lost_by.add(culprit.id)
-        request.suspects |= at_risk
-        # The decode worker may have begun on the prompt itself.
-        if culprit is not job.assignment.worker:
-            request.replacement = job.assignment.worker.id
-        if len(request.lost_by) >= MAX_WORKERS_AT_RISK or attempts.losses + 1 == MAX_LOSSES:
-            times = max(len(request.lost_by), attempts.losses + 1)
-            raise ServingError("unavailable", f"workers failed {times} times on this request")
-        return Attempts(attempts.losses + 1)
+        past = self._history, job.attempts, job.assignment.route
+        if ended.error != "busy":
+            return after_failure(*past, ended, culprit.id, at_risk)
+        is_overdue = self._queue_seconds_left() == 0
+        return after_refusal(*past, self._dispatcher.max_queue_seconds if is_overdue else None)
 
     def _abort(self, job_id: int, choices: list[int]) -> bool:
         """Finishes choices with what they have. False if the answer needs more than its tokens."""

@@ -12,8 +12,8 @@ from baton.proto.sampling import Logprob, SamplingParams
 from baton.services.directory import Directory, Match, publisher
 from baton.services.router import Admission, ModelLimits, ServingError, unindexed
 from baton.services.router.costs import Demand
-from baton.services.router.generation import MAX_LOSSES, MAX_REFUSALS
 from baton.services.router.history import MAX_WORKERS_AT_RISK
+from baton.services.router.retries import MAX_LOSSES, MAX_REFUSALS
 from tests.services.router.stage import PROMPT, failure, read_all
 from tests.services.router.support import chain, eventually
 
