@@ -165,6 +165,20 @@ def test_real_workers_give_the_same_sampled_choices(tiny):
     assert tokens_of(rest) == tokens_of(whole[1:]) != []
 
 
+def test_real_workers_give_the_same_log_probabilities_and_penalties(tiny):
+    def scores(events):
+        chunks = [json.loads(each[6:]) for each in by_choice(events) if each != "data: [DONE]"]
+        return [value for c in chunks for value in c["choices"][0]["logprobs"]["token_logprobs"]]
+
+    body = {"prompt": ["Hi there", "Ho there"], "n": 2, "max_tokens": 8, "ignore_eos": True}
+    body |= {"echo": True, "logprobs": 1, "frequency_penalty": -2, "return_token_ids": True}
+    whole = stream(tiny, COMPLETIONS, body)
+    for at in (0, 2, len(whole) // 2):  # at first, some choices have yet to echo their prompt
+        joined = whole[: at + 1] + stream(tiny, COMPLETIONS, body, whole[at][0])
+        assert tokens_of(enumerate(by_choice(joined))) == tokens_of(enumerate(by_choice(whole)))
+        assert scores(joined) == pytest.approx(scores(whole), abs=1e-3)
+
+
 @pytest.mark.slow
 def test_another_gateway_continues_a_stream_but_not_for_another_key(tiny_model):
     keys = ("--api-key", API_KEY, "--api-key", "other")
