@@ -109,6 +109,20 @@ def test_the_router_finds_the_disk_and_a_reset_empties_it(tiny_model, tmp_path):
         assert checked_turn(cluster, tiny_model, prompt, 2e-4)[1] == 0
 
 
+def test_only_the_key_that_left_a_prompt_finds_it_after_a_restart(tiny_model, tmp_path):
+    def cached(key):
+        cluster.http.headers["Authorization"] = f"Bearer {key}"
+        return checked_turn(cluster, tiny_model, random_prompt(300, 0), 2e-4)[1]
+
+    keys = ("--api-key", "one", "--api-key", "other", "--admin-key", "admin")
+    with Cluster(tiny_model, keys) as cluster:
+        worker = start(cluster, tmp_path)
+        cached("one")
+        assert worker.stop() == 0
+        start(cluster, tmp_path)
+        assert [cached("other"), cached("one")] == [0, 288]
+
+
 @pytest.mark.timeout(120 + 30 * KILLS)
 def test_no_wrong_token_after_kills_in_mid_write(tmp_path):
     """`KILLS=100` sets their number. A kill counts only if it leaves an unfinished file."""

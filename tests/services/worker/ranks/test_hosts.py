@@ -91,6 +91,13 @@ def test_hosts_may_keep_the_model_anywhere_but_not_with_other_weights(cluster, t
 
 
 @slow
+def test_ranks_on_two_hosts_refuse_the_disk_tier(cluster, tmp_path):
+    flags = *sizes(1, 2), *hosts(2, free_port()), "--disk-cache-dir", tmp_path, "--disk-cache-gb", 1
+    for error in errors_of(*(add_host(cluster, "both", n, *flags) for n in (0, 1))):
+        assert "--disk-cache-dir needs all TP and PP ranks of a replica on one host" in error
+
+
+@slow
 def test_a_host_that_never_arrives_is_named_on_all_others(cluster):
     flags = *sizes(1, 3), *hosts(3, free_port()), "--distributed-timeout-seconds", 3
     for error in errors_of(*(add_host(cluster, "both", n, *flags) for n in (0, 2))):
