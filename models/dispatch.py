@@ -27,6 +27,11 @@ class Dispatcher(ABC):
     The two methods match DeepEP's normal and low-latency modes.
     """
 
+    @property
+    @abstractmethod
+    def supports_graphs(self) -> bool:
+        """True if `dispatch_fixed` works inside a CUDA graph."""
+
     @abstractmethod
     def dispatch(self, x: Tensor, choices: Choices) -> Dispatched:
         """Ranks may have different numbers of tokens, or none. It may wait for the device."""
@@ -37,10 +42,14 @@ class Dispatcher(ABC):
 
 
 class AllToAll(Dispatcher):
-    """With torch's collectives: NCCL's on cards, and Gloo's on CPUs."""
+    """With torch's collectives: NCCL's on cards, and Gloo's on CPUs or a shared card."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._ranks = group, group.size()
+
+    @property
+    def supports_graphs(self) -> bool:
+        return dist.get_backend(self._group) == "nccl"
 
     def dispatch(self, x: Tensor, choices: Choices) -> Dispatched:
         """A token goes once to each rank that holds any of its experts."""

@@ -1,6 +1,7 @@
 """Expert parallelism across data-parallel replicas: one set of experts for all of their tokens."""
 
 from collections.abc import Callable
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -18,14 +19,21 @@ _MIXED_AT_ONCE = 8192
 
 
 class ExpertExchange:
-    """One rank's side of it, for all layers. Every rank must run every layer in every pass."""
+    """One rank's side of it, for all layers. Every rank must run every layer in every pass.
+
+    Until `finish_warm_up`, padding goes to experts at random, so that steps cost what real ones do.
+    """
 
     def __init__(self, shard: Shard, dispatcher: Dispatcher, device: torch.device) -> None:
-        self._shard, self._dispatcher = shard, dispatcher
+        self._shard, self.dispatcher = shard, dispatcher
         # How often this replica's tokens have chosen each expert, after one entry for padding.
         self._counts = torch.zeros(1, dtype=torch.int64, device=device)
         self._host_counts = torch.zeros(1, dtype=torch.int64)
         self._one = torch.ones_like(self._counts)
+        # By a layer's number of experts: those that padding chooses in turn. Graphs read them.
+        self._padding_choices: dict[int, Tensor] = {}
+        # By the `id` of a layer's experts: its kernels, those experts, and the number of all.
+        self._layers: dict[int, tuple[Kernels, Experts, int]] = {}
 
     @property
     def is_used(self) -> bool:
@@ -40,12 +48,28 @@ class ExpertExchange:
             self._counts = self._counts.new_zeros(size)
             pinned = self._counts.is_cuda
             self._host_counts = torch.zeros(size, dtype=torch.int64, pin_memory=pinned)
+        seeded = torch.Generator().manual_seed(self._shard.replica)
+        shuffled = torch.randperm(num_experts, generator=seeded, dtype=torch.int32)
+        self._padding_choices[num_experts] = shuffled.to(self._counts.device)
         return split_evenly(range(num_experts), ranks, self._shard.process)
+
+    def finish_warm_up(self, dtype: torch.dtype, step_tokens: int) -> None:
+        """Compiles the experts' kernels for any number of received tokens. Call it after a pass."""
+        device, most = self._counts.device, min(step_tokens * self._shard.replicas, _MIXED_AT_ONCE)
+        # A tile serves a range of sizes in which the largest is at least twice the least.
+        sizes = {most, *(2**power for power in range(most.bit_length()))}
+        for (kernels, experts, count), size in product(self._layers.values(), sizes):
+            x = torch.zeros(size, experts.down.shape[1], dtype=dtype, device=device)
+            none = torch.full((size, experts.router.top_k), -1, dtype=torch.int32, device=device)
+            kernels.mix_experts(x, Choices(none, none.float(), count), experts, None)
+        for choices in self._padding_choices.values():
+            choices.fill_(-1)
+        self._counts.zero_()
 
     def begin_pass(self, is_padding: Tensor, is_even: bool) -> None:
         """`is_padding` is `[tokens]`. `is_even` says that every replica has as many tokens."""
         self._is_padding = is_padding[:, None]
-        self._dispatch = self._dispatcher.dispatch_fixed if is_even else self._dispatcher.dispatch
+        self._dispatch = self.dispatcher.dispatch_fixed if is_even else self.dispatcher.dispatch
 
     def mix(self, kernels: Kernels, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
         """Like `Kernels.mix_experts`, over all experts. It gives this rank's term of the output.
@@ -53,7 +77,9 @@ class ExpertExchange:
         A replica's ranks all have the same tokens, so each dispatches only its share of them.
         """
         chosen, shares, count = kernels.choose_experts(logits, experts.router)
-        chosen = chosen.masked_fill(self._is_padding, -1)
+        self._layers[id(experts)] = kernels, experts, count
+        of_padding = self._padding_choices[count].repeat(-(-chosen.numel() // count))
+        chosen = torch.where(self._is_padding, of_padding[: chosen.numel()].view_as(chosen), chosen)
         self._counts.index_add_(0, chosen.flatten() + 1, self._one.expand(chosen.numel()))
         own = self._own_share(len(x))
         received = self._dispatch(own(x, 0), Choices(own(chosen, -1), own(shares, 0), count))

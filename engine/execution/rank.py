@@ -59,6 +59,12 @@ class Rank:
         return Tiling.fit(heads, kv_heads, processors(self.device), small)
 
     @property
+    def supports_graphs(self) -> bool:
+        """True if all of a step's collectives work inside a CUDA graph."""
+        exchange = self.exchange
+        return self.shard.supports_graphs and (not exchange or exchange.dispatcher.supports_graphs)
+
+    @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 

@@ -83,7 +83,7 @@ def load_model(
         longest = layout.longest_sequence(rank.cache.layout.num_slabs, context)
         context = fitting_context(config, context, longest)
         compile_kernels(runner, spec.vocab_size)
-        if gpu and shard.supports_graphs and runner.supports_graphs and not config.enforce_eager:
+        if gpu and rank.supports_graphs and runner.supports_graphs and not config.enforce_eager:
             record_graphs(runner, tokens, samples)
     except torch.OutOfMemoryError as error:
         raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
@@ -101,6 +101,8 @@ def load_model(
     # Beyond a few tokens a CPU's time is proportional, and a large model takes a minute to time.
     timed = samples if gpu or spec.active_parameter_count < 10**9 else 8
     costs = measure_costs(runner, min(timed, tokens)) if is_adaptive else None
+    if rank.exchange:
+        rank.exchange.finish_warm_up(dtype, tokens)
     _log.debug("a step with decodes takes up to %d tokens", budget.tokens_beside_decodes)
     _log.info("warmed up after %.1f s", time.monotonic() - started)
     identity = reloader.fingerprint, reloader.weights

@@ -12,7 +12,7 @@ from baton.engine.execution.runner import Runner
 from baton.engine.guidance.guide import mask_of
 from baton.proto.media import MediaSlice, SpanMedia
 from baton.proto.sampling import MAX_CHOICES, LogprobsMode, SamplingParams
-from baton.proto.steps import BlockCopy, NewRow, Patch, Span, Steering, StepPlan
+from baton.proto.steps import BlockCopy, GraphSizes, NewRow, Patch, Span, Steering, StepPlan
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +36,9 @@ def compile_kernels(runner: Runner, vocab_size: int) -> None:
     if runner.towers and runner.towers.spec.is_bidirectional:
         media = SpanMedia([MediaSlice(0, 0, 1, [0])], [])
         runner.launch(StepPlan([Span(idle, 0, 32, 32, (0,), is_prompt=True, media=media)])).result()
+    if rank.exchange:  # as when replicas' steps differ, which is another way to the experts
+        span = Span(idle, 0, 32, 32, (0,), is_prompt=True)
+        runner.launch(StepPlan([span], graphs=GraphSizes())).result()
     if rank.device.type == "cuda":
         # Eager steps have products of other shapes, whose kernels are loaded on first use.
         for count, slot in product((1, 8, 17, 48, 100, 200, 400, 800, 1600), _adapter_slots(rank)):

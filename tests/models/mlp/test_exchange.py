@@ -9,6 +9,7 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution.graphs import Graphs, bucket_sizes, prompt_bucket_sizes
+from baton.kernels import backend
 from baton.kernels.backend import torch_kernels
 from baton.kernels.experts.moe import Experts
 from baton.kernels.experts.routing import Router
@@ -117,6 +118,30 @@ def test_each_experts_tokens_are_counted_without_padding(saved, graphs_run):
     expected = logits.topk(3).indices.flatten().bincount(minlength=7).tolist()
     assert [engine.load().expert_tokens for engine in replicas.engines] == [expected, [0] * 7]
     assert [len(ranks.plans) for ranks in replicas.ranks] == [1, 1]
+
+
+def test_the_warm_up_makes_experts_work_on_every_size_of_tile(saved, monkeypatch):
+    calls, usual = [], backend.cpu_kernels()
+
+    def mix_experts(x, choices, experts, adapters):
+        own = choices.experts - experts.first
+        has_work = bool(((own >= 0) & (own < experts.down.shape[0])).any())
+        calls.append((experts.first, len(x), has_work))
+        return usual.mix_experts(x, choices, experts, adapters)
+
+    monkeypatch.setattr(backend, "cpu_kernels", lambda: replace(usual, mix_experts=mix_experts))
+    Replicas(saved("qwen3_moe"), 2)  # a rank receives up to 2 x 48 tokens
+    for first in (0, 3):
+        assert {size for at, size, _ in calls if at == first} >= {1, 2, 4, 8, 16, 32, 64, 96}
+        assert any(has_work for at, _, has_work in calls if at == first)
+
+
+def test_replicas_record_graphs_only_over_nccl(saved, monkeypatch):
+    """On a shared card they use Gloo, even where each has one rank and so no all-reduce."""
+    rank = Replicas(saved("qwen3_moe"), 2).runners[0].rank
+    for name in ("gloo", "nccl"):
+        monkeypatch.setattr(torch.distributed, "get_backend", lambda *_, name=name: name)
+        assert rank.supports_graphs == (name == "nccl")
 
 
 @slow
