@@ -190,7 +190,7 @@ def _run_engine(
     if towers:
         towers.tower.on_progress = health.note_progress
     _serve(worker, info, health, network, listening, cluster.drain_timeout, world, engine.ranks)
-    if lockstep and health.drained:
+    if lockstep:
         lockstep.leave()
 
 
@@ -326,6 +326,8 @@ def _serve(
         signal.signal(signal.SIGTERM, drain)
         loop.run()
     network.stop()
+    if world and not health.drained:  # it was told to stop, so it waits for no other replica
+        _stop()
 
 
 def _stop(*_: object) -> NoReturn:

@@ -13,7 +13,7 @@ from baton.services.worker.ranks.placement import Placement
 
 # Of the engine's flags, only these may differ between hosts. The weights' identity covers a draft.
 _OWN_FLAGS = ("device", "gpus", "threads", "draft_model")
-_CLUSTER_FLAGS = ("hf_overrides", "namespace", "peer_timeout", "encrypt_kv")
+_CLUSTER_FLAGS = ("hf_overrides", "namespace", "peer_timeout", "drain_timeout", "encrypt_kv")
 _WORKER_FLAGS = ("kv_connector", "require_rdma", "distributed_backend")
 
 

@@ -44,15 +44,15 @@ WAIT_SECONDS = 3600.0
 # routing around it, and pinning a large host cache may stall all threads of a process that loads.
 _SILENCE_SERVING, _SILENCE_LOADING = 3, 20
 _END_SECONDS = 1.0  # for an `End` to get around
-_FINISH_SECONDS = 3.0  # for the other replicas to leave the fleet, once one has
 
 _Value = TypeVar("_Value")
 _log = logging.getLogger(__name__)
 
 
 class World:
-    """A context manager around the life of a process. Leaving it ends all of them, and exits.
+    """A context manager around the life of a process. Nothing runs after it.
 
+    An exception ends all processes. Without one, they end when every replica has left the context.
     Other threads call `on_frame` with each frame from `post`.
     """
 
@@ -257,12 +257,17 @@ class World:
             self.send(member.rank, message)
 
     def _finish(self) -> NoReturn:
-        self.send(0, Finished(self.rank))
-        time.sleep(_FINISH_SECONDS)
+        """The world ends when all replicas have finished. --drain-timeout bounds that."""
+        with contextlib.suppress(SystemExit):  # from a signal to stop at once
+            self.send(0, Finished(self.rank))
+            self._await_exit()
         self._end_and_wait(None)
 
     def _end_and_wait(self, error: str | None) -> NoReturn:
         self._end(error)
+        self._await_exit()
+
+    def _await_exit(self) -> NoReturn:
         while True:
             time.sleep(_END_SECONDS)
 

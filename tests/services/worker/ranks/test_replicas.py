@@ -15,6 +15,7 @@ from baton.services.common import heartbeat
 from tests.engine.support import DEVICES, random_prompt
 from tests.models.support import assert_logprobs_match, config_of, save_random
 from tests.services.launcher.launcher import Launcher
+from tests.services.router.fleet import Fleet
 from tests.services.worker.support import complete, tokens_of
 from tests.support.cluster import START_SECONDS, Cluster, wait_for
 from tests.support.oracle import greedy_tokens
@@ -157,6 +158,35 @@ def test_a_dense_models_replica_serves_while_another_is_held_up(tiny_model):
             assert tokens_of(cluster, prompt) == greedy_tokens(tiny_model, prompt, 16)
         psutil.Process(other).resume()
         assert worker.stop() == 0
+
+
+@slow
+@pytest.mark.parametrize("interrupted", ["never", "while it drains"])
+def test_an_idle_replica_lets_another_drain_unless_told_to_stop(tiny_model, tmp_path, interrupted):
+    """The first is idle. The other's answer takes many seconds, and has nowhere to move to."""
+    crawl = {"qualname": "crawl", "kwargs": {"mark": str(mark := tmp_path / "mark")}}
+    with Fleet(tiny_model, tmp_path) as cluster, ThreadPoolExecutor(1) as pool:
+        worker = cluster.add_worker("both", "--data-parallel-size", 2, *SMALL, "--speculate", "off")
+        wait_for_rows(cluster, 2)
+        (first,) = (row["id"] for row in cluster.workers() if row["pid"] == worker.pid)
+        role = f"/admin/workers/{first}/role"
+        cluster.http.post(role, json={"role": "prefill"}).raise_for_status()
+        length = 80 if interrupted == "never" else 250
+        answer = pool.submit(tokens_of, cluster, [1, 2, 3], length, logits_processors=[crawl])
+        wait_for(lambda: any(r["generated_tokens"] > 1 for r in cluster.workers()))
+        assert mark.is_symlink()
+        worker.expected = False
+        worker.process.terminate()
+        if interrupted == "never":
+            assert answer.result() == greedy_tokens(tiny_model, [1, 2, 3], length)
+            assert worker.process.wait(30) == 0
+            return
+        wait_for(lambda: worker.log().count("draining, for at most") == 2)
+        worker.process.send_signal(signal.SIGINT)
+        assert worker.process.wait(30) == 0
+        assert "has ended or is frozen" not in worker.log()
+        cluster.gateway.kill()
+        assert answer.exception()
 
 
 @slow
