@@ -161,7 +161,7 @@ def test_a_dense_models_replica_serves_while_another_is_held_up(tiny_model):
 
 
 @slow
-@pytest.mark.parametrize("interrupted", ["never", "while it drains"])
+@pytest.mark.parametrize("interrupted", ["never", "while it drains", "once it has left"])
 def test_an_idle_replica_lets_another_drain_unless_told_to_stop(tiny_model, tmp_path, interrupted):
     """The first is idle. The other's answer takes many seconds, and has nowhere to move to."""
     crawl = {"qualname": "crawl", "kwargs": {"mark": str(mark := tmp_path / "mark")}}
@@ -182,6 +182,8 @@ def test_an_idle_replica_lets_another_drain_unless_told_to_stop(tiny_model, tmp_
             assert worker.process.wait(30) == 0
             return
         wait_for(lambda: worker.log().count("draining, for at most") == 2)
+        if interrupted == "once it has left":
+            wait_for(lambda: "unreachable" in [row["state"] for row in cluster.workers()])
         worker.process.send_signal(signal.SIGINT)
         assert worker.process.wait(30) == 0
         assert "has ended or is frozen" not in worker.log()
