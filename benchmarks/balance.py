@@ -3,7 +3,7 @@
 Eight H100s serve Llama-3.1-8B's shape. There are 45 ways to give them roles, and each is stopped
 once it has missed more requests than balancing did, except that eight `both` workers always run to
 the end. Balancing starts from those, and learns the step times as it goes. It exits with 1 if
-balancing serves fewer requests than a fixed layout under the shifting load, or 5% fewer under a
+balancing serves fewer requests than a fixed layout under a shifting load, or 5% fewer under a
 steady one.
 """
 
@@ -23,10 +23,12 @@ from baton.services.router.balance.traffic import Targets
 WORKERS, TTFT_SECONDS = 8, 1.5
 # Large blocks only make the simulation quicker. The link is under half of NVLink's.
 WORKER = replace(Roofline(LLAMA_8B, CARDS["H100"]).worker(2000, link_gbps=1600), block_size=64)
-# Either load keeps about three quarters of the cards busy.
+# Each load keeps about three quarters of the cards busy.
 PROMPTS, ANSWERS = Phase(60, 24, 8000, 100), Phase(90, 24, 1000, 1800)
+LONGER_PROMPTS, SHORTER_ANSWERS = Phase(60, 14, 12000, 200), Phase(90, 40, 500, 1000)
 LOADS = {
     "shifting": [PROMPTS._replace(seconds=30), ANSWERS, PROMPTS],
+    "milder": [LONGER_PROMPTS, SHORTER_ANSWERS, LONGER_PROMPTS],
     "prompts": [PROMPTS],
     "answers": [ANSWERS],
 }
@@ -67,9 +69,8 @@ def compare(load, gap_ms, seed, verbose):
         f"{others}",
         flush=True,
     )
-    return len(trace) - balanced.misses >= (len(trace) - fewest) * (
-        1 if load == "shifting" else 0.95
-    )
+    least = 1 if len(LOADS[load]) > 1 else 0.95
+    return len(trace) - balanced.misses >= least * (len(trace) - fewest)
 
 
 def main():

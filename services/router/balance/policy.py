@@ -112,6 +112,11 @@ class Balancer:
             return worth(layout) - staying - MARGIN
 
         may_split = now - self._since >= self._hold or self._hold == LEAST_HOLD_SECONDS
+        # After a rise in prompts, the answers from before are still running. A split that suited
+        # the two together would be wrong by the time that it had paid for itself.
+        may_split &= current != both or (
+            seen.load.prompt_tokens <= LIKE_LOADS * seen.earlier_prompt_tokens
+        )
         options = (each for each in (both, may_split and split) if each and each != current)
         if (best := max(options, key=gain, default=None)) is None:
             return None

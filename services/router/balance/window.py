@@ -36,6 +36,7 @@ class Observation(NamedTuple):
     queued_tokens: int
     rates: Rates
     transfer_rate: float
+    earlier_prompt_tokens: float  # a second, at about the time when the running answers began
 
 
 class _Tick(NamedTuple):
@@ -48,6 +49,7 @@ class Window:
     def __init__(self) -> None:
         self._ticks: deque[_Tick] = deque()
         self._end: float | None = None
+        self._earlier_prompts: float | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -66,7 +68,8 @@ class Window:
         )
         self._ticks.append(_Tick(start, tally, sequences))
         self._drop_old_ticks(now)
-        start, recent = self._ticks[0].start, Tally.of(tick.tally for tick in self._ticks)
+        elapsed, start = now - start, self._ticks[0].start
+        recent = Tally.of(tick.tally for tick in self._ticks)
         rates = mean_rates([each.load.rates for each in members if each.load.rates])
         if rates is None or not recent.requests or now - start < LEAST_SECONDS:
             return None
@@ -84,7 +87,11 @@ class Window:
         demand = replace(load, requests=load.requests * (1 + behind), outputs=load.outputs * lag)
         links = [each.load.transfer_rate for each in members if each.load.transfer_rate]
         met = max(1 - recent.misses / recent.requests, 0)
-        return Observation(start, load, demand, met, queued, rates, fmean(links or [0]))
+        # A moving average over the time that an answer takes, which Little's law gives.
+        earlier = load.prompt_tokens if self._earlier_prompts is None else self._earlier_prompts
+        weight = min(elapsed * load.requests / max(sequences, 1), 1)
+        self._earlier_prompts = earlier = earlier + weight * (load.prompt_tokens - earlier)
+        return Observation(start, load, demand, met, queued, rates, fmean(links or [0]), earlier)
 
     def _drop_old_ticks(self, now: float) -> None:
         ticks, requests = self._ticks, sum(tick.tally.requests for tick in self._ticks)

@@ -29,12 +29,12 @@ class Stage:
         self.roles = {f"w{n}": role for n, role in enumerate(roles_of(layout))}
         self.layout, self.now, self.changes, self._rates = layout, 0, [], rates
 
-    def run(self, seconds, rate, prompt, output, missing=lambda layout: 0):
+    def run(self, seconds, rate, prompt, output, missing=lambda layout: 0, running=0):
         for _ in range(seconds):
             self.now += 1
             for _ in range(rate):
                 self.traffic.arrive(prompt, prompt, self.now).note([self.now] * output, prompt)
-            tally, load = self.traffic.take(self.now), Load(rates=self._rates)
+            tally, load = self.traffic.take(self.now), Load(rates=self._rates, running=running)
             tally.misses = round(rate * missing(self.layout))
             members = [Member(name, role, load, 16) for name, role in self.roles.items()]
             if change := self.balancer.decide(self.now, tally, members):
@@ -95,6 +95,17 @@ def test_a_load_that_swings_quickly_makes_ever_fewer_changes():
     rests = [b - a for (a, change), (b, _) in pairwise(stage.changes) if change.layout.both]
     assert len(rests) >= 3
     assert all(later > 1.5 * earlier for earlier, later in pairwise(rests))
+
+
+def test_after_a_rise_in_prompts_a_split_waits_for_the_earlier_answers():
+    waits = []
+    for running in (0, 50):  # on each worker. At 20 requests a second, 50 mean answers of 20 s
+        stage = Stage(TIGHT)
+        stage.run(15, 20, 20, 10, running=running)
+        stage.run(45, 20, 2000, 10, unless_split, running)
+        waits.append(stage.changes[0][0] - 15)
+    assert 0 < waits[0] < 10
+    assert waits[1] > 20
 
 
 def test_the_minimums_of_ready_hold():
