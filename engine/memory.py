@@ -28,9 +28,11 @@ def available_bytes(swap: bool = False) -> int:
     host = psutil.virtual_memory()
     if sys.platform != "linux":  # where swap grows as it is needed
         return int(host.total if swap else host.available)
-    rooms = [host.available + (psutil.swap_memory().free if swap else 0)]
+    free_swap = psutil.swap_memory().free if swap else 0
+    rooms = [host.available + free_swap]
     with contextlib.suppress(OSError):
-        rooms += cgroup_rooms(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
+        membership = Path("/proc/self/cgroup").read_text()
+        rooms += cgroup_rooms(Path("/sys/fs/cgroup"), membership, free_swap)
     return int(min(rooms))
 
 
@@ -46,7 +48,7 @@ def cgroup_folders(root: Path, membership: str) -> Iterator[tuple[str, Path]]:
             yield controllers, root / controllers / path
 
 
-def cgroup_rooms(root: Path, membership: str) -> list[int]:
+def cgroup_rooms(root: Path, membership: str, free_swap: int = 0) -> list[int]:
     """What each memory limit leaves. Cached files count as free, since the kernel drops them."""
     rooms = []
     for controllers, folder in cgroup_folders(root, membership):
@@ -55,8 +57,22 @@ def cgroup_rooms(root: Path, membership: str) -> list[int]:
             limit, used = (int((folder / file).read_text()) for file in files)
             counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
             cached = sum(int(counts[f"{prefix}{age}_file"]) for age in ("active", "inactive"))
-            rooms.append(max(limit - used + cached, 0))
+            cached += int(counts.get("slab_reclaimable", 0))
+            room = max(limit - used, -cached)
+            rooms.append(room + cached + min(free_swap, _swap_room(folder, room)))
     return rooms
+
+
+def _swap_room(folder: Path, memory_room: int) -> int:
+    """What a cgroup may still swap out. Version 1 limits the sum of memory and swap."""
+    for files, other in (
+        (("memory.swap.max", "memory.swap.current"), 0),
+        (("memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"), memory_room),
+    ):
+        with contextlib.suppress(OSError, ValueError):
+            limit, used = (int((folder / file).read_text()) for file in files)
+            return max(limit - used - other, 0)
+    return sys.maxsize
 
 
 def replica_bytes(spec: "ModelSpec", config: EngineConfig, folder: Path, gpu: bool) -> int:

@@ -94,3 +94,14 @@ def test_cgroup_limits_of_both_versions(tmp_path):
         (tmp_path / name).write_text(text)
     assert memory.cgroup_rooms(tmp_path, "0::/pod/container\n") == [450]
     assert memory.cgroup_rooms(tmp_path, "4:memory:/docker/a\n3:cpu:/\n") == [130]
+
+
+@pytest.mark.parametrize(
+    ("allowance", "room"), [("max", 300 + 40 + 900), ("250", 300 + 40 + 200), ("0", 300 + 40)]
+)
+def test_a_cgroup_has_the_swap_that_it_may_use(tmp_path, allowance, room):
+    files = {"max": 1000, "current": 700, "swap.max": allowance, "swap.current": 50}
+    files["stat"] = "active_file 0\ninactive_file 0\nslab_reclaimable 40"
+    for name, text in files.items():
+        (tmp_path / f"memory.{name}").write_text(f"{text}\n")
+    assert memory.cgroup_rooms(tmp_path, "0::/\n", free_swap=900) == [room]
