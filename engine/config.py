@@ -35,7 +35,8 @@ class EngineConfig:
     activation_quantization: Annotated[
         Literal["auto", "on", "off"],
         "Whether FP8 and INT8 weights get 8-bit activations where their scheme asks for them. auto"
-        " does that on Hopper. On a CPU, on is slow, and only shows the accuracy.",
+        " does that on Hopper. On a CPU, on is slow for those, but with AVX-512 VNNI it speeds up"
+        " 4-bit integer weights, by giving them 8-bit activations too.",
     ] = "auto"
     max_model_len: Annotated[
         int | None, "Most tokens of a prompt and its output. Default: the model's, up to 1048576."

@@ -157,6 +157,16 @@ def cpu_kernels() -> Kernels:
     )
 
 
+def with_8_bit_activations(kernels: Kernels) -> Kernels:
+    """A CPU's kernels, whose products in integers keep one byte of an activation."""
+    from baton.kernels.cpu import products
+
+    if kernels.linear is not products.linear:
+        return kernels
+    gated = partial(products.gated_linear, digits=1)
+    return replace(kernels, linear=partial(products.linear, digits=1), gated_linear=gated)
+
+
 def triton_kernels() -> Kernels:
     try:
         import triton  # noqa: F401

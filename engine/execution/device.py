@@ -6,7 +6,12 @@ import torch
 
 from baton.engine.cards import card_bytes
 from baton.engine.config import EngineConfig
-from baton.kernels.backend import Kernels, deterministic_kernels, kernels_for
+from baton.kernels.backend import (
+    Kernels,
+    deterministic_kernels,
+    kernels_for,
+    with_8_bit_activations,
+)
 from baton.models.spec import ModelSpec
 from baton.proto.errors import SetupError
 
@@ -49,8 +54,16 @@ def take_device(config: EngineConfig, rank: int) -> torch.device:
 
 
 def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
-    if not config.deterministic:
-        return kernels_for(device)
+    kernels = _deterministic_kernels(device) if config.deterministic else kernels_for(device)
+    return with_8_bit_activations(kernels) if rounds_for_4_bits(config, device) else kernels
+
+
+def rounds_for_4_bits(config: EngineConfig, device: torch.device) -> bool:
+    """True if 4-bit integer weights may get 8-bit activations, whatever their scheme says."""
+    return device.type == "cpu" and config.activation_quantization == "on"
+
+
+def _deterministic_kernels(device: torch.device) -> Kernels:
     is_gpu = device.type == "cuda"
     if is_gpu and (torch.version.hip or torch.cuda.get_device_capability(device) < _BFLOAT16_FROM):
         raise SetupError("--deterministic needs an Ampere or a later card")

@@ -15,6 +15,7 @@ from baton.engine.execution.device import (
     choose_dtype,
     choose_kernels,
     quantizes_activations,
+    rounds_for_4_bits,
     take_device,
 )
 from baton.engine.execution.rank import Rank
@@ -159,6 +160,8 @@ def load_runner(
         identity["deterministic"] = determinism.arithmetic(rank, config)
     if config.quantization:
         identity["quantization"] = config.quantization
+    if rounds_for_4_bits(config, rank.device):
+        identity["activations"] = "8 bits"
 
     def loader(role: str, source: Checkpoint, store: WeightStore) -> Loader:
         load, identity[role] = _loader(source, config, rank.device, rank.dtype, rank.shard, store)

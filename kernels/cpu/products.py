@@ -1,4 +1,4 @@
-"""Products with `Panels`. Weights become float32 in registers, and activations are never rounded.
+"""Products with `Panels`. Unless `integer_products` suits, weights become float32 in registers.
 
 Each output is summed input after input, so it does not depend on the batch or on the threads.
 """
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.cpu import integer_products
 from baton.kernels.cpu.compiler import host
 from baton.kernels.cpu.elementwise import activate
 from baton.kernels.cpu.language import (
@@ -49,20 +50,38 @@ def look_up(ids: Tensor, table: Table) -> Tensor:
     return table.rows(ids)
 
 
-def linear(x: w8a8.Input, weight: Weight, bias: Tensor | None) -> Tensor:
+def linear(x: w8a8.Input, weight: Weight, bias: Tensor | None, digits: int = 3) -> Tensor:
+    """`digits` is the bytes that an activation keeps where `integer_products` does the work."""
     if not isinstance(weight, Panels):
         return matmul.linear(x, weight, bias)
     assert isinstance(x, Tensor)
     (count, columns), (outputs, inputs), dtype = x.shape, weight.shape, x.dtype
     assert columns == inputs
-    if weight.order is not None:
-        x, columns = F.pad(x, (0, 1))[:, weight.order], len(weight.order)
-    x, (rows, vectors, tiles) = x.contiguous(), _tiling(count)
+    x = (x if weight.order is None else F.pad(x, (0, 1))[:, weight.order]).contiguous()
+    if integer_products.suits(weight):
+        out = integer_products.multiply(x, weight, digits)
+    else:
+        out = _in_floats(x, weight)
+    if out.shape != (count, outputs):
+        out = out[:count, :outputs].contiguous()
+    if bias is not None:
+        out += bias
+    return out if dtype == torch.float32 else out.to(dtype)
+
+
+def gated_linear(x: w8a8.Input, weight: Weight, digits: int = 3) -> Tensor:
+    return activate(linear(x, weight, None, digits))
+
+
+def _in_floats(x: Tensor, weight: Panels) -> Tensor:
+    """The product in float32, padded to whole tiles and panels. `x` is contiguous."""
+    (count, columns), dtype = x.shape, x.dtype
+    rows, vectors, tiles = _tiling(count)
     if count > 1 or dtype != torch.float32:
         plain, x = x, torch.empty(tiles, columns, rows, dtype=torch.float32)
         _interleave(dtype=dtype, rows=rows)(tiles, plain.data_ptr(), x.data_ptr(), count, columns)
 
-    (form, slabs, addresses), panels = describe(weight), -(-outputs // PANEL)
+    (form, slabs, addresses), panels = describe(weight), weight.codes.shape[0]
     out = x.new_empty((tiles * rows, panels * PANEL))
     _multiply(form=form, rows=rows, vectors=vectors, is_staged=tiles > 1)(
         panels * -(-tiles // _TILES_AN_ITEM),
@@ -74,15 +93,7 @@ def linear(x: w8a8.Input, weight: Weight, bias: Tensor | None) -> Tensor:
         slabs,
         columns // slabs // STEP,
     )
-    if tiles * rows != count or outputs % PANEL:
-        out = out[:count, :outputs].contiguous()
-    if bias is not None:
-        out += bias
-    return out if dtype == torch.float32 else out.to(dtype)
-
-
-def gated_linear(x: w8a8.Input, weight: Weight) -> Tensor:
-    return activate(linear(x, weight, None))
+    return out
 
 
 @functools.cache

@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.kernels.cpu import compiler, products, unpack
+from baton.engine.config import EngineConfig
+from baton.engine.execution.device import choose_kernels
+from baton.kernels.cpu import compiler, integer_products, products, unpack
 from baton.kernels.linear.panels import to_panels
 from baton.kernels.linear.quantized import Quantized, dense
 from baton.models.quantization.rounding import round_to
@@ -92,7 +94,7 @@ def test_a_slice_that_cuts_through_groups(form):
 @pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", "+avx,+fma,+f16c"])
 def test_narrower_vectors(features, monkeypatch):
     """Without AVX2, the kernel is the one that Arm gets."""
-    for module in (compiler, products, unpack):
+    for module in (compiler, integer_products, products, unpack):
         monkeypatch.setattr(module, "host", lambda: compiler.Target("x86-64", features))
     caches = products._multiply, products._tiling
     try:
@@ -105,8 +107,32 @@ def test_narrower_vectors(features, monkeypatch):
             cache.cache_clear()
 
 
-def test_a_row_does_not_depend_on_its_batch_or_on_threads(threads):
-    panels, x = to_panels(make("int4", 1000)), torch.randn(107, 512)
+@pytest.mark.parametrize("form", ["int4", "Q4_K", "act-order"])
+def test_inputs_of_very_different_sizes_keep_float32s_precision(form):
+    matrix, x = make(form), torch.randn(5, 512) * 10 ** (2 * torch.randn(5, 512))
+    x[1], x[2], x[3, 7] = 0, 1, torch.nan
+    found, weight = products.linear(x, to_panels(matrix), None), dense(matrix).double()
+    errors = (found - x.double() @ weight.T).abs()
+    bounds = 1e-6 * x.abs().sum(1, keepdim=True) * weight.abs().amax(1)
+    assert (errors <= bounds)[[0, 1, 2, 4]].all()
+    assert found[3].isnan().all()
+
+
+@pytest.mark.skipif(not compiler.host().has("avx512vnni"), reason="only it rounds activations")
+@pytest.mark.parametrize("form", ["int4", "Q4_K"])
+def test_eight_bit_activations_have_a_scale_for_32_inputs(form):
+    matrix, whole = make(form), torch.randint(-127, 128, (107, 16, 32))
+    whole[:, :, 3], units = 127, torch.rand(107, 16, 1) + 0.1
+    x = (whole - 0.4 * torch.rand(whole.shape) * (whole.abs() < 127)) * units
+    expected = (whole * units).flatten(1).double() @ dense(matrix).double().T
+    for count in (1, 8, 107):
+        found = products.linear(x[:count].flatten(1), to_panels(matrix), None, digits=1)
+        assert_close(found / 100, expected[:count] / 100)
+
+
+@pytest.mark.parametrize("form", ["int4", "bfloat16"])
+def test_a_row_does_not_depend_on_its_batch_or_on_threads(threads, form):
+    panels, x = to_panels(make(form, 1000)), torch.randn(107, 512)
     threads(1)
     alone = torch.cat([products.linear(row[None], panels, None) for row in x])
     for count, team in ((2, 2), (3, 5), (6, 1), (8, 3), (107, 4)):
@@ -125,3 +151,12 @@ def test_callers_at_once(threads):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(repeats, range(4)))
+
+
+@pytest.mark.skipif(not compiler.host().has("avx512vnni"), reason="only it rounds activations")
+@pytest.mark.parametrize(("choice", "digits"), [("auto", 3), ("off", 3), ("on", 1)])
+def test_only_the_flag_gives_eight_bit_activations(choice, digits):
+    kernels = choose_kernels(EngineConfig(activation_quantization=choice), torch.device("cpu"))
+    panels, x = to_panels(make("int4")), torch.randn(3, 512)
+    assert kernels.linear(x, panels, None).equal(products.linear(x, panels, None, digits))
+    assert kernels.gated_linear(x, panels).equal(products.gated_linear(x, panels, digits))
