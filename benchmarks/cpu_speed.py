@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -26,6 +26,10 @@ from baton.services.launcher.host import usable_cores
 
 SHORT, LONG, OUTPUT, CLIENTS = 32, 512, 128, 8
 START_SECONDS = 1800
+
+
+class BrokenStreamError(Exception):
+    """A stream ended without its usage."""
 
 
 @contextlib.contextmanager
@@ -65,7 +69,9 @@ def complete(http: httpx.Client, inputs: int, outputs: int) -> tuple[float, floa
     with http.stream("POST", "/v1/completions", json=body | options | {"stream": True}) as reply:
         lines = reply.raise_for_status().iter_lines()
         chunks = [(time.perf_counter() - sent, line) for line in lines if line[:7] == "data: {"]
-    assert json.loads(chunks[-1][1][6:])["usage"]["completion_tokens"] == outputs
+    if "usage" not in (last := json.loads(chunks[-1][1][6:])):
+        raise BrokenStreamError(last)
+    assert last["usage"]["completion_tokens"] == outputs
     return chunks[0][0], chunks[-1][0]
 
 
@@ -83,6 +89,15 @@ def concurrent(http: httpx.Client) -> float:
     with ThreadPoolExecutor(CLIENTS) as pool:
         list(pool.map(lambda _: complete(http, SHORT, OUTPUT // 2), range(CLIENTS)))
     return CLIENTS * (OUTPUT // 2) / (time.perf_counter() - started)
+
+
+def rate(load: Callable[[httpx.Client], float], http: httpx.Client) -> float:
+    """A round in which a stream breaks is reported, and run once more."""
+    try:
+        return load(http)
+    except BrokenStreamError as error:
+        print(f"{http.base_url} ended a stream with {error}", flush=True)
+        return load(http)
 
 
 def main() -> None:
@@ -104,7 +119,7 @@ def main() -> None:
             complete(http, SHORT, 8)
         print(f"tokens a second on {usable_cores()} threads: median (least to most)")
         for load in (decode, prefill, concurrent):
-            rounds = [(load(baton), load(llama)) for _ in range(args.rounds)]
+            rounds = [(rate(load, baton), rate(load, llama)) for _ in range(args.rounds)]
             rates = list(zip(*rounds, strict=True))
             texts = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in rates]
             ratio = statistics.median(rates[0]) / statistics.median(rates[1])
