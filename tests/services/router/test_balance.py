@@ -92,6 +92,7 @@ def test_a_load_that_swings_quickly_makes_ever_fewer_changes():
         stage.run(12, 60, 500, 500, unless_split)
     times = [at for at, _ in stage.changes]
     assert min(b - a for a, b in pairwise(times)) >= LEAST_HOLD_SECONDS
+    assert len(times) <= 11  # for 50 swings
     rests = [b - a for (a, change), (b, _) in pairwise(stage.changes) if change.layout.both]
     assert len(rests) >= 3
     assert all(later > 1.5 * earlier for earlier, later in pairwise(rests))
