@@ -79,9 +79,16 @@ def test_one_of_several_keys_cannot_jump_the_queue(shared, path):
 
 
 def test_with_an_api_key_the_admin_routes_need_the_admin_key(agent):
+    training = [
+        (method, path)
+        for path, by_method in agent.http.get("/openapi.json").json()["paths"].items()
+        for method, operation in by_method.items()
+        if "Training" in operation.get("tags", ()) and path != "/inference/v1/generate"
+    ]
+    assert {("post", "/pause"), ("post", "/update_weights_from_disk")} < set(training)
+    others = ("get", "/admin/workers"), ("post", "/v1/unload_lora_adapter")
     for headers in ({}, {"Authorization": ""}):
-        posts = ("/v1/unload_lora_adapter", "/pause", "/update_weights_from_disk")
-        for method, path in (("GET", "/admin/workers"), *(("POST", path) for path in posts)):
+        for method, path in (*others, *training):
             response = agent.http.request(method, path, headers=headers)
             assert response.status_code == 403
             assert "--admin-key" in response.text
