@@ -11,6 +11,7 @@ from baton.proto.weights import WeightsStatus
 
 LEAST_STALL_SECONDS = 30.0
 STALL_STEPS = 10
+CPU_PRODUCTS_A_SECOND = 10**11  # of a weight and an activation, on a few cores
 # Gateways learn of a drain from their next ping, so a draining worker stays until it has been idle
 # for this long, and serves what they sent meanwhile.
 _QUIET_SECONDS = 1.0
@@ -30,7 +31,10 @@ class Health:
         step_tokens: int,
         drain_timeout: float,
         rows: int | None = None,
+        guessed_rate: float = 0,
     ) -> None:
+        """`guessed_rate` stands in for the prompt tokens a second until they are measured."""
+        self._guessed_rate = guessed_rate
         self._name, self._role = name, role
         self._step_tokens, self._drain_timeout = step_tokens, drain_timeout
         self._drain_deadline: float | None = None
@@ -42,7 +46,8 @@ class Health:
         self._last_beat, self._excused = math.inf, 0
 
     def status(self) -> Status:
-        longest_step = self._step_tokens / rate if (rate := self._load.prefill_rate) else 0
+        rate = self._load.prefill_rate or self._guessed_rate
+        longest_step = self._step_tokens / rate if rate else 0
         state: State = "ready" if self._drain_deadline is None else "draining"
         now = time.monotonic()
         # A pause of the whole process is no stall. Just after one, `beat` may not have run yet.

@@ -30,7 +30,7 @@ from baton.services.common.settings import ClusterSettings, WorkerSettings
 from baton.services.worker.addresses import advertised_host, listen
 from baton.services.worker.control import EngineMessage, control_socket
 from baton.services.worker.deadline import DrainDeadline
-from baton.services.worker.health import Health
+from baton.services.worker.health import CPU_PRODUCTS_A_SECOND, Health
 from baton.services.worker.ranks.placement import place
 from baton.services.worker.ranks.setup import RankSetup
 from baton.services.worker.ranks.start import open_world
@@ -164,12 +164,15 @@ def _run_engine(
         takes_marks=True,
     )
     network = Network(listening.socket, info, cluster, inbox.put)
+    # On a CPU, a large model's first prompt may take longer than the least stall.
+    is_cpu = ranks.model.runner.rank.device.type == "cpu"
     health = Health(
         info.id,
         role,
         ranks.model.budget.tokens,
         cluster.drain_timeout,
         ranks.model.rows,
+        CPU_PRODUCTS_A_SECOND / max(ranks.model.spec.active_parameter_count, 1) if is_cpu else 0,
     )
     guides = GuideFactory(tokenizer.folder, ranks.model.spec, engine.trust_remote_code)
     lockstep = None

@@ -47,3 +47,11 @@ def test_a_pause_of_the_whole_process_is_no_stall(wait):
         wait(1)
     wait(1)
     assert health.status().state == "stalled"
+
+
+def test_a_slow_first_step_is_no_stall():
+    health = Health("a", "prefill", 512, 30, guessed_rate=12.5)
+    health.updated = health._woke = health.updated - 100
+    assert health.status().state == "ready"
+    health.updated = health._woke = health.updated - 400
+    assert health.status().state == "stalled"
