@@ -160,9 +160,12 @@ class Balancer:
         if layout == self._layout:
             return
         life, was_split = now - self._since, self._layout.is_split
-        if life > 2 * MOST_HOLD_SECONDS or (was_split and life > MOST_HOLD_SECONDS / 2):
+        # A split that gives way to another may have lasted only because it was held.
+        earned = life - (self._hold - LEAST_HOLD_SECONDS) * layout.is_split
+        if life > 2 * MOST_HOLD_SECONDS or (was_split and earned > MOST_HOLD_SECONDS / 2):
             self._hold = LEAST_HOLD_SECONDS
-        elif was_split and SETTLE_SECONDS < life < SHORT_LIFE_SECONDS:  # not part of one change
+        elif was_split and life > SETTLE_SECONDS and earned < SHORT_LIFE_SECONDS:
+            # With a shorter life, it was only part of one change.
             self._hold = min(2 * self._hold, MOST_HOLD_SECONDS)
         if sum(layout) != sum(self._layout):
             self._errors.clear()

@@ -87,12 +87,13 @@ def test_a_split_that_fails_its_forecast_is_left_and_not_tried_again():
 
 def test_a_load_that_swings_quickly_makes_ever_fewer_changes():
     stage = Stage(TIGHT)
-    for _ in range(25):
+    for _ in range(100):
         stage.run(12, 100, 2000, 5, unless_split)
         stage.run(12, 60, 500, 500, unless_split)
     times = [at for at, _ in stage.changes]
     assert min(b - a for a, b in pairwise(times)) >= LEAST_HOLD_SECONDS
-    assert len(times) <= 11  # for 50 swings
+    assert 2 < sum(at <= 600 for at in times) <= 10  # for 50 swings
+    assert sum(at > 600 for at in times) <= 10  # for the next 150
     rests = [b - a for (a, change), (b, _) in pairwise(stage.changes) if change.layout.both]
     assert len(rests) >= 3
     assert all(later > 1.5 * earlier for earlier, later in pairwise(rests))
