@@ -92,10 +92,10 @@ def concurrent(http: httpx.Client) -> float:
 
 
 def rate(load: Callable[[httpx.Client], float], http: httpx.Client) -> float:
-    """A round in which a stream breaks is reported, and run once more."""
+    """A round that fails, as some of llama.cpp's do, is reported and run once more."""
     try:
         return load(http)
-    except BrokenStreamError as error:
+    except (BrokenStreamError, httpx.HTTPStatusError) as error:
         print(f"{http.base_url} ended a stream with {error}", flush=True)
         return load(http)
 

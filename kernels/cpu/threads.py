@@ -4,7 +4,7 @@ A decoding step has hundreds of kernels of some microseconds, and waking a sleep
 longer than one of them. But threads that spin at a barrier stall each other on a busy host. So the
 caller posts its items on a board and starts on them at once, and helpers take what they can. It
 never waits for a helper that has taken nothing. Between kernels, helpers offer their core to any
-other thread that wants it, and after about a millisecond they sleep.
+other thread that wants it, and after some milliseconds they sleep.
 """
 
 import ctypes
@@ -38,7 +38,9 @@ from baton.kernels.cpu.language import (
 )
 
 _MOST_THREADS = 256
-_PATIENCE = 3000  # how often a thread looks in vain before it sleeps, or the caller yields
+# How often a thread looks in vain before it sleeps, or the caller yields. It outlasts the gap
+# between two steps, since a helper that is woken may be put on its caller's core.
+_PATIENCE = 50_000
 # The board's fields, as indices of int64. Those with different writers are cache lines apart.
 _IS_TAKEN, _LEFT, _JOB, _THREADS, _DONE = 0, 16, 17, 18, 32
 _IS_ASLEEP, _PIPES = 48, 48 + _MOST_THREADS  # for each helper
@@ -133,7 +135,7 @@ def _run(place: int, job: Value) -> None:
         with when(_read(board + _DONE) >= items):
             _atomic("xchg", board + _IS_TAKEN, 0)
             builder.get().ret_void()
-        with when(tries > 30 * _PATIENCE):  # a helper lost its core in the middle of an item
+        with when(tries > _PATIENCE):  # a helper lost its core in the middle of an item
             call("sched_yield", I32)
 
 
