@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING
 
 from baton.openmp import stop_spinning
+from baton.proto.release import VERSION
 
 if TYPE_CHECKING:
     from baton.offline.llm import LLM
 
 __all__ = ["LLM"]
-__version__ = "0.1.0"
+__version__ = VERSION
 
 stop_spinning()  # here, since every way to run a model imports this before torch
 

@@ -6,7 +6,6 @@ from importlib.metadata import version
 
 import torch
 
-from baton import __version__
 from baton.engine.config import EngineConfig
 from baton.engine.execution.rank import Rank
 from baton.models.families.gemma4 import Gemma4Spec
@@ -14,6 +13,7 @@ from baton.models.quantization.method import LinearMethod
 from baton.models.spec import ModelSpec
 from baton.models.traits import AttentionSpec, DecoderSpec
 from baton.proto.errors import SetupError
+from baton.proto.release import VERSION
 
 
 def refuse_uncovered(spec: ModelSpec, config: EngineConfig) -> None:
@@ -32,7 +32,7 @@ def arithmetic(rank: Rank, config: EngineConfig) -> str:
 
         machine += " VNNI" * host().has("avx512vnni")  # it rounds 4-bit products differently
     ranks = rank.shard.size, config.enable_expert_parallel and rank.shard.size > 1
-    return f"{__version__} {torch.__version__} {machine} {ranks}"
+    return f"{VERSION} {torch.__version__} {machine} {ranks}"
 
 
 def _uncovered_kinds(spec: ModelSpec) -> Iterator[str]:

@@ -29,7 +29,7 @@ class BitsAndBytes(LinearMethod):
         if keys.take("load_in_8bit"):
             return cls((Scheme("int8", 1, 0),))
         if not keys.take("load_in_4bit"):
-            raise SetupError("quantization_config sets neither load_in_4bit nor load_in_8bit")
+            raise SetupError("the bitsandbytes config sets neither load_in_4bit nor load_in_8bit")
         return cls((NF4._replace(kind=_KINDS[keys.one_of("bnb_4bit_quant_type", *_KINDS)]),))
 
     def unpack(self, module: "StoredLinear") -> "Matrix":

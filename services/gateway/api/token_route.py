@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.proto.control import FinishReason
 from baton.proto.sampling import Logprob
@@ -55,7 +55,7 @@ class TokensChoice(Struct):
     token_ids: list[int]
     logprobs: TokensLogprobs | None
     finish_reason: FinishReason | None
-    routed_experts: str | UnsetType
+    routed_experts: str | UnsetType = UNSET
 
 
 class TokensResponse(Struct):
@@ -65,8 +65,8 @@ class TokensResponse(Struct):
     system_fingerprint: str | None
     choices: LazyArray[TokensChoice]
     usage: Usage
-    prompt_token_ids: list[int] | UnsetType
-    prompt_logprobs: PromptLogprobs | UnsetType
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 def _parse(fields: Json) -> tuple[TokensBody, CompletionBody, TextRequest]:

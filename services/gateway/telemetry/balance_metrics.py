@@ -12,8 +12,8 @@ class BalanceCollector(Collector):
         self._model, self._workers_needed = model, workers_needed
 
     def collect(self) -> Iterator[Metric]:
+        meaning = "The fewest workers that would meet the objectives under the present load."
+        gauge = GaugeMetricFamily("baton:workers_needed", meaning, labels=["model_name"])
         if (needed := self._workers_needed()) is not None:
-            meaning = "The fewest workers that would meet the objectives under the present load."
-            gauge = GaugeMetricFamily("baton:workers_needed", meaning, labels=["model_name"])
             gauge.add_metric([self._model], needed)
-            yield gauge
+        yield gauge

@@ -1,9 +1,12 @@
 """Batches that are padded as for CUDA graphs, run eagerly on the CPU."""
 
+from dataclasses import replace
+
 import pytest
 
 from baton.engine.execution.batch import Batcher
 from baton.engine.execution.graphs import Graphs, bucket_sizes, prompt_bucket_sizes
+from baton.kernels.attention.plan import plan_work
 from baton.proto.steps import Span
 from tests.engine.support import generate, make_engine, random_prompt, request
 
@@ -66,6 +69,7 @@ def test_padding_changes_no_answer(padded, tiny_model):
 def test_a_step_that_outgrows_any_part_of_a_bucket_runs_eagerly(padded, counts, choices, fits):
     rank = padded.model.runner.rank
     rank.graphs.prompt_buckets = prompt_bucket_sizes(8192)
+    rank.kernels = replace(rank.kernels, plan_attention=plan_work)  # a GPU's; a CPU has no tiles
     batcher = Batcher(rank, padded.model.runner.state_specs, pads_prompts=True)
     spans = [Span(row, -n, n, n, (0,) * choices, is_prompt=True) for row, n in enumerate(counts)]
     batch = batcher.load(spans)

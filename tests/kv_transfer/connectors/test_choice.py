@@ -35,6 +35,8 @@ def setup():
 
 
 def as_on_macos():
+    import llvmlite.binding  # noqa: F401  it would look for a library of that system
+
     sys.platform = "darwin"
 
 

@@ -103,7 +103,7 @@ class Scores(PoolingAnswer, kw_only=True):
 class Ranked(Struct):
     index: int
     relevance_score: float
-    document: Document | UnsetType
+    document: Document | UnsetType = UNSET
 
 
 class Ranking(PoolingAnswer, kw_only=True):

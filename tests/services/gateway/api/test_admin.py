@@ -189,6 +189,7 @@ def test_answers_fit_the_schemas_of_the_openapi_page(agent, scripted):
         "/tokenize": chat,
         "/chat_tokenize": chat,
         "/detokenize": {"tokens": [1]},
+        "/inference/v1/generate": {"token_ids": [1, 2], "sampling_params": {"logprobs": 1}},
     }
     for path, methods in agent.http.get("/openapi.json").json()["paths"].items():
         for method, route in methods.items():
@@ -196,6 +197,8 @@ def test_answers_fit_the_schemas_of_the_openapi_page(agent, scripted):
                 continue
             if re.search("audio|files|batches|pooling|classify|score|rerank", path):
                 continue  # these need uploads or other models, which their own tests have
+            if "Training" in route.get("tags", ()) and path not in bodies:
+                continue  # these need workers with weights
             content = route["responses"]["200"]["content"]
             if stream := content.get("text/event-stream"):
                 usage = {"stream_options": {"include_usage": True}}
