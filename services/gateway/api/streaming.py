@@ -142,6 +142,8 @@ class GenerationResponse(Response):
     async def _start(self, headers: list[tuple[bytes, bytes]], send: Send) -> None:
         self._streaming = True
         headers = [*headers, (b"x-request-id", self._run.id.encode())]
+        if weights := self._run.system_fingerprint:  # for the protocols that have no such field
+            headers.append((b"x-system-fingerprint", weights.encode()))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _send_whole(self, send: Send) -> None:

@@ -27,6 +27,19 @@ def test_every_answer_and_chunk_names_the_weights(tiny):
     assert {each.system_fingerprint for each in answers} == {f"fp_{weights[:16]}"}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_protocols_without_the_field_name_them_in_a_header(tiny, stream):
+    bodies = {
+        "/v1/messages": CHAT,
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 16},
+        "/": {"inputs": "Hi", "parameters": {"max_new_tokens": 2}},
+    }
+    served = post(tiny, COMPLETIONS, prompt="Hi", max_tokens=1)["system_fingerprint"]
+    for path, body in bodies.items():
+        answer = tiny.http.post(path, json=body | {"stream": stream})
+        assert answer.headers["x-system-fingerprint"] == served
+
+
 def test_offline_answers_name_the_same_weights(tiny, tmp_path):
     served = post(tiny, COMPLETIONS, prompt="Hi", max_tokens=1)["system_fingerprint"]
     with baton.LLM(tiny.model, **SETTINGS) as llm:
