@@ -133,6 +133,8 @@ class StoredLinear:
         matrix = unpack_blocks(blocks, number, self.weights.dtype)
         if isinstance(matrix, Quantized) and not matrix.scales.isfinite().all():
             raise SetupError(f"{self.prefix[:-1]} has a scale that is not a number")
+        if isinstance(matrix, Tensor) and matrix.is_cpu and matrix.dtype == torch.float32:
+            matrix.copy_(matrix.half())  # a CPU holds in 16 bits only what is exact in them
         if self.has("ggml_columns"):
             return reordered(matrix, self.read("ggml_columns", self.inputs))
         return matrix

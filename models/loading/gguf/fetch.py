@@ -50,7 +50,7 @@ def open_on_hub(repo: str, tag: str, revision: str | None, weights: bool) -> tup
     commit, first = _resolve(repo, tag, revision)
     names = part_names(first)
     # The cache is named too, because the folder will have links into it.
-    identity = (constants.HF_HUB_CACHE, repo, commit, first)
+    identity = (os.path.abspath(constants.HF_HUB_CACHE), repo, commit, first)
     folder = describe(identity, lambda: [_open_part(repo, commit, name) for name in names])
     if weights:
         link_parts(folder, [_download(repo, commit, name) for name in names])
@@ -67,7 +67,12 @@ def _resolve(repo: str, tag: str, revision: str | None) -> tuple[str, str]:
             commit, first = json.loads(cache_entry(repo, tag, revision).read_bytes())
             return commit, first
         with suppress(OSError, ValueError, SetupError):  # as `hf download` leaves it
-            cached = Path(snapshot_download(repo, revision=revision, local_files_only=True))
+            # No file is asked for, or the client would want every type that the repository has.
+            cached = Path(
+                snapshot_download(
+                    repo, revision=revision, local_files_only=True, ignore_patterns="*"
+                )
+            )
             return cached.name, choose_file(files_under(cached), tag, repo)
         raise
     first = choose_file(names, tag, repo)
@@ -90,7 +95,7 @@ def _list(repo: str, tag: str, revision: str | None) -> tuple[str, Sequence[str]
 
 def _cached(repo: str, commit: str, name: str) -> Path | None:
     path = try_to_load_from_cache(repo, name, revision=commit)
-    return Path(path) if isinstance(path, str) else None
+    return Path(path).absolute() if isinstance(path, str) else None  # HF_HOME may be relative
 
 
 def _open_part(repo: str, commit: str, name: str) -> File:

@@ -28,7 +28,7 @@ _SAMPLING["repetition_penalty"] = "penalty_repeat"
 
 def cache_entry(*facts: object) -> Path:
     name = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
-    return Path(constants.HF_ASSETS_CACHE, "baton", f"gguf-v{FORMAT_VERSION}", name)
+    return Path(constants.HF_ASSETS_CACHE, "baton", f"gguf-v{FORMAT_VERSION}", name).absolute()
 
 
 def describe(identity: object, parts: Callable[[], Sequence[File]]) -> Path:

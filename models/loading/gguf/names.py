@@ -65,8 +65,9 @@ def choose_file(names: Iterable[str], tag: str, where: str) -> str:
         found = [name for name in models if f"/{name}".endswith(f"/{part_names(tag)[0]}")]
     else:
         models = [name for name in models if not _COMPANION.search(PurePosixPath(name).name)]
-        ending = re.compile(rf"(^|[-._/]){re.escape(tag)}\.gguf$" if tag else "", re.IGNORECASE)
-        found = [name for name in models if ending.search(_PART.sub("", name))]
+        found = _tagged(models, tag) if tag else models
+        # Some repositories have a model both whole and in parts.
+        found = [name for name in found if not _PART.search(name) or _whole(name) not in found]
         if tag:  # M-Q4_K_M.gguf is meant, and not M-UD-Q4_K_M.gguf
             found = [name for name in found if "-UD-" not in name] or found
     if len(found) == 1:
@@ -74,3 +75,16 @@ def choose_file(names: Iterable[str], tag: str, where: str) -> str:
     if found:
         raise SetupError(f"name one of the models in {where} after a colon: {', '.join(found)}")
     raise SetupError(f"{where} has no GGUF model {tag}. It has {', '.join(models) or 'none'}")
+
+
+def _tagged(models: list[str], tag: str) -> list[str]:
+    """Those whose names end with `tag`, or else go on after it, as M-Q4_K_M-imat.gguf does."""
+    for rest in (r"\.gguf$", "[-.]"):
+        pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}{rest}", re.IGNORECASE)
+        if found := [name for name in models if pattern.search(_whole(name))]:
+            break
+    return found
+
+
+def _whole(name: str) -> str:
+    return _PART.sub("", name)

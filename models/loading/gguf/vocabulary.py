@@ -90,6 +90,10 @@ class Vocabulary:
         config: dict[str, Any] = {
             name: self._tokens[token] for name, token in ids.items() if token is not None
         }
+        # A token that is named here becomes special, and some files pad with an ordinary "!".
+        for name in ("unk_token", "pad_token"):
+            if config.get(name) not in self._added:
+                config.pop(name, None)
         keys, prefix = Keys(self._header, "tokenizer"), "chat_template"
         names = {name: f"{prefix}.{name}" for name in keys.get(f"{prefix}s", list[str], [])}
         if keys.raw(prefix):

@@ -1,6 +1,7 @@
 """Finding a GGUF model, on this host and on a hub, and refusing files that cannot be served."""
 
 import logging
+import os
 import random
 import shutil
 import struct
@@ -109,6 +110,23 @@ def test_a_tag_names_one_model():
     spellings = ["a/b:Q4_K_M", "hf.co/a/b:Q4_K_M", "hf.co/a/b", "hf.co/a/b:latest"]
     assert set(map(hub_reference, spellings)) == {("a/b", "Q4_K_M")}
     assert (hub_reference("a/b/c/d.gguf"), hub_reference("a/b")) == (("a/b", "c/d.gguf"), None)
+
+
+def test_a_tag_finds_a_model_with_a_suffix_or_in_two_forms():
+    names = ["m-Q4_K_M-imat.gguf", "m-Q4_K-imat.gguf", "m-Q8_0-imat.gguf", "m-Q8_0.gguf"]
+    names += ["m-q5_0.gguf", "m-q5_0-00001-of-00002.gguf", "m-q5_0-00002-of-00002.gguf"]
+    chosen = {"Q4_K_M": 0, "Q4_K": 1, "Q8_0": 3, "Q5_0": 4, names[6]: 5}
+    assert {tag: names.index(choose_file(names, tag, "r")) for tag in chosen} == chosen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spell", [str, os.path.relpath], ids=["absolute", "relative"])
+def test_offline_after_one_type_of_several_was_downloaded(hub, file, spell):
+    commit = hub.publish("acme/tiny", {file.name: file.read_bytes(), "tiny-Q4_0.gguf": b"other"})
+    script = "import huggingface_hub as h; h.snapshot_download('acme/tiny', allow_patterns='*Q8*')"
+    subprocess.run([sys.executable, "-c", script], env=hub.environment(), check=True)
+    found = fetch(hub, "acme/tiny:Q8_0", HF_HUB_OFFLINE="1", HF_HOME=spell(hub.home))
+    assert found.split() == [commit, *sorted([*SMALL_FILES, "model-00001-of-00001.gguf"])]
 
 
 @pytest.mark.slow

@@ -73,6 +73,15 @@ def test_added_tokens_keep_their_kind_and_padding_is_no_text(llama, tmp_path):
     assert tokenizer.decode([2, 4, 3, 6], skip_special_tokens=True) == "ab<think>"
 
 
+@pytest.mark.parametrize("role", ["padding", "unknown"])
+def test_an_ordinary_token_that_is_named_for_a_role_stays_text(llama, tmp_path, role):
+    keys = {"tokens": ["!", "a", "!!", "<|end|>"], "token_type": [1, 1, 1, 3], "merges": ["! !"]}
+    keys |= {"bos_token_id": None, "eos_token_id": 3, f"{role}_token_id": 0}
+    tokenizer = tokenizer_with(llama, tmp_path, **keys).backend_tokenizer
+    assert tokenizer.decode([1, 0, 3], skip_special_tokens=True) == "a!"
+    assert tokenizer.encode("a!!").ids == [1, 2]
+
+
 def test_an_unknown_way_to_split_asks_for_another_tokenizer(llama, tmp_path):
     with pytest.raises(SetupError, match=r"--tokenizer .*tokenizer.ggml.pre 'novel'"):
         tokenizer_with(llama, tmp_path, pre="novel")
