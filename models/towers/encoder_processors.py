@@ -19,6 +19,14 @@ _LEAST_SAMPLES = 4 * SAMPLES_A_ROW  # shorter sound is filled up, so that it has
 class MllamaProcessor(Processor):
     """A picture takes one token of the text. `EncoderPictures` then joins a prompt's pictures."""
 
+    def __init__(
+        self, spec: TowerSpec, folder: Path, tokenizer: Any, options: Mapping[str, Any]
+    ) -> None:
+        super().__init__(spec, folder, tokenizer, options)
+        vision = spec.config.vision_config
+        tile_rows = (vision.image_size // vision.patch_size) ** 2 + 1
+        self.extra_positions = self.image_processor.max_image_tiles * tile_rows
+
     def image(self, picture: Any) -> Processed:
         made = self.image_processor(images=[[picture]], return_tensors="np")
         arrays = {name: np.asarray(made[name])[0] for name in self.spec.inputs}

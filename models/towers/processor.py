@@ -44,6 +44,8 @@ class Processor:
     `options` change the image processor's settings. Methods raise ValueError for a bad item.
     """
 
+    extra_positions = 0  # of the context, which each item takes besides its tokens
+
     def __init__(
         self, spec: TowerSpec, folder: Path, tokenizer: Any, options: Mapping[str, Any]
     ) -> None:

@@ -4,9 +4,10 @@ import contextlib
 import io
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 MAX_PIXELS = 256_000_000  # phones make up to 200 million
 MAX_ASPECT_RATIO = 200  # a processor that scales the short side would make a huge picture
@@ -41,17 +42,18 @@ def read_frames(data: bytes, detail: str, is_video: bool) -> Iterator[Image.Imag
             raise too_large
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side may be {MAX_ASPECT_RATIO} times the other at most")
-        count = getattr(image, "n_frames", 1) if is_video else 1
+        count = _count_frames(image) if is_video else 1
         if count * pixels > MAX_VIDEO_PIXELS:
             raise ValueError(f"a video's frames may have {MAX_VIDEO_PIXELS} pixels in all")
         if (excess := math.ceil(math.sqrt(pixels / _WORKING_PIXELS))) > 1:
             image.draft(None, (image.width // excess, image.height // excess))  # for a JPEG
-        size = image.size
-        for index in sampled(count):
+        size, used = image.size, set(sampled(count))
+        for index in range(count):  # one by one, since a GIF decodes the frames that a seek skips
             image.seek(index)
-            if image.size != size:  # as a TIFF's pages may, and only the first was checked
+            if image.size != size:  # as a GIF's or a TIFF's may, and only the first was checked
                 raise ValueError("its frames differ in size")
-            yield _plain(image, detail)
+            if index in used:
+                yield _plain(image, detail)
     except UnidentifiedImageError:
         known = "an animated GIF, WebP or PNG, or frames" if is_video else ", ".join(formats)
         raise ValueError(f"the file is in no format that Baton reads: {known}") from None
@@ -61,6 +63,15 @@ def read_frames(data: bytes, detail: str, is_video: bool) -> Iterator[Image.Imag
         raise
     except Exception as error:  # decoders raise many types
         raise ValueError(f"the file is damaged or truncated: {error}") from error
+
+
+def _count_frames(image: Image.Image) -> int:
+    """Exact up to `MAX_FRAMES`."""
+    if image.format == "TIFF":  # counting all of its pages takes quadratic time
+        count = sum(1 for _ in islice(ImageSequence.Iterator(image), MAX_FRAMES + 1))
+        image.seek(0)
+        return count
+    return getattr(image, "n_frames", 1)
 
 
 def _plain(frame: Image.Image, detail: str) -> Image.Image:

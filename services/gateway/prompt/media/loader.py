@@ -1,12 +1,14 @@
 """Turns the media sources in a prompt into processed items, off the event loop."""
 
 import asyncio
+import contextlib
 import hashlib
 import io
 import logging
 import pkgutil
 import re
 import threading
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -38,8 +40,10 @@ if TYPE_CHECKING:
     from baton.models.towers.processor import Processed, Processor
 
 MAX_ITEMS = 999  # of each kind in a prompt, as in vLLM, unless --limit-mm-per-prompt says otherwise
+MAX_WORK_SECONDS = 300.0  # for fetching and decoding all of a prompt's files, added up
 _DECODING_THREADS = 2  # the largest picture takes each about 3 GB
-_FILES_AT_ONCE, _FILES_OF_A_REQUEST = 32, 4  # that are being fetched or wait to be decoded
+# Files that are being fetched or wait to be decoded: all requests' remote ones, and one's own.
+_DOWNLOADS_AT_ONCE, _FILES_OF_A_REQUEST = 32, 4
 _CACHE_BYTES = 512 * 2**20  # of processed items, since each turn of a chat brings all its pictures
 _FRAMES = re.compile(r"data:video/(?:jpeg|png|webp);base64,", re.IGNORECASE)  # vLLM's form
 _MARKDOWN_IMAGE = re.compile(r"!\[\]\(([^()]*)\)")  # TGI's form
@@ -72,7 +76,7 @@ class MediaLoader:
         if self._kinds:
             self._refusal = f"this model takes only text and {' and '.join(self._kinds)}"
         self._threads = ThreadPoolExecutor(_DECODING_THREADS, "media")
-        self._files = asyncio.Semaphore(_FILES_AT_ONCE)
+        self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._cache = _Cache()
 
     @property
@@ -128,15 +132,16 @@ class MediaLoader:
                 problem = f"at most {most} {kind}(s) may be in one prompt (--limit-mm-per-prompt)"
                 raise bad_field(source.field, problem)
 
-        turns, rows = asyncio.Semaphore(_FILES_OF_A_REQUEST), 0
+        turns, budget, rows = asyncio.Semaphore(_FILES_OF_A_REQUEST), _Budget(), 0
 
         async def load(source: MediaSource) -> list[LoadedItem]:
             nonlocal rows
             items: list[LoadedItem] = []
-            for read in self._readers(source, salt) if source.modality in self.modalities else ():
-                async with turns, self._files:
+            is_read = source.modality in self.modalities
+            for read in self._readers(source, salt, budget) if is_read else ():
+                async with turns:
                     items += (new := await read(context))
-                if (rows := rows + sum(item.num_rows for item in new)) >= context:
+                if (rows := rows + self._positions(new)) >= context:
                     raise _too_long(source.field, context)
             return items
 
@@ -153,18 +158,28 @@ class MediaLoader:
             for task in tasks:
                 task.cancel()
 
-    def _readers(self, source: MediaSource, salt: str) -> list[Callable[[int], Any]]:
+    def _positions(self, items: list[LoadedItem]) -> int:
+        """How much of the context they take, which also bounds the memory of their inputs."""
+        assert self._processor is not None
+        return sum(item.num_rows + self._processor.extra_positions for item in items)
+
+    def _readers(
+        self, source: MediaSource, salt: str, budget: "_Budget"
+    ) -> list[Callable[[int], Any]]:
         """A coroutine function for each file of `source`. It takes the most rows worth making."""
         from baton.services.gateway.prompt.media.images import sampled
 
         async def in_thread(work: Callable[[], list[LoadedItem]]) -> list[LoadedItem]:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            timed = budget.spending()(work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, timed)
 
         async def read(url: str, decode: Callable[[str], bytes], most: int) -> list[LoadedItem]:
-            data = await self._fetcher.download(url) if self._fetcher.is_remote(url) else None
-            return await in_thread(
-                lambda: self._frames(decode(url) if data is None else data, source, salt, most)
-            )
+            if not self._fetcher.is_remote(url):  # it does not wait for others' slow servers
+                return await in_thread(lambda: self._frames(decode(url), source, salt, most))
+            async with self._downloads:
+                with budget.spending():
+                    data = await self._fetcher.download(url)
+                return await in_thread(lambda: self._frames(data, source, salt, most))
 
         if source.embeddings:
             return [lambda _: in_thread(partial(self._embeddings, source, salt))]
@@ -184,7 +199,7 @@ class MediaLoader:
         items = []
         for processed in self._processed(data, source, is_video):
             items.append(self._item(processed, scope))
-            if sum(item.num_rows for item in items) >= most:
+            if self._positions(items) >= most:
                 raise _too_long(source.field, most)
         self._cache.put(key, items)
         return items
@@ -214,6 +229,21 @@ class MediaLoader:
         spelling = Spelling(own.placeholder, marker, own.row_token_id)
         facts = processed.num_rows, processed.grid, processed.text
         return LoadedItem(own.spec.modalities[0], digest.digest(), inputs, *facts, spelling)
+
+
+class _Budget:
+    """The time that one prompt's files have taken. Waiting for a turn does not count."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        if self._seconds > MAX_WORK_SECONDS:
+            raise ValueError(f"a prompt's files may take {MAX_WORK_SECONDS:g} s in all to read")
+        started = time.monotonic()
+        yield
+        self._seconds += time.monotonic() - started
 
 
 class _Cache:

@@ -7,6 +7,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
+from baton.services.gateway.api.messages import ContentPart
 from baton.services.gateway.api.openai.responses.items import Item
 from baton.services.gateway.api.openai.responses.output import ResponsesFormatter
 from baton.services.gateway.api.openai.responses.request import FIELDS, read_turn
@@ -122,9 +123,16 @@ def _listed(item: Item) -> Json:
     listed: Json = required | {"status": "completed"} | msgspec.to_builtins(item)
     if item.type == "message":
         content = item.content or ""
-        texts = [content] if isinstance(content, str) else [part.text for part in content]
-        part: Json = {"type": "input_text"}
+        parts = [ContentPart("text", content)] if isinstance(content, str) else content
+        as_text: Json = {"type": "input_text"}
         if item.role == "assistant":
-            part = {"type": "output_text", "annotations": []}
-        listed["content"] = [part | {"text": text} for text in texts]
+            as_text = {"type": "output_text", "annotations": []}
+        listed["content"] = [_listed_part(part, as_text) for part in parts]
     return listed
+
+
+def _listed_part(part: ContentPart, as_text: Json) -> Json:
+    if part.text is not None:
+        return as_text | {"text": part.text}
+    media: Json = msgspec.to_builtins(part)
+    return {"detail": "auto"} | media if part.type == "input_image" else media

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import GifImagePlugin, Image, TiffImagePlugin
 
 from baton.services.gateway.prompt.media import images
 from baton.services.gateway.prompt.media.images import read_frames
@@ -74,6 +74,32 @@ def test_a_huge_picture_and_low_detail_shrink(monkeypatch):
 def test_a_video_gives_evenly_spread_frames():
     frames = read_frames(animation([(level, 0, 0) for level in range(63)], "PNG"), "auto", True)
     assert [frame.getpixel((0, 0))[0] for frame in frames] == list(range(0, 63, 2))
+
+
+def test_a_frame_that_outgrows_the_checked_size_is_never_decoded(monkeypatch):
+    data = animation([RED, WHITE, GREY])
+    whole = b"," + struct.pack("<4H", 0, 0, 20, 20)  # a frame's corner and size
+    second = data.index(whole, data.index(whole) + 1)
+    data = data[: second + 1] + struct.pack("<2H", 500, 500) + data[second + 5 :]
+    sizes, load = set(), GifImagePlugin.GifImageFile.load
+    monkeypatch.setattr(GifImagePlugin.GifImageFile, "load", lambda i: sizes.add(i.size) or load(i))
+    monkeypatch.setattr(images, "SAMPLED_FRAMES", 2)
+    with pytest.raises(ValueError, match="differ in size"):
+        list(read_frames(data, "auto", True))
+    assert sizes == {(20, 20)}
+
+
+def test_a_tiffs_pages_are_counted_only_up_to_the_limit(monkeypatch):
+    few, many = (animation([(level, 0, 0) for level in range(n)], "TIFF") for n in (3, 30))
+    monkeypatch.setattr(images, "MAX_FRAMES", 3)
+    assert [frame.getpixel((0, 0))[0] for frame in read_frames(few, "auto", True)] == [0, 1, 2]
+    pages, seek = [], TiffImagePlugin.TiffImageFile._seek
+    monkeypatch.setattr(
+        TiffImagePlugin.TiffImageFile, "_seek", lambda i, page: pages.append(page) or seek(i, page)
+    )
+    with pytest.raises(ValueError, match="to 3 frames"):
+        list(read_frames(many, "auto", True))
+    assert max(pages) == 3
 
 
 @pytest.mark.parametrize(

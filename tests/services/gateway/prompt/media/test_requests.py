@@ -108,6 +108,16 @@ def test_tool_results_keep_their_pictures_when_they_are_reordered(gateway):
     assert len(job(gateway, body | {"store": False}, "/v1/responses").media) == 1
 
 
+def test_a_stored_response_lists_its_picture_and_keeps_it_for_the_next_turn(gateway):
+    content = [{"type": "input_text", "text": "See"}, {"type": "input_image", "image_url": URL}]
+    body = {"input": [{"role": "user", "content": content}]}
+    name = gateway.http.post("/v1/responses", json=body).json()["id"]
+    (item,) = gateway.http.get(f"/v1/responses/{name}/input_items").json()["data"]
+    assert item["content"] == [content[0], content[1] | {"detail": "auto"}]
+    body = {"input": "And?", "previous_response_id": name}
+    assert len(job(gateway, body, "/v1/responses").media) == 1
+
+
 def test_what_changes_a_pictures_rows_changes_its_hash(gateway):
     pixels = np.asarray(picture(0, 120, 80))
     wide, tall = Image.fromarray(pixels), Image.fromarray(pixels.reshape(120, 80, 3))
