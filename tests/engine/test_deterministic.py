@@ -75,7 +75,9 @@ def test_a_family_is_invariant_and_right_or_else_refused(tmp_path, case, device)
         assert "--deterministic does not cover" in str(error)  # noqa: PT017
         return
     assert_matches_transformers(engine, model)
-    assert_invariant(model, device=device, dtype="float32" if device == "cpu" else "bfloat16")
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    # Phi-3's default context is that of its short RoPE, which the prompt exceeds.
+    assert_invariant(model, device=device, dtype=dtype, max_model_len=200)
 
 
 @pytest.mark.parametrize(
