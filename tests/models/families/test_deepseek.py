@@ -196,8 +196,8 @@ def test_a_prompt_leaves_the_graphs_when_it_outgrows_their_workspace(saved, monk
         graphs = engine.model.runner.rank.graphs
         graphs.buckets, graphs.prompt_buckets = [4], [64]
 
-    def recording(self, spans):
-        buckets.append((loaded := load(self, spans)).bucket)
+    def recording(self, spans, graphs):
+        buckets.append((loaded := load(self, spans, graphs)).bucket)
         return loaded
 
     monkeypatch.setattr(batch.Batcher, "load", recording)
