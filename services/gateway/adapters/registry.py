@@ -31,13 +31,7 @@ class AdapterRegistry(Mapping[str, Adapter]):
     async def __aenter__(self) -> Self:
         with contextlib.suppress(RedisUnavailableError):
             await self._table.exchange()
-        # A gateway that restarts with the same flag must not undo an operator's load or unload.
-        for name, record in self._table.records.items():
-            if name in self._unverified and self._unverified[name].digest == record.flagged:
-                if record.adapter and record.adapter.digest == record.flagged:
-                    continue
-                del self._unverified[name]
-                _log.warning("--lora-modules: %r has since been unloaded or replaced", name)
+        self._drop_overridden()
         self._syncing = asyncio.create_task(self._table.keep_in_sync())
         return self
 
@@ -78,10 +72,13 @@ class AdapterRegistry(Mapping[str, Adapter]):
                 if able and error.kind == "invalid":
                     raise SetupError(f"--lora-modules: {name}: {error}") from error
                 _log.warning("--lora-modules: %r could not be tried: %s", name, error)
+        self._drop_overridden()  # another gateway may have refilled Redis meanwhile
         for name, adapter in self._unverified.items():
             old = self._table.records.get(name, Record(0, None))
             if (old.adapter, old.flagged) != (adapter, adapter.digest):
                 self._table.merge({name: Record(old.stamp + 1, adapter, adapter.digest)})
+        if self._unverified:  # once this gateway is ready, the others serve them too
+            await self._table.propagate()
         self._unverified = {}
 
     async def load(self, name: str, adapter: Adapter, *, replace: bool) -> None:
@@ -100,6 +97,15 @@ class AdapterRegistry(Mapping[str, Adapter]):
         if name not in self:
             raise ApiError(404, f"There is no adapter {name!r}.", param="lora_name")
         await self._set(name, None)
+
+    def _drop_overridden(self) -> None:
+        """A gateway that restarts with the same flag must not undo an operator's load or unload."""
+        for name, record in self._table.records.items():
+            if name in self._unverified and self._unverified[name].digest == record.flagged:
+                if record.adapter and record.adapter.digest == record.flagged:
+                    continue
+                del self._unverified[name]
+                _log.warning("--lora-modules: %r has since been unloaded or replaced", name)
 
     async def _catch_up(self) -> None:
         if not self.ready:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from baton.proto.sampling import Adapter
 from baton.services.common.processes import free_port, python_module
 from baton.services.common.settings import ClusterSettings
 from baton.services.gateway.adapters import names
+from baton.services.gateway.adapters.registry import AdapterRegistry
 from baton.services.gateway.adapters.table import Record, SharedTable
 from tests.services.gateway.support import (
     ADMIN_KEY,
@@ -167,6 +169,17 @@ def test_tables_agree_whatever_redis_forgets(redis_url, caplog):
     assert caplog.text.count("this cluster's secret") == 1
 
 
+@pytest.mark.anyio
+async def test_a_flag_does_not_undo_a_change_that_arrives_after_the_start(redis_url, folders):
+    one, two = map(resolve_adapter, folders)
+    table = SharedTable(ClusterSettings(redis_url=redis_url), "a late change")
+    router = SimpleNamespace(ready=True, broadcast_command=lambda *_: asyncio.sleep(0))
+    async with AdapterRegistry(table, router, {"sql": one}) as registry:
+        table.merge({"sql": Record(99, two, one.digest)})
+        await registry.verify_configured()
+        assert registry["sql"] == two
+
+
 @pytest.mark.slow
 def test_gateways_agree(tiny_model, folders):
     one, two = map(resolve_adapter, folders)
@@ -198,6 +211,8 @@ def test_gateways_agree(tiny_model, folders):
         assert adapter_of(cluster) == adapter_of(cluster, url) == two
         assert admin(cluster, UNLOAD).status_code == 503
         cluster.restart_redis()
+        with redis.Redis.from_url(cluster.redis_url) as client:
+            wait_for(lambda: client.keys("*adapters:*"))  # a gateway refills it
         cluster.restart_gateway()  # its flag does not undo the change
         wait_ready()
         assert adapter_of(cluster) == two
