@@ -346,6 +346,7 @@ def main(architecture):
     for tokens in (16, 256, 2048):
         use_gguf(kernels, tokens)
         use_tables(kernels, tokens)
+    mix(kernels, 1)  # as the engine's warm-up does, and few pairs have a tile of their own
     mix(kernels, 16, torch.float32)
     for tokens in (1, 512, 8192):
         use_other_experts(kernels, tokens)

@@ -1,19 +1,25 @@
 """What transformers says a model does."""
 
-import functools
 import os
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+_LOADED = {}
 
-@functools.cache
+
 def reference_model(model):
     """For a family that transformers lacks, the checkpoint has the same model in a subfolder."""
-    if os.path.isdir(equivalent := f"{model}/equivalent"):
-        model = equivalent
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    if model not in _LOADED:
+        folder = equivalent if os.path.isdir(equivalent := f"{model}/equivalent") else model
+        _LOADED[model] = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return _LOADED[model]
+
+
+def forget_reference(model):
+    """Frees one model. The others stay, since tests may have changed them."""
+    del _LOADED[str(model)]
 
 
 @torch.inference_mode()

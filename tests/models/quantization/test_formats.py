@@ -32,7 +32,7 @@ from tests.models.quantization.formats import (
 from tests.models.quantization.makers import MAKERS, REAL
 from tests.models.support import assert_logprobs_match, edit_json, handed_over
 from tests.support.checkpoints import SMOL_135M, save_tiny_llama
-from tests.support.oracle import reference_logits, reference_model
+from tests.support.oracle import forget_reference, reference_logits
 
 PROMPT = random_prompt(40, 0)
 AT_LOAD = {"quantization": "fp8"}
@@ -250,7 +250,7 @@ def test_real_weights_from_one_rank_to_two(tmp_path, name):
     prompt = AutoTokenizer.from_pretrained(source).encode("A relay team passes a baton. " * 4)
     (choice,) = handed_over(model, [prompt], (1, 2), "off")
     assert_logprobs_match(plain, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
-    reference_model.cache_clear()
+    forget_reference(plain)
     shutil.rmtree(tmp_path)
 
 

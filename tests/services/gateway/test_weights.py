@@ -68,7 +68,7 @@ def test_a_stranger_stands_by_until_the_old_workers_stop(tiny_model, tmp_path):
         new = cluster.add_worker("both")
         wait_for(lambda: states().get(new.pid) in ("ready", "standby"), START_SECONDS, cluster.logs)
         assert states()[new.pid] == "standby"
-        assert "has other weights" in cluster.gateway.log()
+        wait_for(lambda: "has other weights" in cluster.gateway.log(), 10, cluster.logs)
         (before,) = {named() for _ in range(6)}
         for worker in old:
             worker.stop()
