@@ -47,30 +47,42 @@ def simulate(trace, layout, targets, most_misses=float("inf"), balances=False):
     return simulation
 
 
-def compare(load, gap_ms, seed, verbose):
-    trace, targets = make_trace(LOADS[load], seed), Targets(TTFT_SECONDS, gap_ms / 1000)
-    balanced = simulate(trace, ALL_BOTH, targets, balances=True)
-    for at, change in balanced.changes if verbose else ():
-        print(f"  at {at:.0f} s: {change.reason}")
-    # Until its first change, balancing is that very run.
-    both = simulate(trace, ALL_BOTH, targets).misses if balanced.changes else balanced.misses
-    best, fewest = None, min(both, balanced.misses)
+def total_misses(traces, layout, targets, most=float("inf")):
+    """Exact up to `most`."""
+    misses = 0
+    for trace in traces:
+        if misses <= most:
+            misses += simulate(trace, layout, targets, most - misses).misses
+    return misses
+
+
+def compare(load, gap_ms, seeds, verbose):
+    traces = [make_trace(LOADS[load], seed) for seed in seeds]
+    targets, requests = Targets(TTFT_SECONDS, gap_ms / 1000), sum(map(len, traces))
+    balanced = changes = both = 0
+    for trace in traces:
+        run = simulate(trace, ALL_BOTH, targets, balances=True)
+        for at, change in run.changes if verbose else ():
+            print(f"  at {at:.0f} s: {change.reason}")
+        balanced, changes = balanced + run.misses, changes + len(run.changes)
+        # Until its first change, balancing is that very run.
+        both += simulate(trace, ALL_BOTH, targets).misses if run.changes else run.misses
+    best, fewest = None, min(both, balanced)
     for layout in OTHERS:
-        if fewest and (misses := simulate(trace, layout, targets, fewest).misses) < fewest:
+        if fewest and (misses := total_misses(traces, layout, targets, fewest)) < fewest:
             best, fewest = layout, misses
 
     def met(misses):
-        return f"{len(trace) - misses} ({1 - misses / len(trace):.1%})"
+        return f"{requests - misses} ({1 - misses / requests:.1%})"
 
     others = f"{best} {met(fewest)}" if best else "no other does better than both of these"
     print(
-        f"{load}, gap {gap_ms:g} ms, seed {seed}, {len(trace)} requests: balancing "
-        f"{met(balanced.misses)} in {len(balanced.changes)} changes; {ALL_BOTH} {met(both)}; "
-        f"{others}",
+        f"{load}, gap {gap_ms:g} ms, seeds {seeds}, {requests} requests: balancing "
+        f"{met(balanced)} in {changes} changes; {ALL_BOTH} {met(both)}; {others}",
         flush=True,
     )
     least = 1 if len(LOADS[load]) > 1 else 0.95
-    return len(trace) - balanced.misses >= least * (len(trace) - fewest)
+    return requests - balanced >= least * (requests - fewest)
 
 
 def main():
@@ -78,15 +90,16 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--gaps-ms", type=float, nargs="+", default=[30, 100])
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--total", action="store_true", help="one fixed layout for all the seeds")
     parser.add_argument("--verbose", action="store_true", help="print each change's reason")
     args = parser.parse_args()
     gc.set_threshold(100_000)
     print(f"Simulated: the requests with a first token in {TTFT_SECONDS} s, and no longer gap")
     held = [
-        compare(load, gap_ms, seed, args.verbose)
+        compare(load, gap_ms, seeds, args.verbose)
         for load in args.loads
         for gap_ms in args.gaps_ms
-        for seed in args.seeds
+        for seeds in ([args.seeds] if args.total else [[seed] for seed in args.seeds])
     ]
     sys.exit(not all(held))
 
