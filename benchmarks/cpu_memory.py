@@ -15,7 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.cpu_speed import complete, server
+from benchmarks.cpu_speed import complete
+from benchmarks.servers import server
 
 GIB = 2**30
 

@@ -7,58 +7,24 @@ with greedy, streamed completions of random token ids, so nothing is cached. Nei
 """
 
 import argparse
-import contextlib
 import json
-import os
 import random
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from baton.services.common.processes import free_port
 from baton.services.launcher.host import usable_cores
+from benchmarks.servers import server
 
 SHORT, LONG, OUTPUT, CLIENTS = 32, 512, 128, 8
-START_SECONDS = 1800
 
 
 class BrokenStreamError(Exception):
     """A stream ended without its usage."""
-
-
-@contextlib.contextmanager
-def server(command: list[str], probe: str) -> Iterator[httpx.Client]:
-    """Starts a server, and gives a client once the route `probe` answers."""
-    port, deadline = free_port(), time.monotonic() + START_SECONDS
-    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    # Importing Baton sets this, and llama.cpp's threads must keep their own way of waiting.
-    env = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, env=env, stdout=log, stderr=log) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as http,
-    ):
-        try:
-            while not _answers(http, probe):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    sys.exit(f"{command[0]} did not start:\n{log.read()}")
-                time.sleep(0.2)
-            yield http
-        finally:
-            process.terminate()
-
-
-def _answers(http: httpx.Client, route: str) -> bool:
-    with contextlib.suppress(httpx.TransportError):
-        return http.get(route).is_success
-    return False
 
 
 def complete(http: httpx.Client, inputs: int, outputs: int) -> tuple[float, float]:

@@ -11,17 +11,15 @@ import json
 import os
 import random
 import signal
-import subprocess
 import sys
 import threading
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
 
-from baton.services.common.processes import free_port
+from benchmarks.servers import server
 
 START_SECONDS = 900
 TOKENS = range(10, 250)  # ids that any vocabulary has
@@ -71,18 +69,6 @@ def measure(http: httpx.Client, args: argparse.Namespace) -> int:
     return len(answers)
 
 
-def wait_until_ready(http: httpx.Client, server: "subprocess.Popen[bytes]") -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        try:
-            if http.get("/ready").is_success:
-                return
-        except httpx.TransportError:
-            pass
-        time.sleep(0.5)
-    sys.exit("the server did not start")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
@@ -92,17 +78,9 @@ def main() -> None:
     parser.add_argument("--input-tokens", type=int, default=1024)
     parser.add_argument("--output-tokens", type=int, default=256)
     args, flags = parser.parse_known_args()
-    port = free_port()
-    own = ["--port", str(port), "--max-queue-seconds", "0"]
-    server = subprocess.Popen([sys.executable, "-m", "baton", "up", args.model, *own, *flags])
-    options = {"timeout": 600, "limits": httpx.Limits(max_connections=None), "trust_env": False}
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", **options) as http:
-            wait_until_ready(http, server)
-            sys.exit(measure(http, args) > 1)
-    finally:
-        server.terminate()
-        server.wait(120)
+    command = [sys.executable, "-m", "baton", "up", args.model, "--max-queue-seconds", "0", *flags]
+    with server(command, "/ready", START_SECONDS) as http:
+        sys.exit(measure(http, args) > 1)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from importlib import metadata
 import baton
 from baton.doctor.findings import Finding
 from baton.engine.cards import card_bytes
+from baton.engine.memory import GB
 from baton.proto.errors import SetupError
-from baton.services.launcher.plan import GB
 
 
 def check_host() -> Iterator[Finding]:

@@ -6,8 +6,7 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution.rank import Rank
-from baton.engine.memory import GB as GB
-from baton.engine.memory import available_bytes, check_card_fits, check_host_fits, replica_bytes
+from baton.engine.memory import GB, available_bytes, check_card_fits, check_host_fits, replica_bytes
 from baton.models.loading.hub import Checkpoint
 from baton.models.loading.store import WeightStore
 from baton.models.spec import ModelSpec

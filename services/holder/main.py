@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 
 from baton.engine.execution.loading import load_weights
-from baton.engine.execution.pool_size import GB, reserved_bytes
+from baton.engine.execution.pool_size import reserved_bytes
+from baton.engine.memory import GB
 from baton.models.loading.hub import fetch_checkpoint
 from baton.models.loading.overrides import overridden
 from baton.proto.errors import SetupError

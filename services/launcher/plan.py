@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.engine.config import EngineConfig
+from baton.engine.memory import GB
 from baton.proto.control import WorkerRole
 from baton.proto.errors import SetupError
 from baton.services.common.settings import GatewaySettings, WorkerSettings
 
-GB = 10**9
 WORKING_BYTES = 4 * GB  # a CUDA context, activations and graphs
 SMALL_STEP_TOKENS = 2048  # the token budget of a worker with less, to leave room for KV
 # The ratio in which workers on one card divide its spare memory. A prefill worker holds a prompt's

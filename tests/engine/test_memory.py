@@ -14,6 +14,7 @@ from tests.engine.support import make_engine
 from tests.models.support import edit_json
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.cluster import clean_environment
+from tests.support.files import write_files
 
 # 100 layers of 16 * 2**32 weights are 13,744 GB in 16 bits.
 HUGE = {"hidden_size": 2**16, "intermediate_size": 2**18, "num_hidden_layers": 100}
@@ -89,9 +90,7 @@ def test_cgroup_limits_of_both_versions(tmp_path):
         "memory/memory.usage_in_bytes": "400\n",
         "memory/memory.stat": "active_file 1\ntotal_active_file 10\ntotal_inactive_file 20\n",
     }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_files(tmp_path, files)
     assert memory.cgroup_rooms(tmp_path, "0::/pod/container\n") == [450]
     assert memory.cgroup_rooms(tmp_path, "4:memory:/docker/a\n3:cpu:/\n") == [130]
 

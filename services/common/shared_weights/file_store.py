@@ -5,13 +5,11 @@ appends it, under a lock. All map it copy-on-write, so a worker that updates its
 other's. A record's header is written last, so one that a dying worker left is overwritten.
 """
 
-import contextlib
 import ctypes
 import fcntl
 import mmap
 import os
 import struct
-import time
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Any, cast, get_args
@@ -23,6 +21,7 @@ from torch import Tensor
 from baton.kernels.linear.packed import ExpertsWeight
 from baton.models.loading.store import Weights, WeightStore
 from baton.proto.errors import SetupError
+from baton.services.common.shared_weights.locks import lock
 from baton.services.common.shared_weights.setup import LOAD_SECONDS
 
 _HEADER = struct.Struct("3q")  # where the description starts and ends, and the next record starts
@@ -45,7 +44,8 @@ class FileStore(WeightStore):
     def get(self, name: str, make: Callable[[], Weights]) -> Weights:
         key = f"{self._identity} {name}"
         if key not in self._records:
-            self._lock()
+            complaint = f"the shared weights were not loaded after {LOAD_SECONDS} s"
+            lock(self._file, fcntl.LOCK_EX, LOAD_SECONDS, complaint)
             try:
                 self._read_new_records()
                 if key not in self._records:
@@ -55,14 +55,6 @@ class FileStore(WeightStore):
                 fcntl.flock(self._file, fcntl.LOCK_UN)
         start, end, forms = self._records[key]
         return cast(Weights, list(self._restore(forms, _map(self._file, start, end), start)))
-
-    def _lock(self) -> None:
-        deadline = time.monotonic() + LOAD_SECONDS
-        while time.monotonic() < deadline:
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.02)
-        raise SetupError(f"the shared weights were not loaded after {LOAD_SECONDS} s")
 
     def _read_new_records(self) -> None:
         while any(header := os.pread(self._file, _HEADER.size, self._end)):

@@ -28,6 +28,7 @@ from baton.kv_transfer.cuda_driver import DriverError, Mapping, export
 from baton.models.loading.store import Weights, WeightStore
 from baton.proto.errors import SetupError
 from baton.services.common.shared_weights.file_store import FileStore
+from baton.services.common.shared_weights.locks import lock
 from baton.services.common.shared_weights.setup import (
     CANNOT_SHARE,
     FILE_VARIABLE,
@@ -154,14 +155,8 @@ class MappedStore(WeightStore):
         os.ftruncate(self._contents, len(contents))
 
     def _lock(self, kind: int) -> None:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while True:
-            try:
-                return fcntl.flock(self._contents, kind | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise SetupError("another worker is still using the shared weights") from None
-                time.sleep(0.01)
+        complaint = "another worker is still using the shared weights"
+        lock(self._contents, kind, _LOCK_SECONDS, complaint)
 
     def get(self, name: str, make: Callable[[], Weights]) -> Weights:
         try:

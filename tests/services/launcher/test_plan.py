@@ -1,13 +1,13 @@
 import pytest
 
 from baton.engine.config import EngineConfig
+from baton.engine.memory import GB
 from baton.proto.errors import SetupError
 from baton.services.common import cores
 from baton.services.common.settings import WorkerSettings
 from baton.services.launcher.host import cgroup_quotas
 from baton.services.launcher.main import _Layout
 from baton.services.launcher.plan import (
-    GB,
     WorkerPlan,
     check_determinism,
     deal_cards,
@@ -17,6 +17,7 @@ from baton.services.launcher.plan import (
     sharing_groups,
 )
 from baton.services.launcher.settings import LaunchSettings
+from tests.support.files import write_files
 
 
 def worker(role="decode", share=None, **engine):
@@ -74,9 +75,7 @@ def test_cgroup_quotas_of_both_versions(tmp_path):
         "cpu,cpuacct/cpu.cfs_quota_us": "50000\n",
         "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
     }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_files(tmp_path, files)
     assert cgroup_quotas(tmp_path, "0::/pod/container\n") == [3]
     assert cgroup_quotas(tmp_path, "4:memory:/docker/1\n3:cpu,cpuacct:/docker/1\n") == [1]
     assert cgroup_quotas(tmp_path, "0::/\n") == []
