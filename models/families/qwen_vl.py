@@ -46,12 +46,17 @@ def _deepstack(config: Any, mlps: BlockSpec | list[BlockSpec]) -> DeepstackSpec:
 
 
 def qwen2_vl_tower(config: Any) -> TowerSpec:
-    return replace(qwen2_5_vl_tower(config), processor_class="Qwen2VLProcessor")
+    sections = config.text_config.rope_parameters.get("mrope_section", [16, 24, 24])
+    return patch_tower(config, sectioned_axes(sections), "Qwen2VLProcessor")
 
 
 def qwen2_5_vl_tower(config: Any) -> TowerSpec:
-    sections = config.text_config.rope_parameters.get("mrope_section", [16, 24, 24])
-    return patch_tower(config, sectioned_axes(sections), "Qwen2_5_VLProcessor")
+    require_if_given(config.vision_config, hidden_act="silu")
+    return replace(
+        qwen2_vl_tower(config),
+        implementation="baton.models.towers.qwen2_5_vl:WindowedTower",
+        processor_class="Qwen2_5_VLProcessor",
+    )
 
 
 def qwen3_vl_tower(config: Any) -> TowerSpec:
