@@ -99,7 +99,7 @@ def gemma4_tower(config: Any) -> TowerSpec:
         config=config,
         modules=("model.vision_tower", "model.embed_vision"),
         is_bidirectional=_is_bidirectional(config.text_config),
-        processor_class="Gemma4Processor",
+        processor="baton.models.towers.pillow_processors:Gemma4Processor",
         inputs=("pixel_values", "image_position_ids"),
         pixel_layout="interleaved",  # the tower ignores the patches that pad
         embeddings_frame="<|image>{}<image|>",

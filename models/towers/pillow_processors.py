@@ -32,7 +32,19 @@ class PixtralProcessor(Processor):
         return made, "[IMG_BREAK]".join(["[IMG]" * width] * height) + "[IMG_END]"
 
 
-class Gemma4UnifiedProcessor(Processor):
+class Gemma4Processor(Processor):
+    """That of transformers 5.17 does not load in a gateway, which has no torch."""
+
+    def _load_processor(self, folder: Path, tokenizer: Any) -> str:
+        self._tokens = tokenizer.boi_token, tokenizer.image_token, tokenizer.eoi_token
+        return str(tokenizer.image_token)
+
+    def _process(self, picture: Any, **options: Any) -> tuple[Mapping[str, Any], str]:
+        made, (begin, row, end) = self.image_processor([picture], **options), self._tokens
+        return made, begin + row * int(made["num_soft_tokens_per_image"][0]) + end
+
+
+class Gemma4UnifiedProcessor(Gemma4Processor):
     """It joins neighbouring patches, which gives those of Gemma 4 at a larger patch size."""
 
     def _read_image_processor(self, folder: Path, options: Mapping[str, Any]) -> Any:
