@@ -1,6 +1,8 @@
 """CUDA graphs: a function of a batch is recorded once for each bucket, and then replayed."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -86,7 +88,20 @@ class Graphs:
         torch.cuda.current_stream().synchronize()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-        result = call()
-        graph.capture_end()
+        with _without_collections():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+            result = call()
+            graph.capture_end()
         return graph, result
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Collecting the graphs of an earlier engine, as of a closed `LLM`, would spoil a recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
