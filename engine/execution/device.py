@@ -106,6 +106,8 @@ def _try_card(device: torch.device) -> None:
         torch.ones(1, device=device).item()
     except (RuntimeError, AssertionError) as error:  # the latter from a build for the CPU
         cause = str(error).strip().partition("\n")[0].rstrip(".")
+        if "out of memory" in cause:
+            raise SetupError(f"other processes have taken all memory of {device}") from error
         raise SetupError(
             f"this host has a GPU, but torch {torch.__version__} cannot use it: {cause}. Install "
             "a torch that suits the card and its driver, or pass --device cpu"
