@@ -58,7 +58,9 @@ def _multiply_any(
         weights = tl.load(
             weight + output * DEPTH + column, (output < WIDTH) & (column < DEPTH), 0.0
         )
-        total = tl.dot(values.to(weights.dtype), weights.T, total, "ieee")
+        # A tensor core truncates its sums, which over a long row shows in a float32 result. The
+        # compiler would fold a plain addition back into the product.
+        total = tl.fma(tl.dot(values.to(weights.dtype), weights.T, None, "ieee"), 1.0, total)
     if bias is not None:
         total += tl.load(bias + output.T, output.T < WIDTH, 0.0)
     tl.store(out + row * WIDTH + output.T, total, (row < rows) & (output.T < WIDTH))
