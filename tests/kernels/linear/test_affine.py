@@ -11,7 +11,7 @@ from baton.kernels.linear.affine import widened
 from baton.kernels.linear.packed import pack_weight
 from baton.kernels.linear.quantized import dense, stack
 from baton.models.quantization.ggml_types import TYPES
-from tests.kernels.linear.test_quantized import ON_GPU, check
+from tests.kernels.linear.test_quantized import ON_GPU, check, check_with_rounded_scales
 from tests.kernels.support import DEVICE, DTYPES, assert_close, randn
 from tests.support.ggml import random_matrix
 
@@ -74,6 +74,4 @@ def test_experts(triton_twins, dtype):
 @pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K", "Q8_0"])
 @pytest.mark.parametrize("shape", [(6144, 4096), (28672, 4096), (4096, 14336)])
 def test_products_of_a_real_size(triton_twins, name, shape, dtype):
-    matrix = matrix_of(name, *shape, dtype)
-    for rows in (1, 63, 200, 2500):
-        check(triton_twins, matrix, rows)
+    check_with_rounded_scales(triton_twins, matrix_of(name, *shape, dtype), (1, 63, 200, 2500))

@@ -40,14 +40,25 @@ def random_matrix(kind, outputs, groups, dtype):
     return Quantized(codes, scales.to(dtype).float(), zeros, groups.to(DEVICE), dtype)
 
 
-def check(kernels, matrix, rows):
+def check(kernels, matrix, rows, weights=None):
     (outputs, inputs), packed = matrix.codes.shape, kernels.pack_weight(matrix)
     x, bias = randn(rows + 1, inputs, dtype=matrix.dtype), randn(outputs, dtype=matrix.dtype)
-    exact = x[1:].double() @ dense(matrix).double().T
+    exact = x[1:].double() @ (dense(matrix) if weights is None else weights).double().T
     gate, up = exact.chunk(2, dim=1)
     x[0] = torch.nan  # as a padding row may be
     assert_close(kernels.linear(x, packed, bias)[1:], exact + bias)
     assert_close(kernels.gated_linear(x, packed)[1:], F.silu(gate) * up)
+
+
+def check_with_rounded_scales(kernels, matrix, counts):
+    """Packing rounds scales to 16 bits. So each weight is bounded, and then the sums over those."""
+    from baton.kernels.linear.unpack_triton import expand
+
+    weights, exact = expand(kernels.pack_weight(matrix), matrix.dtype), dense(matrix).float()
+    bound = 2 * torch.finfo(matrix.dtype).eps * exact.abs().amax(1, keepdim=True)
+    assert ((weights - exact).abs() <= bound).all()
+    for rows in counts:
+        check(kernels, matrix, rows, weights)
 
 
 @KINDS

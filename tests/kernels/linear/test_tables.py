@@ -13,7 +13,7 @@ from baton.kernels.linear.packed import Packed, pack_weight
 from baton.kernels.linear.quantized import dense, stack
 from baton.models.quantization.rounding import round_to
 from baton.models.quantization.scheme import MXFP4, NF4, NVFP4
-from tests.kernels.linear.test_quantized import ON_GPU, check
+from tests.kernels.linear.test_quantized import ON_GPU, check, check_with_rounded_scales
 from tests.kernels.support import DEVICE, DTYPES, assert_close, randn
 
 pytestmark = [
@@ -83,6 +83,4 @@ def test_experts(triton_twins, kind, dtype):
 @KINDS
 @pytest.mark.parametrize("shape", [(6144, 4096), (28672, 4096), (4096, 14336)])
 def test_products_of_a_real_size(triton_twins, kind, shape, dtype):
-    matrix = matrix_of(kind, *shape, dtype)
-    for rows in (1, 63, 200, 2500):
-        check(triton_twins, matrix, rows)
+    check_with_rounded_scales(triton_twins, matrix_of(kind, *shape, dtype), (1, 63, 200, 2500))
