@@ -10,7 +10,7 @@ from baton.engine.scheduling.sequence import Sequence
 
 TOKEN_UNIT = 256  # matrix products are fastest at multiples of this
 # The prompt work that a step usually takes on while others wait for their next token.
-_SECONDS_BESIDE_DECODES = 0.022
+_SECONDS_BESIDE_DECODES = 0.020
 _TILE_TOKENS = 128  # a step costs as much as the next multiple of this
 _DECODES_A_QUARTER = 64  # this many decodes lengthen a step with prompts by a quarter
 _CALM_STEPS = 24  # with less prompt work than this many usual steps, even gaps matter most
@@ -43,14 +43,12 @@ def usual_step(rate: float) -> int:
 def short_step(usual: int, decodes: int) -> int:
     """The size of a step with prompts and decodes while few prompts wait."""
     # A large batch has long steps anyway, and needs more prompts a step to stay full.
-    if quarters := decodes // _DECODES_A_QUARTER:
-        return usual + _in_units(usual * quarters / 4)
-    return min(usual, max(usual // 2, TOKEN_UNIT))
+    return usual + _in_units(usual * (decodes // _DECODES_A_QUARTER) / 4)
 
 
 def calm_backlog(usual: int, tokens: float) -> float:
     """About how many prompt tokens may wait before such steps grow beyond `tokens`."""
-    return _CALM_STEPS * usual + (_QUEUE_STEPS * tokens if tokens >= usual else 0)
+    return _CALM_STEPS * usual + _QUEUE_STEPS * tokens
 
 
 class Chunker:
@@ -98,17 +96,15 @@ class Chunker:
     def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
         """The size of a step with decodes: short for even gaps, and longer as the queue grows."""
         usual, most = self._budget.tokens_beside_decodes, self._budget.tokens
-        short = short_step(usual, decodes)
         waiting = (len(seq.tokens) - seq.num_computed_tokens for seq in self._queues.waiting)
-        backlog = queued = -_CALM_STEPS * usual
+        queued = -_CALM_STEPS * usual
         for tokens in chain((seq.prompt_left for seq in prompts), waiting):
-            backlog += tokens
             queued += min(tokens, most)  # one very long prompt is no queue
             if queued >= most * _QUEUE_STEPS:
                 break
         # Steps that shrank with the queue would make its last prompt wait longest.
         self._peak_queued = max(self._peak_queued, queued)
-        return max(short, usual * (backlog > 0), _in_units(self._peak_queued / _QUEUE_STEPS))
+        return max(short_step(usual, decodes), _in_units(self._peak_queued / _QUEUE_STEPS))
 
     def _ordered(self, prompts: list[Sequence]) -> list[Sequence]:
         """Orders the prompts. In every other step, short ones go ahead of the oldest."""

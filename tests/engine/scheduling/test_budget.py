@@ -38,11 +38,11 @@ def test_with_no_decodes_prompts_fill_the_budget_in_order():
 @pytest.mark.parametrize(
     ("prompts", "decodes", "tokens"),
     [
-        (2, 20, 512),
+        (2, 20, 1024),
         (2, 64, 1280),
         (2, 256, 2048),
-        (24, 20, 512),
-        (25, 20, 1024),
+        (32, 20, 1024),
+        (35, 20, 1280),
         (50, 20, 3072),
         (99, 20, 8192),
     ],
@@ -68,7 +68,7 @@ def test_chunks_shrink_as_attention_grows_and_end_on_whole_tiles():
 
 
 def test_short_prompts_overtake_a_long_one_in_every_other_step():
-    leaders = [next(iter(step)) for step in steps([3000, 492, 492, 492], 20)]
+    leaders = [next(iter(step)) for step in steps([7000, 1004, 1004, 1004], 20)]
     assert leaders[:8] == [1, 0, 2, 0, 3, 0, 0, 0]
 
 

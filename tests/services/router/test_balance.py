@@ -15,8 +15,8 @@ from baton.services.router.balance.traffic import Targets, Traffic
 from baton.services.router.balance.window import Member
 from benchmarks import balance
 
-# An H100's: a step with a long prompt beside decodes takes 14 ms, and one without 6.
-RATES = Rates(5.4e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9, 8192, 1024, 256, 430_000)
+# About an H100's: a step with a long prompt beside decodes takes 14 ms, and one without 6.
+RATES = Rates(5.4e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9, 8192, 512, 256, 430_000)
 ALL_BOTH = Layout(both=8)
 TIGHT, LOOSE = Targets(2, 0.013), Targets(2, 0.1)
 
