@@ -16,7 +16,7 @@ from baton.kernels.state.cache import Cache, slots_of, upload
 from baton.kernels.state.pool_layout import PoolLayout, StateShard
 from baton.models.layers.loader import Loader
 from baton.models.towers.spec import TowerSpec
-from baton.models.towers.tower import Tower
+from baton.models.towers.tower import Tower, as_patches
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.errors import SetupError
 from baton.proto.hashing import tagged_digest
@@ -131,6 +131,8 @@ class TowerRunner:
         }  # fmt: skip
         if inputs.pixel_scale:
             pixels = tensors["pixel_values"]
+            if self.spec.pixel_layout == "patches" and pixels.ndim == 3:
+                pixels = as_patches(pixels, self.spec.config.vision_config)
             scale, shift = torch.tensor((inputs.pixel_scale, inputs.pixel_shift)).to(self.device)
             outer = pixels.shape[: -3 if self.spec.pixel_layout == "planes" else -1].numel()
             if self.spec.pixel_layout == "interleaved":

@@ -27,4 +27,5 @@ def glm4v_moe(config: Any) -> DecoderSpec:
 def glm4v_tower(config: Any) -> TowerSpec:
     axes = sectioned_axes(config.text_config.rope_parameters.get("mrope_section", [8, 12, 12]))
     marker = "<|begin_of_image|>{}<|end_of_image|>"
-    return replace(patch_tower(config, axes, "Glm4vProcessor"), marker=marker)
+    spec = replace(patch_tower(config, axes), marker=marker)
+    return replace(spec, processor=TowerSpec.processor, processor_class="Glm4vProcessor")

@@ -47,16 +47,13 @@ def _deepstack(config: Any, mlps: BlockSpec | list[BlockSpec]) -> DeepstackSpec:
 
 def qwen2_vl_tower(config: Any) -> TowerSpec:
     sections = config.text_config.rope_parameters.get("mrope_section", [16, 24, 24])
-    return patch_tower(config, sectioned_axes(sections), "Qwen2VLProcessor")
+    return patch_tower(config, sectioned_axes(sections))
 
 
 def qwen2_5_vl_tower(config: Any) -> TowerSpec:
     require_if_given(config.vision_config, hidden_act="silu")
-    return replace(
-        qwen2_vl_tower(config),
-        implementation="baton.models.towers.qwen2_5_vl:WindowedTower",
-        processor_class="Qwen2_5_VLProcessor",
-    )
+    own = "baton.models.towers.qwen2_5_vl:WindowedTower"
+    return replace(qwen2_vl_tower(config), implementation=own)
 
 
 def qwen3_vl_tower(config: Any) -> TowerSpec:
@@ -78,16 +75,16 @@ def _interleaved_tower(config: Any, default_sections: list[int]) -> TowerSpec:
     if not rope.get("mrope_interleaved", True):
         raise SetupError(f"mrope_interleaved False is not supported in {config.model_type}")
     axes = interleaved_axes(rope.get("mrope_section", default_sections))
-    return patch_tower(config, axes, "Qwen3VLProcessor")
+    return patch_tower(config, axes)
 
 
-def patch_tower(config: Any, mrope_axes: tuple[int, ...], processor_class: str) -> TowerSpec:
+def patch_tower(config: Any, mrope_axes: tuple[int, ...]) -> TowerSpec:
     """A tower that takes a picture as a list of patches and their grid."""
     return TowerSpec(
         config=config,
         modules=("model.visual",),
         mrope_axes=mrope_axes,
-        processor_class=processor_class,
+        processor="baton.models.towers.qwen_processor:QwenProcessor",
         inputs=("pixel_values", "image_grid_thw"),
         pixel_layout="patches",
         marker="<|vision_start|>{}<|vision_end|>",

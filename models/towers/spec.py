@@ -31,7 +31,8 @@ class TowerSpec:
     inputs: tuple[str, ...] = ("pixel_values",)  # the processor's outputs that the tower takes
     # Set it if `pixel_values` has no padding, so that it can travel as bytes. Its shape ends in
     # [channels, height, width] for "planes", in [channels * values] for "patches", and in
-    # [values * channels] for "interleaved".
+    # [values * channels] for "interleaved". In place of "patches", a processor may send the whole
+    # picture as [height, width, channels].
     pixel_layout: Literal["planes", "patches", "interleaved"] | None = None
     marker: str = "{}"  # how a chat template writes a picture, around the processor's placeholder
     # What stands around the placeholders of a client's own rows. None if they lack what decides it.

@@ -70,6 +70,18 @@ class Tower:
         return method(**inputs, return_dict=True)
 
 
+def as_patches(picture: Tensor, config: Any) -> Tensor:
+    """Cuts `[height, width, channels]` into Qwen's patches, those of one token after another.
+
+    Each is `[channels * frames * side * side]`, where all frames are the picture.
+    """
+    merge, side, frames = config.spatial_merge_size, config.patch_size, config.temporal_patch_size
+    height, width, channels = picture.shape
+    squares = picture.view(height // (merge * side), merge, side, -1, merge, side, channels)
+    patches = squares.permute(0, 3, 1, 4, 6, 2, 5).reshape(-1, channels, side * side)
+    return patches.repeat(1, 1, frames).view(height * width // side**2, -1)
+
+
 def as_rows(features: Tensor | list[Tensor]) -> Tensor:
     """Joins hidden states that come by picture or by tile, in a list or along a dimension."""
     parts = [features] if isinstance(features, Tensor) else features

@@ -1,16 +1,18 @@
-"""The processors that stand in for those of transformers which need torchvision."""
+"""The processors that stand in for those of transformers."""
 
 import pkgutil
 import shutil
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from PIL import Image
 
 from baton.models.loading.tokenizer import load_tokenizer
 from baton.models.registry import load_spec
 from baton.models.towers.pillow_processors import Llama4Tiler
+from baton.models.towers.tower import as_patches
 from tests.models.towers.cases import CASES
 from tests.models.towers.support import AS_IT_IS, picture
 
@@ -34,6 +36,23 @@ def test_llama_4_s_canvas(size, grid, covered):
     expected = -np.ones_like(canvas)
     expected[: covered[1], : covered[0]] = 1
     np.testing.assert_allclose(canvas, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [(1000, 750), (3000, 90), (333, 1501), (640, 640), (1700, 1300)])
+def test_qwen_s_strips_are_within_a_level_of_one_whole_resize(vision_model, size):
+    folder, limits = vision_model("qwen2_5_vl"), {"min_pixels": 400_000, "max_pixels": 1_000_000}
+    spec, image = load_spec(folder).tower, picture(0, *size)
+    ours = pkgutil.resolve_name(spec.processor)(spec, folder, load_tokenizer(folder), limits)
+    arrays = ours.image(image).inputs.arrays
+    whole, grid = (
+        torch.tensor(np.frombuffer(each.data, each.dtype)).view(each.shape)
+        for each in (arrays["pixel_values"], arrays["image_grid_thw"])
+    )
+    expected = ours.image_processor(image, do_rescale=False, do_normalize=False)
+    assert grid.tolist() == expected["image_grid_thw"].tolist()
+    errors = abs(as_patches(whole, spec.config.vision_config).numpy() - expected["pixel_values"])
+    assert errors.max() <= 1
+    assert errors.mean() < 0.01
 
 
 @pytest.mark.slow
