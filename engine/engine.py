@@ -287,7 +287,7 @@ class Engine:
 
     def load(self) -> Load:
         scheduler, queues, speculator = self.scheduler, self.queues, self.scheduler.speculator
-        queued = sum(len(seq.tokens) - seq.num_computed_tokens for seq in queues.waiting)
+        queued = sum(map(queues.tokens_to_compute, queues.waiting))
         queued += sum(max(seq.prefill_end - seq.num_computed_tokens, 0) for seq in queues.running)
         exchange = self.model.runner.rank.exchange
         return Load(

@@ -161,7 +161,7 @@ class Worker:
     def member(self) -> Member:
         """The worker as its status would show it to the balancer."""
         queues = self.queues
-        queued = sum(len(seq.tokens) - seq.num_computed_tokens for seq in queues.waiting)
+        queued = sum(map(queues.tokens_to_compute, queues.waiting))
         load = Load(
             running=len(queues.running),
             waiting=queues.queued,

@@ -96,7 +96,7 @@ class Chunker:
     def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
         """The size of a step with decodes: short for even gaps, and longer as the queue grows."""
         usual, most = self._budget.tokens_beside_decodes, self._budget.tokens
-        waiting = (len(seq.tokens) - seq.num_computed_tokens for seq in self._queues.waiting)
+        waiting = map(self._queues.tokens_to_compute, self._queues.waiting)
         queued = -_CALM_STEPS * usual
         for tokens in chain((seq.prompt_left for seq in prompts), waiting):
             queued += min(tokens, most)  # one very long prompt is no queue

@@ -29,6 +29,7 @@ from baton.proto.steps import BlockCopy
 RESERVED_SHARE = 0.5
 # A new sequence must leave this many blocks free for each sequence that may still grow.
 GROWTH_BLOCKS = 4
+_LATEST_HIT_WEIGHT = 0.25
 
 _queue_order = attrgetter("queue_order")
 
@@ -45,6 +46,7 @@ class RequestQueues:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
         self.preemptions = self.device_hit_tokens = self.host_hit_tokens = 0
+        self._hit_share = 0.0  # of a prompt, as a moving average
         self.changed = False  # set whenever a sequence comes or goes
         # It is told of each sequence that has ended, once its blocks are in the prefix cache.
         self.on_finished: Callable[[Sequence], None] = lambda seq: None
@@ -58,6 +60,12 @@ class RequestQueues:
     @property
     def queued(self) -> int:
         return len(self.to_receive) + len(self.receiving) + len(self.waiting)
+
+    def tokens_to_compute(self, seq: Sequence) -> int:
+        """For a waiting sequence. If it has no blocks yet, it is taken to hit as others did."""
+        if seq.block_table:
+            return len(seq.tokens) - seq.num_computed_tokens
+        return round(len(seq.tokens) * (1 - self._hit_share))
 
     def headroom(self) -> int:
         """Number of whole blocks to keep free for the growth of sequences that have started."""
@@ -308,6 +316,7 @@ class RequestQueues:
             seq.num_draft_computed_tokens = cache.draft.num_read(table, hit)
             if seq.cached_tokens is None:
                 seq.cached_tokens = hit
+                self._hit_share += (hit / len(seq.tokens) - self._hit_share) * _LATEST_HIT_WEIGHT
                 if _filling(seq) != "hand-over":
                     self.host_hit_tokens += from_host
                     self.device_hit_tokens += hit - from_host

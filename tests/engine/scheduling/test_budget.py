@@ -12,15 +12,20 @@ from baton.proto.sampling import SamplingParams
 BUDGET = Budget(tokens=8192, samples=512, tokens_beside_decodes=1024, attention_parity=20_000)
 
 
-def steps(lengths, decodes, priorities=None):
+def steps(lengths, decodes, priorities=None, shared=()):
     """For each step until all prompts are read, their tokens in it by their index."""
     queues = RequestQueues(CacheManager(CacheLayout(16), 10_000), 128)
     for job, length in enumerate(lengths):
         params = SamplingParams(max_tokens=1, priority=priorities[job] if priorities else 0)
-        fields = {"tokens": [job] * length, "prompt_length": length, "hash_root": b"root"}
+        tokens = [*shared, *[job] * length]
+        fields = {"tokens": tokens, "prompt_length": len(tokens), "hash_root": b"root"}
         queues.add(
             Sequence(job=job, choice=0, params=params, stop_ids=(), queue_order=job, **fields)
         )
+        if shared and not job:  # the first one has left the shared tokens in the cache
+            ((first,), _) = queues.admit(1)
+            queues.publish(first, len(shared))
+            queues.finish(first)
     chunker = Chunker(queues, BUDGET)
     while True:
         queues.admit(BUDGET.tokens - sum(seq.prompt_left for seq in queues.running))
@@ -53,6 +58,11 @@ def test_steps_grow_with_the_batch_and_the_backlog(prompts, decodes, tokens):
 
 def test_one_long_prompt_is_no_queue():
     assert 20 + next(steps([100_000], 20))[0] == 1024
+
+
+def test_prompts_that_will_hit_the_cache_are_no_backlog():
+    sizes = [20 + sum(step.values()) for step in steps([900] * 25, 20, shared=[999] * 12_000)]
+    assert max(sizes) <= 1024
 
 
 def test_steps_stay_long_until_the_backlog_is_gone():
