@@ -1,5 +1,6 @@
 """The step loop: the host schedules and enqueues one step while the device runs the one before."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
@@ -159,6 +160,7 @@ class Engine:
             queue_order=time.monotonic() + params.priority * SECONDS_A_PRIORITY,
             request_id=params.request_id or (request.job + 1 if request.choices[1:] else 0),
             hands_over=request.hands_over,
+            max_gap=request.max_gap_seconds or math.inf,
         )
         if items := request.media:
             capacity = self.media.capacity if self.media else 0
@@ -283,7 +285,8 @@ class Engine:
         now, read, self._last_read = time.monotonic(), self._last_read, None
         if read and now >= self._meter.next_sample:
             self._meter.add(StepSize.of(read[0]), read[1], now)
-        return self._meter.rates(now)
+        self.scheduler.rates = self._meter.rates(now)
+        return self.scheduler.rates
 
     def load(self) -> Load:
         scheduler, queues, speculator = self.scheduler, self.queues, self.scheduler.speculator

@@ -54,6 +54,7 @@ class Generate(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="Gener
     admitted: bool = False  # True if the request was accepted earlier, so a full queue takes it too
     # The job ends as "busy" if it is still queued this long after it arrived.
     max_queue_seconds: float | None = None
+    max_gap_seconds: float | None = None  # between its tokens, which prompts beside it should keep
     checksum: bool = False  # True verifies the KV from `source` with checksums
     media: tuple[MediaItem, ...] = ()  # in order; only for a worker that lists their modalities
     # The names of the gateway's links to this worker and to `source`, for a `Wanted` to go to.

@@ -16,7 +16,7 @@ from baton.plan.roofline import Roofline
 from baton.plan.settings import PlanSettings
 from baton.plan.shape import LLAMA_8B, read_shape
 from baton.proto.errors import SetupError
-from baton.services.common.settings import GatewaySettings
+from baton.services.common.settings import BALANCED_GAP_MS, GatewaySettings
 from baton.services.router.balance.forecast import Layout
 from baton.services.router.balance.traffic import Targets
 from baton.tables import print_table
@@ -47,7 +47,7 @@ class _Result:
 
 def run_plan(path: Path | None, settings: PlanSettings, objectives: Objectives) -> None:
     if not any(vars(objectives).values()):
-        defaults = GatewaySettings.max_ttft_ms, GatewaySettings.max_gap_ms
+        defaults = GatewaySettings.max_ttft_ms, BALANCED_GAP_MS
         objectives = Objectives(max_ttft_ms=defaults[0], max_gap_ms=defaults[1])
     ttft, gap = objectives.max_ttft_ms or _NO_LIMIT_MS, objectives.max_gap_ms or _NO_LIMIT_MS
     targets = Targets(ttft / 1000, gap / 1000)

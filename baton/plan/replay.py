@@ -43,6 +43,7 @@ class Simulation:
         policy: Policy | None = None,
     ) -> None:
         self.model, self._roles, self.policy = model, roles, policy or Policy()
+        self._max_gap = targets.gap
         self.clock, self.traffic = Clock(), Traffic(targets)
         self.balancer = Balancer(targets) if balances else None
         self.workers: dict[str, Worker] = {}
@@ -60,7 +61,7 @@ class Simulation:
             device = Device(self.model, self.clock)
             for _ in range(self.model.replicas):
                 name = str(len(self.workers))
-                self.workers[name] = Worker(name, role, device, caching=self._shares)
+                self.workers[name] = Worker(name, role, device, self._shares, self._max_gap)
         for job, request in enumerate(trace):
             due = (request.timestamp - trace[0].timestamp) / 1000 / speed
             self.clock.after(due, partial(self._arrive, job, request))

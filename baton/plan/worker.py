@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from baton.engine.cache.layout import CacheLayout
 from baton.engine.cache.manager import CacheManager
-from baton.engine.scheduling.budget import Budget, Chunker
+from baton.engine.scheduling.budget import Budget, Chunker, prompt_tokens_within
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.rate import Rate
 from baton.engine.scheduling.sequence import Sequence
@@ -93,7 +93,9 @@ class Device:
 
 
 class Worker:
-    def __init__(self, name: str, role: Role, device: Device, caching: bool) -> None:
+    def __init__(
+        self, name: str, role: Role, device: Device, caching: bool, max_gap: float
+    ) -> None:
         model, limits = device.model, device.model.limits
         self.info = WorkerInfo(
             id=name,
@@ -121,6 +123,7 @@ class Worker:
             attention_parity=model.attention_parity,
         )
         self._chunker, self._meter = Chunker(self.queues, budget), StepMeter(limits)
+        self._max_gap = max_gap
         self._prefill_rate, self._has_sent = Rate(), False
         self._model, self._clock, self.wake = model, device.clock, device.wake
         device.workers.append(self)
@@ -200,7 +203,9 @@ class Worker:
                 self._prompts.add(seq) if seq.prompt_left else self._start_decoding(seq)
         if not (self._prompts or self._chunks):
             return StepSize(len(self._decoding), self._keys)
-        self._chunks = list(self._chunker.cut(len(self._decoding)))
+        rates, decodes = self._meter.rates(self._clock.now), len(self._decoding)
+        limit = prompt_tokens_within(self._max_gap, rates, decodes, self._keys)
+        self._chunks = list(self._chunker.cut(decodes, limit))
         pairs = sum(n * (seq.num_computed_tokens + n / 2) for seq, n in self._chunks)
         return StepSize(len(self._decoding), self._keys, sum(n for _, n in self._chunks), pairs)
 

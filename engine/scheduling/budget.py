@@ -1,5 +1,6 @@
 """The token budget of a step, and how prompts are cut into chunks to fit it. No tensors."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -7,14 +8,17 @@ from itertools import chain
 from baton.engine.media.spans import run_around
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.sequence import Sequence
+from baton.engine.scheduling.step_meter import StepSize, step_seconds
+from baton.proto.control import Rates
 
 TOKEN_UNIT = 256  # matrix products are fastest at multiples of this
 # The prompt work that a step usually takes on while others wait for their next token.
 _SECONDS_BESIDE_DECODES = 0.020
-_TILE_TOKENS = 128  # a step costs as much as the next multiple of this
+TILE_TOKENS = 128  # a step costs as much as the next multiple of this
 _DECODES_A_QUARTER = 64  # this many decodes lengthen a step with prompts by a quarter
 _CALM_STEPS = 24  # with less prompt work than this many usual steps, even gaps matter most
 _QUEUE_STEPS = 8  # steps grow so that this many get through the prompts beyond that
+_SHARE_OF_SPARE_TIME = 0.75  # within a gap, that a step is planned to take, since predictions err
 _OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
 
 
@@ -46,9 +50,16 @@ def short_step(usual: int, decodes: int) -> int:
     return usual + _in_units(usual * (decodes // _DECODES_A_QUARTER) / 4)
 
 
-def calm_backlog(usual: int, tokens: float) -> float:
-    """About how many prompt tokens may wait before such steps grow beyond `tokens`."""
-    return _CALM_STEPS * usual + _QUEUE_STEPS * tokens
+def prompt_tokens_within(gap: float, rates: Rates, decodes: float, keys: float) -> float:
+    """The most prompt tokens beside decodes with `keys` of context, for a gap in seconds.
+
+    There is no limit until steps have been measured, or if even one tile would break the gap: small
+    steps would then only slow the prompts.
+    """
+    least = step_seconds(rates, StepSize(round(decodes), keys, TILE_TOKENS))
+    if not rates.prompt_token or least > gap:
+        return math.inf
+    return TILE_TOKENS + (gap - least) * _SHARE_OF_SPARE_TIME / rates.prompt_token
 
 
 class Chunker:
@@ -59,8 +70,8 @@ class Chunker:
         self._overtook = False  # in the last step with prompts
         self._peak_queued = 0  # in tokens, since there last were no prompts
 
-    def cut(self, decodes: int) -> Iterator[tuple[Sequence, int]]:
-        """The prompts of the next step, each with its number of tokens."""
+    def cut(self, decodes: int, limit: float = math.inf) -> Iterator[tuple[Sequence, int]]:
+        """The prompts of the next step, each with its tokens. `limit` is `prompt_tokens_within`."""
         budget, prompts = self._budget, [seq for seq in self._queues.running if seq.prompt_ready]
         if not prompts:
             self._peak_queued = 0
@@ -68,7 +79,7 @@ class Chunker:
         tokens, samples, time = budget.tokens - decodes, budget.samples - decodes, 0.0
         if decodes:
             whole = self._step_tokens(prompts, decodes)
-            prompts, time = self._ordered(prompts), max(whole - decodes, whole / 2)
+            prompts, time = self._ordered(prompts), min(max(whole - decodes, whole / 2), limit)
         for seq in prompts:
             start = len(seq.tokens) - (left := seq.prompt_left)
             most = next((end - start for end in seq.block_table.chunk_ends if end > start), left)
@@ -124,6 +135,6 @@ def _in_units(tokens: float) -> int:
 
 def _filling(count: int, before: int) -> int:
     """Rounds `count` so that, after `before` tokens, the step ends on a whole tile."""
-    if count < _TILE_TOKENS:
+    if count < TILE_TOKENS:
         return count
-    return round((before + count) / _TILE_TOKENS) * _TILE_TOKENS - before
+    return round((before + count) / TILE_TOKENS) * TILE_TOKENS - before

@@ -3,21 +3,25 @@
 A step is scheduled before the one ahead of it has been read. Steps are committed in order.
 """
 
+import math
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from baton.engine.config import MAX_DRAFT_TOKENS
 from baton.engine.media.cache import MediaCache
 from baton.engine.media.spans import span_media
-from baton.engine.scheduling.budget import Budget, Chunker
+from baton.engine.scheduling.budget import Budget, Chunker, prompt_tokens_within
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.rate import Rate
 from baton.engine.scheduling.sequence import Sequence
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Offer
-from baton.proto.control import Output
+from baton.proto.control import Output, Rates
 from baton.proto.steps import BlockCopy, NewRow, Patch, RoutedExperts, Span, StepPlan, StepResult
 
 MOST_ADAPTIVE_STEPS = 8
+
+_max_gap = attrgetter("max_gap")
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Scheduler:
         self.queues, self.speculator, self._media = queues, speculator, media
         self.prefill_tokens = self.generated_tokens = 0
         self.prefill_rate = Rate()
+        self.rates = Rates()  # as last measured
         self._cache, self._budget = queues.cache, budget
         self._chunker = Chunker(queues, budget)
         # In a pipeline, recurrent layers cannot take a token back.
@@ -168,7 +173,7 @@ class Scheduler:
         decodes = [seq for seq in running if not seq.prompt_left and seq.max_samples_left > 0]
         if self._cache.writes_in_place:  # forks need the state as it is after the prompt
             decodes = [seq for seq in decodes if not seq.forks]
-        prompts = self._prompt_spans(len(decodes))
+        prompts = self._prompt_spans(decodes)
         if budget.stages > 1:  # a batch for each stage, of those whose newest token has been read
             size = -(-len(decodes) // budget.stages)
             decodes = [seq for seq in decodes if not seq.num_in_flight_samples][:size]
@@ -239,9 +244,16 @@ class Scheduler:
                     return False
         return True
 
-    def _prompt_spans(self, decodes: int) -> dict[Sequence, Span]:
+    def _prompt_limit(self, decodes: list[Sequence]) -> float:
+        if (gap := min(map(_max_gap, decodes), default=math.inf)) == math.inf:
+            return math.inf
+        keys = sum(len(seq.tokens) for seq in decodes)
+        stages = self._budget.stages  # a token takes a step at each, in a share of the batch
+        return prompt_tokens_within(gap / stages, self.rates, len(decodes) / stages, keys / stages)
+
+    def _prompt_spans(self, decodes: list[Sequence]) -> dict[Sequence, Span]:
         spans: dict[Sequence, Span] = {}
-        for seq, count in self._chunker.cut(decodes):
+        for seq, count in self._chunker.cut(len(decodes), self._prompt_limit(decodes)):
             start = len(seq.tokens) - (left := seq.prompt_left)
             choices = (seq.choice, *seq.forks) if count == left else ()
             assert seq.row is not None

@@ -1,5 +1,6 @@
 """One choice of one request, as the scheduler knows it."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -50,6 +51,7 @@ class Sequence:
     media: MediaUse | None = None
     # Lower starts first: the time of arrival, shifted by the priority.
     queue_order: float = 0
+    max_gap: float = math.inf  # seconds. Others' prompts are cut so that its tokens come that often
     request_id: int = 0  # equal for the sequences of one request; 0 if it has only this one
 
     block_table: BlockTable = field(default_factory=BlockTable)
@@ -190,6 +192,7 @@ class Sequence:
             adapter=self.adapter,
             media=self.media and self.media.fork(),
             queue_order=self.queue_order,
+            max_gap=self.max_gap,
             request_id=self.request_id,
             shared_notes=self.shared_notes,
             hashes=self.hashes.copy(),

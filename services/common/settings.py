@@ -17,6 +17,7 @@ from baton.services.common.state_folder import state_folder
 Routing = Literal["ttft", "least-load", "round-robin"]
 
 # Marks a key's field. Its variable is read even if empty, so that an empty key stops the start.
+BALANCED_GAP_MS = 100.0  # the objective of --balance-roles without --max-gap-ms
 _VERBATIM = {"verbatim": True}
 
 
@@ -275,7 +276,11 @@ class GatewaySettings(MediaSettings):
         " if no counts are given.",
     ] = None
     max_ttft_ms: Annotated[float, "Its objective for the time to the first token."] = 2000.0
-    max_gap_ms: Annotated[float, "Its objective for the longest pause within an answer."] = 100.0
+    max_gap_ms: Annotated[
+        float | None,
+        "The longest pause within an answer, to which workers fit their steps. Default: 100 with"
+        " --balance-roles, else none.",
+    ] = None
     trainer_vllm_version: Annotated[
         str | None, "The vLLM whose code broadcasts a trainer's packed weights, such as 0.35."
     ] = None
@@ -285,8 +290,13 @@ class GatewaySettings(MediaSettings):
 
     def __post_init__(self) -> None:
         for flag, value in (("max-ttft-ms", self.max_ttft_ms), ("max-gap-ms", self.max_gap_ms)):
-            if not 0 < value <= 600_000:
+            if value is not None and not 0 < value <= 600_000:
                 raise SetupError(f"--{flag} must be above 0 and at most 600,000, not {value}")
+
+    @property
+    def max_gap_seconds(self) -> float | None:
+        gap = self.max_gap_ms or (BALANCED_GAP_MS if self.balance_roles else None)
+        return gap and gap / 1000
 
     def model_names(self, model: str) -> list[str]:
         return [*split_list(self.served_model_name), model]

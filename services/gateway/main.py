@@ -82,7 +82,7 @@ async def _serve(
     address, port = listener.getsockname()[:2]
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
     checkpoint = overridden(checkpoint, cluster.hf_overrides)
-    targets = Targets(settings.max_ttft_ms / 1000, settings.max_gap_ms / 1000)
+    gap = settings.max_gap_seconds
     router = Router(
         cluster,
         config_digest=checkpoint.config_digest,
@@ -92,7 +92,10 @@ async def _serve(
         initial_workers=settings.initial_workers,
         min_prefill=settings.min_prefill,
         min_decode=settings.min_decode,
-        balance_for=targets if settings.balance_roles else None,
+        max_gap_seconds=gap,
+        balance_for=Targets(settings.max_ttft_ms / 1000, gap)
+        if settings.balance_roles and gap
+        else None,
     )
     name = f"{socket.gethostname()} {address} {port}"
     peers = Peers(cluster, checkpoint.config_digest, name)

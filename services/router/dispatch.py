@@ -26,9 +26,15 @@ from baton.services.router.worker_view import WorkerView
 
 class Dispatcher:
     def __init__(
-        self, fleet: Fleet, directory: Directory, policy: Policy, max_queue_seconds: float
+        self,
+        fleet: Fleet,
+        directory: Directory,
+        policy: Policy,
+        max_queue_seconds: float,
+        max_gap_seconds: float | None,
     ) -> None:
         self._fleet, self._policy, self._finder = fleet, policy, PrefixFinder(fleet, directory)
+        self.max_gap_seconds = max_gap_seconds
         self.max_queue_seconds, self.media = max_queue_seconds, MediaSupplier(fleet)
         self.traffic: Traffic | None = None  # where generations count themselves, if anywhere
         self.parking = Parking()

@@ -227,6 +227,7 @@ class Generation:
             params=replace(params, prompt_logprobs=None) if self._started else params,
             admitted=self._history.admitted,
             max_queue_seconds=self._queue_seconds_left(),
+            max_gap_seconds=self._dispatcher.max_gap_seconds,
             weights=assignment.worker.info.weights,
             continues=continues,
             output=output,

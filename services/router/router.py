@@ -63,6 +63,7 @@ class Router:
         initial_workers: int,
         routing: Routing = "ttft",
         max_queue_seconds: float = 0,
+        max_gap_seconds: float | None = None,
         min_prefill: int = 0,
         min_decode: int = 0,
         balance_for: Targets | None = None,
@@ -71,7 +72,9 @@ class Router:
         self._fleet = Fleet(config_digest, cluster.peer_timeout, cluster.secret())
         self._election = WeightsElection(self._directory, config_digest)
         policy = Policy(routing, local_prefill_below)
-        self._dispatcher = Dispatcher(self._fleet, self._directory, policy, max_queue_seconds)
+        self._dispatcher = Dispatcher(
+            self._fleet, self._directory, policy, max_queue_seconds, max_gap_seconds
+        )
         self.weights = FleetWeights(self._fleet, self._election)
         self._fleet.on_weights = self._note_weights
         self._least: dict[Role, int] = {"prefill": min_prefill, "decode": min_decode}

@@ -9,7 +9,7 @@ import torch
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.engine.guidance.factory import GuideFactory
-from baton.proto.control import Generate
+from baton.proto.control import Generate, Rates
 from tests.engine.support import generate, make_engine, random_prompt, request
 from tests.support.oracle import greedy_tokens, reference_logits
 
@@ -170,3 +170,20 @@ def test_a_salt_keeps_prefixes_apart(tiny_model):
         generate(engine, request(PROMPTS[5], 1, cache_salt=s))[0] for s in ("a", "b", "", "a")
     ]
     assert [answer.outputs[0].cached_tokens for answer in answers] == [0, 0, 0, 32]
+
+
+@pytest.mark.parametrize(("gap", "chunk"), [(None, 255), (0.145, 127), (0.1, 255)])
+def test_a_decode_s_gap_limits_the_prompts_beside_it_if_it_can_be_kept(tiny_model, gap, chunk):
+    engine, prompt = make_engine(tiny_model, ahead=False), random_prompt(400, 1)
+    engine.scheduler.rates = Rates(decode_step=0.01, prompt_step=0.01, prompt_token=0.001)
+    decode = Generate(job=1, max_gap_seconds=gap, **request([1, 2, 3], 50))
+    engine.submit(engine.sequence_for(decode))
+    while not engine.step():
+        pass
+    engine.submit(seq := engine.sequence_for(Generate(job=2, **request(prompt, 4))))
+    while not seq.num_computed_tokens:
+        engine.step()
+    assert seq.num_computed_tokens == chunk
+    while engine.step() is not None:
+        pass
+    assert seq.tokens[400:] == greedy_tokens(tiny_model, prompt, 4)

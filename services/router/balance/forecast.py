@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.engine.scheduling.budget import calm_backlog, short_step
+from baton.engine.scheduling.budget import TILE_TOKENS, prompt_tokens_within, short_step
 from baton.engine.scheduling.step_meter import StepSize, step_seconds
 from baton.proto.control import Rates
 from baton.services.router.balance.traffic import Tally, Targets
@@ -131,7 +131,8 @@ class Forecast:
         batch, step, services = 0.0, 0.0, works
         for _ in range(12):  # the batch decides the steps' times, and those the batch
             tokens = short_step(rates.tokens_beside_decodes, int(batch))
-            chunk = max(tokens - batch, tokens / 2) * rates.prompt_token
+            limit = prompt_tokens_within(self.targets.gap, rates, batch, batch * load.context)
+            chunk = min(max(tokens - batch, tokens / 2), limit) * rates.prompt_token
             services = [self._beside(batch, chunk, work) for work in works]
             steps = arrivals * self._mean([max(work / chunk, 1) for work in works])
             idle = max(1 - arrivals * self._mean(services), 0)
@@ -142,18 +143,10 @@ class Forecast:
         on_time = self._mean([self._on_time(service, queue) for service in services])
 
         # An answer pauses for each step with a prompt that its worker takes on meanwhile.
-        batch, usual = _peak(batch, workers), rates.tokens_beside_decodes
-        tokens = short_step(usual, int(batch))
-        chunk = max(tokens - batch, tokens / 2) * rates.prompt_token
-        left = self.targets.gap - rates.prompt_step - rates.decode_key * load.context * batch
-        calm = calm_backlog(usual, left / rates.prompt_token) * rates.prompt_token
-        slowdown = self._mean(services) / self._mean(works)
-        risks = [
-            1
-            - _within(self._beside(batch, chunk, min(work, chunk)), self.targets.gap)
-            * (1 - queue.exceeds((calm - work) * slowdown))
-            for work in works
-        ]
+        # Those steps shrink to fit the objective, but not below one tile of prompt tokens.
+        batch, least = _peak(batch, workers), TILE_TOKENS * rates.prompt_token
+        steps_taken = (self._beside(batch, least, min(work, least)) for work in works)
+        risks = [1 - _within(seconds, self.targets.gap) for seconds in steps_taken]
         neighbours = arrivals * step * max(load.outputs / load.requests - 1, 0)
         return on_time * math.exp(-neighbours * self._mean(risks)) * self._fits(batch)
 

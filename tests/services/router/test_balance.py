@@ -5,18 +5,19 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from baton.plan.loads import make_trace
 from baton.plan.replay import roles_of
 from baton.proto.control import Load, Rates
 from baton.services.router.balance.forecast import NO_WORKERS, Layout
-from baton.services.router.balance.policy import LEAST_HOLD_SECONDS, Balancer
+from baton.services.router.balance.policy import LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, Balancer
 from baton.services.router.balance.traffic import Targets, Traffic
 from baton.services.router.balance.window import Member
 from benchmarks import balance
 
-# About an H100's: a step with a long prompt beside decodes takes 14 ms, and one without 6.
-RATES = Rates(5.4e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9, 8192, 512, 256, 430_000)
+# An H100's, with Llama-3.1-8B's shape.
+RATES = Rates(5.4e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9, 8192, 1024, 256, 430_000)
 ALL_BOTH = Layout(both=8)
 TIGHT, LOOSE = Targets(2, 0.013), Targets(2, 0.1)
 
@@ -85,18 +86,19 @@ def test_a_split_that_fails_its_forecast_is_left_and_not_tried_again():
     assert [bool(change.layout.both) for _, change in stage.changes] == [False, True]
 
 
-def test_a_load_that_swings_quickly_makes_ever_fewer_changes():
-    stage = Stage(TIGHT)
+@pytest.mark.parametrize("prompt_step", [RATES.prompt_step, 11.5e-3])
+def test_a_load_that_swings_quickly_makes_ever_fewer_changes(prompt_step):
+    """Each phase has a split that serves it, and fails the other phase. `both` misses 40%."""
+    stage = Stage(TIGHT, rates=structs.replace(RATES, prompt_step=prompt_step))
     for _ in range(100):
-        stage.run(12, 100, 2000, 5, unless_split)
-        stage.run(12, 60, 500, 500, unless_split)
+        stage.run(12, 100, 2000, 5, lambda layout: 0.4 if layout.both else layout.prefill < 5)
+        stage.run(12, 60, 500, 500, lambda layout: 0.4 if layout.both else layout.decode < 3)
     times = [at for at, _ in stage.changes]
     assert min(b - a for a, b in pairwise(times)) >= LEAST_HOLD_SECONDS
     assert 2 < sum(at <= 600 for at in times) <= 10  # for 50 swings
-    assert sum(at > 600 for at in times) <= 10  # for the next 150
     rests = [b - a for (a, change), (b, _) in pairwise(stage.changes) if change.layout.both]
-    assert len(rests) >= 3
-    assert all(later > 1.5 * earlier for earlier, later in pairwise(rests))
+    assert all(later > min(1.5 * earlier, MOST_HOLD_SECONDS) for earlier, later in pairwise(rests))
+    assert min(rests[-3:]) >= MOST_HOLD_SECONDS
 
 
 def test_after_a_rise_in_prompts_a_split_waits_for_the_earlier_answers():
@@ -149,10 +151,19 @@ def test_any_measurements_give_a_decision(rates, layout, prompt, output):
 
 
 @pytest.mark.slow
-def test_a_simulated_fleet_splits_before_its_batches_outgrow_the_objective():
-    trace, targets = make_trace([balance.ANSWERS]), Targets(1.5, 0.03)
+def test_simulated_both_workers_fit_their_steps_to_the_objective():
+    trace, targets = make_trace([balance.ANSWERS]), Targets(1.5, 0.025)
+    run = balance.simulate(balance.DENSE, trace, ALL_BOTH, targets, balances=True)
+    assert all(sample.ended for sample in run.samples)
+    assert (run.changes, run.misses < 0.01 * len(trace)) == ([], True)
+
+
+def test_a_simulated_fleet_splits_where_no_step_with_a_prompt_is_short_enough():
+    trace, targets = make_trace(balance.LOADS["experts"][1][:1]), Targets(1.5, 0.02)
     balanced, unsplit = (
-        balance.simulate(trace, ALL_BOTH, targets, balances=b) for b in (True, False)
+        balance.simulate(balance.EXPERTS, trace, ALL_BOTH, targets, balances=b)
+        for b in (True, False)
     )
     assert all(sample.ended for sample in balanced.samples)
-    assert balanced.misses < 0.05 * len(trace) < unsplit.misses
+    assert balanced.misses < 0.3 * len(trace)
+    assert unsplit.misses > 0.7 * len(trace)

@@ -58,12 +58,12 @@ def test_the_roles_follow_a_shift_and_no_request_is_lost(tmp_path):
         for _ in range(4):
             cluster.add_worker("both", "--speculate", "off", "--max-num-seqs", ROWS)
         cluster.wait_ready()
-        # The objectives suit this host: a `both` worker's chunk of 256 tokens breaks the gap's.
+        # The objectives suit this host: a `both` worker's least chunk, half of this, is too long.
         with clients(cluster, (768, 8), (768, 8), (16, 50)):
             time.sleep(5)
         rates = [row["prefill_rate"] for row in cluster.wait_idle() if row["prefill_tokens"] > 700]
         chunk_ms = 1000 * 256 * len(rates) / sum(rates)
-        objectives = "--max-gap-ms", 0.8 * chunk_ms, "--max-ttft-ms", 30 * chunk_ms
+        objectives = "--max-gap-ms", 0.4 * chunk_ms, "--max-ttft-ms", 30 * chunk_ms
         cluster.restart_gateway("--balance-roles", *objectives)
         cluster.wait_ready()
 
