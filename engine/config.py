@@ -35,7 +35,7 @@ class EngineConfig:
     activation_quantization: Annotated[
         Literal["auto", "on", "off"],
         "Whether FP8 and INT8 weights get 8-bit activations where their scheme asks for them. auto"
-        " does that on Hopper. On a CPU, on is slow for those, but with AVX-512 VNNI it speeds up"
+        " does that on Hopper. On a CPU, on is slow for those, but on x86-64 it speeds up"
         " 4-bit integer weights, by giving them 8-bit activations too.",
     ] = "auto"
     max_model_len: Annotated[

@@ -27,10 +27,6 @@ def arithmetic(rank: Rank, config: EngineConfig) -> str:
     machine = torch.backends.cpu.get_cpu_capability()
     if rank.device.type == "cuda":
         machine = f"{torch.cuda.get_device_capability(rank.device)} {version('triton')}"
-    else:
-        from baton.kernels.cpu.compiler import host
-
-        machine += " VNNI" * host().has("avx512vnni")  # it rounds 4-bit products differently
     ranks = rank.shard.size, config.enable_expert_parallel and rank.shard.size > 1
     return f"{VERSION} {torch.__version__} {machine} {ranks}"
 

@@ -1,6 +1,6 @@
 """Paged attention that reads the cache where it lies.
 
-An item is 16 queries that share a KV head, one in each lane: a token's heads, then the next
+An item is some queries that share a KV head, one in each lane: a token's heads, then the next
 token's. It goes through their keys eight at a time, with a running softmax. So one kernel serves
 prompts and decoding, and no sum runs across lanes.
 """
@@ -22,10 +22,10 @@ from baton.kernels.attention.plan import (
     Work,
     expand,
 )
+from baton.kernels.cpu.compiler import host
 from baton.kernels.cpu.language import (
     F32,
     I32,
-    LANES,
     Pointer,
     Value,
     Variable,
@@ -56,7 +56,7 @@ def paged_attention(
 ) -> Tensor:
     (tokens, heads, dim), (_, _, kv_heads, block_size, _) = queries.shape, cache.shape
     if (planned := batch.derived.get("cpu")) is None:
-        planned = batch.derived["cpu"] = _plan(batch, heads // kv_heads)
+        planned = batch.derived["cpu"] = _plan(batch, heads // kv_heads, _lanes())
     work, positions, covered = planned
     if queries.stride()[1:] != (dim, 1):
         queries = queries.contiguous()
@@ -74,6 +74,7 @@ def paged_attention(
         chunked=scoring.chunked,
         has_sinks=sinks is not None,
         has_slopes=slopes is not None,
+        lanes=_lanes(),
     )(
         work.shape[0] * kv_heads,
         work.data_ptr(),
@@ -93,19 +94,25 @@ def paged_attention(
     return out
 
 
-def _plan(batch: AttentionBatch, group: int) -> tuple[Tensor, Tensor, int]:
+@functools.cache
+def _lanes() -> int:
+    """Few enough for the scores of `_KEYS` to stay in registers."""
+    return 16 if host().has("avx512f") else 8
+
+
+def _plan(batch: AttentionBatch, group: int, lanes: int) -> tuple[Tensor, Tensor, int]:
     """Each item's row, first query and count; the positions; and how many tokens the spans have.
 
     Query `n` of a KV head is that head's `n % group`th of token `n // group`.
     """
     assert batch.block_table.dtype == torch.int32
     spans = batch.spans
-    span, index = expand(-(-spans.counts * group // LANES))
+    span, index = expand(-(-spans.counts * group // lanes))
     first, left = (
-        spans.starts[span] * group + index * LANES,
-        spans.counts[span] * group - index * LANES,
+        spans.starts[span] * group + index * lanes,
+        spans.counts[span] * group - index * lanes,
     )
-    work = np.stack((spans.rows[span], first, np.minimum(left, LANES)), axis=1, dtype=np.int32)
+    work = np.stack((spans.rows[span], first, np.minimum(left, lanes)), axis=1, dtype=np.int32)
     return torch.from_numpy(work), batch.positions.int().contiguous(), int(spans.counts.sum())
 
 
@@ -134,6 +141,7 @@ def _attend(
     chunked: bool,
     has_sinks: bool,
     has_slopes: bool,
+    lanes: int,
 ) -> None:
     heads, kv_heads, block_size, dim = shape
     group, kv_head = heads // kv_heads, item % kv_heads
@@ -147,34 +155,34 @@ def _attend(
         return query // group, kv_head * group + query % group
 
     # Each lane's first and last key, its sink and its slope.
-    bounds, extras = scratch(2 * LANES, torch.int32), scratch(2 * LANES)
-    for lane in loop(0, LANES):
+    bounds, extras = scratch(2 * lanes, torch.int32), scratch(2 * lanes)
+    for lane in loop(0, lanes):
         token, head = query_of(lane)
         last = (Pointer(positions, torch.int32) + token).load()
         start = last - last % window if chunked else last - window + 1
         (bounds + lane).store(maximum(minimum(last, first_key), start))
-        (bounds + LANES + lane).store(last)
+        (bounds + lanes + lane).store(last)
         for plane, (is_given, given) in enumerate(((has_sinks, sinks), (has_slopes, slopes))):
             if is_given:
-                (extras + plane * LANES + lane).store((Pointer(given) + head).load())
-    asked, mixed = scratch(dim * LANES), scratch(dim * LANES)  # [dim, LANES]
-    for at in loop(0, dim * LANES, LANES):
-        (asked + at).store(full(0))
-        (mixed + at).store(full(0))
+                (extras + plane * lanes + lane).store((Pointer(given) + head).load())
+    asked, mixed = scratch(dim * lanes), scratch(dim * lanes)  # [dim, lanes]
+    for at in loop(0, dim * lanes, lanes):
+        (asked + at).store(full(0, lanes))
+        (mixed + at).store(full(0, lanes))
     for lane in loop(0, count):
         token, head = query_of(lane)
         query = Pointer(queries, types[0]) + token * query_stride + head * dim
         for at in loop(0, dim):
-            (asked + at * LANES + lane).store((query + at).load() * scale)
+            (asked + at * lanes + lane).store((query + at).load() * scale)
 
     table = Pointer(block_table, torch.int32) + row * table_stride
     firsts, lasts, end = (
-        bounds.load(LANES),
-        (bounds + LANES).load(LANES),
-        (bounds + (2 * LANES - 1)).load(),
+        bounds.load(lanes),
+        (bounds + lanes).load(lanes),
+        (bounds + (2 * lanes - 1)).load(),
     )
-    greatest = Variable(extras.load(LANES) if has_sinks else full(_NO_SCORE))
-    mass, keys_values = Variable(full(has_sinks)), scratch(2 * _KEYS * dim)
+    greatest = Variable(extras.load(lanes) if has_sinks else full(_NO_SCORE, lanes))
+    mass, keys_values = Variable(full(has_sinks, lanes)), scratch(2 * _KEYS * dim)
 
     earliest = bounds.load()
 
@@ -186,37 +194,37 @@ def _attend(
 
     # Keys are grouped by their positions, so that a query's sums do not depend on its neighbours.
     for start in loop(earliest - earliest % _KEYS, end + 1, _KEYS):
-        lanes = math.gcd(dim, LANES)
+        at_once = math.gcd(dim, lanes)
         for key in loop(0, _KEYS):
             source, later = vector_of(start + key), vector_of(start + key + _KEYS)
             for plane in range(2):
-                for part in range(0, dim, lanes):
-                    value = (source + plane_stride * plane + part).load(lanes)
+                for part in range(0, dim, at_once):
+                    value = (source + plane_stride * plane + part).load(at_once)
                     (keys_values + (key + plane * _KEYS) * dim + part).store(value)
                     (later + plane_stride * plane + part).prefetch()
-        scores = _scores(asked, keys_values, dim)
+        scores = _scores(asked, keys_values, dim, lanes)
         for index, score in enumerate(scores):
             position = (start + index).cast("trunc", I32)
             if cap:
-                score = full(cap) - full(2 * cap) / (exp(score * (2 / cap)) + 1)
+                score = full(cap, lanes) - full(2 * cap, lanes) / (exp(score * (2 / cap)) + 1)
             if has_slopes:
-                score -= (extras + LANES).load(LANES) * (lasts - position).cast("sitofp", F32)
+                score -= (extras + lanes).load(lanes) * (lasts - position).cast("sitofp", F32)
             scores[index] = where((firsts <= position) & (lasts >= position), score, -math.inf)
         _mix(scores, keys_values + _KEYS * dim, greatest, mass, mixed, dim)
 
-    for at in loop(0, dim * LANES, LANES):
-        (mixed + at).store((mixed + at).load(LANES) / mass.get())
+    for at in loop(0, dim * lanes, lanes):
+        (mixed + at).store((mixed + at).load(lanes) / mass.get())
     for lane in loop(0, count):
         token, head = query_of(lane)
         for at in loop(0, dim):
-            result = (mixed + at * LANES + lane).load()
+            result = (mixed + at * lanes + lane).load()
             (Pointer(out, types[0]) + (token * heads + head) * dim + at).store(result)
 
 
-def _scores(asked: Pointer, keys: Pointer, dim: int) -> list[Value]:
-    sums = [Variable(full(0)) for _ in range(_KEYS)]
+def _scores(asked: Pointer, keys: Pointer, dim: int, lanes: int) -> list[Value]:
+    sums = [Variable(full(0, lanes)) for _ in range(_KEYS)]
     for at in loop(0, dim):
-        query = (asked + at * LANES).load(LANES)
+        query = (asked + at * lanes).load(lanes)
         for key, each in enumerate(sums):
             each.set(fma(query, (keys + key * dim + at).load(), each.get()))
     return [each.get() for each in sums]
@@ -232,11 +240,12 @@ def _mix(
 ) -> None:
     """Adds the values to `mixed`. It and `mass` are relative to the greatest score so far."""
     before = greatest.get()
+    lanes = before.lanes
     greatest.set(functools.reduce(maximum, scores, before))
     fading, weights = exp(before - greatest.get()), [exp(each - greatest.get()) for each in scores]
     mass.set(sum(weights, mass.get() * fading))
     for at in loop(0, dim):
-        vector = (mixed + at * LANES).load(LANES) * fading
+        vector = (mixed + at * lanes).load(lanes) * fading
         for key, weight in enumerate(weights):
             vector = fma(weight, (values + key * dim + at).load(), vector)
-        (mixed + at * LANES).store(vector)
+        (mixed + at * lanes).store(vector)

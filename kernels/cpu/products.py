@@ -4,7 +4,8 @@ Each output is summed input after input, so it does not depend on the batch or o
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +35,9 @@ from baton.kernels.linear.panels import PANEL, STEP, ExpertPanels, Panels, Table
 from baton.kernels.linear.quantized import Matrix
 
 _TILES_AN_ITEM = 8  # few enough for their inputs to stay in the cache from panel to panel
-_STEPS_A_STAGE = 16  # few enough for their unpacked weights to stay in the first cache
+_STEPS_A_CHUNK = 16  # few enough for their weights to stay in the first cache
+
+_Weights = Callable[[Value], list[Value]]  # a strip's, from a column of a step
 
 
 def pack_weight(matrix: Matrix) -> Weight:
@@ -83,7 +86,10 @@ def _in_floats(x: Tensor, weight: Panels) -> Tensor:
 
     (form, slabs, addresses), panels = describe(weight), weight.codes.shape[0]
     out = x.new_empty((tiles * rows, panels * PANEL))
-    _multiply(form=form, rows=rows, vectors=vectors, is_staged=tiles > 1)(
+    slab_steps = columns // slabs // STEP
+    # Floats are so quick to widen that two tiles do that each for itself.
+    run, is_staged = math.gcd(slab_steps, _STEPS_A_CHUNK), tiles > 1 + (weight.factors is None)
+    _multiply(form=form, rows=rows, vectors=vectors, run=run, is_staged=is_staged)(
         panels * -(-tiles // _TILES_AN_ITEM),
         *addresses,
         x.data_ptr(),
@@ -91,7 +97,7 @@ def _in_floats(x: Tensor, weight: Panels) -> Tensor:
         tiles,
         panels,
         slabs,
-        columns // slabs // STEP,
+        slab_steps,
     )
     return out
 
@@ -99,7 +105,7 @@ def _in_floats(x: Tensor, weight: Panels) -> Tensor:
 @functools.cache
 def _tiling(count: int) -> tuple[int, int, int]:
     """A tile's rows and vectors of outputs, whose sums fit the registers, and how many tiles."""
-    shapes = {1: 2, 2: 2, 4: 1, 5: 1}
+    shapes = {1: 4, 2: 2, 4: 1, 5: 1}
     if host().has("avx512f"):
         shapes = {1: 4, 2: 4, 4: 4, 6: 4, 8: 2, 12: 2}
     # Reading and unpacking the weights costs a tile about as much as two more rows.
@@ -144,19 +150,20 @@ def _multiply(
     form: Form,
     rows: int,
     vectors: int,
+    run: int,
     is_staged: bool,
 ) -> None:
-    """One panel times some tiles of rows.
+    """One panel times some tiles of rows, a chunk of steps at a time, in strips of outputs.
 
-    A single tile takes the weights straight from the registers in which they are unpacked. For
-    several, they are staged: unpacked once, a few steps at a time.
+    Few tiles take the weights straight from the registers in which they are unpacked. For more,
+    they are staged: unpacked once. Each `run` steps lie in one slab and in one chunk.
     """
     matrix, steps = Unpacker(form, codes, high, table, factors, units), slabs * slab_steps
     panel, first_tile = item % panels, item // panels * _TILES_AN_ITEM
 
     def columns() -> Iterable[Value]:
         """With many sums, LLVM runs out of registers if it may reorder a whole step."""
-        return loop(0, STEP) if rows > 2 else map(integer, range(STEP))
+        return loop(0, STEP) if rows > 2 and vectors > 1 else map(integer, range(STEP))
 
     def add_terms(tile: Value, step: Value, column: Value, weights: list[Value]) -> None:
         for row, own in enumerate(sums):
@@ -172,39 +179,36 @@ def _multiply(
                 at = Pointer(out) + ((tile * rows + row) * panels + panel) * PANEL + lanes[0]
                 yield at + vector * LANES, each
 
-    for start in loop(0, PANEL, vectors * LANES):
-        lanes = [start + vector * LANES for vector in range(vectors)]
-        sums = [[Variable(full(0)) for _ in lanes] for _ in range(rows)]
-        if not is_staged:
-            for slab in loop(0, slabs):
-                scales = list(zip(lanes, matrix.factors(panel * slabs + slab, lanes), strict=True))
-                for step in loop(slab * slab_steps, slab * slab_steps + slab_steps):
-                    matrix.prefetch(own := panel * steps + step)
-                    for column in columns():
-                        weights = [matrix.weights(own, column, *each) for each in scales]
-                        add_terms(first_tile, step, column, weights)
-            for place, each in outputs(first_tile):
-                place.store(each.get())
-            continue
+    def unpacked(first: Value, end: Value) -> Iterable[tuple[Value, _Weights]]:
+        for group in loop(first, end, run):
+            own = panel * steps + group
+            scales = list(zip(lanes, matrix.factors(own // slab_steps, lanes), strict=True))
+            for step in loop(group, group + run):
+                own = panel * steps + step
+                yield step, lambda column: [matrix.weights(own, column, *each) for each in scales]  # noqa: B023
 
-        width = vectors * LANES
-        stage = scratch(_STEPS_A_STAGE * STEP * width)
-        for first in loop(0, steps, _STEPS_A_STAGE):
-            end = minimum(first + _STEPS_A_STAGE, steps)
-            for step in loop(first, end):
-                matrix.prefetch(own := panel * steps + step)
-                scales = list(zip(lanes, matrix.factors(own // slab_steps, lanes), strict=True))
+    def staged(first: Value, end: Value) -> Iterable[tuple[Value, _Weights]]:
+        for step in loop(first, end):
+            at = stage + (step - first) * (STEP * width)
+            yield step, lambda column: [(at + column * width + v).load(LANES) for v in offsets]  # noqa: B023
+
+    width = vectors * LANES
+    offsets, stage = range(0, width, LANES), scratch(_STEPS_A_CHUNK * STEP * width * is_staged)
+    sums = [[Variable(full(0)) for _ in offsets] for _ in range(rows)]
+    for first in loop(0, steps, _STEPS_A_CHUNK):
+        end = minimum(first + _STEPS_A_CHUNK, steps)
+        for strip in loop(0, PANEL // width):
+            lanes = [strip * width + offset for offset in offsets]
+            for step, weights in unpacked(first, end) if is_staged else ():
                 for column in loop(0, STEP):
-                    at = stage + ((step - first) * STEP + column) * width
-                    for vector, scale in enumerate(scales):
-                        (at + vector * LANES).store(matrix.weights(own, column, *scale))
+                    for offset, weight in zip(offsets, weights(column), strict=True):
+                        (stage + ((step - first) * STEP + column) * width + offset).store(weight)
             for tile in loop(first_tile, minimum(first_tile + _TILES_AN_ITEM, tiles)):
                 for place, each in outputs(tile):
                     each.set(where(first > 0, place.load(LANES), 0))
-                for step in loop(first, end):
+                for step, weights in (staged if is_staged else unpacked)(first, end):
+                    matrix.prefetch(panel * steps + step, strip, PANEL // width)
                     for column in columns():
-                        at = stage + ((step - first) * STEP + column) * width
-                        weights = [(at + v * LANES).load(LANES) for v in range(vectors)]
-                        add_terms(tile, step, column, weights)
+                        add_terms(tile, step, column, weights(column))
                 for place, each in outputs(tile):
                     place.store(each.get())

@@ -10,7 +10,8 @@ from baton.kernels.linear.panels import PANEL, STEP, Panels
 # and how many slabs share units.
 Form = tuple[torch.dtype, torch.dtype | None, torch.dtype | None, bool, int, int]
 
-_PREFETCH_BYTES = 8192
+# How far memory is read ahead. A panel that is read in several passes needs its next chunk whole.
+_STEPS_AHEAD = 24
 
 
 def describe(weight: Panels) -> tuple[Form, int, tuple[int, ...]]:
@@ -54,10 +55,12 @@ class Unpacker:
                 found[-1].append(factor)
         return found
 
-    def prefetch(self, step: Value) -> None:
-        _prefetch(self._codes + step * self._step_size, self._step_size)
-        if self._high:
-            _prefetch(self._high + step * PANEL, PANEL)
+    def prefetch(self, step: Value, part: Value, parts: int) -> None:
+        """Asks for one of equal parts of a later step, so that memory works through all passes."""
+        for start, size in ((self._codes, self._step_size), (self._high, PANEL)):
+            if start:
+                ahead = _STEPS_AHEAD * size * start.dtype.itemsize if parts > 1 else 0
+                _prefetch(start + (step * parts + part) * (size // parts), size // parts, ahead)
 
     def weights(self, step: Value, column: Value, lane: Value, factors: list[Value]) -> Value:
         value = self._value(step, column, lane)
@@ -83,9 +86,11 @@ def _floats(at: Pointer) -> Value:
     return loaded if loaded.is_float else loaded.cast("sitofp", F32)
 
 
-def _prefetch(start: Pointer, count: int) -> None:
+def _prefetch(start: Pointer, count: int, distance: int = 0) -> None:
+    """Without a `distance` in bytes, it takes what suits one pass on Zen 4 or on Zen 3."""
+    distance = distance or (8192 if host().has("avx512f") else 1024)
     size = start.dtype.itemsize
-    for ahead in range(_PREFETCH_BYTES, _PREFETCH_BYTES + count * size, 64):
+    for ahead in range(distance, distance + count * size, 64):
         (start + ahead // size).prefetch()
 
 

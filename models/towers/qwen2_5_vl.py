@@ -83,7 +83,7 @@ class WindowedTower(Tower):
         exponents = torch.arange(quarter, device=device) / quarter
         rates = 1 / config.rope_parameters["rope_theta"] ** exponents
         angles = (upload(places.reshape(2, -1), device).T[:, :, None] * rates).flatten(1)
-        vectors = [np.searchsorted(windows, windows, each) for each in ("left", "right")]  # type: ignore[call-overload]
+        vectors = [np.searchsorted(windows, windows, each) for each in ("left", "right")]
         vectors += [np.arange(count := len(windows)), np.zeros(count), np.full(count, count)]
         starts, ends, indices, *whole = (upload(each.astype(np.int32), device) for each in vectors)
         rotations = torch.cat((angles.cos(), angles.sin()), dim=1)

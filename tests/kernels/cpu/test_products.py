@@ -8,7 +8,7 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution.device import choose_kernels
-from baton.kernels.cpu import compiler, integer_products, products, unpack
+from baton.kernels.cpu import compiler, integer_products, integer_vnni, products, unpack
 from baton.kernels.linear.panels import to_panels
 from baton.kernels.linear.quantized import Quantized, dense
 from baton.models.quantization.rounding import round_to
@@ -107,6 +107,33 @@ def test_narrower_vectors(features, monkeypatch):
             cache.cache_clear()
 
 
+def test_the_tiles_of_avx_512_on_any_processor(monkeypatch):
+    monkeypatch.setattr(products, "host", lambda: compiler.Target("x86-64", "+avx512f"))
+    monkeypatch.setattr(products, "_tiling", products._tiling.__wrapped__)
+    for form in ("float16", "Q6_K"):
+        check(make(form), (6, 8, 24, 107))
+
+
+@pytest.mark.skipif(not compiler.host().has("avx2"), reason="the code must run here")
+@pytest.mark.parametrize("digits", [1, 3])
+def test_the_integer_kernels_agree_bit_for_bit(monkeypatch, digits):
+    def add_dots(sums, unsigned, signed):
+        """VNNI's instruction, for a processor that may lack it."""
+        for shift in range(0, 32, 8):
+            sums += (unsigned >> shift & 255) * ((signed >> shift & 255 ^ 128) - 128)
+        return sums
+
+    monkeypatch.setattr(integer_vnni, "_add_dots", add_dots)
+    monkeypatch.setattr(integer_vnni, "multiply", integer_vnni.multiply.__wrapped__)
+    panels, x, found = to_panels(make("Q4_K")), torch.randn(107, 512), []
+    panels.codes[0], x[0] = -1, -1  # the largest codes and inputs, for sums of 16 bits
+    for features in ("+avx2", "+avx2,+avx512vnni"):
+        target = compiler.Target("x86-64", features)
+        monkeypatch.setattr(integer_products, "host", lambda target=target: target)
+        found.append([products.linear(x[:n], panels, None, digits) for n in (1, 107)])
+    assert all(map(torch.equal, *found))
+
+
 @pytest.mark.parametrize("form", ["int4", "Q4_K", "act-order"])
 def test_inputs_of_very_different_sizes_keep_float32s_precision(form):
     matrix, x = make(form), torch.randn(5, 512) * 10 ** (2 * torch.randn(5, 512))
@@ -118,7 +145,7 @@ def test_inputs_of_very_different_sizes_keep_float32s_precision(form):
     assert found[3].isnan().all()
 
 
-@pytest.mark.skipif(not compiler.host().has("avx512vnni"), reason="only it rounds activations")
+@pytest.mark.skipif(not compiler.host().has("avx2"), reason="only x86 rounds activations")
 @pytest.mark.parametrize("form", ["int4", "Q4_K"])
 def test_eight_bit_activations_have_a_scale_for_32_inputs(form):
     matrix, whole = make(form), torch.randint(-127, 128, (107, 16, 32))
@@ -153,7 +180,7 @@ def test_callers_at_once(threads):
         assert all(pool.map(repeats, range(4)))
 
 
-@pytest.mark.skipif(not compiler.host().has("avx512vnni"), reason="only it rounds activations")
+@pytest.mark.skipif(not compiler.host().has("avx2"), reason="only x86 rounds activations")
 @pytest.mark.parametrize(("choice", "digits"), [("auto", 3), ("off", 3), ("on", 1)])
 def test_only_the_flag_gives_eight_bit_activations(choice, digits):
     kernels = choose_kernels(EngineConfig(activation_quantization=choice), torch.device("cpu"))

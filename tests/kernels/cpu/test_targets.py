@@ -30,7 +30,7 @@ def sources(monkeypatch):
     """The IR of every kernel that is used, for a processor without x86's own intrinsics."""
     found, parse = [], llvm.parse_assembly
     monkeypatch.setattr(llvm, "parse_assembly", lambda text: found.append(text) or parse(text))
-    for module in (compiler, integer_products, products, unpack):
+    for module in (attention, compiler, integer_products, products, unpack):
         monkeypatch.setattr(module, "host", lambda: compiler.Target("x86-64", "+avx,+fma,+f16c"))
     monkeypatch.setattr(compiler, "is_supported", lambda: True)
     modules = attention, elementwise, products, rows, sampling, threads
