@@ -189,8 +189,8 @@ def _recommend(results: list[_Result], settings: PlanSettings, objectives: Objec
     best = _simplest_best(results)
     flags = best.flags + f" --quantization {settings.quantization}" * bool(settings.quantization)
     flags += " --kv-cache-dtype fp8" * (settings.kv_cache_dtype == "fp8")
-    if "--balance-roles" in flags:
-        flags += _objective_flags(replace(objectives, max_tpot_ms=None))
+    ttft = objectives.max_ttft_ms if "--balance-roles" in flags else None
+    flags += _objective_flags(replace(objectives, max_ttft_ms=ttft, max_tpot_ms=None))
     copies = best.option.count * best.option.worker.replicas
     sizes = "" if settings.url else f"TP {best.option.tp}, DP {copies}, "
     print(f"Recommended: {sizes}{'no split' if best.layout.both else best.layout}", end="")

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from baton.engine.cache.layout import CacheLayout
 from baton.engine.cache.manager import CacheManager
-from baton.engine.scheduling.budget import Budget, Chunker, prompt_tokens_within
+from baton.engine.scheduling.budget import Budget, Chunker, GapLimit
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.rate import Rate
 from baton.engine.scheduling.sequence import Sequence
@@ -204,7 +204,7 @@ class Worker:
         if not (self._prompts or self._chunks):
             return StepSize(len(self._decoding), self._keys)
         rates, decodes = self._meter.rates(self._clock.now), len(self._decoding)
-        limit = prompt_tokens_within(self._max_gap, rates, decodes, self._keys)
+        limit = GapLimit(self._max_gap, rates, decodes, self._keys)
         self._chunks = list(self._chunker.cut(decodes, limit))
         pairs = sum(n * (seq.num_computed_tokens + n / 2) for seq, n in self._chunks)
         return StepSize(len(self._decoding), self._keys, sum(n for _, n in self._chunks), pairs)

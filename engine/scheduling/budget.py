@@ -1,9 +1,12 @@
 """The token budget of a step, and how prompts are cut into chunks to fit it. No tensors."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 from baton.engine.media.spans import run_around
 from baton.engine.scheduling.queues import RequestQueues
@@ -50,16 +53,39 @@ def short_step(usual: int, decodes: int) -> int:
     return usual + _in_units(usual * (decodes // _DECODES_A_QUARTER) / 4)
 
 
-def prompt_tokens_within(gap: float, rates: Rates, decodes: float, keys: float) -> float:
-    """The most prompt tokens beside decodes with `keys` of context, for a gap in seconds.
+class GapLimit(NamedTuple):
+    """The longest that a step with these decodes should take."""
 
-    There is no limit until steps have been measured, or if even one tile would break the gap: small
-    steps would then only slow the prompts.
-    """
-    least = step_seconds(rates, StepSize(round(decodes), keys, TILE_TOKENS))
-    if not rates.prompt_token or least > gap:
-        return math.inf
-    return TILE_TOKENS + (gap - least) * _SHARE_OF_SPARE_TIME / rates.prompt_token
+    seconds: float
+    rates: Rates
+    decodes: float
+    keys: float  # their contexts, added up
+
+    def for_prompts(self, start: int) -> float:
+        """The seconds that prompts may add to the step, if the first goes on from `start`.
+
+        There is no limit until steps have been measured, or if even one tile would break it: small
+        steps would then only slow the prompts.
+        """
+        pairs = TILE_TOKENS * (start + TILE_TOKENS / 2)
+        least = step_seconds(
+            self.rates, StepSize(round(self.decodes), self.keys, TILE_TOKENS, pairs)
+        )
+        if not self.rates.prompt_token or least > self.seconds:
+            return math.inf
+        return self.cost(start, TILE_TOKENS) + (self.seconds - least) * _SHARE_OF_SPARE_TIME
+
+    def cost(self, start: int, count: int) -> float:
+        """The seconds that a chunk adds."""
+        return count * (self.rates.prompt_token + self.rates.prompt_pair * (start + count / 2))
+
+    def fitting(self, seconds: float, start: int, count: int, before: int) -> int:
+        """How many of a chunk's tokens fit in `seconds`, after `before` others in the step."""
+        if self.cost(start, count) <= seconds:
+            return count
+        fit = bisect_right(range(1, count), seconds, key=partial(self.cost, start))
+        beyond_tile = (before + fit) % TILE_TOKENS
+        return fit - beyond_tile if beyond_tile < fit / 2 else fit
 
 
 class Chunker:
@@ -70,8 +96,8 @@ class Chunker:
         self._overtook = False  # in the last step with prompts
         self._peak_queued = 0  # in tokens, since there last were no prompts
 
-    def cut(self, decodes: int, limit: float = math.inf) -> Iterator[tuple[Sequence, int]]:
-        """The prompts of the next step, each with its tokens. `limit` is `prompt_tokens_within`."""
+    def cut(self, decodes: int, limit: GapLimit | None = None) -> Iterator[tuple[Sequence, int]]:
+        """The prompts of the next step, each with its number of tokens."""
         budget, prompts = self._budget, [seq for seq in self._queues.running if seq.prompt_ready]
         if not prompts:
             self._peak_queued = 0
@@ -79,7 +105,8 @@ class Chunker:
         tokens, samples, time = budget.tokens - decodes, budget.samples - decodes, 0.0
         if decodes:
             whole = self._step_tokens(prompts, decodes)
-            prompts, time = self._ordered(prompts), min(max(whole - decodes, whole / 2), limit)
+            prompts, time = self._ordered(prompts), max(whole - decodes, whole / 2)
+        spare = limit.for_prompts(len(prompts[0].tokens) - prompts[0].prompt_left) if limit else 0
         for seq in prompts:
             start = len(seq.tokens) - (left := seq.prompt_left)
             most = next((end - start for end in seq.block_table.chunk_ends if end > start), left)
@@ -89,6 +116,9 @@ class Chunker:
                 weight = 1 + start / budget.attention_parity
                 affordable = _filling(int(time / weight), budget.tokens - tokens)
                 count = min(count, max(affordable, 1) if seq is prompts[0] else affordable)
+                if limit and count > 0:
+                    count = limit.fitting(spare, start, count, budget.tokens - tokens)
+                    spare -= limit.cost(start, count)
                 time -= count * weight
             if (
                 budget.keeps_runs_whole

@@ -10,7 +10,7 @@ from operator import attrgetter
 from baton.engine.config import MAX_DRAFT_TOKENS
 from baton.engine.media.cache import MediaCache
 from baton.engine.media.spans import span_media
-from baton.engine.scheduling.budget import Budget, Chunker, prompt_tokens_within
+from baton.engine.scheduling.budget import Budget, Chunker, GapLimit
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.rate import Rate
 from baton.engine.scheduling.sequence import Sequence
@@ -244,16 +244,16 @@ class Scheduler:
                     return False
         return True
 
-    def _prompt_limit(self, decodes: list[Sequence]) -> float:
+    def _gap_limit(self, decodes: list[Sequence]) -> GapLimit | None:
         if (gap := min(map(_max_gap, decodes), default=math.inf)) == math.inf:
-            return math.inf
+            return None
         keys = sum(len(seq.tokens) for seq in decodes)
         stages = self._budget.stages  # a token takes a step at each, in a share of the batch
-        return prompt_tokens_within(gap / stages, self.rates, len(decodes) / stages, keys / stages)
+        return GapLimit(gap / stages, self.rates, len(decodes) / stages, keys / stages)
 
     def _prompt_spans(self, decodes: list[Sequence]) -> dict[Sequence, Span]:
         spans: dict[Sequence, Span] = {}
-        for seq, count in self._chunker.cut(len(decodes), self._prompt_limit(decodes)):
+        for seq, count in self._chunker.cut(len(decodes), self._gap_limit(decodes)):
             start = len(seq.tokens) - (left := seq.prompt_left)
             choices = (seq.choice, *seq.forks) if count == left else ()
             assert seq.row is not None

@@ -16,8 +16,8 @@ from baton.services.common.state_folder import state_folder
 
 Routing = Literal["ttft", "least-load", "round-robin"]
 
-# Marks a key's field. Its variable is read even if empty, so that an empty key stops the start.
 BALANCED_GAP_MS = 100.0  # the objective of --balance-roles without --max-gap-ms
+# Marks a key's field. Its variable is read even if empty, so that an empty key stops the start.
 _VERBATIM = {"verbatim": True}
 
 

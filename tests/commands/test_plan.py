@@ -124,6 +124,11 @@ def test_a_config_alone_gives_a_command_that_uses_the_cards(
     assert sum(each.ranks for each in up(monkeypatch, *shlex.split(words)[1:])[3]) == cards
 
 
+def test_the_command_has_the_gap_that_was_simulated():
+    output = plan("--cards 1 --requests 5 --max-ttft-ms 900 --max-gap-ms 18").stdout
+    assert "baton up MODEL --both 1 --max-gap-ms 18\n" in output
+
+
 def test_any_card_can_be_described():
     figures = "--card-memory-gb 32 --card-bandwidth-gbs 1000 --card-tflops 100"
     output = plan(f"--cards 1 --card mine {figures} --requests 5").stdout

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.engine.scheduling.budget import TILE_TOKENS, prompt_tokens_within, short_step
+from baton.engine.scheduling.budget import TILE_TOKENS, GapLimit, short_step
 from baton.engine.scheduling.step_meter import StepSize, step_seconds
 from baton.proto.control import Rates
 from baton.services.router.balance.traffic import Tally, Targets
@@ -131,8 +131,8 @@ class Forecast:
         batch, step, services = 0.0, 0.0, works
         for _ in range(12):  # the batch decides the steps' times, and those the batch
             tokens = short_step(rates.tokens_beside_decodes, int(batch))
-            limit = prompt_tokens_within(self.targets.gap, rates, batch, batch * load.context)
-            chunk = min(max(tokens - batch, tokens / 2), limit) * rates.prompt_token
+            limit = GapLimit(self.targets.gap, rates, batch, batch * load.context).for_prompts(0)
+            chunk = min(max(tokens - batch, tokens / 2) * rates.prompt_token, limit)
             services = [self._beside(batch, chunk, work) for work in works]
             steps = arrivals * self._mean([max(work / chunk, 1) for work in works])
             idle = max(1 - arrivals * self._mean(services), 0)

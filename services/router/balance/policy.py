@@ -138,10 +138,8 @@ class Balancer:
         if is_mixed:
             return Change(best, roles, reason + "The fleet must be split, or all both")
         part = forecast.load.requests / seen.demand.requests
-        reason += (
-            f"At {part:.0%} of the demand, the forecast is {forecast.share(current):.0%} for it"
-        )
-        return Change(best, roles, f"{reason}, and {forecast.share(best):.0%} for {best}")
+        reason += f"At {part:.0%} of the demand, the corrected forecast is {worth(current):.0%}"
+        return Change(best, roles, f"{reason} for it, and {worth(best):.0%} for {best}")
 
     def workers_needed(self) -> int:
         """The fewest workers that would serve the latest load, in their best layout."""

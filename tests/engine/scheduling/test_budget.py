@@ -1,18 +1,22 @@
 """How prompts share a step with the sequences that decode."""
 
+from collections import Counter
+
 import pytest
 
 from baton.engine.cache.layout import CacheLayout
 from baton.engine.cache.manager import CacheManager
-from baton.engine.scheduling.budget import Budget, Chunker
+from baton.engine.scheduling.budget import Budget, Chunker, GapLimit
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.sequence import Sequence
+from baton.engine.scheduling.step_meter import StepSize, step_seconds
+from baton.proto.control import Rates
 from baton.proto.sampling import SamplingParams
 
 BUDGET = Budget(tokens=8192, samples=512, tokens_beside_decodes=1024, attention_parity=20_000)
 
 
-def steps(lengths, decodes, priorities=None, shared=()):
+def steps(lengths, decodes, priorities=None, shared=(), limit=None):
     """For each step until all prompts are read, their tokens in it by their index."""
     queues = RequestQueues(CacheManager(CacheLayout(16), 10_000), 128)
     for job, length in enumerate(lengths):
@@ -29,7 +33,7 @@ def steps(lengths, decodes, priorities=None, shared=()):
     chunker = Chunker(queues, BUDGET)
     while True:
         queues.admit(BUDGET.tokens - sum(seq.prompt_left for seq in queues.running))
-        if not (chunks := list(chunker.cut(decodes))):
+        if not (chunks := list(chunker.cut(decodes, limit))):
             return
         for seq, count in chunks:
             seq.num_computed_tokens += count
@@ -85,3 +89,17 @@ def test_short_prompts_overtake_a_long_one_in_every_other_step():
 def test_no_prompt_overtakes_a_more_urgent_one():
     leaders = [next(iter(step)) for step in steps([3000, 3000, 100], 20, [0, -1, 0])]
     assert leaders == sorted(leaders)
+
+
+@pytest.mark.parametrize("decodes", [1, 60, 127])
+@pytest.mark.parametrize("gap_ms", [15, 17, 22, 30, 45])
+def test_no_step_is_planned_beyond_a_gap_that_a_tile_keeps(decodes, gap_ms):
+    rates, done = Rates(5e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9), Counter()
+    limit, lengths = GapLimit(gap_ms / 1000, rates, decodes, 500 * decodes), [20_000, 90, 700] * 3
+    for step in steps(lengths, decodes, limit=limit):
+        pairs = sum(count * (done[job] + count / 2) for job, count in step.items())
+        size = StepSize(decodes, limit.keys, sum(step.values()), pairs)
+        assert step_seconds(rates, size) <= limit.seconds
+        done.update(step)
+        assert size.prompt_tokens >= 64 or any(done[job] == lengths[job] for job in step)
+    assert [done[job] for job in range(9)] == lengths
