@@ -51,9 +51,8 @@ def qwen2_vl_tower(config: Any) -> TowerSpec:
 
 
 def qwen2_5_vl_tower(config: Any) -> TowerSpec:
-    require_if_given(config.vision_config, hidden_act="silu")
-    own = "baton.models.towers.qwen2_5_vl:WindowedTower"
-    return replace(qwen2_vl_tower(config), implementation=own)
+    spec, own = qwen2_vl_tower(config), "baton.models.towers.qwen2_5_vl:WindowedTower"
+    return replace(spec, implementation=own) if config.vision_config.hidden_act == "silu" else spec
 
 
 def qwen3_vl_tower(config: Any) -> TowerSpec:

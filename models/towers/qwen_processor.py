@@ -4,6 +4,7 @@ That of transformers makes them as floats, each twice, and so takes longer than 
 """
 
 import math
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -37,6 +38,12 @@ class QwenProcessor(Processor):
         down, across = grid = height // side, width // side
         inputs = TowerInputs(arrays, *self._normalisation())
         return Processed(self.placeholder * down * across, down * across, inputs, grid)
+
+    def _read_image_processor(self, folder: Path, options: Mapping[str, Any]) -> Any:
+        """The limits in a checkpoint's file would otherwise win over the operator's `size`."""
+        size, names = options.get("size", {}), {"shortest_edge": "min", "longest_edge": "max"}
+        limits = {f"{names[edge]}_pixels": size[edge] for edge in names if edge in size}
+        return super()._read_image_processor(folder, limits | dict(options))
 
     def _load_processor(self, folder: Path, tokenizer: Any) -> str:
         token = tokenizer.convert_ids_to_tokens(self.spec.config.image_token_id)

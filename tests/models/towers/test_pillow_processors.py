@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
 
@@ -13,6 +14,8 @@ from baton.models.loading.tokenizer import load_tokenizer
 from baton.models.registry import load_spec
 from baton.models.towers.pillow_processors import Llama4Tiler
 from baton.models.towers.tower import as_patches
+from baton.services.gateway.prompt.media.loader import _load_processor
+from tests.models.support import edit_json
 from tests.models.towers.cases import CASES
 from tests.models.towers.support import AS_IT_IS, picture
 
@@ -38,9 +41,9 @@ def test_llama_4_s_canvas(size, grid, covered):
     np.testing.assert_allclose(canvas, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("size", [(1000, 750), (3000, 90), (333, 1501), (640, 640), (1700, 1300)])
-def test_qwen_s_strips_are_within_a_level_of_one_whole_resize(vision_model, size):
-    folder, limits = vision_model("qwen2_5_vl"), {"min_pixels": 400_000, "max_pixels": 1_000_000}
+@pytest.mark.parametrize("size", [(640, 480), (1366, 768), (3000, 90), (333, 1501), (1170, 2532)])
+def test_qwen_s_strips_are_within_two_levels_of_torch_s_resize(vision_model, size):
+    folder, limits = vision_model("qwen2_5_vl"), {"min_pixels": 200_000, "max_pixels": 700_000}
     spec, image = load_spec(folder).tower, picture(0, *size)
     ours = pkgutil.resolve_name(spec.processor)(spec, folder, load_tokenizer(folder), limits)
     arrays = ours.image(image).inputs.arrays
@@ -48,11 +51,25 @@ def test_qwen_s_strips_are_within_a_level_of_one_whole_resize(vision_model, size
         torch.tensor(np.frombuffer(each.data, each.dtype)).view(each.shape)
         for each in (arrays["pixel_values"], arrays["image_grid_thw"])
     )
-    expected = ours.image_processor(image, do_rescale=False, do_normalize=False)
-    assert grid.tolist() == expected["image_grid_thw"].tolist()
-    errors = abs(as_patches(whole, spec.config.vision_config).numpy() - expected["pixel_values"])
-    assert errors.max() <= 1
-    assert errors.mean() < 0.01
+    assert grid.tolist() == ours.image_processor(image)["image_grid_thw"].tolist()
+    planes = torch.tensor(np.asarray(image)).permute(2, 0, 1)[None]
+    resized = F.interpolate(planes, whole.shape[:2], mode="bicubic", antialias=True)[0]
+    expected = ours.image_processor(
+        resized.numpy(), do_resize=False, do_rescale=False, do_normalize=False
+    )["pixel_values"]
+    assert abs(as_patches(whole, spec.config.vision_config).numpy() - expected).max() <= 2
+
+
+def test_qwen_s_options_are_followed_or_refused_at_the_start(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("qwen2_5_vl"), tmp_path / "m")
+    edit_json(folder / "preprocessor_config.json", min_pixels=256, max_pixels=10**6)
+    tokenizer, size = load_tokenizer(folder), {"shortest_edge": 256, "longest_edge": 6400}
+    assert (
+        _load_processor(folder, tokenizer, {"size": size}).image(picture(0, 560, 560)).num_rows
+        == 100
+    )
+    with pytest.raises(ZeroDivisionError):  # which the gateway reports with the flag's name
+        _load_processor(folder, tokenizer, {"max_pixels": 0})
 
 
 @pytest.mark.slow

@@ -292,6 +292,10 @@ def _load_processor(folder: Path, tokenizer: Any, options: dict[str, Any]) -> "P
     if not spec.processor:
         return None
     processor: Processor = pkgutil.resolve_name(spec.processor)(spec, folder, tokenizer, options)
+    if options and "image" in spec.modalities:  # many wrong values fail only on a picture
+        from PIL import Image
+
+        processor.image(Image.new("RGB", (448, 448)))
     return processor
 
 
