@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-import baton
-
 Process = subprocess.Popen[bytes]
 
 # The script of the shell that leads the group. Its input ends when the parent closes the pipe or
@@ -57,7 +55,7 @@ class ProcessGroup:
 def python_module(name: str) -> list[str]:
     """The command that runs a module of this same copy of Baton."""
     # -P keeps the working directory's files from shadowing imports, unless Baton came from there.
-    from_here = Path(baton.__file__).parents[1] == Path.cwd()
+    from_here = Path(__file__).parents[3] == Path.cwd()
     return [sys.executable, *([] if from_here else ["-P"]), "-m", name]
 
 
