@@ -10,32 +10,21 @@ fewer under a steady one.
 import argparse
 import gc
 import sys
+import tempfile
 from dataclasses import replace
 
 from baton.plan.cards import CARDS
 from baton.plan.loads import Phase, make_trace
 from baton.plan.replay import Simulation, roles_of
 from baton.plan.roofline import Roofline
-from baton.plan.shape import LLAMA_8B, Attention, ModelShape
+from baton.plan.shape import LLAMA_8B, read_shape
 from baton.services.router.balance.forecast import Layout
 from baton.services.router.balance.traffic import Targets
+from tests.support.shapes import write_config
 
 WORKERS, TTFT_SECONDS = 8, 1.5
-QWEN3_30B = ModelShape(
-    name="Qwen3-30B-A3B",
-    context=32_768,
-    hidden_size=2048,
-    layers=48,
-    weight_bytes=61_063_823_360,
-    head_parameters=311_164_928,
-    dense_parameters=918_552_576,
-    dense_bytes=1_837_105_152,
-    attention=(Attention(48, 32, 4, 2048, 128),),
-    expert_layers=48,
-    routed_parameters=28_991_029_248,
-    routed_bytes=57_982_058_496,
-    routed_share=8 / 128,
-)
+with tempfile.TemporaryDirectory() as folder:
+    QWEN3_30B = replace(read_shape(write_config(folder, "Qwen3-30B-A3B")), context=32_768)
 # Large blocks only make the simulation quicker. The link is under half of NVLink's.
 DENSE, EXPERTS = (
     replace(Roofline(shape, CARDS["H100"]).worker(2000, link_gbps=1600), block_size=64)

@@ -29,6 +29,7 @@ from baton.proto.steps import BlockCopy
 RESERVED_SHARE = 0.5
 # A new sequence must leave this many blocks free for each sequence that may still grow.
 GROWTH_BLOCKS = 4
+# The newest prompt's weight in the moving average of the share that the prefix cache supplies.
 _LATEST_HIT_WEIGHT = 0.25
 
 _queue_order = attrgetter("queue_order")

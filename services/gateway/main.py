@@ -83,6 +83,7 @@ async def _serve(
     checkpoint = fetch_checkpoint(model, cluster.revision, weights=False)
     checkpoint = overridden(checkpoint, cluster.hf_overrides)
     gap = settings.max_gap_seconds
+    targets = Targets(settings.max_ttft_ms / 1000, gap) if settings.balance_roles and gap else None
     router = Router(
         cluster,
         config_digest=checkpoint.config_digest,
@@ -93,9 +94,7 @@ async def _serve(
         min_prefill=settings.min_prefill,
         min_decode=settings.min_decode,
         max_gap_seconds=gap,
-        balance_for=Targets(settings.max_ttft_ms / 1000, gap)
-        if settings.balance_roles and gap
-        else None,
+        balance_for=targets,
     )
     name = f"{socket.gethostname()} {address} {port}"
     peers = Peers(cluster, checkpoint.config_digest, name)
