@@ -44,7 +44,8 @@ class ProcessGroup:
 
     def close(self) -> None:
         """Kill whatever still runs."""
-        self._keeper.communicate(timeout=10)
+        # A line, since the pipe does not end while a fork of this process has a copy of it.
+        self._keeper.communicate(b"\n", timeout=10)
         for process in self._members:
             process.kill()  # in case someone has killed the keeper
         for process in self._members:
