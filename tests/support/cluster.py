@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import socket
 import tempfile
 import time
 from pathlib import Path
@@ -113,7 +114,11 @@ class Cluster(Processes):
 
         super().__enter__()
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        # While it is bound, Linux picks the port for no one else, and a gateway can still take it.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
+            self._reservation.bind(("127.0.0.1", self._port))
             self.redis = self.start_redis(self._redis_port)
             self._start_gateway()
         except BaseException as error:
@@ -123,6 +128,7 @@ class Cluster(Processes):
 
     def __exit__(self, *exception):
         self.http.close()
+        self._reservation.close()
         super().__exit__(*exception)
 
     @functools.cached_property
