@@ -43,7 +43,7 @@ class EngineConfig:
     ] = None
     block_size: Annotated[int, "Tokens in a KV block: 16, 32, 64, 128 or 256."] = 16
     num_blocks: Annotated[int | None, "Blocks in the KV pool. Default: from free memory."] = None
-    gpu_memory_utilization: Annotated[float, "The share of the card's memory to use."] = 0.9
+    gpu_memory_utilization: Annotated[float, "The share of the card's memory to use."] = 0.92
     max_num_seqs: Annotated[
         int | None, "Most sequences that run at once. Default: 256 on a GPU, 32 on a CPU."
     ] = None

@@ -16,7 +16,7 @@ from baton.plan.worker import WorkerModel
 from baton.proto.control import Rates
 from baton.services.launcher.plan import WORKING_BYTES
 
-STEP_TOKENS, ROWS, MEMORY_SHARE = 8192, 256, 0.9  # a worker's defaults on a GPU
+STEP_TOKENS, ROWS, MEMORY_SHARE = 8192, 256, 0.92  # a worker's defaults on a GPU
 
 # The shares of the card's bandwidth and FLOP/s that each kind of work reaches.
 _WEIGHTS_READ, _STATE_READ, _LATENT_READ = 0.93, 0.87, 0.62

@@ -21,8 +21,8 @@ from tests.support.files import write_files
 
 
 def worker(role="decode", share=None, **engine):
-    plan = WorkerPlan(role, WorkerSettings(), EngineConfig(**engine), own_share=share is not None)
-    return plan.with_engine(gpu_memory_utilization=share) if share else plan
+    config = EngineConfig(**engine, gpu_memory_utilization=share or 0.9)
+    return WorkerPlan(role, WorkerSettings(), config, own_share=share is not None)
 
 
 def test_deterministic_workers_must_be_alike():
