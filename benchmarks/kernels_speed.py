@@ -2,8 +2,8 @@
 
     python -m benchmarks.kernels_speed [GROUP ...]
 
-The groups are products, quantized, attention, sampling, copies, steps, norm, rope, activation,
-experts, lora, masks, accept and inputs. The default is all.
+The groups are products, quantized, attention, prefixes, sampling, copies, steps, norm, rope,
+activation, experts, lora, masks, accept and inputs. The default is all.
 
 Everything is timed inside a CUDA graph, over more weights and KV than L2 holds. A limit is the
 bytes that must move over this card's measured read rate, or the operations over cuBLAS's measured
@@ -173,6 +173,23 @@ class Bench(Card):
             )
             yield Result(f"{name}, float8 KV", micros, self.attention_limit(shapes, KV_BYTES // 2))
 
+    def prefixes(self) -> Iterator[Result]:
+        """Times decodes after one prefix, beside the same rows when each reads it by itself."""
+        for rows, prefix, own in (4, 512, 512), (8, 8192, 1024), (64, 8192, 1024), (256, 2048, 256):
+            apart, caches = self.paged(shapes := [(1, prefix + own)] * rows)
+            table, blocks = apart.block_table, prefix // BLOCK_SIZE
+            table[1:, :blocks] = table[0, :blocks]
+            shared = make_batch(
+                shapes, self.tiling, table, rows, shared=[0, *[prefix] * (rows - 1)]
+            )
+            attend = partial(self.kernels.paged_attention, randn(rows, HEADS, DIM))
+            together, alone = (
+                time_calls([partial(attend, cache, batch, Scoring()) for cache in caches[:16]])
+                for batch in (shared, apart)
+            )
+            limit = self.limit((prefix + rows * own) * KV_BYTES)
+            yield Result(f"attention, {rows} x {own} after {prefix}", together, limit, alone)
+
     def sampling(self) -> Iterator[Result]:
         warm = {"temperature": 0.8}
         for count in (1, 64):
@@ -245,8 +262,9 @@ class Bench(Card):
 
 
 def main(groups: Sequence[str]) -> None:
-    large = Bench.products, Bench.quantized, Bench.attention, Bench.sampling, Bench.copies
-    known = {group.__name__: group for group in (*large, Bench.steps, *kernels_small.GROUPS)}
+    large = Bench.products, Bench.quantized, Bench.attention, Bench.prefixes, Bench.sampling
+    every = *large, Bench.copies, Bench.steps, *kernels_small.GROUPS
+    known = {group.__name__: group for group in every}
     if not set(groups) <= set(known) or not torch.cuda.is_available():
         sys.exit(f"This needs a GPU, and takes any of: {', '.join(known)}")
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured

@@ -12,6 +12,7 @@ from baton.kernels.attention.packed import Bounds, packed_attention
 from baton.kernels.attention.plan import AttentionBatch, Scoring, Spans, Tiling, Work, plan_work
 from baton.kernels.attention.ranged import KeyRanges
 from baton.kernels.attention.rope import HeadNorm, Temperature
+from baton.kernels.attention.shared_prefix import plan_shared_work
 from baton.kernels.elementwise import activation, norm, section_norm
 from baton.kernels.experts import moe, routing
 from baton.kernels.experts.moe import Experts
@@ -205,7 +206,7 @@ def triton_kernels() -> Kernels:
         choose_experts=routing_triton.choose_experts,
         mix_experts=moe_triton.mix_experts,
         rope_and_store=rope_triton.rope_and_store,
-        plan_attention=plan_work,
+        plan_attention=plan_shared_work,
         paged_attention=cudnn.paged_attention,
         ranged_attention=ranged_triton.ranged_attention,
         packed_attention=packed_triton.packed_attention,
@@ -243,6 +244,7 @@ def deterministic_kernels(device: torch.device) -> Kernels:
             linear=matmul_triton.linear,
             gated_linear=matmul_triton.gated_linear,
             float32_linear=matmul_triton.float32_linear,
+            plan_attention=plan_work,
             paged_attention=attention_triton.paged_attention,
             log_softmax=scores_triton.log_softmax,
         )

@@ -85,6 +85,7 @@ class Span(Struct, array_like=True, gc=False):
     media: SpanMedia | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     routed_tokens: int = 0  # how many of the row's tokens, up to the span's end, report experts
+    shared: int = 0  # how many first tokens lie in the same blocks as those of the span before
 
     @property
     def needs_all_states(self) -> bool:

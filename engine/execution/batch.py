@@ -14,6 +14,7 @@ from baton.engine.execution.graphs import Bucket
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.state_plan import StateSpecs
 from baton.kernels.attention.plan import Ints, Spans, Tiling, expand
+from baton.kernels.attention.shared_prefix import most_tiles
 from baton.kernels.latent.plan import LatentTiling, LatentWork, Pass, plan_latent
 from baton.kernels.recurrent.plan import most_items, plan_recurrent
 from baton.kernels.state.cache import staged, upload
@@ -151,7 +152,7 @@ class Batcher:
             sizes, idle = [tokens, tokens, *[draws] * 5], self._rank.table.idle_row
             for tiling in self._tilings.values():
                 tall_items = tiling.most_tall_items(tokens, chunks)
-                sizes += [tiling.most_short_items(draws), tall_items, draws]
+                sizes += [tiling.most_short_items(most_tiles(draws)), tall_items, draws]
             if latent:
                 sizes += latent.most_items(tokens, chunks)
             if self._is_recurrent:
@@ -209,7 +210,7 @@ def _as_arrays(spans: Table) -> Spans:
 
 
 def _layout(spans: list[Span], unit: int) -> Table:
-    return [(s.row, s.offset, s.count, -(-s.context // unit) * unit) for s in spans]
+    return [(s.row, s.offset, s.count, -(-s.context // unit) * unit, s.shared) for s in spans]
 
 
 def _samples(spans: list[Span]) -> Table:

@@ -14,6 +14,7 @@ from baton.engine.scheduling.budget import Budget, Chunker, GapLimit
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.rate import Rate
 from baton.engine.scheduling.sequence import Sequence
+from baton.engine.scheduling.shared_prefixes import SharedPrefixes
 from baton.engine.speculation.policy import Speculator
 from baton.engine.speculation.proposer import Offer
 from baton.proto.control import Output, Rates
@@ -50,7 +51,7 @@ class Scheduler:
         self.prefill_rate = Rate()
         self.rates = Rates()  # as last measured
         self._cache, self._budget = queues.cache, budget
-        self._chunker = Chunker(queues, budget)
+        self._chunker, self._prefixes = Chunker(queues, budget), SharedPrefixes(queues.cache)
         # In a pipeline, recurrent layers cannot take a token back.
         self._may_repeat = budget.stages == 1 or not self._cache.writes_in_place
         self._in_flight = 0
@@ -188,8 +189,9 @@ class Scheduler:
         steps = 1 if prompts else self._run_length(decodes, offers)
         steps, offers = self._reserve_ahead(decodes, steps, offers)
 
-        seqs = [*decodes, *prompts]
-        spans = [self._decode_span(seq, offers.get(seq), steps) for seq in decodes]
+        shared = self._prefixes.arrange(decodes)
+        seqs = [*shared, *prompts]
+        spans = [self._decode_span(seq, offers.get(seq), steps, shared[seq]) for seq in shared]
         spans += prompts.values()
         plan = StepPlan(spans=spans, copies=copies, rows=[_new_row(seq) for seq in admitted])
         plan.installs = self.queues.slots.take_installs()
@@ -253,7 +255,9 @@ class Scheduler:
 
     def _prompt_spans(self, decodes: list[Sequence]) -> dict[Sequence, Span]:
         spans: dict[Sequence, Span] = {}
-        for seq, count in self._chunker.cut(len(decodes), self._gap_limit(decodes)):
+        has_prompts = len(decodes) < len(self.queues.running)
+        limit = self._gap_limit(decodes) if has_prompts else None
+        for seq, count in self._chunker.cut(len(decodes), limit):
             start = len(seq.tokens) - (left := seq.prompt_left)
             choices = (seq.choice, *seq.forks) if count == left else ()
             assert seq.row is not None
@@ -270,13 +274,13 @@ class Scheduler:
                 span.scored_top = seq.params.prompt_logprobs or 0
         return spans
 
-    def _decode_span(self, seq: Sequence, offer: Offer | None, steps: int) -> Span:
+    def _decode_span(self, seq: Sequence, offer: Offer | None, steps: int, shared: int) -> Span:
         assert seq.row is not None
         drafts = offer.drafts if offer else 0
         context = seq.num_computed_tokens + seq.num_in_flight_tokens + 1 + drafts
         span = Span(seq.row, -1, 1 + drafts, context, (seq.choice,), False, drafts)
         span.logprobs, span.steered = seq.params.logprobs, seq.is_steered(steps * span.count)
-        span.logprobs_mode = seq.params.logprobs_mode
+        span.logprobs_mode, span.shared = seq.params.logprobs_mode, shared
         if seq.params.routed_experts_from is not None:
             span.routed_tokens = span.count
         span.may_repeat = span.steered and self._may_repeat and seq.guide is not None

@@ -23,6 +23,7 @@ MERGE_WIDTH = tl.constexpr(plan.MERGE_WIDTH)
 # Finite, so that a row that has met no key yet subtracts it from -inf without making a NaN.
 NO_SCORE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
+_MOST_FLOAT16 = tl.constexpr(65504.0)
 # A large batch's merges are mostly padding, which should not cost a program each.
 _MERGE_LANES = 64
 _MERGE_SPLITS = 16  # in one turn of the loop
@@ -188,6 +189,7 @@ def _attend(
     work += item * WORK_WIDTH
     row, first, count = tl.load(work), tl.load(work + 1), tl.load(work + 2)
     split, splits = tl.load(work + 3), tl.load(work + 4)
+    skipped, prefix = tl.load(work + 5), tl.load(work + 6)
     if count == 0:
         await_previous(OVERLAP)
         return
@@ -207,6 +209,13 @@ def _attend(
     if WINDOW > 0:
         earliest = tl.maximum(window_start(tl.load(positions + first), WINDOW, CHUNKED), 0)
     behind = earliest // KEYS * KEYS
+    if partials is not None:
+        if WINDOW > 0:  # such rows share no blocks for certain, so each reads its whole window
+            context = tl.where(prefix > 0, behind, context)
+        else:
+            behind = skipped // KEYS * KEYS
+            # The position of a row that has just ended is 0.
+            context = tl.where(prefix > 0, prefix, tl.maximum(context, behind))
     share = tl.cdiv(context - behind, splits * KEYS) * KEYS
     start = behind + split * share
     end = tl.minimum(start + share, context)
@@ -221,11 +230,14 @@ def _attend(
 
     await_previous(OVERLAP)
     query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
+    if query.dtype.is_bf16() and cache.dtype.element_ty.is_fp8():
+        # One instruction widens two FP8 numbers to float16, and bfloat16 takes several more.
+        query = tl.clamp(query.to(tl.float32), -_MOST_FLOAT16, _MOST_FLOAT16).to(tl.float16)
     total = tl.zeros([HEIGHT], tl.float32)
     peak = total + NO_SCORE
     if sinks is not None:  # the first split counts the sink, so the merge needs to know nothing
-        total = tl.where(split == 0, 1.0, total)
-        peak = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, peak)
+        total = tl.where(split + prefix == 0, 1.0, total)
+        peak = tl.where(split + prefix == 0, tl.load(sinks + head) * LOG2_E, peak)
     state = tl.zeros([HEIGHT, DIM_TILE // VALUE_PARTS], tl.float32), total, peak
     if partials is None and FIRST_KEY + WINDOW == 0:
         # Every line of a tall tile sees the keys before its first token, so they need no mask.
@@ -245,11 +257,12 @@ def _attend(
     if VALUE_PARTS > 1:
         column, inside = first_column + tl.arange(0, DIM // VALUE_PARTS)[None, :], live[:, None]
     target = out + ((token * (KV_HEADS * GROUP) + head) * DIM)[:, None] + column
-    tl.store(target, result, inside & (splits == 1))
+    is_part = splits + skipped + prefix > 1
+    tl.store(target, result, inside & ~is_part)
     if partials is not None:
         partial = tl.program_id(0) * HEIGHT + line
-        tl.store(partials + partial[:, None] * DIM + column, result, inside & (splits > 1))
-        tl.store(log_totals + partial, peak + tl.log2(total), live & (splits > 1))
+        tl.store(partials + partial[:, None] * DIM + column, result, inside & is_part)
+        tl.store(log_totals + partial, peak + tl.log2(total), live & is_part)
 
 
 @triton.jit
@@ -257,6 +270,12 @@ def read_merge(merges: tl.tensor, merge: tl.tensor, count: tl.tensor) -> tl.tupl
     at, inside = merges + merge * MERGE_WIDTH, merge < count
     token, item = tl.load(at, inside, 0), tl.load(at + 1, inside, 0)
     return token, item, tl.load(at + 2, inside, 0), tl.load(at + 3, inside, 0)
+
+
+@triton.jit
+def _read_prefix_merge(merges: tl.tensor, merge: tl.tensor, count: tl.tensor) -> tl.tuple:
+    at, inside = merges + merge * MERGE_WIDTH + 4, merge < count
+    return tl.load(at, inside, 0), tl.load(at + 1, inside, 0), tl.load(at + 2, inside, 0)
 
 
 @triton.jit(do_not_specialize=["merges", "count"])
@@ -279,17 +298,20 @@ def _merge(
     merge = tl.program_id(0)
     head, column = tl.program_id(1), tl.arange(0, DIM_TILE)
     token, item, splits, index = read_merge(merges, merge, count)
+    prefix_item, prefix_splits, prefix_index = _read_prefix_merge(merges, merge, count)
     await_previous(OVERLAP)
     while splits > 0:
-        line = index * GROUP + head % GROUP
+        parts = splits + prefix_splits
         weighted, total = tl.zeros([DIM_TILE], tl.float32), 0.0
         peak = tl.full([], NO_SCORE, tl.float32)
-        for base in range(0, splits, SPLITS):
-            split = base + tl.arange(0, SPLITS)[:, None]
-            partial = ((item + split) * KV_HEADS + head // GROUP) * HEIGHT + line
-            inside = (split < splits) & (column < DIM)[None, :]
+        for base in range(0, parts, SPLITS):
+            part = base + tl.arange(0, SPLITS)[:, None]
+            source = part + tl.where(part < splits, item, prefix_item - splits)
+            line = tl.where(part < splits, index, prefix_index) * GROUP + head % GROUP
+            partial = (source * KV_HEADS + head // GROUP) * HEIGHT + line
+            inside = (part < parts) & (column < DIM)[None, :]
             results = tl.load(partials + partial * DIM + column[None, :], inside, 0.0)
-            log_total = tl.load(log_totals + partial, split < splits, -float("inf"))
+            log_total = tl.load(log_totals + partial, part < parts, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(log_total))
             weight, shrink = tl.exp2(log_total - new_peak), tl.exp2(peak - new_peak)
             weighted = weighted * shrink + tl.sum(results * weight, 0)
@@ -298,6 +320,7 @@ def _merge(
         tl.store(target, weighted / total, column < DIM)
         merge += tl.num_programs(0)
         token, item, splits, index = read_merge(merges, merge, count)
+        prefix_item, prefix_splits, prefix_index = _read_prefix_merge(merges, merge, count)
 
 
 def paged_attention(
@@ -327,7 +350,7 @@ def paged_attention(
     if len(batch.tall):
         attend(batch.tall, tiling.tall_height, None, None)
     if len(batch.short):
-        lines = tiling.split_items * kv_heads * tiling.short_height
+        lines = len(batch.short) * kv_heads * tiling.short_height
         partials = queries.new_empty(lines, dim, dtype=torch.float32)
         totals = queries.new_empty(lines, dtype=torch.float32)
         attend(batch.short, tiling.short_height, partials, totals)

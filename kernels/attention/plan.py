@@ -16,8 +16,12 @@ from baton.kernels.state.rows import MAX_RUN
 
 Ints = NDArray[np.int32]
 
-WORK_WIDTH = 5  # row, first token, tokens, split, splits
-MERGE_WIDTH = 4  # token, its tile's first work item, splits, its index in the tile
+# Row, first token, tokens, split, splits. Then the length of a shared prefix, or 0: first for a
+# tile that reads the keys after it, and then for one that reads the prefix.
+WORK_WIDTH = 7
+# Token. Then its tile's first work item, splits, and its index in the tile. Then the same three for
+# its tile of a shared prefix.
+MERGE_WIDTH = 7
 
 
 class Spans(NamedTuple):
@@ -27,6 +31,7 @@ class Spans(NamedTuple):
     offsets: Ints  # of the first token, from the row's length
     counts: Ints
     contexts: Ints  # the last token's position + 1: exactly outside graphs, else at least
+    shared: Ints | None = None  # the first keys that a short span has in common with the one before
 
     @property
     def starts(self) -> Ints:
@@ -62,8 +67,8 @@ class Tiling:
         tall = cls.short_height if small else cls.tall_height
         return cls(group, items, max(cls.short_height, height), max(tall, height))
 
-    def most_short_items(self, tokens: int) -> int:
-        return min(tokens + self.split_items, tokens * self.max_splits)
+    def most_short_items(self, tiles: int) -> int:
+        return min(tiles + self.split_items, tiles * self.max_splits)
 
     def most_tall_items(self, tokens: int, chunks: int) -> int:
         return tokens // (self.tall_height // self.group) + chunks if chunks else 0
@@ -118,16 +123,16 @@ def plan_work(spans: Spans, tiling: Tiling) -> Work:
     """Cuts a batch's spans into work items. A kind of tile that the batch lacks is skipped."""
     is_tall = spans.counts > MAX_RUN
     count, no_items = np.count_nonzero(is_tall), np.empty((0, WORK_WIDTH), np.int32)
-    tall = _plan_tall(spans, is_tall, tiling) if count else no_items
+    tall = plan_tall(spans, is_tall, tiling) if count else no_items
     if count == len(is_tall):
         return Work(no_items, tall, np.empty((0, MERGE_WIDTH), np.int32))
     short, merges = plan_short(spans, ~is_tall, tiling)
     return Work(short, tall, merges)
 
 
-def _plan_tall(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> Ints:
+def plan_tall(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> Ints:
     tokens = tiling.tall_height // tiling.group
-    tall, contexts = _tiles(spans, chosen, tokens)
+    tall, contexts = tiles_of(spans, chosen, tokens)
     is_end = np.zeros(len(tall), np.bool_)
     is_end[np.cumsum(-(-spans.counts[chosen] // tokens)) - 1] = True
     return tall[np.lexsort((-contexts, ~is_end))]
@@ -135,23 +140,28 @@ def _plan_tall(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> Ints:
 
 def plan_short(spans: Spans, chosen: NDArray[np.bool_], tiling: Tiling) -> tuple[Ints, Ints]:
     """The short tiles of the chosen spans: `Work.short` and `Work.merges`."""
-    short, contexts = _tiles(spans, chosen, tiling.short_height // tiling.group)
-    order = np.argsort(-contexts)
-    short, contexts = short[order], contexts[order]
-    # Rounding down keeps the items of split tiles within `split_items`, which sizes their buffer.
-    share = max(-(-int(contexts.sum()) // tiling.split_items), tiling.min_split_tokens)
-    splits = np.clip(contexts // share, 1, tiling.max_splits).astype(np.int32)
-    tile, split = expand(splits)
-    items = short[tile]
-    items[:, 3], items[:, 4] = split, splits[tile]
-
-    tile, index = expand(short[splits > 1, 2])
-    first_items = np.cumsum(splits, dtype=np.int32) - splits
-    merges = np.stack((short[tile, 1] + index, first_items[tile], splits[tile], index), axis=1)
+    tiles, contexts = tiles_of(spans, chosen, tiling.short_height // tiling.group)
+    items, firsts, splits = split_tiles(tiles, contexts, tiling)
+    tile, index = expand(tiles[:, 2] * (splits > 1))
+    merges = np.zeros((len(tile), MERGE_WIDTH), np.int32)
+    merges.T[:4] = tiles[tile, 1] + index, firsts[tile], splits[tile], index
     return items, merges
 
 
-def _tiles(spans: Spans, chosen: NDArray[np.bool_], tokens: int) -> tuple[Ints, Ints]:
+def split_tiles(tiles: Ints, keys: Ints, tiling: Tiling) -> tuple[Ints, Ints, Ints]:
+    """The items of tiles that read so many keys, and each tile's first item and number of them."""
+    # Rounding down keeps the items of split tiles within `split_items`, which sizes buffers.
+    share = max(-(-int(keys.sum()) // tiling.split_items), tiling.min_split_tokens)
+    splits = np.clip(keys // share, 1, tiling.max_splits).astype(np.int32)
+    order = np.argsort(-keys)
+    place, split = expand(splits[order])
+    items, firsts = tiles[tile := order[place]], np.empty_like(splits)
+    items[:, 3], items[:, 4] = split, splits[tile]
+    firsts[order] = np.flatnonzero(split == 0)
+    return items, firsts, splits
+
+
+def tiles_of(spans: Spans, chosen: NDArray[np.bool_], tokens: int) -> tuple[Ints, Ints]:
     """Unsplit work items for the chosen spans, and the context of each."""
     span, index = expand(np.where(chosen, -(-spans.counts // tokens), 0).astype(np.int32))
     skipped = index * tokens

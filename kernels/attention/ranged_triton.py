@@ -1,4 +1,4 @@
-"""The Triton twin of `ranged`. It takes the work items of paged attention, but splits none."""
+"""The Triton twin of `ranged`. It takes the work items of paged attention, but cuts up none."""
 
 import torch
 import triton
@@ -38,8 +38,8 @@ def _attend_ranges(
     """Computes `HEIGHT` lines of one work item for one KV head. A line is a token's query head."""
     work += tl.program_id(0) * WORK_WIDTH
     kv_head, skipped = tl.program_id(1), tl.program_id(2) * HEIGHT
-    count, split = tl.load(work + 2), tl.load(work + 3)
-    if (count * GROUP <= skipped) | (split > 0):
+    count, split, prefix = tl.load(work + 2), tl.load(work + 3), tl.load(work + 6)
+    if (count * GROUP <= skipped) | (split + prefix > 0):
         return
 
     line = skipped + tl.arange(0, HEIGHT)

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from baton.kernels.attention.plan import AttentionBatch, Spans, expand, plan_work
+from baton.kernels.attention.plan import AttentionBatch, Spans, expand
+from baton.kernels.attention.shared_prefix import most_tiles, plan_shared_work
 from baton.kernels.state.rows import MAX_RUN, STOP_IDS_WIDTH, Rows, Samples
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -57,7 +58,7 @@ def make_samples(rows, offsets=0, choices=0, runs=1, device=DEVICE):
     return Samples(*(ints(vector.copy(), device) for vector in vectors))
 
 
-def make_batch(shapes, tiling, block_table, bucket=0, planned_contexts=None):
+def make_batch(shapes, tiling, block_table, bucket=0, planned_contexts=None, shared=None):
     """One row for each (new tokens, context), padded as for a graph of `bucket` tokens."""
     device = block_table.device
     counts, contexts = np.array(shapes, np.int32).T
@@ -66,10 +67,13 @@ def make_batch(shapes, tiling, block_table, bucket=0, planned_contexts=None):
     spans = Spans(np.arange(len(counts), dtype=np.int32), -counts, counts, contexts)
     if planned_contexts is not None:
         spans = spans._replace(contexts=np.array(planned_contexts, np.int32))
-    short, tall, merges = plan_work(spans, tiling)
+    if shared is not None:
+        spans = spans._replace(shared=np.array(shared, np.int32))
+    short, tall, merges = plan_shared_work(spans, tiling)
     if bucket:
         positions = np.pad(positions, (0, bucket - len(positions)))
-        short = np.pad(short, ((0, tiling.most_short_items(bucket) - len(short)), (0, 0)))
+        items = tiling.most_short_items(most_tiles(bucket))
+        short = np.pad(short, ((0, items - len(short)), (0, 0)))
         merges = np.pad(merges, ((0, bucket - len(merges)), (0, 0)))
     vectors = (ints(vector, device) for vector in (positions, short, tall, merges))
     return AttentionBatch(spans, tiling, block_table, *vectors, spans.chunks)

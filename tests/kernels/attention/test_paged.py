@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from baton.kernels.attention.plan import Scoring, Spans, Tiling, plan_work
+from baton.kernels.attention.shared_prefix import most_tiles, plan_shared_work
 from tests.kernels.support import DEVICE, assert_close, ints, make_batch, randn, strided
 
 LLAMA = Scoring()
@@ -23,10 +24,14 @@ def check(
     # As in a model, the queries are a view of wider rows.
     queries = randn(len(batch.positions), heads + 2 * kv_heads, dim, dtype=dtype)[:, :heads]
 
-    exact = []
+    exact, written = [], None
     for row, (count, context) in enumerate(shapes):
         at = torch.arange(context, device=DEVICE)
-        written = randn(context, 2, kv_heads, dim, dtype=dtype)
+        before, written = written, randn(context, 2, kv_heads, dim, dtype=dtype)
+        if common := padding.get("shared", [0] * len(shapes))[row]:
+            written[:common] = before[:common]
+            if not scoring.window:  # a window's blocks are each row's own
+                table[row, : common // block_size] = table[row - 1, : common // block_size]
         written = written.to(stored or dtype).to(dtype)
         cache[:, table[row, at // block_size], :, at % block_size] = written
         keys, values = written.double().repeat_interleave(heads // kv_heads, dim=2).unbind(1)
@@ -184,6 +189,78 @@ def test_a_long_context_in_many_splits(kernels, dtype):
     assert len(batch.short) == 20
 
 
+# Five rows after one prefix, which one of them leaves early; a loner; two more; and a prompt.
+SHARING = [(1, 330), (1, 321), (3, 500), (1, 270), (1, 257), (1, 90), (1, 140), (1, 700), (20, 40)]
+SHARED = [0, 320, 320, 256, 256, 0, 0, 128, 0]
+
+
+@pytest.mark.parametrize("heads", [(8, 2, 32), (3, 3, 16), (7, 1, 16)])
+def test_rows_read_a_shared_prefix_together(kernels, dtype, heads):
+    batch = check(kernels, dtype, SHARING, heads, shared=SHARED, bucket=32)
+    assert set(batch.short[:, 6].tolist()) == {0, 128, 256}
+
+
+@pytest.mark.parametrize(
+    "scoring",
+    [
+        {"window": 100},
+        {"first_key": 5, "cap": 3},
+        {"sinks": [-30.0, 2, 4, 6]},
+        {"sinks": [-30.0, 2, 4, 6], "window": 300},
+        {"slopes": [0.5, 0.1, 0.01, 0.001]},
+    ],
+    ids="-".join,
+)
+def test_a_shared_prefix_under_other_scoring(kernels, scoring):
+    fields = {
+        k: torch.tensor(v, device=DEVICE) if type(v) is list else v for k, v in scoring.items()
+    }
+    check(kernels, torch.float32, SHARING, (4, 2, 16), scoring=Scoring(**fields), shared=SHARED)
+
+
+def test_a_row_that_has_ended_still_lends_its_prefix(kernels):
+    cache, queries = randn(2, 14, 1, 16, 16), randn(3, 2, 16)
+    table = torch.arange(1, 14, dtype=torch.int32, device=DEVICE).repeat(3, 1)
+    shapes, tiling = [(1, 200), (1, 190), (1, 180)], Tiling.fit(2, 1, 8)
+    batch = make_batch(shapes, tiling, table, shared=[0, 128, 128])
+    batch.positions[0] = 0
+    shared = kernels.paged_attention(queries, cache, batch, LLAMA)
+    apart = kernels.paged_attention(queries, cache, make_batch(shapes, tiling, table), LLAMA)
+    assert_close(shared[1:], apart[1:])
+    assert shared.isfinite().all()
+
+
+def test_shared_plans_give_each_token_its_keys_once_and_fit_their_buffers():
+    random, plans_that_share = np.random.default_rng(0), 0
+    for _ in range(300):
+        tiling = Tiling.fit(int(random.choice([8, 24, 32, 128])), 8, int(random.integers(1, 133)))
+        counts = random.choice([1, 1, 1, 1, 2, 5, 16], random.integers(1, 40)).astype(np.int32)
+        shared = random.choice([0, 48, *[528, 1000] * 4], len(counts)).astype(np.int32)
+        contexts = 1000 + counts + (2 ** random.uniform(0, 15, len(counts))).astype(np.int32)
+        rows, shared[0] = np.arange(len(counts), dtype=np.int32), 0
+        short, _, merges = plan_shared_work(Spans(rows, -counts, counts, contexts, shared), tiling)
+
+        assert len(short) <= tiling.most_short_items(most_tiles(int(counts.sum())))
+        plans_that_share += short[:, 6].any()
+        merged = {token: parts.reshape(2, 3) for token, parts in ((m[0], m[1:]) for m in merges)}
+        for token, row in enumerate(np.repeat(rows, counts)):
+            mine = np.flatnonzero((short[:, 1] <= token) & (token < short[:, 1] + short[:, 2]))
+            own, lent = short[mine[short[mine, 6] == 0]], short[mine[short[mine, 6] > 0]]
+            for items in own, lent:
+                assert items[:, 3].tolist() == list(range(len(items)))
+                assert (items[:, 4] == len(items)).all()
+            assert set(own[:, 0]) == {row}
+            assert set(own[:, 5]) == (set(lent[:, 6]) or {0})
+            assert all((shared[item[0] + 1 : row + 1] >= item[6]).all() for item in lent)
+            named = [
+                (item, index)
+                for first, splits, index in merged.get(token, ())
+                for item in range(first, first + splits)
+            ]
+            assert sorted(named) == [(at, token - short[at, 1]) for at in mine if len(mine) > 1]
+    assert plans_that_share > 100
+
+
 def test_plans_cover_each_token_once_and_fit_their_buffers():
     random = np.random.default_rng(0)
     for _ in range(300):
@@ -194,7 +271,7 @@ def test_plans_cover_each_token_once_and_fit_their_buffers():
         short, tall, merges = plan_work(Spans(rows, -counts, counts, contexts), tiling)
 
         owners, shares, split_tokens = np.repeat(rows, counts), np.zeros(counts.sum()), set()
-        for item, (row, first, count, _, splits) in enumerate([*short, *tall]):
+        for item, (row, first, count, _, splits, *_) in enumerate([*short, *tall]):
             assert (owners[first : first + count] == row).all()
             shares[first : first + count] += 1 / splits
             if splits > 1:

@@ -41,3 +41,18 @@ def test_each_token_sees_its_own_range(kernels, dtype, is_cross):
     queries = randn(len(lengths), HEADS + 2, DIM, dtype=dtype)[:, :HEADS]
     result = kernels.ranged_attention(queries, cache, batch, ranges, 0.3, biases)
     assert_close(result, by_definition(queries, cache, table, ranges, 0.3, biases))
+
+
+def test_the_tiles_of_a_shared_prefix_are_left_out(kernels):
+    table = ints(torch.randperm(4 * 19).view(4, 19) + 1)
+    table[1, :4] = table[0, :4]
+    cache, queries = randn(2, 4 * 19 + 1, KV_HEADS, BLOCK, DIM), randn(2, HEADS, DIM)
+    shapes, tiling = [(1, 300), (1, 200)], Tiling.fit(HEADS, KV_HEADS, 16)
+    shared, apart = (make_batch(shapes, tiling, table, shared=each) for each in ([0, 64], None))
+    assert shared.short[:, 6].any()
+    ranges = KeyRanges(ints([0, 0]), apart.positions + 1)
+    results = (
+        kernels.ranged_attention(queries, cache, each, ranges, 0.3, None)
+        for each in (shared, apart)
+    )
+    assert_close(*results)
