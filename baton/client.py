@@ -22,7 +22,7 @@ Answer = TypeVar("Answer")
 _ERROR_BYTES = 4096
 _CLOSING_SECONDS = 0.005
 _RESUME_SECONDS, _RESUME_PAUSE_SECONDS = 60, 0.25
-_PASSING_STATUSES = (429, 502, 503, 504)
+_BUSY_PAUSE_SECONDS = 1  # as a gateway's `Retry-After` asks
 _BROKEN_FINISHES = ("abort", "error")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -33,6 +33,13 @@ class ServerError(SetupError):
 
 class _PassingError(ServerError):
     """A failure that another gateway, or the same one later, may not have."""
+
+
+class _BusyError(_PassingError):
+    """The server is overloaded. It keeps a broken stream for as long as the client asks again."""
+
+
+_ERROR_OF_STATUS = {429: _BusyError, 502: _PassingError, 503: _PassingError, 504: _PassingError}
 
 
 class _Delta(Struct):
@@ -147,6 +154,11 @@ class Client:
                     finished = finished or any(each.finish_reason for each in chunk.choices or ())
                     yield chunk
                 break
+            except _BusyError:
+                if deadline is None:
+                    raise
+                deadline = time.monotonic() + _RESUME_SECONDS
+                await asyncio.sleep(_BUSY_PAUSE_SECONDS)
             except _PassingError:
                 if deadline is None or time.monotonic() > deadline:
                     raise
@@ -188,7 +200,7 @@ class Client:
             ) as response:
                 if response.status != 200:
                     why = _explanation(await response.content.read(_ERROR_BYTES))
-                    kind = _PassingError if response.status in _PASSING_STATUSES else ServerError
+                    kind = _ERROR_OF_STATUS.get(response.status, ServerError)
                     raise kind(f"{url} answered {response.status}: {why}")
                 yield response
         except TimeoutError as error:

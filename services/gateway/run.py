@@ -127,7 +127,7 @@ class Run:
         They lack their log-probabilities. `deltas` then yields only what follows them.
         """
         self.id, self.secret, self.created = identity.id, identity.secret, identity.created
-        self._admission.weights, self._admission.answered = identity.weights, True
+        self._admission.weights, self._admission.resumes = identity.weights, True
         self.cached_tokens, deltas = identity.cached_tokens, []
         change = identity.seed ^ self.prompts[0].params.seed  # the others' follow from the first's
         for number, prompt in enumerate(self.prompts):

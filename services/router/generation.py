@@ -225,7 +225,7 @@ class Generation:
             job=new_job_id(),
             prompt=self._encode_prompt(),
             params=replace(params, prompt_logprobs=None) if self._started else params,
-            admitted=self._history.admitted,
+            admitted=self._history.admitted or self._started,
             max_queue_seconds=self._queue_seconds_left(),
             max_gap_seconds=self._dispatcher.max_gap_seconds,
             weights=assignment.worker.info.weights,

@@ -18,6 +18,9 @@ class Admission:
 
     granted: bool = False  # True once one generation is routed; later ones are not refused for load
     answered: bool = False  # True once one has a token, whose work a late refusal would waste
+    # True if it continues an earlier request's answer. It is admitted like a new one even so,
+    # because a client can resume one stream any number of times.
+    resumes: bool = False
     weights: str = ""  # the identity of the weights that serve it, once a worker has named one
     # The number of its jobs at each worker.
     computing: Counter[WorkerView] = field(default_factory=Counter)
@@ -31,7 +34,8 @@ class Admission:
     @property
     def bound_weights(self) -> str:
         """The weights that its next job needs, so that no answer mixes two. Else empty."""
-        return self.weights if self.answered or any(self.computing.values()) else ""
+        has_begun = self.answered or self.resumes or any(self.computing.values())
+        return self.weights if has_begun else ""
 
     @property
     def at_risk(self) -> set[str]:

@@ -94,6 +94,7 @@ class ResumableFormatter:
         self._events = 0  # as in `_Cursor`
         self._received = 0  # of those, how many reached the client before it resumed
         self._owed = b""  # events of the last replayed entry that did not reach it
+        self._replayed: tuple[_Cursor, bytes] | None = None  # with all that entry's, until `begin`
         # A journal has no log-probabilities, so no event that has some may be owed. A beam
         # comes whole, in one event.
         run.is_token_by_token = run.request.logprobs is not None and not run.request.beams
@@ -121,11 +122,20 @@ class ResumableFormatter:
         self = cls(run, inner, store, place, stored + cursor.tail)
         deltas, events = await offload(lambda: self._replay(cursor), 64 * len(self._journal.data))
         await run.validate_replay(deltas)
-        if stored:
-            await self._journal.write()
-        self._received = cursor.events
-        self._owed = self._with_ids(events)
+        self._replayed = cursor, events
         return self
+
+    async def begin(self) -> None:
+        """Gives a resumed stream its own journal in Redis. Call it before the first event.
+
+        It is apart from `open`, so that a request which the workers refuse leaves nothing there.
+        """
+        if self._replayed:
+            cursor, events = self._replayed
+            if cursor.stored:
+                await self._journal.write()
+            self._received = cursor.events
+            self._owed, self._replayed = self._with_ids(events), None
 
     def response(self, choices: list[Delta]) -> object:
         return self._inner.response(choices)

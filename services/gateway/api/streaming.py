@@ -112,6 +112,7 @@ class GenerationResponse(Response):
     async def _send_stream(self, formatter: StreamFormatter, send: Send) -> None:
         async with aclosing(self._run.deltas()) as arrivals:
             async for deltas in arrivals:
+                await self._begin(formatter)
                 chunks = map(formatter.chunk, deltas)
                 if sum(map(self._entries, deltas)) <= INLINE_ENTRIES:
                     await self._send_chunks(b"".join(chunks), send)
@@ -119,6 +120,7 @@ class GenerationResponse(Response):
                 while block := await asyncio.to_thread(next_block, chunks):
                     for start in range(0, len(block), BLOCK_BYTES):  # one chunk may be far longer
                         await self._send_chunks(block[start : start + BLOCK_BYTES], send)
+        await self._begin(formatter)
         if self._before_end:
             await self._before_end()
         inline = self._repeated_entries <= INLINE_ENTRIES
@@ -126,6 +128,10 @@ class GenerationResponse(Response):
         if not self._streaming:  # it was resumed after its last token
             await self._start(_STREAM_HEADERS, send)
         await send({"type": "http.response.body", "body": end})
+
+    async def _begin(self, formatter: StreamFormatter) -> None:
+        if not self._streaming and isinstance(formatter, ResumableFormatter):
+            await formatter.begin()
 
     def _entries(self, delta: Delta) -> int:
         """Estimates the work of formatting `delta`, for comparison with `INLINE_ENTRIES`."""

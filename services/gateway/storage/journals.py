@@ -12,10 +12,10 @@ from baton.services.common.settings import ClusterSettings
 from baton.services.gateway.storage.vault import Vault
 
 FORMAT_VERSION = 1
-KEPT_SECONDS = 600  # after the last write
+KEPT_SECONDS = 600  # after the last write or read
 
 _PRELUDE = b"local key = prefix .. 'journals:%d:' .. ARGV[1]\n" % FORMAT_VERSION
-_READ = _PRELUDE + b"return redis.call('HGETALL', key)"
+_READ = _PRELUDE + b"redis.call('EXPIRE', key, ARGV[2]) return redis.call('HGETALL', key)"
 _APPEND = (
     _PRELUDE
     + b"""
@@ -54,8 +54,11 @@ class JournalStore:
         return bool(await self._vault.run(_APPEND, name, start, end, sealed, KEPT_SECONDS))
 
     async def read(self, name: str, length: int) -> bytes | None:
-        """A journal's first `length` bytes, or None if Redis lacks some. Raises a 503."""
-        words = await self._vault.run(_READ, name)
+        """A journal's first `length` bytes, or None if Redis lacks some. Raises a 503.
+
+        It renews the journal, which a client that is told to try again will still need.
+        """
+        words = await self._vault.run(_READ, name, KEPT_SECONDS)
         assert isinstance(words, list)
         journal = bytearray()
         # Pieces overlap where a write that seemed to fail was made again with more.

@@ -62,6 +62,7 @@ async def test_a_move_that_comes_to_nothing_loses_no_token(stage, monkeypatch, h
         monkeypatch.setattr(generation_module, "MIGRATION_SECONDS", 0)
     generation, old, request, new = await draining(stage)
     move = await new.next_request()
+    assert move.admitted
     await old.emit(request, 2, [3])
     if how == "refused":
         await new.end(move, "busy")

@@ -90,8 +90,10 @@ async function* chunks(body, signal) {
       throw new TypeError("The answer broke off."); // as fetch throws when the network fails
     } catch (error) {
       const passes = error instanceof TypeError || PASSING_STATUSES.includes(error.status);
+      const isBusy = error.status === 429; // the server keeps a stream for as long as it is asked for
+      if (isBusy && deadline) deadline = Date.now() + RESUME_MS;
       if (signal.aborted || !passes || Date.now() > deadline) throw error;
-      await new Promise((resolve) => setTimeout(resolve, 250));
+      await new Promise((resolve) => setTimeout(resolve, isBusy ? 1000 : 250));
     }
   }
 }

@@ -8,6 +8,7 @@ import pytest
 from baton.proto.control import Load
 from tests.models.towers.support import file_of, picture
 from tests.services.gateway.support import ADMIN_KEY, API_KEY, post, scripted_cluster
+from tests.support.cluster import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -62,14 +63,19 @@ def test_keys_are_asked_for_and_text_stays_text(scripted):
         page.get_by_role("button", name="Send").wait_for()
 
 
-def test_an_answer_outlives_its_gateway(tiny_model):
+def test_an_answer_outlives_its_gateway_and_an_overload(tiny_model):
     text = " ".join(map(str, range(100)))
     with scripted_cluster(tiny_model) as cluster, opened(cluster.url) as page:
         cluster.say(text)
         cluster.worker.step_seconds = 0.02
         say(page, "Count")
         page.get_by_text("40 41").wait_for()
+        cluster.worker.refusal = "busy"
         cluster.restart_gateway()
+        wait_for(lambda: "overloaded" in cluster.gateway.log())
+        page.evaluate("() => { const now = Date.now; Date.now = () => now() + 120_000; }")
+        wait_for(lambda: cluster.gateway.log().count("overloaded") >= 4)
+        cluster.worker.refusal = None
         page.get_by_text("First token after").wait_for(timeout=60_000)
         assert page.locator(".answer").last.text_content() == text
         assert cluster.worker.requests[-1].output

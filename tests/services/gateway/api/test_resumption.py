@@ -3,12 +3,14 @@
 import asyncio
 import json
 import random
+import time
 from collections import defaultdict
 
 import pytest
 import redis
 
-from baton.client import Client
+from baton import client as client_module
+from baton.client import Client, ServerError
 from tests.services.gateway.support import (
     AGENT_TURN,
     API_KEY,
@@ -125,6 +127,59 @@ def test_workers_continue_from_the_clients_tokens_and_redis_gets_few_writes(agen
         assert (lost.status_code, lost.json()["error"]["code"]) == (410, "stream_expired")
 
 
+def test_a_refused_resumption_keeps_its_journal_and_adds_none(agent):
+    agent.say("ab" * 100)
+    body = {"prompt": "Hi", "max_tokens": 900, "return_token_ids": True}
+    with redis.Redis.from_url(agent.redis_url) as store:
+        before = set(store.keys("*journals:1:*"))
+        whole = stream(agent, COMPLETIONS, body)
+        (key,) = set(store.keys("*journals:1:*")) - before
+        store.expire(key, 30)
+        agent.worker.refusal = "busy"
+        refused = send(agent, COMPLETIONS, body, whole[-3][0])
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert not any(each.admitted for each in agent.worker.requests)
+        assert (set(store.keys("*journals:1:*")) - before, store.ttl(key) > 30) == ({key}, True)
+    agent.worker.refusal = None
+    assert folded(whole[:-2] + stream(agent, COMPLETIONS, body, whole[-3][0])) == folded(whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("roles", [["both"], ["prefill", "decode"]])
+@pytest.mark.parametrize(
+    ("gateway_flags", "worker_flags"),
+    [
+        (["--max-queue-seconds", 0.3], []),
+    ],
+)
+def test_overloaded_workers_refuse_a_resumption_and_it_loses_nothing(
+    tiny_model, roles, gateway_flags, worker_flags
+):
+    body = {"prompt": "Hi", "max_tokens": 80, "ignore_eos": True, "return_token_ids": True}
+    crowd = body | {"prompt": [[n] for n in range(200)], "max_tokens": 400, "stream": True}
+    with Cluster(tiny_model, gateway_flags) as cluster:
+        for role in roles:
+            cluster.add_worker(role, "--max-num-seqs", 2, *worker_flags)
+        cluster.wait_ready()
+        cases = [
+            (each, stream(cluster, COMPLETIONS, each))
+            for each in (body | {"logprobs": 0}, body | {"logprobs": 0, "n": 2})
+        ]
+        with cluster.http.stream("POST", COMPLETIONS, json=crowd):
+            wait_for(lambda: sum(row["waiting"] for row in cluster.workers()) > 100)
+            for each, whole in cases:
+                for last in ("0", whole[0][0], whole[60][0]):
+                    assert send(cluster, COMPLETIONS, each, last).status_code == 429
+        cluster.wait_idle()
+        for each, whole in cases:
+            for _ in range(50):  # the gateway forgets a queue's pace only after a while
+                if send(cluster, COMPLETIONS, each, whole[60][0]).status_code != 429:
+                    break
+                time.sleep(0.1)
+            joined = whole[:61] + stream(cluster, COMPLETIONS, each, whole[60][0])
+            assert tokens_of(enumerate(by_choice(joined))) == tokens_of(enumerate(by_choice(whole)))
+
+
 def test_ids_are_sent_only_on_request_and_fit_only_their_request(agent):
     agent.say("Hello")
     body = {"prompt": "Hi"}
@@ -220,3 +275,35 @@ def test_the_chat_client_resumes_by_itself(tiny_model, end):
         cluster.worker.step_seconds = 0.02
         assert asyncio.run(read(cluster)) == text
         assert len(cluster.worker.requests[-1].output) > 120
+
+
+@pytest.mark.slow
+def test_the_chat_client_waits_out_an_overload_only_to_resume(tiny_model, monkeypatch):
+    text = " ".join(map(str, range(100)))
+
+    def overload(cluster):
+        cluster.worker.refusal = "busy"
+        cluster.restart_gateway()
+        wait_for(lambda: cluster.gateway.log().count("overloaded") >= 3)
+        monkeypatch.setattr(client_module, "_RESUME_SECONDS", 0)  # as if its time were up
+        wait_for(lambda: cluster.gateway.log().count("overloaded") >= 6)
+        cluster.worker.refusal = None
+
+    async def read(cluster):
+        said, ended = "", False
+        async with Client(cluster.url, None, 60) as client:
+            async for chunk in client.stream(CHAT, {"messages": HELLO}, resumes=True):
+                said += chunk.choices[0].content
+                if len(said) > 120 and not ended:
+                    cluster.gateway.kill()
+                    ended = asyncio.create_task(asyncio.to_thread(overload, cluster))
+        await ended
+        return said
+
+    with scripted_cluster(tiny_model) as cluster:
+        cluster.say(text)
+        cluster.worker.step_seconds = 0.02
+        assert asyncio.run(read(cluster)) == text
+        cluster.worker.refusal = "busy"
+        with pytest.raises(ServerError, match="429"):
+            asyncio.run(read(cluster))
