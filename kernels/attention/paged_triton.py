@@ -23,7 +23,7 @@ MERGE_WIDTH = tl.constexpr(plan.MERGE_WIDTH)
 # Finite, so that a row that has met no key yet subtracts it from -inf without making a NaN.
 NO_SCORE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
-_MOST_FLOAT16 = tl.constexpr(65504.0)
+_MOST_FLOAT16, _MOST_FP8 = tl.constexpr(65504.0), tl.constexpr(448.0)
 # A large batch's merges are mostly padding, which should not cost a program each.
 _MERGE_LANES = 64
 _MERGE_SPLITS = 16  # in one turn of the loop
@@ -36,6 +36,7 @@ class Launch(NamedTuple):
     # A tall tile of very wide heads fits no one program, so several share it.
     row_parts: int = 1
     value_parts: int = 1  # each computes all scores, and a part of the result's columns
+    fp8_scores: bool = False  # True if queries meet FP8 keys on the FP8 tensor cores
 
 
 # For 16-bit heads on Hopper, by their size: the launches for short tiles, and for tall ones.
@@ -45,7 +46,7 @@ WIDE = {
 }
 
 
-def launch_config(queries: Tensor, height: int, tall: bool) -> Launch:
+def launch_config(queries: Tensor, cache: Tensor, height: int, tall: bool) -> Launch:
     """The tile for a batch. Cards other than Hopper get one that fits their shared memory."""
     dim, device = queries.shape[-1], queries.device
     if dim in WIDE and queries.element_size() == 2 and is_hopper(device):
@@ -54,6 +55,8 @@ def launch_config(queries: Tensor, height: int, tall: bool) -> Launch:
         return Launch(16, 8, 1, row_parts=height // 32 if tall else 1)
     if dim * queries.element_size() > 256 or has_little_shared_memory(device):
         return Launch(16, 8 if tall else 4, 1)
+    if is_hopper(device) and cache.element_size() == 1 and queries.element_size() == 2:
+        return Launch(128, 8 if tall else 4, 3, fp8_scores=tall and dim > 16)
     return Launch(64, 8 if tall else 4, 3 if is_hopper(device) else 2)
 
 
@@ -78,9 +81,19 @@ def window_start(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexp
 
 
 @triton.jit
+def _in_fp8(query: tl.tensor) -> tl.tuple:
+    """Two FP8 terms, whose sum is about as precise as bfloat16, and the factor of that sum."""
+    unit = tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1), 1e-30)[:, None] / _MOST_FP8
+    scaled = query.to(tl.float32) / unit
+    high = scaled.to(tl.float8e4nv)
+    return high, (scaled - high.to(tl.float32)).to(tl.float8e4nv), unit
+
+
+@triton.jit
 def _fold_keys(
     state: tl.tuple,
     query: tl.tensor,
+    terms: tl.tuple,
     position: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -124,9 +137,11 @@ def _fold_keys(
             value_at = (block.to(tl.int64) * BLOCK_STRIDE)[:, None] + within
             value_inside = ((key < end) & (key >= earliest))[:, None]
         block = look_up_blocks(table, base + KEYS, end, BLOCK_SIZE, KEYS)
-        score = tl.dot(
-            query, tl.load(keys + at, inside, 0.0).to(query.dtype).T, input_precision="ieee"
-        )
+        stored = tl.load(keys + at, inside, 0.0)
+        if terms is None:
+            score = tl.dot(query, stored.to(query.dtype).T, input_precision="ieee")
+        else:
+            score = tl.dot(terms[0], stored.T, tl.dot(terms[1], stored.T)) * terms[2]
         if CAP > 0:
             score = tl.sigmoid(score * (2 / CAP)) * (2 * CAP) - CAP
         if slope is not None:
@@ -179,6 +194,7 @@ def _attend(
     KEYS: tl.constexpr,
     ROW_PARTS: tl.constexpr,
     VALUE_PARTS: tl.constexpr,
+    FP8_SCORES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Computes one work item for one KV head. Only short tiles, which have `partials`, split."""
@@ -189,7 +205,9 @@ def _attend(
     work += item * WORK_WIDTH
     row, first, count = tl.load(work), tl.load(work + 1), tl.load(work + 2)
     split, splits = tl.load(work + 3), tl.load(work + 4)
-    skipped, prefix = tl.load(work + 5), tl.load(work + 6)
+    skipped, prefix = 0, 0
+    if partials is not None:
+        skipped, prefix = tl.load(work + 5), tl.load(work + 6)
     if count == 0:
         await_previous(OVERLAP)
         return
@@ -230,6 +248,7 @@ def _attend(
 
     await_previous(OVERLAP)
     query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
+    terms = _in_fp8(query) if FP8_SCORES else None
     if query.dtype.is_bf16() and cache.dtype.element_ty.is_fp8():
         # One instruction widens two FP8 numbers to float16, and bfloat16 takes several more.
         query = tl.clamp(query.to(tl.float32), -_MOST_FLOAT16, _MOST_FLOAT16).to(tl.float16)
@@ -243,12 +262,12 @@ def _attend(
         # Every line of a tall tile sees the keys before its first token, so they need no mask.
         diagonal = tl.load(positions + first) // KEYS * KEYS
         state = _fold_keys(
-            state, query, position, start, diagonal, earliest, table, keys, values, scale, slope,
-            BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CHUNKED, CAP, KEYS, False,
+            state, query, terms, position, start, diagonal, earliest, table, keys, values, scale,
+            slope, BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CHUNKED, CAP, KEYS, False,
         )  # fmt: skip
         start = diagonal
     weighted, total, peak = _fold_keys(
-        state, query, position, start, end, earliest, table, keys, values, scale, slope,
+        state, query, terms, position, start, end, earliest, table, keys, values, scale, slope,
         BLOCK_STRIDE, BLOCK_SIZE, DIM, FIRST_KEY, WINDOW, CHUNKED, CAP, KEYS, True,
     )  # fmt: skip
 
@@ -334,7 +353,7 @@ def paged_attention(
     out = queries.new_empty(tokens, heads * dim)
 
     def attend(work: Tensor, height: int, partials: Tensor | None, totals: Tensor | None) -> None:
-        launch = launch_config(queries, height, tall=partials is None)
+        launch = launch_config(queries, cache, height, tall=partials is None)
         _attend[(len(work) * kv_heads * launch.row_parts * launch.value_parts,)](
             *(queries, queries.stride(0), cache, cache.stride(0)),
             *(batch.block_table, batch.block_table.stride(0), batch.positions, work),
@@ -342,6 +361,7 @@ def paged_attention(
             *(kv_heads, tiling.group, block_size, cache.stride(1), dim, dim_tile),
             *(scoring.first_key, scoring.window, scoring.chunked, scoring.cap / scale),
             *(height // launch.row_parts, launch.keys, launch.row_parts, launch.value_parts),
+            launch.fp8_scores,
             num_warps=launch.warps,
             num_stages=launch.stages,
             **overlap(queries),

@@ -21,6 +21,8 @@ from baton.kernels.attention.plan import (
 )
 from baton.kernels.state.rows import MAX_RUN
 
+_UNIT = 128  # a prefix ends at a multiple of the keys that a kernel takes in one turn
+
 
 def most_tiles(tokens: int) -> int:
     """The most short tiles that so many tokens can have, the shared ones included."""
@@ -32,7 +34,7 @@ def plan_shared_work(spans: Spans, tiling: Tiling) -> Work:
     if spans.shared is None or not spans.shared.any():
         return plan_work(spans, tiling)
     is_short, width = spans.counts <= MAX_RUN, tiling.short_height // tiling.group
-    shared, prefixes = _prefix_tiles(spans, spans.shared, width, tiling.min_split_tokens)
+    shared, prefixes = _prefix_tiles(spans, spans.shared, width)
     own, contexts = tiles_of(spans, is_short, width)
     own[:, 5] = prefixes[own[:, 1]]
     lengths = np.concatenate((contexts - own[:, 5], shared[:, 6]))
@@ -48,10 +50,10 @@ def plan_shared_work(spans: Spans, tiling: Tiling) -> Work:
     return Work(items, tall, merges[merges[:, 2] + merges[:, 5] > 1])
 
 
-def _prefix_tiles(spans: Spans, shared: Ints, width: int, unit: int) -> tuple[Ints, Ints]:
+def _prefix_tiles(spans: Spans, shared: Ints, width: int) -> tuple[Ints, Ints]:
     """The unsplit tiles over shared prefixes, and for each token the keys that those cover."""
     heads = np.flatnonzero(shared == 0)  # each begins a run of spans that share a prefix
-    lengths = np.minimum.reduceat(np.where(shared, shared, 2**30), heads) // unit * unit
+    lengths = np.minimum.reduceat(np.where(shared, shared, 2**30), heads) // _UNIT * _UNIT
     tokens = np.add.reduceat(spans.counts, heads, dtype=np.int32)
     counts = -(-tokens // width)
     # Sharing costs a merge, so it must at least halve the reads. `most_tiles` relies on that.

@@ -45,10 +45,10 @@ def test_each_token_sees_its_own_range(kernels, dtype, is_cross):
 
 def test_the_tiles_of_a_shared_prefix_are_left_out(kernels):
     table = ints(torch.randperm(4 * 19).view(4, 19) + 1)
-    table[1, :4] = table[0, :4]
+    table[1, :8] = table[0, :8]
     cache, queries = randn(2, 4 * 19 + 1, KV_HEADS, BLOCK, DIM), randn(2, HEADS, DIM)
     shapes, tiling = [(1, 300), (1, 200)], Tiling.fit(HEADS, KV_HEADS, 16)
-    shared, apart = (make_batch(shapes, tiling, table, shared=each) for each in ([0, 64], None))
+    shared, apart = (make_batch(shapes, tiling, table, shared=each) for each in ([0, 128], None))
     assert shared.short[:, 6].any()
     ranges = KeyRanges(ints([0, 0]), apart.positions + 1)
     results = (

@@ -134,7 +134,7 @@ def test_a_plan_covers_each_token_and_head_once_within_its_bounds(shapes, heads,
     assert (len(passes) == 1) == tiling.fits_graph(spans)
 
     covered = np.zeros((counts.sum(), heads), int)
-    for _, first, count, split, _ in work.items:
+    for _, first, count, split, *_ in work.items:
         covered[first : first + count] += split == 0
     assert (np.flatnonzero(covered[:, 0]) == work.tokens - 1).all()
     for each in passes:
