@@ -20,7 +20,9 @@ from baton.services.router.balance.window import Member
 from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
 
-LEASE_SECONDS = 10  # longer than a tick and a change of roles together
+# Longer than a tick and a change of roles together. It is also the policy's least hold, which a
+# gateway that has only just started thus keeps after another's change.
+LEASE_SECONDS = 10
 _NEEDED_TICKS = 5  # between two searches for the number of workers needed
 
 # `traffic:` is a sorted set of the last tallies, by their time on Redis's clock. `balancer:` names

@@ -7,9 +7,10 @@ more requests than moving would.
 
 import math
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import ge
 from statistics import fmean
 
 from baton.proto.control import Role
@@ -28,6 +29,7 @@ LOADS, BEARABLE = (1.0, 0.9, 0.8, 0.65, 0.5, 0.25), 0.8
 MARGIN, TIE = 0.03, 0.01  # shares of requests: that a move must gain, and that count as equal
 # A change costs so many requests, and while objectives are met, those of so many seconds too.
 LEAST_COST, PATIENCE_SECONDS = 3.0, 4.0
+FAILING = 0.25  # the share of misses at which nothing is left of that patience
 ERROR_TICKS = 10  # over which the forecast's error is averaged
 FORGET_SECONDS = 900.0
 LIKE_LOADS = 1.4  # the ratio within which two loads count as alike
@@ -64,9 +66,11 @@ class Balancer:
         self._window = Window()
         self._layout = NO_WORKERS
         self._since, self._hold = -math.inf, LEAST_HOLD_SECONDS
+        self._changed = -math.inf  # as `_since`, but not when only `both` workers came or went
         self._errors: dict[bool, _Error] = {}  # by whether the layout was a split
         self._calm_since = -math.inf
-        self._regret = 0.0  # the requests that staying has cost, beyond the margin
+        # The requests that staying has cost, beyond the margin, against a split and against `both`.
+        self._regrets: defaultdict[bool, float] = defaultdict(float)
         self._forecast: Forecast | None = None
 
     def decide(self, now: float, tally: Tally, members: Sequence[Member]) -> Change | None:
@@ -75,12 +79,14 @@ class Balancer:
         self._note_layout(Layout(counts["prefill"], counts["decode"], counts["both"]), now)
         self._forecast = None
         if (seen := self._window.observe(now, tally, members)) is None:
-            self._regret = 0
+            self._regrets.clear()
             return None
         self._forecast = Forecast(seen.demand, seen.rates, self._targets, seen.transfer_rate)
         current, forecast = self._layout, _bearable(self._forecast, len(members))
         both, split = Layout(both=len(members)), forecast.best_split(len(members), self._least)
         is_split, is_mixed = current.is_split, not current.is_split and current != both
+        if is_split and split:
+            split = _nearest(forecast, current, split, self._least)
         # Requests that wait behind a backlog say nothing about a layout, and the one with the best
         # forecast clears it first.
         queued_seconds = seen.queued_tokens * seen.rates.prompt_token
@@ -114,10 +120,9 @@ class Balancer:
         may_split = now - self._since >= self._hold or self._hold == LEAST_HOLD_SECONDS
         # After a rise in prompts, the answers from before are still running. A split that suited
         # the two together would be wrong by the time that it had paid for itself.
-        may_split &= current != both or (
-            seen.load.prompt_tokens <= LIKE_LOADS * seen.earlier_prompt_tokens
-        )
-        options = (each for each in (both, may_split and split) if each and each != current)
+        is_rising = seen.load.prompt_tokens > LIKE_LOADS * seen.earlier_prompt_tokens
+        may_split &= current != both or not is_rising
+        options = [each for each in (both, may_split and split) if each and each != current]
         if (best := max(options, key=gain, default=None)) is None:
             return None
         roles = _assign(members, best)
@@ -125,10 +130,15 @@ class Balancer:
         paused = sum(each.load.running for each in members if roles.get(each.id) == "prefill")
         # A split's backlog grows quickly, and is no chance error of the forecast.
         patience = PATIENCE_SECONDS * (is_calm or not is_split)
-        cost = LEAST_COST + seen.met * (paused / 2 + patience * seen.load.requests)
-        self._regret = min(max(self._regret + gain(best) * tally.requests, 0), 2 * cost)
-        is_worthwhile = is_mixed or (self._regret > cost and gain(best) > 0)
-        if not is_worthwhile or now - self._since < LEAST_HOLD_SECONDS:
+        at_stake = max(1 - (1 - seen.met) / FAILING, 0)
+        cost = LEAST_COST + at_stake * (paused / 2 + patience * seen.load.requests)
+        for each in options:
+            regret = self._regrets[each.is_split] + gain(each) * tally.requests
+            self._regrets[each.is_split] = min(max(regret, 0), 2 * cost)
+        is_worthwhile = is_mixed or (self._regrets[best.is_split] > cost and gain(best) > 0)
+        # The window lags behind a rise, so it shows fewer prompts than are coming.
+        is_rash = is_split and is_rising and best.prefill < current.prefill
+        if not is_worthwhile or is_rash or now - self._changed < LEAST_HOLD_SECONDS:
             return None
         reason = (
             f"at {seen.load.prompt_tokens:,.0f} prompt tokens and {seen.load.outputs:,.0f} outputs "
@@ -167,7 +177,12 @@ class Balancer:
             self._hold = min(2 * self._hold, MOST_HOLD_SECONDS)
         if sum(layout) != sum(self._layout):
             self._errors.clear()
-        self._layout, self._since, self._regret = layout, now, 0
+        # A fleet that is first seen all `both` is not held. Had another gateway only just made it
+        # so, that one's lease would keep this one from acting.
+        if any(each.prefill or each.decode for each in (layout, self._layout)):
+            self._changed = now
+        self._layout, self._since = layout, now
+        self._regrets.clear()
 
     def _note_error(self, is_split: bool, load: Workload, error: float, now: float) -> None:
         known = self._errors.get(is_split)
@@ -184,6 +199,18 @@ def _bearable(forecast: Forecast, workers: int) -> Forecast:
     """
     goal = BEARABLE * forecast.scaled(LOADS[-1]).best_share(workers)
     return next(each for each in map(forecast.scaled, LOADS) if each.best_share(workers) >= goal)
+
+
+def _nearest(forecast: Forecast, current: Layout, best: Layout, least: Layout) -> Layout:
+    """The smallest move from the split `current` that does as well as one to `best`.
+
+    It disturbs fewer answers, and leaves the fleet less exposed if the load swings back.
+    """
+    step, goal = 1 if best.prefill > current.prefill else -1, forecast.share(best) - TIE
+    between = range(current.prefill + step, best.prefill, step)
+    splits = (Layout(prefill, sum(best) - prefill) for prefill in between)
+    allowed = (each for each in splits if all(map(ge, each, least)))
+    return next((each for each in allowed if forecast.share(each) >= goal), best)
 
 
 def _assign(members: Sequence[Member], layout: Layout) -> dict[str, Role]:

@@ -1,5 +1,6 @@
 """The balancer's decisions, on the simulated fleet of `baton plan` and on made-up statuses."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -11,6 +12,7 @@ from baton.plan.loads import make_trace
 from baton.plan.replay import roles_of
 from baton.proto.control import Load, Rates
 from baton.services.router.balance.forecast import NO_WORKERS, Layout
+from baton.services.router.balance.keeper import LEASE_SECONDS
 from baton.services.router.balance.policy import LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, Balancer
 from baton.services.router.balance.traffic import Targets, Traffic
 from baton.services.router.balance.window import Member
@@ -112,6 +114,33 @@ def test_after_a_rise_in_prompts_a_split_waits_for_the_earlier_answers():
     assert waits[1] > 20
 
 
+def test_a_fleet_that_begins_unsplit_is_not_held_but_one_that_has_changed_is():
+    staged = partial(Stage, TIGHT, rates=structs.replace(RATES, prompt_step=11.5e-3))
+
+    def first_change(stage, missing):
+        start = stage.now
+        stage.run(30, 40, 2000, 30, missing)
+        return stage.changes[0][0] - start
+
+    grown, changed = staged(Layout(both=7)), staged(Layout(4, 4))
+    for stage in (grown, changed):
+        stage.run(2, 40, 2000, 30, unless_split)
+        stage.roles, stage.layout = {f"w{n}": "both" for n in range(8)}, ALL_BOTH
+    assert first_change(staged(), unless_split) <= 4
+    assert first_change(grown, unless_split) <= 4
+    # Another gateway has made these changes.
+    assert first_change(changed, unless_split) >= LEAST_HOLD_SECONDS
+    assert first_change(staged(Layout(1, 7)), lambda _: 1) >= LEAST_HOLD_SECONDS
+    assert LEASE_SECONDS >= LEAST_HOLD_SECONDS
+
+
+def test_a_split_moves_no_further_than_it_must():
+    stage = Stage(TIGHT, Layout(7, 1))
+    stage.run(60, 30, 500, 300, unless_split)
+    (layout,) = (change.layout for _, change in stage.changes)
+    assert stage.balancer._forecast.best_split(8).prefill < layout.prefill < 7
+
+
 def test_the_minimums_of_ready_hold():
     stage = Stage(TIGHT, least=Layout(3, 4))
     stage.run(30, 100, 2000, 5, unless_split)
@@ -165,5 +194,16 @@ def test_a_simulated_fleet_splits_where_no_step_with_a_prompt_is_short_enough():
         for b in (True, False)
     )
     assert all(sample.ended for sample in balanced.samples)
-    assert balanced.misses < 0.3 * len(trace)
+    assert balanced.misses < 0.1 * len(trace)
     assert unsplit.misses > 0.7 * len(trace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [10, 14, 15])
+def test_a_simulated_split_stays_ready_for_the_prompts_to_return(seed):
+    """Each seed's answers tempt it to `both` workers, or to a single prefill worker."""
+    worker, phases = balance.LOADS["experts"]
+    trace = make_trace(phases, seed)
+    run = balance.simulate(worker, trace, ALL_BOTH, Targets(1.5, 0.02), balances=True)
+    assert all(change.layout.prefill >= 2 for _, change in run.changes)
+    assert run.misses < 0.04 * len(trace)
