@@ -15,6 +15,7 @@ from baton.engine.cache.layout import CacheLayout
 from baton.engine.cache.marks import Marks
 from baton.engine.cache.memory import make_memory
 from baton.engine.cache.recurrent import RecurrentGroup
+from baton.engine.cache.sharing import Sharing
 from baton.engine.cache.sliding_window import ChunkedGroup, SlidingWindowGroup
 from baton.engine.cache.transfer_rules import TransferRules
 from baton.proto.directory import Tier
@@ -73,6 +74,7 @@ class CacheManager:
         self._epoch = 0  # the number of resets
         self.draft = DraftReads(self.block_size, has_draft)
         self.transfers = TransferRules(self.groups, self.block_size)
+        self.sharing = Sharing(self.groups, self.block_size)
 
     # Sizes.
 
@@ -208,7 +210,7 @@ class CacheManager:
     def find_prefix_in(
         self, hashes: Hashes, most: int, has: Sequence[Callable[[Key], bool]]
     ) -> Prefix:
-        """The same among other blocks: those for which their group's entry of `has` is true."""
+        """Like `find_prefix`, among the blocks for which their group's entry of `has` is true."""
         found: list[list[Key]] = []
         while len(found) < len(self.groups):
             length, keys = self.groups[len(found)].find_prefix(hashes, most, has[len(found)])

@@ -51,7 +51,7 @@ class Scheduler:
         self.prefill_rate = Rate()
         self.rates = Rates()  # as last measured
         self._cache, self._budget = queues.cache, budget
-        self._chunker, self._prefixes = Chunker(queues, budget), SharedPrefixes(queues.cache)
+        self._chunker, self._prefixes = Chunker(queues, budget), SharedPrefixes(self._cache.sharing)
         # In a pipeline, recurrent layers cannot take a token back.
         self._may_repeat = budget.stages == 1 or not self._cache.writes_in_place
         self._in_flight = 0

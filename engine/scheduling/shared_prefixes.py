@@ -1,20 +1,17 @@
-"""Finds the decoding sequences that hold the same first blocks, for cascade attention."""
+"""Puts decoding sequences that share a prefix next to each other, for cascade attention."""
 
-from itertools import compress, pairwise
-from operator import ne
+from itertools import pairwise
 
 from baton.engine.cache.block_table import BlockTable
-from baton.engine.cache.manager import CacheManager
+from baton.engine.cache.sharing import Sharing
 from baton.engine.scheduling.sequence import Sequence
 
 LEAST_TOKENS = 512  # a shorter prefix takes no longer to read again than its merge would
 
 
 class SharedPrefixes:
-    def __init__(self, cache: CacheManager) -> None:
-        self._block_size, self._probe = cache.block_size, cache.blocks_for(LEAST_TOKENS) - 1
-        self._groups = [group for group in cache.groups if group.grows]
-        self._whole = next((g.index for g in self._groups if g.needs_whole_prefix), None)
+    def __init__(self, sharing: Sharing) -> None:
+        self._sharing = sharing
         # The last step's neighbours, by the ids of their tables, which are held to keep those ids.
         # A table's whole blocks stay in place, and a preempted sequence gets a new table.
         self._known: dict[tuple[int, int], tuple[int, BlockTable, BlockTable]] = {}
@@ -23,8 +20,8 @@ class SharedPrefixes:
         """The sequences in a new order, each with the tokens that it shares with the one before."""
         runs: dict[int, list[Sequence]] = {}
         for seq in decodes:
-            if seq.block_table.length > self._probe and self._whole is not None:
-                runs.setdefault(seq.block_table.groups[self._whole][self._probe], []).append(seq)
+            if block := self._sharing.block_at(seq.block_table, LEAST_TOKENS - 1):
+                runs.setdefault(block, []).append(seq)
         arranged: dict[Sequence, int] = dict.fromkeys(decodes, 0)
         known, self._known = self._known, {}
         for run in (run for run in runs.values() if len(run) > 1):
@@ -37,11 +34,7 @@ class SharedPrefixes:
         return arranged
 
     def _common_tokens(self, first: Sequence, second: Sequence) -> int:
-        """Equal contents would not do: one row's blocks may be freed while the step reads them."""
-        end = min(first.num_computed_tokens, second.num_computed_tokens) // self._block_size
-        for group in self._groups:
-            # A window that is never outgrown may run as full attention, so its blocks count too.
-            if not group.first_needed(0, max(first.limit, second.limit)):
-                a, b = (seq.block_table.groups[group.index] for seq in (first, second))
-                end = next(compress(range(end), map(ne, a, b)), end)
-        return end * self._block_size if end > self._probe else 0
+        most = min(first.num_computed_tokens, second.num_computed_tokens)
+        limit = max(first.limit, second.limit)
+        tokens = self._sharing.common_tokens(first.block_table, second.block_table, most, limit)
+        return tokens if tokens >= LEAST_TOKENS else 0
