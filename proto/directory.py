@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from baton.proto.control import WorkerRole
 
@@ -24,9 +24,9 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_model_len: int
     block_size: int
-    # True if the model's cache frees the KV of old tokens, as a sliding window does. The worker
-    # may then be unable to continue from a prefix that the index lists for it.
-    slides: bool = False
+    # True if the cache does not keep a state for every token, as with a sliding window or recurrent
+    # layers. The worker may then be unable to continue from a prefix that the index lists for it.
+    drops_old_state: bool = field(default=False, name="slides")
     version: str = ""  # of Baton
     kv_addresses: tuple[str, ...] = ()  # of each rank's data socket
     # The digest of the weights. A fleet serves only one. Empty for a worker of 0.1.0.

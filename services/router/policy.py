@@ -87,9 +87,9 @@ class Policy:
                 worker = min(peers, key=lambda each: self._pair_rank(demand, costs, each, source))
                 local = costs.prefill(worker)
                 quicker = self._local_below is None and _clearly_quicker(local, source)
-                quicker &= not worker.info.slides or demand.tokens <= LOCAL_MOST_TOKENS
+                quicker &= not worker.info.drops_old_state or demand.tokens <= LOCAL_MOST_TOKENS
                 has_media = demand.media_end and (
-                    worker.info.slides or worker.cached_tokens < demand.media_end
+                    worker.info.drops_old_state or worker.cached_tokens < demand.media_end
                 )
                 stays = (quicker or self._is_short(demand, worker)) and not has_media
                 yield worker, local if stays else source
@@ -117,8 +117,8 @@ class Policy:
 
     def _is_short(self, demand: Demand, worker: Candidate) -> bool:
         """True if the worker lacks fewer of the prompt's tokens than `local_prefill_below`."""
-        # A hand-over brings only the last windows, so a listed prefix may be of no use.
-        cached = 0 if worker.info.slides else worker.cached_tokens
+        # A hand-over brings only the latest state, so a listed prefix may be of no use.
+        cached = 0 if worker.info.drops_old_state else worker.cached_tokens
         return max(demand.tokens - cached, 1) < (self._local_below or 0)
 
     def _source_rank(self, prefill: Prefill) -> tuple[bool, tuple[int, float]]:

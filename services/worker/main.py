@@ -144,6 +144,7 @@ def _run_engine(
     disk_folder = open_folder(setup)
     ranks = RankGroup(setup, world, inbox.put)
     heads, towers = ranks.model.runner.heads, ranks.model.runner.towers
+    layout = ranks.model.runner.rank.plan.cache
     info = _describe(
         checkpoint,
         role,
@@ -156,7 +157,7 @@ def _run_engine(
         max_model_len=ranks.model.context,
         block_size=engine.block_size,
         features=ranks.model.runner.features,
-        slides=not ranks.model.runner.rank.plan.cache.keeps_every_token(ranks.model.context),
+        drops_old_state=not layout.keeps_every_token(ranks.model.context),
         weights=ranks.model.weights,
         kv_addresses=tuple(endpoint.address for endpoint in ranks.endpoints),
         tasks=heads.tasks,

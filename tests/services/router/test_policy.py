@@ -272,6 +272,6 @@ def test_any_fleet_that_can_serve_a_job_gets_a_route_that_works(fleet, new_token
 @pytest.mark.parametrize("below", [64, None])
 def test_a_prefix_whose_windows_may_be_missing_keeps_no_prompt_on_a_decode_worker(below):
     plain, busy = worker("d", cached_tokens=992), worker("p", queued_tokens=5000)
-    sliding = replace(plain, info=replace(plain.info, slides=True))
+    sliding = replace(plain, info=replace(plain.info, drops_old_state=True))
     assert route(busy, plain, local_below=below) == Route("d")
     assert route(busy, sliding, tokens=1000, local_below=below) == Route("d", "p")
