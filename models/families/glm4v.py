@@ -27,5 +27,4 @@ def glm4v_moe(config: Any) -> DecoderSpec:
 def glm4v_tower(config: Any) -> TowerSpec:
     axes = sectioned_axes(config.text_config.rope_parameters.get("mrope_section", [8, 12, 12]))
     marker = "<|begin_of_image|>{}<|end_of_image|>"
-    spec = replace(patch_tower(config, axes), marker=marker)
-    return replace(spec, processor=TowerSpec.processor, processor_class="Glm4vProcessor")
+    return replace(patch_tower(config, axes), marker=marker, processor_class="Glm4vProcessor")

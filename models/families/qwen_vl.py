@@ -47,7 +47,7 @@ def _deepstack(config: Any, mlps: BlockSpec | list[BlockSpec]) -> DeepstackSpec:
 
 def qwen2_vl_tower(config: Any) -> TowerSpec:
     sections = config.text_config.rope_parameters.get("mrope_section", [16, 24, 24])
-    return patch_tower(config, sectioned_axes(sections))
+    return _qwen_tower(config, sectioned_axes(sections))
 
 
 def qwen2_5_vl_tower(config: Any) -> TowerSpec:
@@ -74,7 +74,13 @@ def _interleaved_tower(config: Any, default_sections: list[int]) -> TowerSpec:
     if not rope.get("mrope_interleaved", True):
         raise SetupError(f"mrope_interleaved False is not supported in {config.model_type}")
     axes = interleaved_axes(rope.get("mrope_section", default_sections))
-    return patch_tower(config, axes)
+    return _qwen_tower(config, axes)
+
+
+def _qwen_tower(config: Any, mrope_axes: tuple[int, ...]) -> TowerSpec:
+    processor = "baton.models.towers.qwen_processor:QwenProcessor"
+    marker = "<|vision_start|>{}<|vision_end|>"
+    return replace(patch_tower(config, mrope_axes), processor=processor, marker=marker)
 
 
 def patch_tower(config: Any, mrope_axes: tuple[int, ...]) -> TowerSpec:
@@ -83,8 +89,6 @@ def patch_tower(config: Any, mrope_axes: tuple[int, ...]) -> TowerSpec:
         config=config,
         modules=("model.visual",),
         mrope_axes=mrope_axes,
-        processor="baton.models.towers.qwen_processor:QwenProcessor",
         inputs=("pixel_values", "image_grid_thw"),
         pixel_layout="patches",
-        marker="<|vision_start|>{}<|vision_end|>",
     )
