@@ -62,9 +62,10 @@ class Executor(Protocol):
 
 
 class Engine:
-    """Make a sequence with `sequence_for`, `submit` it, and call `step` until it returns None.
+    """Schedules sequences and runs their steps on one model.
 
-    Use it from one thread. Without `guides`, a request that needs a guide must bring its own.
+    Make a sequence with `sequence_for`, `submit` it, and call `step` until it returns None. Use it
+    from one thread. Without `guides`, a request that needs a guide must bring its own.
     """
 
     def __init__(
@@ -195,7 +196,10 @@ class Engine:
             self.media.clear()
 
     def adopt_weights(self) -> None:
-        """Call this once the ranks' reloaders have written new weights, with no sequence here."""
+        """Takes on the identity of new weights, and clears the caches.
+
+        Call it once the ranks' reloaders have written them, with no sequence here.
+        """
         new = self.model.reloader
         self.model = replace(self.model, fingerprint=new.fingerprint, weights=new.weights)
         self.reset_caches()
@@ -262,7 +266,7 @@ class Engine:
         return self.scheduler.commit(step, result)
 
     def _note_turns(self) -> None:
-        """This is left until the sequences' last outputs have gone, so that it delays none."""
+        """Records finished sequences as turns, after their last outputs so as to delay none."""
         for seq in self._finished:
             turn = Turn(seq.hashes, seq.prompt_length, seq.cached_tokens or 0)
             self.conversations.note(turn, seq.params.owner, seq.request_id or seq.job + 1)

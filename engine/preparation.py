@@ -15,7 +15,7 @@ Wake = Callable[[], object]
 
 
 class Preparation:
-    """Use it from the engine's thread."""
+    """Gets sequences' adapters and grammars ready. Use it from the engine's thread."""
 
     def __init__(self, adapters: AdapterCache | None, guides: GuideFactory | None) -> None:
         self._adapters, self._guides = adapters, guides

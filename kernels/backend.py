@@ -133,7 +133,7 @@ def torch_kernels() -> Kernels:
 
 
 def cpu_kernels() -> Kernels:
-    """The twins, but for those in which a CPU spends its time."""
+    """A CPU's kernels: compiled ones where it spends its time, and the PyTorch twins elsewhere."""
     from baton.kernels.cpu import attention, compiler, elementwise, products, rows, sampling
 
     if not compiler.is_supported():
@@ -231,7 +231,7 @@ def triton_kernels() -> Kernels:
 
 
 def deterministic_kernels(device: torch.device) -> Kernels:
-    """The device's own, but for those whose result for a token may depend on the other tokens.
+    """The device's kernels, with batch-invariant ones wherever a token's result could vary.
 
     That holds only for what `engine.execution.determinism` accepts.
     """

@@ -44,7 +44,7 @@ def overlap(tensor: torch.Tensor) -> dict[str, bool]:
 
 @triton.jit
 def start_next(OVERLAP: tl.constexpr) -> None:
-    """The next kernel may start once every program of this one has said so, or has ended."""
+    """Lets the next kernel start, once every program of this one has called this or has ended."""
     if OVERLAP:
         gdc_launch_dependents()
 

@@ -36,7 +36,7 @@ class KeyExchange:
         self.share = KeyShare(self._private.public_key().public_bytes_raw())
 
     def finish(self, peer: KeyShare, *, is_sender: bool) -> "Cipher":
-        """Raises ValueError if the peer's share is not a usable key."""
+        """Derives the connection's cipher. Raises ValueError if the peer's share is not usable."""
         shared = self._private.exchange(X25519PublicKey.from_public_bytes(peer.public))
         sender, receiver = (self.share, peer) if is_sender else (peer, self.share)
         agreed = hashlib.sha256(shared + sender.public + receiver.public).digest()

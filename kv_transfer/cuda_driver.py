@@ -108,7 +108,7 @@ class Reservation:
         }
 
     def tensor(self) -> Tensor:
-        """Its bytes, which keep this object alive. Call it only while the memory is there."""
+        """The memory as a byte tensor that keeps this object alive. Do not call it while freed."""
         return torch.as_tensor(self)
 
     def free(self) -> None:

@@ -8,7 +8,7 @@ Key = tuple[bytes, ...]  # of a full block: the chain hashes of its tokens
 
 
 class BlockPool:
-    """Blocks are numbered from 1, because the kernels keep block 0 for padding.
+    """Allocates and caches blocks. They are numbered from 1: kernels keep block 0 for padding.
 
     A block that nobody holds is empty, or evictable if it has a key. The target model never writes
     a block with a key again. A draft may rewrite its own part, with equal values up to rounding.

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class BlockTable:
-    """Only `CacheManager` and its groups change it. It is false while it holds nothing."""
+    """The blocks that one sequence holds in each cache group. It is false while it holds none.
+
+    Only `CacheManager` and its groups change it.
+    """
 
     # By group: an entry for each `block_size` tokens. 0 stands for a block that is not needed.
     groups: list[list[int]] = field(default_factory=list)

@@ -12,13 +12,13 @@ class DraftReads:
         self._blocks: set[int] = set()
 
     def note_read(self, table: BlockTable, start: int, end: int) -> None:
-        """The draft has read the tokens from `start` to `end`, and all before them."""
+        """Records that the draft has read the tokens from `start` to `end`, and all before them."""
         first, last = start // self._block_size, end // self._block_size
         if self._has_draft and first < last:
             self._blocks.update(table.groups[0][first:last])
 
     def forget(self, blocks: Iterable[int]) -> None:
-        """The blocks have been allocated anew."""
+        """Forgets the draft's KV in blocks that have been allocated anew."""
         if self._blocks:
             self._blocks.difference_update(blocks)
 

@@ -85,7 +85,7 @@ class CacheGroup:
         self._changes.append((keys, tier))
 
     def take_changes(self) -> dict[bytes, Tier | None]:
-        """For the fleet's index: where the hashes that have come, moved or gone are now."""
+        """The tier of each hash that has come, moved or gone (None), for the fleet's index."""
         changes: dict[bytes, Tier | None] = {}
         for keys, tier in self._changes:
             changes |= dict.fromkeys(chain.from_iterable(keys), tier)

@@ -32,7 +32,7 @@ class HostTier:
         return Moves(moves) if moves else None
 
     def _keep(self, group: CacheGroup, blocks: list[int], keys: list[Key]) -> None:
-        """The blocks come least recently used first, so the first are dropped if room is short."""
+        """Moves evicted blocks to the host. If room is short, the first (oldest) are dropped."""
         dropped = max(len(keys) - self._memory.num_available(group.index), 0)
         group.note_moved(keys[:dropped], None)
         if kept := keys[dropped:]:

@@ -25,8 +25,11 @@ class Policy(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """Users count in whole blocks: `block_size` tokens in every layer that keeps tokens. If no
-    layer does, a whole block is one recurrent state."""
+    """A model's cache groups, and how many blocks of each fit into a slab.
+
+    Users count in whole blocks: `block_size` tokens in every layer that keeps tokens. If no layer
+    does, a whole block is one recurrent state.
+    """
 
     block_size: int
     policies: tuple[Policy, ...] = (Policy(),)

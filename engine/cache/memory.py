@@ -84,7 +84,10 @@ class SlabMemory(Memory):
 
 
 class _SlabPool(BlockPool):
-    """Only the blocks of pinned slabs, those with a held block, count as empty or evictable."""
+    """One cache group's pool of blocks, in slabs that all groups draw on.
+
+    Only the blocks of pinned slabs, those with a held block, count as empty or evictable.
+    """
 
     def __init__(
         self, num_slabs: int, blocks_per_slab: int, idle: OrderedDict[int, None], spared: set[int]

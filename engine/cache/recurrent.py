@@ -27,7 +27,10 @@ _SPARSE_TOKENS, _MOST_SPARSE = 4096, 8
 
 
 class RecurrentGroup(SlidingWindowGroup):
-    """For prefix hits, freeing and transfers, a state is like a window of one token."""
+    """The cache group of recurrent layers.
+
+    For prefix hits, freeing and transfers, a state is like a window of one token.
+    """
 
     grows = False
 
@@ -58,7 +61,7 @@ class RecurrentGroup(SlidingWindowGroup):
         return original
 
     def patch(self, table: BlockTable, row: int) -> Patch:
-        """On the device, a `RowState` comes before the entries."""
+        """The entries that the row on the device still lacks. A `RowState` comes before them."""
         first, entries = table.num_mapped, table.groups[self.index]
         values = [
             table.reply_snapshot if (at + 1) * self.block_size >= table.reply_from else entries[at]
@@ -105,7 +108,10 @@ class RecurrentGroup(SlidingWindowGroup):
             self._changed |= dict.fromkeys(prefix)
 
     def take_changes(self) -> dict[bytes, Tier | None]:
-        """The index looks a prefix up from its start, so a snapshot lists all hashes before it."""
+        """The tier of each hash that has changed, for the fleet's index.
+
+        The index looks a prefix up from its start, so a snapshot lists all hashes before it.
+        """
         changed, self._changed = self._changed, {}
         return {digest: self._tier_of(digest) for digest in changed}
 

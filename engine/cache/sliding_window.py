@@ -8,7 +8,7 @@ from baton.engine.cache.group import CacheGroup, Hashes
 
 
 class SlidingWindowGroup(CacheGroup):
-    """Blocks behind the window are released, and are left out of transfers."""
+    """The cache group of sliding-window layers. Blocks behind the window are freed and not sent."""
 
     needs_whole_prefix = False
 
@@ -52,7 +52,7 @@ class SlidingWindowGroup(CacheGroup):
 
 
 class ChunkedGroup(SlidingWindowGroup):
-    """A token attends only within its own chunk of `window` positions, as in Llama 4."""
+    """The cache group of layers that attend within chunks of `window` positions, as in Llama 4."""
 
     def first_needed(self, known: int, end: int) -> int:
         # As under a sliding window, it keeps enough to compute the last token again.

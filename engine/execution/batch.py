@@ -78,7 +78,7 @@ class Batcher:
         return LatentTiling.fit(heads, self._latent.top_k, context, rank.attention_tiling(1, 1))
 
     def load(self, spans: list[Span], graphs: GraphSizes | None = None) -> Batch:
-        """`graphs`, if given, must hold the spans. It chooses the graph in their place."""
+        """Uploads the spans as a batch. `graphs`, if given, picks the graph and must hold them."""
         batch, rows = self._load(spans, graphs), self._mrope_rows
         has_mrope = rows and not rows.isdisjoint(span.row for span in spans)
         return replace(batch, has_mrope=True) if has_mrope else batch
@@ -102,7 +102,10 @@ class Batcher:
         return _bucket(0, self._size_with_prompts(spans)) if size is None else _bucket(size, 0)
 
     def _size_without_prompts(self, spans: list[Span]) -> int | None:
-        """None if the step needs a graph with prompts, and 0 if it is too large for any."""
+        """The size of the smallest decode graph that holds the spans, or 0 if none is so large.
+
+        None if the step needs a graph with prompts.
+        """
         if not all(span.count <= MAX_RUN and not span.is_prompt for span in spans):
             return None
         return _least_that_holds(self._rank.graphs.buckets, sum(span.count for span in spans))

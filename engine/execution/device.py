@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def choose_device(config: EngineConfig, rank: int) -> torch.device:
-    """Without --gpus, ranks take consecutive cards, going round if there are too few."""
+    """The device of a rank. Without --gpus, ranks take consecutive cards, wrapping round."""
     name = config.device
     if name == "cpu":
         return torch.device("cpu")

@@ -97,7 +97,7 @@ class Graphs:
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """Collecting the graphs of an earlier engine, as of a closed `LLM`, would spoil a recording."""
+    """Suspends garbage collection: freeing an earlier engine's graphs would spoil a recording."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

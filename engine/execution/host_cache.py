@@ -33,7 +33,10 @@ class HostCache:
 
     @torch.inference_mode()
     def move(self, moves: Moves) -> None:
-        """No step in flight uses these blocks, so the copies run beside it. Later steps wait."""
+        """Enqueues copies of blocks between the device and host memory.
+
+        No step in flight uses these blocks, so the copies run beside it. Later steps wait.
+        """
         rank = self._rank
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for (to_host, group), run in groupby(moves.copies, key=lambda move: move[:2]):

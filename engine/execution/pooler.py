@@ -23,7 +23,10 @@ class Pooler:
         self._parts: dict[int, list[Tensor]] = {}
 
     def start_rows(self, rows: list[NewRow]) -> None:
-        """A prompt that pools all its tokens starts from the first, also after a preemption."""
+        """Starts pooling afresh for the new rows that ask for it.
+
+        A prompt that pools all its tokens starts from the first, also after a preemption.
+        """
         for new in rows:
             if new.params.embed:
                 self._asked[new.row], self._parts[new.row] = new.params.pooling, []

@@ -7,10 +7,11 @@ from baton.models.state import RecurrentSpec
 
 
 class Records:
-    """Steps with tentative tokens write the two halves in turn, and replay from the other.
+    """The buffers in which recurrent layers record tentative tokens.
 
-    So the size follows from a step's samples, and not from the rows. That needs every decoding
-    sequence to be in every step, which does not hold in a pipeline.
+    Steps with tentative tokens write the two halves in turn, and replay from the other. So the size
+    follows from a step's samples, and not from the rows. That needs every decoding sequence to be
+    in every step, which does not hold in a pipeline.
     """
 
     def __init__(
@@ -26,5 +27,5 @@ class Records:
         }
 
     def turn(self) -> None:
-        """Call it before a step that has tentative tokens."""
+        """Swaps the two halves. Call it before a step that has tentative tokens."""
         self.base ^= self._half

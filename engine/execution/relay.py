@@ -12,7 +12,10 @@ from baton.engine.execution.rank import Rank
 
 
 class Relay:
-    """All ranks of a stage have the same hidden states, so each sends to its own successor."""
+    """Passes hidden states from one pipeline stage to the next.
+
+    All ranks of a stage have the same hidden states, so each sends to its own successor.
+    """
 
     def __init__(self, rank: Rank, width: int) -> None:
         self._rank, self._width = rank, width

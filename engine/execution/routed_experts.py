@@ -48,7 +48,10 @@ class PendingExperts:
 
 
 class ExpertsRecorder:
-    """Give `chosen` to the target's loader, and `state_specs` to the cache under `NAME`."""
+    """Keeps each token's routed experts in the cache.
+
+    Give `chosen` to the target's loader, and `state_specs` to the cache under `NAME`.
+    """
 
     def __init__(self, rank: Rank, spec: ModelSpec) -> None:
         self._layers, top_k, experts = _mixtures(spec, rank.shard)
@@ -58,7 +61,7 @@ class ExpertsRecorder:
         self.chosen: list[Tensor] = []  # each mixture appends its `[tokens, top_k]`
 
     def store(self, slots: Tensor) -> None:
-        """Call it after a forward pass in which every layer has run all tokens."""
+        """Caches the chosen experts. Call it after a pass in which every layer ran all tokens."""
         tensor = self._rank.cache[NAME]
         by_layer = dict(zip(self._layers, self.chosen, strict=True))
         dense = torch.zeros_like(self.chosen[0])  # the row of a layer without experts

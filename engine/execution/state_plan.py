@@ -41,7 +41,7 @@ class StatePlan:
 def plan_state(
     models: Mapping[str, StateSpecs], shard: Shard, block_size: int, dtype: str, kv_dtype: str
 ) -> StatePlan:
-    """`models` are named, and the target comes first."""
+    """Plans the cache groups and tensors of `models`, which are by name with the target first."""
     policies = sorted({_policy(spec) for specs in models.values() for spec in specs if spec})
     shards: list[StateShard] = []
     layer_sets: dict[str, list[LayerSet]] = {model: [] for model in models}

@@ -17,9 +17,10 @@ def budget_positions(budget: ThinkingBudget) -> range:
 
 @dataclass(frozen=True)
 class ThoughtCloser:
-    """Decides from the output alone, so it works for drafts and after a failover.
+    """Forces the tokens that end the model's reasoning once its thinking budget is spent.
 
-    It compares text, because a marker that is not one token can be split in many ways.
+    It decides from the output alone, so it works for drafts and after a failover. It compares text,
+    because a marker that is not one token can be split in many ways.
     """
 
     budget: ThinkingBudget

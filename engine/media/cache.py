@@ -51,7 +51,10 @@ class MediaUse:
 
 
 class MediaCache:
-    """`run_tower` computes an item on all ranks, and raises ValueError if it cannot."""
+    """Keeps track of a tower's outputs by hash, and of the blocks that hold them.
+
+    `run_tower` computes an item on all ranks, and raises ValueError if it cannot.
+    """
 
     def __init__(self, num_blocks: int, run_tower: Callable[[RunTower], None]) -> None:
         self.capacity, self._run_tower = num_blocks * MEDIA_BLOCK_ROWS, run_tower

@@ -52,7 +52,7 @@ def check_encoder_input(request: Generate) -> None:
 
 
 class CrossSteps:
-    """Takes the place of `MediaSteps`.
+    """Adds an encoder's output to the steps of a decoder, in place of `MediaSteps`.
 
     The encoder's positions never pass through the decoder. Their keys and values are stored before
     the step, which then feeds only the decoder's tokens, and so can use a CUDA graph.

@@ -16,7 +16,10 @@ from baton.proto.steps import NewRow, Span
 
 
 class MediaSteps:
-    """Only a model with a tower has one. A step with a `Span.media` never uses a CUDA graph."""
+    """Adds media to the steps of a model that has a tower.
+
+    A step with a `Span.media` never uses a CUDA graph.
+    """
 
     def __init__(self, rank: Rank, model: Model, towers: TowerRunner) -> None:
         self._model, self._towers, self._device = model, towers, rank.device

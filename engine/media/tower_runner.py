@@ -37,9 +37,10 @@ class TowerInputError(ValueError):
 
 
 class TowerRunner:
-    """The constructor raises SetupError if the checkpoint's tower cannot be used.
+    """Runs one rank's tower, and keeps its outputs in a pool.
 
-    Every rank has the whole tower, and computes all rows.
+    The constructor raises SetupError if the checkpoint's tower cannot be used. Every rank has the
+    whole tower, and computes all rows.
     """
 
     def __init__(self, spec: TowerSpec, config: EngineConfig, open_weights: OpenWeights) -> None:
@@ -66,7 +67,7 @@ class TowerRunner:
 
     @property
     def fingerprint(self) -> str:
-        """Workers with the same one compute the same rows, and can send them to each other."""
+        """The tower's identity. Workers that share it compute equal rows, and can exchange them."""
         protocol = str(PROTOCOL_VERSION)
         return tagged_digest(tower=self._identity, dtype=self.layout.dtype, protocol=protocol).hex()
 

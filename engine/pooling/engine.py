@@ -47,7 +47,7 @@ class Pack:
 
 
 class PoolingEngine:
-    """Use it as an `Engine`, from one thread. A job has one output, with all of its vectors."""
+    """The `Engine` of an encoder, for one thread. A job has one output, with all of its vectors."""
 
     def __init__(self, model: LoadedEncoder, executor: PackedExecutor) -> None:
         self.model, self._executor = model, executor

@@ -52,7 +52,7 @@ class DraftSlope:
         return max(self._covariance, 0) / (self._variance + _SLOPE_PRIOR)
 
     def add(self, decodes: int, drafts: int, unexplained: float, most_change: float) -> None:
-        """A change beyond `most_change` seconds is taken for a disturbance, and is cut off."""
+        """Adds a step's measurement. A change beyond `most_change` seconds is clipped as noise."""
         last_decodes, last_drafts, last_unexplained = self._last
         more = drafts - last_drafts if decodes == last_decodes else 0
         change = min(max(unexplained - last_unexplained, -most_change), most_change)

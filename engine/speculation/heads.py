@@ -56,7 +56,7 @@ class HeadDrafter(StepwiseDrafter):
 
 
 class EagleDrafter(HeadDrafter):
-    """Also for an MTP head, which differs only in its layers."""
+    """Drafts with an EAGLE head, or with an MTP head, which differs only in its layers."""
 
     def __init__(self, rank: Rank, head: DraftHead, most_drafts: int | None) -> None:
         super().__init__(rank, head.state_specs, most_drafts, 2, (head.hidden_size,) * 2)

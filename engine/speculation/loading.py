@@ -57,7 +57,10 @@ def load_drafter(
     target: Model,
     context: int,
 ) -> Drafter:
-    """`folders` are the target's and the draft's."""
+    """Loads the drafter that suits the draft's checkpoint.
+
+    `folders` are the target's and the draft's.
+    """
     raw, most = read_config(folders[1]), config.draft_tokens
     kind = _kind(raw, load, config)
     if config.speculate not in ("auto", kind):
@@ -105,7 +108,7 @@ def _require(what: str, own: object, wanted: int) -> None:
 
 
 def _have_same_tokens(target: Path, draft: Path) -> bool:
-    """False if that cannot be told. Raises SetupError if they differ."""
+    """True if both have one vocabulary, False if that is unknown. Raises SetupError if not."""
     files = [folder / "tokenizer.json" for folder in (target, draft)]
     if not all(file.exists() for file in files):
         return False

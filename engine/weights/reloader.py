@@ -56,7 +56,7 @@ class NewWeights:
 
 @dataclass(kw_only=True)
 class Reloader:
-    """Knows how a rank's model was loaded. No step may run while it checks or writes.
+    """Replaces one rank's weights in place. No step may run while it checks or writes.
 
     The config, a separate draft model and sentence-transformers' modules stay as they were.
     """
@@ -92,7 +92,7 @@ class Reloader:
         self._load(new, writes_matrices=False, writes=False)
 
     def write(self, new: NewWeights) -> None:
-        """After any error the model may be a mixture, and must not be used."""
+        """Writes new weights. After any error the model may be a mixture, and must not be used."""
         with self.store.overwriting(self._target(new)) as is_needed:
             self._load(new, writes_matrices=is_needed, writes=True)
         self.identity["target"] = self._target(new)
@@ -122,7 +122,10 @@ class Reloader:
             raise SetupError("the new weights were changed while they were being read")
 
     def _own_head(self, load: Loader, model: Model) -> DraftHead | None:
-        """Trainers drop the MTP head. The old one then drafts on, which changes no answer."""
+        """The MTP head in the new weights, or None.
+
+        Trainers drop the head. The old one then drafts on, which changes no answer.
+        """
         if not (self.own_head and isinstance(model, Decoder) and (spec := model.spec.mtp)):
             return None
         return mtp.Mtp(load, spec, model) if mtp.is_stored(load, spec) else None

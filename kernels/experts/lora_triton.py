@@ -33,7 +33,10 @@ def _tile_pairs(
     TOP_K: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
-    """The tiles' order depends on which program comes first, and no result depends on it."""
+    """Writes the tiles of one expert's pairs for one adapter.
+
+    The tiles' order depends on which program comes first, and no result depends on it.
+    """
     expert, own, placed = tl.program_id(0), 0, 0
     listed, count = lists + expert * tokens, tl.load(counts + expert)
     for base in range(0, count, _READ_AT_ONCE):
@@ -52,7 +55,7 @@ def _tile_pairs(
 
 
 def tile_pairs(adapters: Tensor, routing: Routing, stacked: int) -> Tensor:
-    """Like the step's `adapters`, but of pairs. `stacked` is the slots times the experts held."""
+    """Tiles pairs as `adapters` tiles tokens. `stacked` is the slots times the experts held."""
     (held, tokens), pairs, height = routing.lists.shape, len(routing.choices), adapters.shape[1] - 1
     tiles = adapters.new_full((min(pairs, pairs // height + stacked), 1 + height), -1)
     slots, taken = token_slots(adapters, tokens), torch.zeros_like(routing.counts[:1])

@@ -95,7 +95,10 @@ def _activated(
     LIMIT: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """If gated, runs of `RUN` gates and of their up projections take turns along `total`."""
+    """Applies the experts' activation to a tile of outputs.
+
+    If gated, runs of `RUN` gates and of their up projections take turns along `total`.
+    """
     if GATED:
         runs = total.reshape(total.shape[0], total.shape[1] // (2 * RUN), 2, RUN)
         gate, up = runs.permute(0, 1, 3, 2).reshape(total.shape[0], total.shape[1] // 2, 2).split()
@@ -223,7 +226,10 @@ def _add_choices(
     HELD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """With `choices`, it skips the pairs of another rank's experts, which were never written."""
+    """Adds up the outputs of one token's experts, each times its share if `shares` is given.
+
+    With `choices`, it skips the pairs of another rank's experts, which were never written.
+    """
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * _ADDED_AT_ONCE + tl.arange(0, _ADDED_AT_ONCE)
     start_next(OVERLAP)

@@ -29,7 +29,7 @@ class Choices(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """That of the logits."""
+        """The shape of the logits that these choices stand in for."""
         return len(self.experts), self.num_experts
 
 

@@ -35,7 +35,10 @@ def _keys(values: tl.tensor) -> tl.tensor:
 def _is_in_top_groups(
     ranked: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_TOP_K: tl.constexpr
 ) -> tl.tensor:
-    """`ranked` is `[groups, experts of a group]`, padded with minus infinity."""
+    """True for each expert that is in one of the `TOP_GROUPS` best groups.
+
+    `ranked` is `[groups, experts of a group]`, padded with minus infinity.
+    """
     score, group = tl.max(ranked, 1), tl.arange(0, ranked.shape[0])
     if GROUP_TOP_K == 2:
         is_best = tl.arange(0, ranked.shape[1])[None, :] == tl.argmax(_keys(ranked), 1)[:, None]

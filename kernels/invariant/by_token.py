@@ -18,7 +18,10 @@ _Result = TypeVar("_Result")
 
 
 def by_token(kernel: Callable[_Parameters, _Result], *rows: int) -> Callable[_Parameters, _Result]:
-    """`rows` are the places of the arguments that have a row for each token, or are None."""
+    """Wraps `kernel` so that it runs on one token at a time.
+
+    `rows` are the places of the arguments that have a row for each token, or are None.
+    """
 
     @wraps(kernel)
     def run(*arguments: Any) -> Any:

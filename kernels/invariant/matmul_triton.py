@@ -67,7 +67,7 @@ def _multiply_any(
 
 
 def multiply_any(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """For any shape, type and card, with one tile for all numbers of rows."""
+    """A product for any shape, type and card, with one tile for all numbers of rows."""
     (width, depth), out = weight.shape, x.new_empty(len(x), len(weight), dtype=dtype)
     side, input_bytes = (32, 256) if width <= _NARROW else (64, 128)
     _multiply_any[(triton.cdiv(len(x), side) * triton.cdiv(width, side),)](
@@ -80,7 +80,10 @@ def multiply_any(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
 
 
 def multiply_tuned(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    """For 16-bit types on Hopper, where the inputs are a multiple of 64 and the outputs of 16."""
+    """A product tuned for 16-bit types on Hopper.
+
+    The inputs must be a multiple of 64, and the outputs of 16.
+    """
     operands, cores = Operands.of(x, weight), processors(x.device)
     tiles = next(tiles for least, tiles in FEW_TILES.items() if len(weight) >= least)
     few: Tile | None = next((tile for tile in tiles if len(x) <= tile.rows), None)
@@ -116,7 +119,10 @@ def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _is_tuned(x: Tensor, weight: Tensor) -> bool:
-    """It must not depend on the rows: the two ways round a gated product at different points."""
+    """True if `multiply_tuned` can take this product.
+
+    That must not depend on the rows: the two kernels round a gated product at different points.
+    """
     outputs, inputs = weight.shape
     fits = outputs >= min(FEW_TILES) and outputs % 16 == inputs % 64 == 0
     return fits and is_hopper(x.device) and x.element_size() == 2 and weight.is_contiguous()

@@ -95,7 +95,7 @@ def _project_heads(
 def _key_slots(
     table: tl.tensor, key: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, TOP_K: tl.constexpr
 ) -> tl.tensor:
-    """With `TOP_K`, `table` lists slots, as a block table would if blocks held one token."""
+    """The cache slots of `key`. With `TOP_K`, `table` lists slots and not blocks."""
     return slots_of(table, key, end, 1 if TOP_K else BLOCK_SIZE)
 
 

@@ -39,7 +39,7 @@ class LatentTiling:
 
     @classmethod
     def fit(cls, heads: int, top_k: int, context: int, card: Tiling) -> "LatentTiling":
-        """`card` is the tiling of plain attention with one head on this device."""
+        """The tiling for a model. `card` is that of plain one-head attention on this device."""
         lines = min(card.short_height, card.tall_height // 2)  # fewer with little shared memory
         groups = -(-heads // lines)
         group = -(-heads // groups)
@@ -63,13 +63,19 @@ class LatentTiling:
         return self.absorbed.tall_height
 
     def is_expanded(self, spans: Spans) -> NDArray[np.bool_]:
-        """A chunk after a long prefix is absorbed if its tiles would leave most of a card idle."""
+        """True for each span that runs in the expanded form, and not the absorbed one.
+
+        A chunk after a long prefix is absorbed if its tiles would leave most of a card idle.
+        """
         is_small = spans.counts <= max(32 * self.height // self.heads, 64)
         is_absorbed = (spans.counts <= MAX_RUN) | is_small & (spans.contexts >= 8 * spans.counts)
         return ~is_absorbed & (self.top_k == 0)
 
     def fits_graph(self, spans: Spans) -> bool:
-        """A CUDA graph has one pass. A step that needs more is too long to gain much from one."""
+        """True if the expanded spans fit into one pass, which is all that a CUDA graph has.
+
+        A step that needs more is too long to gain much from a graph.
+        """
         return int(spans.contexts[self.is_expanded(spans)].sum()) * self.heads <= self.capacity
 
     def most_items(self, tokens: int, chunks: int) -> list[int]:

@@ -23,7 +23,7 @@ def is_affine(matrix: Quantized) -> bool:
 
 
 def high_words(codes: Tensor, bits: int) -> Tensor:
-    """From `[outputs, blocks, 128]` codes, the words that hold what is beyond their low four bits.
+    """Packs the bits above the low four of `[outputs, blocks, 128]` codes into words.
 
     As in the low words, a word is one thread's, with the first of each pair in its low half. A
     half has that thread's pairs in order, from its lowest bits on.
@@ -45,7 +45,7 @@ def centred_offsets(matrix: Quantized) -> Tensor:
 
 
 def widened(matrices: Sequence[Matrix]) -> Sequence[Matrix]:
-    """The same matrices, all in the widest of their forms, so that one product serves them.
+    """Converts the matrices to the widest of their forms, so that one product serves them all.
 
     Unless they are integers whose groups nest, they stay as they are.
     """

@@ -24,13 +24,13 @@ _LARGEST_EXPONENT = 254  # of a finite bfloat16
 
 @dataclass(frozen=True)
 class Mxfp4Matrix(Quantized):
-    """Its scales are powers of two, each for `GROUP` inputs."""
+    """A matrix of 4-bit floats whose scales are powers of two, each for `GROUP` inputs."""
 
     table: str = "fp4"
 
     @property
     def has_whole_groups(self) -> bool:
-        """False of a rank's slice that cuts through a group, which `pack_mxfp4` cannot take."""
+        """True unless this is a slice that cuts through a group, which `pack_mxfp4` cannot take."""
         return bool((self.groups.bincount() % GROUP == 0).all())
 
 

@@ -27,7 +27,7 @@ def _scaled(pairs: tl.tensor, exponents: tl.tensor, TYPE: tl.constexpr) -> tl.te
 
 @triton.jit
 def _decode(words: tl.tensor, scales: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """From `[lines, blocks * 16]` and `[lines, blocks]` to `[lines, blocks * BLOCK]`.
+    """Decodes `[lines, blocks * 16]` words and their scales to `[lines, blocks * BLOCK]` values.
 
     Triton computes this in the product's own register layout only if it follows from nothing but
     loads and constants. With a `tl.arange` or a scalar here, the result goes through shared memory.

@@ -53,7 +53,10 @@ class Packed:
         return self.width // self.scales.shape[1]
 
     def with_zero_column(self, x: Tensor) -> Tensor:
-        """What `order` gathers from. With offsets no code means 0, so padding's input must be."""
+        """`x`, with a column of zeros added for `order` to gather if the matrix has offsets.
+
+        With offsets no code means 0, so the input of a padding column must be 0.
+        """
         return F.pad(x, (0, 1)) if self.kind.startswith("affine") else x
 
 

@@ -93,7 +93,7 @@ def _moved(words: tl.tensor, BY: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _fields(words: tl.tensor, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """Along two new dimensions, four fields of each half word, each moved to bit 4."""
+    """Extracts four fields of each half word, each moved to bit 4, along two new dimensions."""
     even = tl.join(_moved(words, 4 - FIRST), _moved(words, 4 - FIRST - 2 * STEP))
     odd = tl.join(_moved(words, 4 - FIRST - STEP), _moved(words, 4 - FIRST - 3 * STEP))
     return tl.join(even, odd)
@@ -101,7 +101,10 @@ def _fields(words: tl.tensor, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _high_bits(high: tl.tensor) -> tl.tensor:
-    """From `affine.high_words` to `[lines, low words, pairs of a word]`, with other bits around."""
+    """Unpacks each code's high bits from `affine.high_words`, and moves them to bit 4.
+
+    The result is `[lines, low words, pairs of a word]`. The bits around them are not cleared.
+    """
     lines: tl.constexpr = high.shape[0]
     if high.shape[1] == 4:
         even = tl.join(_fields(high, 0, 1), _fields(high, 8, 1))

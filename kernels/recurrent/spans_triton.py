@@ -17,7 +17,7 @@ _NEVER, _MAX_RUN = tl.constexpr(plan.NEVER), tl.constexpr(row_limits.MAX_RUN)
 
 @triton.jit
 def read_span(items: tl.tensor, index: tl.tensor) -> SpanItem:
-    """Tokens, blocks and slots come as int64, because they get multiplied by large strides."""
+    """Loads one `SpanItem`. Tokens, blocks and slots are int64, since large strides scale them."""
     at = items + index * _SPAN_WIDTH
     return SpanItem(
         tl.load(at).to(tl.int64),

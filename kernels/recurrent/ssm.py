@@ -12,7 +12,7 @@ from baton.kernels.recurrent.spans import advance_spans
 
 
 class SsmInputs(NamedTuple):
-    """Each has a row for each token, of any stride."""
+    """The inputs of the selective scan. Each has a row for each token, of any stride."""
 
     x: Tensor  # [tokens, heads * head_dim]
     bc: Tensor  # [tokens, groups * 2 * state_size]: each group's B, then its C

@@ -45,7 +45,7 @@ def own_channels(
 def _advance(
     h: tl.tensor, rates: tl.tensor, x: tl.tensor, step: tl.tensor, b: tl.tensor
 ) -> tl.tensor:
-    """`rates` and `step` are scalars, or else shaped like `h` and like `x`."""
+    """The state after one token. `rates` and `step` are scalars, or shaped like `h` and `x`."""
     added = (x.to(tl.float32) * step)[:, None] * b.to(tl.float32)[None, :]
     return h * tl.exp(rates * tl.expand_dims(step, -1)) + added
 

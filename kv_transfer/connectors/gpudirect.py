@@ -19,7 +19,10 @@ _log = logging.getLogger(__name__)
 
 
 def check_gpudirect(card: int, required: bool) -> None:
-    """Call this before UCX starts. Raises `UnavailableError` if KV is staged, and must not be."""
+    """Checks that a NIC can reach the card's memory. Call it before UCX starts.
+
+    Raises `UnavailableError` if it cannot, and that is `required`.
+    """
     if required:  # UCX then also passes over a NIC that cannot do its part
         os.environ["UCX_IB_GPU_DIRECT_RDMA"] = "yes"
     if any(path.exists() for path in _PEER_MEMORY):

@@ -63,13 +63,16 @@ class Catalog:
                 self._changes[digest] = False
 
     def take_changes(self) -> dict[bytes, bool]:
-        """For the fleet's index, which lists the first group: whether each hash is now on disk."""
+        """Whether each changed hash of the first group is now on disk, for the fleet's index."""
         changes, self._changes = self._changes, {}
         return changes
 
 
 class Folder:
-    """The methods return at once. From the first `open` on, a thread does the work, in order."""
+    """The disk tier's folder, which it keeps within `limit` bytes.
+
+    The methods return at once. From the first `open` on, a thread does the work, in order.
+    """
 
     def __init__(self, path: str, limit: int) -> None:
         self.root, self.limit = files.root_in(path), limit
@@ -239,7 +242,10 @@ class Folder:
         files.path_of(self.root, name).unlink(missing_ok=True)
 
     def _evict(self, limit: int) -> None:
-        """Also clears the heap's top of files that have gone, or it would grow without end."""
+        """Deletes the least recently used files until the folder fits `limit`.
+
+        It also pops files that have gone off the heap, which would otherwise grow without end.
+        """
         heap = self._by_age
         while heap:
             path = files.path_of(self.root, name := heap[0][1])
