@@ -142,7 +142,10 @@ class Decoder(Model):
 
 
 class DecoderLayer:
-    """Its input, and its output, is the sum of two tensors. The next norm's kernel adds them."""
+    """One layer of a decoder: a mixer, and usually an MLP.
+
+    Its input, and its output, is the sum of two tensors. The next norm's kernel adds them.
+    """
 
     def __init__(self, load: Loader, spec: DecoderSpec, index: int, rotary: RotaryTables) -> None:
         names, hidden, mixer = spec.names, spec.hidden_size, spec.mixers[index]

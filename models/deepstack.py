@@ -10,7 +10,10 @@ from baton.models.traits import DecoderSpec
 
 
 class _Layer(DecoderLayer):
-    """After its embedding, a row of the tower holds one hidden state for each of those layers."""
+    """A decoder layer that adds the tower's hidden state for it to the output of media tokens.
+
+    After its embedding, a row of the tower holds one hidden state for each of the first layers.
+    """
 
     def __init__(self, load: Loader, spec: DecoderSpec, index: int, rotary: RotaryTables) -> None:
         super().__init__(load, spec, index, rotary)

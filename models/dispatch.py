@@ -21,10 +21,11 @@ class Dispatched(NamedTuple):
 
 
 class Dispatcher(ABC):
-    """Rank `r` of `n` holds the experts `split_evenly(range(count), n, r)`.
+    """Carries tokens to the ranks that hold their experts, and the outputs back.
 
-    All ranks must make the same calls in the same order, and `combine` before they dispatch again.
-    The two methods match DeepEP's normal and low-latency modes.
+    Rank `r` of `n` holds the experts `split_evenly(range(count), n, r)`. All ranks must make the
+    same calls in the same order, and `combine` before they dispatch again. The two methods match
+    DeepEP's normal and low-latency modes.
     """
 
     @property
@@ -34,15 +35,18 @@ class Dispatcher(ABC):
 
     @abstractmethod
     def dispatch(self, x: Tensor, choices: Choices) -> Dispatched:
-        """Ranks may have different numbers of tokens, or none. It may wait for the device."""
+        """Sends tokens to their experts' ranks. It may wait for the device.
+
+        Ranks may have different numbers of tokens, or none.
+        """
 
     @abstractmethod
     def dispatch_fixed(self, x: Tensor, choices: Choices) -> Dispatched:
-        """Ranks have equally many tokens, and that decides all shapes, so a graph can hold it."""
+        """Like `dispatch` if ranks have equally many tokens. Its fixed shapes suit a CUDA graph."""
 
 
 class AllToAll(Dispatcher):
-    """With torch's collectives: NCCL's on cards, and Gloo's on CPUs or a shared card."""
+    """A dispatcher on torch's collectives: NCCL's on cards, and Gloo's on CPUs or a shared card."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._ranks = group, group.size()
@@ -52,7 +56,7 @@ class AllToAll(Dispatcher):
         return dist.get_backend(self._group) == "nccl"
 
     def dispatch(self, x: Tensor, choices: Choices) -> Dispatched:
-        """A token goes once to each rank that holds any of its experts."""
+        """Sends each token once to every rank that holds any of its experts."""
         holders = ((choices.experts + 1) * self._ranks - 1) // choices.num_experts  # -1 for none
         ranks = torch.arange(self._ranks, device=x.device)
         goes = (holders == ranks[:, None, None]).any(dim=-1)  # [ranks, tokens]
@@ -72,7 +76,7 @@ class AllToAll(Dispatcher):
         return Dispatched(*_unpack(rows, x.dtype, choices), combine)
 
     def dispatch_fixed(self, x: Tensor, choices: Choices) -> Dispatched:
-        """Any rank may be chosen by all tokens, so each gets them all."""
+        """Sends all tokens to every rank, since all of them may choose the same one."""
         each = [len(x)] * self._ranks
         rows = self._all_to_all(_pack(x, choices).repeat(self._ranks, 1), each, each)
 

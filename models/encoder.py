@@ -77,7 +77,10 @@ class Encoder:
 
 
 class _Layer:
-    """Its input, and its output, is `x` plus any `residual`. Only a pre-norm layer leaves one."""
+    """One layer of an encoder: attention, then an MLP.
+
+    Its input, and its output, is `x` plus any `residual`. Only a pre-norm layer leaves one.
+    """
 
     def __init__(
         self, load: Loader, spec: EncoderSpec, index: int, rotary: RotaryTables, bias: Tensor | None
@@ -153,5 +156,5 @@ def relative_bias(table: Tensor, buckets: int, reach: int) -> Tensor:
 
 
 def _modern_name(name: str) -> str:
-    """The first BERT checkpoints have TensorFlow's names for a norm's parameters."""
+    """Renames a norm's parameters from TensorFlow's names, which early BERT checkpoints have."""
     return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))

@@ -22,7 +22,10 @@ class CrossLayer(DecoderLayer):
 
 
 class CrossDecoder(Decoder):
-    """A step feeds only the decoder's tokens. The encoder's output comes through `cross_layers`."""
+    """A decoder that attends to an encoder's output, which comes through `cross_layers`.
+
+    A step feeds only the decoder's tokens.
+    """
 
     def cross_layers(self) -> Iterator[CrossAttention]:
         for layer in self._layers.values():
@@ -35,7 +38,10 @@ class CrossDecoder(Decoder):
 
 
 class EncoderDecoderLayer(CrossLayer):
-    """Layers pass on a sum, so under `post_norm` each begins with the norm that closes the last."""
+    """One decoder layer of T5, BART or Whisper: self-attention, cross-attention and an MLP.
+
+    Layers pass on a sum, so under `post_norm` each begins with the norm that closes the last.
+    """
 
     def __init__(self, load: Loader, spec: DecoderSpec, index: int, rotary: RotaryTables) -> None:
         assert isinstance(spec, EncoderDecoderSpec)

@@ -55,7 +55,10 @@ class EncoderSpec(ModelSpec):
 
     @property
     def prefers_float16(self) -> bool:
-        """Its range suffices for these models, and bfloat16 would cost a vector three bits."""
+        """True unless the checkpoint is in bfloat16.
+
+        The range of float16 suffices for these models, and bfloat16 would cost a vector three bits.
+        """
         return self.dtype != "bfloat16"
 
     def layer_parameters(self, active: bool) -> int:

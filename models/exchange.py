@@ -19,7 +19,7 @@ _MIXED_AT_ONCE = 8192
 
 
 class ExpertExchange:
-    """One rank's side of it, for all layers. Every rank must run every layer in every pass.
+    """One rank's side of expert parallelism. Every rank must run every layer in every pass.
 
     Until `finish_warm_up`, padding goes to experts at random, so that steps cost what real ones do.
     """
@@ -67,7 +67,10 @@ class ExpertExchange:
         self._counts.zero_()
 
     def begin_pass(self, is_padding: Tensor, is_even: bool) -> None:
-        """`is_padding` is `[tokens]`. `is_even` says that every replica has as many tokens."""
+        """Prepares for a forward pass.
+
+        `is_padding` is `[tokens]`. `is_even` says that every replica has as many tokens.
+        """
         self._is_padding = is_padding[:, None]
         self._dispatch = self.dispatcher.dispatch_fixed if is_even else self.dispatcher.dispatch
 

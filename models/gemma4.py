@@ -21,7 +21,10 @@ from baton.proto.errors import SetupError
 
 
 class Gemma4(Decoder):
-    """Pipeline stages divide the layers that store KV. The last stage also has all the others."""
+    """The decoder of Gemma 4.
+
+    Pipeline stages divide the layers that store KV. The last stage also has all the others.
+    """
 
     spec: Gemma4Spec
 
@@ -146,7 +149,7 @@ class _PerLayerInputs:
         self._norm = Norm(body / "per_layer_projection_norm", norm, self._size)
 
     def __call__(self, token_ids: Tensor, embedded: Tensor, adapters: Tensor | None) -> Tensor:
-        """`[tokens, layers, per_layer_size]`"""
+        """Each token's input to each layer, as `[tokens, layers, per_layer_size]`."""
         shape = len(token_ids), -1, self._size
         inputs = self._norm(self._project(embedded, adapters).reshape(-1, self._size))[0].view(
             shape

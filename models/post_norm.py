@@ -17,9 +17,10 @@ from baton.models.traits import AttentionSpec, DecoderSpec, DenseMlpSpec
 
 
 class PostNormLayer(DecoderLayer):
-    """Layers pass on a sum, so each begins with the closing norm of the layer before it.
+    """A decoder layer whose norms follow its residual adds.
 
-    The last layer's closing norm serves as the model's final norm.
+    Layers pass on a sum, so each begins with the closing norm of the layer before it. The last
+    layer's closing norm serves as the model's final norm.
     """
 
     def __init__(self, load: Loader, spec: DecoderSpec, index: int, rotary: RotaryTables) -> None:

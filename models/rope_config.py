@@ -11,7 +11,10 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 
 
 def read_ropes(config: Any, partial: bool = False, any_type: bool = False) -> Ropes:
-    """`partial` allows a `partial_rotary_factor`, and `any_type` a scaling that Baton lacks."""
+    """Reads and checks a config's RoPE parameters, by layer type.
+
+    `partial` allows a `partial_rotary_factor`, and `any_type` a scaling that Baton lacks.
+    """
     given = config.rope_parameters
     ropes: Ropes = {None: given}
     if "rope_type" not in given:

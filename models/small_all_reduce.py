@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 class Reducer(Protocol):
     def connect(self) -> None:
-        """All ranks call this together, before any reduces."""
+        """Sets the reducer up. All ranks call this together, before any reduces."""
 
     def __call__(self, partial: Tensor) -> None:
         """Adds up the ranks' tensors, in place."""
@@ -61,7 +61,7 @@ class SmallAllReduce:
     most_bytes: int
 
     def takes(self, partial: Tensor) -> bool:
-        """The answer depends on nothing in which the ranks' tensors could differ."""
+        """True if the reducer can take `partial`. The answer is the same on every rank."""
         size = partial.nbytes
         return partial.dtype == self.dtype and 0 < size <= self.most_bytes and not size % _ALIGNMENT
 
@@ -86,7 +86,7 @@ def choose_small_all_reduce(
         return gathered.tolist()
 
     def on_all_ranks(action: Callable[[], object]) -> None:
-        """No rank goes on to a collective unless every rank does."""
+        """Runs `action`, and raises on every rank if it fails on any, so none goes on alone."""
         problem = None
         try:
             action()

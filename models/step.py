@@ -13,7 +13,7 @@ from baton.kernels.recurrent.plan import RecurrentBatch
 
 
 class KVState(NamedTuple):
-    """For a layer with a `KVSpec`."""
+    """The cache and the step's metadata for a layer with a `KVSpec`."""
 
     cache: Tensor  # [2, blocks, kv_heads, block_size, head_dim]; dense within a block only
     slots: Tensor  # [tokens]: where each token's key and value go
@@ -21,7 +21,7 @@ class KVState(NamedTuple):
 
 
 class LatentState(NamedTuple):
-    """For a layer with a `LatentSpec` that has heads."""
+    """The cache and the step's metadata for a layer with a `LatentSpec` that has heads."""
 
     cache: Tensor  # [blocks, block_size, width]
     slots: Tensor  # [tokens]
@@ -29,7 +29,7 @@ class LatentState(NamedTuple):
 
 
 class RecurrentState(NamedTuple):
-    """For a layer with a `RecurrentSpec`. The layer updates the states in place."""
+    """The states of a layer with a `RecurrentSpec`, which updates them in place."""
 
     sections: Mapping[str, Tensor]  # by name: [blocks, own heads, width]
     records: Tensor  # [slots, record_width] in the activations' type; see `kernels.recurrent.plan`
@@ -57,7 +57,10 @@ class Reach(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    """Under a CUDA graph, some tokens are padding. Their results are undefined and unused."""
+    """The inputs of one forward pass.
+
+    Under a CUDA graph, some tokens are padding. Their results are undefined and unused.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]

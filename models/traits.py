@@ -188,7 +188,7 @@ class ExpertsSpec(BlockSpec):
         return 2 if self.gate else 1
 
     def projections(self, hidden_size: int) -> Shapes:
-        """All but the routed experts."""
+        """The matrices that a LoRA adapter may change, other than the routed experts'."""
         shapes = self.shared.projections(hidden_size) if self.shared else {}
         shapes[self.router.name] = self.num_experts, hidden_size
         if self.shared_gate:
@@ -207,7 +207,7 @@ class ExpertsSpec(BlockSpec):
         return (self.up_matrices + 1) * self.width(hidden_size) * self.intermediate_size
 
     def width(self, hidden_size: int) -> int:
-        """Of a routed expert's input and output."""
+        """The width of a routed expert's input and output."""
         return self.latent.size if self.latent else hidden_size
 
     def stacked_rows(self, part: range) -> list[int]:

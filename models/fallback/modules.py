@@ -38,7 +38,10 @@ def split_linear(load: Loader, module: nn.Linear, split: Split) -> Forward:
 
 
 def gathered_linear(load: Loader, module: nn.Linear) -> Forward:
-    """Each rank computes some outputs and receives the others, which is right for any layer."""
+    """A linear layer's `forward` in which each rank computes some outputs and receives the rest.
+
+    That is right for any layer.
+    """
     shard, part = load.shard, load.shard.part(module.out_features)
     own = split_linear(load, module, Split("colwise", part))
     padding = (part.start, module.out_features - part.stop)
@@ -64,7 +67,7 @@ def why_experts_differ(module: Any) -> str | None:
 
 
 def routed_experts(load: Loader, module: Any, top_k: int) -> Callable[..., Tensor]:
-    """`load` is at the experts themselves. The model's own router chooses and weighs them."""
+    """A `forward` for the experts under `load`. The model's own router chooses and weighs them."""
     if load.exchange:
         raise SetupError(
             "replicas cannot divide the experts of a model that transformers' code runs: "

@@ -18,7 +18,7 @@ class Split(NamedTuple):
 
 @dataclass
 class Plan:
-    """Modules go by their names in the model."""
+    """What the check has found in a model's code. Modules go by their names in the model."""
 
     attention: list[KVSpec] = field(default_factory=list)  # in the order of the calls
     attention_modules: dict[str, KVSpec] = field(default_factory=dict)

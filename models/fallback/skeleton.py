@@ -38,7 +38,10 @@ AttentionInterface.register(ATTENTION, dispatch_attention)
 
 
 class Skeleton:
-    """`root` is the `...ForCausalLM`. Its parameters are on the meta device, its buffers real."""
+    """A transformers model whose parameters are on the meta device, and whose buffers are real.
+
+    `root` is the `...ForCausalLM`.
+    """
 
     def __init__(self, spec: FallbackSpec, dtype: torch.dtype, context: int) -> None:
         thread = threading.get_ident()

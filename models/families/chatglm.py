@@ -36,7 +36,10 @@ def chatglm(config: Any) -> DecoderSpec:
 
 
 def _rope(config: Any) -> dict[str, Any]:
-    """ChatGLM2-32k divides positions by `rope_ratio`. Later models multiply the base by 50 up."""
+    """The RoPE parameters that `rope_ratio` stands for.
+
+    ChatGLM2-32k divides positions by it. Later models multiply the base by it, and have 50 or more.
+    """
     if 1 < (ratio := float(config.rope_ratio)) <= 16 and config.max_position_embeddings == 32768:
         return {"rope_type": "linear", "rope_theta": 1e4, "factor": ratio}
     return {"rope_type": "default", "rope_theta": 1e4 * ratio}

@@ -13,7 +13,7 @@ def cohere(config: Any) -> DecoderSpec:
 
 
 def cohere2(config: Any) -> DecoderSpec:
-    """Only the layers with a sliding window have RoPE."""
+    """The spec of Cohere 2, in which only the layers with a sliding window have RoPE."""
     mixers = windowed(config, _attention(config))
     return _decoder(config, [replace(each, rope=each.window > 0) for each in mixers])
 

@@ -110,7 +110,10 @@ def plain_mlp(size: int, function: str, up: str, down: str, **traits: Any) -> De
 
 
 def experts(config: Any, **traits: Any) -> ExpertsSpec:
-    """Unless `traits` give `num_experts`, `top_k` and `activation`, they are the config's."""
+    """The spec of a mixture of experts.
+
+    Unless `traits` give `num_experts`, `top_k` and `activation`, they are the config's.
+    """
     if "num_experts" not in traits:
         traits["num_experts"] = config.num_experts
     if "top_k" not in traits:
@@ -150,9 +153,10 @@ def decoder(
     mlps: BlockSpec | Sequence[BlockSpec | None] | None,
     **traits: Any,
 ) -> DecoderSpec:
-    """`mixers` and `mlps` are each one for all layers, or a list with one for each.
+    """Builds a family's `DecoderSpec`.
 
-    Unless `traits` give `norm`, `ropes` and `max_positions`, they are read as for Llama.
+    `mixers` and `mlps` are each one for all layers, or a list with one for each. Unless `traits`
+    give `norm`, `ropes` and `max_positions`, they are read as for Llama.
     """
 
     def by_layer(blocks: Any) -> tuple[Any, ...]:

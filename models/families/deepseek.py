@@ -41,7 +41,10 @@ class LatentAttentionSpec(BlockSpec):
         return self.indexer_layer
 
     def projections(self, hidden_size: int) -> Shapes:
-        """kv_b_proj is left out: all of a step's sequences share it in the absorbed form."""
+        """The matrices that a LoRA adapter may change.
+
+        kv_b_proj is left out: all of a step's sequences share it in the absorbed form.
+        """
         queries, rank = self.num_heads * (self.key_dim + self.rotary_dim), self.query_rank
         shapes = {"q_proj": (queries, hidden_size)}
         if rank:
@@ -78,7 +81,7 @@ def deepseek_v2(config: Any) -> DecoderSpec:
 
 
 def deepseek_v3(config: Any) -> DecoderSpec:
-    """Also Kimi K2 and GLM-4.7-Flash."""
+    """The spec of DeepSeek V3, Kimi K2 and GLM-4.7-Flash."""
     return _v3(config, [_attention(config, config.rope_interleave)] * config.num_hidden_layers)
 
 

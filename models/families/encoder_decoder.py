@@ -45,7 +45,7 @@ class CrossDecoderSpec(DecoderSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderDecoderSpec(CrossDecoderSpec):
-    """Each layer has self-attention, cross-attention and an MLP."""
+    """Describes T5, BART or Whisper. A decoder layer has self- and cross-attention, and an MLP."""
 
     implementation = "baton.models.encoder_decoder:EncoderDecoder"
 
@@ -174,7 +174,7 @@ def _spec(
     positions: tuple[int, int],
     **traits: Any,
 ) -> DecoderSpec:
-    """`layers` and `positions` are the encoder's, then the decoder's."""
+    """Builds the spec. `layers` and `positions` are the encoder's, then the decoder's."""
     mixers, mlps = ((block,) * layers[1] for block in blocks)
     return EncoderDecoderSpec(
         config=config,

@@ -107,7 +107,7 @@ def gemma4_tower(config: Any) -> TowerSpec:
 
 
 def gemma4_unified_tower(config: Any) -> TowerSpec:
-    """It has no encoder: its patches are only projected."""
+    """The tower of the unified Gemma 4, which has no encoder: its patches are only projected."""
     processor = "baton.models.towers.pillow_processors:Gemma4UnifiedProcessor"
     return replace(gemma4_tower(config), modules=("model.embed_vision",), processor=processor)
 

@@ -47,7 +47,7 @@ def llava_next_tower(config: Any) -> TowerSpec:
 
 
 def pixtral_tower(config: Any) -> TowerSpec:
-    """Also Mistral 3's, which merges neighbouring patches."""
+    """The tower of Pixtral, and of Mistral 3, which merges neighbouring patches."""
     return TowerSpec(
         config=config,
         modules=_MODULES,

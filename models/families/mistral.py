@@ -8,12 +8,12 @@ from baton.proto.errors import SetupError
 
 
 def mistral(config: Any) -> DecoderSpec:
-    """Also Ministral, in which only some layers have a window."""
+    """The spec of Mistral, and of Ministral, in which only some layers have a window."""
     return decoder(config, windowed(config, _attention(config)), gated_mlp(config))
 
 
 def ministral3(config: Any) -> DecoderSpec:
-    """Its queries grow with the position, as Llama 4's do."""
+    """The spec of Ministral 3, whose queries grow with the position, as Llama 4's do."""
     rope = config.rope_parameters
     growth = Temperature(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
     mixers = windowed(config, attention(config, temperature=growth), by_layer=False)

@@ -8,7 +8,10 @@ from baton.models.traits import DecoderSpec, DenseMlpSpec
 
 
 def qwen(config: Any) -> DecoderSpec:
-    """The context is `seq_length`: `use_dynamic_ntk` and `use_logn_attn` act only beyond it."""
+    """The spec of the first Qwen.
+
+    The context is `seq_length`: `use_dynamic_ntk` and `use_logn_attn` act only beyond it.
+    """
     require(config, no_bias=True, scale_attn_weights=True, visual=None, audio=None)
     size = config.intermediate_size // 2  # the config counts the gate's outputs too
     return decoder(

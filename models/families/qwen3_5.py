@@ -108,7 +108,7 @@ def _hybrid(config: Any, mlps: BlockSpec | list[BlockSpec], interleaved: bool) -
 
 
 def _mtp(config: Any, mixer: BlockSpec, mlp: BlockSpec) -> MtpSpec | None:
-    """Qwen3-Next has a head that its config does not announce."""
+    """The spec of the MTP head, if any. Qwen3-Next has one that its config does not announce."""
     count = getattr(config, "mtp_num_hidden_layers", config.model_type == "qwen3_next")
     if not count or getattr(config, "mtp_use_dedicated_embeddings", False):
         return None

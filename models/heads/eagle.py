@@ -45,7 +45,7 @@ class _Layer:
 
 
 class Eagle1(DraftHead):
-    """Also EAGLE-2, which differs only in how drafts are arranged."""
+    """The draft head of EAGLE, and of EAGLE-2, which differs only in how drafts are arranged."""
 
     def __init__(self, load: Loader, spec: DecoderSpec, target: Model, context: int) -> None:
         hidden, rotary = spec.hidden_size, RotaryTables(spec, context, load.weights.device)

@@ -17,12 +17,15 @@ from baton.models.traits import MtpSpec
 
 
 def is_stored(load: Loader, mtp: MtpSpec) -> bool:
-    """False if the head was left out, as transformers and most quantisers do."""
+    """True if the checkpoint has its MTP head. transformers and most quantisers leave it out."""
     return not all(load.weights.lacks((load / root).prefix + mtp.projection) for root in mtp.roots)
 
 
 class Mtp(DraftHead):
-    """It shares the target's embedding and LM head. In a pipeline, the last stage has it."""
+    """A multi-token prediction head, which shares the target's embedding and LM head.
+
+    In a pipeline, the last stage has it.
+    """
 
     def __init__(self, load: Loader, mtp: MtpSpec, target: Decoder) -> None:
         spec, self._target = target.spec, target

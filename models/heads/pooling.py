@@ -49,7 +49,7 @@ class PoolingHead:
         return self.project(states.index_select(0, upload(pieces.indices(), states.device)))
 
     def totals(self, states: Tensor, pieces: Pieces) -> Tensor:
-        """`[pieces, modes, hidden]`."""
+        """Pools each piece's states in each mode, giving `[pieces, modes, hidden]`."""
         return torch.stack([_totals(mode, states, pieces) for mode in self.modes], dim=1)
 
     def merge(self, parts: Sequence[Tensor]) -> Tensor:

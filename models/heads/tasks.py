@@ -25,7 +25,7 @@ from baton.proto.sampling import Task, missing_task
 
 @dataclass
 class TaskHeads:
-    """Every rank of the last stage holds them whole."""
+    """A model's tasks and pooling heads. Every rank of the last stage holds the heads whole."""
 
     generates: bool = False
     pooling: dict[Task, PoolingHead] = field(default_factory=dict)
@@ -44,7 +44,10 @@ class TaskHeads:
 def load_heads(
     folder: Path, spec: ModelSpec, load: Loader, open_weights: OpenWeights, decoder: Model | None
 ) -> TaskHeads:
-    """`decoder` is None for an encoder. Raises SetupError if the checkpoint has no task at all."""
+    """Loads the heads of a checkpoint's tasks, and raises SetupError if it has no task at all.
+
+    `decoder` is None for an encoder.
+    """
     config, heads = read_task_config(folder), TaskHeads()
     is_classifier = config.task in ("classify", "token_classify")
     if isinstance(spec, EncoderDecoderSpec):

@@ -90,7 +90,7 @@ class ColumnLinear:
 
 
 class RowLinear:
-    """A rank holds the columns `part` of the matrix, and the ranks' results are added up."""
+    """A row-parallel linear layer: a rank holds the columns `part`, and the results are summed."""
 
     def __init__(
         self, load: Loader, inputs: int, part: range, outputs: int, bias: bool, scale: float = 1

@@ -48,5 +48,5 @@ def json_object(flag: str, value: object) -> dict[str, Any]:
 
 
 def _special_float(entry: dict[str, Any]) -> Any:
-    """transformers writes infinity as `{"__float__": "Infinity"}`, to keep the file valid JSON."""
+    """Decodes `{"__float__": "Infinity"}`, which transformers writes to keep a file valid JSON."""
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry

@@ -71,7 +71,7 @@ class Checkpoint:
 
     @property
     def config_digest(self) -> str:
-        """The same for every copy of one config.json, wherever it lies."""
+        """A digest of config.json, which is the same for every copy, wherever it lies."""
         try:
             return hashlib.sha256(config_file(self.folder).read_bytes()).hexdigest()[:16]
         except OSError as error:

@@ -68,7 +68,7 @@ def _qwen(folder: Path, config: _Config) -> Any:
 
 
 def _chatglm(folder: Path, config: _Config) -> Any:
-    """ChatGLM 2 and 3: SentencePiece, and nine more tokens after its last."""
+    """The tokenizer of ChatGLM 2 and 3: SentencePiece, and nine more tokens after its last."""
     # The makers spell two of them "sop" and "eop", which would be found inside of words. So the
     # file is read apart from the config, and they get GLM-4's spelling.
     with tempfile.TemporaryDirectory() as scratch:
@@ -83,7 +83,7 @@ def _chatglm(folder: Path, config: _Config) -> Any:
 
 
 def _glm4(folder: Path, config: _Config) -> Any:
-    """Its tokenizer.model is in tiktoken's format."""
+    """The tokenizer of GLM-4, whose tokenizer.model is in tiktoken's format."""
     backend = read_tiktoken(folder / "tokenizer.model", _WORDS)
     added = {int(token): each["content"] for token, each in config["added_tokens_decoder"].items()}
     backend.add_special_tokens([added[token] for token in sorted(added)])
@@ -94,7 +94,7 @@ def _glm4(folder: Path, config: _Config) -> Any:
 
 
 def _kimi(folder: Path, config: _Config) -> Any:
-    """Kimi and Moonlight. 256 ids follow the file's last, of which the config names some."""
+    """The tokenizer of Kimi and Moonlight. 256 ids follow the file's, and the config names some."""
     backend = read_tiktoken(folder / "tiktoken.model", _KIMI_WORDS)
     named = {int(token): each for token, each in config["added_tokens_decoder"].items()}
     first = backend.get_vocab_size()

@@ -11,7 +11,7 @@ _DEFAULT_CONTEXT = 128_000  # vLLM's, for a file that states none
 
 
 class _Keys(msgspec.Struct, forbid_unknown_fields=True):
-    """An unknown key may be a switch, so it is refused."""
+    """The base of the structs for params.json. An unknown key may be a switch, so it is refused."""
 
 
 class _Yarn(_Keys):
@@ -67,7 +67,10 @@ class _Params(_Keys):
 
 
 def config_from_params(raw: dict[str, Any]) -> dict[str, Any]:
-    """Raises SetupError, with the key's name, for whatever the config could not express."""
+    """Converts a params.json to a config.json.
+
+    Raises SetupError, with the key's name, for whatever the config could not express.
+    """
     # A key that is null or false switches nothing on. Some files write `_sliding_window`.
     keys = {
         name.removeprefix("_"): value

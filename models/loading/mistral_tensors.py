@@ -31,7 +31,10 @@ _BY_OUTPUT = re.compile(r"model\..*\.[qk]_proj\.weight(_packed|_scale|_zero_poin
 
 
 def from_consolidated(stored: Tensors, config: dict[str, Any]) -> Tensors:
-    """`config` is the checkpoint's, as `read_config` gives it."""
+    """Gives Mistral's tensors the names and row order that transformers has.
+
+    `config` is the checkpoint's, as `read_config` gives it.
+    """
     text, tensors = config.get("text_config") or config, Tensors()
     head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
     for name, entry in stored.items():

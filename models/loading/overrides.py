@@ -39,7 +39,7 @@ def overridden(checkpoint: Checkpoint, overrides: str | None) -> Checkpoint:
 
 
 def _merged(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """As in vLLM, a nested model's config is updated, and any other value is replaced."""
+    """Applies `changes`. As in vLLM, a nested model's config is merged, and all else replaced."""
     merged = config | changes
     for name, value in changes.items():
         if isinstance(value, dict) and isinstance(old := config.get(name), dict):

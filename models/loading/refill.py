@@ -74,7 +74,10 @@ class RefillStore(WeightStore):
         return given
 
     def _can_replace(self, old: Sequence[Any], new: Sequence[Any]) -> bool:
-        """A CPU has no graphs, and the form in which it keeps a matrix depends on the values."""
+        """True if the new matrices may replace the old, and need not be copied into them.
+
+        A CPU has no graphs, and the form in which it keeps a matrix depends on the values.
+        """
         on_cpu = all(each.is_cpu for each in tensors_of(old)) and not self._home.shares
         are_alike = list(map(type, old)) == list(map(type, new))
         return on_cpu and are_alike and not any(isinstance(each, tuple) for each in old)
@@ -164,7 +167,7 @@ def _form(value: object) -> str:
 
 
 def _memory(tensor: Tensor) -> int:
-    """Equal for the views of one tensor."""
+    """An id of a tensor's storage, which is equal for all views of it."""
     if not tensor.numel():
         return id(tensor)
     return tensor.untyped_storage().data_ptr()

@@ -53,7 +53,7 @@ class WeightSource(ABC):
         return float(self.stored(name).max())
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        """None if no such tensor is stored."""
+        """The shape of the tensor `name`, or None if no such tensor is stored."""
         return None
 
     def lacks(self, module: str) -> bool:
@@ -61,11 +61,11 @@ class WeightSource(ABC):
         return False
 
     def renamed(self, rename: Callable[[str], str]) -> "WeightSource":
-        """The same weights, with each stored tensor under `rename(name)`."""
+        """A view of these weights, with each stored tensor under `rename(name)`."""
         return self
 
     def as_type(self, dtype: torch.dtype) -> "WeightSource":
-        """The same weights, read in another type."""
+        """A view of these weights that reads them as `dtype`."""
         other = copy.copy(self)
         other.dtype = dtype
         return other
@@ -74,11 +74,11 @@ class WeightSource(ABC):
         return frozenset()
 
     def replacing(self, names: Set[str]) -> "WeightSource":
-        """The same weights, as an update of those that had `names`."""
+        """A view of these weights as an update to a checkpoint whose tensors were `names`."""
         return self
 
     def has_buffer(self, name: str) -> bool:
-        """A checkpoint may lack a buffer. Raises SetupError if an update drops it."""
+        """True if this optional buffer is stored. Raises SetupError if an update drops it."""
         return self.has(name)
 
     def is_unchanged(self) -> bool:

@@ -18,7 +18,7 @@ class WeightStore:
     pool_allocator: Allocator | None = None  # set if the pool of KV needs special memory too
 
     def open(self, identity: str) -> None:
-        """Called before any `get`. `identity` covers everything that decides the matrices."""
+        """Opens the store, before any `get`. `identity` covers all that decides the matrices."""
 
     def loaded_bytes(self) -> int:
         """How much of the host's memory the matrices take already, since others have made them."""
@@ -33,7 +33,7 @@ class WeightStore:
         return weights
 
     def stop_reading(self) -> None:
-        """No step runs until `resume_reading`, so other workers may overwrite shared matrices."""
+        """Lets other workers overwrite shared matrices. No step may run until `resume_reading`."""
 
     @contextmanager
     def overwriting(self, identity: str) -> Iterator[bool]:
@@ -41,5 +41,5 @@ class WeightStore:
         yield True
 
     def resume_reading(self, identity: str) -> bool:
-        """False if the matrices are no longer those of the checkpoint `identity`."""
+        """Resumes reading. False if the matrices are no longer those of checkpoint `identity`."""
         return True

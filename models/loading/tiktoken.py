@@ -15,5 +15,8 @@ class _Converter(TikTokenConverter):
 
 
 def read_tiktoken(file: Path, pattern: str) -> Tokenizer:
-    """`file` has a token in base64 and its id on each line. `pattern` splits text into words."""
+    """Builds a tokenizer from a vocabulary in tiktoken's format.
+
+    `file` has a token in base64 and its id on each line. `pattern` splits text into words.
+    """
     return _Converter(str(file), pattern).converted()  # type: ignore[no-untyped-call]

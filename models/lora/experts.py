@@ -23,7 +23,7 @@ Modules = dict[str, dict[str, Tensor]]
 
 
 class ExpertFactors(NamedTuple):
-    """Scaled, and with an expert's gates before its up projections."""
+    """The scaled LoRA factors of a layer's experts, with gates before up projections."""
 
     module: str
     a: Tensor  # [experts, rank, inputs]
@@ -72,7 +72,10 @@ class ExpertFactorsReader:
             yield ExpertFactors(target, all_a.flatten(1, 2), all_b.view(len(all_b), outputs, -1))
 
     def _stacked(self, prefix: str, unread: Modules) -> Iterator[ExpertFactors]:
-        """peft wraps the module once for each tensor, so the first tensor's is the inner one."""
+        """Reads the factors of experts that are stored as stacked tensors.
+
+        peft wraps the module once for each tensor, so the first tensor's is the inner one.
+        """
         spec, config, count = self._spec, self._config, self._spec.num_experts
         names = {UP: "gate_up_proj" if spec.gate else "up_proj", DOWN: "down_proj"}
         parameters = {target: f"{prefix}.{name}" for target, name in names.items()}
@@ -103,7 +106,7 @@ class ExpertFactorsReader:
         return False
 
     def _rank(self, module: str, matrices: int) -> int:
-        """A tensor that joins two matrices may have the ranks of both."""
+        """A module's LoRA rank, checked against a limit that doubles for two joined matrices."""
         if (rank := self._config.rank(module)) > matrices * self._max_rank:
             limit = f"{'twice ' * (matrices - 1)}--max-lora-rank {self._max_rank}"
             raise SetupError(f"{module} has rank {rank}, above {limit}")

@@ -74,7 +74,7 @@ class Attention(Mixer[AttentionSpec]):
         return KVSpec(spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.window, spec.chunked)
 
     def __call__(self, x: Input, step: Step, keep: Tensor | None) -> Tensor:
-        """A layer that reads another's KV needs no other tokens, so its `x` has only `keep`."""
+        """The attention's output. In a layer that reads another's KV, `x` has only `keep`."""
         kernels, (cache, slots, batch) = self._kernels, step.kv(self._kv_layer)
         qkv, gates = self._qkv(x, step.adapters), None
         if self._bounds:
@@ -111,7 +111,10 @@ class Attention(Mixer[AttentionSpec]):
 
 
 def _media_ranges(batch: AttentionBatch, media: StepMedia, window: int) -> KeyRanges:
-    """A token of a picture sees from its window's start to its run's end. Others see nothing."""
+    """The keys that each token of a picture sees: from its window's start to its run's end.
+
+    Other tokens get an empty range.
+    """
     if (key := ("media", window)) not in batch.derived:
         positions = batch.positions.int()
         firsts = (positions - window + 1).clamp_(min=0) if window else torch.zeros_like(positions)

@@ -48,7 +48,7 @@ class _Projections:
 
 
 class _RangedAttention(Mixer[SelfAttentionSpec]):
-    """It computes every token's output, so `keep` must be None."""
+    """The base of both kinds of attention. It computes all outputs, so `keep` must be None."""
 
     def __init__(
         self,

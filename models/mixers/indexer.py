@@ -16,7 +16,10 @@ _NORM_EPS = 1e-6
 
 
 class Indexer:
-    """The checkpoint's positive factors of all scores are left out, as they change no selection."""
+    """Selects the keys that each token attends to under sparse attention.
+
+    The checkpoint's positive factors of all scores are left out, as they change no selection.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Indexer:
         self._kernels.store_latents(keys, None, self._rotations, positions, slots, cache)
 
     def select(self, x: Input, low_rank: Input, cache: Tensor, batch: LatentBatch) -> Tensor:
-        """`LatentBatch.selected`. `low_rank` is what the attention's own queries are made from."""
+        """Computes `LatentBatch.selected`. `low_rank` is the input of the attention's queries."""
         queries = torch.unflatten(self._queries(low_rank), 1, (-1, self._dim))
         weights = self._head_weights(x)
         return self._kernels.select_keys(queries, weights, self._rotations, cache, batch)

@@ -22,7 +22,10 @@ _NORM = NormSpec("rms", 1e-6)  # of the two low ranks, whatever the config's rms
 
 
 class LatentAttention(Mixer[LatentAttentionSpec]):
-    """A cached vector is the latent, the rotary key, and then the indexer's key if there is one."""
+    """One rank's heads of a multi-head latent attention layer.
+
+    A cached vector is the latent, the rotary key, and then the indexer's key if there is one.
+    """
 
     def __init__(
         self,

@@ -96,7 +96,7 @@ def _is_stacked(load: Loader, spec: ExpertsSpec) -> bool:
 
 
 def _is_transposed(load: Loader, spec: ExpertsSpec, hidden: int) -> bool:
-    """Either stacked tensor may be square, but not both."""
+    """True if the stacked tensors are `[experts, inputs, outputs]`. Only one can be square."""
     count, inner = spec.num_experts, spec.intermediate_size
     shapes = [load.weights.shape(load.prefix + name) for name in spec.stacked]
     return shapes == [(count, hidden, 2 * inner), (count, inner, hidden)]

@@ -13,7 +13,10 @@ from baton.models.traits import ExpertsSpec
 
 
 class ExpertsMlp(Mlp):
-    """Every rank routes every token, and holds either a slice of each expert or some whole ones."""
+    """A mixture-of-experts layer.
+
+    Every rank routes every token, and holds either a slice of each expert or some whole ones.
+    """
 
     def __init__(self, load: Loader, spec: ExpertsSpec, hidden_size: int) -> None:
         width, router = spec.width(hidden_size), load_router(load, spec)

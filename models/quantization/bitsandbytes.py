@@ -82,7 +82,10 @@ def _size(module: "StoredLinear", state: dict[str, Any], key: str) -> int:
 
 
 def _block_scales(module: "StoredLinear", state: dict[str, Any], blocks: int) -> "Tensor":
-    """Nested scales are bytes that a second table decodes, in blocks with scales of their own."""
+    """Each block's scale in float32.
+
+    Nested scales are bytes that a second table decodes, in blocks with scales of their own.
+    """
     scales = module.read("weight.absmax", blocks)
     if scales.is_floating_point():
         return scales.float()

@@ -91,7 +91,7 @@ class CompressedTensors(LinearMethod):
 
 
 def _fp4_scheme(keys: ConfigKeys, scheme: Scheme) -> Scheme:
-    """Whatever the checkpoint says of activations, they keep 16 bits."""
+    """Checks the keys of an FP4 scheme. Activations keep 16 bits, whatever the checkpoint says."""
     keys.one_of("type", "float")
     keys.one_of("num_bits", 4)
     keys.one_of("symmetric", True)

@@ -32,9 +32,10 @@ METHODS: dict[str, type[LinearMethod]] = {
 def read_quantization(
     raw: dict[str, Any], at_load: str | None = None, dummy: bool = False
 ) -> LinearMethod:
-    """`raw` is all of config.json, and `at_load` is --quantization.
+    """The linear method of a checkpoint.
 
-    With `dummy`, random weights are rounded to the scheme that the config names.
+    `raw` is all of config.json, and `at_load` is --quantization. With `dummy`, random weights are
+    rounded to the scheme that the config names.
     """
     rounding = AT_LOAD[at_load] if at_load else None
     where = "quantization_config" if raw.get("quantization_config") else "compression_config"

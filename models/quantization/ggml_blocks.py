@@ -65,7 +65,7 @@ def _q6_k(blocks: Tensor) -> _Unpacked:
 
 
 def _looked_up(data: Tensor) -> Tensor:
-    """IQ4's codes stand for sixteen unevenly spaced bytes."""
+    """Decodes IQ4's codes, which stand for sixteen unevenly spaced bytes."""
     table = torch.tensor(gguf.quants.IQ4_NL.kvalues, dtype=torch.int8, device=data.device)
     return table.view(torch.uint8)[_fields(data, 4, 16).int()]
 
@@ -109,7 +109,10 @@ def row_bytes(number: int, inputs: int) -> int:
 
 
 def unpack_blocks(data: Tensor, number: int, dtype: torch.dtype) -> Matrix:
-    """From `[outputs, bytes of a row]`. A type with no layout here is expanded to `dtype`."""
+    """Unpacks a matrix from ggml's blocks, which are `[outputs, bytes of a row]`.
+
+    A type with no layout here is expanded to `dtype`.
+    """
     kind = gguf.GGMLQuantizationType(number)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     layout, inputs = _LAYOUTS.get(kind.name), data.shape[1] // size * weights

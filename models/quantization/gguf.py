@@ -22,7 +22,7 @@ class Gguf(LinearMethod):
 
     @classmethod
     def from_config(cls, keys: ConfigKeys) -> Self:
-        """`weights` counts the layers' weights of each type."""
+        """Reads the config, whose key `weights` counts the layers' weights of each type."""
         counts = keys.take("weights")
         if not isinstance(counts, dict) or not counts or counts.keys() - TYPES.keys():
             raise keys.refusal("weights", counts, ": name a GGUF model by its file")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LinearMethod:
-    """This base class is the method of a checkpoint that is not quantised."""
+    """Reads and multiplies the matrices of one format. This base class is for unquantised ones."""
 
     schemes: tuple[Scheme, ...] = ()  # that the stored matrices may have
     at_load: Scheme | None = None  # what the other projections are rounded to as they load
@@ -70,7 +70,7 @@ class LinearMethod:
         return any(scheme.w8a8 for scheme in (*self.schemes, self.at_load) if scheme)
 
     def weights_only(self) -> Self:
-        """The same weights, multiplied with activations that are not quantised."""
+        """A copy of this method that does not quantise activations."""
         schemes = tuple(scheme._replace(w8a8=False) for scheme in self.schemes)
         at_load = self.at_load and self.at_load._replace(w8a8=False)
         return replace(self, schemes=schemes, at_load=at_load)

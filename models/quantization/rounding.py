@@ -42,7 +42,7 @@ def round_to(scheme: Scheme, weight: Tensor) -> Quantized:
 
 
 def _round_to_table(scheme: Scheme, weight: Tensor) -> Quantized:
-    """NF4 comes out as bitsandbytes makes it without nested scales."""
+    """Rounds to a table of 4-bit codes. NF4 matches bitsandbytes' without nested scales."""
     (outputs, inputs), size = weight.shape, scheme.columns
     table = "fp4" if scheme.is_fp4 else scheme.kind
     values, order = weight.new_tensor(TABLES[table], dtype=torch.float32).sort(stable=True)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Scheme(NamedTuple):
-    """`rows` by `columns` weights share a scale, where 0 is all."""
+    """How a matrix is quantised. `rows` by `columns` weights share a scale, where 0 is all."""
 
     kind: str  # int4, int8, float8, mxfp4, nvfp4, nf4 or bnb_fp4
     rows: int

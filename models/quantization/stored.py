@@ -95,7 +95,7 @@ class StoredLinear:
         return Quantized(codes, scales.float(), zeros, groups, self.weights.dtype)
 
     def table_matrix(self, table: str, codes: Tensor, scales: Tensor) -> Quantized:
-        """From 4-bit codes of one of `TABLES`, and float32 scales for equal groups of a row."""
+        """A matrix from 4-bit codes of one of `TABLES`, and float32 scales for equal groups."""
         if not scales.isfinite().all():
             raise SetupError(f"{self.prefix[:-1]} has a scale that is not a number")
         groups, zeros = self.groups_of(self.inputs // scales.shape[1]), torch.zeros_like(scales)
@@ -127,7 +127,7 @@ class StoredLinear:
         return replace(matrix, units=units)
 
     def ggml_matrix(self) -> Matrix:
-        """From rows of ggml's blocks, as `loading.gguf.tensors` presents them."""
+        """The matrix from rows of ggml's blocks, as `loading.gguf.tensors` presents them."""
         number = int(self.read("ggml_type", 1))
         blocks = self.read("ggml_blocks", self.outputs, row_bytes(number, self.inputs))
         matrix = unpack_blocks(blocks, number, self.weights.dtype)
@@ -140,7 +140,7 @@ class StoredLinear:
         return matrix
 
     def mxfp4_matrix(self, blocks: str, exponents: str) -> Mxfp4Matrix:
-        """From bytes of two codes each, the first in the low bits, and a byte for each scale."""
+        """An MXFP4 matrix from bytes of two codes each, low bits first, and a byte a scale."""
         if self.inputs % GROUP:
             raise SetupError(f"{self.prefix[:-1]} has {self.inputs} inputs: no multiple of {GROUP}")
         grid = self.outputs, self.inputs // GROUP

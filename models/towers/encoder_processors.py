@@ -17,7 +17,10 @@ _LEAST_SAMPLES = 4 * SAMPLES_A_ROW  # shorter sound is filled up, so that it has
 
 
 class MllamaProcessor(Processor):
-    """A picture takes one token of the text. `EncoderPictures` then joins a prompt's pictures."""
+    """Mllama's processor, for which a picture takes one token of the text.
+
+    `EncoderPictures` then joins a prompt's pictures.
+    """
 
     def __init__(
         self, spec: TowerSpec, folder: Path, tokenizer: Any, options: Mapping[str, Any]

@@ -18,7 +18,7 @@ from baton.models.towers.tower import Tower
 
 
 class TextEncoder(Tower):
-    """T5's or BART's. Its input is `input_ids`."""
+    """The encoder of T5 or BART. Its input is `input_ids`."""
 
     def load(self, load: Loader) -> None:
         super().load(replace(load, weights=with_shared_table(load.weights, "encoder")))
@@ -34,7 +34,7 @@ class TextEncoder(Tower):
 
 
 class WhisperEncoder(Tower):
-    """Its input is `samples`: one window of sound at most."""
+    """Whisper's encoder. Its input is `samples`: one window of sound at most."""
 
     def __call__(self, modality: str, inputs: dict[str, Tensor]) -> Tensor:
         encoder = self.root.model.encoder
@@ -60,7 +60,7 @@ class Qwen2AudioTower(Tower):
 
 
 class MllamaTower(Tower):
-    """Takes all of a prompt's pictures. The tiles that only pad them go last."""
+    """Mllama's tower. It takes all of a prompt's pictures, and puts their padding tiles last."""
 
     def __call__(self, modality: str, inputs: dict[str, Tensor]) -> Tensor:
         model, tiles = self.root.model, []

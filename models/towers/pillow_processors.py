@@ -17,7 +17,7 @@ from baton.models.towers.processor import Processor
 
 
 class PixtralProcessor(Processor):
-    """A picture's text has a line of placeholders for each line of its tokens."""
+    """Pixtral's processor. It writes a line of placeholders for each line of a picture's tokens."""
 
     def _load_processor(self, folder: Path, tokenizer: Any) -> str:
         if lacking := {"[IMG]", "[IMG_BREAK]", "[IMG_END]"} - tokenizer.get_added_vocab().keys():
@@ -33,7 +33,7 @@ class PixtralProcessor(Processor):
 
 
 class Gemma4Processor(Processor):
-    """That of transformers 5.17 does not load in a gateway, which has no torch."""
+    """Gemma 4's processor. That of transformers 5.17 needs torch, which a gateway does not have."""
 
     def _load_processor(self, folder: Path, tokenizer: Any) -> str:
         self._tokens = tokenizer.boi_token, tokenizer.image_token, tokenizer.eoi_token
@@ -45,7 +45,10 @@ class Gemma4Processor(Processor):
 
 
 class Gemma4UnifiedProcessor(Gemma4Processor):
-    """It joins neighbouring patches, which gives those of Gemma 4 at a larger patch size."""
+    """The processor of the unified Gemma 4.
+
+    That model joins neighbouring patches, which gives those of Gemma 4 at a larger patch size.
+    """
 
     def _read_image_processor(self, folder: Path, options: Mapping[str, Any]) -> Any:
         loaded = Gemma4ImageProcessorPil.from_pretrained(folder, **options)

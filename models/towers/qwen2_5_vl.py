@@ -33,7 +33,10 @@ class _Patches(NamedTuple):
 
 
 class WindowedTower(Tower):
-    """A token is a square of neighbouring patches, and a window is a square of tokens."""
+    """Qwen2.5-VL's tower, most of whose layers attend within windows.
+
+    A token is a square of neighbouring patches, and a window is a square of tokens.
+    """
 
     def load(self, load: Loader) -> None:
         config = self._config = self.spec.config.vision_config
@@ -56,7 +59,7 @@ class WindowedTower(Tower):
         return self._rows(inputs["pixel_values"], height // merge, width // merge)
 
     def _rows(self, pixels: Tensor, height: int, width: int) -> Tensor:
-        """`pixels` has the patches of `height` by `width` tokens, token by token."""
+        """One picture's rows. `pixels` has the patches of `height` by `width` tokens, in order."""
         order, patches = self._arrange(height, width)
         pixels = pixels.view(height * width, -1)[order].view(pixels.shape)
         x, residual = F.linear(pixels, self._embedding), None

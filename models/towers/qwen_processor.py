@@ -40,7 +40,7 @@ class QwenProcessor(Processor):
         return Processed(self.placeholder * down * across, down * across, inputs, grid)
 
     def _read_image_processor(self, folder: Path, options: Mapping[str, Any]) -> Any:
-        """The limits in a checkpoint's file would otherwise win over the operator's `size`."""
+        """Loads the image processor, letting the operator's `size` win over the file's limits."""
         size, names = options.get("size", {}), {"shortest_edge": "min", "longest_edge": "max"}
         limits = {f"{names[edge]}_pixels": size[edge] for edge in names if edge in size}
         return super()._read_image_processor(folder, limits | dict(options))
@@ -56,7 +56,7 @@ def _resized(picture: Any, height: int, width: int, resample: int) -> bytes:
     reach = _WIDEST_FILTER * math.ceil(picture.height / height) + 1
 
     def strip(rows: tuple[int, int]) -> bytes:
-        """First across and then down, as in torchvision. Pillow would choose by the sizes."""
+        """Resizes a strip across, then down, as torchvision does. Pillow would go by the sizes."""
         top, bottom = (row * picture.height / height for row in rows)
         first, last = max(int(top) - reach, 0), min(int(bottom) + reach, picture.height)
         part = picture.crop((0, first, picture.width, last)).resize((width, last - first), resample)

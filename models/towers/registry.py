@@ -49,7 +49,10 @@ TOWERS: dict[str, Callable[[Any], TowerSpec]] = {
 
 
 def tower_of(config: Any) -> TowerSpec | None:
-    """None if the model has no tower, or one that is refused. Its text model can run without."""
+    """The spec of a model's tower, or None if it has none or Baton refuses it.
+
+    The text model can run without its tower.
+    """
     try:
         return TOWERS[config.model_type](config) if config.model_type in TOWERS else None
     except SetupError as error:

@@ -17,7 +17,7 @@ from baton.models.towers.spec import TowerSpec
 
 
 class Tower:
-    """Making one takes no memory. Call `load` before the first use."""
+    """Runs the tower of a transformers model. It takes no memory until `load`: call that first."""
 
     def __init__(self, spec: TowerSpec, dtype: torch.dtype) -> None:
         self.spec, thread = spec, threading.get_ident()

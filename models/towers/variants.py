@@ -8,7 +8,7 @@ from baton.models.towers.tower import Tower, as_rows
 
 
 class DeepstackTower(Tower):
-    """Qwen3-VL's. A row is the token's embedding, and then what each of the first layers adds."""
+    """Qwen3-VL's tower. A row is a token's embedding, then what each of the first layers adds."""
 
     def __call__(self, modality: str, inputs: dict[str, Tensor]) -> Tensor:
         made = self.features(modality, inputs)
@@ -16,7 +16,10 @@ class DeepstackTower(Tower):
 
 
 class LlavaNextTower(Tower):
-    """It ends each line of patches with a learned row, which belongs to no module of its own."""
+    """LLaVA-NeXT's tower, which ends each line of patches with a learned row.
+
+    That row belongs to no module of its own.
+    """
 
     def load(self, load: Loader) -> None:
         super().load(load)
@@ -25,7 +28,10 @@ class LlavaNextTower(Tower):
 
 
 class Llama4Tower(Tower):
-    """Releases of transformers differ in whether its `get_image_features` has the projector."""
+    """Llama 4's tower, which calls the projector itself.
+
+    Releases of transformers differ in whether its `get_image_features` has the projector.
+    """
 
     def __call__(self, modality: str, inputs: dict[str, Tensor]) -> Tensor:
         states = self.root.vision_model(inputs["pixel_values"]).last_hidden_state

@@ -123,7 +123,10 @@ def _yarn(keys: Keys) -> Config:
 
 
 def _windows(keys: Keys, config: Config, period: int) -> Config:
-    """Unless the file says otherwise, the last layer of each `period` has no window."""
+    """The config keys for sliding windows.
+
+    Unless the file says otherwise, the last layer of each `period` has no window.
+    """
     layers, key = config["num_hidden_layers"], "attention.sliding_window_pattern"
     window = keys.get("attention.sliding_window", int, 0)
     if isinstance(keys.raw(key), list):
@@ -152,7 +155,7 @@ def _experts(keys: Keys, count: str = "num_local_experts") -> Config:
 
 
 def _llama(keys: Keys) -> Config:
-    """Also Mistral and Mixtral."""
+    """The config of Llama, Mistral or Mixtral."""
     if keys.get("expert_count", int, 0):
         return _decoder(keys, "mixtral") | _experts(keys) | {"sliding_window": None}
     return _decoder(keys, "llama") | {"mlp_bias": keys.has_tensor("blk.0.ffn_up.bias")}
@@ -177,7 +180,7 @@ def _qwen_moe(keys: Keys, model_type: str) -> Config:
 
 
 def _qwen3_5(keys: Keys) -> Config:
-    """Also Qwen3-Next, whose projections GGUF stores much as Qwen3.5 has them."""
+    """The config of Qwen3.5, or of Qwen3-Next, whose projections GGUF stores much alike."""
     has_experts = keys.get("expert_count", int, 0)
     config = _qwen_moe(keys, "qwen3_5_moe_text") if has_experts else _decoder(keys, "qwen3_5_text")
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)

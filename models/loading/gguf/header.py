@@ -34,7 +34,7 @@ class File(Protocol):
 
 
 class LocalFile:
-    """It stays open, so that a file which replaces it is not mixed in."""
+    """A GGUF file on disk. It stays open, so that a file which replaces it is not mixed in."""
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -87,7 +87,7 @@ class Header:
 
 
 def read_header(parts: Sequence[File]) -> Header:
-    """That of a model in one file, or in several that `llama-gguf-split` wrote."""
+    """Reads the header of a model in one file, or in several that `llama-gguf-split` wrote."""
     headers = [_read_part(file) for file in parts]
     metadata = headers[0].metadata
     if (count := metadata.get("split.count") or 1) != len(parts):

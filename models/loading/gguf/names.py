@@ -78,7 +78,7 @@ def choose_file(names: Iterable[str], tag: str, where: str) -> str:
 
 
 def _tagged(models: list[str], tag: str) -> list[str]:
-    """Those whose names end with `tag`, or else go on after it, as M-Q4_K_M-imat.gguf does."""
+    """The models whose names end with `tag`, or else go on after it, as M-Q4_K_M-imat.gguf does."""
     for rest in (r"\.gguf$", "[-.]"):
         pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}{rest}", re.IGNORECASE)
         if found := [name for name in models if pattern.search(_whole(name))]:

@@ -124,7 +124,7 @@ class _View:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """If it is quantised, a row is its bytes."""
+        """The tensor's shape. If it is quantised, a row is measured in bytes."""
         count, *rest = self.stored.shape
         rest = [self.stored.size // count] if self.is_quantized else rest
         return count if self.rows is None else len(self.rows), *rest
@@ -230,7 +230,10 @@ def _restored(name: str, view: _View, config: Config, architecture: str) -> _Vie
 
 
 def _values_by_key_head(module: str, view: _View, config: Config) -> _View:
-    """Qwen3.5's files have the first value head of every key head, then the second, and so on."""
+    """Reorders a tensor so that the value heads of each key head are together.
+
+    Qwen3.5's files have the first value head of every key head, then the second, and so on.
+    """
     key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     if heads % key_heads:
         raise ValueError("the value heads are not a multiple of the key heads")

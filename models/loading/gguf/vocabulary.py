@@ -85,7 +85,7 @@ class Vocabulary:
         return [each for each in dict.fromkeys([*named, *ends.values()]) if each is not None]
 
     def config(self) -> dict[str, Any]:
-        """tokenizer_config.json"""
+        """The contents of tokenizer_config.json."""
         ids = {f"{name}_token": self.role_id(role) for name, role in _ROLES.items()}
         config: dict[str, Any] = {
             name: self._tokens[token] for name, token in ids.items() if token is not None
@@ -104,7 +104,7 @@ class Vocabulary:
         return config
 
     def tokenizer(self) -> Tokenizer:
-        """Raises SetupError for a kind that Baton does not know."""
+        """Builds the tokenizer. Raises SetupError for a kind that Baton does not know."""
         if self._model == "gpt2":
             tokenizer, adds_bos = self._byte_level()
         elif self._model in ("llama", "gemma4"):
@@ -144,7 +144,7 @@ class Vocabulary:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        """Without the names that pad the vocabulary to the embedding's size, which are no text."""
+        """Each token's id, without those that only pad the vocabulary to the embedding's size."""
         count = len(self._tokens)
         while count and self._types[count - 1] == TokenType.UNUSED:
             count -= 1
@@ -159,7 +159,10 @@ class Vocabulary:
         return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
 
     def _scored_merges(self) -> list[tuple[str, str]]:
-        """SentencePiece joins the two neighbours that make the token with the highest score."""
+        """BPE merges in the order of SentencePiece's scores.
+
+        SentencePiece joins the two neighbours that make the token with the highest score.
+        """
         ids, scores = self._ids, self._by_token("scores", float, 0)
         plain = (text for text, token in ids.items() if self._types[token] == TokenType.NORMAL)
         return [
