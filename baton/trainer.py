@@ -36,7 +36,10 @@ class WeightSender:
         self._size = 0
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> str:
-        """Returns the new `system_fingerprint`. After a RuntimeError, it may be called again."""
+        """Sends the tensors as the server's new weights, and returns the new `system_fingerprint`.
+
+        After a RuntimeError, it may be called again.
+        """
         named = {name: tensor.detach().contiguous() for name, tensor in tensors}
         info = {
             "names": list(named),

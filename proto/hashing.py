@@ -58,7 +58,7 @@ def split_hashes(joined: bytes) -> list[bytes]:
 
 
 class LazyChain(Sequence[bytes]):
-    """The same hashes as `chain_hashes`, each computed only when it is read."""
+    """The hashes of `chain_hashes`, each computed only when it is read."""
 
     def __init__(self, root: bytes, tokens: Sequence[int], media: Sequence[MediaItem] = ()) -> None:
         self._data, self._length = _packed(tokens, media), len(tokens) // HASH_TOKENS

@@ -35,7 +35,7 @@ class MediaItem(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def end(self) -> int:
-        """Its rows are not needed once the tokens before this one have been computed."""
+        """The position after the item. Its rows are needed only for the tokens before that."""
         return sum(self.runs[-1]) if self.runs else self.start + 1
 
 

@@ -38,7 +38,7 @@ class Processor(Struct, frozen=True, array_like=True):
 
 
 class ThinkingBudget(Struct, frozen=True, kw_only=True):
-    """If the output is inside a thought at `position`, it goes on with the tokens `closing`."""
+    """A limit on reasoning: a thought that is still open at `position` is ended with `closing`."""
 
     position: Annotated[int, Meta(ge=0, lt=2**31)]
     # The texts that open and close a thought.
@@ -69,7 +69,7 @@ class Pooling(Struct, frozen=True, omit_defaults=True):
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """With the tokens so far, this is all a worker needs to continue a request."""
+    """A request's parameters. With its tokens so far, they are all a worker needs to continue."""
 
     # Both count every output token of a choice, whichever worker made it.
     max_tokens: Annotated[int, Meta(ge=1, lt=2**31)]

@@ -46,7 +46,7 @@ class WeightsStatus(Struct, frozen=True, omit_defaults=True):
 
 
 class Describe(Struct, frozen=True, tag="Describe"):
-    """A rank's result is a `Description` as JSON."""
+    """Asks each rank for its `Description`, as JSON."""
 
 
 class Description(Struct, frozen=True):
@@ -58,7 +58,7 @@ class Description(Struct, frozen=True):
 
 
 class Pause(Struct, frozen=True, tag="Pause"):
-    """Ends when no job is left."""
+    """Stops a worker from taking jobs. It ends when no job is left."""
 
     mode: PauseMode
     clears_cache: bool
@@ -70,7 +70,10 @@ class Resume(Struct, frozen=True, tag="Resume"):
 
 
 class Sleep(Struct, frozen=True, tag="Sleep"):
-    """Level 0 frees nothing, 1 keeps the weights in host memory, and 2 discards them."""
+    """Puts a worker to sleep.
+
+    Level 0 frees nothing, 1 keeps the weights in host memory, and 2 discards them.
+    """
 
     level: int
     mode: PauseMode
@@ -145,7 +148,7 @@ class Open(Struct, frozen=True, tag="Open"):
 
 
 class Close(Struct, frozen=True, tag="Close"):
-    """Ends when no job is left."""
+    """Closes a worker to jobs for an update. It ends when no job is left."""
 
     claim: int
     mode: PauseMode

@@ -14,7 +14,7 @@ class Member(Struct, frozen=True):
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """Goes to rank 0 again and again, until a `Roll` lists every rank."""
+    """Announces a rank to rank 0. It is repeated until a `Roll` lists every rank."""
 
     member: Member
     facts: dict[str, str]  # what all hosts must agree on, by the name that an operator knows

@@ -51,7 +51,7 @@ class LocalWeights:
             )
 
     async def update(self, path: str) -> str:
-        """From a checkpoint, or with no path from what `add` has been given."""
+        """Loads new weights from a checkpoint, or with no path from what `add` has been given."""
         await self._backend.require_idle()
         try:
             weights = self._rank.run(ops.Open(0, path))

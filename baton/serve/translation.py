@@ -23,7 +23,10 @@ class Launch:
 
 
 def translate(words: Sequence[str], own: Mapping[str, bool]) -> Launch:
-    """`own` has the flags of `baton up`, and for each whether it takes a value."""
+    """Translates the words after `baton serve` into a launch of `baton up`.
+
+    `own` has the flags of `baton up`, and for each whether it takes a value.
+    """
     known = {*own, *TRANSLATORS, *_VARIABLES, *vllm_flags.literal_names()}
     known |= {"model", "config"}
     options, launch = read_options(words, known), Launch()
@@ -86,7 +89,7 @@ def _lacked(name: str, known: set[str]) -> Ignored:
 
 
 def _layout(options: Options, replicas: str) -> list[str]:
-    """vLLM's one engine is a `both` worker, and so takes the same cards.
+    """The flags that choose the workers. vLLM's one engine is a `both` worker on the same cards.
 
     Replicas that share no experts become separate workers, so that one's death spares the others.
     """

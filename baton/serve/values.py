@@ -27,7 +27,7 @@ def _renamed(own: str) -> Translator:
 
 
 def _respelled(**own: str) -> Translator:
-    """For a flag of Baton's that has other words for some values."""
+    """A translator for a flag of Baton's that has other words for some values."""
     return lambda name, value: iter([f"--{name}={own.get(value, value)}"])
 
 
@@ -43,7 +43,7 @@ def _choice(taken: str, detected: str, otherwise: str) -> Translator:
 
 
 def _count(name: str, value: str) -> Iterator[str | Ignored]:
-    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    """Translates a flag that takes a count. As in vLLM, 8k is 8,000 and 8K is 8,192."""
     if name == "max-model-len" and value.lower() in ("auto", "-1"):
         yield Ignored("Baton serves the longest context that fits by default")
         return
@@ -59,7 +59,7 @@ def _block_size(name: str, value: str) -> Iterator[str | Ignored]:
 
 
 def _speculation(name: str, value: str) -> Iterator[str | Ignored]:
-    """Speculation changes no output, so whatever Baton lacks of it can be left out."""
+    """Translates a speculative config, leaving out what Baton lacks: that changes no output."""
     config = json_object(name, value)
     model, tokens = config.pop("model", None), config.pop("num_speculative_tokens", None)
     method = str(config.pop("method", None) or ("ngram" if model in ("ngram", "[ngram]") else ""))
@@ -78,7 +78,7 @@ def _speculation(name: str, value: str) -> Iterator[str | Ignored]:
 
 
 def lora_modules(values: list[str]) -> str:
-    """Each value is NAME=PATH, or a JSON object with those two."""
+    """Joins vLLM's --lora-modules into one list. Each is NAME=PATH, or a JSON object of the two."""
     named = []
     for value in values:
         if value.startswith("{"):

@@ -71,7 +71,10 @@ class WorkerCollector(Collector):
         yield from self._of_each(workers if self._peers is None or self._peers.is_first else [])
 
     def _of_the_fleet(self, workers: list[WorkerSnapshot]) -> Iterator[Metric]:
-        """One series each: a Kubernetes inference gateway reads one value for an endpoint."""
+        """The metrics of the whole fleet, with one series each.
+
+        A Kubernetes inference gateway reads one value for an endpoint.
+        """
         gateways = self._peers.count if self._peers else 1
         running = sum(worker.load.running for worker in workers) / gateways
         waiting = sum(worker.load.waiting for worker in workers) / gateways

@@ -75,7 +75,10 @@ class _Layout:
     gateways: int = 1
 
     def divide(self, groups: Sequence[Sequence[int]]) -> list[WorkerPlan]:
-        """The workers of a group share a model, and each counts an equal part of its holder."""
+        """Gives the workers their shares of the cards' memory.
+
+        The workers of a group share a model, and each counts an equal part of its holder.
+        """
         models = list(self.model_bytes)
         for group in groups:
             for index in group:
@@ -92,7 +95,10 @@ def run_cluster(
     launch: LaunchSettings,
     templates: Mapping[WorkerRole, WorkerPlan],
 ) -> None:
-    """`templates` has the worker that `baton scale` would add in each role."""
+    """Starts all services, and supervises them until told to stop.
+
+    `templates` has the worker that `baton scale` would add in each role.
+    """
     # The quick checks come before any download.
     check_determinism(workers)
     keyed = bool(load_keys(gateway).api)

@@ -72,7 +72,7 @@ class _Order:
 
 
 class Scaler:
-    """Call `poll` often, from the thread that supervises."""
+    """Carries out what `baton scale` asks. Call `poll` often, from the thread that supervises."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class Scaler:
         return _Order(caller, [], beside, surplus)
 
     def _advance(self, order: _Order) -> bool:
-        """True once the order is done, or has failed."""
+        """Takes an order's next steps. True once it is done, or has failed."""
         if not self._have_left(order.first_drains):
             return False
         now = time.monotonic()

@@ -27,7 +27,10 @@ def weight_copies(workers: Sequence[WorkerPlan]) -> list[list[int]]:
 def check_weights_fit(
     checkpoint: Checkpoint, spec: "ModelSpec", workers: Sequence[WorkerPlan], cards: Sequence[int]
 ) -> None:
-    """Each worker checks too, but only after the download, and only for itself."""
+    """Raises SetupError unless the workers' weights fit the host and their cards.
+
+    Each worker checks too, but only after the download, and only for itself.
+    """
     engines = [workers[group[0]].engine for group in weight_copies(workers)]
     sizes = (
         replica_bytes(spec, e, checkpoint.folder, False) * e.data_parallel_size for e in engines

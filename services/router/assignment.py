@@ -51,7 +51,7 @@ class Assignment:
         self.source.pending.add(self._pending)
 
     def prefilled(self) -> None:
-        """Call this at the job's first token, when the prompt no longer loads its source."""
+        """Records the job's first token, from which on the prompt no longer loads its source."""
         self._end_prefill()
         self.worker.queue_delay.note_start(self.worker.sequences)
         asyncio.get_running_loop().call_later(AFTER_FIRST_TOKEN_SECONDS, self._note_cached)

@@ -48,7 +48,7 @@ class WeightsElection:
         return own.is_stale or own.update is not None or own.weights == self.update.origin
 
     def note(self, worker: WorkerView, workers: Collection[WorkerView]) -> None:
-        """Call it as soon as a worker's `weights` change."""
+        """Records a change in a worker's `weights`. Call it as soon as they change."""
         update = worker.weights.update if worker.weights and not worker.leaving else None
         if update and update.stamp > (self.update.stamp if self.update else 0):
             self.update = update

@@ -57,10 +57,11 @@ class _Migration:
 
 
 class Generation:
-    """Entering submits the request, iterating gives its outputs, and leaving cancels the rest.
+    """One prompt's outputs from the fleet, as an async context manager and iterator.
 
-    Each item is whatever has arrived since the last. A choice's positions run on from `start` with
-    no gap or repeat, whichever workers made them. Recovery runs in the links' callbacks, so it does
+    Entering submits the request, iterating gives its outputs, and leaving cancels the rest. Each
+    item is whatever has arrived since the last. A choice's positions run on from `start` with no
+    gap or repeat, whichever workers made them. Recovery runs in the links' callbacks, so it does
     not wait for a slow reader.
     """
 

@@ -46,7 +46,7 @@ class Admission:
 
 @dataclass(frozen=True)
 class Unfinished:
-    """Those of a prompt's choices that a resumed stream lacks. They have the same output so far."""
+    """The choices of a prompt that a resumed stream lacks. They have the same output so far."""
 
     choices: tuple[int, ...]
     output: tuple[int, ...] = ()

@@ -38,7 +38,10 @@ def after_failure(
     culprit: str,
     at_risk: set[str],
 ) -> Attempts:
-    """The same after any other end. `at_risk` are the workers that were computing the job."""
+    """The retry's `Attempts` after any end but a full queue, or raises ServingError.
+
+    `at_risk` are the workers that were computing the job.
+    """
     if ended.error == "invalid":
         raise ServingError("invalid", ended.message)
     if ended.error == "held":

@@ -35,7 +35,10 @@ class _Job:
 
 
 class Encoder:
-    """Jobs take room for their rows in the order of arrival. A cached item runs no tower."""
+    """An encode worker's loop.
+
+    Jobs take room for their rows in the order of arrival. A cached item runs no tower.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class Health:
-    """The engine thread updates this object, and other threads call `status`."""
+    """A worker's status. The engine thread updates it, and other threads call `status`."""
 
     def __init__(
         self,

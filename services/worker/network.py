@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Network:
-    """The engine thread calls the public methods, which return at once.
+    """A worker's network thread. The engine thread calls the public methods, which return at once.
 
     `on_reply` gets other workers' replies to `fetch`, in the network thread.
     """
@@ -70,7 +70,7 @@ class Network:
         self._loop.call_soon_threadsafe(lambda: self._publisher.record(changes))
 
     def publish_disk(self, changes: dict[bytes, bool]) -> None:
-        """The same for the disk tier. Any thread may call it, also before `start`."""
+        """Like `publish`, for the disk tier. Any thread may call it, also before `start`."""
         self._loop.call_soon_threadsafe(self._publisher.record_disk, changes)
 
     def fetch(self, address: str, request: Generate | Lend) -> None:

@@ -26,7 +26,7 @@ _TICK_SECONDS, _IDLE_SECONDS = 0.02, 1.0  # between updates of the load, with an
 
 
 class PoolingWorker:
-    """Stands in for `Worker`."""
+    """The engine thread's loop for an encoder, in place of `Worker`."""
 
     def __init__(
         self,

@@ -14,7 +14,10 @@ _log = logging.getLogger(__name__)
 
 
 class Profiler:
-    """`start` and `stop` return the path of the trace, or raise ValueError with the reason."""
+    """Records traces with the torch profiler.
+
+    `start` and `stop` return the path of the trace, or raise ValueError with the reason.
+    """
 
     def __init__(self, folder: str | None, name: str) -> None:
         self._folder, self._name = folder, name

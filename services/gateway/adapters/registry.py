@@ -99,7 +99,10 @@ class AdapterRegistry(Mapping[str, Adapter]):
         await self._set(name, None)
 
     def _drop_overridden(self) -> None:
-        """A gateway that restarts with the same flag must not undo an operator's load or unload."""
+        """Drops the adapters of --lora-modules that an operator has since unloaded or replaced.
+
+        A gateway that restarts with the same flag must not undo that.
+        """
         for name, record in self._table.records.items():
             if name in self._unverified and self._unverified[name].digest == record.flagged:
                 if record.adapter and record.adapter.digest == record.flagged:

@@ -149,7 +149,7 @@ class ResumableFormatter:
         return self._with_ids(self._inner.end())
 
     def error_event(self, error: ApiError) -> bytes:
-        """It has no id, so that the client can try again from the event before it."""
+        """The error event. It has no id, so that the client can retry from the event before it."""
         return self._inner.error_event(error)
 
     def _replay(self, cursor: _Cursor) -> tuple[list[Delta], bytes]:

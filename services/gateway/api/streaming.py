@@ -84,7 +84,7 @@ class GenerationResponse(Response):
                 )
 
     async def _send_until_hang_up(self, receive: Receive, send: Send) -> bool:
-        """True if all was sent."""
+        """Sends the response until the client hangs up. True if all was sent."""
         # The body has been read, so the only message still to come is the disconnection.
         hang_up = asyncio.ensure_future(receive())
         sending = asyncio.create_task(

@@ -23,7 +23,10 @@ _PAGE_HEADERS = {
 
 
 def page_routes() -> APIRouter:
-    """The page holds no data, so it needs no key: it asks for the keys of the routes it calls."""
+    """The routes of the web page.
+
+    The page holds no data, so it needs no key: it asks for the keys of the routes it calls.
+    """
     routes = APIRouter(include_in_schema=False)
 
     def add(path: str, name: str, kind: str) -> None:

@@ -12,7 +12,10 @@ _NONE, _NO_LEVEL = "none", "no-such-level"
 
 
 class EffortVariables:
-    """Clients ask for levels whatever the model is, and templates refuse those that they lack."""
+    """Maps a reasoning effort to the variables and the level that one chat template knows.
+
+    Clients ask for levels whatever the model is, and templates refuse those that they lack.
+    """
 
     def __init__(self, source: str, render: Callable[[Chat], str]) -> None:
         def rendered(level: str) -> str:

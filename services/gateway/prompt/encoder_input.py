@@ -36,11 +36,11 @@ class EncoderPrompts(ABC):
     def arrange(
         self, field: str, tokens: list[int], media: PromptMedia | None, salt: str
     ) -> Arranged:
-        """Raises a 400, which names `field`, for a prompt that the model cannot take."""
+        """Arranges a prompt for workers. Raises a 400 on `field` if the model cannot take it."""
 
 
 class EncoderText(EncoderPrompts):
-    """T5 and BART: the encoder reads the prompt, and the decoder starts afresh."""
+    """Arranges prompts for T5 and BART: the encoder reads them, and the decoder starts afresh."""
 
     max_source: int
 
@@ -65,7 +65,7 @@ class EncoderText(EncoderPrompts):
 
 
 class EncoderSound(EncoderPrompts):
-    """Whisper, whose prompts only `Transcription` makes."""
+    """Refuses text prompts for Whisper, whose prompts only `Transcription` makes."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -77,9 +77,10 @@ class EncoderSound(EncoderPrompts):
 
 
 class EncoderPictures(EncoderPrompts):
-    """Mllama: text sees the last picture before it, or the last pictures that stand in a row.
+    """Arranges prompts for Mllama.
 
-    As in transformers, the text before the first picture sees all tiles, even those that only pad.
+    Text sees the last picture before it, or the last pictures that stand in a row. As in
+    transformers, the text before the first picture sees all tiles, even those that only pad.
     """
 
     def __init__(self, config: Any) -> None:
@@ -133,7 +134,7 @@ def encoder_input(
 
 
 def load_encoder_prompts(folder: Path) -> EncoderPrompts | None:
-    """None for a model without cross-attention."""
+    """The `EncoderPrompts` of a checkpoint, or None for a model without cross-attention."""
     from transformers import AutoConfig  # only after the gateway has shut torch out
 
     settings = read_config(folder)

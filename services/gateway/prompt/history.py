@@ -119,7 +119,10 @@ def system_in_user(messages: Messages) -> Messages:
 
 
 def system_in_user_unless_last(messages: Messages) -> Messages:
-    """For templates that write the system message only if a user's message ends the chat."""
+    """Applies `system_in_user` unless a user's message ends the chat.
+
+    Some templates write the system message only if one does.
+    """
     return messages if messages[-1]["role"] == "user" else system_in_user(messages)
 
 
@@ -154,7 +157,7 @@ def _merged(group: Messages) -> Json:
 
 
 def text_as_reasoning(messages: Messages) -> Messages:
-    """For templates that have one place before a call, for either the reasoning or the text."""
+    """Moves the text beside a call into its reasoning, for templates with a place for only one."""
 
     def moved(message: Json) -> Json:
         if not all(map(message.get, ("tool_calls", "content", "reasoning_content"))):
@@ -212,7 +215,7 @@ def assistant_after_results(messages: Messages) -> Messages:
 
 
 def short_ids(messages: Messages) -> Messages:
-    """Mistral's ids, which are nine letters and digits."""
+    """Gives calls ids in Mistral's form, which is nine letters and digits."""
 
     def short(given: str, _: str) -> str:
         digest = hashlib.sha256(given.replace(MARK, "").encode()).hexdigest()
@@ -222,7 +225,7 @@ def short_ids(messages: Messages) -> Messages:
 
 
 def named_ids(messages: Messages) -> Messages:
-    """Kimi's ids, which hold the call's name: its templates write that nowhere else."""
+    """Gives calls ids in Kimi's form, which holds the name: its templates write it nowhere else."""
     numbers = count()
     return _with_ids(messages, lambda _, name: f"functions.{name}:{next(numbers)}")
 

@@ -56,7 +56,7 @@ class Infiller:
 
     @classmethod
     def of(cls, backend: Tokenizer) -> Self | None:
-        """None if the vocabulary has the tokens of no format."""
+        """The infiller for a tokenizer, or None if its vocabulary has the tokens of no format."""
         for layout in FORMATS:
             markers = (marker for marker in layout[:3] if isinstance(marker, str))
             if None not in map(backend.token_to_id, markers):

@@ -21,7 +21,10 @@ def names_role(template: ChatTemplate, role: str) -> bool:
 
 @dataclass(frozen=True)
 class PairChats:
-    """Uses a template that knows the roles `query` and `document`, or else Qwen3's own."""
+    """Tokenizes a query and a document as one chat.
+
+    It uses a template that knows the roles `query` and `document`, or else Qwen3's own.
+    """
 
     template: ChatTemplate
     truncator: Truncator

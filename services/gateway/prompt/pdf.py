@@ -23,7 +23,10 @@ class PdfText(NamedTuple):
 
 
 class PdfReader:
-    """Use it on one event loop. A read that is cancelled leaves the queue."""
+    """Extracts the text of PDFs in child processes, and caches it for each tenant.
+
+    Use it on one event loop. A read that is cancelled leaves the queue.
+    """
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_CHILDREN, "pdf")

@@ -22,7 +22,7 @@ Where:
 
 
 def defaults_as_text(chat: Chat) -> Chat:
-    """gpt-oss's template fails on a choice whose default is not a string, so that gets its JSON."""
+    """Turns a choice's default into JSON text if it is no string, as gpt-oss's template needs."""
 
     def spelt(schema: object) -> object:
         if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
@@ -40,7 +40,7 @@ def defaults_as_text(chat: Chat) -> Chat:
 
 
 def tools_in_system_field(chat: Chat) -> Chat:
-    """Phi-4-mini's template takes the tools as JSON text, in a field of the system message."""
+    """Puts the tools as JSON text into a field of the system message, as Phi-4-mini wants them."""
     system, rest = _split_system(chat.messages)
     system = system | {"tools": json.dumps(chat.tools, ensure_ascii=False)}
     return structs.replace(chat, messages=[system, *rest], tools=[])

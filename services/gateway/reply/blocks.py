@@ -22,7 +22,7 @@ class Block:
 
     @property
     def text(self) -> str:
-        """Its text so far. For a call, that is its arguments as JSON."""
+        """The block's text so far. For a call, that is its arguments as JSON."""
         return "".join(self.pieces)
 
 

@@ -19,7 +19,7 @@ _HINT_CHARACTERS = 4096  # more than the tokens that are kept of a hint can hold
 
 
 class _Config(Struct):
-    """From config.json and generation_config.json."""
+    """Whisper's settings, from config.json and generation_config.json."""
 
     max_source_positions: int = 1500
     max_target_positions: int = 448
@@ -85,7 +85,7 @@ class Whisper:
         return [self.start, *named, *([] if is_timed else [self._untimed])]
 
     def probe_params(self, params: SamplingParams) -> SamplingParams:
-        """After `start` alone, these draw the language, and show how likely `no_speech` is."""
+        """The parameters that, after `start` alone, draw the language and score `no_speech`."""
         allowed = tuple(self.languages.values())
         return replace(
             params, max_tokens=1, temperature=0, allowed_token_ids=allowed, logprobs=MAX_LOGPROBS

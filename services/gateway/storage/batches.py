@@ -194,7 +194,7 @@ class Lease:
         return byte < len(self._bits) and bool(self._bits[byte] & 0x80 >> bit)
 
     async def input_chunk(self, index: int) -> bytes:
-        """Empty past the end of the input."""
+        """One chunk of the input file, or no bytes past its end."""
         if index >= self.info.input_chunks:
             return b""
         return await self._files.chunk(self.info.input_file, index)

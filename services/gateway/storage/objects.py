@@ -106,7 +106,7 @@ class ObjectStore:
         return await offload(lambda: self._vault.unseal(f"{name} {part}", sealed), len(sealed))
 
     async def delete(self, object_id: str) -> bool:
-        """True if this key had such an object. Raises a 503."""
+        """Deletes an object. True if this key had it. Raises a 503."""
         return bool(await self._vault.run(_DELETE, self._scope, self._name(object_id)))
 
     async def aclose(self) -> None:

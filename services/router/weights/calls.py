@@ -21,7 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 async def first_reply(worker: WorkerView, job: ops.WeightsJob) -> Output | Ended:
-    """The caller must cancel the job afterwards. The link ends it if the worker dies."""
+    """Submits a job, and returns its first reply.
+
+    The caller must cancel the job afterwards. The link ends it if the worker dies.
+    """
     replies: asyncio.Queue[Output | Ended] = asyncio.Queue()
     worker.link.submit(job, replies.put_nowait)
     try:

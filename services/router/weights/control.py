@@ -33,7 +33,7 @@ class Updated:
 
 
 class FleetWeights:
-    """Its methods raise ServingError."""
+    """Pauses a fleet, puts it to sleep and updates its weights. Its methods raise ServingError."""
 
     def __init__(self, fleet: Fleet, election: WeightsElection) -> None:
         self._fleet, self._election = fleet, election
@@ -82,7 +82,7 @@ class FleetWeights:
                 self._tell(worker)
 
     async def describe(self) -> dict[WorkerView, list[ops.Description]]:
-        """By worker and rank."""
+        """Each worker's `Description`s, by rank."""
         return {
             worker: [msgspec.json.decode(each, type=ops.Description) for each in by_rank]
             for worker, by_rank in (await self.run(ops.Describe())).items()
@@ -100,7 +100,7 @@ class FleetWeights:
         required(await call_each(workers, lambda each: replace(terms, first_rank=places[each])))
 
     async def transfer(self, tensors: ops.Receive | ops.Map) -> None:
-        """After an error, the whole update is forgotten."""
+        """Has all workers take a trainer's tensors. After an error, the whole update is dropped."""
         try:
             await (self._map(tensors) if isinstance(tensors, ops.Map) else self.run(tensors))
         except ServingError:

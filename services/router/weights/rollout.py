@@ -64,7 +64,10 @@ class Rollout:
         return weights
 
     async def write(self, update: ops.Update, mode: ops.PauseMode) -> None:
-        """Raises ServingError only if no worker has been updated."""
+        """Writes the update to the workers, wave by wave.
+
+        Raises ServingError only if no worker has been updated.
+        """
         for wave in _waves(self.workers):
             workers: Iterable[WorkerView] = wave
             for step in (lambda claim: ops.Close(claim, mode), ops.Check):
@@ -117,7 +120,10 @@ class Rollout:
 
 
 def _waves(workers: Sequence[WorkerView]) -> list[list[WorkerView]]:
-    """Workers that share memory are in one wave, and a paused fleet is one wave."""
+    """Divides the workers into waves, each of which is updated at once.
+
+    Workers that share memory are in one wave, and a paused fleet is one wave.
+    """
     if all(worker.phase == "closed" for worker in workers):
         return [list(workers)]
     sharing: dict[str, list[WorkerView]] = defaultdict(list)

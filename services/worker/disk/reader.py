@@ -93,7 +93,7 @@ class DiskReader:
         return spans if spans and reading < self.seconds_to_compute(end - known) else []
 
     def seconds_to_compute(self, tokens: int) -> float:
-        """From the prompts so far, or else from the start-up's timing of steps, if any."""
+        """Estimates the time to compute `tokens`, from past prompts or else start-up's timing."""
         if rate := self.engine.scheduler.prefill_rate.value:
             return tokens / rate
         return float(costs.forward(tokens)) if (costs := self.engine.model.costs) else math.inf

@@ -35,7 +35,10 @@ def open_folder(setup: RankSetup) -> Folder | None:
 
 
 class DiskTier:
-    """Use it from the engine thread. The ranks' events and those of `notify` go to `handle`."""
+    """A worker's disk tier: its reader and its writer.
+
+    Use it from the engine thread. The ranks' events and those of `notify` go to `handle`.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class DiskTier:
         return None if seq.needs_all_states else self._reader.source_for(seq)
 
     def advance(self) -> bool:
-        """Call it after each step. True if it should be called again without waiting."""
+        """Starts the next writes. Call it after each step, and at once again if it returns True."""
         self._follow_weights()
         self._has_begun = False
         return self._writer.advance()

@@ -61,7 +61,10 @@ class _Saving:
 
 
 class DiskWriter:
-    """Use it from the engine thread. `notify` must bring `Finished` back to `handle`."""
+    """Writes the state of finished sequences to the disk tier.
+
+    Use it from the engine thread. `notify` must bring `Finished` back to `handle`.
+    """
 
     def __init__(
         self,

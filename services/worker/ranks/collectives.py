@@ -111,7 +111,10 @@ def interface_of(address: str) -> str:
 
 
 def _tcp_store(world: World, timeout: timedelta) -> Store:
-    """Rank 0 binds the store's socket itself, because torch would listen on every interface."""
+    """Opens the `TCPStore` at which the ranks meet.
+
+    Rank 0 binds its socket itself, because torch would listen on every interface.
+    """
     master, port, descriptor = world.placement.master, 0, None
     if world.rank == 0:
         family = socket.AF_INET6 if ":" in master else socket.AF_INET

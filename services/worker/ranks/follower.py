@@ -37,7 +37,7 @@ def follow(setup: RankSetup, world: World, pools: bool) -> NoReturn:
 
 
 def _drain_on_sigterm(world: World, leader: int) -> None:
-    """A host that is told to stop keeps working until the whole worker has drained."""
+    """Makes SIGTERM ask for a drain, so that this host works on until the worker has drained."""
 
     def drain(*_: object) -> None:
         signal.signal(signal.SIGTERM, stop)

@@ -31,7 +31,10 @@ def open_data_socket(
 
 
 class MediaPort:
-    """Its connectors are set up at the first use of `port`, so only in a fleet with encoders."""
+    """A rank's port for transfers of towers' outputs.
+
+    Its connectors are set up at the first use of `port`, so only in a fleet with encoders.
+    """
 
     def __init__(
         self,

@@ -13,7 +13,10 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Placement:
-    """Hosts hold equally many ranks, in order. The defaults describe a worker on one host."""
+    """Where a process stands among all ranks of its worker.
+
+    Hosts hold equally many ranks, in order. The defaults describe a worker on one host.
+    """
 
     size: int = 1
     per_host: int = 1

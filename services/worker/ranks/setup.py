@@ -19,7 +19,10 @@ _WORKER_FLAGS = ("kv_connector", "require_rdma", "distributed_backend")
 
 @dataclass(frozen=True)
 class RankSetup:
-    """A child gets this through its pipe. A replica is the TP x PP ranks under one scheduler."""
+    """All that a rank needs to start.
+
+    A child gets this through its pipe. A replica is the TP x PP ranks under one scheduler.
+    """
 
     model: str
     role: WorkerRole
@@ -61,7 +64,7 @@ class RankSetup:
         return overridden(checkpoint, self.cluster.hf_overrides)
 
     def facts(self, checkpoint: Checkpoint) -> dict[str, str]:
-        """MODEL itself is not among them, since hosts may keep it in different folders."""
+        """What all hosts must agree on. MODEL is left out, since their folders may differ."""
         flags = {name: value for name, value in vars(self.engine).items() if name not in _OWN_FLAGS}
         flags |= {name: getattr(self.cluster, name) for name in _CLUSTER_FLAGS}
         flags |= {name: getattr(self.host_settings, name) for name in _WORKER_FLAGS}

@@ -144,12 +144,12 @@ class World:
             self._end_and_wait(problem)
 
     def start_serving(self) -> None:
-        """Call this once all ranks have loaded. A frozen one is then noticed within seconds."""
+        """Starts to notice a frozen rank within seconds. Call it once all ranks have loaded."""
         watched = map(self._address_of, [0] if self.rank else range(1, self.placement.size))
         self._serving_lines = [self._connect(address, _SILENCE_SERVING) for address in watched]
 
     def send(self, rank: int, message: WorldMessage) -> None:
-        """Returns at once. Messages from one rank to another arrive in order."""
+        """Sends without waiting. Messages from one rank to another arrive in order."""
         self._line(self._address_of(rank)).send(message)
 
     def handle(self, kind: type[_Value], handler: Callable[[_Value], None]) -> None:
@@ -257,7 +257,10 @@ class World:
             self.send(member.rank, message)
 
     def _finish(self) -> NoReturn:
-        """The world ends when all replicas have finished. --drain-timeout bounds that."""
+        """Reports that this replica has finished, and waits for the world to end.
+
+        It ends when all replicas have finished. --drain-timeout bounds that.
+        """
         with contextlib.suppress(SystemExit):  # from a signal to stop at once
             self.send(0, Finished(self.rank))
             self._await_exit()

@@ -7,7 +7,7 @@ from baton.services.worker.transfer.pull import Pull, Pulls, loggable_reason
 
 
 class Borrow(Pull):
-    """The source sends as long a prefix of the sequence as it has, and computes nothing."""
+    """A pull in which the source sends as long a prefix as it has, and computes nothing."""
 
     computes = False
 

@@ -22,7 +22,7 @@ class JobState(Protocol):
 
 
 class HandOver(Pull):
-    """The source computes the prompt, sends its KV, and samples each choice's first token.
+    """A pull in which the source computes the prompt, and samples each choice's first token.
 
     `emit` passes those tokens on to the client. `refuse` ends the job, with the source's message,
     if the source's queue is full.

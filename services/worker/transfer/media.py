@@ -31,7 +31,7 @@ class _Fetch:
 
 
 class MediaFetcher:
-    """Use it from the engine's thread.
+    """Gets the media items that a worker lacks. Use it from the engine's thread.
 
     `ask` sends a message to the named clients. `destination` describes this worker's pools of rows,
     and `execute` runs a command on them. Without those, only inputs are asked for.
@@ -54,7 +54,7 @@ class MediaFetcher:
         self.items_received = 0  # as rows
 
     def note_tower(self, fingerprint: str) -> None:
-        """After new weights, only rows from a tower with this fingerprint are wanted."""
+        """Records the tower's fingerprint after new weights. Only rows that match it are wanted."""
         if self._destination:
             self._destination = replace(self._destination, fingerprint=fingerprint)
 
@@ -86,7 +86,7 @@ class MediaFetcher:
                 self._cache.provide(fetch.entry, bytes(fetch.inputs))
 
     def on_arrived(self, arrived: Arrived) -> bool:
-        """True if an item is now ready."""
+        """Handles a rank's report of rows that have arrived. True if an item is now ready."""
         if (fetch := self._transfers.get(arrived.job)) is None:
             return False
         is_confirmation, entry = arrived.rank not in fetch.arrived, fetch.entry

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 class Host(Protocol):
-    """The worker."""
+    """What `WeightsControl` needs of its worker."""
 
     def run_on_ranks(self, job: ops.WeightsJob) -> None: ...
 
@@ -52,7 +52,7 @@ class _Waiting:
 
 
 class WeightsControl:
-    """Use it from the engine's thread."""
+    """Pauses a worker, puts it to sleep and updates its weights. Use it from the engine thread."""
 
     def __init__(self, host: Host, engine: Engine) -> None:
         self._host, self._engine, self._config = host, engine, engine.config
@@ -103,7 +103,7 @@ class WeightsControl:
         return "closed" if self._is_emptied else "finishing"
 
     def refusal(self, request: Generate | Lend) -> Ended | None:
-        """None if the job may start."""
+        """The reply that refuses a job, as in a pause or an update, or None if it may start."""
         phase, is_wanted = self._phase, not self._is_stale
         if isinstance(request, Generate):
             # A gateway that names no weights would put the first ones' name on the answer.
@@ -124,7 +124,7 @@ class WeightsControl:
         self._announce()
 
     def on_cancel(self, job: int) -> None:
-        """The gateway that had claimed the worker may have died."""
+        """Releases the worker if `job` is its claim, whose gateway may have died."""
         if job == self._claim and not self._is_releasing:
             self._release(_OWN_RELEASE)
 
@@ -141,7 +141,10 @@ class WeightsControl:
         self._host.send(Ended(done.job, "invalid" if error else None, message))
 
     def advance(self, is_idle: bool) -> None:
-        """Call this now and then. `is_idle` means no job, no step and no block in use."""
+        """Goes on with whatever waits for the worker to empty. Call it now and then.
+
+        `is_idle` means no job, no step and no block in use.
+        """
         now = time.monotonic()
         if is_idle and self._idle_since is None:
             self._idle_since = now

@@ -48,7 +48,10 @@ class GlooGroup:
 
 
 def _address_towards(host: str, port: int) -> str:
-    """Gloo listens only there, which for a trainer on this host is loopback."""
+    """This host's own address on the route to `host`.
+
+    Gloo listens only on that address, which is loopback for a trainer on this host.
+    """
     family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # sends nothing

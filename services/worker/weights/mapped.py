@@ -19,7 +19,7 @@ def card_uuid(device: torch.device) -> str:
 
 
 class MappedTensors:
-    """The memory stays valid until `close`, even if the trainer dies."""
+    """A trainer's tensors, mapped by CUDA IPC. They stay valid until `close`, even if it dies."""
 
     def __init__(self) -> None:
         self._mappings: dict[bytes, cuda_driver.Mapping] = {}
@@ -28,7 +28,7 @@ class MappedTensors:
     def map(
         self, handle: IpcHandle, shape: tuple[int, ...], dtype: torch.dtype, releases: bool
     ) -> Tensor:
-        """torch keeps the tensor allocated until exactly one of its readers `releases` it."""
+        """Maps a tensor. torch keeps it allocated until exactly one reader `releases` it."""
         if releases:
             self._counters.append(handle.counter)
         if handle.handle not in self._mappings:
@@ -68,7 +68,7 @@ class BorrowedWeights(NamedTensors):
 
 
 def checksum(tensor: Tensor) -> bytes:
-    """Covers every byte, and is computed on the tensor's device: SHA-256 would need it on the host.
+    """A checksum of every byte, computed on the tensor's device. SHA-256 would need the host.
 
     Each row of 32-bit words is multiplied by fixed random 64-bit keys and summed, so two rows that
     differ have the same sum once in 2**32 times at worst.

@@ -17,7 +17,10 @@ class Layout(NamedTuple):
 
 
 def lay_out(sizes: Sequence[int], packing: Packing, buffer_bytes: int) -> Layout:
-    """`sizes` are the tensors', in bytes and in the order of sending."""
+    """Works out each tensor's offset, and the bytes of each broadcast.
+
+    `sizes` are the tensors', in bytes and in the order of sending.
+    """
     if packing == "aligned":
         return _aligned(sizes, buffer_bytes)
     if packing != "unknown":
@@ -31,7 +34,7 @@ def lay_out(sizes: Sequence[int], packing: Packing, buffer_bytes: int) -> Layout
 
 
 def _whole(sizes: Sequence[int], limit: int) -> Layout:
-    """A broadcast has whole tensors, and ends with the one that takes it past `limit`."""
+    """A layout of whole tensors: a broadcast ends with the one that takes it past `limit`."""
     *offsets, total = accumulate(sizes, initial=0)
     broadcasts, start = [], 0
     for end in accumulate(sizes):
@@ -42,7 +45,7 @@ def _whole(sizes: Sequence[int], limit: int) -> Layout:
 
 
 def _aligned(sizes: Sequence[int], limit: int) -> Layout:
-    """Tensors are aligned, and cut at each multiple of `limit`. No broadcast ends in padding."""
+    """A layout of aligned tensors, cut at multiples of `limit`. No broadcast ends in padding."""
     *offsets, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
     broadcasts, limit = [], limit - limit % _ALIGNMENT
     for start in range(0, total, limit):

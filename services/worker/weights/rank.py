@@ -22,7 +22,10 @@ _log = logging.getLogger(__name__)
 
 
 class RankWeights:
-    """The caller sees to it that no step runs from `Close` to `Release`, or while it sleeps."""
+    """Runs one rank's part of each `WeightsJob`.
+
+    The caller sees to it that no step runs from `Close` to `Release`, or while it sleeps.
+    """
 
     def __init__(
         self, reloader: Reloader, config: EngineConfig, hf_overrides: str | None, rank: int
@@ -36,7 +39,10 @@ class RankWeights:
         self._is_discarded = False
 
     def execute(self, job: ops.WeightsJob, notify: Callable[[ops.RankDone], None]) -> None:
-        """Call it on the thread that runs steps. What leaves the model alone runs beside them."""
+        """Runs a job, and gives the outcome to `notify`. Call it on the thread that runs steps.
+
+        An operation that leaves the model alone runs beside the steps, on a thread of its own.
+        """
 
         def run() -> None:
             try:
@@ -53,7 +59,7 @@ class RankWeights:
             run()
 
     def run(self, operation: ops.Operation) -> str:
-        """Returns the result, if the operation has one."""
+        """Runs an operation on this thread, and returns its result if it has one."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         match operation:

@@ -23,14 +23,17 @@ _LEAST_CARD_BYTES = 2**20  # a card's pages have 2 MiB, so smaller tensors are l
 
 
 def sleepable(settings: WorkerSettings) -> WorkerSettings:
-    """The other connectors let peers or a network card hold on to the pool's memory."""
+    """`settings` with the zmq connector, which sleep mode needs.
+
+    The other connectors let peers or a network card hold on to the pool's memory.
+    """
     if settings.kv_connector not in ("auto", "zmq"):
         raise SetupError(f"--enable-sleep-mode does not work with {settings.kv_connector}: use zmq")
     return replace(settings, kv_connector="zmq")
 
 
 class _Region(Protocol):
-    """It lives as long as a tensor uses it."""
+    """Memory that can be freed and restored at one address. It lives while a tensor uses it."""
 
     def tensor(self) -> Tensor: ...
 
@@ -47,11 +50,14 @@ class _HostRegion(mmap.mmap):
         self.madvise(mmap.MADV_DONTNEED)
 
     def restore(self) -> None:
-        """Pages come back as they are touched."""
+        """Does nothing, since pages come back as they are touched."""
 
 
 class SleepStore(WeightStore):
-    """Its methods raise DriverError if the card has no memory, and may then be called again."""
+    """A weight store whose memory, and the pool's, can be freed while the worker sleeps.
+
+    Its methods raise DriverError if the card has no memory, and may then be called again.
+    """
 
     def __init__(self) -> None:
         self.asleep: set[MemoryTag] = set()

@@ -42,7 +42,10 @@ class _Update:
 
 
 class Staging:
-    """Each method may be called on a thread of its own, and most wait for the trainer."""
+    """Collects a trainer's tensors on one rank.
+
+    Each method may be called on a thread of its own, and most wait for the trainer.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, rank: int) -> None:
         self._device, self._dtype, self._rank = device, dtype, rank

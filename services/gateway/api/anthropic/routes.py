@@ -64,7 +64,7 @@ def anthropic_routes(pipeline: Pipeline) -> APIRouter:
         return await offload(partial(read_chat, body), size)
 
     def parse(fields: Json) -> tuple[TextRequest, Conversation, bool]:
-        """Returns the request, which still lacks its prompt; that; and whether to stream."""
+        """Returns the request without its prompt, the conversation, and whether to stream."""
         refuse_unhandled(fields, _FIELDS)
         options, chosen = convert(fields, Options), convert(fields, ModelDefaults)
         body = read(fields)

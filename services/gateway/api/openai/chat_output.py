@@ -113,7 +113,10 @@ CHAT_EVENTS = (ChatChunk, ErrorResponse, DONE)
 
 
 class ChatFormatter(OpenAIFormatter):
-    """A whole choice is read as a stream of one delta, so that the two cannot disagree."""
+    """Formats a chat completion, whole or as a stream.
+
+    A whole choice is read as a stream of one delta, so that the two cannot disagree.
+    """
 
     ID_PREFIX = "chatcmpl"
 

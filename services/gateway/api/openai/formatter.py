@@ -153,7 +153,7 @@ class OpenAIFormatter(ABC):
 
 
 def lazy_choices(make: Callable[[Delta], _Choice], deltas: list[Delta]) -> LazyArray[_Choice]:
-    """Several choices are made only as they are encoded, since each may be megabytes long."""
+    """The response's choices. Several are made only as they are encoded: each may be megabytes."""
     return map(make, deltas) if len(deltas) > 1 else [make(deltas[0])]
 
 

@@ -38,7 +38,7 @@ def read_handles(text: str, tensors: Sequence[TensorInfo]) -> tuple[dict[str, Ip
 
 
 def _handle(arguments: Any, info: TensorInfo) -> IpcHandle:
-    """`arguments` are those of torch's `rebuild_cuda_tensor`."""
+    """Checks and converts the arguments of torch's `rebuild_cuda_tensor` for one tensor."""
     _, (shape,), strides, first, _, _, _, handle, _, start, _, counter, counter_at, *_ = arguments
     if not all(type(each) is int for each in (first, start, counter_at)):
         raise TypeError

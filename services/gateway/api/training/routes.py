@@ -96,7 +96,7 @@ def pause_routes(router: Router) -> APIRouter:
 
 
 def update_routes(router: Router, vllm_version: str | None) -> APIRouter:
-    """`vllm_version` is that of the trainer's vLLM, if the operator has named it."""
+    """The routes that update weights. `vllm_version` is the trainer's, if the operator named it."""
     if vllm_version and not re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}", vllm_version):
         raise SetupError(f"--trainer-vllm-version takes numbers such as 0.35, not {vllm_version!r}")
     routes, fleet = APIRouter(tags=["Training"]), router.weights

@@ -27,10 +27,11 @@ class ReplyValidator:
     async def for_request(
         cls, request: TextRequest, config: ParserConfig, grammars: GrammarCompiler, is_exact: bool
     ) -> Self | None:
-        """None if there is nothing to check. Raises a 400 for a schema that nothing could enforce.
+        """The validator for a request, or None if there is nothing to check.
 
-        `is_exact` is the compiler's verdict. Calls are checked whatever it says, because it knows
-        only their JSON, and a format may write arguments in a syntax of its own.
+        Raises a 400 for a schema that nothing could enforce. `is_exact` is the compiler's verdict.
+        Calls are checked whatever it says, because it knows only their JSON, and a format may write
+        arguments in a syntax of its own.
         """
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else Chat(messages=[])
         constraint, salt = request.constraint, request.serving.cache_salt

@@ -54,7 +54,7 @@ async def resolve(host: str, port: int) -> list[str]:
 
 
 def decode_base64(text: str) -> bytes:
-    """Takes line breaks, missing padding and the alphabet of URLs. Raises ValueError."""
+    """Decodes base64, even with line breaks, no padding or the URL alphabet. Raises ValueError."""
     if len(text) > 1.4 * MAX_FILE_BYTES:
         raise ValueError(_TOO_LARGE)
     data = unquote_to_bytes(text).translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
@@ -65,7 +65,7 @@ def decode_base64(text: str) -> bytes:
 
 
 class Fetcher:
-    """Methods raise ValueError, with a message for the client."""
+    """Reads the bytes behind media URLs. Methods raise ValueError with a message for the client."""
 
     def __init__(self, settings: MediaSettings, resolver: Resolver = resolve) -> None:
         listed = split_list(settings.allowed_media_domains)

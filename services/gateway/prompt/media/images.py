@@ -66,7 +66,7 @@ def read_frames(data: bytes, detail: str, is_video: bool) -> Iterator[Image.Imag
 
 
 def _count_frames(image: Image.Image) -> int:
-    """Exact up to `MAX_FRAMES`."""
+    """The number of frames in an image, which is exact up to `MAX_FRAMES`."""
     if image.format == "TIFF":  # counting all of its pages takes quadratic time
         count = sum(1 for _ in islice(ImageSequence.Iterator(image), MAX_FRAMES + 1))
         image.seek(0)

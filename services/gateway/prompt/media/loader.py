@@ -52,7 +52,7 @@ _log = logging.getLogger(__name__)
 
 
 class MediaLoader:
-    """Every gateway has one. For a model that reads no media, it only refuses them."""
+    """Fetches and processes a prompt's media. If the model reads none, it only refuses them."""
 
     def __init__(self, folder: Path, tokenizer: Any, settings: GatewaySettings) -> None:
         self._limits, self._fetcher = _read_limits(settings.limit_mm_per_prompt), Fetcher(settings)
@@ -220,7 +220,10 @@ class MediaLoader:
         return [self._item(processed, tagged_digest(salt=salt))]
 
     def _item(self, processed: "Processed", scope: bytes) -> LoadedItem:
-        """Its hash covers what the tower gets, so gateways with other settings never share one."""
+        """Makes a `LoadedItem` of what a processor has returned.
+
+        Its hash covers what the tower gets, so gateways with other settings never share one.
+        """
         own = self._processor
         assert own is not None
         digest = hashlib.sha256(scope)
@@ -300,7 +303,7 @@ def _load_processor(folder: Path, tokenizer: Any, options: dict[str, Any]) -> "P
 
 
 def _read_limits(flag: str | None) -> dict[str, int]:
-    """As in vLLM, a limit is a number, or the `count` of an object."""
+    """Parses --limit-mm-per-prompt. As in vLLM, a limit is a number or an object's `count`."""
     limits = {
         kind: each.get("count", MAX_ITEMS) if isinstance(each, dict) else each
         for kind, each in json_object("--limit-mm-per-prompt", flag).items()

@@ -90,7 +90,7 @@ def _placed(item: LoadedItem, positions: list[int]) -> MediaItem:
 
 
 def _text_of(message: Json) -> str:
-    """A content is a string, or for templates that need it so, None or one text in a list."""
+    """A message's text. Its content is a string, None, or one text in a list."""
     content = message["content"] or ""
     return content if isinstance(content, str) else str(content[0]["text"])
 

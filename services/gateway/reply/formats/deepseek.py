@@ -8,7 +8,10 @@ _CALL = "<｜tool▁call▁begin｜>%s<｜tool▁call▁end｜>"
 
 
 def _dsml(name: str, template_hint: str, priority: int, calls: str, space: str = "") -> ToolFormat:
-    """The versions of DSML differ in the name of the outer tag, and in a space before each name."""
+    """The format of one version of DSML.
+
+    Versions differ in the name of the outer tag, and in a space before each name.
+    """
     start, end = f"<｜DSML｜{space}", f"</｜DSML｜{space}"
     argument = start + 'parameter name="{key}" string="{is_string}">{value}' + end + "parameter>\n"
     layout = Layout(

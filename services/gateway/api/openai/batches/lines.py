@@ -107,7 +107,7 @@ def _read(number: int, data: bytes, is_limited: bool) -> Line:
 
 
 def without_repeats(lines: Iterable[Line]) -> Iterator[Line]:
-    """The same lines, of which one that repeats a `custom_id` has a problem and no request."""
+    """Yields the lines, with a problem in place of each request that repeats a `custom_id`."""
     seen: dict[str | int, int] = {}
     for line in lines:
         first = seen.setdefault(line.request.custom_id, line.number) if line.request else None
