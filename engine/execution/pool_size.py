@@ -6,10 +6,13 @@ import torch
 
 from baton.engine.config import EngineConfig
 from baton.engine.execution.rank import Rank
+from baton.engine.execution.state_plan import StateSpecs
 from baton.engine.memory import GB, available_bytes, check_card_fits, check_host_fits, replica_bytes
+from baton.kernels.attention.shared_prefix import partials_bytes
 from baton.models.loading.hub import Checkpoint
 from baton.models.loading.store import WeightStore
 from baton.models.spec import ModelSpec
+from baton.models.state import KVSpec
 from baton.proto.errors import SetupError
 
 # What torch's allocator does not count: the CUDA context, kernels' code, graphs and libraries.
@@ -44,25 +47,36 @@ def reserved_bytes(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device)
 
 
+def decode_scratch(rank: Rank, specs: StateSpecs, tokens: int) -> int:
+    """What attention needs for so many decodes, which a trial step with a prompt does not show."""
+    sizes = [0]
+    for spec in {spec for spec in specs if isinstance(spec, KVSpec)}:
+        own = rank.shard.heads(spec.num_heads, spec.num_kv_heads)
+        tiling = rank.attention_tiling(len(own.query), len(own.kv))
+        sizes.append(partials_bytes(tokens, tiling, len(own.kv), spec.head_dim))
+    return max(sizes)
+
+
 def pool_slabs(
     rank: Rank,
     config: EngineConfig,
     useful_slabs: int,
     own_bytes: int,
     borrowed_bytes: int,
+    decode_bytes: int,
     tower_bytes: int = 0,
 ) -> int:
     """The size of the pool. Call this after the largest step has run.
 
     `useful_slabs` is the most that can be in use. `own_bytes` are this process's weights, and
-    `borrowed_bytes` its part of the weights that it shares with other workers. `tower_bytes` must
-    stay free for a tower.
+    `borrowed_bytes` its part of the weights that it shares with other workers. `decode_bytes` is
+    the scratch of the largest step without prompts. `tower_bytes` must stay free for a tower.
     """
     layout, slab_bytes = rank.plan.cache, max(rank.cache.layout.slab_bytes, 1)
     if rank.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(rank.device)
         # A step's scratch memory is needed once for eager steps, and at worst once more for graphs.
-        scratch = torch.cuda.memory_reserved(rank.device) - own_bytes
+        scratch = max(torch.cuda.memory_reserved(rank.device) - own_bytes, decode_bytes)
         weight_bytes = own_bytes + borrowed_bytes
         graphs = 0 if config.enforce_eager else scratch
         share = int(total * config.gpu_memory_utilization)

@@ -13,6 +13,7 @@ from baton.engine.execution.host_cache import HostCache
 from baton.engine.execution.loading import choose_context, load_runner, read_spec
 from baton.engine.execution.pool_size import (
     check_fit,
+    decode_scratch,
     fitting_context,
     host_slabs,
     pool_slabs,
@@ -133,6 +134,7 @@ def _allocate_pool(
         largest.adapter = int(config.enable_lora)
         runner.launch(StepPlan([largest])).result()
     spare = runner.towers.spare_bytes if runner.towers else 0
-    slabs = pool_slabs(rank, config, useful_slabs, own_bytes, store.borrowed_bytes, spare)
+    decoding = decode_scratch(rank, runner.state_specs, min(samples, tokens))
+    slabs = pool_slabs(rank, config, useful_slabs, own_bytes, store.borrowed_bytes, decoding, spare)
     rank.cache.allocate(slabs, store.pool_allocator)
     runner.host_cache = HostCache(rank, host_slabs(rank, config))

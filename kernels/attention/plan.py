@@ -96,7 +96,7 @@ class AttentionBatch:
     derived: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def ends_only(self) -> "AttentionBatch":
-        """The same batch, but of each prompt chunk only the last token's result is computed."""
+        """A copy of the batch that computes only the last token of each prompt chunk."""
         return replace(self, tall=self.tall[: self.chunks])
 
 

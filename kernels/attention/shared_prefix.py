@@ -29,6 +29,11 @@ def most_tiles(tokens: int) -> int:
     return tokens + tokens // 2
 
 
+def partials_bytes(tokens: int, tiling: Tiling, kv_heads: int, dim: int) -> int:
+    """The memory for the results of a layer's splits, in a CUDA graph of so many decodes."""
+    return tiling.most_short_items(most_tiles(tokens)) * kv_heads * tiling.short_height * dim * 4
+
+
 def plan_shared_work(spans: Spans, tiling: Tiling) -> Work:
     """Like `plan_work`, but a prefix that neighbouring spans share is read once for each tile."""
     if spans.shared is None or not spans.shared.any():

@@ -6,6 +6,7 @@ import pytest
 
 from baton.engine.execution.batch import Batcher
 from baton.engine.execution.graphs import Graphs, bucket_sizes, prompt_bucket_sizes
+from baton.engine.execution.pool_size import decode_scratch
 from baton.kernels.attention.plan import plan_work
 from baton.proto.steps import Span
 from tests.engine.support import generate, make_engine, random_prompt, request
@@ -76,3 +77,12 @@ def test_a_step_that_outgrows_any_part_of_a_bucket_runs_eagerly(padded, counts, 
     assert (batch.bucket is not None) == fits
     ((_, short, tall, _),) = batch.work.values()
     assert short[:, 2].sum() + tall[:, 2].sum() == sum(counts)
+
+
+def test_the_pool_leaves_room_for_the_splits_of_the_largest_graph(padded):
+    runner = padded.model.runner
+    batch = Batcher(runner.rank, runner.state_specs).load(runner.rank.idle_decodes(64))
+    ((tiling, short, _, _),) = batch.work.values()
+    spec = runner.state_specs[0]
+    floats = len(short) * spec.num_kv_heads * tiling.short_height * spec.head_dim
+    assert decode_scratch(runner.rank, runner.state_specs, 64) == 4 * floats

@@ -173,6 +173,7 @@ def test_borrowed_weights_count_against_a_share_but_are_no_scratch(monkeypatch, 
     monkeypatch.setattr(Shard, "all_gather", lambda self, own, device: [own])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60 * GB, 80 * GB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * GB)
-    blocks = pool_size.pool_slabs(rank, EngineConfig(gpu_memory_utilization=0.5), 0, 2 * GB, 8 * GB)
+    config = EngineConfig(gpu_memory_utilization=0.5)
+    blocks = pool_size.pool_slabs(rank, config, 0, 2 * GB, 8 * GB, 0)
     # Of 40 GB: 10 for weights, 1 of scratch for eager steps and 1 for graphs, and 1 uncounted.
     assert blocks == 27 * GB // rank.cache.layout.slab_bytes
