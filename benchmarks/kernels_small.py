@@ -3,7 +3,7 @@
 With few rows, the inputs stay in L2 as they do in a step, and a launch outlasts the limit by far.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -68,7 +68,16 @@ def experts(card: Card) -> Iterator[Result]:
         micros = time_calls([partial(card.kernels.mix_experts, x, r, layer) for r in routings])
         used = sum(len(r.topk(chosen).indices.unique()) for r in routings) / CALLS
         limit = card.limit(2 * used * size + 2 * x.nbytes, 2 * rows * chosen * size)
-        yield Result(f"{chosen} of {count} experts, {rows} rows", micros, limit)
+        library = time_calls([_grouped_products(layer, r, chosen) for r in routings[:4]])
+        yield Result(f"{chosen} of {count} experts, {rows} rows", micros, limit, library)
+
+
+def _grouped_products(layer: Experts, logits: torch.Tensor, chosen: int) -> Callable[[], object]:
+    """The two products alone in torch's `_grouped_mm`, on rows that are already sorted."""
+    counts = logits.topk(chosen).indices.flatten().bincount(minlength=logits.shape[1])
+    ends, weights = counts.cumsum(0, dtype=torch.int32), (layer.gate_up, layer.down)
+    pairs = [(randn(len(logits) * chosen, each.shape[2]), each.mT) for each in weights]
+    return lambda: [torch._grouped_mm(x, weight, ends) for x, weight in pairs]
 
 
 def lora(card: Card) -> Iterator[Result]:
