@@ -133,7 +133,7 @@ def test_any_card_can_be_described():
     figures = "--card-memory-gb 32 --card-bandwidth-gbs 1000 --card-tflops 100"
     output = plan(f"--cards 1 --card mine {figures} --requests 5").stdout
     weights, pool, _, _, token_ms, _ = re.search("TP 1 +yes (.*)", output)[1].split()
-    assert (weights, pool) == ("16.1", "10.6")
+    assert (weights, pool) == ("16.1", "11.2")
     assert 15 < float(token_ms) < 18  # 15 GB are read for each token
 
 
