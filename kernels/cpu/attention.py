@@ -1,12 +1,13 @@
 """Paged attention that reads the cache where it lies.
 
-An item is some queries that share a KV head, one in each lane: a token's heads, then the next
-token's. It goes through their keys eight at a time, with a running softmax. So one kernel serves
-prompts and decoding, and no sum runs across lanes.
+An item is some queries that share a KV head: a token's heads, then the next token's. It goes
+through their keys a chunk at a time, with a running softmax. A lane holds a key's score, or a
+channel of an output, so vectors are full for any number of queries, in prompts and in decoding.
 """
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -31,16 +32,24 @@ from baton.kernels.cpu.language import (
     Variable,
     exp,
     fma,
+    fold,
+    from_lanes,
     full,
+    integer,
+    joined,
     loop,
     maximum,
     minimum,
     scratch,
+    tiles,
+    total,
+    transposed,
     where,
 )
 from baton.kernels.cpu.threads import address, kernel
 
-_KEYS = 8
+_QUERIES = 24  # of an item, which share the work of transposing its keys
+_TILE = 3  # queries whose sums, of four vectors each, fit the registers
 _NO_SCORE = -1e30  # the greatest score before any is seen. Infinities would subtract to NaN.
 
 
@@ -56,7 +65,7 @@ def paged_attention(
 ) -> Tensor:
     (tokens, heads, dim), (_, _, kv_heads, block_size, _) = queries.shape, cache.shape
     if (planned := batch.derived.get("cpu")) is None:
-        planned = batch.derived["cpu"] = _plan(batch, heads // kv_heads, _lanes())
+        planned = batch.derived["cpu"] = _plan(batch, heads // kv_heads)
     work, positions, covered = planned
     if queries.stride()[1:] != (dim, 1):
         queries = queries.contiguous()
@@ -74,7 +83,7 @@ def paged_attention(
         chunked=scoring.chunked,
         has_sinks=sinks is not None,
         has_slopes=slopes is not None,
-        lanes=_lanes(),
+        chunk=_chunk(),
     )(
         work.shape[0] * kv_heads,
         work.data_ptr(),
@@ -95,24 +104,22 @@ def paged_attention(
 
 
 @functools.cache
-def _lanes() -> int:
-    """Few enough for the scores of `_KEYS` to stay in registers."""
-    return 16 if host().has("avx512f") else 8
+def _chunk() -> int:
+    """The keys that are scored at once: four of x86's vectors."""
+    return 64 if host().has("avx512f") else 32
 
 
-def _plan(batch: AttentionBatch, group: int, lanes: int) -> tuple[Tensor, Tensor, int]:
+def _plan(batch: AttentionBatch, group: int) -> tuple[Tensor, Tensor, int]:
     """Each item's row, first query and count; the positions; and how many tokens the spans have.
 
     Query `n` of a KV head is that head's `n % group`th of token `n // group`.
     """
     assert batch.block_table.dtype == torch.int32
     spans = batch.spans
-    span, index = expand(-(-spans.counts * group // lanes))
-    first, left = (
-        spans.starts[span] * group + index * lanes,
-        spans.counts[span] * group - index * lanes,
-    )
-    work = np.stack((spans.rows[span], first, np.minimum(left, lanes)), axis=1, dtype=np.int32)
+    span, index = expand(-(-spans.counts * group // _QUERIES))
+    first = spans.starts[span] * group + index * _QUERIES
+    left = spans.counts[span] * group - index * _QUERIES
+    work = np.stack((spans.rows[span], first, np.minimum(left, _QUERIES)), axis=1, dtype=np.int32)
     return torch.from_numpy(work), batch.positions.int().contiguous(), int(spans.counts.sum())
 
 
@@ -141,7 +148,7 @@ def _attend(
     chunked: bool,
     has_sinks: bool,
     has_slopes: bool,
-    lanes: int,
+    chunk: int,
 ) -> None:
     heads, kv_heads, block_size, dim = shape
     group, kv_head = heads // kv_heads, item % kv_heads
@@ -149,103 +156,131 @@ def _attend(
         (Pointer(work, torch.int32) + item // kv_heads * 3 + n).load() for n in range(3)
     )
 
-    def query_of(lane: Value) -> tuple[Value, Value]:
-        """The token and the head. Spare lanes repeat the last query."""
-        query = first + minimum(lane, count - 1)
-        return query // group, kv_head * group + query % group
+    width, side = math.gcd(dim, chunk), math.gcd(dim, 8)  # of a vector of channels, and a square
 
-    # Each lane's first and last key, its sink and its slope.
-    bounds, extras = scratch(2 * lanes, torch.int32), scratch(2 * lanes)
-    for lane in loop(0, lanes):
-        token, head = query_of(lane)
+    def place_of(query: Value) -> tuple[Value, Value]:
+        """The token and the head."""
+        return (first + query) // group, kv_head * group + (first + query) % group
+
+    # By query. `mixed` and `masses` are relative to the greatest score so far.
+    firsts, lasts = scratch(_QUERIES, torch.int32), scratch(_QUERIES, torch.int32)
+    greatest, masses, fadings = (scratch(_QUERIES) for _ in range(3))
+    asked, mixed, weights = (scratch(_QUERIES * size) for size in (dim, dim, chunk))
+    for query in loop(0, count):
+        token, head = place_of(query)
         last = (Pointer(positions, torch.int32) + token).load()
         start = last - last % window if chunked else last - window + 1
-        (bounds + lane).store(maximum(minimum(last, first_key), start))
-        (bounds + lanes + lane).store(last)
-        for plane, (is_given, given) in enumerate(((has_sinks, sinks), (has_slopes, slopes))):
-            if is_given:
-                (extras + plane * lanes + lane).store((Pointer(given) + head).load())
-    asked, mixed = scratch(dim * lanes), scratch(dim * lanes)  # [dim, lanes]
-    for at in loop(0, dim * lanes, lanes):
-        (asked + at).store(full(0, lanes))
-        (mixed + at).store(full(0, lanes))
-    for lane in loop(0, count):
-        token, head = query_of(lane)
-        query = Pointer(queries, types[0]) + token * query_stride + head * dim
-        for at in loop(0, dim):
-            (asked + at * lanes + lane).store((query + at).load() * scale)
+        (firsts + query).store(maximum(minimum(last, first_key), start))
+        (lasts + query).store(last)
+        sink = (Pointer(sinks) + head).load() if has_sinks else full(_NO_SCORE, 1)
+        (greatest + query).store(sink)
+        (masses + query).store(full(has_sinks, 1))
+        source = Pointer(queries, types[0]) + token * query_stride + head * dim
+        for at in loop(0, dim, width):
+            (asked + query * dim + at).store((source + at).load(width) * scale)
+            (mixed + query * dim + at).store(full(0, width))
 
     table = Pointer(block_table, torch.int32) + row * table_stride
-    firsts, lasts, end = (
-        bounds.load(lanes),
-        (bounds + lanes).load(lanes),
-        (bounds + (2 * lanes - 1)).load(),
-    )
-    greatest = Variable(extras.load(lanes) if has_sinks else full(_NO_SCORE, lanes))
-    mass, keys_values = Variable(full(has_sinks, lanes)), scratch(2 * _KEYS * dim)
+    earliest, latest = firsts.load(), (lasts + (count - 1)).load()
+    keys, addresses = scratch(dim * chunk), scratch(2 * chunk, torch.int64)
 
-    earliest = bounds.load()
+    def locate(start: Value) -> None:
+        """Lists the addresses of a chunk's keys, and of the next chunk's.
 
-    def vector_of(key: Value) -> Pointer:
-        """No slot outside the keys is read: another sequence may have left a NaN there."""
-        key = minimum(maximum(key, earliest), end)
-        block = Pointer(cache, types[1]) + (table + key // block_size).load() * block_stride
-        return block + (kv_head * block_size + key % block_size) * dim
+        No slot outside the keys is read: another sequence may have left a NaN there.
+        """
+        for index in loop(0, 2 * chunk):
+            key = minimum(maximum(start + index, earliest), latest)
+            block = (table + key // block_size).load() * block_stride
+            place = block + (kv_head * block_size + key % block_size) * dim
+            (addresses + index).store(cache + place * types[1].itemsize)
+
+    def vector_of(key: Value, plane: int) -> Pointer:
+        found = Pointer((addresses + key).load(), types[1])
+        return found + plane_stride if plane else found
+
+    def prefetch(plane: int, element: Value, size: int) -> None:
+        """Memory is quickest if asked in order, and a little in each turn of the long loops."""
+        for line in range(0, size, 64 // types[1].itemsize):
+            (vector_of(element // dim, plane) + element % dim + line).prefetch()
+
+    def keys_of(channel: Value) -> Pointer:
+        prefetch(1, channel * chunk, chunk)  # the chunk's values
+        return keys + channel * chunk
+
+    def values_of(at: Value, key: Value) -> Pointer:
+        prefetch(0, (at + dim) * chunk + key * width, width)  # the next chunk's keys
+        return vector_of(key, 1) + at
+
+    def stage(size: Value) -> None:
+        """Copies a chunk's keys as `[dim, chunk]`."""
+        for key in loop(0, size, side):
+            sources = [vector_of(key + each, 0) for each in range(side)]
+            for at in loop(0, dim, side):
+                square = transposed([(each + at).load(side) for each in sources])
+                for channel, vector in enumerate(square):
+                    (keys + (at + channel) * chunk + key).store(vector)
+
+    def weigh(query: Value, start: Value) -> None:
+        """Turns a query's scores into weights."""
+        own, last = weights + query * chunk, (lasts + query).load().cast("trunc", I32)
+        scores, before = own.load(chunk), (greatest + query).load()
+        places = from_lanes([Value(I32(lane)) for lane in range(chunk)]) + start.cast("trunc", I32)
+        if cap:
+            scores = full(cap, 1) - full(2 * cap, 1) / (exp(scores * (2 / cap)) + 1)
+        if has_slopes:
+            slope = (Pointer(slopes) + place_of(query)[1]).load()
+            scores -= slope * (last - places).cast("sitofp", F32)
+        is_seen = (places >= (firsts + query).load().cast("trunc", I32)) & (places <= last)
+        scores = where(is_seen, scores, -math.inf)
+        top = maximum(before, fold(maximum, scores))
+        fading, shares = exp(before - top), exp(scores - top)
+        own.store(shares)
+        (greatest + query).store(top)
+        (fadings + query).store(fading)
+        (masses + query).store(fma((masses + query).load(), fading, total(shares)))
 
     # Keys are grouped by their positions, so that a query's sums do not depend on its neighbours.
-    for start in loop(earliest - earliest % _KEYS, end + 1, _KEYS):
-        at_once = math.gcd(dim, lanes)
-        for key in loop(0, _KEYS):
-            source, later = vector_of(start + key), vector_of(start + key + _KEYS)
-            for plane in range(2):
-                for part in range(0, dim, at_once):
-                    value = (source + plane_stride * plane + part).load(at_once)
-                    (keys_values + (key + plane * _KEYS) * dim + part).store(value)
-                    (later + plane_stride * plane + part).prefetch()
-        scores = _scores(asked, keys_values, dim, lanes)
-        for index, score in enumerate(scores):
-            position = (start + index).cast("trunc", I32)
-            if cap:
-                score = full(cap, lanes) - full(2 * cap, lanes) / (exp(score * (2 / cap)) + 1)
-            if has_slopes:
-                score -= (extras + lanes).load(lanes) * (lasts - position).cast("sitofp", F32)
-            scores[index] = where((firsts <= position) & (lasts >= position), score, -math.inf)
-        _mix(scores, keys_values + _KEYS * dim, greatest, mass, mixed, dim)
+    for start in loop(earliest - earliest % chunk, latest + 1, chunk):
+        locate(start)
+        for element in loop(0, where(start <= earliest, integer(chunk * dim), 0), width):
+            prefetch(0, element, width)  # no earlier chunk has asked for the first one's keys
+        stage(size := minimum(latest + 1 - start, chunk))
+        for top, rows in tiles(count, _TILE):
+            sums = _sums([full(0, chunk)] * rows, asked + top * dim, dim, keys_of, integer(dim))
+            for n, scores in enumerate(sums):
+                (weights + (top + n) * chunk).store(scores)
+        for query in loop(0, count):
+            weigh(query, start)
+        for at in loop(0, dim, width):
+            values = functools.partial(values_of, at)
+            for top, rows in tiles(count, _TILE):
+                places = [mixed + (top + n) * dim + at for n in range(rows)]
+                faded = [p.load(width) * (fadings + top + n).load() for n, p in enumerate(places)]
+                sums = _sums(faded, weights + top * chunk, chunk, values, size)
+                for place, vector in zip(places, sums, strict=True):
+                    place.store(vector)
 
-    for at in loop(0, dim * lanes, lanes):
-        (mixed + at).store((mixed + at).load(lanes) / mass.get())
-    for lane in loop(0, count):
-        token, head = query_of(lane)
-        for at in loop(0, dim):
-            result = (mixed + at * lanes + lane).load()
+    for query in loop(0, count):
+        token, head = place_of(query)
+        for at in loop(0, dim, width):
+            result = (mixed + query * dim + at).load(width) / (masses + query).load()
             (Pointer(out, types[0]) + (token * heads + head) * dim + at).store(result)
 
 
-def _scores(asked: Pointer, keys: Pointer, dim: int, lanes: int) -> list[Value]:
-    sums = [Variable(full(0, lanes)) for _ in range(_KEYS)]
-    for at in loop(0, dim):
-        query = (asked + at * lanes).load(lanes)
-        for key, each in enumerate(sums):
-            each.set(fma(query, (keys + key * dim + at).load(), each.get()))
-    return [each.get() for each in sums]
-
-
-def _mix(
-    scores: list[Value],
-    values: Pointer,
-    greatest: Variable,
-    mass: Variable,
-    mixed: Pointer,
-    dim: int,
-) -> None:
-    """Adds the values to `mixed`. It and `mass` are relative to the greatest score so far."""
-    before = greatest.get()
-    lanes = before.lanes
-    greatest.set(functools.reduce(maximum, scores, before))
-    fading, weights = exp(before - greatest.get()), [exp(each - greatest.get()) for each in scores]
-    mass.set(sum(weights, mass.get() * fading))
-    for at in loop(0, dim):
-        vector = (mixed + at * lanes).load(lanes) * fading
-        for key, weight in enumerate(weights):
-            vector = fma(weight, (values + key * dim + at).load(), vector)
-        (mixed + at * lanes).store(vector)
+def _sums(
+    before: list[Value], left: Pointer, stride: int, right: Callable[[Value], Pointer], terms: Value
+) -> list[Value]:
+    """`before` plus a matrix product, a vector for each row of `left`. `right` finds a row."""
+    # A register at a time, so that the sums, a factor for each row and one vector just fit.
+    lanes = min(before[0].lanes, _chunk() // 4)
+    parts = range(0, before[0].lanes, lanes)
+    sums = [[Variable(each.part(at, lanes)) for at in parts] for each in before]
+    for term in loop(0, terms):
+        source = right(term)
+        factors = [(left + term + row * stride).load().spread(lanes) for row in range(len(sums))]
+        for at, column in zip(parts, zip(*sums, strict=True), strict=True):
+            vector = (source + at).load(lanes)
+            for factor, each in zip(factors, column, strict=True):
+                each.set(fma(vector, factor, each.get()))
+    return [joined([each.get() for each in row]) for row in sums]

@@ -1,36 +1,43 @@
 """The product of `integer_products` for AVX2, which multiplies bytes only into sums of 16 bits.
 
-A block just fits those. Its results are the same bit for bit, since the sums are exact.
+A block just fits those. Only the lowest digit goes that way: the other two become one of 16 bits,
+which takes as many products, but no widening. The sums are exact, so the results are the same.
 """
 
-import functools
+from collections.abc import Callable
 from itertools import product
 
 import torch
 from llvmlite import ir
 
-from baton.kernels.cpu.digits import BLOCK, TILES_AN_ITEM, Record, as_bytes
+from baton.kernels.cpu.digits import BLOCK, ROWS_AN_ITEM, Record
 from baton.kernels.cpu.language import (
+    I8,
     I16,
     I32,
     LANES,
     Pointer,
     Value,
-    Variable,
     call,
-    from_lanes,
     full,
     integer,
+    joined,
     loop,
     minimum,
+    pinned,
     scratch,
+    tiles,
 )
 from baton.kernels.cpu.threads import kernel
-from baton.kernels.cpu.unpack import Form, Unpacker
-from baton.kernels.linear.panels import PANEL, STEP
+from baton.kernels.cpu.unpack import Unpacker
+from baton.kernels.linear.panels import PANEL, STEP, Form
 
+TILE_ROWS = {1: (1, 2, 4, 6), 3: (1, 2, 4, 6)}  # by digits. A tile's sums fit the registers.
 _REGISTER = LANES // 2  # outputs
 _WORDS = BLOCK // STEP  # of an output's block
+_HALVES = 0, _REGISTER  # of a vector
+# A record's words in the order of the codes: each word of those has low nibbles and high ones.
+_IN_ORDER = [word + half for word in range(_WORDS) for half in (0, _WORDS)]
 
 
 @kernel
@@ -43,7 +50,7 @@ def multiply(
     units: Value,
     records: Value,
     out: Value,
-    tiles: Value,
+    count: Value,
     panels: Value,
     slabs: Value,
     slab_blocks: Value,
@@ -52,52 +59,77 @@ def multiply(
     rows: int,
     digits: int,
 ) -> None:
-    """One panel times some tiles of rows. A block of 16 outputs is unpacked once for all tiles."""
+    """One panel times some rows, in tiles of `rows`.
+
+    A block of 16 outputs is unpacked once for all tiles. One row takes it from the registers.
+    """
     matrix, blocks = Unpacker(form, codes, high, table, factors, units), slabs * slab_blocks
-    panel, first_tile = item % panels, item // panels * TILES_AN_ITEM
-    count = minimum(tiles - first_tile, TILES_AN_ITEM)
-    sums, stage = scratch(TILES_AN_ITEM * rows * PANEL), scratch(2 * _WORDS * LANES, torch.int32)
-    for place in loop(0, count * (rows * PANEL), LANES):
+    panel, first = item % panels, item // panels * ROWS_AN_ITEM
+    count = minimum(count - first, ROWS_AN_ITEM)
+    kinds = list(product(_IN_ORDER, _HALVES, (False, True)[: 1 + (digits > 1)]))
+    sums, stage = scratch(ROWS_AN_ITEM * PANEL), scratch(len(kinds) * _REGISTER, torch.int32)
+
+    def unpacked(word: int, lane: int, is_raised: bool) -> Value:
+        both = (words + (word % _WORDS * PANEL + lane)).load(_REGISTER)
+        found = both >> word // _WORDS * 4 & 0x0F0F0F0F
+        return (found.viewed_as(I16) << 8).viewed_as(I32) if is_raised else found
+
+    def staged(word: int, lane: int, is_raised: bool) -> Value:
+        return (stage + kinds.index((word, lane, is_raised)) * _REGISTER).load(_REGISTER)
+
+    for place in loop(0, count * PANEL, LANES):
         (sums + place).store(full(0))
-    for block in loop(0, blocks):
-        slab, first = panel * slabs + block // slab_blocks, (panel * blocks + block) * _WORDS
-        for strip in loop(0, PANEL // LANES):
-            for word in range(_WORDS):
-                matrix.prefetch(first + word, strip, PANEL // LANES)
-                words = Pointer(codes, torch.int32) + (first + word) * PANEL + strip * LANES
-                for half in (0, 1):
-                    nibbles = words.load(LANES) >> 4 * half & 0x0F0F0F0F
-                    (stage + (half * _WORDS + word) * LANES).store(nibbles)
-            (scaling,) = matrix.factors(slab, [strip * LANES])
-            for tile in loop(0, count):
-                record = Record.at(records, (first_tile + tile) * blocks + block, rows, digits)
-                for row, dot in enumerate(_dots(stage, record, rows, digits)):
-                    own = sums + (tile * rows + row) * PANEL + strip * LANES
-                    own.store(record.added(row, dot, scaling, own.load(LANES)))
-    for line in loop(0, count * rows):
-        target = Pointer(out) + ((first_tile * rows + line) * panels + panel) * PANEL
+    for slab in loop(0, slabs):
+        for block in loop(slab * slab_blocks, (slab + 1) * slab_blocks):
+            step = (panel * blocks + block) * _WORDS
+            for strip in loop(0, PANEL // LANES):
+                words = Pointer(codes, torch.int32) + step * PANEL + strip * LANES
+                for word in range(_WORDS):
+                    matrix.prefetch(step + word, strip, PANEL // LANES)
+                for index, kind in enumerate(kinds) if rows > 1 else ():
+                    (stage + index * _REGISTER).store(unpacked(*kind))
+                (scaling,) = matrix.factors(panel * slabs + slab, [strip * LANES])
+                for top, size in tiles(count, rows) if rows > 1 else [(integer(0), 1)]:
+                    starts = [(top + first + row) * blocks for row in range(size)]
+                    tile = [Record.at(records, start + block, digits) for start in starts]
+                    for row, dot in enumerate(_dots(staged if rows > 1 else unpacked, tile)):
+                        own = sums + (top + row) * PANEL + strip * LANES
+                        own.store(tile[row].added(dot, scaling, own.load(LANES)))
+    for line in loop(0, count):
+        target = Pointer(out) + ((first + line) * panels + panel) * PANEL
         target.store((sums + line * PANEL).load(PANEL))
 
 
-def _dots(stage: Pointer, record: Record, rows: int, digits: int) -> list[Value]:
-    """For each row, the sums of a block's codes times its inputs."""
-    zero, halves = Value(I16(0)).spread(LANES), range(0, LANES, _REGISTER)
-    sums = {each: Variable(zero) for each in product(range(rows), range(digits), halves)}
-    for word in map(integer, range(2 * _WORDS)):
-        codes = [as_bytes((stage + word * LANES + half).load(_REGISTER)) for half in halves]
-        for row, digit in product(range(rows), range(digits)):
-            inputs = as_bytes(record.four(row, digit, word).spread(_REGISTER))
-            for half, own in zip(halves, codes, strict=True):
-                each = sums[row, digit, half]
-                each.set(each.get() + call("llvm.x86.avx2.pmadd.ub.sw", zero.ir.type, own, inputs))
+def _dots(codes: Callable[[int, int, bool], Value], tile: list[Record]) -> list[Value]:
+    """For each row, the sums of a block's codes times its inputs.
 
-    def widened(row: int, half: int, digit: int) -> Value:
-        factor, words = Value(I16(256 if digit else 1)).spread(LANES), ir.VectorType(I32, _REGISTER)
-        added = call("llvm.x86.avx2.pmadd.wd", words, sums[row, digit, half].get(), factor)
-        return added << 8 * (digit - 1) if digit > 1 else added
+    `codes` gives eight outputs' codes of four inputs, as bytes. Raised, each 16 bits hold only
+    their first code, times 256.
+    """
+    steps, places = list(product(range(tile[0].digits), _IN_ORDER)), product(tile, _HALVES)
+    if len(tile) == 1:  # its registers hold both kinds of sums, so it needs each word only once
+        steps.sort(key=lambda step: _IN_ORDER.index(step[1]))
+    wide = dict.fromkeys(places, Value(I32(0)).spread(_REGISTER))
+    narrow, ones = dict.fromkeys(wide, Value(I16(0)).spread(LANES)), Value(I16(1)).spread(LANES)
+    for digit, word in steps:
+        own = [codes(word, half, digit == 2) for half in _HALVES]
+        sums, dot = (wide, _pair_dots) if digit else (narrow, _byte_dots)
+        for record in tile:
+            inputs = record.four(digit, word).spread(_REGISTER)
+            # Left to itself, LLVM would sum these as a tree, which does not fit the registers.
+            terms = [pinned(dot(each, inputs)) for each in own]
+            for half, term in zip(_HALVES, terms, strict=True):
+                sums[record, half] = pinned(sums[record, half] + term)
+        for place in wide if (digit, word) == (0, _IN_ORDER[-1]) else ():
+            wide[place] += _pair_dots(narrow[place], ones)
+    return [joined([wide[record, half] for half in _HALVES]) for record in tile]
 
-    def total(row: int, half: int) -> list[Value]:
-        added = functools.reduce(Value.__add__, (widened(row, half, d) for d in range(digits)))
-        return [added[lane] for lane in range(_REGISTER)]
 
-    return [from_lanes([*total(row, 0), *total(row, _REGISTER)]) for row in range(rows)]
+def _byte_dots(unsigned: Value, signed: Value) -> Value:
+    operands = unsigned.viewed_as(I8), signed.viewed_as(I8)
+    return call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, LANES), *operands)
+
+
+def _pair_dots(left: Value, right: Value) -> Value:
+    operands = left.viewed_as(I16), right.viewed_as(I16)
+    return call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, _REGISTER), *operands)

@@ -5,51 +5,41 @@ hold an input to 1 part in 8 million of its block's greatest, which is as much a
 keeps of it. One digit is an 8-bit activation. Blocks are summed in order, whatever the batch.
 """
 
-import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from baton.kernels.cpu import integer_avx2, integer_vnni
 from baton.kernels.cpu.compiler import host
-from baton.kernels.cpu.digits import BLOCK, TILES_AN_ITEM, record_words, to_digits
-from baton.kernels.cpu.unpack import describe
-from baton.kernels.linear.panels import PANEL, STEP, Panels
-
-_ROWS = {1: (1, 2, 4, 6), 3: (1, 2)}  # of a tile, by digits. Its sums fit the registers.
+from baton.kernels.cpu.digits import BLOCK, ROWS_AN_ITEM, record_words, to_digits
+from baton.kernels.cpu.threads import workspace
+from baton.kernels.linear.panels import PANEL, Extent, Form, Panels
 
 
-def suits(weight: Panels) -> bool:
-    if not weight.is_uniform or weight.factors is None or not host().has("avx2"):
-        return False
-    return weight.codes.shape[1] * STEP // weight.factors.shape[1] % BLOCK == 0
+def suits(form: Form, extent: Extent) -> bool:
+    (*_, is_uniform, _, _), (_, columns, slabs) = form, extent
+    return is_uniform and columns // slabs % BLOCK == 0 and host().has("avx2")
 
 
-def multiply(x: Tensor, weight: Panels, digits: int) -> Tensor:
-    """The product in float32, padded to whole tiles and panels. `x` is contiguous."""
-    (count, columns), (form, slabs, addresses) = x.shape, describe(weight)
-    rows = _tile_rows(count, digits)
-    tiles, blocks, panels = -(-count // rows), columns // BLOCK, weight.codes.shape[0]
-    records = torch.empty(tiles, blocks, rows, record_words(digits), dtype=torch.int32)
-    to_digits(dtype=x.dtype, rows=rows, digits=digits)(
-        tiles, x.data_ptr(), addresses[2], records.data_ptr(), count, blocks
-    )
-    out = torch.empty(tiles * rows, panels * PANEL, dtype=torch.float32)
+def plan(
+    form: Form, extent: Extent, dtype: torch.dtype, count: int, digits: int
+) -> Callable[[Tensor, Panels], Tensor]:
+    """The product of `count` contiguous rows, in float32 and padded to whole panels."""
+    panels, columns, slabs = extent
     kernels = integer_vnni if host().has("avx512vnni") else integer_avx2
-    kernels.multiply(form=form, rows=rows, digits=digits)(
-        panels * -(-tiles // TILES_AN_ITEM),
-        *addresses,
-        records.data_ptr(),
-        out.data_ptr(),
-        tiles,
-        panels,
-        slabs,
-        blocks // slabs,
-    )
-    return out
+    # The fewest tiles are best, since each reads the codes.
+    rows = min(kernels.TILE_ROWS[digits], key=lambda rows: sum(divmod(count, rows)))
+    split = to_digits(dtype=dtype, digits=digits, has_wide=digits > 1 and kernels is integer_avx2)
+    multiply = kernels.multiply(form=form, rows=rows, digits=digits)
+    blocks, items = columns // BLOCK, panels * -(-count // ROWS_AN_ITEM)
+    record_bytes, slab_blocks = 4 * count * blocks * record_words(digits), blocks // slabs
 
+    def product(x: Tensor, weight: Panels) -> Tensor:
+        addresses, memory = weight.addresses(), workspace(record_bytes)
+        records, out = memory.data_ptr(), torch.empty(count, panels * PANEL, dtype=torch.float32)
+        split(count, x.data_ptr(), addresses[2], records, blocks)
+        multiply(items, *addresses, records, out.data_ptr(), count, panels, slabs, slab_blocks)
+        return out
 
-@functools.cache
-def _tile_rows(count: int, digits: int) -> int:
-    """Unpacking the codes costs a tile about as much as one more digit."""
-    return min(_ROWS[digits], key=lambda rows: -(-count // rows) * (rows * digits + 1))
+    return product

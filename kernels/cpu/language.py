@@ -67,6 +67,11 @@ class Value:
     def cast(self, instruction: str, element: Any) -> "Value":
         return Value(getattr(builder.get(), instruction)(self.ir, _type(element, self.lanes)))
 
+    def viewed_as(self, element: Any) -> "Value":
+        """The same bits, as integers of another width."""
+        lanes = self.lanes * self.element.width // element.width
+        return Value(builder.get().bitcast(self.ir, _type(element, lanes)))
+
     def spread(self, lanes: int) -> "Value":
         if lanes == self.lanes:
             return self
@@ -74,9 +79,11 @@ class Value:
         first = emit.insert_element(empty, self.ir, I32(0))
         return Value(emit.shuffle_vector(first, empty, ir.Constant(_type(I32, lanes), None)))
 
+    def part(self, first: int, lanes: int) -> "Value":
+        return from_lanes([self[first + lane] for lane in range(lanes)])
+
     def halves(self) -> "tuple[Value, Value]":
-        lanes = [self[lane] for lane in range(self.lanes)]
-        return from_lanes(lanes[: self.lanes // 2]), from_lanes(lanes[self.lanes // 2 :])
+        return self.part(0, self.lanes // 2), self.part(self.lanes // 2, self.lanes // 2)
 
     def __getitem__(self, lane: "int | Value") -> "Value":
         index = I32(lane) if isinstance(lane, int) else lane.ir
@@ -150,6 +157,10 @@ def from_lanes(scalars: list[Value]) -> Value:
     return Value(vector)
 
 
+def joined(vectors: list[Value]) -> Value:
+    return from_lanes([each[lane] for each in vectors for lane in range(each.lanes)])
+
+
 def integer(number: Value | int) -> Value:
     return number if isinstance(number, Value) else Value(I64(number))
 
@@ -168,6 +179,15 @@ def loop(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value
     emit.position_at_end(after)
 
 
+def tiles(count: Value, rows: int) -> Iterator[tuple[Value, int]]:
+    """Loops over each tile's first row and size: whole tiles of `rows`, then single rows."""
+    rest = count - count % rows
+    for first in loop(0, rest, rows):
+        yield first, rows
+    for first in loop(rest, count) if rows > 1 else ():
+        yield first, 1
+
+
 def when(condition: Value) -> AbstractContextManager[None]:
     block: AbstractContextManager[None] = builder.get().if_then(condition.ir)
     return block
@@ -179,6 +199,12 @@ def call(name: str, result: Any, *arguments: Value) -> Value:
     if name not in module.globals:
         ir.Function(module, ir.FunctionType(result, [each.type for each in values]), name)
     return Value(builder.get().call(module.globals[name], values))
+
+
+def pinned(vector: Value) -> Value:
+    """One of x86's registers, as it is. LLVM cannot regroup the operations on either side of it."""
+    kind = vector.ir.type
+    return Value(builder.get().asm(ir.FunctionType(kind, [kind]), "", "=x,0", [vector.ir], True))
 
 
 def where(condition: Value, yes: Value, no: Value | float) -> Value:
@@ -204,12 +230,28 @@ def fma(a: Value, b: Value | float, c: Value | float) -> Value:
     return call(name, a.ir.type, a, b, _alike(a, c)[1])
 
 
+def fold(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """Combines the lanes, half with half."""
+    while vector.lanes > 2:
+        vector = combine(*vector.halves())
+    return combine(vector[0], vector[1]) if vector.lanes > 1 else vector
+
+
 def total(vector: Value) -> Value:
-    """The sum of the lanes."""
-    terms = [vector[lane] for lane in range(vector.lanes)]
-    while len(terms) > 1:
-        terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
-    return terms[0]
+    return fold(Value.__add__, vector)
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    """Swaps ever larger corners, since a shuffle takes two vectors."""
+    size, square = len(square), square.copy()
+    for bit in (1 << power for power in range(size.bit_length() - 1)):
+        for row in (row for row in range(size) if not row & bit):
+            pair = square[row].ir, square[row + bit].ir
+            for shift in (0, bit):
+                picks = [(at & ~bit) + shift + size * bool(at & bit) for at in range(size)]
+                mask = ir.Constant(_type(I32, size), picks)
+                square[row + shift] = Value(builder.get().shuffle_vector(*pair, mask))
+    return square
 
 
 def rsqrt(scalar: Value) -> Value:

@@ -27,14 +27,23 @@ from baton.kernels.cpu.language import (
     scratch,
     where,
 )
-from baton.kernels.cpu.threads import kernel
-from baton.kernels.cpu.unpack import Form, Unpacker, describe
+from baton.kernels.cpu.threads import kernel, workspace
+from baton.kernels.cpu.unpack import Unpacker
 from baton.kernels.linear import matmul, w8a8
 from baton.kernels.linear.packed import ExpertsWeight, Weight
-from baton.kernels.linear.panels import PANEL, STEP, ExpertPanels, Panels, Table, to_panels
+from baton.kernels.linear.panels import (
+    PANEL,
+    STEP,
+    ExpertPanels,
+    Extent,
+    Form,
+    Panels,
+    Table,
+    to_panels,
+)
 from baton.kernels.linear.quantized import Matrix
 
-_TILES_AN_ITEM = 8  # few enough for their inputs to stay in the cache from panel to panel
+_ROWS_AN_ITEM = 120  # whole tiles of any size, whose inputs stay in the cache between panels
 _STEPS_A_CHUNK = 16  # few enough for their weights to stay in the first cache
 
 _Weights = Callable[[Value], list[Value]]  # a strip's, from a column of a step
@@ -58,14 +67,11 @@ def linear(x: w8a8.Input, weight: Weight, bias: Tensor | None, digits: int = 3) 
     if not isinstance(weight, Panels):
         return matmul.linear(x, weight, bias)
     assert isinstance(x, Tensor)
-    (count, columns), (outputs, inputs), dtype = x.shape, weight.shape, x.dtype
-    assert columns == inputs
+    (count, columns), dtype = x.shape, x.dtype
+    assert columns == weight.shape[1]
     x = (x if weight.order is None else F.pad(x, (0, 1))[:, weight.order]).contiguous()
-    if integer_products.suits(weight):
-        out = integer_products.multiply(x, weight, digits)
-    else:
-        out = _in_floats(x, weight)
-    if out.shape != (count, outputs):
+    out = _plan(weight.form, weight.extent, dtype, count, digits)(x, weight)
+    if out.shape != (count, outputs := weight.shape[0]):
         out = out[:count, :outputs].contiguous()
     if bias is not None:
         out += bias
@@ -76,36 +82,39 @@ def gated_linear(x: w8a8.Input, weight: Weight, digits: int = 3) -> Tensor:
     return activate(linear(x, weight, None, digits))
 
 
-def _in_floats(x: Tensor, weight: Panels) -> Tensor:
-    """The product in float32, padded to whole tiles and panels. `x` is contiguous."""
-    (count, columns), dtype = x.shape, x.dtype
-    rows, vectors, tiles = _tiling(count)
-    if count > 1 or dtype != torch.float32:
-        plain, x = x, torch.empty(tiles, columns, rows, dtype=torch.float32)
-        _interleave(dtype=dtype, rows=rows)(tiles, plain.data_ptr(), x.data_ptr(), count, columns)
+@functools.lru_cache(1024)
+def _plan(
+    form: Form, extent: Extent, dtype: torch.dtype, count: int, digits: int
+) -> Callable[[Tensor, Panels], Tensor]:
+    """The product of `count` contiguous rows, in float32 and padded to whole tiles and panels.
 
-    (form, slabs, addresses), panels = describe(weight), weight.codes.shape[0]
-    out = x.new_empty((tiles * rows, panels * PANEL))
-    slab_steps = columns // slabs // STEP
+    It is kept, since a decoding step has hundreds of products, and planning one takes microseconds.
+    """
+    if integer_products.suits(form, extent):
+        return integer_products.plan(form, extent, dtype, count, digits)
+    (panels, columns, slabs), (rows, vectors, tiles) = extent, _tiling(count)
+    slab_steps, items = columns // slabs // STEP, panels * -(-tiles * rows // _ROWS_AN_ITEM)
     # Floats are so quick to widen that two tiles do that each for itself.
-    run, is_staged = math.gcd(slab_steps, _STEPS_A_CHUNK), tiles > 1 + (weight.factors is None)
-    _multiply(form=form, rows=rows, vectors=vectors, run=run, is_staged=is_staged)(
-        panels * -(-tiles // _TILES_AN_ITEM),
-        *addresses,
-        x.data_ptr(),
-        out.data_ptr(),
-        tiles,
-        panels,
-        slabs,
-        slab_steps,
-    )
-    return out
+    run, is_staged = math.gcd(slab_steps, _STEPS_A_CHUNK), tiles > 1 + (form[2] is None)
+    interleave = _interleave(dtype=dtype, rows=rows)
+    multiply = _multiply(form=form, rows=rows, vectors=vectors, run=run, is_staged=is_staged)
+    sizes, is_in_order = (tiles, panels, slabs, slab_steps), count == 1 and dtype == torch.float32
+
+    def product(x: Tensor, weight: Panels) -> Tensor:
+        inputs, out = x.data_ptr(), torch.empty(tiles * rows, panels * PANEL, dtype=torch.float32)
+        if not is_in_order:
+            copy = workspace(4 * tiles * rows * columns)
+            inputs = copy.data_ptr()
+            interleave(tiles, x.data_ptr(), inputs, count, columns)
+        multiply(items, *weight.addresses(), inputs, out.data_ptr(), *sizes)
+        return out
+
+    return product
 
 
-@functools.cache
 def _tiling(count: int) -> tuple[int, int, int]:
     """A tile's rows and vectors of outputs, whose sums fit the registers, and how many tiles."""
-    shapes = {1: 4, 2: 2, 4: 1, 5: 1}
+    shapes = {1: 4, 2: 2, 4: 1, 5: 1, 6: 1}
     if host().has("avx512f"):
         shapes = {1: 4, 2: 4, 4: 4, 6: 4, 8: 2, 12: 2}
     # Reading and unpacking the weights costs a tile about as much as two more rows.
@@ -159,7 +168,7 @@ def _multiply(
     they are staged: unpacked once. Each `run` steps lie in one slab and in one chunk.
     """
     matrix, steps = Unpacker(form, codes, high, table, factors, units), slabs * slab_steps
-    panel, first_tile = item % panels, item // panels * _TILES_AN_ITEM
+    panel, first_tile = item % panels, item // panels * (_ROWS_AN_ITEM // rows)
 
     def columns() -> Iterable[Value]:
         """With many sums, LLVM runs out of registers if it may reorder a whole step."""
@@ -203,7 +212,7 @@ def _multiply(
                 for column in loop(0, STEP):
                     for offset, weight in zip(offsets, weights(column), strict=True):
                         (stage + ((step - first) * STEP + column) * width + offset).store(weight)
-            for tile in loop(first_tile, minimum(first_tile + _TILES_AN_ITEM, tiles)):
+            for tile in loop(first_tile, minimum(first_tile + _ROWS_AN_ITEM // rows, tiles)):
                 for place, each in outputs(tile):
                     each.set(where(first > 0, place.load(LANES), 0))
                 for step, weights in (staged if is_staged else unpacked)(first, end):

@@ -78,6 +78,10 @@ def kernel(body: Callable[..., None]) -> Callable[..., Callable[..., None]]:
     return specialized
 
 
+# Bytes for a kernel to work in, which are quicker to get than a tensor.
+workspace: Callable[[int], Any] = torch.UntypedStorage
+
+
 def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 

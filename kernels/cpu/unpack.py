@@ -3,28 +3,22 @@
 import torch
 
 from baton.kernels.cpu.compiler import host
-from baton.kernels.cpu.language import F32, I32, LANES, Pointer, Value, call, fma, from_lanes, where
-from baton.kernels.linear.panels import PANEL, STEP, Panels
-
-# The types of codes, high bits and factors, `is_uniform`, how many planes of factors there are,
-# and how many slabs share units.
-Form = tuple[torch.dtype, torch.dtype | None, torch.dtype | None, bool, int, int]
+from baton.kernels.cpu.language import (
+    F32,
+    I32,
+    LANES,
+    Pointer,
+    Value,
+    call,
+    fma,
+    from_lanes,
+    joined,
+    where,
+)
+from baton.kernels.linear.panels import PANEL, STEP, Form
 
 # How far memory is read ahead. A panel that is read in several passes needs its next chunk whole.
 _STEPS_AHEAD = 24
-
-
-def describe(weight: Panels) -> tuple[Form, int, tuple[int, ...]]:
-    """The form, the slabs of a panel, and the addresses that an `Unpacker` takes."""
-    codes, factors = weight.codes, weight.factors
-    if factors is None:
-        return (codes.dtype, None, None, False, 0, 0), 1, (codes.data_ptr(), 0, 0, 0, 0)
-    high, units, (_, slabs, planes, _) = weight.high, weight.units, factors.shape
-    types = codes.dtype, None if high is None else high.dtype, factors.dtype
-    run = 0 if units is None else slabs // units.shape[1]
-    tensors = codes, high, weight.table, factors, units
-    addresses = tuple([0 if each is None else each.data_ptr() for each in tensors])
-    return (*types, weight.is_uniform, planes, run), slabs, addresses
 
 
 class Unpacker:
@@ -106,4 +100,4 @@ def _pick(table: Value, is_uniform: bool, codes: Value) -> Value:
     for eight in codes.halves():
         low, high = (call("llvm.x86.avx2.permps", t.ir.type, t, eight) for t in table.halves())
         picked.append(where(eight << 28 < 0, high, low))
-    return from_lanes([half[lane] for half in picked for lane in range(half.lanes)])
+    return joined(picked)

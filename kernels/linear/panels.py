@@ -21,6 +21,11 @@ _LEAST_SLAB = 16
 _SUPER_BLOCK = 256  # columns whose scales are small multiples of one float16, in GGUF's K-quants
 _WEIGHTS_AT_ONCE = 2**21  # while packing, which bounds the memory that it needs
 
+# What a kernel is compiled for: the types of codes, high bits and factors, whether the table counts
+# up in ones, how many planes of factors there are, and how many slabs share units.
+Form = tuple[torch.dtype, torch.dtype | None, torch.dtype | None, bool, int, int]
+Extent = tuple[int, int, int]  # panels, columns, slabs
+
 
 @dataclass(frozen=True)
 class Panels:
@@ -33,11 +38,24 @@ class Panels:
     order: Tensor | None  # each column's input, or `inputs` for padding; None if that is its own
     shape: tuple[int, ...]  # outputs, inputs
     dtype: torch.dtype  # of what it multiplies
-    is_uniform: bool = False  # True if the table counts up in ones
+    # The tensors tell these two as well, but too slowly for every product to ask.
+    form: Form
+    extent: Extent
     # [panels, columns / STEP, PANEL] of int8 or int16: the fifth bit of codes, or also the sixth
     high: Tensor | None = None
     # [panels, super-blocks, 1 or 2, PANEL] float32: what `factors` count in, if they are bytes
     units: Tensor | None = None
+
+    def addresses(self) -> tuple[int, int, int, int, int]:
+        """Of the codes, high bits, table, factors and units. Sleep and new weights move them."""
+        high, table, factors, units = self.high, self.table, self.factors, self.units
+        return (
+            self.codes.data_ptr(),
+            0 if high is None else high.data_ptr(),
+            0 if table is None else table.data_ptr(),
+            0 if factors is None else factors.data_ptr(),
+            0 if units is None else units.data_ptr(),
+        )
 
     def rows(self, ids: Tensor) -> Tensor:
         """The weights of some outputs, `[len(ids), inputs]`."""
@@ -95,7 +113,9 @@ def to_panels(matrix: Matrix) -> Panels:
         outputs, inputs = matrix.shape
         order, _ = _arrange(torch.zeros(inputs, dtype=torch.long))
         codes = _in_panels(matrix, order, _narrowest(matrix))
-        return Panels(codes, None, None, order, (outputs, inputs), matrix.dtype)
+        form: Form = codes.dtype, None, None, False, 0, 0
+        extent = len(codes), codes.shape[1], 1
+        return Panels(codes, None, None, order, (outputs, inputs), matrix.dtype, form, extent)
 
     (outputs, inputs), (order, slab) = matrix.codes.shape, _arrange(matrix.groups)
     groups = matrix.groups[::slab] if order is None else matrix.groups[order[::slab]]
@@ -125,8 +145,10 @@ def to_panels(matrix: Matrix) -> Panels:
         codes, high = codes & 15, _in_panels(codes >> 4, order, words)
     codes = _in_panels(codes, order, torch.int32 if codes.dtype == torch.uint8 else codes.dtype)
     is_uniform = table is not None and table.equal(table[0] + torch.arange(16))
-    shape = outputs, inputs
-    return Panels(codes, factors, table, order, shape, matrix.dtype, is_uniform, high, units)
+    run = 0 if units is None else len(groups) // units.shape[1]
+    form = codes.dtype, None if high is None else high.dtype, dtype, is_uniform, len(planes), run
+    shape, extent = (outputs, inputs), (len(codes), len(groups) * slab, len(groups))
+    return Panels(codes, factors, table, order, shape, matrix.dtype, form, extent, high, units)
 
 
 def _nested(factors: Tensor, run: int) -> tuple[Tensor, Tensor] | None:

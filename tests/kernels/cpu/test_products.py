@@ -96,7 +96,7 @@ def test_narrower_vectors(features, monkeypatch):
     """Without AVX2, the kernel is the one that Arm gets."""
     for module in (compiler, integer_products, products, unpack):
         monkeypatch.setattr(module, "host", lambda: compiler.Target("x86-64", features))
-    caches = products._multiply, products._tiling
+    caches = products._multiply, products._plan
     try:
         for cache in caches:
             cache.cache_clear()
@@ -109,7 +109,7 @@ def test_narrower_vectors(features, monkeypatch):
 
 def test_the_tiles_of_avx_512_on_any_processor(monkeypatch):
     monkeypatch.setattr(products, "host", lambda: compiler.Target("x86-64", "+avx512f"))
-    monkeypatch.setattr(products, "_tiling", products._tiling.__wrapped__)
+    monkeypatch.setattr(products, "_plan", products._plan.__wrapped__)
     for form in ("float16", "Q6_K"):
         check(make(form), (6, 8, 24, 107))
 
@@ -125,12 +125,13 @@ def test_the_integer_kernels_agree_bit_for_bit(monkeypatch, digits):
 
     monkeypatch.setattr(integer_vnni, "_add_dots", add_dots)
     monkeypatch.setattr(integer_vnni, "multiply", integer_vnni.multiply.__wrapped__)
+    monkeypatch.setattr(products, "_plan", products._plan.__wrapped__)
     panels, x, found = to_panels(make("Q4_K")), torch.randn(107, 512), []
-    panels.codes[0], x[0] = -1, -1  # the largest codes and inputs, for sums of 16 bits
+    panels.codes[0], x[0], x[1] = -1, -1, 1  # the largest codes and inputs, for sums of 16 bits
     for features in ("+avx2", "+avx2,+avx512vnni"):
         target = compiler.Target("x86-64", features)
         monkeypatch.setattr(integer_products, "host", lambda target=target: target)
-        found.append([products.linear(x[:n], panels, None, digits) for n in (1, 107)])
+        found.append([products.linear(x[:n], panels, None, digits) for n in (1, 3, 8, 107)])
     assert all(map(torch.equal, *found))
 
 
@@ -162,7 +163,7 @@ def test_a_row_does_not_depend_on_its_batch_or_on_threads(threads, form):
     panels, x = to_panels(make(form, 1000)), torch.randn(107, 512)
     threads(1)
     alone = torch.cat([products.linear(row[None], panels, None) for row in x])
-    for count, team in ((2, 2), (3, 5), (6, 1), (8, 3), (107, 4)):
+    for count, team in ((2, 2), (3, 5), (6, 1), (7, 2), (8, 3), (49, 2), (107, 4)):
         threads(team)
         assert products.linear(x[:count], panels, None).equal(alone[:count])
 
