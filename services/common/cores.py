@@ -2,6 +2,9 @@
 
 Giving all cores to each would be simpler, but two busy workers' threads then spin against each
 other, which halves their throughput.
+
+A step keeps its threads to its end, though, so a worker may begin to decode while another holds all
+cores for prompts. It then pauses between steps, so that it takes only its requests' share of them.
 """
 
 import contextlib
@@ -10,12 +13,13 @@ import math
 import mmap
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 CORE_SHARE_VARIABLE = "BATON_CORE_SHARE"
 _BETWEEN_STEPS_SECONDS = 0.02  # a worker counts as busy for this long after a step
-_ENTRY_BYTES = 8
+_LONGEST_PAUSE_SECONDS, _POLL_SECONDS = 0.1, 0.005
+_ENTRY_BYTES = 16
 
 
 def make_core_shares(path: Path, workers: int, cores: int) -> list[str]:
@@ -25,25 +29,46 @@ def make_core_shares(path: Path, workers: int, cores: int) -> list[str]:
 
 
 class CoreShare:
-    """One worker's entry in a memory-mapped table of the times until which workers are busy."""
+    """One worker's entry in a memory-mapped table.
+
+    It has the time until which the worker is busy, and the prompts for which it holds all cores.
+    """
 
     def __init__(self, share: str, own_threads: int) -> None:
         path, self._index, self._cores = json.loads(share)
-        self._own_threads = own_threads
+        self._own_threads, self._decoding_seconds = own_threads, 0.0
         with open(path, "r+b") as file:
-            self._busy_until = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
-        self._busy_until[self._index] = 0  # a restarted worker may have died during a step
+            table = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
+        self._busy_until, self._prompts = table[::2], table[1::2]
+        # A restarted worker may have died during a step.
+        self._busy_until[self._index] = self._prompts[self._index] = 0
 
     @classmethod
     def of_process(cls, own_threads: int) -> "CoreShare | None":
         return cls(share, own_threads) if (share := os.environ.get(CORE_SHARE_VARIABLE)) else None
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[int]:
+    def step(self, prompts: int = 0) -> Iterator[int]:
         """Marks this worker as busy for one step, and yields the number of threads to use."""
         self._busy_until[self._index], now = math.inf, time.time()
         busy = sum(until > now for until in self._busy_until)
+        self._prompts[self._index] = prompts if busy == 1 else 0
         try:
             yield max(self._cores // busy, self._own_threads)
         finally:
-            self._busy_until[self._index] = time.time() + _BETWEEN_STEPS_SECONDS
+            self._prompts[self._index], end = 0, time.time()
+            self._busy_until[self._index] = end + _BETWEEN_STEPS_SECONDS
+            self._decoding_seconds = 0 if prompts else end - now
+
+    def give_way(self, decodes: int, max_gap: float, may_wait: Callable[[], bool]) -> None:
+        """After a step of `decodes`, pauses while more prompts than that hold all cores.
+
+        A token costs much less in a batch, so all end sooner if those prompts join it sooner.
+        """
+        # During its steps this worker has about half of the cores.
+        seconds, prompts = self._decoding_seconds, max(self._prompts)
+        fair = seconds * (prompts - decodes) / (2 * decodes)
+        # The rest of the gap is left for the next step, which may take longer than the last.
+        end = time.monotonic() + min(fair, _LONGEST_PAUSE_SECONDS, max_gap - 2 * seconds)
+        while (left := end - time.monotonic()) > 0 and any(self._prompts) and may_wait():
+            time.sleep(min(left, _POLL_SECONDS))

@@ -124,6 +124,8 @@ class Worker:
                 self._media.ask_for_new()
             self._jobs.after_step(outputs or [])
             self._jobs.flush()
+            if outputs:
+                self._give_way()
             if outputs is None and self._when_idle:
                 self._when_idle()
             has_more_to_write = self._disk and self._disk.advance()
@@ -151,6 +153,10 @@ class Worker:
         if self._media:
             self._media.note_tower(status.tower)
         self._network.announce(status)
+
+    def _give_way(self) -> None:
+        if (cores := self._ranks.core_share) and (running := self._engine.queues.running):
+            cores.give_way(len(running), min(seq.max_gap for seq in running), self._inbox.empty)
 
     def _execute_on_ranks(self, command: TransferCommand | DiskCommand) -> None:
         self._engine.move_blocks()

@@ -48,6 +48,7 @@ class RankGroup(_Ranks):
         every = own.endpoints, *filter(None, (others[rank] for rank in self._followers))
         self.model, self.endpoints = own.model, tuple(each.kv for each in every)
         self.media_endpoints = tuple(each.media for each in every if each.media)
+        self.core_share = own.core_share
         self._own = DeferredRank(own) if setup.engine.pipeline_parallel_size > 1 else own
 
     def launch(self, plan: StepPlan) -> Pending:

@@ -53,7 +53,7 @@ class LocalRank:
         weights = RankWeights(self.model.reloader, setup.engine, cluster.hf_overrides, setup.rank)
         self._run_weights_job = partial(weights.execute, notify=notify)
         rank = self.model.runner.rank
-        self._core_share = CoreShare.of_process(torch.get_num_threads())
+        self.core_share = CoreShare.of_process(torch.get_num_threads())
         pool = Pool(rank.cache, rank.kernels)
         self.port = Port(pool, socket, options, setup.rank, notify)
         if folder := settings.disk_cache_dir:
@@ -69,14 +69,15 @@ class LocalRank:
         )
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        if self._core_share is None:
+        if self.core_share is None:
             return self.model.runner.launch(plan)
-        with self._idle_cores(self._core_share):  # on a CPU, a launch runs the step
+        prompts = sum(span.is_prompt for span in plan.spans)
+        with self._idle_cores(self.core_share, prompts):  # on a CPU, a launch runs the step
             return self.model.runner.launch(plan)
 
     @contextmanager
-    def _idle_cores(self, share: CoreShare) -> Iterator[None]:
-        with share.step() as threads:
+    def _idle_cores(self, share: CoreShare, prompts: int = 0) -> Iterator[None]:
+        with share.step(prompts) as threads:
             if threads != torch.get_num_threads():
                 torch.set_num_threads(threads)
             yield
@@ -92,7 +93,7 @@ class LocalRank:
         elif isinstance(command, WeightsJob):
             self._run_weights_job(command)
         elif isinstance(command, RunTower):
-            with self._idle_cores(self._core_share) if self._core_share else nullcontext():
+            with self._idle_cores(self.core_share) if self.core_share else nullcontext():
                 runner.run_tower(command)
         elif isinstance(command, DiskCommand):
             if isinstance(command, Restore):

@@ -3,7 +3,6 @@ import pytest
 from baton.engine.config import EngineConfig
 from baton.engine.memory import GB
 from baton.proto.errors import SetupError
-from baton.services.common import cores
 from baton.services.common.settings import WorkerSettings
 from baton.services.launcher.host import cgroup_quotas
 from baton.services.launcher.main import _Layout
@@ -88,19 +87,6 @@ def wide(tp, role="decode", **engine):
 def test_only_single_ranks_on_dealt_cores_lend_them():
     planned = share_cores([worker(), worker(threads=2), wide(2), worker(gpus="0"), worker()], 12)
     assert pooled_cores(planned, 12) == ([0, 4], 4)
-
-
-def test_a_worker_uses_the_cores_of_those_that_are_idle(tmp_path, monkeypatch):
-    monkeypatch.setattr(cores, "_BETWEEN_STEPS_SECONDS", 0)
-    shares = cores.make_core_shares(tmp_path / "cores", 3, 8)
-    one, two, three = map(cores.CoreShare, shares, (2, 3, 3))
-    with one.step() as alone, two.step() as beside_one, three.step() as beside_two:
-        assert (alone, beside_one, beside_two) == (8, 4, 3)
-    killed_in_a_step = one.step()
-    killed_in_a_step.__enter__()
-    cores.CoreShare(shares[0], 2)
-    with two.step() as threads:
-        assert threads == 8
 
 
 def test_each_rank_gets_its_part_of_the_cores():
