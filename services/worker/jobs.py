@@ -62,9 +62,8 @@ class Jobs:
         if request.head_start == request.job:  # the real job for this prompt is on its way
             self._report.ended.append(Ended(request.job))
             return
-        # A stream that has begun on another worker is never refused.
-        refusable = not (request.admitted or request.output)
-        if refusable and self._engine.num_queued >= self._max_waiting:
+        # Having output is no exemption, since a client can resume one stream any number of times.
+        if not request.admitted and self._engine.num_queued >= self._max_waiting:
             self._report.ended.append(Ended(request.job, "busy", "its queue is full"))
             return
         job = Job(request.job, set(request.choices), names_weights=bool(request.weights))

@@ -150,6 +150,7 @@ def test_a_refused_resumption_keeps_its_journal_and_adds_none(agent):
     ("gateway_flags", "worker_flags"),
     [
         (["--max-queue-seconds", 0.3], []),
+        (["--max-queue-seconds", 0], ["--max-waiting", 4]),
     ],
 )
 def test_overloaded_workers_refuse_a_resumption_and_it_loses_nothing(
