@@ -35,7 +35,7 @@ class Option:
 
     @property
     def flags(self) -> str:
-        """Those of `baton up` that make such workers, each after a space."""
+        """The flags of `baton up` that make such workers, each after a space."""
         flags = f" --tensor-parallel-size {self.tp}" * (self.tp > 1)
         replicas = self.worker.replicas
         return flags + f" --data-parallel-size {replicas} --enable-expert-parallel" * (replicas > 1)

@@ -44,13 +44,13 @@ class Roofline:
 
     @property
     def weight_bytes(self) -> float:
-        """On each card."""
+        """The size of the weights on each card."""
         routed = self.model.routed_bytes
         return (self.model.weight_bytes - routed + routed / self.replicas) / self.tp
 
     @property
     def pool_bytes(self) -> float:
-        """On each card. Below 0 if the weights do not fit."""
+        """The size of each card's KV pool. Below 0 if the weights do not fit."""
         usable = 0.99 * self.card.memory_gb * 2**30
         return MEMORY_SHARE * usable - self.weight_bytes - WORKING_BYTES
 
@@ -81,7 +81,7 @@ class Roofline:
         return self.replicas * STEP_TOKENS / self.step_seconds([size] * self.replicas)
 
     def worker(self, usual_tokens: float, link_gbps: float) -> WorkerModel:
-        """Windows and recurrent state count as they do in a sequence of `usual_tokens`."""
+        """The simulation's model of this worker, whose sequences have about `usual_tokens`."""
         token_bytes = self.sequence_bytes(usual_tokens) / usual_tokens
         full, attending = (
             self.step_seconds([StepSize(0, 0, STEP_TOKENS, pairs)] * self.replicas)
@@ -112,7 +112,7 @@ class Roofline:
         return seconds + model.expert_layers * self._collective(tokens, ranks) * (self.replicas > 1)
 
     def _own_seconds(self, size: StepSize) -> float:
-        """Of all but the routed experts."""
+        """The time of a step's work, without the routed experts."""
         model, (decodes, keys, prompt_tokens, pairs) = self.model, size
         tokens, bandwidth = decodes + prompt_tokens, self.card.bandwidth_gbs * 1e9
         work = 2 * model.dense_parameters * tokens / self._product_rate
@@ -142,7 +142,7 @@ class Roofline:
         return _COLLECTIVE_SECONDS + moved / (_COLLECTIVE_SHARE * self.card.peer_gbs * 1e9)
 
     def _token_bytes(self, layers: Attention) -> float:
-        """On one card. With more ranks than KV heads, several hold the same one."""
+        """A token's KV on one card. With more ranks than KV heads, several hold the same one."""
         return layers.layers * layers.token_bytes * -(-layers.kv_heads // self.tp) / layers.kv_heads
 
     @cached_property

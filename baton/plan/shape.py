@@ -59,7 +59,7 @@ LLAMA_8B = ModelShape(
 
 
 def read_shape(model: str, quantization: str | None = None, kv_bytes: int = 2) -> ModelShape:
-    """Fetches no weights. `kv_bytes` is the size of one value of KV."""
+    """Reads a model's sizes from its config. `kv_bytes` is the size of one value of KV."""
     from baton.models.families.encoder_decoder import CrossDecoderSpec
     from baton.models.loading.hub import fetch_checkpoint
     from baton.models.quantization.scheme import AT_LOAD

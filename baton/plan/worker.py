@@ -24,7 +24,7 @@ from baton.engine.scheduling.step_meter import StepMeter, StepSize
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.control import Load, Rates, Role
 from baton.proto.directory import WorkerInfo
-from baton.services.router.balance.window import Member
+from baton.services.router.balance.window import WorkerState
 from baton.services.router.costs import Candidate
 from baton.services.router.unindexed import UnindexedHolders, UnindexedPrefixes
 
@@ -46,7 +46,7 @@ class WorkerModel:
 
 class Listener(Protocol):
     def __call__(self, seq: Sequence, times: list[float]) -> None:
-        """`seq` got tokens at these times."""
+        """Is told that `seq` got tokens at these times."""
 
 
 class Clock:
@@ -161,7 +161,7 @@ class Worker:
             transfer_rate=self._model.transfer_rate,
         )
 
-    def member(self) -> Member:
+    def member(self) -> WorkerState:
         """The worker as its status would show it to the balancer."""
         queues = self.queues
         queued = sum(map(queues.tokens_to_compute, queues.waiting))
@@ -175,7 +175,7 @@ class Worker:
         )
         role, queue = self.info.role, queues.queued - len(queues.receiving)
         assert role != "encode"
-        return Member(self.info.id, role, load, self.cache.block_size, queue)
+        return WorkerState(self.info.id, role, load, self.cache.block_size, queue)
 
     def submit(self, seq: Sequence, listener: Listener) -> None:
         self._listeners[seq.job] = listener

@@ -56,7 +56,7 @@ class Workload:
 
     @classmethod
     def of(cls, tally: Tally, seconds: float) -> "Workload":
-        """`tally` must have a request."""
+        """The load that `tally` counted in so many seconds. It must have a request."""
         requests, context = tally.requests, tally.keys / max(tally.outputs, 1)
         prompts = tuple(
             Prompt(each.count / requests, each.computed / each.count, each.tokens / each.count)
@@ -66,7 +66,7 @@ class Workload:
 
     @property
     def prompt_tokens(self) -> float:
-        """Those to compute, a second."""
+        """The prompt tokens a second that are not cached."""
         return self.requests * sum(each.share * each.computed for each in self.prompts)
 
 
@@ -78,13 +78,13 @@ class Forecast:
     transfer_rate: float = 0  # tokens a second; 0 is not yet known, and counts as instant
 
     def scaled(self, factor: float) -> "Forecast":
-        """The same, at so many times the load."""
+        """This forecast, for `factor` times the load."""
         load = self.load
         load = replace(load, requests=load.requests * factor, outputs=load.outputs * factor)
         return replace(self, load=load)
 
     def share(self, layout: Layout) -> float:
-        """For a split, or for `both` workers alone."""
+        """The share of requests within the objectives, for a split or for `both` workers alone."""
         return self._both(layout.both) if layout.both else self._split(*layout[:2])
 
     def best_split(self, workers: int, least: Layout = NO_WORKERS) -> Layout | None:
@@ -103,7 +103,7 @@ class Forecast:
         return max(self._both(workers), self.share(split) if split else 0)
 
     def _rank(self, prefill: int, decode: int) -> tuple[float, float]:
-        """Among splits that all fail or all succeed, the one whose busier side is least busy."""
+        """A split's sort key: its share, and then how idle its busier side is."""
         prompts = self.load.requests * self._mean([self._alone(p) for p in self.load.prompts])
         busy = max(prompts / prefill, self.load.outputs * self._sequence_seconds / decode)
         return round(self._split(prefill, decode), 3), -busy
@@ -190,7 +190,7 @@ class Forecast:
         return _within(batch * self.load.held, rates.pool_tokens) * _within(batch, rates.rows)
 
     def _mean(self, values: list[float]) -> float:
-        """Of one value for each kind of prompt."""
+        """The mean over requests, given one value for each kind of prompt."""
         return sum(p.share * value for p, value in zip(self.load.prompts, values, strict=True))
 
 

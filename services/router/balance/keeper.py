@@ -16,7 +16,7 @@ from baton.services.directory.store import RedisUnavailableError, Store
 from baton.services.router.balance.forecast import Layout
 from baton.services.router.balance.policy import TICK_SECONDS, Balancer, Change
 from baton.services.router.balance.traffic import Tally, Targets, Traffic
-from baton.services.router.balance.window import Member
+from baton.services.router.balance.window import WorkerState
 from baton.services.router.errors import ServingError
 from baton.services.router.fleet import Fleet
 
@@ -45,7 +45,7 @@ _entry_decoder = msgspec.json.Decoder(tuple[str, int, Tally])  # a gateway, its 
 
 
 class RoleKeeper:
-    """Every gateway follows the load, so each reports `workers_needed` and can take over."""
+    """Runs the balancer in a gateway. Each follows the load, so that any can take over."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class RoleKeeper:
         tally = await self._exchange(tick, self.traffic.take(now))
         workers = [each for each in self._fleet.live() if not each.leaving]
         members = [
-            Member(each.id, role, status.load, each.info.block_size, status.queue)
+            WorkerState(each.id, role, status.load, each.info.block_size, status.queue)
             for each in workers
             if (status := each.status) and (role := each.info.role) != "encode"
         ]

@@ -16,7 +16,7 @@ from statistics import fmean
 from baton.proto.control import Role
 from baton.services.router.balance.forecast import NO_WORKERS, Forecast, Layout, Workload
 from baton.services.router.balance.traffic import Tally, Targets
-from baton.services.router.balance.window import Member, Window
+from baton.services.router.balance.window import Window, WorkerState
 
 TICK_SECONDS = 1.0  # between two calls of `decide`
 SETTLE_SECONDS = 3.0  # after a change, until the requests that it disturbed have been counted
@@ -73,7 +73,7 @@ class Balancer:
         self._regrets: defaultdict[bool, float] = defaultdict(float)
         self._forecast: Forecast | None = None
 
-    def decide(self, now: float, tally: Tally, members: Sequence[Member]) -> Change | None:
+    def decide(self, now: float, tally: Tally, members: Sequence[WorkerState]) -> Change | None:
         """Takes all gateways' traffic since the last call. The caller may ignore the change."""
         counts = Counter(each.role for each in members)
         self._note_layout(Layout(counts["prefill"], counts["decode"], counts["both"]), now)
@@ -213,7 +213,7 @@ def _nearest(forecast: Forecast, current: Layout, best: Layout, least: Layout) -
     return next((each for each in allowed if forecast.share(each) >= goal), best)
 
 
-def _assign(members: Sequence[Member], layout: Layout) -> dict[str, Role]:
+def _assign(members: Sequence[WorkerState], layout: Layout) -> dict[str, Role]:
     """The changes that give `layout`. New prefill workers are those with the fewest answers."""
     ranked = sorted(members, key=lambda m: (m.role != "prefill", m.load.running, m.id))
     roles: list[Role] = ["prefill" if n < layout.prefill else "decode" for n in range(len(ranked))]

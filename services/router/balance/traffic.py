@@ -85,7 +85,7 @@ class Watch:
         self.first_due = self._due = now + traffic.targets.ttft
 
     def note(self, times: Sequence[float], context: int) -> None:
-        """Outputs came at these times, when their sequence had about `context` tokens."""
+        """Counts outputs that came at these times, after about `context` tokens."""
         tally, gap = self._traffic.tally, self._traffic.targets.gap
         tally.starts += self.is_waiting
         tally.outputs += len(times)

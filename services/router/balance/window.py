@@ -18,7 +18,7 @@ CATCH_UP_SECONDS = 10.0  # a queue counts as load that is to be served within th
 MOST_BEHIND = 2.0  # but as no more than so many times the prompts that arrive
 
 
-class Member(NamedTuple):
+class WorkerState(NamedTuple):
     """A worker whose role may change."""
 
     id: str
@@ -58,7 +58,9 @@ class Window:
             return False
         return not any(tick.tally.requests or tick.sequences for tick in self._ticks)
 
-    def observe(self, now: float, tally: Tally, members: Sequence[Member]) -> Observation | None:
+    def observe(
+        self, now: float, tally: Tally, members: Sequence[WorkerState]
+    ) -> Observation | None:
         """Takes the traffic since the last call. None while too little has been measured."""
         start, self._end = self._end, now
         if start is None:

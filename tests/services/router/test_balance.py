@@ -15,7 +15,7 @@ from baton.services.router.balance.forecast import NO_WORKERS, Layout
 from baton.services.router.balance.keeper import LEASE_SECONDS
 from baton.services.router.balance.policy import LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, Balancer
 from baton.services.router.balance.traffic import Targets, Traffic
-from baton.services.router.balance.window import Member
+from baton.services.router.balance.window import WorkerState
 from benchmarks import balance
 
 # An H100's, with Llama-3.1-8B's shape.
@@ -39,7 +39,7 @@ class Stage:
                 self.traffic.arrive(prompt, prompt, self.now).note([self.now] * output, prompt)
             tally, load = self.traffic.take(self.now), Load(rates=self._rates, running=running)
             tally.misses = round(rate * missing(self.layout))
-            members = [Member(name, role, load, 16) for name, role in self.roles.items()]
+            members = [WorkerState(name, role, load, 16) for name, role in self.roles.items()]
             if change := self.balancer.decide(self.now, tally, members):
                 self.roles |= change.roles
                 self.layout = change.layout
