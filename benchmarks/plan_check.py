@@ -41,14 +41,15 @@ FIGURES = {
     "mixed TTFT p50": ("mixed", lambda run: run.ttft_ms.p50),
     "mixed TTFT p99": ("mixed", lambda run: run.ttft_ms.p99),
 }
-# In the order of `FIGURES`. The last two rows were measured with release 0.1.0.
+# In the order of `FIGURES`. The last three rows were measured with release 0.1.0.
 MEASURED = {
-    ("Llama-3.1-8B", None, "H100"): (5.47, 43_341, 3490, 5914, 505),
-    ("Llama-3.1-8B", None, "H200"): (4.10, 43_494, 4106, 6174, 504, 29.8, 73, 398),
-    ("Llama-3.1-8B", "fp8", "H200"): (2.57, 72_372, 5610, 8845),
-    ("Qwen3-30B-A3B", "fp8", "H200"): (2.53, 95_846, None, 9028),
-    ("Qwen3.5-9B", None, "H100"): (5.98, 41_509),
-    ("gpt-oss-20b", None, "H100"): (2.42, 72_983, 5915),
+    ("Llama-3.1-8B", None, "H200"): (4.05, 43_683, 4262, 6426, 504, 29.8, 74, 393),
+    ("Llama-3.1-8B", "fp8", "H200"): (2.57, 72_864, 5808, 9134),
+    ("Qwen3-30B-A3B", None, "H200"): (3.40, 73_047, 2884),
+    ("Qwen3-30B-A3B", "fp8", "H200"): (None, 92_731, None, 8408),
+    ("Qwen3.5-9B", None, "H200"): (4.46, 42_118, None, 5683),
+    ("gpt-oss-20b", None, "H200"): (2.13, 76_487, None, 10_553),
+    ("Llama-3.1-8B", None, "H100"): (5.56, 43_981, 3380, 5856, 494),
     ("Qwen3-30B-A3B", None, "H100"): (3.97, 69_442, 1707),
     ("Qwen3-0.6B", None, "H100"): (1.06, 300_025, None, 15_832),
 }
