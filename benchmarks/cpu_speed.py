@@ -57,12 +57,12 @@ def concurrent(http: httpx.Client) -> float:
     return CLIENTS * (OUTPUT // 2) / (time.perf_counter() - started)
 
 
-def rate(load: Callable[[httpx.Client], float], http: httpx.Client) -> float:
+def rate(load: Callable[[httpx.Client], float], http: httpx.Client, name: str) -> float:
     """A round that fails, as some of llama.cpp's do, is reported and run once more."""
     try:
         return load(http)
     except (BrokenStreamError, httpx.HTTPStatusError) as error:
-        print(f"{http.base_url} ended a stream with {error}", flush=True)
+        print(f"{name} ended a stream with {error}", flush=True)
         return load(http)
 
 
@@ -85,7 +85,10 @@ def main() -> None:
             complete(http, SHORT, 8)
         print(f"tokens a second on {usable_cores()} threads: median (least to most)")
         for load in (decode, prefill, concurrent):
-            rounds = [(rate(load, baton), rate(load, llama)) for _ in range(args.rounds)]
+            rounds = [
+                (rate(load, baton, "Baton"), rate(load, llama, "llama.cpp"))
+                for _ in range(args.rounds)
+            ]
             rates = list(zip(*rounds, strict=True))
             texts = [f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in rates]
             ratio = statistics.median(rates[0]) / statistics.median(rates[1])
