@@ -123,6 +123,13 @@ class Balancer:
         is_rising = seen.load.prompt_tokens > LIKE_LOADS * seen.earlier_prompt_tokens
         may_split &= current != both or not is_rising
         options = [each for each in (both, may_split and split) if each and each != current]
+        if is_split and is_rising:
+            # The window lags behind a rise, so it shows fewer prompts than are coming. A split
+            # then keeps its prefill workers, unless it is failing and can become all `both`.
+            is_failing = not is_calm or seen.met < 1 - FAILING
+            options = [
+                x for x in options if (is_failing if x.both else x.prefill > current.prefill)
+            ]
         if (best := max(options, key=gain, default=None)) is None:
             return None
         roles = _assign(members, best)
@@ -136,9 +143,7 @@ class Balancer:
             regret = self._regrets[each.is_split] + gain(each) * tally.requests
             self._regrets[each.is_split] = min(max(regret, 0), 2 * cost)
         is_worthwhile = is_mixed or (self._regrets[best.is_split] > cost and gain(best) > 0)
-        # The window lags behind a rise, so it shows fewer prompts than are coming.
-        is_rash = is_split and is_rising and best.prefill < current.prefill
-        if not is_worthwhile or is_rash or now - self._changed < LEAST_HOLD_SECONDS:
+        if not is_worthwhile or now - self._changed < LEAST_HOLD_SECONDS:
             return None
         reason = (
             f"at {seen.load.prompt_tokens:,.0f} prompt tokens and {seen.load.outputs:,.0f} outputs "

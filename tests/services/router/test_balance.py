@@ -114,6 +114,13 @@ def test_after_a_rise_in_prompts_a_split_waits_for_the_earlier_answers():
     assert waits[1] > 20
 
 
+def test_an_overloaded_split_does_not_wait_for_the_earlier_answers():
+    stage = Stage(LOOSE, Layout(1, 7))
+    stage.run(8, 10, 200, 10, running=50)
+    stage.run(10, 10, 8000, 10, lambda layout: float(layout == Layout(1, 7)), running=50)
+    assert stage.layout.prefill + stage.layout.both > 1
+
+
 def test_a_fleet_that_begins_unsplit_is_not_held_but_one_that_has_changed_is():
     staged = partial(Stage, TIGHT, rates=structs.replace(RATES, prompt_step=11.5e-3))
 
