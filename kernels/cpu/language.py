@@ -151,6 +151,8 @@ def full(number: float, lanes: int = LANES) -> Value:
 
 
 def from_lanes(scalars: list[Value]) -> Value:
+    if len(scalars) == 1:  # one lane is a scalar
+        return scalars[0]
     vector = ir.Constant(_type(scalars[0].element, len(scalars)), ir.Undefined)
     for lane, scalar in enumerate(scalars):
         vector = builder.get().insert_element(vector, scalar.ir, I32(lane))

@@ -132,6 +132,10 @@ def test_programs_share_the_tall_tiles_of_heads_of_512(kernels, dtype, monkeypat
     check(kernels, dtype, [(3, 140), (21, 90)], (8, 1, 512), scoring=scoring)
 
 
+def test_an_odd_head_size(kernels):
+    check(kernels, torch.float32, [(1, 33), (21, 40)], (3, 1, 7))
+
+
 def test_more_query_heads_than_a_short_tile_holds(kernels):
     check(kernels, torch.float32, [(2, 140), (17, 20)], (71, 1, 16))
 
