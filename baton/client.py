@@ -22,7 +22,7 @@ Answer = TypeVar("Answer")
 _ERROR_BYTES = 4096
 _CLOSING_SECONDS = 0.005
 _RESUME_SECONDS, _RESUME_PAUSE_SECONDS = 60, 0.25
-_BUSY_PAUSE_SECONDS = 1  # as a gateway's `Retry-After` asks
+_BUSY_SECONDS, _BUSY_PAUSE_SECONDS = 600, 1  # the pause is what a gateway's `Retry-After` asks
 _BROKEN_FINISHES = ("abort", "error")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -143,19 +143,20 @@ class Client:
 
         A stream that ends without a finish reason has failed.
         """
-        finished, deadline = False, None
+        finished, deadline, last_event = False, None, 0.0
         headers = {"Last-Event-ID": "0"} if resumes else {}
         while True:
             try:
                 async for chunk in self._chunks(path, body, headers):
                     if chunk.event_id and resumes:
                         headers["Last-Event-ID"] = chunk.event_id
-                        deadline = time.monotonic() + _RESUME_SECONDS
+                        last_event = time.monotonic()
+                        deadline = last_event + _RESUME_SECONDS
                     finished = finished or any(each.finish_reason for each in chunk.choices or ())
                     yield chunk
                 break
             except _BusyError:
-                if deadline is None:
+                if deadline is None or time.monotonic() > last_event + _BUSY_SECONDS:
                     raise
                 deadline = time.monotonic() + _RESUME_SECONDS
                 await asyncio.sleep(_BUSY_PAUSE_SECONDS)

@@ -4,6 +4,7 @@ import { byId, call, duration, element } from "./common.js";
 
 const STAGES = ["tokenize", "route", "blocks", "queue", "compute", "transfer"];
 const RESUME_MS = 60_000;
+const BUSY_MS = 600_000; // since the last event, while the server answers 429
 const PASSING_STATUSES = [429, 502, 503, 504];
 
 const turns = byId("turns");
@@ -76,7 +77,7 @@ async function answer(words, files, signal) {
 
 // If the connection breaks, the request is sent again with the id of the last event.
 async function* chunks(body, signal) {
-  for (let last = "0", deadline = 0; ; ) {
+  for (let last = "0", deadline = 0, latest = 0; ; ) {
     try {
       const options = { method: "POST", body, signal, headers: { "Last-Event-ID": last } };
       for await (const { id, data } of events(await call("v1/chat/completions", "api-key", options))) {
@@ -84,14 +85,14 @@ async function* chunks(body, signal) {
         const chunk = JSON.parse(data);
         const status = chunk.error?.code === "shutting_down" ? 503 : 500;
         if (chunk.error) throw Object.assign(new Error(chunk.error.message), { status });
-        [last, deadline] = [id, Date.now() + RESUME_MS];
+        [last, deadline, latest] = [id, Date.now() + RESUME_MS, Date.now() + BUSY_MS];
         yield chunk;
       }
       throw new TypeError("The answer broke off."); // as fetch throws when the network fails
     } catch (error) {
       const passes = error instanceof TypeError || PASSING_STATUSES.includes(error.status);
       const isBusy = error.status === 429; // the server keeps a stream for as long as it is asked for
-      if (isBusy && deadline) deadline = Date.now() + RESUME_MS;
+      if (isBusy && deadline) deadline = Math.min(Date.now() + RESUME_MS, latest);
       if (signal.aborted || !passes || Date.now() > deadline) throw error;
       await new Promise((resolve) => setTimeout(resolve, isBusy ? 1000 : 250));
     }

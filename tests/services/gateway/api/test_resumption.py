@@ -279,6 +279,26 @@ def test_the_chat_client_resumes_by_itself(tiny_model, end):
 
 
 @pytest.mark.slow
+def test_the_chat_client_gives_up_on_an_overload_that_lasts(tiny_model, monkeypatch):
+    monkeypatch.setattr(client_module, "_BUSY_SECONDS", 0)
+
+    async def read(cluster):
+        said = ""
+        async with Client(cluster.url, None, 60) as client:
+            async for chunk in client.stream(CHAT, {"messages": HELLO}, resumes=True):
+                said += chunk.choices[0].content
+                if len(said) > 120 and not cluster.worker.refusal:
+                    cluster.worker.refusal = "busy"
+                    cluster.gateway.kill()
+                    cluster.restart_gateway()
+
+    with scripted_cluster(tiny_model) as cluster:
+        cluster.say(" ".join(map(str, range(100))))
+        cluster.worker.step_seconds = 0.02
+        with pytest.raises(ServerError, match="429"):
+            asyncio.run(read(cluster))
+
+
 def test_the_chat_client_waits_out_an_overload_only_to_resume(tiny_model, monkeypatch):
     text = " ".join(map(str, range(100)))
 
