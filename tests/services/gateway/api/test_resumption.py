@@ -255,26 +255,31 @@ def test_another_gateway_continues_a_stream_but_not_for_another_key(tiny_model):
         assert tokens_of(stream(second, COMPLETIONS, body, last)) == tokens_of(whole[-8:])
 
 
+def chat_across(cluster, end, restart):
+    """What the chat client reads if `end` is called in mid-answer, and then `restart`."""
+
+    async def read():
+        said, restarting = "", None
+        async with Client(cluster.url, None, 60) as client:
+            async for chunk in client.stream(CHAT, {"messages": HELLO}, resumes=True):
+                said += chunk.choices[0].content
+                if len(said) > 120 and not restarting:
+                    end()
+                    restarting = asyncio.create_task(asyncio.to_thread(restart))
+        await restarting
+        return said
+
+    return asyncio.run(read())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ["kill", "stop"])
 def test_the_chat_client_resumes_by_itself(tiny_model, end):
     text = " ".join(map(str, range(100)))
-
-    async def read(cluster):
-        said, ended = "", False
-        async with Client(cluster.url, None, 60) as client:
-            async for chunk in client.stream(CHAT, {"messages": HELLO}, resumes=True):
-                said += chunk.choices[0].content
-                if len(said) > 120 and not ended:
-                    getattr(cluster.gateway, end)()
-                    ended = asyncio.create_task(asyncio.to_thread(cluster.restart_gateway))
-        await ended
-        return said
-
     with scripted_cluster(tiny_model, "--drain-timeout", "0.1") as cluster:
         cluster.say(text)
         cluster.worker.step_seconds = 0.02
-        assert asyncio.run(read(cluster)) == text
+        assert chat_across(cluster, getattr(cluster.gateway, end), cluster.restart_gateway) == text
         assert len(cluster.worker.requests[-1].output) > 120
 
 
@@ -282,27 +287,22 @@ def test_the_chat_client_resumes_by_itself(tiny_model, end):
 def test_the_chat_client_gives_up_on_an_overload_that_lasts(tiny_model, monkeypatch):
     monkeypatch.setattr(client_module, "_BUSY_SECONDS", 0)
 
-    async def read(cluster):
-        said = ""
-        async with Client(cluster.url, None, 60) as client:
-            async for chunk in client.stream(CHAT, {"messages": HELLO}, resumes=True):
-                said += chunk.choices[0].content
-                if len(said) > 120 and not cluster.worker.refusal:
-                    cluster.worker.refusal = "busy"
-                    cluster.gateway.kill()
-                    cluster.restart_gateway()
+    def overload():
+        cluster.worker.refusal = "busy"
+        cluster.restart_gateway()
 
     with scripted_cluster(tiny_model) as cluster:
         cluster.say(" ".join(map(str, range(100))))
         cluster.worker.step_seconds = 0.02
         with pytest.raises(ServerError, match="429"):
-            asyncio.run(read(cluster))
+            chat_across(cluster, cluster.gateway.kill, overload)
 
 
+@pytest.mark.slow
 def test_the_chat_client_waits_out_an_overload_only_to_resume(tiny_model, monkeypatch):
     text = " ".join(map(str, range(100)))
 
-    def overload(cluster):
+    def overload():
         cluster.worker.refusal = "busy"
         cluster.restart_gateway()
         wait_for(lambda: cluster.gateway.log().count("overloaded") >= 3)
@@ -310,21 +310,10 @@ def test_the_chat_client_waits_out_an_overload_only_to_resume(tiny_model, monkey
         wait_for(lambda: cluster.gateway.log().count("overloaded") >= 6)
         cluster.worker.refusal = None
 
-    async def read(cluster):
-        said, ended = "", False
-        async with Client(cluster.url, None, 60) as client:
-            async for chunk in client.stream(CHAT, {"messages": HELLO}, resumes=True):
-                said += chunk.choices[0].content
-                if len(said) > 120 and not ended:
-                    cluster.gateway.kill()
-                    ended = asyncio.create_task(asyncio.to_thread(overload, cluster))
-        await ended
-        return said
-
     with scripted_cluster(tiny_model) as cluster:
         cluster.say(text)
         cluster.worker.step_seconds = 0.02
-        assert asyncio.run(read(cluster)) == text
+        assert chat_across(cluster, cluster.gateway.kill, overload) == text
         cluster.worker.refusal = "busy"
         with pytest.raises(ServerError, match="429"):
-            asyncio.run(read(cluster))
+            chat_across(cluster, cluster.gateway.kill, overload)
