@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from baton.engine.config import EngineConfig
 from baton.engine.scheduling.budget import usual_step
 from baton.engine.scheduling.step_meter import StepSize
 from baton.plan.cards import Card
@@ -16,7 +17,7 @@ from baton.plan.worker import WorkerModel
 from baton.proto.control import Rates
 from baton.services.launcher.plan import WORKING_BYTES
 
-STEP_TOKENS, ROWS, MEMORY_SHARE = 8192, 256, 0.92  # a worker's defaults on a GPU
+STEP_TOKENS, ROWS = 8192, 256  # a worker's defaults on a GPU
 
 # The shares of the card's bandwidth and FLOP/s that each kind of work reaches.
 _WEIGHTS_READ, _STATE_READ, _LATENT_READ = 0.93, 0.87, 0.62
@@ -52,7 +53,7 @@ class Roofline:
     def pool_bytes(self) -> float:
         """The size of each card's KV pool. Below 0 if the weights do not fit."""
         usable = 0.99 * self.card.memory_gb * 2**30
-        return MEMORY_SHARE * usable - self.weight_bytes - WORKING_BYTES
+        return EngineConfig.gpu_memory_utilization * usable - self.weight_bytes - WORKING_BYTES
 
     def sequence_bytes(self, tokens: float) -> float:
         """What a sequence of that length takes of each card's pool."""
