@@ -19,7 +19,10 @@ TOKEN_UNIT = 256  # matrix products are fastest at multiples of this
 _SECONDS_BESIDE_DECODES = 0.020
 TILE_TOKENS = 128  # a step costs as much as the next multiple of this
 _DECODES_A_QUARTER = 64  # this many decodes lengthen a step with prompts by a quarter
-_CALM_STEPS = 24  # with less prompt work than this many usual steps, even gaps matter most
+_LIGHT_STEPS = 16  # with less prompt work than this many usual steps, even gaps matter most
+_LIGHT_SHARE = 9 / 16  # of a usual step, that a small batch then takes on
+_EFFICIENT_TOKENS = 2 * TOKEN_UNIT  # with fewer, a step spends much of its time on reading weights
+_CALM_STEPS = 24  # steps do not grow for up to this many
 _QUEUE_STEPS = 8  # steps grow so that this many get through the prompts beyond that
 _SHARE_OF_SPARE_TIME = 0.75  # within a gap, that a step is planned to take, since predictions err
 _OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
@@ -94,18 +97,22 @@ class Chunker:
     def __init__(self, queues: RequestQueues, budget: Budget) -> None:
         self._queues, self._budget = queues, budget
         self._overtook = False  # in the last step with prompts
-        self._peak_queued = 0  # in tokens, since there last were no prompts
+        self._peak_queued = self._overtaken = 0  # in tokens, since there last were no prompts
 
     def cut(self, decodes: int, limit: GapLimit | None = None) -> Iterator[tuple[Sequence, int]]:
         """The prompts of the next step, each with its number of tokens."""
         budget, prompts = self._budget, [seq for seq in self._queues.running if seq.prompt_ready]
         if not prompts:
-            self._peak_queued = 0
+            self._peak_queued = self._overtaken = 0
             return
         tokens, samples, time = budget.tokens - decodes, budget.samples - decodes, 0.0
+        oldest = prompts[0]
         if decodes:
-            whole = self._step_tokens(prompts, decodes)
-            prompts, time = self._ordered(prompts), max(whole - decodes, whole / 2)
+            # Steps that shrank with the queue would make its last prompt wait longest.
+            self._peak_queued = max(self._peak_queued, self._queued(prompts))
+            is_light = self._is_light(decodes, limit)
+            whole = self._step_tokens(decodes, is_light)
+            prompts, time = self._ordered(prompts, is_light), max(whole - decodes, whole / 2)
         spare = limit.for_prompts(len(prompts[0].tokens) - prompts[0].prompt_left) if limit else 0
         for seq in prompts:
             start = len(seq.tokens) - (left := seq.prompt_left)
@@ -114,7 +121,8 @@ class Chunker:
             count = min(most, tokens)
             if decodes:
                 weight = 1 + start / budget.attention_parity
-                affordable = _filling(int(time / weight), budget.tokens - tokens)
+                if (affordable := int(time / weight)) < count:
+                    affordable = _filling(affordable, budget.tokens - tokens)
                 count = min(count, max(affordable, 1) if seq is prompts[0] else affordable)
                 if limit and count > 0:
                     count = limit.fitting(spare, start, count, budget.tokens - tokens)
@@ -130,32 +138,50 @@ class Chunker:
             tokens, samples = tokens - count, samples - (count == left) * (1 + len(seq.forks))
             if count <= 0 or samples < 0:
                 return
+            if decodes and self._overtook and seq is not oldest:
+                self._overtaken += count
             yield seq, count
             if count < most:  # another prompt would begin a new tile
                 return
 
-    def _step_tokens(self, prompts: list[Sequence], decodes: int) -> int:
-        """The size of a step with decodes: short for even gaps, and longer as the queue grows."""
+    def _queued(self, prompts: list[Sequence]) -> int:
+        """The prompt tokens that wait, counted only as far as they can change a step."""
         usual, most = self._budget.tokens_beside_decodes, self._budget.tokens
         waiting = map(self._queues.tokens_to_compute, self._queues.waiting)
-        queued = -_CALM_STEPS * usual
+        queued = 0
         for tokens in chain((seq.prompt_left for seq in prompts), waiting):
             queued += min(tokens, most)  # one very long prompt is no queue
-            if queued >= most * _QUEUE_STEPS:
+            if queued >= _CALM_STEPS * usual + _QUEUE_STEPS * most:
                 break
-        # Steps that shrank with the queue would make its last prompt wait longest.
-        self._peak_queued = max(self._peak_queued, queued)
-        return max(short_step(usual, decodes), _in_units(self._peak_queued / _QUEUE_STEPS))
+        return queued
 
-    def _ordered(self, prompts: list[Sequence]) -> list[Sequence]:
-        """Orders the prompts. In every other step, short ones go ahead of the oldest."""
+    def _is_light(self, decodes: int, limit: GapLimit | None) -> bool:
+        """Whether the load leaves room for the most even gaps, and no limit says what will do."""
+        is_short = self._peak_queued < _LIGHT_STEPS * self._budget.tokens_beside_decodes
+        has_limit = limit is not None and limit.seconds < math.inf
+        return is_short and decodes < _DECODES_A_QUARTER and not has_limit
+
+    def _step_tokens(self, decodes: int, is_light: bool) -> int:
+        """The size of a step with decodes: short for even gaps, and longer as the queue grows."""
+        usual = self._budget.tokens_beside_decodes
+        if is_light:
+            return max(int(usual * _LIGHT_SHARE), min(usual, _EFFICIENT_TOKENS))
+        backlog = self._peak_queued - _CALM_STEPS * usual
+        return max(short_step(usual, decodes), _in_units(backlog / _QUEUE_STEPS))
+
+    def _ordered(self, prompts: list[Sequence], is_light: bool) -> list[Sequence]:
+        """Orders the prompts. In every other step, short ones go ahead of the oldest.
+
+        Light steps already slow a long prompt, so then only a usual step's tokens may do so.
+        """
         oldest, most_urgent = prompts[0], min(seq.params.priority for seq in prompts)
 
         def overtakes(seq: Sequence) -> bool:
             is_short = seq.prompt_left * _OVERTAKING_RATIO < oldest.prompt_left
             return is_short and seq.params.priority == most_urgent
 
-        self._overtook = not self._overtook and any(map(overtakes, prompts))
+        has_had_enough = is_light and self._overtaken >= self._budget.tokens_beside_decodes
+        self._overtook = not (self._overtook or has_had_enough) and any(map(overtakes, prompts))
         return sorted(prompts, key=overtakes, reverse=True) if self._overtook else prompts
 
 

@@ -47,7 +47,9 @@ def test_with_no_decodes_prompts_fill_the_budget_in_order():
 @pytest.mark.parametrize(
     ("prompts", "decodes", "tokens"),
     [
-        (2, 20, 1024),
+        (2, 20, 512),
+        (16, 20, 512),
+        (17, 20, 1024),
         (2, 64, 1280),
         (2, 256, 2048),
         (32, 20, 1024),
@@ -61,7 +63,16 @@ def test_steps_grow_with_the_batch_and_the_backlog(prompts, decodes, tokens):
 
 
 def test_one_long_prompt_is_no_queue():
-    assert 20 + next(steps([100_000], 20))[0] == 1024
+    assert 20 + next(steps([100_000], 20))[0] == 512
+
+
+def test_a_gap_limit_takes_the_place_of_light_steps():
+    limit = GapLimit(0.1, Rates(5e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9), 20, 10_000)
+    assert 20 + next(steps([8000], 20, limit=limit))[0] == 1024
+
+
+def test_a_prompt_that_fits_a_step_is_not_cut_at_a_tile():
+    assert list(steps([520], 20)) == [{0: 520}]
 
 
 def test_prompts_that_will_hit_the_cache_are_no_backlog():
@@ -82,8 +93,14 @@ def test_chunks_shrink_as_attention_grows_and_end_on_whole_tiles():
 
 
 def test_short_prompts_overtake_a_long_one_in_every_other_step():
-    leaders = [next(iter(step)) for step in steps([7000, 1004, 1004, 1004], 20)]
+    leaders = [next(iter(step)) for step in steps([7000, 1004, 1004, 1004], 70)]
     assert leaders[:8] == [1, 0, 2, 0, 3, 0, 0, 0]
+
+
+def test_light_steps_let_only_so_many_tokens_overtake():
+    leaders = [next(iter(step)) for step in steps([5000, *[520] * 4], 20)]
+    assert leaders[:4] == [1, 0, 2, 0]
+    assert leaders[4:] == sorted(leaders[4:])
 
 
 def test_no_prompt_overtakes_a_more_urgent_one():
