@@ -3,6 +3,9 @@
 A kernel launched with `overlap(tensor)` writes nothing until it has waited for them, and until then
 reads only weights and the step's inputs (rows, positions, slots and work lists), which no
 overlapping kernel writes. It waits even with no work to do, as the next waits for it alone.
+
+A kernel may also run beside the one before it, if that calls `start_next` only after its own wait
+and neither writes what the other uses. It then calls `await_inputs` and `end_after_previous`.
 """
 
 import functools
@@ -53,3 +56,23 @@ def start_next(OVERLAP: tl.constexpr) -> None:
 def await_previous(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
+
+
+@triton.jit
+def await_inputs(beside: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Waits for the kernels ahead, except for the last of them if this one runs `beside` it."""
+    if OVERLAP:
+        if beside:  # the others have ended, so it only remains to drop what L1 holds from before
+            tl.inline_asm_elementwise(
+                "fence.acq_rel.gpu; // $0", "=r", [], tl.int32, is_pure=False, pack=1
+            )
+        else:
+            gdc_wait()
+
+
+@triton.jit
+def end_after_previous(beside: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Has one program outlast the kernel that this one runs `beside`. The rest make room."""
+    if OVERLAP:  # noqa: SIM102
+        if beside & (tl.program_id(0) == tl.num_programs(0) - 1):
+            gdc_wait()

@@ -11,7 +11,9 @@ from torch import Tensor
 from baton.kernels.attention import plan
 from baton.kernels.attention.plan import AttentionBatch, Scoring, Tiling
 from baton.kernels.overlap_triton import (
+    await_inputs,
     await_previous,
+    end_after_previous,
     has_little_shared_memory,
     is_hopper,
     overlap,
@@ -164,7 +166,7 @@ def _fold_keys(
     return weighted, total, peak
 
 
-@triton.jit(do_not_specialize=["positions", "work"])
+@triton.jit(do_not_specialize=["positions", "work", "tall_items"])
 def _attend(
     queries: tl.tensor,
     query_stride: tl.tensor,
@@ -174,6 +176,7 @@ def _attend(
     table_stride: tl.tensor,
     positions: tl.tensor,
     work: tl.tensor,
+    tall_items: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
@@ -197,8 +200,15 @@ def _attend(
     FP8_SCORES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Computes one work item for one KV head. Only short tiles, which have `partials`, split."""
-    start_next(OVERLAP)
+    """Computes one work item for one KV head. Only short tiles, which have `partials`, split.
+
+    Short tiles need nothing of the `tall_items` that were launched just before them. So they read
+    their keys beside those, on the processors that a small prompt chunk leaves idle.
+    """
+    beside = False
+    if partials is not None:
+        start_next(OVERLAP)
+        beside = tall_items > 0
     # The programs that share a tile are neighbours, so that they find its keys in the L2 cache.
     tile = tl.program_id(0) // (ROW_PARTS * VALUE_PARTS)
     item, kv_head = tile // KV_HEADS, tile % KV_HEADS
@@ -209,7 +219,8 @@ def _attend(
     if partials is not None:
         skipped, prefix = tl.load(work + 5), tl.load(work + 6)
     if count == 0:
-        await_previous(OVERLAP)
+        await_inputs(beside, OVERLAP)
+        end_after_previous(beside, OVERLAP)
         return
 
     line = tl.arange(0, HEIGHT)
@@ -246,7 +257,9 @@ def _attend(
         values += first_column
     slope = None if slopes is None else tl.load(slopes + head) * LOG2_E / scale
 
-    await_previous(OVERLAP)
+    await_inputs(beside, OVERLAP)
+    if partials is None:
+        start_next(OVERLAP)
     query = tl.load(queries + (token * query_stride + head * DIM)[:, None] + column, inside, 0.0)
     terms = _in_fp8(query) if FP8_SCORES else None
     if query.dtype.is_bf16() and cache.dtype.element_ty.is_fp8():
@@ -282,6 +295,7 @@ def _attend(
         partial = tl.program_id(0) * HEIGHT + line
         tl.store(partials + partial[:, None] * DIM + column, result, inside & is_part)
         tl.store(log_totals + partial, peak + tl.log2(total), live & is_part)
+    end_after_previous(beside, OVERLAP)
 
 
 @triton.jit
@@ -356,7 +370,8 @@ def paged_attention(
         launch = launch_config(queries, cache, height, tall=partials is None)
         _attend[(len(work) * kv_heads * launch.row_parts * launch.value_parts,)](
             *(queries, queries.stride(0), cache, cache.stride(0)),
-            *(batch.block_table, batch.block_table.stride(0), batch.positions, work),
+            *(batch.block_table, batch.block_table.stride(0), batch.positions),
+            *(work, len(batch.tall)),
             *(out, partials, totals, LOG2_E.value * scale, scoring.slopes, scoring.sinks),
             *(kv_heads, tiling.group, block_size, cache.stride(1), dim, dim_tile),
             *(scoring.first_key, scoring.window, scoring.chunked, scoring.cap / scale),

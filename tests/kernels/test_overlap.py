@@ -1,24 +1,30 @@
 """Kernels that overlap in a CUDA graph give the very bits that they give one at a time."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from baton.kernels.attention.plan import Scoring, Tiling
+from baton.kernels.state.rows import MAX_RUN
 from tests.kernels.support import DEVICE, ints, make_batch, randn
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-@pytest.mark.parametrize(("rows", "new"), [(1, 1), (4, 5), (64, 1), (16, 5)])
-def test_layers_in_a_graph_equal_layers_run_in_turn(triton_twins, rows, new):
-    kernels, dtype = triton_twins, torch.bfloat16
+@pytest.mark.parametrize(
+    "counts",
+    [[1], [5] * 4, [1] * 64, [5] * 16, [1, 40], [*[1] * 20, 364], [*[5] * 60, 500, 400]],
+    ids=lambda counts: f"{sum(counts)} tokens in {len(counts)} rows",
+)
+def test_layers_in_a_graph_equal_layers_run_in_turn(triton_twins, counts):
+    kernels, dtype, rows, tokens = triton_twins, torch.bfloat16, len(counts), sum(counts)
     shapes = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
     qkv, out, gate_up, down = (randn(*shape, dtype=dtype) / 64 for shape in shapes)
     gain, rotations = randn(4096, dtype=dtype), randn(512, 128)
     cache, table = randn(2, rows * 32, 8, 16, 128, dtype=dtype), ints(range(rows * 32))
-    batch = make_batch(
-        [(new, 512)] * rows, Tiling.fit(32, 8, 132), table.view(rows, 32), rows * new
-    )
-    slots = batch.positions + ints(range(rows)).repeat_interleave(new) * 512
+    spans = [(count, 512) for count in counts]
+    batch = make_batch(spans, Tiling.fit(32, 8, 132), table.view(rows, 32), tokens)
+    slots = batch.positions + ints(range(rows)).repeat_interleave(ints(counts)) * 512
 
     def forward(x, run):
         residual = None
@@ -34,9 +40,17 @@ def test_layers_in_a_graph_equal_layers_run_in_turn(triton_twins, rows, new):
 
     def alone(kernel, *arguments):
         torch.cuda.synchronize()
-        return kernel(*arguments)
+        if kernel is not kernels.paged_attention:
+            return kernel(*arguments)
+        # Decodes and prompt chunks overlap within the one call, so each kind gets its own.
+        queries, cache, batch, scoring = arguments
+        short = kernel(queries, cache, replace(batch, tall=batch.tall[:0]), scoring)
+        torch.cuda.synchronize()
+        tall = kernel(queries, cache, replace(batch, short=batch.short[:0]), scoring)
+        return torch.where(is_tall[:, None], tall, short)
 
-    x, graph = randn(rows * new, 4096, dtype=dtype), torch.cuda.CUDAGraph()
+    is_tall = (ints(counts) > MAX_RUN).repeat_interleave(ints(counts))
+    x, graph = randn(tokens, 4096, dtype=dtype), torch.cuda.CUDAGraph()
     forward(x, alone)
     with torch.cuda.graph(graph):
         replayed = forward(x, lambda kernel, *arguments: kernel(*arguments))
