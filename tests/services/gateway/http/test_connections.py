@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+import threading
 import time
 
 import httpx
@@ -21,6 +22,12 @@ CHUNKED = POST + b"Authorization: Bearer user-key\r\nTransfer-Encoding: chunked\
 def probe_url():
     with ProbeServer("127.0.0.1", 0, "model") as probes:
         yield f"http://127.0.0.1:{probes.server_port}"
+        # Its thread would spin on the closed socket, and sleeps until it has a client.
+        stopping = threading.Thread(target=probes.shutdown)
+        stopping.start()
+        while stopping.is_alive():
+            socket.create_connection(probes.server_address).close()
+            stopping.join(0.1)
 
 
 def connect(url):
