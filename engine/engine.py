@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
@@ -65,7 +65,8 @@ class Engine:
     """Schedules sequences and runs their steps on one model.
 
     Make a sequence with `sequence_for`, `submit` it, and call `step` until it returns None. Use it
-    from one thread. Without `guides`, a request that needs a guide must bring its own.
+    from one thread. Without `guides`, a request that needs a guide must bring its own. Without
+    `trials`, from `time_trials`, it keeps no gap until it has served a prompt.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Engine:
         config: EngineConfig,
         executor: Executor,
         guides: GuideFactory | None = None,
+        trials: Iterable[tuple[StepSize, float]] = (),
     ) -> None:
         self.model, self.config, self._executor = model, config, executor
         self.cache = CacheManager(
@@ -100,15 +102,14 @@ class Engine:
         speculator = Speculator(proposer, model.costs)
         self.scheduler = Scheduler(self.queues, model.budget, speculator, self.media)
         self._in_flight: deque[tuple[ScheduledStep, Pending]] = deque()
-        self._meter = StepMeter(
-            Rates(
-                step_tokens=model.budget.tokens,
-                tokens_beside_decodes=model.budget.tokens_beside_decodes,
-                rows=model.rows,
-                pool_tokens=self.cache.num_whole_blocks() * self.cache.block_size,
-            )
+        limits = Rates(
+            step_tokens=model.budget.tokens,
+            tokens_beside_decodes=model.budget.tokens_beside_decodes,
+            rows=model.rows,
+            pool_tokens=self.cache.num_whole_blocks() * self.cache.block_size,
         )
-        self._last_read: tuple[list[Span], float] | None = None  # a step and its seconds
+        self._meter = StepMeter(limits, trials)
+        self.last_read: tuple[list[Span], float] | None = None  # a step and its seconds
         self._unsteered = False  # True while the last step in flight waits to be steered
         # Why jobs have failed, by job, for the caller to take. They have no more output.
         self.failures: dict[int, str] = {}
@@ -262,7 +263,7 @@ class Engine:
         for seq, why in failed_sequences(step, result).items() if result.failures else ():
             self.failures[seq.job] = why
             self.queues.finish(seq)
-        self._last_read = step.spans, result.seconds
+        self.last_read = step.spans, result.seconds
         return self.scheduler.commit(step, result)
 
     def _note_turns(self) -> None:
@@ -286,7 +287,7 @@ class Engine:
 
     def _measure_rates(self) -> Rates:
         """Samples the latest step. That is done here, so that `step` spends nothing on it."""
-        now, read, self._last_read = time.monotonic(), self._last_read, None
+        now, read, self.last_read = time.monotonic(), self.last_read, None
         if read and now >= self._meter.next_sample:
             self._meter.add(StepSize.of(read[0]), read[1], now)
         self.scheduler.rates = self._meter.rates(now)

@@ -225,6 +225,9 @@ class Rates(Struct, frozen=True):
     rows: int = 0
     pool_tokens: int = 0
 
+    # The seconds of its quickest step with 128 prompt tokens or more. 0 if it timed none at start.
+    least_prompt_step: float = 0
+
     def with_times(self, times: list[float]) -> "Rates":
         return structs.replace(self, **dict(zip(self.__struct_fields__, times, strict=False)))
 

@@ -80,6 +80,7 @@ def rooflines(
 
 class _Worker(Load, kw_only=True):
     state: str
+    role: str
 
 
 class _Workers(Struct):
@@ -94,7 +95,7 @@ def measured_worker(url: str, admin_key: str | None) -> WorkerModel:
             return (await client.get("/admin/workers", _Workers)).workers
 
     workers = [each for each in asyncio.run(fetch()) if each.state == "ready"]
-    if (rates := mean_rates([each.rates for each in workers if each.rates])) is None:
+    if (rates := mean_rates([(each.role, each.rates) for each in workers if each.rates])) is None:
         raise SetupError(
             f"the workers at {url} have not measured both prompts and answers yet: send them some "
             "load, as with `baton bench`"

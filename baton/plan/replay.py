@@ -11,13 +11,13 @@ from baton.bench.driver import Sample
 from baton.bench.files import TRACE_BLOCK_TOKENS, TracedRequest
 from baton.client import Usage
 from baton.engine.scheduling.sequence import Sequence
-from baton.plan.worker import Clock, Device, Worker, WorkerModel
+from baton.plan.worker import Clock, Device, Worker, WorkerModel, time_trials
 from baton.proto.control import Role
 from baton.proto.hashing import HASH_TOKENS, chain_hashes
 from baton.proto.sampling import SamplingParams
 from baton.services.router.balance.forecast import Layout
 from baton.services.router.balance.policy import TICK_SECONDS, Balancer, Change
-from baton.services.router.balance.traffic import Targets, Traffic
+from baton.services.router.balance.traffic import Tally, Targets, Traffic
 from baton.services.router.costs import HAND_OVER_SECONDS, Demand
 from baton.services.router.policy import Policy
 
@@ -57,11 +57,18 @@ class Simulation:
     ) -> list[Sample]:
         """Returns each request's timings. It stops early once `misses` exceeds `most_misses`."""
         self._shares = any(request.hash_ids for request in trace)
+        trials = time_trials(self.model)
         for role in self._roles:
             device = Device(self.model, self.clock)
             for _ in range(self.model.replicas):
                 name = str(len(self.workers))
-                self.workers[name] = Worker(name, role, device, self._shares, self._max_gap)
+                self.workers[name] = Worker(name, role, device, self._shares, self._max_gap, trials)
+        # The fleet is up for one tick before the first request, which comes at 0.
+        self.clock.now = -TICK_SECONDS
+        self._balance(Tally())
+        self.clock.run()
+        self.clock.now = 0
+        self._balance(Tally())
         for job, request in enumerate(trace):
             due = (request.timestamp - trace[0].timestamp) / 1000 / speed
             self.clock.after(due, partial(self._arrive, job, request))
@@ -89,8 +96,11 @@ class Simulation:
         # A trace may have hours without a request.
         idle = 0 if tally.requests or tally.outputs else clock.events[0][0] - clock.now
         clock.after(max(TICK_SECONDS, idle - TICK_SECONDS), partial(self._tick, most_misses))
+        self._balance(tally)
+
+    def _balance(self, tally: Tally) -> None:
         if self.balancer:
-            members = [worker.member() for worker in self.workers.values()]
+            clock, members = self.clock, [worker.member() for worker in self.workers.values()]
             if change := self.balancer.decide(clock.now, tally, members):
                 self.changes.append((clock.now, change))
                 for name, role in change.roles.items():

@@ -4,10 +4,12 @@ It counts decoding sequences and their contexts, and brings each one up to date 
 So a step costs the simulation the same whatever its batch.
 """
 
+import dataclasses
 import heapq
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -20,10 +22,11 @@ from baton.engine.scheduling.budget import Budget, Chunker, GapLimit
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.rate import Rate
 from baton.engine.scheduling.sequence import Sequence
-from baton.engine.scheduling.step_meter import StepMeter, StepSize
+from baton.engine.scheduling.step_meter import TRIAL_TOKENS, StepMeter, StepSize, Trials
 from baton.proto.codec import PROTOCOL_VERSION
 from baton.proto.control import Load, Rates, Role
 from baton.proto.directory import WorkerInfo
+from baton.proto.sampling import SamplingParams
 from baton.services.router.balance.window import WorkerState
 from baton.services.router.costs import Candidate
 from baton.services.router.unindexed import UnindexedHolders, UnindexedPrefixes
@@ -94,7 +97,13 @@ class Device:
 
 class Worker:
     def __init__(
-        self, name: str, role: Role, device: Device, caching: bool, max_gap: float
+        self,
+        name: str,
+        role: Role,
+        device: Device,
+        caching: bool,
+        max_gap: float,
+        trials: Iterable[tuple[StepSize, float]] = (),
     ) -> None:
         model, limits = device.model, device.model.limits
         self.info = WorkerInfo(
@@ -122,7 +131,7 @@ class Worker:
             tokens_beside_decodes=limits.tokens_beside_decodes,
             attention_parity=model.attention_parity,
         )
-        self._chunker, self._meter = Chunker(self.queues, budget), StepMeter(limits)
+        self._chunker, self._meter = Chunker(self.queues, budget), StepMeter(limits, trials)
         self._max_gap = max_gap
         self._prefill_rate, self._has_sent = Rate(), False
         self._model, self._clock, self.wake = model, device.clock, device.wake
@@ -158,6 +167,7 @@ class Worker:
             sequences=self.sequences,
             free_tokens=self.cache.groups[0].pool.num_free * self.cache.block_size - unplaced,
             prefill_rate=self._prefill_rate.value,
+            rates=self._meter.rates(self._clock.now),
             transfer_rate=self._model.transfer_rate,
         )
 
@@ -177,9 +187,12 @@ class Worker:
         assert role != "encode"
         return WorkerState(self.info.id, role, load, self.cache.block_size, queue)
 
-    def submit(self, seq: Sequence, listener: Listener) -> None:
+    def enqueue(self, seq: Sequence, listener: Listener) -> None:
         self._listeners[seq.job] = listener
         self.queues.add(seq)
+
+    def submit(self, seq: Sequence, listener: Listener) -> None:
+        self.enqueue(seq, listener)
         self.wake()
 
     def send(self, tokens: int, since: float, last: int) -> float:
@@ -268,3 +281,33 @@ class Worker:
             for seq in [seq for seq in self._decoding if seq.row is None]:
                 self._stop_decoding(seq)
         self.cache.take_changes()
+
+
+def time_trials(model: WorkerModel) -> list[tuple[StepSize, float]]:
+    """The steps that a real worker would time at its start, each with its seconds."""
+    limits, steps = model.limits, list[tuple[StepSize, float]]()
+    usual = min(limits.tokens_beside_decodes, limits.step_tokens)
+    trials = Trials.of(usual, limits.rows, model.context)
+
+    def timed(sizes: list[StepSize]) -> float:
+        steps.append((sizes[0], model.step_seconds(sizes * model.replicas)))
+        return steps[-1][1]
+
+    limits, clock = replace(limits, step_tokens=trials.step_tokens), Clock()
+    device = Device(dataclasses.replace(model, limits=limits, step_seconds=timed), clock)
+    worker = Worker("", "both", device, False, math.inf)
+    for batch in trials.batches:
+        for job, length in enumerate(batch):
+            seq = Sequence(
+                job=job,
+                choice=0,
+                params=SamplingParams(max_tokens=TRIAL_TOKENS),
+                tokens=[0] * length,
+                prompt_length=length,
+                stop_ids=(),
+                hash_root=b"",
+            )
+            worker.enqueue(seq, lambda seq, times: None)
+        worker.wake()
+        clock.run()
+    return steps

@@ -1,9 +1,11 @@
 """Learns how long a worker's steps take, from a sample of those that it serves. No tensors."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from baton.proto.control import Rates
@@ -12,8 +14,12 @@ from baton.proto.steps import Span
 SAMPLE_SECONDS = 0.05  # the least time between two samples, which bounds their cost
 FIT_SECONDS = 1.0
 _FADE = 0.998  # at each sample of the same kind of step
-_RIDGE = 1e-6
+_RIDGE = _LEAST_SECONDS = 1e-6
 _TERMS = 6
+_TRIAL_ROWS, _TRIAL_STEPS = 8, 3  # of the largest batch, and of the longest prompt
+TRIAL_TOKENS = 2  # that each prompt of a trial is answered with
+# The shortest prompt of a trial is one tile, and its longest step still runs as a CUDA graph.
+_LEAST_TOKENS, _MOST_TRIAL_TOKENS = 128, 2048
 
 
 class StepSize(NamedTuple):
@@ -41,32 +47,66 @@ def step_seconds(rates: Rates, size: StepSize) -> float:
     return seconds + rates.decode_key * keys + rates.prompt_pair * pairs
 
 
+class Trials(NamedTuple):
+    """The made-up requests whose steps a worker times before it serves.
+
+    Between them they vary each term of a step's time. They are sized by the worker's usual step, so
+    that they take about as long with any model.
+    """
+
+    step_tokens: int
+    batches: list[list[int]]  # each has the lengths of prompts that are served together
+
+    @classmethod
+    def of(cls, usual_step: int, rows: int, context: int) -> "Trials":
+        step, rows = min(usual_step, _MOST_TRIAL_TOKENS), min(rows, _TRIAL_ROWS)
+        batches = [_LEAST_TOKENS], [step // rows] * rows, [_TRIAL_STEPS * step]
+        longest = context - TRIAL_TOKENS
+        return cls(
+            step, [[min(each, longest) for each in batch] for batch in batches if longest > 0]
+        )
+
+
 class StepMeter:
     """Fits the times in `Rates` to steps, by least squares in which old steps fade."""
 
-    def __init__(self, limits: Rates) -> None:
-        """`limits` has the fields that are not times."""
+    def __init__(self, limits: Rates, trials: Iterable[tuple[StepSize, float]] = ()) -> None:
+        """`limits` has the fields that are not times. `trials` are steps with their seconds."""
         self._rates = limits
         # The normal equations of steps without and with prompts, each with the times as its last
         # column. They fade apart, so a prefill worker remembers how it decoded.
         self._sums = np.zeros((2, _TERMS + 1, _TERMS + 1))
         self.next_sample = self._next_fit = -math.inf
-        self._has_news = False
+        self._has_news, self._least = False, 0.0
+        quickest: dict[StepSize, float] = {}  # since a first use may have loaded a kernel
+        for size, seconds in trials:
+            quickest[size] = min(seconds, quickest.get(size, seconds))
+        for size, seconds in quickest.items():
+            self.add(size, seconds, -math.inf)
+        tiles = (each for size, each in quickest.items() if size.prompt_tokens >= _LEAST_TOKENS)
+        self._least = min(tiles, default=0)
 
     def add(self, size: StepSize, seconds: float, now: float) -> None:
         """Takes a step as a sample. Callers skip the steps before `next_sample`."""
         decodes, keys, tokens, pairs = size
         terms = (0, 0, keys, 1, tokens + decodes, pairs) if tokens else (1, decodes, keys, 0, 0, 0)
-        row, sums = np.array((*terms, seconds)), self._sums[int(tokens > 0)]
+        # Errors count relative to a step's time, or the line would ignore the short steps that
+        # decide the gaps. By measured times, lucky steps would count most.
+        predicted = step_seconds(self._rates, size) or seconds
+        scale = max(predicted, seconds / 2, _LEAST_SECONDS)
+        row, sums = np.array((*terms, seconds)) / scale, self._sums[int(tokens > 0)]
         sums *= _FADE
         sums += row[:, None] * row
+        if tokens >= _LEAST_TOKENS:
+            self._least = min(self._least, seconds)
         self._has_news, self.next_sample = True, now + SAMPLE_SECONDS
 
     def rates(self, now: float) -> Rates:
         """The latest fit. It is made again only if there is a new sample, and not too often."""
         if self._has_news and now >= self._next_fit:
             self._has_news, self._next_fit = False, now + FIT_SECONDS
-            self._rates = self._rates.with_times(_fit(self._sums.sum(axis=0)).tolist())
+            fitted = self._rates.with_times(_fit(self._sums.sum(axis=0)).tolist())
+            self._rates = structs.replace(fitted, least_prompt_step=self._least)
         return self._rates
 
 

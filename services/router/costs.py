@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from baton.engine.scheduling.step_meter import StepSize, step_seconds
+from baton.proto.control import Rates
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import HASH_TOKENS
 from baton.proto.sampling import Task
@@ -58,6 +60,7 @@ class Candidate(Struct, kw_only=True):
     free_tokens: int = 0  # room in the KV pool, counting blocks that are merely cached
     has_free_row: bool = True  # True if the batch has room and nothing is queued for it
     prefill_rate: float = 0  # tokens a second; 0 if not known
+    rates: Rates | None = None
     transfer_rate: float = 0  # of the KV that it sends
     disk_rate: float = 0  # of reading from its disk tier
     refusals: int = 0  # how often a route through this worker has refused the job
@@ -94,7 +97,7 @@ class Costs:
         self._lenders = {each.info.fingerprint: each for each in holders}
 
     def prefill(self, worker: Candidate) -> Prefill:
-        rate = worker.prefill_rate or self._prefill_rate
+        rate = max(worker.prefill_rate or self._prefill_rate, _idle_rate(worker))
         own = max(worker.cached_tokens, worker.pending_tokens)
         stored = computed = max(self._tokens - own, 1)  # the last token is needed for its logits
         seconds = (worker.queued_tokens + _host_load_cost(worker)) / rate
@@ -134,6 +137,18 @@ class Costs:
     def decode(self, worker: Candidate) -> float:
         """The cost, in seconds, of sharing decode steps with the sequences already on `worker`."""
         return SEQUENCE_COST * worker.sequences / self._prefill_rate
+
+
+def _idle_rate(worker: Candidate) -> float:
+    """The prefill rate of a `both` worker that has no answers, or else 0.
+
+    Its measured rate may be that of the short steps which it took beside earlier answers.
+    """
+    rates = worker.rates
+    if worker.sequences or worker.info.role != "both" or not (rates and rates.prompt_token):
+        return 0
+    tokens = rates.step_tokens
+    return tokens / step_seconds(rates, StepSize(prompt_tokens=tokens, pairs=tokens * tokens / 2))
 
 
 def _host_load_cost(worker: Candidate) -> float:

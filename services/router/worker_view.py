@@ -144,6 +144,7 @@ class WorkerView:
             has_free_row=self._has_free_row,
             free_tokens=self._free_tokens,
             prefill_rate=status.load.prefill_rate,
+            rates=status.load.rates,
             transfer_rate=status.load.transfer_rate,
             disk_rate=status.load.disk_rate,
             refusals=refusals,

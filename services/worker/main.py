@@ -133,6 +133,7 @@ def _run_engine(
 
     from baton.engine.engine import Engine
     from baton.engine.guidance.factory import GuideFactory
+    from baton.engine.trials import time_trials
     from baton.services.worker.disk.tier import open_folder
     from baton.services.worker.lockstep import Lockstep
     from baton.services.worker.network import Network
@@ -179,9 +180,11 @@ def _run_engine(
     lockstep = None
     if world and ranks.model.runner.rank.exchange:
         lockstep = Lockstep(ranks, ranks.model.runner, world, lambda: inbox.put(Prepared()))
+    executor = lockstep or ranks
+    trials = time_trials(ranks.model, engine, executor)
     worker = Worker(
         health,
-        Engine(ranks.model, engine, lockstep or ranks, guides),
+        Engine(ranks.model, engine, executor, guides, trials),
         ranks,
         network,
         inbox,

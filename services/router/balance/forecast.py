@@ -145,7 +145,12 @@ class Forecast:
         # An answer pauses for each step with a prompt that its worker takes on meanwhile.
         # Those steps shrink to fit the objective, but not below one tile of prompt tokens.
         batch, least = _peak(batch, workers), TILE_TOKENS * rates.prompt_token
-        steps_taken = (self._beside(batch, least, min(work, least)) for work in works)
+        # A line that was fitted to long steps is too low for those.
+        floor = rates.least_prompt_step + rates.decode_key * batch * load.context
+        steps_taken = (
+            max(self._beside(batch, least, min(work, least)), floor * (work >= least))
+            for work in works
+        )
         risks = [1 - _within(seconds, self.targets.gap) for seconds in steps_taken]
         neighbours = arrivals * step * max(load.outputs / load.requests - 1, 0)
         return on_time * math.exp(-neighbours * self._mean(risks)) * self._fits(batch)

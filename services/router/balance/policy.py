@@ -9,14 +9,15 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import ge
 from statistics import fmean
 
+from baton.engine.scheduling.step_meter import StepSize, step_seconds
 from baton.proto.control import Role
 from baton.services.router.balance.forecast import NO_WORKERS, Forecast, Layout, Workload
 from baton.services.router.balance.traffic import Tally, Targets
-from baton.services.router.balance.window import Window, WorkerState
+from baton.services.router.balance.window import Window, WorkerState, fleet_rates
 
 TICK_SECONDS = 1.0  # between two calls of `decide`
 SETTLE_SECONDS = 3.0  # after a change, until the requests that it disturbed have been counted
@@ -33,6 +34,9 @@ FAILING = 0.25  # the share of misses at which nothing is left of that patience
 ERROR_TICKS = 10  # over which the forecast's error is averaged
 FORGET_SECONDS = 900.0
 LIKE_LOADS = 1.4  # the ratio within which two loads count as alike
+# Of the workers, that compute prompts while no load is known. A short queue of prompts breaks no
+# objective, but a batch that is too large breaks all of its answers'.
+OPENING_SHARE = 1 / 3
 HEADROOM = 1.1  # `workers_needed` allows for so many times the load
 ENOUGH = 0.95  # of the requests that any number of workers could serve in time
 MOST_GROWTH = 16  # `needed` is at most so many times the workers that there are
@@ -68,7 +72,7 @@ class Balancer:
         self._since, self._hold = -math.inf, LEAST_HOLD_SECONDS
         self._changed = -math.inf  # as `_since`, but not when only `both` workers came or went
         self._errors: dict[bool, _Error] = {}  # by whether the layout was a split
-        self._calm_since = -math.inf
+        self._calm_since = self._rose = -math.inf
         # The requests that staying has cost, beyond the margin, against a split and against `both`.
         self._regrets: defaultdict[bool, float] = defaultdict(float)
         self._forecast: Forecast | None = None
@@ -80,7 +84,7 @@ class Balancer:
         self._forecast = None
         if (seen := self._window.observe(now, tally, members)) is None:
             self._regrets.clear()
-            return None
+            return None if self._window.is_used else self._opening(members)
         self._forecast = Forecast(seen.demand, seen.rates, self._targets, seen.transfer_rate)
         current, forecast = self._layout, _bearable(self._forecast, len(members))
         both, split = Layout(both=len(members)), forecast.best_split(len(members), self._least)
@@ -100,6 +104,11 @@ class Balancer:
             if is_calm and len(known.shares) >= ERROR_TICKS / 2 and known.applies(seen.load, now)
         }
 
+        # Getting a prefill worker back pauses its answers. So a split gives one up only for what
+        # it misses, or would under the load that was counted, and not for a swell in its batches.
+        counted = replace(self._forecast, load=seen.load)
+        shortfall = 1 - min(seen.met, counted.share(current) if is_split else 1)
+
         def worth(layout: Layout) -> float:
             return min(max(forecast.share(layout) + errors.get(not layout.both, 0), 0), 1)
 
@@ -109,9 +118,10 @@ class Balancer:
                 return worth(layout) + MARGIN * bool(layout.both)
             promise = forecast.share(layout) - forecast.share(current)
             if is_split and not layout.both:  # the two have the same error
-                return promise - MARGIN
+                return min(promise, 1 if layout.prefill > current.prefill else shortfall) - MARGIN
             if is_split:  # `both` workers suit any load, so they win a tie
-                return worth(both) - worth(current) + (TIE if promise > -TIE else -MARGIN)
+                saved = min(worth(both) - worth(current), shortfall)
+                return saved + (TIE if promise > -TIE else -MARGIN)
             # When batches outgrow short steps, all answers miss at once. So until a split has been
             # tried under this load, the forecast counts even while the objectives are met.
             staying = worth(both) if True in errors else min(worth(both), forecast.share(both))
@@ -123,7 +133,8 @@ class Balancer:
         is_rising = seen.load.prompt_tokens > LIKE_LOADS * seen.earlier_prompt_tokens
         may_split &= current != both or not is_rising
         options = [each for each in (both, may_split and split) if each and each != current]
-        if is_split and is_rising:
+        self._rose = now if is_rising else self._rose
+        if is_split and now - self._rose < LEAST_HOLD_SECONDS:
             # The window lags behind a rise, so it shows fewer prompts than are coming. A split
             # then keeps its prefill workers, unless it is failing and can become all `both`.
             is_failing = not is_calm or seen.met < 1 - FAILING
@@ -168,17 +179,35 @@ class Balancer:
             return max(count, least)
         return counts[bisect_left(counts[:-1], True, key=lambda n: forecast.best_share(n) >= goal)]
 
+    def _opening(self, members: Sequence[WorkerState]) -> Change | None:
+        """A split for a fleet that has yet to serve, if `both` workers could not keep the gap."""
+        rates, gap, least = fleet_rates(members), self._targets.gap, self._least
+        count = len(members)
+        prefill = min(max(round(count * OPENING_SHARE), least.prefill, 1), count - least.decode)
+        layout = Layout(prefill, count - prefill)
+        if not rates or self._layout.is_split or not layout.is_split or prefill < least.prefill:
+            return None
+        plain, mixed = step_seconds(rates, StepSize(decodes=1)), rates.least_prompt_step
+        # After a hand-over, a token waits for the rest of one step, and for its own.
+        if not 2 * plain < gap < mixed:
+            return None
+        reason = (
+            f"before any request, since a step takes {1000 * mixed:.1f} ms with the shortest "
+            f"prompt and {1000 * plain:.1f} ms without, and the gap is {1000 * gap:g} ms"
+        )
+        return Change(layout, _assign(members, layout), reason)
+
     def _note_layout(self, layout: Layout, now: float) -> None:
         """Follows what the workers report, so that a gateway which takes over holds as long."""
         if layout == self._layout:
             return
-        life, was_split = now - self._since, self._layout.is_split
+        life, was_split, is_used = now - self._since, self._layout.is_split, self._window.is_used
         # A split that gives way to another may have lasted only because it was held.
         earned = life - (self._hold - LEAST_HOLD_SECONDS) * layout.is_split
         if life > 2 * MOST_HOLD_SECONDS or (was_split and earned > MOST_HOLD_SECONDS / 2):
             self._hold = LEAST_HOLD_SECONDS
-        elif was_split and life > SETTLE_SECONDS and earned < SHORT_LIFE_SECONDS:
-            # With a shorter life, it was only part of one change.
+        elif was_split and life > SETTLE_SECONDS and earned < SHORT_LIFE_SECONDS and is_used:
+            # With a shorter life, it was only part of one change. Unused, it saw workers join.
             self._hold = min(2 * self._hold, MOST_HOLD_SECONDS)
         if sum(layout) != sum(self._layout):
             self._errors.clear()

@@ -50,6 +50,7 @@ class Window:
         self._ticks: deque[_Tick] = deque()
         self._end: float | None = None
         self._earlier_prompts: float | None = None
+        self.is_used = False  # until there has been a request or a running sequence
 
     @property
     def is_idle(self) -> bool:
@@ -62,6 +63,7 @@ class Window:
         self, now: float, tally: Tally, members: Sequence[WorkerState]
     ) -> Observation | None:
         """Takes the traffic since the last call. None while too little has been measured."""
+        self.is_used |= bool(tally.requests) or any(each.load.running for each in members)
         start, self._end = self._end, now
         if start is None:
             return None
@@ -72,7 +74,7 @@ class Window:
         self._drop_old_ticks(now)
         elapsed, start = now - start, self._ticks[0].start
         recent = Tally.of(tick.tally for tick in self._ticks)
-        rates = mean_rates([each.load.rates for each in members if each.load.rates])
+        rates = fleet_rates(members)
         if rates is None or not recent.requests or now - start < LEAST_SECONDS:
             return None
 
@@ -104,13 +106,24 @@ class Window:
             ticks.popleft()
 
 
-def mean_rates(measured: Sequence[Rates]) -> Rates | None:
-    """The rates of an average worker. None until some have decoded and some have prefilled."""
-    decoders = [r for r in measured if r.decode_step or r.decode_sequence or r.decode_key]
-    prefillers = [r for r in measured if r.prompt_token]
+def fleet_rates(members: Sequence[WorkerState]) -> Rates | None:
+    return mean_rates([(each.role, each.load.rates) for each in members if each.load.rates])
+
+
+def mean_rates(measured: Sequence[tuple[str, Rates]]) -> Rates | None:
+    """The rates of an average worker, given each one's role. None until both kinds are known.
+
+    A kind of step is taken from the workers that now run it, since the others' times are stale.
+    """
+
+    def running(known: list[tuple[str, Rates]], idle_role: Role) -> list[tuple[float, ...]]:
+        active = [each for each in known if each[0] != idle_role] or known
+        return [*zip(*(structs.astuple(rates) for _, rates in active), strict=True)]
+
+    decoders = [each for each in measured if any(structs.astuple(each[1])[:3])]
+    prefillers = [each for each in measured if each[1].prompt_token]
     if not (decoders and prefillers):
         return None
-    times = [*zip(*map(structs.astuple, decoders), strict=True)][:3]
-    times += [*zip(*map(structs.astuple, prefillers), strict=True)][3:6]
-    smallest = min(measured, key=lambda each: each.pool_tokens)
+    times = running(decoders, "prefill")[:3] + running(prefillers, "decode")[3:6]
+    smallest = min((rates for _, rates in measured), key=lambda each: each.pool_tokens)
     return smallest.with_times(list(map(fmean, times)))

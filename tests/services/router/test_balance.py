@@ -15,12 +15,14 @@ from baton.services.router.balance.forecast import NO_WORKERS, Layout
 from baton.services.router.balance.keeper import LEASE_SECONDS
 from baton.services.router.balance.policy import LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, Balancer
 from baton.services.router.balance.traffic import Targets, Traffic
-from baton.services.router.balance.window import WorkerState
+from baton.services.router.balance.window import WorkerState, mean_rates
 from benchmarks import balance
 
 # An H100's, with Llama-3.1-8B's shape.
 RATES = Rates(5.4e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9, 8192, 1024, 256, 430_000)
 ALL_BOTH = Layout(both=8)
+# The same with Qwen3-30B-A3B's, whose every prompt makes a step read all experts.
+EXPERT_RATES = Rates(3e-3, 9e-4, 4e-8, 7e-3, 11.6e-6, 1.6e-9, 8192, 1536, 256, 134_000, 0.0215)
 TIGHT, LOOSE = Targets(2, 0.013), Targets(2, 0.1)
 
 
@@ -141,6 +143,53 @@ def test_a_fleet_that_begins_unsplit_is_not_held_but_one_that_has_changed_is():
     assert LEASE_SECONDS >= LEAST_HOLD_SECONDS
 
 
+@pytest.mark.parametrize(
+    ("gap", "start", "least", "layout"),
+    [
+        (0.02, ALL_BOTH, NO_WORKERS, Layout(3, 5)),
+        (0.02, Layout(both=2), NO_WORKERS, Layout(1, 1)),
+        (0.02, ALL_BOTH, Layout(1, 6), Layout(2, 6)),
+        (0.02, ALL_BOTH, Layout(4, 5), ALL_BOTH),
+        (0.02, Layout(both=1), NO_WORKERS, Layout(both=1)),
+        (0.02, Layout(6, 2), NO_WORKERS, Layout(6, 2)),
+        (0.03, ALL_BOTH, NO_WORKERS, ALL_BOTH),  # `both` workers can keep it
+        (0.006, ALL_BOTH, NO_WORKERS, ALL_BOTH),  # no hand-over can
+    ],
+)
+def test_an_unused_fleet_splits_if_only_that_can_keep_the_gap(gap, start, least, layout):
+    stage = Stage(Targets(2, gap), start, least, EXPERT_RATES)
+    assert stage.run(1, 0, 0, 0) == stage.run(60, 0, 0, 0) == layout
+    assert len(stage.changes) == (layout != start)
+    assert all("before any request" in each.reason for _, each in stage.changes)
+
+
+def test_a_fleet_that_has_served_does_not_split_for_being_idle():
+    stage = Stage(Targets(2, 0.02), rates=EXPERT_RATES)
+    stage.run(1, 1, 100, 1)
+    assert stage.run(100, 0, 0, 0) == ALL_BOTH
+
+
+def test_workers_that_join_an_unused_split_do_not_lengthen_its_hold():
+    stage = Stage(Targets(2, 0.02), Layout(both=2), rates=EXPERT_RATES)
+    for name in "abcdef":
+        stage.run(6, 0, 0, 0)
+        stage.roles[name] = "both"
+    assert stage.run(10, 0, 0, 0) == Layout(3, 5)
+    assert stage.run(8, 22, 8000, 10, lambda layout: layout.prefill < 4).prefill > 3
+
+
+def test_a_split_is_kept_though_its_long_steps_make_short_ones_look_quick():
+    stage = Stage(Targets(2, 0.02), Layout(3, 5), rates=EXPERT_RATES)
+    assert stage.run(600, 3, 1000, 400) == Layout(3, 5)
+
+
+def test_a_kind_of_step_is_taken_from_the_workers_that_run_it():
+    slow = RATES.with_times([2 * each for each in structs.astuple(RATES)[:6]])
+    mean = mean_rates([("prefill", slow), ("decode", RATES), ("decode", RATES)])
+    assert (mean.decode_step, mean.prompt_token) == (RATES.decode_step, slow.prompt_token)
+    assert mean_rates([("prefill", slow)]) == slow
+
+
 def test_a_split_moves_no_further_than_it_must():
     stage = Stage(TIGHT, Layout(7, 1))
     stage.run(60, 30, 500, 300, unless_split)
@@ -201,16 +250,21 @@ def test_a_simulated_fleet_splits_where_no_step_with_a_prompt_is_short_enough():
         for b in (True, False)
     )
     assert all(sample.ended for sample in balanced.samples)
-    assert balanced.misses < 0.1 * len(trace)
-    assert unsplit.misses > 0.7 * len(trace)
+    assert balanced.changes[0][0] < 0
+    assert balanced.misses == 0
+    assert unsplit.misses > 0.3 * len(trace)
+
+
+def test_simulated_workers_keep_the_gap_from_their_first_request():
+    trace = make_trace([balance.FEWER_PROMPTS._replace(seconds=5)], 3)
+    assert balance.simulate(balance.EXPERTS, trace, ALL_BOTH, Targets(1.5, 0.03)).misses == 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [10, 14, 15])
+@pytest.mark.parametrize("seed", [0, 2, 4])
 def test_a_simulated_split_stays_ready_for_the_prompts_to_return(seed):
-    """Each seed's answers tempt it to `both` workers, or to a single prefill worker."""
+    """Each seed tempts it to fewer prefill workers, during the answers or just after them."""
     worker, phases = balance.LOADS["experts"]
     trace = make_trace(phases, seed)
     run = balance.simulate(worker, trace, ALL_BOTH, Targets(1.5, 0.02), balances=True)
-    assert all(change.layout.prefill >= 2 for _, change in run.changes)
-    assert run.misses < 0.04 * len(trace)
+    assert [change.layout for _, change in run.changes] == [Layout(3, 5)]

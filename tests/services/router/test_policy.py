@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from baton.proto.control import Rates
 from baton.services.common.settings import Routing
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.policy import Policy, Route
@@ -34,6 +35,14 @@ def take(policy, *candidates):
 def test_the_longest_cached_prefix_wins_among_equally_loaded_workers():
     prefillers = [worker(f"p{cached}", cached_tokens=cached) for cached in (0, 800, 400)]
     assert route(*prefillers, worker("d")) == Route("d", "p800")
+
+
+def test_a_both_worker_without_answers_is_not_judged_by_its_steps_beside_earlier_ones():
+    rates = Rates(prompt_step=0.02, prompt_token=1e-5, step_tokens=8192)
+    busy = worker("b-busy", prefill_rate=30_000, queued_tokens=4000, sequences=1, rates=rates)
+    for sequences, chosen in (0, "b-slow"), (1, "b-busy"):
+        slow = worker("b-slow", prefill_rate=10_000, sequences=sequences, rates=rates)
+        assert route(busy, slow, tokens=8000).worker == chosen
 
 
 def test_a_prefix_on_disk_attracts_a_job_only_if_reading_beats_computing():
