@@ -29,6 +29,8 @@ _MOST_FLOAT16, _MOST_FP8 = tl.constexpr(65504.0), tl.constexpr(448.0)
 # A large batch's merges are mostly padding, which should not cost a program each.
 _MERGE_LANES = 64
 _MERGE_SPLITS = 16  # in one turn of the loop
+# With no more, a short program of `_USUAL` shares a processor of Hopper with a tall one.
+_REGISTERS_BESIDE_TALL = 160
 
 
 class Launch(NamedTuple):
@@ -41,7 +43,8 @@ class Launch(NamedTuple):
     fp8_scores: bool = False  # True if queries meet FP8 keys on the FP8 tensor cores
 
 
-# For 16-bit heads on Hopper, by their size: the launches for short tiles, and for tall ones.
+# For 16-bit heads on Hopper, the launches for short tiles and for tall ones: usually, and by size.
+_USUAL = Launch(64, 4, 3), Launch(64, 8, 3)
 WIDE = {
     256: (Launch(32, 4, 3), Launch(64, 8, 2)),
     512: (Launch(32, 8, 3), Launch(32, 8, 2, value_parts=2)),
@@ -59,7 +62,7 @@ def launch_config(queries: Tensor, cache: Tensor, height: int, tall: bool) -> La
         return Launch(16, 8 if tall else 4, 1)
     if is_hopper(device) and cache.element_size() == 1 and queries.element_size() == 2:
         return Launch(128, 8 if tall else 4, 3, fp8_scores=tall and dim > 16)
-    return Launch(64, 8 if tall else 4, 3 if is_hopper(device) else 2)
+    return _USUAL[tall] if is_hopper(device) else _USUAL[tall]._replace(stages=2)
 
 
 @triton.jit
@@ -203,7 +206,7 @@ def _attend(
     """Computes one work item for one KV head. Only short tiles, which have `partials`, split.
 
     Short tiles need nothing of the `tall_items` that were launched just before them. So they read
-    their keys beside those, on the processors that a small prompt chunk leaves idle.
+    their keys while those compute.
     """
     beside = False
     if partials is not None:
@@ -368,6 +371,7 @@ def paged_attention(
 
     def attend(work: Tensor, height: int, partials: Tensor | None, totals: Tensor | None) -> None:
         launch = launch_config(queries, cache, height, tall=partials is None)
+        shares = launch == _USUAL[0] and len(batch.tall) > 0
         _attend[(len(work) * kv_heads * launch.row_parts * launch.value_parts,)](
             *(queries, queries.stride(0), cache, cache.stride(0)),
             *(batch.block_table, batch.block_table.stride(0), batch.positions),
@@ -379,6 +383,7 @@ def paged_attention(
             launch.fp8_scores,
             num_warps=launch.warps,
             num_stages=launch.stages,
+            **({"maxnreg": _REGISTERS_BESIDE_TALL} if shares else {}),
             **overlap(queries),
         )
 
