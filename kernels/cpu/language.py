@@ -5,6 +5,7 @@ time. A `Value` is a scalar or a vector of any width, which LLVM maps to the reg
 has. Floats are float32 once loaded. Integer scalars have 64 bits, and integer lanes 32.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -75,9 +76,9 @@ class Value:
     def spread(self, lanes: int) -> "Value":
         if lanes == self.lanes:
             return self
-        emit, empty = builder.get(), ir.Constant(_type(self.element, lanes), ir.Undefined)
+        emit, empty = builder.get(), _filled(self.element, lanes, ir.Undefined)
         first = emit.insert_element(empty, self.ir, I32(0))
-        return Value(emit.shuffle_vector(first, empty, ir.Constant(_type(I32, lanes), None)))
+        return Value(emit.shuffle_vector(first, empty, _filled(I32, lanes, None)))
 
     def part(self, first: int, lanes: int) -> "Value":
         return from_lanes([self[first + lane] for lane in range(lanes)])
@@ -153,7 +154,7 @@ def full(number: float, lanes: int = LANES) -> Value:
 def from_lanes(scalars: list[Value]) -> Value:
     if len(scalars) == 1:  # one lane is a scalar
         return scalars[0]
-    vector = ir.Constant(_type(scalars[0].element, len(scalars)), ir.Undefined)
+    vector = _filled(scalars[0].element, len(scalars), ir.Undefined)
     for lane, scalar in enumerate(scalars):
         vector = builder.get().insert_element(vector, scalar.ir, I32(lane))
     return Value(vector)
@@ -273,8 +274,16 @@ def exp(x: Value) -> Value:
     return where(x < -87, full(0, x.lanes), series * scale)
 
 
+# Types and constants are kept, since each new one must format its text again.
+@functools.cache
 def _type(element: Any, lanes: int) -> Any:
     return ir.VectorType(element, lanes) if lanes > 1 else element
+
+
+@functools.cache
+def _filled(element: Any, lanes: int, content: Any) -> Any:
+    """A constant vector that is `ir.Undefined`, or zero for None."""
+    return ir.Constant(_type(element, lanes), content)
 
 
 def _alike(a: Value, b: Value | float) -> tuple[Value, Value]:

@@ -23,7 +23,13 @@ from baton.kernels.linear.mxfp4_triton import multiply_mxfp4
 from baton.kernels.linear.packed import ExpertsWeight, Packed
 from baton.kernels.linear.unpack_triton import BLOCK, block_words, multiply_tiles
 from baton.kernels.linear.w8a8 import W8A8
-from baton.kernels.linear.w8a8_triton import GROUP, empty_total, quantize_input
+from baton.kernels.linear.w8a8_triton import (
+    GROUP,
+    block_scales,
+    empty_total,
+    in_units,
+    quantize_input,
+)
 from baton.kernels.overlap_triton import (
     await_previous,
     has_little_shared_memory,
@@ -71,7 +77,7 @@ def choose_tile(
         if not is_hopper(device):
             return Tile(32, 64, 256, 3, 4)
         return Tile(64 if pairs_an_expert <= 96 else 128, 128, 256, 3, 8)
-    # A block-scaled product takes one group of inputs a turn, and needs a second accumulator.
+    # A block-scaled product takes one group of inputs a turn, and at most two runs of outputs.
     block_scaled = isinstance(weight, W8A8) and weight.is_block_scaled
     if pairs_an_expert <= 12:
         if is_up:
@@ -79,7 +85,7 @@ def choose_tile(
         is_sparse = pairs_an_expert < 0.5 and not block_scaled
         return Tile(16, 64, 256, 4, 4) if is_sparse else Tile(16, 128, 128, 4, 4)
     if block_scaled:
-        return Tile(64, 128, 128, 4, 4)
+        return Tile(64 if pairs_an_expert <= 96 else 128, 128, 128, 3, 4)
     if pairs_an_expert <= 48:
         return Tile(64, 128, 128, 3, 4)
     if is_hopper(device) and isinstance(weight, Tensor):
@@ -176,22 +182,34 @@ def _multiply_pairs(
     if KIND == "":
         block_scaled: tl.constexpr = scales is not None and SLAB < DEPTH
         flipped: tl.constexpr = PAIRS < 64  # Hopper's fast product wants 64 lines on its left
-        if scales is not None:
+        in_place: tl.constexpr = block_scaled and not flipped
+        if in_place:  # scales are loaded a turn early
+            scales += first_row * (DEPTH // SLAB) + first_output
+            apart: tl.constexpr = WIDTH if GATED else OUTPUTS // 2
+            coming = block_scales(scales, apart)
+            units = coming
+        elif scales is not None:
             scales += first_row * (DEPTH // SLAB) + row
         weight += (first_row + row)[:, None] * DEPTH + column
         x = x[:, None] + column
         shape: tl.constexpr = (OUTPUTS, PAIRS) if flipped else (PAIRS, OUTPUTS)
-        total = empty_total(shape[0], shape[1], x.dtype.element_ty, block_scaled)
-        for base in tl.range(0, DEPTH, INPUTS, num_stages=STAGES if block_scaled else None):
+        total = empty_total(shape[0], shape[1], x.dtype.element_ty)
+        by_row: tl.constexpr = block_scaled and flipped
+        for base in tl.range(0, DEPTH, INPUTS, num_stages=STAGES if by_row else None):
+            if in_place:
+                total, units = in_units(total, units, coming), coming
+                scales += tl.where(base + INPUTS < DEPTH, height, 0)
+                coming = block_scales(scales, apart)
             inside = column < (DEPTH - base if DEPTH % INPUTS else INPUTS)
             values = tl.load(x + base, live[:, None] & inside, 0.0)
             weights = tl.load(weight + base, inside, 0.0)
             left, right = (weights, values.T) if flipped else (values, weights.T)
-            if block_scaled:
-                scale = tl.load(scales + base // GROUP * height)
-                total += tl.dot(left, right) * (scale[:, None] if flipped else scale[None, :])
+            if by_row:
+                total += tl.dot(left, right) * tl.load(scales + base // GROUP * height)[:, None]
             else:
                 total = tl.dot(left, right, total, "ieee", out_dtype=total.dtype)
+        if in_place:
+            total = in_units(total, units, (1.0, 1.0))
         total = (total.T if flipped else total).to(tl.float32)
         if scales is not None:
             total *= tl.load(x_scales + pair // PAIRS_A_ROW)[:, None]

@@ -24,12 +24,12 @@ FEW_TILES = {
     for least, tiles in (matmul_triton.TILES | {1024: matmul_triton.TILES[3072]}).items()
 }
 # Each with its time beside the largest one's. Those are guesses, and have not been measured.
-MANY_TILES = [
-    (matmul_triton.GATED_TILE, 1.0),
-    (many.Tile(128, 128, 64, 5, 8), 0.6),
-    (many.Tile(64, 128, 128, 4, 4), 0.4),
-    (many.Tile(64, 64, 128, 5, 4), 0.3),
-]
+MANY_TILES = {
+    matmul_triton.GATED_TILE: 1.0,
+    many.Tile(128, 128, 64, 5, 8): 0.6,
+    many.Tile(64, 128, 128, 4, 4): 0.4,
+    many.Tile(64, 64, 128, 5, 4): 0.3,
+}
 _NARROW = 512  # outputs, as of a router
 
 
@@ -89,13 +89,8 @@ def multiply_tuned(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) 
     few: Tile | None = next((tile for tile in tiles if len(x) <= tile.rows), None)
     if few and x.shape[1] % few.inputs == 0:
         return multiply_few(operands, bias, gated, few)
-
-    def time(choice: tuple[many.Tile, float]) -> float:
-        tile, seconds = choice
-        count = triton.cdiv(len(x), tile.rows) * triton.cdiv(len(weight), tile.outputs)
-        return float(triton.cdiv(count, cores) * seconds)
-
-    return many.multiply_many(operands, bias, gated, min(MANY_TILES, key=time)[0], cores)
+    tile = many.quickest(MANY_TILES, len(x), len(weight), cores)
+    return many.multiply_many(operands, bias, gated, tile, cores)
 
 
 def linear(x: Input, weight: Weight, bias: Tensor | None) -> Tensor:

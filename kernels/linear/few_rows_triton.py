@@ -83,7 +83,7 @@ def _multiply_few(
 
     flipped: tl.constexpr = PARTS * OUTPUTS >= 64
     shape: tl.constexpr = (PARTS * OUTPUTS, PARTS * ROWS) if flipped else (ROWS, OUTPUTS)
-    total = empty_total(shape[0], shape[1], x.dtype.element_ty, BLOCK_SCALED)
+    total = empty_total(shape[0], shape[1], x.dtype.element_ty)
     row = tl.arange(0, ROWS)[:, None]
     if x_scales is not None:
         x_scale = tl.load(x_scales + row, row < rows, 0.0)

@@ -3,6 +3,7 @@
 If gated, the gate and the up projection never travel to memory.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import triton
@@ -10,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from baton.kernels.linear.w8a8_triton import GROUP, Operands, empty_total
+from baton.kernels.linear.w8a8_triton import Operands, block_scales, empty_total, in_units
 from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
 # Tiles go down this many row tiles before they move across, so that L2 holds what they share.
@@ -25,6 +26,16 @@ class Tile(NamedTuple):
     warps: int
 
 
+def quickest(tiles: Mapping[Tile, float], rows: int, outputs: int, processors: int) -> Tile:
+    """The tile whose waves end first, given the time of one wave of each."""
+
+    def time(tile: Tile) -> float:
+        count = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
+        return float(triton.cdiv(count, processors) * tiles[tile])
+
+    return min(tiles, key=time)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _multiply_many(
     x: tl.tensor_descriptor,
@@ -37,7 +48,6 @@ def _multiply_many(
     half: tl.tensor,
     inputs: tl.tensor,
     BLOCK_SCALED: tl.constexpr,
-    STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Each program takes many tiles, and loads the next one's operands while it stores a result.
@@ -57,21 +67,21 @@ def _multiply_many(
         index = tile - top * across
         height = tl.minimum(down - top, BAND)
         row, output = (top + index % height) * ROWS, index // height * COLUMNS
-        if BLOCK_SCALED:  # with the weights on the left, a thread needs only a few of the scales
-            line = tl.arange(0, 2 * COLUMNS)
-            line = tl.minimum(output + line % COLUMNS, half - 1) + line // COLUMNS * half
-            flipped = tl.zeros([2 * COLUMNS, ROWS], tl.float32)
-            for base in tl.range(0, inputs, INPUTS, num_stages=STAGES):
-                weights = weight.load([0, output, base]).reshape(2 * COLUMNS, INPUTS)
-                scales = tl.load(weight_scales + base // GROUP * 2 * half + line)
-                flipped += tl.dot(weights, x.load([row, base]).T) * scales[:, None]
-            total = flipped.T
-        else:
-            total = empty_total(ROWS, 2 * COLUMNS, x.dtype, False)
-            for base in range(0, inputs, INPUTS):
-                values = x.load([row, base])
-                weights = weight.load([0, output, base]).reshape(2 * COLUMNS, INPUTS)
-                total = tl.dot(values, weights.T, total, out_dtype=total.dtype)
+        total = empty_total(ROWS, 2 * COLUMNS, x.dtype)
+        if BLOCK_SCALED:  # scales are loaded a turn early
+            scales = weight_scales + output
+            coming = block_scales(scales, half)
+            units = coming
+        for base in range(0, inputs, INPUTS):
+            if BLOCK_SCALED:
+                total, units = in_units(total, units, coming), coming
+                scales += tl.where(base + INPUTS < inputs, 2 * half, 0)
+                coming = block_scales(scales, half)
+            values = x.load([row, base])
+            weights = weight.load([0, output, base]).reshape(2 * COLUMNS, INPUTS)
+            total = tl.dot(values, weights.T, total, out_dtype=total.dtype)
+        if BLOCK_SCALED:
+            total = in_units(total, units, (1.0, 1.0))
 
         first, second = total.to(tl.float32).reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
         column = tl.minimum(output + tl.arange(0, COLUMNS), half - 1)[None, :]
@@ -107,7 +117,7 @@ def multiply_many(
         TensorDescriptor.from_tensor(weight.view(2, half, inputs), [2, columns, tile.inputs]),
         TensorDescriptor.from_tensor(*target),
         *(operands.x_scales, operands.weight_scales, bias, rows, half, inputs),
-        *(operands.is_block_scaled, tile.stages),
+        operands.is_block_scaled,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlap(x),

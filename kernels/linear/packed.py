@@ -18,7 +18,7 @@ from baton.kernels.linear.mxfp4 import Mxfp4, Mxfp4Matrix, pack_mxfp4
 from baton.kernels.linear.panels import ExpertPanels, Panels
 from baton.kernels.linear.quantized import Matrix, Quantized, dense
 from baton.kernels.linear.tables import TABLES
-from baton.kernels.linear.w8a8 import W8A8, as_w8a8, experts_as_w8a8
+from baton.kernels.linear.w8a8 import W8A8, as_w8a8, experts_as_w8a8, for_hopper
 
 BLOCK = 128  # columns that lie together
 MOST_SPLIT_TILES = 512
@@ -65,7 +65,7 @@ ExpertsWeight = Weight | Mxfp4 | ExpertPanels
 
 
 def pack_weight(matrix: Matrix) -> Weight:
-    if w8a8 := as_w8a8(matrix):
+    if w8a8 := for_hopper(as_w8a8(matrix)):
         return w8a8
     return _pack([matrix]) if _can_pack(matrix) else dense(matrix).contiguous()
 
@@ -75,7 +75,7 @@ def pack_experts(matrices: Sequence[Matrix]) -> ExpertsWeight:
     mxfp4 = [matrix for matrix in matrices if isinstance(matrix, Mxfp4Matrix)]
     if len(mxfp4) == len(matrices) and _can_pack(mxfp4[0]) and mxfp4[0].has_whole_groups:
         return pack_mxfp4(mxfp4)
-    if w8a8 := experts_as_w8a8(matrices):
+    if w8a8 := for_hopper(experts_as_w8a8(matrices)):
         return w8a8
     if quantized := list(filter(_can_pack, matrices)):
         return _pack(quantized)

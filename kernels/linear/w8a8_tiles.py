@@ -2,7 +2,6 @@
 
 import functools
 
-import triton
 from torch import Tensor
 
 from baton.kernels.linear import few_rows_triton as few
@@ -32,8 +31,8 @@ MANY_TILES = {
     many.Tile(64, 32, 512, 4, 4): 5.3,
 }
 MANY_BLOCK_SCALED_TILES = {
-    many.Tile(128, 64, 128, 3, 4): 12.0,
-    many.Tile(64, 64, 128, 8, 4): 11.0,
+    many.Tile(128, 128, 128, 3, 4): 15.0,
+    many.Tile(64, 128, 128, 3, 4): 10.0,
 }
 
 _compiled: set[object] = set()
@@ -76,11 +75,5 @@ def _choose_tile(
 ) -> few.Tile | many.Tile:
     """The smallest tile for few rows that holds them, or else the one whose waves end first."""
     few_tiles, many_tiles = _tiles(outputs, inputs, block_scaled)
-
-    def time(tile: many.Tile) -> float:
-        tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
-        return float(triton.cdiv(tiles, processors) * many_tiles[tile])
-
-    return next((tile for tile in few_tiles if rows <= tile.rows), None) or min(
-        many_tiles, key=time
-    )
+    fitting = next((tile for tile in few_tiles if rows <= tile.rows), None)
+    return fitting or many.quickest(many_tiles, rows, outputs, processors)

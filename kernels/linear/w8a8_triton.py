@@ -61,13 +61,26 @@ def to_codes(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def empty_total(
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr, BLOCK_SCALED: tl.constexpr
-) -> tl.tensor:
+def empty_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     """The accumulator for a product of `KIND`. Integers add up exactly until they are scaled."""
-    return tl.zeros(
-        [ROWS, COLUMNS], tl.int32 if KIND.is_int8() and not BLOCK_SCALED else tl.float32
-    )
+    return tl.zeros([ROWS, COLUMNS], tl.int32 if KIND.is_int8() else tl.float32)
+
+
+@triton.jit
+def block_scales(scales: tl.tensor, apart: tl.tensor) -> tl.tuple:
+    """The scales of a tile's two halves, each of which lies within one block."""
+    return tl.load(scales), tl.load(scales + apart)
+
+
+@triton.jit
+def in_units(total: tl.tensor, old: tl.tuple, new: tl.tuple) -> tl.tensor:
+    """Converts the two halves of a tile's sums from one pair of `block_scales` to another.
+
+    A sum that takes on each block's scale in turn needs no second accumulator for that block's
+    product, which leaves the registers for a tile twice as large.
+    """
+    is_first = tl.arange(0, total.shape[1])[None, :] < total.shape[1] // 2
+    return total * tl.where(is_first, old[0] / new[0], old[1] / new[1])
 
 
 @triton.jit(do_not_specialize=["tokens"])

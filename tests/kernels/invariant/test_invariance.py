@@ -120,7 +120,7 @@ def test_every_tuned_tile_gives_the_same_product(triton_invariant, gated):
     operands = tuned.Operands.of(randn(9, 512, dtype=dtype), randn(96, 512, dtype=dtype) / 22)
     few = {tile for tiles in tuned.FEW_TILES.values() for tile in tiles}
     results = [tuned.multiply_few(operands, None, gated, tile) for tile in few]
-    results += [tuned.many.multiply_many(operands, None, gated, t, 4) for t, _ in tuned.MANY_TILES]
+    results += [tuned.many.multiply_many(operands, None, gated, t, 4) for t in tuned.MANY_TILES]
     assert all(torch.equal(result, results[0]) for result in results)
 
 

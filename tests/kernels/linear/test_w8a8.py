@@ -10,6 +10,7 @@ from baton.kernels.elementwise import norm
 from baton.kernels.experts import moe
 from baton.kernels.experts.routing import Router
 from baton.kernels.linear import w8a8
+from baton.kernels.linear.packed import Packed, pack_weight
 from baton.kernels.linear.quantized import Quantized, dense
 from tests.kernels.support import DEVICE, assert_close, randn
 
@@ -32,6 +33,8 @@ def random_matrix(kind, group, outputs, inputs):
     groups = torch.arange(inputs, device=DEVICE) // (group or inputs)
     codes = (randn(outputs, inputs) * 40).clamp(-127, 127).to(kind)
     scales = (torch.rand(outputs, int(groups[-1]) + 1, device=DEVICE) + 0.5) / 40 / inputs**0.5
+    if group:
+        scales = scales[:: w8a8.RUN].repeat_interleave(w8a8.RUN, dim=0)[:outputs]
     return Quantized(codes, scales, torch.zeros_like(scales), groups, torch.float32, True)
 
 
@@ -87,7 +90,7 @@ def check(multiply, matrix, rows):
     exact = (dequantized(x) @ dense(matrix).double().T)[1:]
     gate, up = exact.chunk(2, dim=1)
     x.scales[0] = torch.nan  # as a padding row may be
-    weight = w8a8.as_w8a8(matrix)
+    weight = w8a8.for_hopper(w8a8.as_w8a8(matrix))
     # Hopper adds up FP8 products in fewer bits than float32 has.
     limit = 0.01 if ON_GPU else 0.001
     assert distance(multiply(x, weight, bias, False)[1:], exact + bias) < limit
@@ -103,7 +106,15 @@ def through(kernels):
 @FORMS
 @pytest.mark.parametrize("rows", [3, 70])
 def test_small_products(kernels, kind, group, rows):
-    check(through(kernels), random_matrix(kind, group, 80, 512), rows)
+    check(through(kernels), random_matrix(kind, group, 256 if group else 80, 512), rows)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e-9, 1e3])
+def test_a_block_may_have_a_scale_far_from_its_neighbours(kernels, scale):
+    matrix = random_matrix(FP8, 128, 128, 512)
+    matrix.scales[:64, 1] *= scale
+    matrix.scales[:] /= max(scale, 1)
+    check(through(kernels), matrix, 70)
 
 
 def test_inputs_that_fill_no_tile(kernels):
@@ -118,7 +129,7 @@ def test_every_tile(triton_twins, kind, group):
     from baton.kernels.linear.many_rows_triton import multiply_many
     from baton.kernels.linear.w8a8_triton import Operands
 
-    matrix = random_matrix(kind, group, 272, 1024)
+    matrix = random_matrix(kind, group, 384 if group else 272, 1024)
     few = tiles.FEW_BLOCK_SCALED_TILES if group else tiles.FEW_TILES
     for tile in {tile for each in few.values() for tile in each}:
         check(
@@ -138,7 +149,7 @@ def test_products_of_a_real_size(triton_twins, kind, group, shape):
 
 
 @FORMS
-@pytest.mark.parametrize("tokens", [3, 40, *[2000] * ON_GPU])
+@pytest.mark.parametrize("tokens", [3, 40, 200, *[2000] * ON_GPU])
 def test_experts(triton_twins, kind, group, tokens):
     shapes = (512, 256), (256, 256)
     matrices = [[random_matrix(kind, group, *shape) for _ in range(3)] for shape in shapes]
@@ -158,3 +169,12 @@ def test_other_forms_keep_16_bit_activations():
     assert not w8a8.as_w8a8(replace(matrix, zeros=matrix.zeros + 1))
     assert not w8a8.as_w8a8(matrix.part(slice(None), slice(64, 192)))  # cuts through a block
     assert not w8a8.as_w8a8(matrix.part(slice(0, 24), slice(None)))
+
+
+def test_a_gpu_keeps_16_bit_activations_for_blocks_that_its_tiles_would_cut():
+    matrix, every = replace(random_matrix(FP8, 128, 256, 256), dtype=DTYPE), slice(None)
+    assert isinstance(pack_weight(matrix), w8a8.W8A8)
+    assert isinstance(pack_weight(matrix.part(slice(0, 192), every)), Packed)
+    assert isinstance(pack_weight(matrix.part(slice(32, 160), every)), Packed)
+    integers = replace(random_matrix(torch.int8, 128, 256, 256), dtype=DTYPE)
+    assert isinstance(pack_weight(integers), Packed)
