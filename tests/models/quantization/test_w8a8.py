@@ -6,10 +6,10 @@ from transformers import AutoModelForCausalLM
 
 from baton.models.quantization.formats import read_quantization
 from tests.engine.support import generate, make_engine, random_prompt, request
-from tests.models.quantization.formats import FORMATS, write
+from tests.models.quantization.formats import FORMATS, fp8_blocks, write
 from tests.support.checkpoints import save_tiny_llama
 
-PROMPT = random_prompt(40, 0)
+PROMPT = random_prompt(80, 0)  # too long for the kernels of a few rows
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
@@ -32,6 +32,7 @@ def to_int8(x):
 
 CASES = {
     "fp8": (FORMATS["fp8 by tensor"], to_fp8),
+    "block": (fp8_blocks(128, 128), to_fp8),
     "int8": (asking("int8", type="int", num_bits=8, strategy="token"), to_int8),
 }
 
@@ -48,7 +49,9 @@ def mean_error(plain, rounding, answer):
 
 
 def run(tmp_path, name, **settings):
-    llama = save_tiny_llama(tmp_path / "llama", attention_bias=True)
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "initializer_range": 0.06}
+    shape = sizes if name == "block" else {}
+    llama = save_tiny_llama(tmp_path / "llama", attention_bias=True, **shape)
     model, plain = write(llama, tmp_path, *CASES[name][0])
     engine = make_engine(model, **settings)
     (answer,) = generate(engine, request(PROMPT, 12, logprobs=0))
