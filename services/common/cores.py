@@ -19,7 +19,7 @@ from pathlib import Path
 CORE_SHARE_VARIABLE = "BATON_CORE_SHARE"
 _BETWEEN_STEPS_SECONDS = 0.02  # a worker counts as busy for this long after a step
 _LONGEST_PAUSE_SECONDS, _POLL_SECONDS = 0.1, 0.005
-_ENTRY_BYTES = 16
+_ENTRY_BYTES = 24
 
 
 def make_core_shares(path: Path, workers: int, cores: int) -> list[str]:
@@ -31,7 +31,8 @@ def make_core_shares(path: Path, workers: int, cores: int) -> list[str]:
 class CoreShare:
     """One worker's entry in a memory-mapped table.
 
-    It has the time until which the worker is busy, and the prompts for which it holds all cores.
+    It has the time until which the worker is busy, the prompts for which it holds all cores, and
+    its process id. A worker that died during a step has left the first two set.
     """
 
     def __init__(self, share: str, own_threads: int) -> None:
@@ -39,9 +40,9 @@ class CoreShare:
         self._own_threads, self._decoding_seconds = own_threads, 0.0
         with open(path, "r+b") as file:
             table = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
-        self._busy_until, self._prompts = table[::2], table[1::2]
-        # A restarted worker may have died during a step.
+        self._busy_until, self._prompts, self._pids = table[::3], table[1::3], table[2::3]
         self._busy_until[self._index] = self._prompts[self._index] = 0
+        self._pids[self._index] = os.getpid()
 
     @classmethod
     def of_process(cls, own_threads: int) -> "CoreShare | None":
@@ -51,7 +52,7 @@ class CoreShare:
     def step(self, prompts: int = 0) -> Iterator[int]:
         """Marks this worker as busy for one step, and yields the number of threads to use."""
         self._busy_until[self._index], now = math.inf, time.time()
-        busy = sum(until > now for until in self._busy_until)
+        busy = sum(until > now and self._lives(at) for at, until in enumerate(self._busy_until))
         self._prompts[self._index] = prompts if busy == 1 else 0
         try:
             yield max(self._cores // busy, self._own_threads)
@@ -66,9 +67,21 @@ class CoreShare:
         A token costs much less in a batch, so all end sooner if those prompts join it sooner.
         """
         # During its steps this worker has about half of the cores.
-        seconds, prompts = self._decoding_seconds, max(self._prompts)
+        seconds, prompts = self._decoding_seconds, self._held_for()
         fair = seconds * (prompts - decodes) / (2 * decodes)
         # The rest of the gap is left for the next step, which may take longer than the last.
         end = time.monotonic() + min(fair, _LONGEST_PAUSE_SECONDS, max_gap - 2 * seconds)
-        while (left := end - time.monotonic()) > 0 and any(self._prompts) and may_wait():
+        while (left := end - time.monotonic()) > 0 and self._held_for() and may_wait():
             time.sleep(min(left, _POLL_SECONDS))
+
+    def _held_for(self) -> float:
+        """The number of prompts for which a worker holds all cores."""
+        held = (count for at, count in enumerate(self._prompts) if count and self._lives(at))
+        return max(held, default=0)
+
+    def _lives(self, index: int) -> bool:
+        try:
+            os.kill(int(self._pids[index]), 0)
+        except OSError:  # it has ended, and its id may now be another user's
+            return False
+        return True

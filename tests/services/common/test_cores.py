@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 
@@ -85,3 +87,13 @@ def test_a_pause_ends_with_the_prompts(clock, shares):
     killed_in_a_step = prefill.step(7)
     killed_in_a_step.__enter__()
     assert pause(clock, decode, may_wait=lambda: cores.CoreShare(shares[0], 1)) == 0.005
+
+
+def test_a_worker_that_died_in_a_step_holds_no_cores(clock, shares):
+    dies = "import os, sys; from baton.services.common.cores import CoreShare\n"
+    dies += "with CoreShare(sys.argv[1], 1).step(7): os._exit(0)"
+    subprocess.run([sys.executable, "-c", dies, shares[0]], check=True)
+    decode = cores.CoreShare(shares[1], 1)
+    assert pause(clock, decode) == 0
+    with decode.step() as threads:
+        assert threads == 2
