@@ -32,6 +32,7 @@ from baton.services.gateway.api.training.routes import pause_routes, update_rout
 from baton.services.gateway.api.web_page import page_routes
 from baton.services.gateway.errors import ApiError, as_api_error
 from baton.services.gateway.http.auth import Guards
+from baton.services.gateway.http.bodies import LAST_EVENT_ID
 from baton.services.gateway.http.errors import ErrorResponse, error_body
 from baton.services.gateway.http.responses import json_response
 from baton.services.gateway.http.shutdown import Drain
@@ -109,4 +110,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
         failure = ApiError(error.status_code, error.detail)
         return json_response(make_body(failure), failure.status, error.headers)
     failure = request.scope[FAILURE] = as_api_error(error)
+    if failure.status == 429 and (event_id := request.headers.get(LAST_EVENT_ID)):
+        await request.app.state.journals.renew(event_id)
     return json_response(make_body(failure), failure.status, failure.headers)

@@ -169,6 +169,7 @@ class ResumableFormatter:
         for event in events.split(b"\n\n")[:-1]:
             self._events = cursor.events = self._events + 1
             if self._events > self._received:
-                event_id = self._store.write_id(self._place, msgspec.msgpack.encode(cursor))
+                content = msgspec.msgpack.encode(cursor)
+                event_id = self._store.write_id(self._place, journal.name, content)
                 pieces.append(b"id: %b\n%b\n\n" % (event_id, event))
         return b"".join(pieces)

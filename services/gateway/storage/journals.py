@@ -3,19 +3,27 @@
     journals:VERSION:NAME   hash  END -> the journal's bytes up to END, from an earlier END or 0
 
 NAME is random. Pieces are sealed for the place `NAME END`, and ids for their request and API key.
+An id is `2.NAME.SEALED`, so that a request which is refused unread can still renew its journal.
+Those of version 1 lack the NAME.
 """
 
 import base64
 import binascii
+import contextlib
+import re
 
 from baton.services.common.settings import ClusterSettings
+from baton.services.gateway.errors import ApiError
 from baton.services.gateway.storage.vault import Vault
 
 FORMAT_VERSION = 1
 KEPT_SECONDS = 600  # after the last write or read
 
+_ID = re.compile(r"(?:1|2\.(?P<name>[0-9a-f]{24}))\.(?P<sealed>.*)")
+
 _PRELUDE = b"local key = prefix .. 'journals:%d:' .. ARGV[1]\n" % FORMAT_VERSION
 _READ = _PRELUDE + b"redis.call('EXPIRE', key, ARGV[2]) return redis.call('HGETALL', key)"
+_RENEW = _PRELUDE + b"return redis.call('EXPIRE', key, ARGV[2])"
 _APPEND = (
     _PRELUDE
     + b"""
@@ -34,18 +42,25 @@ class JournalStore:
         """What binds an event id to `request` and to the current API key."""
         return f"{self._vault.owner()} {request}"
 
-    def write_id(self, place: str, content: bytes) -> bytes:
+    def write_id(self, place: str, name: str, content: bytes) -> bytes:
         sealed = self._vault.seal(place, content)
-        return b"%d.%b" % (FORMAT_VERSION, base64.urlsafe_b64encode(sealed))
+        return b"2.%b.%b" % (name.encode(), base64.urlsafe_b64encode(sealed))
 
     def read_id(self, place: str, event_id: str) -> bytes | None:
         """The id's content, or None unless a gateway of this fleet wrote it for `place`."""
-        version, _, text = event_id.partition(".")
+        if not (parts := _ID.fullmatch(event_id)):
+            return None
         try:
-            sealed = base64.urlsafe_b64decode(text)
+            sealed = base64.urlsafe_b64decode(parts["sealed"])
         except (binascii.Error, ValueError):
             return None
-        return self._vault.unseal(place, sealed) if version == str(FORMAT_VERSION) else None
+        return self._vault.unseal(place, sealed)
+
+    async def renew(self, event_id: str) -> None:
+        """Keeps the id's journal for a client that is told to try again, if Redis answers."""
+        if (parts := _ID.fullmatch(event_id)) and parts["name"]:
+            with contextlib.suppress(ApiError):
+                await self._vault.run(_RENEW, parts["name"], KEPT_SECONDS)
 
     async def append(self, name: str, start: int, piece: bytes) -> bool:
         """Stores the bytes from `start` on. False if Redis has lost those before. Raises a 503."""

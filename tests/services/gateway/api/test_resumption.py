@@ -1,6 +1,7 @@
 """Streams that are continued with `Last-Event-ID`."""
 
 import asyncio
+import contextlib
 import json
 import random
 import time
@@ -11,6 +12,8 @@ import redis
 
 from baton import client as client_module
 from baton.client import Client, ServerError
+from baton.services.gateway.http.bodies import MAX_BODY_BYTES, MAX_BUFFERED_BYTES
+from tests.services.gateway.http.test_connections import POST, connect
 from tests.services.gateway.support import (
     AGENT_TURN,
     API_KEY,
@@ -145,6 +148,31 @@ def test_a_refused_resumption_keeps_its_journal_and_adds_none(agent):
 
 
 @pytest.mark.slow
+def test_a_resumption_that_is_refused_unread_keeps_its_journal(tiny_model):
+    size = MAX_BODY_BYTES - 1
+    body = {"prompt": "Hi", "max_tokens": 400, "unknown": " " * (size - 1000)}
+    unfinished = POST + b"Content-Length: %d\r\n\r\n" % (size + 1) + b" " * size
+    with scripted_cluster(tiny_model) as cluster, cluster.fresh(), contextlib.ExitStack() as stack:
+        store = stack.enter_context(redis.Redis.from_url(cluster.redis_url))
+        cluster.say("ab" * 100)
+        whole = stream(cluster, COMPLETIONS, body)
+        (key,) = store.keys("*journals:1:*")
+        store.expire(key, 100)
+        for _ in range(MAX_BUFFERED_BYTES // size):
+            stack.enter_context(connect(cluster.url)).sendall(unfinished)
+        refused = send(cluster, COMPLETIONS, body, whole[-3][0])
+        assert "too many large bodies" in refused.text
+        assert store.ttl(key) > 100
+
+
+def test_an_id_of_version_1_still_resumes(agent):
+    agent.say("Hello")
+    whole = stream(agent, COMPLETIONS, body := {"prompt": "Hi"})
+    old = "1." + whole[0][0].rpartition(".")[2]
+    assert folded(whole[:1] + stream(agent, COMPLETIONS, body, old)) == folded(whole)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("roles", [["both"], ["prefill", "decode"]])
 @pytest.mark.parametrize(
     ("gateway_flags", "worker_flags"),
@@ -187,7 +215,7 @@ def test_ids_are_sent_only_on_request_and_fit_only_their_request(agent):
     assert "id: " not in agent.http.post(COMPLETIONS, json=body | {"stream": True}).text
     (event_id, _), *_ = stream(agent, COMPLETIONS, body)
     changed = event_id[:30] + "AB"[event_id[30] == "A"] + event_id[31:]
-    cases = [(body, each) for each in (changed, event_id[:9], "2" + event_id[1:], "", "1.", "7")]
+    cases = [(body, each) for each in (changed, event_id[:9], "3" + event_id[1:], "", "1.", "7")]
     for asked, last in [*cases, ({"prompt": "Ho"}, event_id), (body, b"1.\xe9")]:
         response = send(agent, COMPLETIONS, asked, last)
         assert (response.status_code, response.json()["error"]["code"]) == (400, "unknown_event_id")
