@@ -3,6 +3,7 @@
 `python -m tests.services.holder.stand_in MODULE ...` runs MODULE with them, and its children too.
 """
 
+import ctypes
 import os
 import runpy
 import sys
@@ -24,7 +25,8 @@ def _obey(call):
 def export(tensor):
     _obey("export")
     path = Path(os.environ[FOLDER_VARIABLE], f"memory-{os.getpid()}-{tensor.data_ptr()}")
-    path.write_bytes(bytes(_OFFSET) + bytes(tensor.untyped_storage().tolist()))
+    storage = tensor.untyped_storage()
+    path.write_bytes(bytes(_OFFSET) + ctypes.string_at(storage.data_ptr(), storage.nbytes()))
     return bytes(path), _OFFSET + tensor.storage_offset() * tensor.itemsize
 
 
