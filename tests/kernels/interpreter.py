@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter work that has no effect, which is about half of its time."""
+"""Spares Triton's interpreter work that has no effect, which is most of its time."""
 
 import dataclasses
 import functools
@@ -37,3 +37,29 @@ def speed_up_interpreter():
         return launch(self, *args, **kwargs)
 
     function.__call__, function.run = call, run
+
+    _remember_shapes()
+
+
+def _remember_shapes():
+    """Each operation checks and names the shape of its result, of which there are only a few."""
+    from triton.language.core import block_type, constexpr, tensor
+
+    describe_block, describe_tensor = block_type.__init__, tensor.__init__
+    blocks, tensors = {}, {}
+
+    def make_block(self, element_ty, shape):
+        sizes = [size.value if type(size) is constexpr else size for size in shape]
+        # With the types, since Triton refuses a size of 16.0.
+        if (key := (element_ty.name, type(shape), *sizes, *map(type, sizes))) not in blocks:
+            describe_block(self, element_ty, shape)
+            blocks[key] = vars(self)
+        vars(self).update(blocks[key])
+
+    def make_tensor(self, handle, type):
+        if type.name not in tensors:
+            describe_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    block_type.__init__, tensor.__init__ = make_block, make_tensor
