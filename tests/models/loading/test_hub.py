@@ -29,10 +29,10 @@ SMALL = {"config.json": b"{}", "tokenizer.json": b"tokens"}
 SINGLE = SMALL | {"model.safetensors": b"weights"}
 
 
-def fetch(hub, model="acme/tiny", revision=None, weights=True, **env):
+def fetch(hub, model="acme/tiny", revision=None, weights=True, script=FETCH, **env):
     """The commit and the folder's files, or the error's message."""
     arguments = json.dumps({"model": model, "revision": revision, "weights": weights})
-    command = [sys.executable, "-c", FETCH, arguments]
+    command = [sys.executable, "-c", script, arguments]
     return subprocess.check_output(command, env=hub.environment(**env), text=True).strip()
 
 
@@ -108,7 +108,9 @@ def test_a_failure_names_its_cause(hub, asked, message):
 
 def test_a_hub_that_is_down(hub):
     hub.close()
-    assert "the hub did not provide it" in fetch(hub)
+    # The hub's client pauses for 23 s in all between its tries.
+    impatient = "import time; time.sleep = lambda seconds: None" + FETCH
+    assert "the hub did not provide it" in fetch(hub, script=impatient)
 
 
 def test_the_digest_depends_on_the_config_alone(tmp_path):
