@@ -28,7 +28,7 @@ from baton.proto.control import Load, Rates, Role
 from baton.proto.directory import WorkerInfo
 from baton.proto.sampling import SamplingParams
 from baton.services.router.balance.window import WorkerState
-from baton.services.router.costs import Candidate
+from baton.services.router.costs import Candidate, full_rate
 from baton.services.router.unindexed import UnindexedHolders, UnindexedPrefixes
 
 UPDATE_STEPS = 32  # decoding sequences get their tokens and blocks after so many steps
@@ -167,7 +167,7 @@ class Worker:
             sequences=self.sequences,
             free_tokens=self.cache.groups[0].pool.num_free * self.cache.block_size - unplaced,
             prefill_rate=self._prefill_rate.value,
-            rates=self._meter.rates(self._clock.now),
+            full_rate=full_rate(self._meter.rates(self._clock.now)),
             transfer_rate=self._model.transfer_rate,
         )
 

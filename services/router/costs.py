@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from msgspec import Struct
 
@@ -60,7 +61,7 @@ class Candidate(Struct, kw_only=True):
     free_tokens: int = 0  # room in the KV pool, counting blocks that are merely cached
     has_free_row: bool = True  # True if the batch has room and nothing is queued for it
     prefill_rate: float = 0  # tokens a second; 0 if not known
-    rates: Rates | None = None
+    full_rate: float = 0  # see `full_rate`
     transfer_rate: float = 0  # of the KV that it sends
     disk_rate: float = 0  # of reading from its disk tier
     refusals: int = 0  # how often a route through this worker has refused the job
@@ -87,6 +88,12 @@ class Costs:
         self._transfer_rate = _mean([c.transfer_rate for c in candidates]) or (
             ASSUMED_TRANSFER_SPEEDUP * self._prefill_rate
         )
+        shares = [
+            each.prefill_rate / each.full_rate
+            for each in candidates
+            if each.full_rate and each.sequences and each.prefill_rate and each.info.role == "both"
+        ]
+        self._share_beside_answers = median(shares) if shares else 1
         self._hot_tokens = max(each.pending_tokens for each in candidates)
         # The best lender for each KV fingerprint. A worker lends between two steps, so among equals
         # the least busy is best.
@@ -97,7 +104,7 @@ class Costs:
         self._lenders = {each.info.fingerprint: each for each in holders}
 
     def prefill(self, worker: Candidate) -> Prefill:
-        rate = max(worker.prefill_rate or self._prefill_rate, _idle_rate(worker))
+        rate = self._rate(worker)
         own = max(worker.cached_tokens, worker.pending_tokens)
         stored = computed = max(self._tokens - own, 1)  # the last token is needed for its logits
         seconds = (worker.queued_tokens + _host_load_cost(worker)) / rate
@@ -138,14 +145,20 @@ class Costs:
         """The cost, in seconds, of sharing decode steps with the sequences already on `worker`."""
         return SEQUENCE_COST * worker.sequences / self._prefill_rate
 
+    def _rate(self, worker: Candidate) -> float:
+        """The tokens a second at which a worker would compute the prompt.
 
-def _idle_rate(worker: Candidate) -> float:
-    """The prefill rate of a `both` worker that has no answers, or else 0.
+        What a `both` worker last measured mostly shows whether it then had answers, which keep its
+        steps short. So its speed is taken from its step times, and what answers cost from all.
+        """
+        if worker.full_rate and worker.info.role == "both":
+            return worker.full_rate * (self._share_beside_answers if worker.sequences else 1)
+        return worker.prefill_rate or self._prefill_rate
 
-    Its measured rate may be that of the short steps which it took beside earlier answers.
-    """
-    rates = worker.rates
-    if worker.sequences or worker.info.role != "both" or not (rates and rates.prompt_token):
+
+def full_rate(rates: Rates | None) -> float:
+    """The prompt tokens a second in full steps. 0 without trials, as the fit may then be wild."""
+    if not (rates and rates.least_prompt_step and rates.prompt_token):
         return 0
     tokens = rates.step_tokens
     return tokens / step_seconds(rates, StepSize(prompt_tokens=tokens, pairs=tokens * tokens / 2))

@@ -12,7 +12,7 @@ from baton.proto.weights import Phase, WeightsStatus
 from baton.services.common.link import WorkerLink
 from baton.services.common.worker_snapshot import WorkerSnapshot
 from baton.services.directory import Match
-from baton.services.router.costs import Candidate, Demand
+from baton.services.router.costs import Candidate, Demand, full_rate
 from baton.services.router.queue_delay import QueueDelay
 from baton.services.router.unindexed import UnindexedHolders, UnindexedPrefixes
 
@@ -44,6 +44,7 @@ class WorkerView:
         # work, and takes from the status only other gateways' work: what exceeds its own peak since
         # the previous status.
         self._own = self._peak = self._others = Work()
+        self._full_rate = 0.0
         self.queue_delay = QueueDelay()
         # Prompts that it has been sent but has not computed yet.
         self.pending = UnindexedPrefixes(self.id, holders)
@@ -144,7 +145,7 @@ class WorkerView:
             has_free_row=self._has_free_row,
             free_tokens=self._free_tokens,
             prefill_rate=status.load.prefill_rate,
-            rates=status.load.rates,
+            full_rate=self._full_rate,
             transfer_rate=status.load.transfer_rate,
             disk_rate=status.load.disk_rate,
             refusals=refusals,
@@ -169,7 +170,7 @@ class WorkerView:
         held_tokens = load.blocks_held * self.info.block_size
         total = Work(load.queued_tokens, load.running + load.waiting, held_tokens)
         self._others = Work(*(max(a - b, 0) for a, b in zip(total, self._peak, strict=True)))
-        self._peak = self._own
+        self._peak, self._full_rate = self._own, full_rate(load.rates)
         if (own := status.weights) and own != self.weights:
             self.weights, self.phase = own, own.phase
             changes = {"weights": own.weights, "fingerprint": own.fingerprint, "tower": own.tower}

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from baton.proto.control import Rates
 from baton.services.common.settings import Routing
 from baton.services.router.costs import Candidate, Demand
 from baton.services.router.policy import Policy, Route
@@ -37,12 +36,21 @@ def test_the_longest_cached_prefix_wins_among_equally_loaded_workers():
     assert route(*prefillers, worker("d")) == Route("d", "p800")
 
 
-def test_a_both_worker_without_answers_is_not_judged_by_its_steps_beside_earlier_ones():
-    rates = Rates(prompt_step=0.02, prompt_token=1e-5, step_tokens=8192)
-    busy = worker("b-busy", prefill_rate=30_000, queued_tokens=4000, sequences=1, rates=rates)
-    for sequences, chosen in (0, "b-slow"), (1, "b-busy"):
-        slow = worker("b-slow", prefill_rate=10_000, sequences=sequences, rates=rates)
-        assert route(busy, slow, tokens=8000).worker == chosen
+@pytest.mark.parametrize(
+    ("state", "is_chosen"),
+    [
+        ({"sequences": 0, "queued_tokens": 9000}, True),  # its steps are full
+        ({"sequences": 1, "queued_tokens": 3000}, True),
+        ({"sequences": 1, "queued_tokens": 5000}, False),
+        ({"sequences": 1, "queued_tokens": 3000, "full_rate": 30_000}, False),  # a slower card
+        ({"sequences": 1, "queued_tokens": 3000, "full_rate": 0}, False),  # it took no trials
+    ],
+)
+def test_a_both_worker_is_not_judged_by_its_latest_steps(state, is_chosen):
+    usual = {"full_rate": 60_000, "sequences": 1, "queued_tokens": 4000}
+    lucky, unlucky = worker("b1", prefill_rate=30_000, **usual), usual | state
+    chosen = route(lucky, worker("b2", prefill_rate=10_000, **unlucky), tokens=8000)
+    assert (chosen.worker == "b2") == is_chosen
 
 
 def test_a_prefix_on_disk_attracts_a_job_only_if_reading_beats_computing():
