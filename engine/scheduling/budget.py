@@ -158,7 +158,7 @@ class Chunker:
     def _is_light(self, decodes: int, limit: GapLimit | None) -> bool:
         """Whether the load leaves room for the most even gaps, and no limit says what will do."""
         is_short = self._peak_queued < _LIGHT_STEPS * self._budget.tokens_beside_decodes
-        has_limit = limit is not None and limit.seconds < math.inf
+        has_limit = limit is not None and limit.for_prompts(0) < math.inf
         return is_short and decodes < _DECODES_A_QUARTER and not has_limit
 
     def _step_tokens(self, decodes: int, is_light: bool) -> int:

@@ -1,5 +1,6 @@
 """How prompts share a step with the sequences that decode."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -66,9 +67,10 @@ def test_one_long_prompt_is_no_queue():
     assert 20 + next(steps([100_000], 20))[0] == 512
 
 
-def test_a_gap_limit_takes_the_place_of_light_steps():
-    limit = GapLimit(0.1, Rates(5e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9), 20, 10_000)
-    assert 20 + next(steps([8000], 20, limit=limit))[0] == 1024
+@pytest.mark.parametrize(("seconds", "tokens"), [(0.1, 1024), (0.001, 512), (math.inf, 512)])
+def test_only_a_gap_that_can_be_kept_takes_the_place_of_light_steps(seconds, tokens):
+    limit = GapLimit(seconds, Rates(5e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9), 20, 10_000)
+    assert 20 + next(steps([8000], 20, limit=limit))[0] == tokens
 
 
 def test_a_prompt_that_fits_a_step_is_not_cut_at_a_tile():
