@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 import pickle
 import zipfile
 import zlib
@@ -24,6 +25,7 @@ from baton.models.loading.mistral_tensors import from_consolidated
 from baton.proto.errors import SetupError
 
 _HASHING_THREADS = 16
+_VALUES_A_THREAD = 2**22  # fewer are hashed before another thread has started
 
 
 class WeightSource(ABC):
@@ -174,8 +176,9 @@ class NamedTensors(WeightSource):
                 digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
             return digest.digest()
 
+        values = sum(math.prod(shape) for shape, _ in self._tensors.values())
         # hashlib releases the GIL. The pages that this reads stay cached for the load that follows.
-        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        with ThreadPoolExecutor(min(1 + values // _VALUES_A_THREAD, _HASHING_THREADS)) as pool:
             return hashlib.sha256(b"".join(pool.map(hash_one, sorted(self._tensors)))).hexdigest()
 
     def _open(self, name: str, shape: tuple[int, ...] | None) -> Any:
