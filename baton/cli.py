@@ -135,7 +135,7 @@ def _scale(url: Url = LOCAL_URL, **values: Any) -> None:
 def _serve(context: typer.Context) -> None:
     from baton.serve.translation import translate
 
-    up = cast(Any, typer.main.get_command(app)).commands["up"]
+    up = cast(Any, context.find_root().command).commands["up"]
     flags = {name: each for each in up.params for name in (*each.opts, *each.secondary_opts)}
     own = {name[2:]: not each.is_flag for name, each in flags.items() if name.startswith("--")}
     launch = translate(context.args, own)
