@@ -113,7 +113,8 @@ class Cluster(Processes):
         import httpx
 
         super().__enter__()
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        # Plain HTTP needs no certificates, which are slow to load.
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=False)
         # While it is bound, Linux picks the port for no one else, and a gateway can still take it.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -12,10 +12,16 @@ from tests.services.gateway.support import AGENT_TURN, API_KEY, CITY, HELLO, pro
 TOOLS = [{"name": "weather", "description": "Today's", "input_schema": CITY}]
 
 
-@pytest.fixture
-def client(agent):
-    with anthropic.Anthropic(base_url=agent.url, api_key=API_KEY, max_retries=0) as client:
+@pytest.fixture(scope="module")
+def _client(_agent):
+    """One for all tests, since each new client loads the host's certificates."""
+    with anthropic.Anthropic(base_url=_agent.url, api_key=API_KEY, max_retries=0) as client:
         yield client
+
+
+@pytest.fixture
+def client(agent, _client):
+    return _client
 
 
 @pytest.fixture(params=["whole", "streamed"])
