@@ -18,7 +18,7 @@ up: install
 	exec $(BIN)/baton up "$(MODEL)" $(ARGS)
 
 test: install
-	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not slow" -n 3 --dist loadfile $(ARGS)
 
 test-all: $(RDMA)
 	$(BIN)/pytest $(ARGS)

@@ -2,19 +2,47 @@
 
 import contextlib
 import functools
+import gc
 import os
 import shutil
 import signal
+import sys
+import tempfile
 
 import pytest
 
+from tests.support import kernel_cache
+
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's, which have no such policy
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when first imported
 # A script's background job ignores SIGINT, and so would the processes that tests send Ctrl-C to.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    gc.set_threshold(50_000)  # with Python's 700, most collections find nothing
+    if kernel_cache.FOLDER_VARIABLE not in os.environ:  # xdist's workers inherit it
+        folder = tempfile.TemporaryDirectory(prefix="baton-kernels-", ignore_cleanup_errors=True)
+        os.environ[kernel_cache.FOLDER_VARIABLE] = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from tests.support.scheduling import Scheduling
+
+    return Scheduling(config, log) if config.option.dist == "loadfile" else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the test modules have imported stays to the end
+    kernel_cache.share_compiled_kernels()
+    if runner := sys.modules.get("typer.testing"):  # it would build every command for each call
+        runner._get_command = functools.cache(runner._get_command)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,6 +18,8 @@ import subprocess
 import sys
 import tempfile
 
+from tests.support.kernel_cache import share_compiled_kernels
+
 _MESSAGE_BYTES = 2**17
 _RANK_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
 _LIBRARIES = (  # what a service imports only when it loads a model
@@ -31,21 +33,26 @@ _LIBRARIES = (  # what a service imports only when it loads a model
 
 
 def _preload(kind):
+    gc.disable()  # imports leave next to no garbage
     if kind == "gateway":
         from baton.services.common.no_torch import keep_torch_out
 
         keep_torch_out()
-        names = ["baton.services.gateway.main", "pydantic.v1"]
+        names = ["baton.services.gateway.main", "baton.models.towers.registry", "pydantic.v1"]
     else:
         package = importlib.import_module("baton.services.worker")
         modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         names = [*(module.name for module in modules), "transformers.activations"]
+        with contextlib.suppress(ModuleNotFoundError):  # a GPU's host can do without llvmlite
+            importlib.import_module("baton.kernels.backend").cpu_kernels()
+        share_compiled_kernels()
     for name in ("baton.cli", *names):
         importlib.import_module(name)
     for name in _LIBRARIES:
         with contextlib.suppress(ModuleNotFoundError):  # other releases have other modules
             importlib.import_module(name)
     gc.freeze()  # or a collection in a fork would copy every page
+    gc.enable()
 
 
 def _serve(channel):
