@@ -88,11 +88,10 @@ class Costs:
         self._transfer_rate = _mean([c.transfer_rate for c in candidates]) or (
             ASSUMED_TRANSFER_SPEEDUP * self._prefill_rate
         )
-        shares = [
-            each.prefill_rate / each.full_rate
-            for each in candidates
-            if each.full_rate and each.sequences and each.prefill_rate and each.info.role == "both"
-        ]
+        # The role that computes prompts beside answers. Decode workers do if no others are left.
+        self._mixing = "decode" if all(c.info.role == "decode" for c in candidates) else "both"
+        mixing = (c for c in candidates if c.full_rate and c.info.role == self._mixing)
+        shares = [c.prefill_rate / c.full_rate for c in mixing if c.sequences and c.prefill_rate]
         self._share_beside_answers = median(shares) if shares else 1
         self._hot_tokens = max(each.pending_tokens for each in candidates)
         # The best lender for each KV fingerprint. A worker lends between two steps, so among equals
@@ -151,7 +150,7 @@ class Costs:
         What a `both` worker last measured mostly shows whether it then had answers, which keep its
         steps short. So its speed is taken from its step times, and what answers cost from all.
         """
-        if worker.full_rate and worker.info.role == "both":
+        if worker.full_rate and worker.info.role == self._mixing:
             return worker.full_rate * (self._share_beside_answers if worker.sequences else 1)
         return worker.prefill_rate or self._prefill_rate
 

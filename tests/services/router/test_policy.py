@@ -46,11 +46,12 @@ def test_the_longest_cached_prefix_wins_among_equally_loaded_workers():
         ({"sequences": 1, "queued_tokens": 3000, "full_rate": 0}, False),  # it took no trials
     ],
 )
-def test_a_both_worker_is_not_judged_by_its_latest_steps(state, is_chosen):
+@pytest.mark.parametrize("role", "bd")
+def test_a_worker_that_also_answers_is_not_judged_by_its_latest_steps(role, state, is_chosen):
     usual = {"full_rate": 60_000, "sequences": 1, "queued_tokens": 4000}
-    lucky, unlucky = worker("b1", prefill_rate=30_000, **usual), usual | state
-    chosen = route(lucky, worker("b2", prefill_rate=10_000, **unlucky), tokens=8000)
-    assert (chosen.worker == "b2") == is_chosen
+    lucky, unlucky = worker(f"{role}1", prefill_rate=30_000, **usual), usual | state
+    chosen = route(lucky, worker(f"{role}2", prefill_rate=10_000, **unlucky), tokens=8000)
+    assert (chosen.worker == f"{role}2") == is_chosen
 
 
 def test_a_prefix_on_disk_attracts_a_job_only_if_reading_beats_computing():
