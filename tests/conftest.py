@@ -53,6 +53,14 @@ def _state_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module")
+def own_kernels():
+    """Makes this process and new workers compile the CPU kernels that they need themselves."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(kernel_cache.FOLDER_VARIABLE)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests.support.checkpoints import save_tiny_llama

@@ -1,9 +1,6 @@
 import pytest
 
-from tests.support.kernel_cache import FOLDER_VARIABLE
 
-
-@pytest.fixture(autouse=True)
-def _own_kernels(monkeypatch):
+@pytest.fixture(scope="module", autouse=True)
+def _own_kernels(own_kernels):
     """These tests compile for other processors, under the names of this one's kernels."""
-    monkeypatch.delenv(FOLDER_VARIABLE)

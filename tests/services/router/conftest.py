@@ -30,3 +30,8 @@ async def stage(redis_url, monkeypatch):
     async with Stage(redis_url) as stage:
         await stage.start()
         yield stage
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_kernels(own_kernels):
+    """A worker that compiled a kernel for the others would look slower than they to a router."""
