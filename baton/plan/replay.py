@@ -99,12 +99,12 @@ class Simulation:
         self._balance(tally)
 
     def _balance(self, tally: Tally) -> None:
-        if self.balancer:
-            clock, members = self.clock, [worker.member() for worker in self.workers.values()]
-            if change := self.balancer.decide(clock.now, tally, members):
-                self.changes.append((clock.now, change))
-                for name, role in change.roles.items():
-                    clock.after(STATUS_SECONDS, partial(self.workers[name].set_role, role))
+        # A status has a worker fit its rates, so a fixed layout's are taken too.
+        clock, members = self.clock, [worker.member() for worker in self.workers.values()]
+        if self.balancer and (change := self.balancer.decide(clock.now, tally, members)):
+            self.changes.append((clock.now, change))
+            for name, role in change.roles.items():
+                clock.after(STATUS_SECONDS, partial(self.workers[name].set_role, role))
 
 
 class _Pull:

@@ -88,8 +88,9 @@ class Costs:
         self._transfer_rate = _mean([c.transfer_rate for c in candidates]) or (
             ASSUMED_TRANSFER_SPEEDUP * self._prefill_rate
         )
-        # The role that computes prompts beside answers. Decode workers do if no others are left.
-        self._mixing = "decode" if all(c.info.role == "decode" for c in candidates) else "both"
+        # The role that computes prompts beside answers. Any does if no other is left.
+        roles = {each.info.role for each in candidates}
+        self._mixing = roles.pop() if len(roles) == 1 else "both"
         mixing = (c for c in candidates if c.full_rate and c.info.role == self._mixing)
         shares = [c.prefill_rate / c.full_rate for c in mixing if c.sequences and c.prefill_rate]
         self._share_beside_answers = median(shares) if shares else 1

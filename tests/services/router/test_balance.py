@@ -255,6 +255,14 @@ def test_a_simulated_fleet_splits_where_no_step_with_a_prompt_is_short_enough():
     assert unsplit.misses > 0.3 * len(trace)
 
 
+def test_a_simulated_balancer_that_changes_nothing_has_no_effect():
+    trace, targets = make_trace([balance.PROMPTS._replace(seconds=6)]), Targets(1.5, 0.03)
+    watched, alone = (
+        balance.simulate(balance.DENSE, trace, ALL_BOTH, targets, balances=b) for b in (True, False)
+    )
+    assert [each.arrivals for each in watched.samples] == [each.arrivals for each in alone.samples]
+
+
 def test_simulated_workers_keep_the_gap_from_their_first_request():
     trace = make_trace([balance.FEWER_PROMPTS._replace(seconds=5)], 3)
     assert balance.simulate(balance.EXPERTS, trace, ALL_BOTH, Targets(1.5, 0.03)).misses == 0

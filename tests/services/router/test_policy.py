@@ -46,7 +46,7 @@ def test_the_longest_cached_prefix_wins_among_equally_loaded_workers():
         ({"sequences": 1, "queued_tokens": 3000, "full_rate": 0}, False),  # it took no trials
     ],
 )
-@pytest.mark.parametrize("role", "bd")
+@pytest.mark.parametrize("role", "bdp")
 def test_a_worker_that_also_answers_is_not_judged_by_its_latest_steps(role, state, is_chosen):
     usual = {"full_rate": 60_000, "sequences": 1, "queued_tokens": 4000}
     lucky, unlucky = worker(f"{role}1", prefill_rate=30_000, **usual), usual | state
