@@ -2,9 +2,9 @@
 
 Eight H100s serve the shape of Llama-3.1-8B or Qwen3-30B-A3B. There are 45 ways to give them roles,
 and each is stopped once it has missed more requests than balancing did, except that eight `both`
-workers always run to the end. Balancing starts from those, and learns the step times as it goes. It
-exits with 1 if balancing serves fewer requests than a fixed layout under a shifting load, or 5%
-fewer under a steady one.
+workers always run to the end. Balancing starts from those, one second before the load. It exits
+with 1 if balancing serves fewer requests than a fixed layout under a shifting load, or 5% fewer
+under a steady one.
 """
 
 import argparse
