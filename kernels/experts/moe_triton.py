@@ -183,11 +183,10 @@ def _multiply_pairs(
         block_scaled: tl.constexpr = scales is not None and SLAB < DEPTH
         flipped: tl.constexpr = PAIRS < 64  # Hopper's fast product wants 64 lines on its left
         in_place: tl.constexpr = block_scaled and not flipped
-        if in_place:  # scales are loaded a turn early
+        if in_place:
             scales += first_row * (DEPTH // SLAB) + first_output
             apart: tl.constexpr = WIDTH if GATED else OUTPUTS // 2
-            coming = block_scales(scales, apart)
-            units = coming
+            units, coming = (1.0, 1.0), block_scales(scales, apart)
         elif scales is not None:
             scales += first_row * (DEPTH // SLAB) + row
         weight += (first_row + row)[:, None] * DEPTH + column
@@ -196,8 +195,8 @@ def _multiply_pairs(
         total = empty_total(shape[0], shape[1], x.dtype.element_ty)
         by_row: tl.constexpr = block_scaled and flipped
         for base in tl.range(0, DEPTH, INPUTS, num_stages=STAGES if by_row else None):
-            if in_place:
-                total, units = in_units(total, units, coming), coming
+            if in_place:  # scales are loaded a turn early
+                total, units = in_units(total, units, coming)
                 scales += tl.where(base + INPUTS < DEPTH, height, 0)
                 coming = block_scales(scales, apart)
             inside = column < (DEPTH - base if DEPTH % INPUTS else INPUTS)
@@ -209,7 +208,7 @@ def _multiply_pairs(
             else:
                 total = tl.dot(left, right, total, "ieee", out_dtype=total.dtype)
         if in_place:
-            total = in_units(total, units, (1.0, 1.0))
+            total, units = in_units(total, units, (1.0, 1.0))
         total = (total.T if flipped else total).to(tl.float32)
         if scales is not None:
             total *= tl.load(x_scales + pair // PAIRS_A_ROW)[:, None]

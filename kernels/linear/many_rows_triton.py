@@ -68,20 +68,19 @@ def _multiply_many(
         height = tl.minimum(down - top, BAND)
         row, output = (top + index % height) * ROWS, index // height * COLUMNS
         total = empty_total(ROWS, 2 * COLUMNS, x.dtype)
-        if BLOCK_SCALED:  # scales are loaded a turn early
+        if BLOCK_SCALED:
             scales = weight_scales + output
-            coming = block_scales(scales, half)
-            units = coming
+            units, coming = (1.0, 1.0), block_scales(scales, half)
         for base in range(0, inputs, INPUTS):
-            if BLOCK_SCALED:
-                total, units = in_units(total, units, coming), coming
+            if BLOCK_SCALED:  # scales are loaded a turn early
+                total, units = in_units(total, units, coming)
                 scales += tl.where(base + INPUTS < inputs, 2 * half, 0)
                 coming = block_scales(scales, half)
             values = x.load([row, base])
             weights = weight.load([0, output, base]).reshape(2 * COLUMNS, INPUTS)
             total = tl.dot(values, weights.T, total, out_dtype=total.dtype)
         if BLOCK_SCALED:
-            total = in_units(total, units, (1.0, 1.0))
+            total, units = in_units(total, units, (1.0, 1.0))
 
         first, second = total.to(tl.float32).reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
         column = tl.minimum(output + tl.arange(0, COLUMNS), half - 1)[None, :]

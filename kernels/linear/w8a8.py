@@ -13,7 +13,6 @@ GROUP = 128  # inputs that share a scale in a block-scaled matrix
 RUN = 64  # outputs that must share it too, for Hopper's kernels
 LARGEST_CODE = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 SMALLEST_SCALE = 2.0**-100  # for a row of zeros
-_SMALLEST_BLOCK_SCALE = 2.0**-64  # for a block of zeros, since those kernels divide by scales
 _ALIGNMENT = 16  # of both dimensions, for Hopper's tensor descriptors
 
 
@@ -72,16 +71,14 @@ def experts_as_w8a8(matrices: Sequence[Matrix]) -> W8A8 | None:
 
 
 def for_hopper(weight: W8A8 | None) -> W8A8 | None:
-    """`weight` as the GPU's kernels take it, or None if they cannot scale its blocks."""
+    """`weight`, or None if the GPU's kernels cannot scale its blocks."""
     if weight is None or not weight.is_block_scaled:
         return weight
     # A tile takes a run from each half of the matrix.
     if weight.codes.dtype == torch.int8 or weight.shape[-2] % (2 * RUN):
         return None
     runs = weight.scales.view(-1, RUN)
-    if (runs != runs[:, :1]).any() or (runs < 0).any():
-        return None
-    return W8A8(weight.codes, weight.scales.clamp(min=_SMALLEST_BLOCK_SCALE))
+    return None if (runs != runs[:, :1]).any() or (runs < 0).any() else weight
 
 
 def quantize_input(x: Input, kind: torch.dtype) -> QuantizedInput:

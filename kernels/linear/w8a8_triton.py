@@ -13,6 +13,7 @@ from baton.kernels.overlap_triton import await_previous, overlap, start_next
 
 GROUP = tl.constexpr(w8a8.GROUP)
 _SMALLEST_SCALE = tl.constexpr(w8a8.SMALLEST_SCALE)
+_SMALLEST_UNIT = tl.constexpr(2.0**-64)  # a block of zeros may have the scale 0
 _FP8_MAX = tl.constexpr(w8a8.LARGEST_CODE[torch.float8_e4m3fn])
 _INT8_MAX = tl.constexpr(w8a8.LARGEST_CODE[torch.int8])
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -73,14 +74,15 @@ def block_scales(scales: tl.tensor, apart: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def in_units(total: tl.tensor, old: tl.tuple, new: tl.tuple) -> tl.tensor:
+def in_units(total: tl.tensor, old: tl.tuple, new: tl.tuple) -> tl.tuple:
     """Converts the two halves of a tile's sums from one pair of `block_scales` to another.
 
     A sum that takes on each block's scale in turn needs no second accumulator for that block's
     product, which leaves the registers for a tile twice as large.
     """
     is_first = tl.arange(0, total.shape[1])[None, :] < total.shape[1] // 2
-    return total * tl.where(is_first, old[0] / new[0], old[1] / new[1])
+    first, second = tl.maximum(new[0], _SMALLEST_UNIT), tl.maximum(new[1], _SMALLEST_UNIT)
+    return total * tl.where(is_first, old[0] / first, old[1] / second), (first, second)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -17,7 +17,7 @@ _AT_ONCE = 2**22  # weights, so that what is made on the way stays small
 def round_to(scheme: Scheme, weight: Tensor) -> Quantized:
     """Quantises whole rows. Each has scales of its own, so every rank rounds a weight alike.
 
-    Only random weights get a scheme with act-order, and their order is random too.
+    Only random weights get a scheme with blocks of rows, or with act-order, which is random too.
     """
     if scheme.kind not in _LARGEST:
         return _round_to_table(scheme, weight)
@@ -26,6 +26,9 @@ def round_to(scheme: Scheme, weight: Tensor) -> Quantized:
     wide = F.pad(weight, (0, -inputs % size)).float().view(outputs, -1, size)
     # Rounded first, since the kernels keep them in the weight's type.
     scales = (wide.abs().amax(dim=-1) / largest).to(weight.dtype).float()
+    if scheme.rows > 1:
+        blocks = F.max_pool1d(scales.T, scheme.rows, ceil_mode=True).T
+        scales = blocks.repeat_interleave(scheme.rows, dim=0)[:outputs]
     scales = scales.masked_fill(scales == 0, 1)
     codes = (wide / scales[..., None]).clamp_(-largest, largest).flatten(1)[:, :inputs]
     groups, zeros = torch.arange(inputs) // size, torch.zeros_like(scales)
