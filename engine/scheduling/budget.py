@@ -23,7 +23,7 @@ _LIGHT_STEPS = 16  # with less prompt work than this many usual steps, even gaps
 _LIGHT_SHARE = 9 / 16  # of a usual step, that a small batch then takes on
 _EFFICIENT_TOKENS = 2 * TOKEN_UNIT  # with fewer, a step spends much of its time on reading weights
 _CALM_STEPS = 24  # steps do not grow for up to this many
-_QUEUE_STEPS = 8  # steps grow so that this many get through the prompts beyond that
+_QUEUE_STEPS = 8  # steps grow so that at most this many get through the prompts beyond that
 _SHARE_OF_SPARE_TIME = 0.75  # within a gap, that a step is planned to take, since predictions err
 _OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
 
@@ -167,7 +167,9 @@ class Chunker:
         if is_light:
             return max(int(usual * _LIGHT_SHARE), min(usual, _EFFICIENT_TOKENS))
         backlog = self._peak_queued - _CALM_STEPS * usual
-        return max(short_step(usual, decodes), _in_units(backlog / _QUEUE_STEPS))
+        # A large batch ends several requests a step, and its queue stands until steps keep up.
+        steps = max(_QUEUE_STEPS >> decodes // _DECODES_A_QUARTER, 1)
+        return max(short_step(usual, decodes), _in_units(backlog / steps))
 
     def _ordered(self, prompts: list[Sequence], is_light: bool) -> list[Sequence]:
         """Orders the prompts. In every other step, short ones go ahead of the oldest.

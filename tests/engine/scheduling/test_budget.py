@@ -57,6 +57,8 @@ def test_with_no_decodes_prompts_fill_the_budget_in_order():
         (35, 20, 1280),
         (50, 20, 3072),
         (99, 20, 8192),
+        (50, 64, 6400),
+        (30, 200, 5376),
     ],
 )
 def test_steps_grow_with_the_batch_and_the_backlog(prompts, decodes, tokens):
