@@ -75,6 +75,9 @@ def create_app(
     app.include_router(health_routes(router, registry, pipeline.metrics, drain))
     app.state.takes_media, app.state.journals = bool(pipeline.media.modalities), journals
     user, admin = Depends(guards.user), Depends(guards.admin)
+    serving = [user, Depends(drain.admit)]
+    if settings.reuse_port:  # the client may have had its answer to /ready from another process
+        serving.append(Depends(router.await_first_workers))
     stored = partial(responses_routes, store=responses)
     for routes in (
         openai_routes,
@@ -85,8 +88,8 @@ def create_app(
         token_routes,
         tokenizer_routes,
     ):
-        app.include_router(routes(pipeline), dependencies=[user, Depends(drain.admit)])
-    app.include_router(batch_routes(batches), dependencies=[user, Depends(drain.admit)])
+        app.include_router(routes(pipeline), dependencies=serving)
+    app.include_router(batch_routes(batches), dependencies=serving)
     app.include_router(admin_routes(router, request_log), dependencies=[admin])
     app.include_router(adapter_routes(registry, pipeline.names), dependencies=[admin])
     app.include_router(pause_routes(router), dependencies=[admin])

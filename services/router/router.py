@@ -79,6 +79,7 @@ class Router:
         self._fleet.on_weights = self._note_weights
         self._least: dict[Role, int] = {"prefill": min_prefill, "decode": min_decode}
         self._workers_needed = max(initial_workers, 1)
+        self._has_had_workers = False
         self._keeper: RoleKeeper | None = None
         if balance_for:
             least = Layout(min_prefill, min_decode)
@@ -108,6 +109,14 @@ class Router:
         return len(roles) >= self._workers_needed and all(
             roles.count(role) + roles.count("both") >= least for role, least in self._least.items()
         )
+
+    async def await_first_workers(self) -> None:
+        """Waits briefly if no worker has joined yet: another gateway may be a poll ahead."""
+        for _ in range(round(3 * POLL_SECONDS / RESEND_SECONDS)):
+            if self._has_had_workers or self._fleet.live():
+                self._has_had_workers = True
+                return
+            await asyncio.sleep(RESEND_SECONDS)
 
     def limits(self) -> ModelLimits:
         """The limits of the live worker with the longest context."""

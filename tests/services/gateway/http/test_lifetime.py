@@ -9,10 +9,20 @@ import httpx
 import openai
 import psutil
 import pytest
+from anyio.from_thread import start_blocking_portal
 
 from baton.services.gateway.api.streaming import READER_SECONDS
 from baton.services.gateway.http.shutdown import GRACE_SECONDS
-from tests.services.gateway.support import CHAT, COMPLETIONS, HELLO, post, scripted_cluster
+from tests.services.gateway.scripted import ScriptedWorker
+from tests.services.gateway.support import (
+    API_KEY,
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    ScriptedCluster,
+    post,
+    scripted_cluster,
+)
 from tests.support.checkpoints import EOS
 from tests.support.cluster import wait_for
 
@@ -93,3 +103,14 @@ def test_a_draining_gateway_leaves_a_shared_port_to_the_other(tiny_model):
         cluster.say("abc")
         assert "".join(chunk.choices[0].text for chunk in stream) == "abc"
         assert cluster.gateway.process.wait(10) == 0
+
+
+def test_on_a_shared_port_a_request_waits_for_a_worker_that_has_just_joined(tiny_model):
+    with (
+        ScriptedCluster(tiny_model, ["--reuse-port"]) as cluster,
+        start_blocking_portal() as portal,
+    ):
+        cluster.http.headers["Authorization"] = f"Bearer {API_KEY}"
+        assert cluster.http.post(COMPLETIONS, json={"prompt": "Hi"}).status_code == 503
+        with portal.wrap_async_context_manager(ScriptedWorker(cluster, EOS, vocab_size=EOS + 1)):
+            post(cluster, prompt=[1, 2])  # sooner than the gateway next reads the directory
