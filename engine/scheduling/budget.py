@@ -110,7 +110,7 @@ class Chunker:
         if decodes:
             # Steps that shrank with the queue would make its last prompt wait longest.
             self._peak_queued = max(self._peak_queued, self._queued(prompts))
-            is_light = self._is_light(decodes, limit)
+            is_light = self._is_light(oldest, decodes, limit)
             whole = self._step_tokens(decodes, is_light)
             prompts, time = self._ordered(prompts, is_light), max(whole - decodes, whole / 2)
         spare = limit.for_prompts(len(prompts[0].tokens) - prompts[0].prompt_left) if limit else 0
@@ -155,10 +155,11 @@ class Chunker:
                 break
         return queued
 
-    def _is_light(self, decodes: int, limit: GapLimit | None) -> bool:
+    def _is_light(self, oldest: Sequence, decodes: int, limit: GapLimit | None) -> bool:
         """Whether the load leaves room for the most even gaps, and no limit says what will do."""
         is_short = self._peak_queued < _LIGHT_STEPS * self._budget.tokens_beside_decodes
-        has_limit = limit is not None and limit.for_prompts(0) < math.inf
+        start = len(oldest.tokens) - oldest.prompt_left
+        has_limit = limit is not None and limit.for_prompts(start) < math.inf
         return is_short and decodes < _DECODES_A_QUARTER and not has_limit
 
     def _step_tokens(self, decodes: int, is_light: bool) -> int:
@@ -174,7 +175,8 @@ class Chunker:
     def _ordered(self, prompts: list[Sequence], is_light: bool) -> list[Sequence]:
         """Orders the prompts. In every other step, short ones go ahead of the oldest.
 
-        Light steps already slow a long prompt, so then only a usual step's tokens may do so.
+        Light steps already slow a long prompt, so then only a usual step's tokens may do so,
+        unless they are more urgent.
         """
         oldest, most_urgent = prompts[0], min(seq.params.priority for seq in prompts)
 
@@ -182,7 +184,8 @@ class Chunker:
             is_short = seq.prompt_left * _OVERTAKING_RATIO < oldest.prompt_left
             return is_short and seq.params.priority == most_urgent
 
-        has_had_enough = is_light and self._overtaken >= self._budget.tokens_beside_decodes
+        is_spared = is_light and oldest.params.priority == most_urgent
+        has_had_enough = is_spared and self._overtaken >= self._budget.tokens_beside_decodes
         self._overtook = not (self._overtook or has_had_enough) and any(map(overtakes, prompts))
         return sorted(prompts, key=overtakes, reverse=True) if self._overtook else prompts
 

@@ -107,6 +107,18 @@ def test_light_steps_let_only_so_many_tokens_overtake():
     assert leaders[4:] == sorted(leaders[4:])
 
 
+def test_more_urgent_prompts_overtake_without_bound():
+    leaders = [next(iter(step)) for step in steps([5000, *[520] * 4], 20, [100, 0, 0, 0, 0])]
+    assert leaders[:8] == [1, 0, 2, 0, 3, 0, 4, 0]
+
+
+def test_steps_are_light_again_deep_in_a_prompt_where_the_gap_cannot_be_kept():
+    limit = GapLimit(0.012, Rates(5e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9), 20, 10_000)
+    assert max(step[0] for step in steps([100_000], 20, limit=limit)) <= 512
+    *_, deep, _ = steps([100_000], 20, limit=limit)
+    assert deep == list(steps([100_000], 20))[-2]
+
+
 def test_no_prompt_overtakes_a_more_urgent_one():
     leaders = [next(iter(step)) for step in steps([3000, 3000, 100], 20, [0, -1, 0])]
     assert leaders == sorted(leaders)
