@@ -40,6 +40,9 @@ LOADS = {
     "prompts": (DENSE, [PROMPTS]),
     "answers": (DENSE, [ANSWERS]),
     "experts": (EXPERTS, [FEWER_PROMPTS, FEWER_ANSWERS, FEWER_PROMPTS]),
+    # At 20 ms, these want more prefill workers than a fleet opens with, and fewer.
+    "expert-prompts": (EXPERTS, [Phase(90, 24, 8000, 30)]),
+    "expert-answers": (EXPERTS, [Phase(90, 6, 1000, 800)]),
 }
 ALL_BOTH = Layout(both=WORKERS)
 OTHERS = [

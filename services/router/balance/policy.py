@@ -76,6 +76,7 @@ class Balancer:
         # The requests that staying has cost, beyond the margin, against a split and against `both`.
         self._regrets: defaultdict[bool, float] = defaultdict(float)
         self._forecast: Forecast | None = None
+        self._has_opened = False  # True once it has proposed a split before any request
 
     def decide(self, now: float, tally: Tally, members: Sequence[WorkerState]) -> Change | None:
         """Takes all gateways' traffic since the last call. The caller may ignore the change."""
@@ -185,7 +186,7 @@ class Balancer:
         count = len(members)
         prefill = min(max(round(count * OPENING_SHARE), least.prefill, 1), count - least.decode)
         layout = Layout(prefill, count - prefill)
-        if not rates or self._layout.is_split or not layout.is_split or prefill < least.prefill:
+        if not rates or not self._layout.both or not layout.is_split or prefill < least.prefill:
             return None
         plain, mixed = step_seconds(rates, StepSize(decodes=1)), rates.least_prompt_step
         # After a hand-over, a token waits for the rest of one step, and for its own.
@@ -195,6 +196,7 @@ class Balancer:
             f"before any request, since a step takes {1000 * mixed:.1f} ms with the shortest "
             f"prompt and {1000 * plain:.1f} ms without, and the gap is {1000 * gap:g} ms"
         )
+        self._has_opened = True
         return Change(layout, _assign(members, layout), reason)
 
     def _note_layout(self, layout: Layout, now: float) -> None:
@@ -212,8 +214,9 @@ class Balancer:
         if sum(layout) != sum(self._layout):
             self._errors.clear()
         # A fleet that is first seen all `both` is not held. Had another gateway only just made it
-        # so, that one's lease would keep this one from acting.
-        if any(each.prefill or each.decode for each in (layout, self._layout)):
+        # so, that one's lease would keep this one from acting. Nor is the opening, a mere guess.
+        is_guess = self._has_opened and not is_used
+        if not is_guess and any(each.prefill or each.decode for each in (layout, self._layout)):
             self._changed = now
         self._layout, self._since = layout, now
         self._regrets.clear()

@@ -163,6 +163,22 @@ def test_an_unused_fleet_splits_if_only_that_can_keep_the_gap(gap, start, least,
     assert all("before any request" in each.reason for _, each in stage.changes)
 
 
+@pytest.mark.parametrize("prefill", [2, 6])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_split_whose_workers_join_one_by_one_stays(prefill, order):
+    stage = Stage(Targets(2, 0.02), NO_WORKERS, rates=EXPERT_RATES)
+    for name, role in enumerate(roles_of(Layout(prefill, 8 - prefill))[::order]):
+        stage.roles[str(name)] = role
+        stage.run(2, 0, 0, 0)
+    assert not stage.changes
+
+
+def test_the_opening_is_not_held_against_the_first_load():
+    stage = Stage(Targets(2, 0.02), rates=EXPERT_RATES)
+    assert stage.run(2, 0, 0, 0) == Layout(3, 5)
+    assert stage.run(6, 28, 8000, 1, lambda layout: layout.prefill < 4).prefill > 3
+
+
 def test_a_fleet_that_has_served_does_not_split_for_being_idle():
     stage = Stage(Targets(2, 0.02), rates=EXPERT_RATES)
     stage.run(1, 1, 100, 1)
@@ -269,10 +285,11 @@ def test_simulated_workers_keep_the_gap_from_their_first_request():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 2, 4])
+@pytest.mark.parametrize("seed", [0, 2, 4, 10, 14, 15])
 def test_a_simulated_split_stays_ready_for_the_prompts_to_return(seed):
     """Each seed tempts it to fewer prefill workers, during the answers or just after them."""
     worker, phases = balance.LOADS["experts"]
     trace = make_trace(phases, seed)
     run = balance.simulate(worker, trace, ALL_BOTH, Targets(1.5, 0.02), balances=True)
     assert [change.layout for _, change in run.changes] == [Layout(3, 5)]
+    assert run.misses < 0.04 * len(trace)
