@@ -43,9 +43,9 @@ FIGURES = {
 }
 # In the order of `FIGURES`. The last three rows were measured with release 0.1.0.
 MEASURED = {
-    ("Llama-3.1-8B", None, "H200"): (4.05, 43_683, 4262, 6426, 504, 29.8, 74, 393),
-    ("Llama-3.1-8B", "fp8", "H200"): (2.57, 72_864, 5808, 9134),
-    ("Qwen3-30B-A3B", None, "H200"): (3.40, 73_047, 2884),
+    ("Llama-3.1-8B", None, "H200"): (4.07, 44_349, 4270, 6452, 493, 17.9, 47, 378),
+    ("Llama-3.1-8B", "fp8", "H200"): (2.57, 72_837, 5790, 9111),
+    ("Qwen3-30B-A3B", None, "H200"): (3.40, 74_336, 2922),
     ("Qwen3-30B-A3B", "fp8", "H200"): (None, 92_731, None, 8408),
     ("Qwen3.5-9B", None, "H200"): (4.46, 42_118, None, 5683),
     ("gpt-oss-20b", None, "H200"): (2.13, 76_487, None, 10_553),

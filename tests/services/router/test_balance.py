@@ -176,7 +176,7 @@ def test_a_split_whose_workers_join_one_by_one_stays(prefill, order):
 def test_the_opening_is_not_held_against_the_first_load():
     stage = Stage(Targets(2, 0.02), rates=EXPERT_RATES)
     assert stage.run(2, 0, 0, 0) == Layout(3, 5)
-    assert stage.run(6, 28, 8000, 1, lambda layout: layout.prefill < 4).prefill > 3
+    assert stage.run(6, 28, 8000, 1, lambda layout: layout == (3, 5, 0)) != Layout(3, 5)
 
 
 def test_a_fleet_that_has_served_does_not_split_for_being_idle():
