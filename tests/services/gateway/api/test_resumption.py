@@ -13,6 +13,7 @@ import redis
 from baton import client as client_module
 from baton.client import Client, ServerError
 from baton.services.gateway.http.bodies import MAX_BODY_BYTES, MAX_BUFFERED_BYTES
+from baton.services.router.queue_delay import BURST_SHARE
 from tests.services.gateway.http.test_connections import POST, connect
 from tests.services.gateway.support import (
     AGENT_TURN,
@@ -196,6 +197,7 @@ def test_overloaded_workers_refuse_a_resumption_and_it_loses_nothing(
         ]
         with cluster.http.stream("POST", COMPLETIONS, json=crowd):
             wait_for(lambda: sum(row["waiting"] for row in cluster.workers()) > 100)
+            time.sleep(BURST_SHARE * gateway_flags[1])  # until then, a burst is admitted
             for each, whole in cases:
                 for last in ("0", whole[0][0], whole[60][0]):
                     assert send(cluster, COMPLETIONS, each, last).status_code == 429
