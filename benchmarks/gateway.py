@@ -22,6 +22,7 @@ from tests.support.checkpoints import SMOL_135M
 from tests.support.cluster import Cluster, wait_for
 
 TEXT = (Path(__file__).parents[1] / "LICENSE").read_text()
+HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 
 
 class Client(asyncio.Protocol):
@@ -34,16 +35,16 @@ class Client(asyncio.Protocol):
         messages = [{"role": "user", "content": content}]
         stream = {"stream": True, "stream_options": {"include_usage": True}}
         body = json.dumps({"messages": messages, "max_tokens": tokens, **stream}).encode()
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n"
-        self.arrivals, self.tail = [], b""
+        self.arrivals, self.tail, self.chunks = [], b"", 0
         self.done = asyncio.get_running_loop().create_future()
         self.sent = time.perf_counter()
-        self.transport.write(head % len(body) + body)
+        self.transport.write(HEAD % len(body) + body)
         await asyncio.wait_for(self.done, 300)
         assert b'"completion_tokens":%d,' % tokens in self.tail, self.tail
 
     def data_received(self, data):
         self.arrivals.append(time.perf_counter())
+        self.chunks += data.count(b'"content":')
         self.tail = (self.tail + data)[-300:]
         if self.tail.endswith(b"\r\n0\r\n\r\n") or data.startswith((b"HTTP/1.1 4", b"HTTP/1.1 5")):
             self.done.set_result(None)
@@ -87,7 +88,7 @@ async def measure(cluster, streams, rate, tokens):
     gaps = [b - a for client in clients for a, b in itertools.pairwise(client.arrivals)]
     print(f"{streams} streams, {rate} tokens/s offered: {total / seconds:.0f} tokens/s delivered")
     print(f"gateway CPU: {cpu / seconds:.0%} of a core, {cpu / total * 1e6:.1f} µs a token")
-    print(f"tokens in a network read: {total / (len(gaps) + streams):.2f}")
+    print(f"chunks of text: {sum(client.chunks for client in clients) / seconds:.0f} a second")
     print(f"between reads: 99th percentile {statistics.quantiles(gaps, n=100)[-1] * 1e3:.0f} ms")
     print(f"first token, all arriving at once: median {statistics.median(firsts) * 1e3:.0f} ms")
 
