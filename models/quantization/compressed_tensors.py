@@ -60,11 +60,6 @@ class CompressedTensors(LinearMethod):
         scales = module.read(name).float()
         scales = scales.view(-1, 1) if scales.ndim < 2 else scales
         scales = scales.squeeze(1, 3) if scales.ndim == 4 else scales  # ModelOpt's blocks
-        ungrouped = (schemes[0]._replace(rows=rows, columns=0) for rows in (0, 1))
-        fitting = [s for s in (*schemes, *ungrouped) if module.grid(s) == scales.shape]
-        if not fitting:
-            found = f"{module.prefix}{name} is {list(scales.shape)}"
-            raise SetupError(f"{found}, which fits no scheme in config.json")
         if module.has("weight_packed"):
             bits = 4 if module.words("weight_packed").shape[1:] == (-(-inputs // 8),) else 8
             words = module.words("weight_packed", outputs, -(-inputs * bits // 32))
@@ -72,6 +67,12 @@ class CompressedTensors(LinearMethod):
             codes, offset = module.fields(words, bits)[:, :inputs], 2 ** (bits - 1)
         else:
             codes, bits, offset = module.byte_codes("weight"), 8, 0
+        schemes = [each for each in schemes if each.bits == bits] or schemes
+        ungrouped = (schemes[0]._replace(rows=rows, columns=0) for rows in (0, 1))
+        fitting = [s for s in (*schemes, *ungrouped) if module.grid(s) == scales.shape]
+        if not fitting:
+            found = f"{module.prefix}{name} is {list(scales.shape)}"
+            raise SetupError(f"{found}, which fits no scheme in config.json")
         zeros = scales.new_zeros(scales.shape)
         if module.has("weight_zero_point"):
             zeros = module.read("weight_zero_point")

@@ -20,6 +20,12 @@ def asking(name, **activations):
     return config | {"config_groups": {"group_0": group}}, writer
 
 
+def after_four_bits(config, writer):
+    """That format, with a group of W4A16 before its own."""
+    groups = {"first": FORMATS["w4a16"][0]["config_groups"]["group_0"], **config["config_groups"]}
+    return config | {"config_groups": groups}, writer
+
+
 def to_fp8(x):
     scale = (x.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
     return (x / scale).to(torch.float8_e4m3fn).float() * scale
@@ -35,6 +41,7 @@ CASES = {
     "block": (fp8_blocks(128, 128), to_fp8),
     "int8": (asking("int8", type="int", num_bits=8, strategy="token"), to_int8),
 }
+CASES["mixed"] = after_four_bits(*CASES["int8"][0]), to_int8
 
 
 @torch.no_grad()
