@@ -1,6 +1,7 @@
 """Sequences that decode after one prefix, through the GPU's attention kernel."""
 
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
@@ -23,14 +24,14 @@ def model(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=1024)
 
 
-def record_sharing(engine):
-    """Fills the returned list with each step's (prompt, tokens shared with the span before)."""
+def record_sharing(engine, note=lambda span, job: (job, span.shared)):
+    """Fills the returned list with a note on each step's decodes."""
     runner, steps = engine.model.runner, []
     launch = runner.launch
 
     def recording(plan):
         jobs = {seq.row: seq.job for seq in engine.queues.running}
-        steps.append([(jobs[span.row], span.shared) for span in plan.spans if not span.is_prompt])
+        steps.append([note(span, jobs[span.row]) for span in plan.spans if not span.is_prompt])
         return launch(plan)
 
     runner.launch = recording
@@ -54,7 +55,8 @@ def test_equal_tokens_in_other_blocks_are_not_shared(model):
     assert [(0, 0), (0, 640)] in steps
 
 
-def test_the_text_is_that_of_transformers(model, monkeypatch):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_the_text_is_that_of_transformers(model, monkeypatch, drafts):
     pytest.importorskip("triton")
     from baton.kernels.attention import paged_triton
 
@@ -68,10 +70,12 @@ def test_the_text_is_that_of_transformers(model, monkeypatch):
         own = kernels_for(torch.device("cpu"))
         mixed = replace(own, plan_attention=plan_shared_work, paged_attention=attend)
         monkeypatch.setattr(device, "kernels_for", lambda _: mixed)
-    engine = make_engine(model, device="cuda" if on_gpu else "cpu", max_num_seqs=8)
+    settings = {"speculate": "draft", "draft_model": str(model)} if drafts else {}
+    engine = make_engine(model, device="cuda" if on_gpu else "cpu", max_num_seqs=8, **settings)
     generate(engine, request(ONE, 1), request(OTHER, 1))
-    steps, counts = record_sharing(engine), [2, 4, 4, 3, 4, 4]  # the first ends before the others
+    steps = record_sharing(engine, lambda span, _: span.count if span.shared else 0)
+    counts = [2, 4, 4, 3, 4, 4]  # the first ends before the others
     answers = generate(engine, *map(request, PROMPTS, counts))
-    assert any(shared for step in steps for _, shared in step)
+    assert max(chain(*steps)) > drafts
     for prompt, count, answer in zip(PROMPTS, counts, answers, strict=True):
         assert answer.tokens == greedy_tokens(model, prompt, count)
