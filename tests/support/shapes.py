@@ -16,6 +16,10 @@ SHAPES = {
     "Qwen3-0.6B": _sizes(
         151936, 1024, 3072, 28, 16, 8, model_type="qwen3", head_dim=128, tie_word_embeddings=True
     ),
+    "Qwen3-4B": _sizes(
+        151936, 2560, 9728, 36, 32, 8, model_type="qwen3", head_dim=128, tie_word_embeddings=True
+    ),
+    "Qwen3-14B": _sizes(151936, 5120, 17408, 40, 40, 8, model_type="qwen3", head_dim=128),
     "Qwen3-30B-A3B": _sizes(151936, 2048, 6144, 48, 32, 4, model_type="qwen3_moe", head_dim=128)
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "Qwen3.5-9B": _sizes(248320, 4096, 12288, 32, 16, 4, model_type="qwen3_5_text", head_dim=256)

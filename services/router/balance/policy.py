@@ -17,7 +17,13 @@ from baton.engine.scheduling.step_meter import StepSize, step_seconds
 from baton.proto.control import Role
 from baton.services.router.balance.forecast import NO_WORKERS, Forecast, Layout, Workload
 from baton.services.router.balance.traffic import Tally, Targets
-from baton.services.router.balance.window import Window, WorkerState, fleet_rates
+from baton.services.router.balance.window import (
+    FORGET_SECONDS,
+    Observation,
+    Window,
+    WorkerState,
+    fleet_rates,
+)
 
 TICK_SECONDS = 1.0  # between two calls of `decide`
 SETTLE_SECONDS = 3.0  # after a change, until the requests that it disturbed have been counted
@@ -27,12 +33,14 @@ LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, SHORT_LIFE_SECONDS = 10.0, 320.0, 30.0
 # Layouts are compared at the first of these multiples of the load at which one serves this share
 # of what it would at the last.
 LOADS, BEARABLE = (1.0, 0.9, 0.8, 0.65, 0.5, 0.25), 0.8
-MARGIN, TIE = 0.03, 0.01  # shares of requests: that a move must gain, and that count as equal
+MARGIN, TIE = 0.03, 0.01  # shares of requests: that splitting must gain, and that count as equal
 # A change costs so many requests, and while objectives are met, those of so many seconds too.
 LEAST_COST, PATIENCE_SECONDS = 3.0, 4.0
 FAILING = 0.25  # the share of misses at which nothing is left of that patience
+PRESSING = 0.4  # nor is any left once prompts queue for this share of the objective
+SPARE_PATIENCE = 0.25  # the share of it for giving up a prefill worker that no recent load needed
+FALLEN = 2.0  # prompts are expected back if they were lately so many times as heavy
 ERROR_TICKS = 10  # over which the forecast's error is averaged
-FORGET_SECONDS = 900.0
 LIKE_LOADS = 1.4  # the ratio within which two loads count as alike
 # Of the workers, that compute prompts while no load is known. A short queue of prompts breaks no
 # objective, but a batch that is too large breaks all of its answers'.
@@ -106,8 +114,11 @@ class Balancer:
         }
 
         # Getting a prefill worker back pauses its answers. So a split gives one up only for what
-        # it misses, or would under the load that was counted, and not for a swell in its batches.
-        counted = replace(self._forecast, load=seen.load)
+        # it misses, or would under the load that was counted. While prompts are expected back,
+        # a swell in its batches does not count.
+        has_fallen = seen.most_prompt_tokens > FALLEN * seen.load.prompt_tokens
+        outputs = max(seen.load.outputs, 0 if has_fallen else seen.latest_outputs)
+        counted = replace(self._forecast, load=replace(seen.load, outputs=outputs))
         shortfall = 1 - min(seen.met, counted.share(current) if is_split else 1)
 
         def worth(layout: Layout) -> float:
@@ -119,7 +130,7 @@ class Balancer:
                 return worth(layout) + MARGIN * bool(layout.both)
             promise = forecast.share(layout) - forecast.share(current)
             if is_split and not layout.both:  # the two have the same error
-                return min(promise, 1 if layout.prefill > current.prefill else shortfall) - MARGIN
+                return min(promise, 1 if layout.prefill > current.prefill else shortfall) - TIE
             if is_split:  # `both` workers suit any load, so they win a tie
                 saved = min(worth(both) - worth(current), shortfall)
                 return saved + (TIE if promise > -TIE else -MARGIN)
@@ -148,7 +159,9 @@ class Balancer:
         # Answers that are under way on a new prefill worker may pause for its prompts.
         paused = sum(each.load.running for each in members if roles.get(each.id) == "prefill")
         # A split's backlog grows quickly, and is no chance error of the forecast.
-        patience = PATIENCE_SECONDS * (is_calm or not is_split)
+        patience = PATIENCE_SECONDS * (is_calm or not is_split) * self._slack(seen)
+        if best.is_split and best.prefill < current.prefill and not has_fallen:
+            patience *= SPARE_PATIENCE
         at_stake = max(1 - (1 - seen.met) / FAILING, 0)
         cost = LEAST_COST + at_stake * (paused / 2 + patience * seen.load.requests)
         for each in options:
@@ -179,6 +192,13 @@ class Balancer:
         if goal < 0.01:  # more workers would not help
             return max(count, least)
         return counts[bisect_left(counts[:-1], True, key=lambda n: forecast.best_share(n) >= goal)]
+
+    def _slack(self, seen: Observation) -> float:
+        """1 while no prompt queues, and 0 once the queue is `PRESSING`."""
+        rate, computing = seen.load.prompt_tokens, self._layout.prefill + self._layout.both
+        under_way = computing * rate / seen.load.requests / 2  # half a prompt on each worker
+        wait = max(seen.queued_tokens - under_way, 0) / max(rate, 1)  # by Little's law
+        return max(1 - wait / (PRESSING * self._targets.ttft), 0)
 
     def _opening(self, members: Sequence[WorkerState]) -> Change | None:
         """A split for a fleet that has yet to serve, if `both` workers could not keep the gap."""

@@ -1,5 +1,6 @@
 """Turns the last seconds' traffic and the workers' statuses into what the balancer judges."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from baton.services.router.balance.traffic import Tally
 LEAST_SECONDS, MOST_SECONDS, REQUESTS = 3.0, 30.0, 64
 CATCH_UP_SECONDS = 10.0  # a queue counts as load that is to be served within this time
 MOST_BEHIND = 2.0  # but as no more than so many times the prompts that arrive
+FORGET_SECONDS = 900.0  # the time scale on which earlier loads stop counting
 
 
 class WorkerState(NamedTuple):
@@ -37,6 +39,8 @@ class Observation(NamedTuple):
     rates: Rates
     transfer_rate: float
     earlier_prompt_tokens: float  # a second, at about the time when the running answers began
+    most_prompt_tokens: float  # a second, in the heaviest window that is still remembered
+    latest_outputs: float  # a second, since the last observation
 
 
 class _Tick(NamedTuple):
@@ -50,6 +54,7 @@ class Window:
         self._ticks: deque[_Tick] = deque()
         self._end: float | None = None
         self._earlier_prompts: float | None = None
+        self._most_prompts = 0.0
         self.is_used = False  # until there has been a request or a running sequence
 
     @property
@@ -73,6 +78,7 @@ class Window:
         self._ticks.append(_Tick(start, tally, sequences))
         self._drop_old_ticks(now)
         elapsed, start = now - start, self._ticks[0].start
+        self._most_prompts *= math.exp(-elapsed / FORGET_SECONDS)
         recent = Tally.of(tick.tally for tick in self._ticks)
         rates = fleet_rates(members)
         if rates is None or not recent.requests or now - start < LEAST_SECONDS:
@@ -95,7 +101,9 @@ class Window:
         earlier = load.prompt_tokens if self._earlier_prompts is None else self._earlier_prompts
         weight = min(elapsed * load.requests / max(sequences, 1), 1)
         self._earlier_prompts = earlier = earlier + weight * (load.prompt_tokens - earlier)
-        return Observation(start, load, demand, met, queued, rates, fmean(links or [0]), earlier)
+        self._most_prompts = most = max(self._most_prompts, load.prompt_tokens)
+        link, latest = fmean(links or [0]), tally.outputs / max(elapsed, 1e-9)
+        return Observation(start, load, demand, met, queued, rates, link, earlier, most, latest)
 
     def _drop_old_ticks(self, now: float) -> None:
         ticks, requests = self._ticks, sum(tick.tally.requests for tick in self._ticks)

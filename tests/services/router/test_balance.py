@@ -293,3 +293,16 @@ def test_a_simulated_split_stays_ready_for_the_prompts_to_return(seed):
     run = balance.simulate(worker, trace, ALL_BOTH, Targets(1.5, 0.02), balances=True)
     assert [change.layout for _, change in run.changes] == [Layout(3, 5)]
     assert run.misses < 0.04 * len(trace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("load", "seed", "fixed"),
+    [("expert-prompts", 13, Layout(5, 3)), ("expert-answers", 11, Layout(1, 7))],
+)
+def test_a_simulated_split_leaves_a_wrong_opening_before_it_costs_much(load, seed, fixed):
+    worker, phases = balance.LOADS[load]
+    trace, targets = make_trace(phases, seed), Targets(balance.TTFT_SECONDS, 0.02)
+    run = balance.simulate(worker, trace, ALL_BOTH, targets, balances=True)
+    assert run.changes[-1][1].layout == fixed
+    assert run.misses - balance.simulate(worker, trace, fixed, targets).misses < 0.02 * len(trace)
