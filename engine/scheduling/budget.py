@@ -25,6 +25,7 @@ _EFFICIENT_TOKENS = 2 * TOKEN_UNIT  # with fewer, a step spends much of its time
 _CALM_STEPS = 24  # steps do not grow for up to this many
 _QUEUE_STEPS = 8  # steps grow so that at most this many get through the prompts beyond that
 _SHARE_OF_SPARE_TIME = 0.75  # within a gap, that a step is planned to take, since predictions err
+_PREFILL_STEPS = 4  # usual steps, that a prefill worker takes on beside answers from its last role
 _OVERTAKING_RATIO = 4  # how many times shorter a prompt must be, to go ahead of the oldest
 
 
@@ -70,13 +71,15 @@ class GapLimit(NamedTuple):
         There is no limit until steps have been measured, or if even one tile would break it: small
         steps would then only slow the prompts.
         """
-        pairs = TILE_TOKENS * (start + TILE_TOKENS / 2)
-        least = step_seconds(
-            self.rates, StepSize(round(self.decodes), self.keys, TILE_TOKENS, pairs)
-        )
+        least = self._least_step(start)
         if not self.rates.prompt_token or least > self.seconds:
             return math.inf
         return self.cost(start, TILE_TOKENS) + (self.seconds - least) * _SHARE_OF_SPARE_TIME
+
+    @property
+    def is_cheap(self) -> bool:
+        """True if steps that keep this limit still spend half of their time on prompts."""
+        return 2 * max(self._least_step(0), self.rates.least_prompt_step) <= self.seconds
 
     def cost(self, start: int, count: int) -> float:
         """The seconds that a chunk adds."""
@@ -90,12 +93,18 @@ class GapLimit(NamedTuple):
         beyond_tile = (before + fit) % TILE_TOKENS
         return fit - beyond_tile if beyond_tile < fit / 2 else fit
 
+    def _least_step(self, start: int) -> float:
+        pairs = TILE_TOKENS * (start + TILE_TOKENS / 2)
+        size = StepSize(round(self.decodes), self.keys, TILE_TOKENS, pairs)
+        return step_seconds(self.rates, size)
+
 
 class Chunker:
     """Chunked prefill: decides how many tokens of which prompts go into a step."""
 
     def __init__(self, queues: RequestQueues, budget: Budget) -> None:
         self._queues, self._budget = queues, budget
+        self.is_prefill_worker = False
         self._overtook = False  # in the last step with prompts
         self._peak_queued = self._overtaken = 0  # in tokens, since there last were no prompts
 
@@ -112,6 +121,10 @@ class Chunker:
             self._peak_queued = max(self._peak_queued, self._queued(prompts))
             is_light = self._is_light(oldest, decodes, limit)
             whole = self._step_tokens(decodes, is_light)
+            if self.is_prefill_worker and oldest.hands_over:
+                # A whole fleet's prompts must not queue for the few answers that are left here.
+                whole = max(whole, _PREFILL_STEPS * budget.tokens_beside_decodes)
+                limit = limit if limit and limit.is_cheap else None
             prompts, time = self._ordered(prompts, is_light), max(whole - decodes, whole / 2)
         spare = limit.for_prompts(len(prompts[0].tokens) - prompts[0].prompt_left) if limit else 0
         for seq in prompts:

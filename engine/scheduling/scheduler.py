@@ -51,7 +51,7 @@ class Scheduler:
         self.prefill_rate = Rate()
         self.rates = Rates()  # as last measured
         self._cache, self._budget = queues.cache, budget
-        self._chunker, self._prefixes = Chunker(queues, budget), SharedPrefixes(self._cache.sharing)
+        self.chunker, self._prefixes = Chunker(queues, budget), SharedPrefixes(self._cache.sharing)
         # In a pipeline, recurrent layers cannot take a token back.
         self._may_repeat = budget.stages == 1 or not self._cache.writes_in_place
         self._in_flight = 0
@@ -257,7 +257,7 @@ class Scheduler:
         spans: dict[Sequence, Span] = {}
         has_prompts = len(decodes) < len(self.queues.running)
         limit = self._gap_limit(decodes) if has_prompts else None
-        for seq, count in self._chunker.cut(len(decodes), limit):
+        for seq, count in self.chunker.cut(len(decodes), limit):
             start = len(seq.tokens) - (left := seq.prompt_left)
             choices = (seq.choice, *seq.forks) if count == left else ()
             assert seq.row is not None

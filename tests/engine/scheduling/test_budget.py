@@ -17,13 +17,13 @@ from baton.proto.sampling import SamplingParams
 BUDGET = Budget(tokens=8192, samples=512, tokens_beside_decodes=1024, attention_parity=20_000)
 
 
-def steps(lengths, decodes, priorities=None, shared=(), limit=None):
+def steps(lengths, decodes, priorities=None, shared=(), limit=None, role="both", **more):
     """For each step until all prompts are read, their tokens in it by their index."""
     queues = RequestQueues(CacheManager(CacheLayout(16), 10_000), 128)
     for job, length in enumerate(lengths):
         params = SamplingParams(max_tokens=1, priority=priorities[job] if priorities else 0)
         tokens = [*shared, *[job] * length]
-        fields = {"tokens": tokens, "prompt_length": len(tokens), "hash_root": b"root"}
+        fields = {"tokens": tokens, "prompt_length": len(tokens), "hash_root": b"root"} | more
         queues.add(
             Sequence(job=job, choice=0, params=params, stop_ids=(), queue_order=job, **fields)
         )
@@ -32,6 +32,7 @@ def steps(lengths, decodes, priorities=None, shared=(), limit=None):
             queues.publish(first, len(shared))
             queues.finish(first)
     chunker = Chunker(queues, BUDGET)
+    chunker.is_prefill_worker = role == "prefill"
     while True:
         queues.admit(BUDGET.tokens - sum(seq.prompt_left for seq in queues.running))
         if not (chunks := list(chunker.cut(decodes, limit))):
@@ -73,6 +74,24 @@ def test_one_long_prompt_is_no_queue():
 def test_only_a_gap_that_can_be_kept_takes_the_place_of_light_steps(seconds, tokens):
     limit = GapLimit(seconds, Rates(5e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9), 20, 10_000)
     assert 20 + next(steps([8000], 20, limit=limit))[0] == tokens
+
+
+@pytest.mark.parametrize(
+    ("role", "hands_over", "seconds", "tokens"),
+    [
+        ("prefill", True, math.inf, 4096),
+        ("prefill", True, 0.009, 4096),
+        ("prefill", True, 0.03, 896),  # the whole tiles within the gap
+        ("prefill", False, math.inf, 512),
+        ("both", True, math.inf, 512),
+    ],
+)
+def test_answers_left_on_a_prefill_worker_keep_their_gap_only_if_that_is_cheap(
+    role, hands_over, seconds, tokens
+):
+    limit = GapLimit(seconds, Rates(5e-3, 2e-6, 45e-9, 2e-3, 21e-6, 1.1e-9), 20, 10_000)
+    step = next(steps([8000], 20, limit=limit, role=role, hands_over=hands_over))
+    assert 20 + step[0] == tokens
 
 
 def test_a_prompt_that_fits_a_step_is_not_cut_at_a_tile():
