@@ -34,15 +34,20 @@ DENSE, EXPERTS = (
 PROMPTS, ANSWERS = Phase(60, 24, 8000, 100), Phase(90, 24, 1000, 1800)
 LONGER_PROMPTS, SHORTER_ANSWERS = Phase(60, 14, 12000, 200), Phase(90, 40, 500, 1000)
 FEWER_PROMPTS, FEWER_ANSWERS = Phase(60, 12, 8000, 100), Phase(90, 3, 1000, 800)
+# At 20 ms, these want more prefill workers than a fleet opens with, and fewer.
+EXPERT_PROMPTS, EXPERT_ANSWERS = Phase(90, 24, 8000, 30), Phase(90, 6, 1000, 800)
+BRIEF_PROMPTS = EXPERT_PROMPTS._replace(seconds=60)
 LOADS = {
     "shifting": (DENSE, [PROMPTS._replace(seconds=30), ANSWERS, PROMPTS]),
     "milder": (DENSE, [LONGER_PROMPTS, SHORTER_ANSWERS, LONGER_PROMPTS]),
     "prompts": (DENSE, [PROMPTS]),
     "answers": (DENSE, [ANSWERS]),
     "experts": (EXPERTS, [FEWER_PROMPTS, FEWER_ANSWERS, FEWER_PROMPTS]),
-    # At 20 ms, these want more prefill workers than a fleet opens with, and fewer.
-    "expert-prompts": (EXPERTS, [Phase(90, 24, 8000, 30)]),
-    "expert-answers": (EXPERTS, [Phase(90, 6, 1000, 800)]),
+    "expert-prompts": (EXPERTS, [EXPERT_PROMPTS]),
+    "expert-answers": (EXPERTS, [EXPERT_ANSWERS]),
+    # No one split suits both.
+    "prompts-first": (EXPERTS, [BRIEF_PROMPTS, EXPERT_ANSWERS, BRIEF_PROMPTS]),
+    "answers-first": (EXPERTS, [EXPERT_ANSWERS, BRIEF_PROMPTS, EXPERT_ANSWERS]),
 }
 ALL_BOTH = Layout(both=WORKERS)
 OTHERS = [

@@ -16,6 +16,7 @@ from statistics import fmean
 from baton.engine.scheduling.step_meter import StepSize, step_seconds
 from baton.proto.control import Role
 from baton.services.router.balance.forecast import NO_WORKERS, Forecast, Layout, Workload
+from baton.services.router.balance.hold import LEAST_HOLD_SECONDS, SETTLE_SECONDS, Hold
 from baton.services.router.balance.traffic import Tally, Targets
 from baton.services.router.balance.window import (
     FORGET_SECONDS,
@@ -26,10 +27,6 @@ from baton.services.router.balance.window import (
 )
 
 TICK_SECONDS = 1.0  # between two calls of `decide`
-SETTLE_SECONDS = 3.0  # after a change, until the requests that it disturbed have been counted
-# The time from one change to the next. Before a split it doubles whenever a split was short-lived,
-# so a fleet whose load swings quickly rests unsplit, which suits any load.
-LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, SHORT_LIFE_SECONDS = 10.0, 320.0, 30.0
 # Layouts are compared at the first of these multiples of the load at which one serves this share
 # of what it would at the last.
 LOADS, BEARABLE = (1.0, 0.9, 0.8, 0.65, 0.5, 0.25), 0.8
@@ -75,10 +72,7 @@ class Balancer:
     def __init__(self, targets: Targets, least: Layout = NO_WORKERS) -> None:
         """A split has at least the prefill and decode workers of `least`."""
         self._targets, self._least = targets, least
-        self._window = Window()
-        self._layout = NO_WORKERS
-        self._since, self._hold = -math.inf, LEAST_HOLD_SECONDS
-        self._changed = -math.inf  # as `_since`, but not when only `both` workers came or went
+        self._window, self._hold = Window(), Hold()
         self._errors: dict[bool, _Error] = {}  # by whether the layout was a split
         self._calm_since = self._rose = -math.inf
         # The requests that staying has cost, beyond the margin, against a split and against `both`.
@@ -95,17 +89,24 @@ class Balancer:
             self._regrets.clear()
             return None if self._window.is_used else self._opening(members)
         self._forecast = Forecast(seen.demand, seen.rates, self._targets, seen.transfer_rate)
-        current, forecast = self._layout, _bearable(self._forecast, len(members))
-        both, split = Layout(both=len(members)), forecast.best_split(len(members), self._least)
+        current, forecast = self._hold.layout, _bearable(self._forecast, len(members))
+        both = Layout(both=len(members))
         is_split, is_mixed = current.is_split, not current.is_split and current != both
+        splits = forecast  # by which one split is compared with another
+        if is_split and now - self._window.jumped < LEAST_HOLD_SECONDS:
+            # The outputs are still those of the earlier load, so only the prompts size the split.
+            prompts = replace(self._forecast, load=replace(seen.demand, outputs=0))
+            splits = _bearable(prompts, len(members))
+        split = splits.best_split(len(members), self._least)
         if is_split and split:
-            split = _nearest(forecast, current, split, self._least)
+            split = _nearest(splits, current, split, self._least)
         # Requests that wait behind a backlog say nothing about a layout, and the one with the best
         # forecast clears it first.
         queued_seconds = seen.queued_tokens * seen.rates.prompt_token
         is_calm = queued_seconds < (current.prefill + current.both) * self._targets.ttft / 2
         self._calm_since = self._calm_since if is_calm else now
-        if not is_mixed and seen.start > max(self._since, self._calm_since) + SETTLE_SECONDS:
+        settled = max(self._hold.since, self._calm_since) + SETTLE_SECONDS
+        if not is_mixed and seen.start > settled:
             self._note_error(is_split, seen.load, seen.met - self._forecast.share(current), now)
         errors = {
             kind: fmean(known.shares)
@@ -128,10 +129,11 @@ class Balancer:
             """The share of requests that a move would save, beyond the margin that it needs."""
             if is_mixed:
                 return worth(layout) + MARGIN * bool(layout.both)
-            promise = forecast.share(layout) - forecast.share(current)
             if is_split and not layout.both:  # the two have the same error
+                promise = splits.share(layout) - splits.share(current)
                 return min(promise, 1 if layout.prefill > current.prefill else shortfall) - TIE
             if is_split:  # `both` workers suit any load, so they win a tie
+                promise = forecast.share(both) - forecast.share(current)
                 saved = min(worth(both) - worth(current), shortfall)
                 return saved + (TIE if promise > -TIE else -MARGIN)
             # When batches outgrow short steps, all answers miss at once. So until a split has been
@@ -139,7 +141,7 @@ class Balancer:
             staying = worth(both) if True in errors else min(worth(both), forecast.share(both))
             return worth(layout) - staying - MARGIN
 
-        may_split = now - self._since >= self._hold or self._hold == LEAST_HOLD_SECONDS
+        may_split = split is not None and self._hold.may_split(split, now)
         # After a rise in prompts, the answers from before are still running. A split that suited
         # the two together would be wrong by the time that it had paid for itself.
         is_rising = seen.load.prompt_tokens > LIKE_LOADS * seen.earlier_prompt_tokens
@@ -168,7 +170,7 @@ class Balancer:
             regret = self._regrets[each.is_split] + gain(each) * tally.requests
             self._regrets[each.is_split] = min(max(regret, 0), 2 * cost)
         is_worthwhile = is_mixed or (self._regrets[best.is_split] > cost and gain(best) > 0)
-        if not is_worthwhile or now - self._changed < LEAST_HOLD_SECONDS:
+        if not is_worthwhile or not self._hold.may_change(now):
             return None
         reason = (
             f"at {seen.load.prompt_tokens:,.0f} prompt tokens and {seen.load.outputs:,.0f} outputs "
@@ -183,7 +185,7 @@ class Balancer:
 
     def workers_needed(self) -> int:
         """The fewest workers that would serve the latest load, in their best layout."""
-        count, least = sum(self._layout), max(self._least.prefill, self._least.decode, 1)
+        count, least = sum(self._hold.layout), max(self._least.prefill, self._least.decode, 1)
         if (forecast := self._forecast) is None:
             return least if self._window.is_idle else max(count, least)
         forecast = forecast.scaled(HEADROOM)
@@ -195,8 +197,10 @@ class Balancer:
 
     def _slack(self, seen: Observation) -> float:
         """1 while no prompt queues, and 0 once the queue is `PRESSING`."""
-        rate, computing = seen.load.prompt_tokens, self._layout.prefill + self._layout.both
-        under_way = computing * rate / seen.load.requests / 2  # half a prompt on each worker
+        rate, layout = seen.load.prompt_tokens, self._hold.layout
+        # Each worker is half through a prompt, which is the likelier to be a long one.
+        squares = seen.load.requests * sum(p.share * p.computed**2 for p in seen.load.prompts)
+        under_way = (layout.prefill + layout.both) * squares / max(rate, 1) / 2
         wait = max(seen.queued_tokens - under_way, 0) / max(rate, 1)  # by Little's law
         return max(1 - wait / (PRESSING * self._targets.ttft), 0)
 
@@ -205,8 +209,8 @@ class Balancer:
         rates, gap, least = fleet_rates(members), self._targets.gap, self._least
         count = len(members)
         prefill = min(max(round(count * OPENING_SHARE), least.prefill, 1), count - least.decode)
-        layout = Layout(prefill, count - prefill)
-        if not rates or not self._layout.both or not layout.is_split or prefill < least.prefill:
+        layout, current = Layout(prefill, count - prefill), self._hold.layout
+        if not rates or not current.both or not layout.is_split or prefill < least.prefill:
             return None
         plain, mixed = step_seconds(rates, StepSize(decodes=1)), rates.least_prompt_step
         # After a hand-over, a token waits for the rest of one step, and for its own.
@@ -220,25 +224,11 @@ class Balancer:
         return Change(layout, _assign(members, layout), reason)
 
     def _note_layout(self, layout: Layout, now: float) -> None:
-        """Follows what the workers report, so that a gateway which takes over holds as long."""
-        if layout == self._layout:
+        if layout == self._hold.layout:
             return
-        life, was_split, is_used = now - self._since, self._layout.is_split, self._window.is_used
-        # A split that gives way to another may have lasted only because it was held.
-        earned = life - (self._hold - LEAST_HOLD_SECONDS) * layout.is_split
-        if life > 2 * MOST_HOLD_SECONDS or (was_split and earned > MOST_HOLD_SECONDS / 2):
-            self._hold = LEAST_HOLD_SECONDS
-        elif was_split and life > SETTLE_SECONDS and earned < SHORT_LIFE_SECONDS and is_used:
-            # With a shorter life, it was only part of one change. Unused, it saw workers join.
-            self._hold = min(2 * self._hold, MOST_HOLD_SECONDS)
-        if sum(layout) != sum(self._layout):
+        if sum(layout) != sum(self._hold.layout):
             self._errors.clear()
-        # A fleet that is first seen all `both` is not held. Had another gateway only just made it
-        # so, that one's lease would keep this one from acting. Nor is the opening, a mere guess.
-        is_guess = self._has_opened and not is_used
-        if not is_guess and any(each.prefill or each.decode for each in (layout, self._layout)):
-            self._changed = now
-        self._layout, self._since = layout, now
+        self._hold.note(layout, now, self._window.is_used, self._has_opened)
         self._regrets.clear()
 
     def _note_error(self, is_split: bool, load: Workload, error: float, now: float) -> None:

@@ -15,6 +15,8 @@ from baton.services.router.balance.traffic import Tally
 
 # The window is the shortest time in this range that has so many requests.
 LEAST_SECONDS, MOST_SECONDS, REQUESTS = 3.0, 30.0, 64
+# It starts anew once prompts have been so many times heavier or lighter, for so many requests.
+SHIFT, SHIFT_REQUESTS = 3.0, 16
 CATCH_UP_SECONDS = 10.0  # a queue counts as load that is to be served within this time
 MOST_BEHIND = 2.0  # but as no more than so many times the prompts that arrive
 FORGET_SECONDS = 900.0  # the time scale on which earlier loads stop counting
@@ -45,6 +47,7 @@ class Observation(NamedTuple):
 
 class _Tick(NamedTuple):
     start: float
+    end: float
     tally: Tally
     sequences: int  # that were decoding or waiting to, at its end
 
@@ -55,6 +58,7 @@ class Window:
         self._end: float | None = None
         self._earlier_prompts: float | None = None
         self._most_prompts = 0.0
+        self.jumped = -math.inf  # when prompts last shifted, if they became heavier
         self.is_used = False  # until there has been a request or a running sequence
 
     @property
@@ -67,7 +71,7 @@ class Window:
     def observe(
         self, now: float, tally: Tally, members: Sequence[WorkerState]
     ) -> Observation | None:
-        """Takes the traffic since the last call. None while too little has been measured."""
+        """Takes the traffic since the last call. None while it says too little."""
         self.is_used |= bool(tally.requests) or any(each.load.running for each in members)
         start, self._end = self._end, now
         if start is None:
@@ -75,7 +79,9 @@ class Window:
         sequences = sum(
             each.load.running + each.queue * (each.role == "decode") for each in members
         )
-        self._ticks.append(_Tick(start, tally, sequences))
+        self._ticks.append(_Tick(start, now, tally, sequences))
+        if not self._follow_shift():
+            return None
         self._drop_old_ticks(now)
         elapsed, start = now - start, self._ticks[0].start
         self._most_prompts *= math.exp(-elapsed / FORGET_SECONDS)
@@ -105,6 +111,28 @@ class Window:
         link, latest = fmean(links or [0]), tally.outputs / max(elapsed, 1e-9)
         return Observation(start, load, demand, met, queued, rates, link, earlier, most, latest)
 
+    def _follow_shift(self) -> bool:
+        """Forgets the load from before a shift, since a mean over two loads describes neither.
+
+        False while heavier prompts have come too briefly to tell a shift from a burst.
+        """
+        older, latest, is_clear = list(self._ticks), deque[_Tick](), True
+        while len(older) > 1 and older[-2].end - older[0].start >= LEAST_SECONDS:
+            latest.appendleft(older.pop())
+            if sum(tick.tally.requests for tick in latest) < SHIFT_REQUESTS:
+                continue
+            # Tick by tick, so that one long prompt is no shift.
+            before, rates = _prompt_rate(older), [_prompt_rate([tick]) for tick in latest]
+            is_heavier = min(rates) > SHIFT * before
+            if latest[-1].end - latest[0].start < LEAST_SECONDS:
+                is_clear &= not is_heavier
+            elif is_heavier or max(rates) < before / SHIFT:
+                self._ticks, self.jumped = latest, latest[0].start if is_heavier else -math.inf
+                return True
+            else:
+                break
+        return is_clear
+
     def _drop_old_ticks(self, now: float) -> None:
         ticks, requests = self._ticks, sum(tick.tally.requests for tick in self._ticks)
         while len(ticks) > 1:
@@ -112,6 +140,12 @@ class Window:
             if now - ticks[1].start < (LEAST_SECONDS if requests >= REQUESTS else MOST_SECONDS):
                 break
             ticks.popleft()
+
+
+def _prompt_rate(ticks: Sequence[_Tick]) -> float:
+    """The prompt tokens a second that were not cached, over consecutive ticks."""
+    tokens = sum(each.computed for tick in ticks for each in tick.tally.prompts.values())
+    return tokens / max(ticks[-1].end - ticks[0].start, 1e-9)
 
 
 def fleet_rates(members: Sequence[WorkerState]) -> Rates | None:

@@ -12,10 +12,11 @@ from baton.plan.loads import make_trace
 from baton.plan.replay import roles_of
 from baton.proto.control import Load, Rates
 from baton.services.router.balance.forecast import NO_WORKERS, Layout
+from baton.services.router.balance.hold import LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, Hold
 from baton.services.router.balance.keeper import LEASE_SECONDS
-from baton.services.router.balance.policy import LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, Balancer
+from baton.services.router.balance.policy import Balancer
 from baton.services.router.balance.traffic import Targets, Traffic
-from baton.services.router.balance.window import WorkerState, mean_rates
+from baton.services.router.balance.window import Window, WorkerState, mean_rates
 from benchmarks import balance
 
 # An H100's, with Llama-3.1-8B's shape.
@@ -213,6 +214,36 @@ def test_a_split_moves_no_further_than_it_must():
     assert stage.balancer._forecast.best_split(8).prefill < layout.prefill < 7
 
 
+def test_after_a_jump_in_prompts_a_split_gets_all_that_they_need_at_once():
+    stage = Stage(Targets(1.5, 0.02), Layout(1, 7), rates=EXPERT_RATES)
+    stage.run(40, 4, 1000, 500, running=5)
+    stage.run(5, 24, 8000, 250, lambda layout: float(layout.prefill < 4), running=5)
+    ((at, change),) = stage.changes
+    assert at <= 43
+    assert change.layout.prefill >= 4
+
+
+@pytest.mark.parametrize("burst", [[30_000], [1000] * 20])
+def test_a_long_prompt_or_a_burst_is_no_shift_of_the_load(burst):
+    traffic, window = Traffic(LOOSE), Window()
+    members = [WorkerState("w", "both", Load(rates=RATES), 16)]
+    for now in range(30):
+        for tokens in [100] * 4 + burst * (now == 27):
+            traffic.arrive(tokens, tokens, now)
+        seen = window.observe(now, traffic.take(now), members)
+    assert now - seen.start > 10
+
+
+@pytest.mark.parametrize(("prefill", "is_free"), [((6, 4, 2, 1), True), ((2, 4, 2, 4), False)])
+def test_only_a_split_that_swings_is_held_for_longer(prefill, is_free):
+    *earlier, wanted = (Layout(count, 8 - count) for count in prefill)
+    hold = Hold()
+    for now, layout in zip((0, 100, 111), earlier, strict=True):
+        hold.note(layout, now, is_used=True, has_opened=False)
+    assert hold.may_split(wanted, 122) == is_free
+    assert hold.may_split(earlier[1], 122) == is_free
+
+
 def test_the_minimums_of_ready_hold():
     stage = Stage(TIGHT, least=Layout(3, 4))
     stage.run(30, 100, 2000, 5, unless_split)
@@ -306,3 +337,12 @@ def test_a_simulated_split_leaves_a_wrong_opening_before_it_costs_much(load, see
     run = balance.simulate(worker, trace, ALL_BOTH, targets, balances=True)
     assert run.changes[-1][1].layout == fixed
     assert run.misses - balance.simulate(worker, trace, fixed, targets).misses < 0.02 * len(trace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", ["prompts-first", "answers-first"])
+def test_a_simulated_split_follows_a_load_that_no_fixed_one_serves(load):
+    worker, phases = balance.LOADS[load]
+    trace, targets = make_trace(phases), Targets(balance.TTFT_SECONDS, 0.02)
+    run = balance.simulate(worker, trace, ALL_BOTH, targets, balances=True)
+    assert 2 * run.misses < balance.simulate(worker, trace, Layout(4, 4), targets).misses
