@@ -45,6 +45,7 @@ LOADS = {
     "experts": (EXPERTS, [FEWER_PROMPTS, FEWER_ANSWERS, FEWER_PROMPTS]),
     "expert-prompts": (EXPERTS, [EXPERT_PROMPTS]),
     "expert-answers": (EXPERTS, [EXPERT_ANSWERS]),
+    "surge": (EXPERTS, [Phase(25, 2, 8000, 100), Phase(45, 16, 8000, 150)]),
     # No one split suits both.
     "prompts-first": (EXPERTS, [BRIEF_PROMPTS, EXPERT_ANSWERS, BRIEF_PROMPTS]),
     "answers-first": (EXPERTS, [EXPERT_ANSWERS, BRIEF_PROMPTS, EXPERT_ANSWERS]),
@@ -94,7 +95,7 @@ def compare(load, gap_ms, seed, verbose):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--gaps-ms", type=float, nargs="+", default=[30, 100])
+    parser.add_argument("--gaps-ms", type=float, nargs="+", default=[20, 30, 100])
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--verbose", action="store_true", help="print each change's reason")
     args = parser.parse_args()

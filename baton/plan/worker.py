@@ -148,7 +148,7 @@ class Worker:
 
     def set_role(self, role: Role) -> None:
         self.info = replace(self.info, role=role)
-        self._chunker.is_prefill_worker = role == "prefill"
+        self._chunker.turned_to_prefill = role == "prefill"
 
     def cached_tokens(self, chain: list[bytes]) -> int:
         return (

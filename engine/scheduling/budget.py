@@ -78,7 +78,7 @@ class GapLimit(NamedTuple):
 
     @property
     def is_cheap(self) -> bool:
-        """True if steps that keep this limit still spend half of their time on prompts."""
+        """True if this limit is at least twice the shortest step with a prompt."""
         return 2 * max(self._least_step(0), self.rates.least_prompt_step) <= self.seconds
 
     def cost(self, start: int, count: int) -> float:
@@ -104,7 +104,7 @@ class Chunker:
 
     def __init__(self, queues: RequestQueues, budget: Budget) -> None:
         self._queues, self._budget = queues, budget
-        self.is_prefill_worker = False
+        self.turned_to_prefill = False
         self._overtook = False  # in the last step with prompts
         self._peak_queued = self._overtaken = 0  # in tokens, since there last were no prompts
 
@@ -121,7 +121,7 @@ class Chunker:
             self._peak_queued = max(self._peak_queued, self._queued(prompts))
             is_light = self._is_light(oldest, decodes, limit)
             whole = self._step_tokens(decodes, is_light)
-            if self.is_prefill_worker and oldest.hands_over:
+            if self.turned_to_prefill and oldest.hands_over:
                 # A whole fleet's prompts must not queue for the few answers that are left here.
                 whole = max(whole, _PREFILL_STEPS * budget.tokens_beside_decodes)
                 limit = limit if limit and limit.is_cheap else None

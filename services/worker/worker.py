@@ -216,7 +216,7 @@ class Worker:
                 self._health.drain()
             case SetRole():
                 self._health.set_role(item.role)
-                self._engine.scheduler.chunker.is_prefill_worker = item.role == "prefill"
+                self._engine.scheduler.chunker.turned_to_prefill = item.role == "prefill"
             case Mark():
                 turn = Turn(split_hashes(item.hashes), item.prompt_length, item.cached_tokens)
                 self._engine.conversations.mark(turn, item.owner, item.seconds)

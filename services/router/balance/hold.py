@@ -43,7 +43,8 @@ class Hold:
         self._is_guess = has_opened and not is_used
         if not self._is_guess and any(each.prefill or each.decode for each in (layout, old)):
             self._changed = now
-        self._gained = (layout.prefill - old.prefill) * (old.is_split and layout.is_split)
+        is_move = old.is_split and layout.is_split and sum(layout) == sum(old)
+        self._gained = (layout.prefill - old.prefill) * is_move
         self.layout, self.since = layout, now
 
     def _goes_on(self, layout: Layout) -> bool:

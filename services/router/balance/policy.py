@@ -93,7 +93,7 @@ class Balancer:
         both = Layout(both=len(members))
         is_split, is_mixed = current.is_split, not current.is_split and current != both
         splits = forecast  # by which one split is compared with another
-        if is_split and now - self._window.jumped < LEAST_HOLD_SECONDS:
+        if is_split and now - self._window.lengthened < LEAST_HOLD_SECONDS:
             # The outputs are still those of the earlier load, so only the prompts size the split.
             prompts = replace(self._forecast, load=replace(seen.demand, outputs=0))
             splits = _bearable(prompts, len(members))
@@ -170,7 +170,7 @@ class Balancer:
             regret = self._regrets[each.is_split] + gain(each) * tally.requests
             self._regrets[each.is_split] = min(max(regret, 0), 2 * cost)
         is_worthwhile = is_mixed or (self._regrets[best.is_split] > cost and gain(best) > 0)
-        if not is_worthwhile or not self._hold.may_change(now):
+        if not (is_worthwhile and seen.is_clear and self._hold.may_change(now)):
             return None
         reason = (
             f"at {seen.load.prompt_tokens:,.0f} prompt tokens and {seen.load.outputs:,.0f} outputs "

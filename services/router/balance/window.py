@@ -17,6 +17,7 @@ from baton.services.router.balance.traffic import Tally
 LEAST_SECONDS, MOST_SECONDS, REQUESTS = 3.0, 30.0, 64
 # It starts anew once prompts have been so many times heavier or lighter, for so many requests.
 SHIFT, SHIFT_REQUESTS = 3.0, 16
+LONGER = 2.0  # prompts that are so many times longer are other work, not more of the same
 CATCH_UP_SECONDS = 10.0  # a queue counts as load that is to be served within this time
 MOST_BEHIND = 2.0  # but as no more than so many times the prompts that arrive
 FORGET_SECONDS = 900.0  # the time scale on which earlier loads stop counting
@@ -42,7 +43,8 @@ class Observation(NamedTuple):
     transfer_rate: float
     earlier_prompt_tokens: float  # a second, at about the time when the running answers began
     most_prompt_tokens: float  # a second, in the heaviest window that is still remembered
-    latest_outputs: float  # a second, since the last observation
+    latest_outputs: float  # a second
+    is_clear: bool  # False during what may be a burst of prompts, or the start of a shift
 
 
 class _Tick(NamedTuple):
@@ -51,6 +53,10 @@ class _Tick(NamedTuple):
     tally: Tally
     sequences: int  # that were decoding or waiting to, at its end
 
+    @property
+    def seconds(self) -> float:
+        return max(self.end - self.start, 1e-9)
+
 
 class Window:
     def __init__(self) -> None:
@@ -58,7 +64,7 @@ class Window:
         self._end: float | None = None
         self._earlier_prompts: float | None = None
         self._most_prompts = 0.0
-        self.jumped = -math.inf  # when prompts last shifted, if they became heavier
+        self.lengthened = -math.inf  # when the load last shifted, if to more and longer prompts
         self.is_used = False  # until there has been a request or a running sequence
 
     @property
@@ -71,7 +77,7 @@ class Window:
     def observe(
         self, now: float, tally: Tally, members: Sequence[WorkerState]
     ) -> Observation | None:
-        """Takes the traffic since the last call. None while it says too little."""
+        """Takes the traffic since the last call. None while too little has been measured."""
         self.is_used |= bool(tally.requests) or any(each.load.running for each in members)
         start, self._end = self._end, now
         if start is None:
@@ -80,9 +86,8 @@ class Window:
             each.load.running + each.queue * (each.role == "decode") for each in members
         )
         self._ticks.append(_Tick(start, now, tally, sequences))
-        if not self._follow_shift():
-            return None
-        self._drop_old_ticks(now)
+        if is_clear := self._follow_shift():  # or the old ticks are still needed to tell
+            self._drop_old_ticks(now)
         elapsed, start = now - start, self._ticks[0].start
         self._most_prompts *= math.exp(-elapsed / FORGET_SECONDS)
         recent = Tally.of(tick.tally for tick in self._ticks)
@@ -108,8 +113,12 @@ class Window:
         weight = min(elapsed * load.requests / max(sequences, 1), 1)
         self._earlier_prompts = earlier = earlier + weight * (load.prompt_tokens - earlier)
         self._most_prompts = most = max(self._most_prompts, load.prompt_tokens)
-        link, latest = fmean(links or [0]), tally.outputs / max(elapsed, 1e-9)
-        return Observation(start, load, demand, met, queued, rates, link, earlier, most, latest)
+        # The lesser of two ticks, since one may hold two of another gateway's tallies.
+        latest = min(tick.tally.outputs / tick.seconds for tick in [*self._ticks][-2:])
+        link = fmean(links or [0])
+        return Observation(
+            start, load, demand, met, queued, rates, link, earlier, most, latest, is_clear
+        )
 
     def _follow_shift(self) -> bool:
         """Forgets the load from before a shift, since a mean over two loads describes neither.
@@ -127,7 +136,9 @@ class Window:
             if latest[-1].end - latest[0].start < LEAST_SECONDS:
                 is_clear &= not is_heavier
             elif is_heavier or max(rates) < before / SHIFT:
-                self._ticks, self.jumped = latest, latest[0].start if is_heavier else -math.inf
+                is_longer = _mean_prompt(latest) > LONGER * _mean_prompt(older) > 0
+                self.lengthened = latest[0].start if is_heavier and is_longer else -math.inf
+                self._ticks = latest
                 return True
             else:
                 break
@@ -142,10 +153,17 @@ class Window:
             ticks.popleft()
 
 
+def _computed(ticks: Sequence[_Tick]) -> int:
+    """The prompt tokens that were not cached."""
+    return sum(each.computed for tick in ticks for each in tick.tally.prompts.values())
+
+
 def _prompt_rate(ticks: Sequence[_Tick]) -> float:
-    """The prompt tokens a second that were not cached, over consecutive ticks."""
-    tokens = sum(each.computed for tick in ticks for each in tick.tally.prompts.values())
-    return tokens / max(ticks[-1].end - ticks[0].start, 1e-9)
+    return _computed(ticks) / sum(tick.seconds for tick in ticks)
+
+
+def _mean_prompt(ticks: Sequence[_Tick]) -> float:
+    return _computed(ticks) / max(sum(tick.tally.requests for tick in ticks), 1)
 
 
 def fleet_rates(members: Sequence[WorkerState]) -> Rates | None:

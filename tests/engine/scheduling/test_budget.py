@@ -32,7 +32,7 @@ def steps(lengths, decodes, priorities=None, shared=(), limit=None, role="both",
             queues.publish(first, len(shared))
             queues.finish(first)
     chunker = Chunker(queues, BUDGET)
-    chunker.is_prefill_worker = role == "prefill"
+    chunker.turned_to_prefill = role == "prefill"
     while True:
         queues.admit(BUDGET.tokens - sum(seq.prompt_left for seq in queues.running))
         if not (chunks := list(chunker.cut(decodes, limit))):

@@ -241,7 +241,23 @@ def test_only_a_split_that_swings_is_held_for_longer(prefill, is_free):
     for now, layout in zip((0, 100, 111), earlier, strict=True):
         hold.note(layout, now, is_used=True, has_opened=False)
     assert hold.may_split(wanted, 122) == is_free
-    assert hold.may_split(earlier[1], 122) == is_free
+    assert hold.may_split(Layout(7, 1), 122) == is_free
+
+
+def test_a_worker_that_leaves_is_no_move_to_go_on_with():
+    hold = Hold()
+    for now, layout in zip((0, 20, 40), (Layout(3, 5), Layout(4, 4), Layout(3, 4)), strict=True):
+        hold.note(layout, now, is_used=True, has_opened=False)
+    assert not hold.may_split(Layout(2, 5), 51)
+
+
+def test_a_failing_fleet_moves_though_its_requests_come_in_waves():
+    stage = Stage(TIGHT)
+    for _ in range(6):
+        stage.run(4, 0, 2000, 10)
+        stage.run(1, 30, 2000, 10, unless_split)
+    assert stage.layout.is_split
+    assert stage.balancer.workers_needed() < 8
 
 
 def test_the_minimums_of_ready_hold():
@@ -341,7 +357,7 @@ def test_a_simulated_split_leaves_a_wrong_opening_before_it_costs_much(load, see
 
 @pytest.mark.slow
 @pytest.mark.parametrize("load", ["prompts-first", "answers-first"])
-def test_a_simulated_split_follows_a_load_that_no_fixed_one_serves(load):
+def test_a_simulated_split_follows_a_shift_and_beats_an_even_one(load):
     worker, phases = balance.LOADS[load]
     trace, targets = make_trace(phases), Targets(balance.TTFT_SECONDS, 0.02)
     run = balance.simulate(worker, trace, ALL_BOTH, targets, balances=True)
