@@ -92,13 +92,17 @@ class Balancer:
         current, forecast = self._hold.layout, _bearable(self._forecast, len(members))
         both = Layout(both=len(members))
         is_split, is_mixed = current.is_split, not current.is_split and current != both
-        splits = forecast  # by which one split is compared with another
-        if is_split and now - self._window.lengthened < LEAST_HOLD_SECONDS:
-            # The outputs are still those of the earlier load, so only the prompts size the split.
+        splits, is_swamped = forecast, False  # `splits` compares one split with another
+        if now - self._window.lengthened < LEAST_HOLD_SECONDS:
+            # The outputs are still those of the earlier load, so only the prompts size a split.
             prompts = replace(self._forecast, load=replace(seen.demand, outputs=0))
-            splits = _bearable(prompts, len(members))
+            prompts = _bearable(prompts, len(members))
+            # `both` workers that cannot serve even those gain nothing by waiting.
+            if is_swamped := current == both and prompts.share(both) < 1 - FAILING:
+                forecast = prompts
+            splits = prompts if is_split else forecast
         split = splits.best_split(len(members), self._least)
-        if is_split and split:
+        if split and (is_split or is_swamped):
             split = _nearest(splits, current, split, self._least)
         # Requests that wait behind a backlog say nothing about a layout, and the one with the best
         # forecast clears it first.
@@ -145,7 +149,7 @@ class Balancer:
         # After a rise in prompts, the answers from before are still running. A split that suited
         # the two together would be wrong by the time that it had paid for itself.
         is_rising = seen.load.prompt_tokens > LIKE_LOADS * seen.earlier_prompt_tokens
-        may_split &= current != both or not is_rising
+        may_split &= current != both or is_swamped or not is_rising
         options = [each for each in (both, may_split and split) if each and each != current]
         self._rose = now if is_rising else self._rose
         if is_split and now - self._rose < LEAST_HOLD_SECONDS:
@@ -249,7 +253,7 @@ def _bearable(forecast: Forecast, workers: int) -> Forecast:
 
 
 def _nearest(forecast: Forecast, current: Layout, best: Layout, least: Layout) -> Layout:
-    """The smallest move from the split `current` that does as well as one to `best`.
+    """The smallest move from `current` that does as well as one to `best`.
 
     It disturbs fewer answers, and leaves the fleet less exposed if the load swings back.
     """

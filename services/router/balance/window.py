@@ -132,7 +132,7 @@ class Window:
                 continue
             # Tick by tick, so that one long prompt is no shift.
             before, rates = _prompt_rate(older), [_prompt_rate([tick]) for tick in latest]
-            is_heavier = min(rates) > SHIFT * before
+            is_heavier = min(rates) > max(SHIFT * before, _prompt_rate(latest) / SHIFT)
             if latest[-1].end - latest[0].start < LEAST_SECONDS:
                 is_clear &= not is_heavier
             elif is_heavier or max(rates) < before / SHIFT:

@@ -223,6 +223,13 @@ def test_after_a_jump_in_prompts_a_split_gets_all_that_they_need_at_once():
     assert change.layout.prefill >= 4
 
 
+def test_both_workers_that_cannot_serve_longer_prompts_do_not_wait_for_the_earlier_answers():
+    stage = Stage(Targets(1.5, 0.03), rates=structs.replace(EXPERT_RATES, prompt_step=0.018))
+    stage.run(40, 4, 1000, 50, running=50)
+    stage.run(6, 28, 8000, 10, unless_split, running=50)
+    assert stage.layout.prefill >= 5
+
+
 @pytest.mark.parametrize("burst", [[30_000], [1000] * 20])
 def test_a_long_prompt_or_a_burst_is_no_shift_of_the_load(burst):
     traffic, window = Traffic(LOOSE), Window()
