@@ -98,7 +98,8 @@ class Balancer:
             prompts = replace(self._forecast, load=replace(seen.demand, outputs=0))
             prompts = _bearable(prompts, len(members))
             # `both` workers that cannot serve even those gain nothing by waiting.
-            if is_swamped := current == both and prompts.share(both) < 1 - FAILING:
+            is_queueing = current == both and self._slack(seen) < 1 / 2
+            if is_swamped := is_queueing and prompts.share(both) < 1 - FAILING:
                 forecast = prompts
             splits = prompts if is_split else forecast
         split = splits.best_split(len(members), self._least)

@@ -78,7 +78,9 @@ class Window:
         self, now: float, tally: Tally, members: Sequence[WorkerState]
     ) -> Observation | None:
         """Takes the traffic since the last call. None while too little has been measured."""
-        self.is_used |= bool(tally.requests) or any(each.load.running for each in members)
+        if not self.is_used and (tally.requests or any(each.load.running for each in members)):
+            self.is_used = True
+            self._ticks.clear()  # the time before the first request would make the load look light
         start, self._end = self._end, now
         if start is None:
             return None

@@ -35,12 +35,12 @@ class Stage:
         self.roles = {f"w{n}": role for n, role in enumerate(roles_of(layout))}
         self.layout, self.now, self.changes, self._rates = layout, 0, [], rates
 
-    def run(self, seconds, rate, prompt, output, missing=lambda layout: 0, running=0):
+    def run(self, seconds, rate, prompt, output, missing=lambda layout: 0, **state):
         for _ in range(seconds):
             self.now += 1
             for _ in range(rate):
                 self.traffic.arrive(prompt, prompt, self.now).note([self.now] * output, prompt)
-            tally, load = self.traffic.take(self.now), Load(rates=self._rates, running=running)
+            tally, load = self.traffic.take(self.now), Load(rates=self._rates, **state)
             tally.misses = round(rate * missing(self.layout))
             members = [WorkerState(name, role, load, 16) for name, role in self.roles.items()]
             if change := self.balancer.decide(self.now, tally, members):
@@ -111,7 +111,7 @@ def test_after_a_rise_in_prompts_a_split_waits_for_the_earlier_answers():
     for running in (0, 50):  # on each worker. At 20 requests a second, 50 mean answers of 20 s
         stage = Stage(TIGHT)
         stage.run(15, 20, 20, 10, running=running)
-        stage.run(45, 20, 2000, 10, unless_split, running)
+        stage.run(45, 20, 2000, 10, unless_split, running=running)
         waits.append(stage.changes[0][0] - 15)
     assert 0 < waits[0] < 10
     assert waits[1] > 20
@@ -226,7 +226,7 @@ def test_after_a_jump_in_prompts_a_split_gets_all_that_they_need_at_once():
 def test_both_workers_that_cannot_serve_longer_prompts_do_not_wait_for_the_earlier_answers():
     stage = Stage(Targets(1.5, 0.03), rates=structs.replace(EXPERT_RATES, prompt_step=0.018))
     stage.run(40, 4, 1000, 50, running=50)
-    stage.run(6, 28, 8000, 10, unless_split, running=50)
+    stage.run(6, 28, 8000, 10, unless_split, running=50, queued_tokens=20_000)
     assert stage.layout.prefill >= 5
 
 
