@@ -5,23 +5,16 @@ It counts only products, attention and reads of memory, one after another, at me
 
 import tempfile
 
+from baton.plan.cards import CARDS
+from baton.plan.roofline import Roofline
 from baton.plan.shape import read_shape
+from benchmarks.plan_check import MEASURED
 from tests.support.shapes import write_config
 
 BYTES_A_SECOND = {"H100": 3107e9, "H200": 4458e9}
 # FLOP/s on an H100, whose arithmetic the H200 shares: of cuBLAS, of torch's `_scaled_mm` in FP8,
 # and of cuDNN's causal attention over 2,048 and 8,192 tokens.
 PRODUCTS, FP8_PRODUCTS, SHORT_ATTENTION, LONG_ATTENTION = 685e12, 1303e12, 395e12, 582e12
-RUNS = [
-    ("Llama-3.1-8B", None, "H200"),
-    ("Llama-3.1-8B", "fp8", "H200"),
-    ("Qwen3-30B-A3B", None, "H200"),
-    ("Qwen3-30B-A3B", "fp8", "H200"),
-    ("Qwen3.5-9B", None, "H200"),
-    ("gpt-oss-20b", None, "H200"),
-    ("Qwen3-4B", None, "H200"),
-    ("Qwen3-14B", None, "H100"),
-]
 
 
 class Limits:
@@ -29,6 +22,7 @@ class Limits:
 
     def __init__(self, shape, card):
         self.shape, self.bandwidth = shape, BYTES_A_SECOND[card]
+        self.sequence_bytes = Roofline(shape, CARDS[card]).sequence_bytes
         active = shape.dense_parameters + shape.routed_share * shape.routed_parameters
         self.token = 2 * active / (FP8_PRODUCTS if shape.eight_bit else PRODUCTS)
 
@@ -40,12 +34,8 @@ class Limits:
         )
 
     def state(self, context):
-        """To read one sequence's KV, and to read and write its recurrent state."""
-        kept = (
-            a.layers * a.token_bytes * min(context, a.window or context)
-            for a in self.shape.attention
-        )
-        return (sum(kept) + 2 * self.shape.state_bytes) / self.bandwidth
+        """To read all that one sequence keeps, and to write its recurrent state back."""
+        return (self.sequence_bytes(context) + self.shape.state_bytes) / self.bandwidth
 
     def step(self, sequences, context):
         """A step of decodes alone, whose tokens choose their experts evenly."""
@@ -69,7 +59,7 @@ class Limits:
 
 
 if __name__ == "__main__":
-    for name, quantization, card in RUNS:
+    for name, quantization, card in MEASURED:
         with tempfile.TemporaryDirectory() as folder:
             figures = Limits(read_shape(write_config(folder, name), quantization), card).figures()
         print(f"{name}, {quantization or 'as published'}, {card}")
