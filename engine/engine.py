@@ -107,6 +107,8 @@ class Engine:
             tokens_beside_decodes=model.budget.tokens_beside_decodes,
             rows=model.rows,
             pool_tokens=self.cache.num_whole_blocks() * self.cache.block_size,
+            full_prompt_step=model.budget.full_prompt_step,
+            attention_parity=model.budget.attention_parity,
         )
         self._meter = StepMeter(limits, trials)
         self.last_read: tuple[list[Span], float] | None = None  # a step and its seconds

@@ -227,6 +227,8 @@ class Rates(Struct, frozen=True):
 
     # The seconds of its quickest step with 128 prompt tokens or more. 0 if it timed none at start.
     least_prompt_step: float = 0
+    full_prompt_step: float = 0  # see `Budget`, also for the next
+    attention_parity: int = 10**9
 
     def with_times(self, times: list[float]) -> "Rates":
         return structs.replace(self, **dict(zip(self.__struct_fields__, times, strict=False)))

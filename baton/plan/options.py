@@ -105,6 +105,5 @@ def measured_worker(url: str, admin_key: str | None) -> WorkerModel:
         limits=rates,
         step_seconds=lambda sizes: step_seconds(rates, sizes[0]),
         context=rates.pool_tokens - 2 * WorkerModel.block_size,
-        attention_parity=int(min(rates.prompt_token / max(rates.prompt_pair, 1e-18), 10**9)) + 1,
         transfer_rate=fmean(links) if links else float("inf"),
     )

@@ -84,9 +84,9 @@ class Roofline:
     def worker(self, usual_tokens: float, link_gbps: float) -> WorkerModel:
         """The simulation's model of this worker, whose sequences have about `usual_tokens`."""
         token_bytes = self.sequence_bytes(usual_tokens) / usual_tokens
-        full, attending = (
+        full, attending, whole = (
             self.step_seconds([StepSize(0, 0, STEP_TOKENS, pairs)] * self.replicas)
-            for pairs in (0, STEP_TOKENS)
+            for pairs in (0, STEP_TOKENS, STEP_TOKENS**2 / 2)
         )
         # Blocks that no sequence could hold would only slow the simulation.
         tokens = max(min(int(self.pool_bytes / token_bytes), 2**24), self.context + 256)
@@ -95,10 +95,11 @@ class Roofline:
             tokens_beside_decodes=usual_step(STEP_TOKENS / full),
             rows=ROWS,
             pool_tokens=tokens,
+            full_prompt_step=whole,
+            attention_parity=int(min(full / max(attending - full, 1e-12), 10**9)),
         )
-        parity = int(min(full / max(attending - full, 1e-12), 10**9))
         rate = link_gbps * 1e9 / 8 / token_bytes
-        return WorkerModel(limits, self.step_seconds, self.context, parity, rate, self.replicas)
+        return WorkerModel(limits, self.step_seconds, self.context, rate, self.replicas)
 
     def step_seconds(self, sizes: Sequence[StepSize]) -> float:
         """The time of one step of each replica, which wait for each other at every mixture."""

@@ -41,7 +41,6 @@ class WorkerModel:
     limits: Rates  # without its times
     step_seconds: Callable[[list[StepSize]], float]  # from the size of each replica's step
     context: int
-    attention_parity: int
     transfer_rate: float  # tokens a second
     replicas: int = 1  # that step together, each of which the router takes for a worker
     block_size: int = 16
@@ -129,7 +128,7 @@ class Worker:
             tokens=limits.step_tokens,
             samples=2 * limits.rows,
             tokens_beside_decodes=limits.tokens_beside_decodes,
-            attention_parity=model.attention_parity,
+            attention_parity=limits.attention_parity,
         )
         self._chunker, self._meter = Chunker(self.queues, budget), StepMeter(limits, trials)
         self._max_gap = max_gap

@@ -21,10 +21,10 @@ from baton.engine.execution.pool_size import (
 )
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
-from baton.engine.execution.timing import attention_parity, measure_costs, tokens_beside_decodes
+from baton.engine.execution.timing import attention_parity, measure_costs, time_prompt
 from baton.engine.execution.warmup import compile_kernels, record_graphs
 from baton.engine.guidance.processors import installed
-from baton.engine.scheduling.budget import Budget
+from baton.engine.scheduling.budget import TOKEN_UNIT, Budget, usual_step
 from baton.engine.speculation.costs import StepCosts
 from baton.engine.weights.reloader import Reloader
 from baton.models.loading.hub import Checkpoint
@@ -89,11 +89,13 @@ def load_model(
     except torch.OutOfMemoryError as error:
         raise SetupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
 
+    full_step = time_prompt(runner, tokens) if gpu else 0
     budget = Budget(
         tokens=tokens,
         samples=samples,
-        tokens_beside_decodes=tokens_beside_decodes(runner, tokens),
+        tokens_beside_decodes=usual_step(tokens / full_step) if gpu else TOKEN_UNIT,
         attention_parity=attention_parity(spec, runner.state_specs),
+        full_prompt_step=full_step,
         decode_steps=config.decode_steps if shard.stages == 1 else 1,
         stages=shard.stages,
         keeps_runs_whole=bool(runner.towers and runner.towers.spec.is_bidirectional),

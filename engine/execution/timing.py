@@ -7,7 +7,6 @@ from baton.engine.execution.pending import Stopwatch
 from baton.engine.execution.rank import Rank
 from baton.engine.execution.runner import Runner
 from baton.engine.execution.state_plan import StateSpecs
-from baton.engine.scheduling.budget import TOKEN_UNIT, usual_step
 from baton.engine.speculation.costs import Curve, StepCosts
 from baton.models.spec import ModelSpec
 from baton.models.state import KVSpec, LatentSpec
@@ -27,12 +26,10 @@ def _seconds(rank: Rank, work: Callable[[], object], tries: int = 3) -> float:
     return min(times)
 
 
-def tokens_beside_decodes(runner: Runner, tokens: int) -> int:
-    """The number of prompt tokens that a step usually takes on beside decodes."""
-    if runner.rank.device.type != "cuda":
-        return TOKEN_UNIT
+def time_prompt(runner: Runner, tokens: int) -> float:
+    """The seconds of a step that is one prompt of so many tokens."""
     plan = StepPlan([Span(runner.rank.table.idle_row, 0, tokens, 1, is_prompt=True)])
-    return usual_step(tokens / _seconds(runner.rank, lambda: runner.launch(plan)))
+    return _seconds(runner.rank, lambda: runner.launch(plan))
 
 
 def attention_parity(spec: ModelSpec, states: StateSpecs) -> int:

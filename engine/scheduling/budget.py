@@ -39,6 +39,7 @@ class Budget:
     # the position `attention_parity` takes twice as long as one at the start.
     tokens_beside_decodes: int
     attention_parity: int
+    full_prompt_step: float = 0  # the seconds of a prompt of `tokens` at start-up. 0 on a CPU
     decode_steps: int | None = None
     stages: int = 1  # of a pipeline
     # True if a picture's tokens attend both ways, so that no chunk may end inside a run of them.

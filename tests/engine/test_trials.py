@@ -80,7 +80,7 @@ class TestTrials:
     def test_a_simulated_worker_times_the_same_steps(self, tiny_model):
         engine = make_engine(tiny_model, ahead=False)
         limits, context = engine.load().rates, engine.model.context
-        model = simulated.WorkerModel(limits, lambda sizes: 1, context, 10**9, 1)
+        model = simulated.WorkerModel(limits, lambda sizes: 1, context, 1)
         assert dict(simulated.time_trials(model)).keys() == dict(time_trials(engine)).keys()
 
     def test_replicas_that_share_experts_count_none_of_their_tokens(self, tmp_path):

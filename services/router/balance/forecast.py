@@ -87,6 +87,10 @@ class Forecast:
         """The share of requests within the objectives, for a split or for `both` workers alone."""
         return self._both(layout.both) if layout.both else self._split(*layout[:2])
 
+    def unqueued_share(self, workers: int) -> float:
+        """The share for so many `both` workers, if no prompt has to wait for another."""
+        return self._both(workers, queues=False)
+
     def best_split(self, workers: int, least: Layout = NO_WORKERS) -> Layout | None:
         """The split with the highest share, or None if `least` allows none."""
         counts = range(max(least.prefill, 1), workers - max(least.decode, 1) + 1)
@@ -122,24 +126,28 @@ class Forecast:
             sending = min(prompt.tokens, rates.step_tokens) / (self.transfer_rate or math.inf)
             room = (self.targets.gap - sending) / max(step, 1e-9) - 1
             met += prompt.share * self._on_time(service, queue) * min(max(room, 0), 1)
-        return met * self._fits(batch)
+        # A prompt holds its blocks on the decode worker while it is computed.
+        coming = self._mean([p.tokens * t for p, t in zip(load.prompts, services, strict=True)])
+        return met * self._fits(batch, load.requests * coming / decode)
 
-    def _both(self, workers: int) -> float:
+    def _both(self, workers: int, queues: bool = True) -> float:
         load, rates = self.load, self.rates
         arrivals, outputs = load.requests / workers, load.outputs / workers
         works = [self._work(each) for each in load.prompts]
+        weights = [each.computed + each.pairs / rates.attention_parity for each in load.prompts]
         batch, step, services = 0.0, 0.0, works
         for _ in range(12):  # the batch decides the steps' times, and those the batch
             tokens = short_step(rates.tokens_beside_decodes, int(batch))
             limit = GapLimit(self.targets.gap, rates, batch, batch * load.context).for_prompts(0)
-            chunk = min(max(tokens - batch, tokens / 2) * rates.prompt_token, limit)
-            services = [self._beside(batch, chunk, work) for work in works]
-            steps = arrivals * self._mean([max(work / chunk, 1) for work in works])
+            chunk = max(tokens - batch, tokens / 2)
+            cuts = [max(n / chunk, work / limit, 1) for n, work in zip(weights, works, strict=True)]
+            services = [n * self._beside(batch, w / n) for n, w in zip(cuts, works, strict=True)]
+            steps = arrivals * self._mean(cuts)
             idle = max(1 - arrivals * self._mean(services), 0)
             plain = max(rates.decode_step + self._sequence_seconds * batch, 1e-9)
             step = 1 / (steps + idle / plain)
             batch = min(outputs * step, 2 * rates.rows)
-        queue = self._queue(services, workers)
+        queue = self._queue(services, workers) if queues else _Queue(0, math.inf)
         on_time = self._mean([self._on_time(service, queue) for service in services])
 
         # An answer pauses for each step with a prompt that its worker takes on meanwhile.
@@ -148,8 +156,7 @@ class Forecast:
         # A line that was fitted to long steps is too low for those.
         floor = rates.least_prompt_step + rates.decode_key * batch * load.context
         steps_taken = (
-            max(self._beside(batch, least, min(work, least)), floor * (work >= least))
-            for work in works
+            max(self._beside(batch, min(work, least)), floor * (work >= least)) for work in works
         )
         risks = [1 - _within(seconds, self.targets.gap) for seconds in steps_taken]
         neighbours = arrivals * step * max(load.outputs / load.requests - 1, 0)
@@ -166,15 +173,18 @@ class Forecast:
 
     def _alone(self, prompt: Prompt) -> float:
         """The seconds that a prefill worker spends on a prompt."""
-        steps = math.ceil(prompt.computed / self.rates.step_tokens)
-        return self._work(prompt) + self.rates.prompt_step * steps
+        rates, tokens = self.rates, self.rates.step_tokens
+        # A line that was fitted to short steps is too low for long ones.
+        fitted = step_seconds(rates, StepSize(prompt_tokens=tokens, pairs=tokens * tokens / 2))
+        lacking = max(rates.full_prompt_step - fitted, 0) * prompt.computed / tokens
+        steps = math.ceil(prompt.computed / tokens)
+        return self._work(prompt) + lacking + rates.prompt_step * steps
 
-    def _beside(self, batch: float, chunk: float, work: float) -> float:
-        """The seconds of the steps that do `work` in pieces of `chunk` seconds, beside decodes."""
-        steps = max(work / chunk, 1)
-        tokens = math.ceil(work / steps / self.rates.prompt_token)
+    def _beside(self, batch: float, work: float) -> float:
+        """The seconds of a step with these decodes, to which prompts add `work`."""
+        tokens = math.ceil(work / self.rates.prompt_token)
         size = StepSize(round(batch), batch * self.load.context, tokens)
-        return steps * step_seconds(self.rates, size)
+        return step_seconds(self.rates, size)
 
     def _queue(self, services: list[float], workers: int) -> "_Queue":
         """Workers that share the prompts, as an M/G/k queue in Sakasegawa's approximation."""
@@ -190,9 +200,9 @@ class Forecast:
             1 - queue.exceeds(self.targets.ttft - service)
         )
 
-    def _fits(self, batch: float) -> float:
-        rates = self.rates
-        return _within(batch * self.load.held, rates.pool_tokens) * _within(batch, rates.rows)
+    def _fits(self, batch: float, reserved: float = 0) -> float:
+        rates, held = self.rates, batch * self.load.held + reserved
+        return _within(held, rates.pool_tokens) * _within(batch, rates.rows)
 
     def _mean(self, values: list[float]) -> float:
         """The mean over requests, given one value for each kind of prompt."""

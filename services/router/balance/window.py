@@ -13,14 +13,19 @@ from baton.proto.control import Load, Rates, Role
 from baton.services.router.balance.forecast import Workload
 from baton.services.router.balance.traffic import Tally
 
-# The window is the shortest time in this range that has so many requests.
+# The window is the shortest time in this range that has so many requests, or bursts of them.
 LEAST_SECONDS, MOST_SECONDS, REQUESTS = 3.0, 30.0, 64
-# It starts anew once prompts have been so many times heavier or lighter, for so many requests.
+BURST_TICKS = 30  # over which the size of a burst is averaged
+# A window starts anew once prompts have been so many times heavier or lighter for so many requests.
 SHIFT, SHIFT_REQUESTS = 3.0, 16
 LONGER = 2.0  # prompts that are so many times longer are other work, not more of the same
 CATCH_UP_SECONDS = 10.0  # a queue counts as load that is to be served within this time
 MOST_BEHIND = 2.0  # but as no more than so many times the prompts that arrive
 FORGET_SECONDS = 900.0  # the time scale on which earlier loads stop counting
+LIKE_LOADS = 1.4  # the ratio within which two loads count as alike
+FALLEN = 2.0  # prompts are expected back if they were lately so many times as heavy
+LAG_SECONDS = 10.0  # after a rise, for which the window may still show less than is coming
+PRESSING = 0.4  # the share of the first token's objective at which a queue leaves no slack
 
 
 class WorkerState(NamedTuple):
@@ -34,17 +39,25 @@ class WorkerState(NamedTuple):
 
 
 class Observation(NamedTuple):
-    start: float  # of the window
     load: Workload  # as it was counted
     demand: Workload  # with what the fleet has fallen behind on
     met: float  # the share of requests within the objectives
+    latest_met: float  # the same for the last `REQUESTS`, which bursts make less than the window
+    latest_start: float  # since when those have come
     queued_tokens: int
     rates: Rates
     transfer_rate: float
-    earlier_prompt_tokens: float  # a second, at about the time when the running answers began
-    most_prompt_tokens: float  # a second, in the heaviest window that is still remembered
     latest_outputs: float  # a second
+    slack: float  # 1 while no prompt queues, and 0 once the queue is `PRESSING`
     is_clear: bool  # False during what may be a burst of prompts, or the start of a shift
+    is_rising: bool  # prompts are heavier than when the running answers began
+    has_risen: bool  # they were so within `LAG_SECONDS`
+    has_lengthened: bool  # within that time, the load shifted to more and longer prompts
+    has_fallen: bool  # prompts are much lighter than in a window that is still remembered
+
+    @property
+    def is_queueing(self) -> bool:
+        return self.slack < 1 / 2
 
 
 class _Tick(NamedTuple):
@@ -59,12 +72,15 @@ class _Tick(NamedTuple):
 
 
 class Window:
-    def __init__(self) -> None:
+    def __init__(self, ttft: float) -> None:
+        """`ttft` is the objective for a first token, in seconds."""
+        self._ttft = ttft
         self._ticks: deque[_Tick] = deque()
         self._end: float | None = None
         self._earlier_prompts: float | None = None
         self._most_prompts = 0.0
-        self.lengthened = -math.inf  # when the load last shifted, if to more and longer prompts
+        self._burst = 1.0  # about how many requests come together
+        self._rose = self._lengthened = -math.inf
         self.is_used = False  # until there has been a request or a running sequence
 
     @property
@@ -87,9 +103,10 @@ class Window:
         sequences = sum(
             each.load.running + each.queue * (each.role == "decode") for each in members
         )
+        self._note_burst(tally.requests)
         self._ticks.append(_Tick(start, now, tally, sequences))
         if is_clear := self._follow_shift():  # or the old ticks are still needed to tell
-            self._drop_old_ticks(now)
+            self._ticks = self._latest(now, REQUESTS * max(self._burst, 1))
         elapsed, start = now - start, self._ticks[0].start
         self._most_prompts *= math.exp(-elapsed / FORGET_SECONDS)
         recent = Tally.of(tick.tally for tick in self._ticks)
@@ -109,18 +126,45 @@ class Window:
         behind = min(queued / CATCH_UP_SECONDS / max(load.prompt_tokens, 1), MOST_BEHIND)
         demand = replace(load, requests=load.requests * (1 + behind), outputs=load.outputs * lag)
         links = [each.load.transfer_rate for each in members if each.load.transfer_rate]
-        met = max(1 - recent.misses / recent.requests, 0)
-        # A moving average over the time that an answer takes, which Little's law gives.
-        earlier = load.prompt_tokens if self._earlier_prompts is None else self._earlier_prompts
-        weight = min(elapsed * load.requests / max(sequences, 1), 1)
-        self._earlier_prompts = earlier = earlier + weight * (load.prompt_tokens - earlier)
-        self._most_prompts = most = max(self._most_prompts, load.prompt_tokens)
+        self._most_prompts = max(self._most_prompts, load.prompt_tokens)
         # The lesser of two ticks, since one may hold two of another gateway's tallies.
-        latest = min(tick.tally.outputs / tick.seconds for tick in [*self._ticks][-2:])
-        link = fmean(links or [0])
+        outputs = min(tick.tally.outputs / tick.seconds for tick in [*self._ticks][-2:])
+        latest, is_rising = self._latest(now, REQUESTS), self._follow_rise(load)
+        computers = sum(each.role != "decode" for each in members)
         return Observation(
-            start, load, demand, met, queued, rates, link, earlier, most, latest, is_clear
+            load=load,
+            demand=demand,
+            met=_met(recent),
+            latest_met=_met(Tally.of(tick.tally for tick in latest)),
+            latest_start=latest[0].start,
+            queued_tokens=queued,
+            rates=rates,
+            transfer_rate=fmean(links or [0]),
+            latest_outputs=outputs,
+            slack=max(1 - _wait(load, queued, computers) / (PRESSING * self._ttft), 0),
+            is_clear=is_clear,
+            is_rising=is_rising,
+            has_risen=now - self._rose < LAG_SECONDS,
+            has_lengthened=now - self._lengthened < LAG_SECONDS,
+            has_fallen=self._most_prompts > FALLEN * load.prompt_tokens,
         )
+
+    def _note_burst(self, requests: int) -> None:
+        """Averages the index of dispersion, by pairs of ticks so that a trend does not count."""
+        before = self._ticks[-1].tally.requests if self._ticks else requests
+        if total := before + requests:
+            self._burst += ((requests - before) ** 2 / total - self._burst) / BURST_TICKS
+
+    def _follow_rise(self, load: Workload) -> bool:
+        """True while prompts are heavier than at about the time when the running answers began."""
+        tick, prompts = self._ticks[-1], load.prompt_tokens
+        # A moving average over the time that an answer takes, which Little's law gives.
+        earlier = prompts if self._earlier_prompts is None else self._earlier_prompts
+        weight = min(tick.seconds * load.requests / max(tick.sequences, 1), 1)
+        self._earlier_prompts = earlier + weight * (prompts - earlier)
+        if is_rising := prompts > LIKE_LOADS * self._earlier_prompts:
+            self._rose = tick.end
+        return is_rising
 
     def _follow_shift(self) -> bool:
         """Forgets the load from before a shift, since a mean over two loads describes neither.
@@ -139,20 +183,34 @@ class Window:
                 is_clear &= not is_heavier
             elif is_heavier or max(rates) < before / SHIFT:
                 is_longer = _mean_prompt(latest) > LONGER * _mean_prompt(older) > 0
-                self.lengthened = latest[0].start if is_heavier and is_longer else -math.inf
+                self._lengthened = latest[0].start if is_heavier and is_longer else -math.inf
                 self._ticks = latest
                 return True
             else:
                 break
         return is_clear
 
-    def _drop_old_ticks(self, now: float) -> None:
-        ticks, requests = self._ticks, sum(tick.tally.requests for tick in self._ticks)
+    def _latest(self, now: float, enough: float) -> deque[_Tick]:
+        """The ticks of the shortest window that has `enough` requests."""
+        ticks, requests = self._ticks.copy(), sum(tick.tally.requests for tick in self._ticks)
         while len(ticks) > 1:
             requests -= ticks[0].tally.requests
-            if now - ticks[1].start < (LEAST_SECONDS if requests >= REQUESTS else MOST_SECONDS):
+            if now - ticks[1].start < (LEAST_SECONDS if requests >= enough else MOST_SECONDS):
                 break
             ticks.popleft()
+        return ticks
+
+
+def _met(tally: Tally) -> float:
+    return max(1 - tally.misses / max(tally.requests, 1), 0)
+
+
+def _wait(load: Workload, queued_tokens: int, workers: int) -> float:
+    """The seconds that prompts queue for so many workers, by Little's law."""
+    rate = max(load.prompt_tokens, 1)
+    # Each worker is half through a prompt, which is the likelier to be a long one.
+    squares = load.requests * sum(each.share * each.computed**2 for each in load.prompts)
+    return max(queued_tokens - workers * squares / rate / 2, 0) / rate
 
 
 def _computed(ticks: Sequence[_Tick]) -> int:

@@ -1,5 +1,6 @@
 """The balancer's decisions, on the simulated fleet of `baton plan` and on made-up statuses."""
 
+import random
 from functools import partial
 from itertools import pairwise
 
@@ -8,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
+from baton.bench.files import TracedRequest
 from baton.plan.loads import make_trace
 from baton.plan.replay import roles_of
 from baton.proto.control import Load, Rates
-from baton.services.router.balance.forecast import NO_WORKERS, Layout
+from baton.services.router.balance.forecast import NO_WORKERS, Forecast, Layout, Prompt, Workload
 from baton.services.router.balance.hold import LEAST_HOLD_SECONDS, MOST_HOLD_SECONDS, Hold
 from baton.services.router.balance.keeper import LEASE_SECONDS
 from baton.services.router.balance.policy import Balancer
@@ -221,6 +223,7 @@ def test_after_a_jump_in_prompts_a_split_gets_all_that_they_need_at_once():
     ((at, change),) = stage.changes
     assert at <= 43
     assert change.layout.prefill >= 4
+    assert "of the prompts alone" in change.reason
 
 
 def test_both_workers_that_cannot_serve_longer_prompts_do_not_wait_for_the_earlier_answers():
@@ -232,13 +235,13 @@ def test_both_workers_that_cannot_serve_longer_prompts_do_not_wait_for_the_earli
 
 @pytest.mark.parametrize("burst", [[30_000], [1000] * 20])
 def test_a_long_prompt_or_a_burst_is_no_shift_of_the_load(burst):
-    traffic, window = Traffic(LOOSE), Window()
+    traffic, window = Traffic(LOOSE), Window(LOOSE.ttft)
     members = [WorkerState("w", "both", Load(rates=RATES), 16)]
     for now in range(30):
         for tokens in [100] * 4 + burst * (now == 27):
             traffic.arrive(tokens, tokens, now)
         seen = window.observe(now, traffic.take(now), members)
-    assert now - seen.start > 10
+    assert now - seen.latest_start > 10
 
 
 @pytest.mark.parametrize(("prefill", "is_free"), [((6, 4, 2, 1), True), ((2, 4, 2, 4), False)])
@@ -265,6 +268,31 @@ def test_a_failing_fleet_moves_though_its_requests_come_in_waves():
         stage.run(1, 30, 2000, 10, unless_split)
     assert stage.layout.is_split
     assert stage.balancer.workers_needed() < 8
+
+
+@pytest.mark.parametrize(("queued_tokens", "splits"), [(0, False), (20_000, True)])
+def test_both_workers_that_meet_the_objectives_split_only_for_a_queue_that_is_there(
+    queued_tokens, splits
+):
+    stage = Stage(Targets(1.5, 0.03), rates=structs.replace(EXPERT_RATES, prompt_step=0.018))
+    assert stage.run(30, 28, 8000, 10, queued_tokens=queued_tokens).is_split == splits
+
+
+def forecast_of_prompts(rates):
+    return Forecast(Workload(24, (Prompt(1, 8000, 8000),), 0, 8000, 8000), rates, LOOSE)
+
+
+def test_a_split_is_sized_by_full_steps_though_short_ones_make_them_look_quick():
+    fitted = structs.replace(EXPERT_RATES, prompt_step=0.019, prompt_token=5.6e-6)
+    timed = structs.replace(fitted, full_prompt_step=0.18)  # four such workers serve 23 a second
+    assert forecast_of_prompts(fitted).share(Layout(4, 4)) > 0.99
+    assert forecast_of_prompts(timed).share(Layout(4, 4)) < 0.01
+    assert forecast_of_prompts(timed).share(Layout(5, 3)) > 0.99
+
+
+def test_decode_workers_need_room_for_the_prompts_that_are_being_computed():
+    forecast = forecast_of_prompts(structs.replace(EXPERT_RATES, pool_tokens=20_000))
+    assert forecast.share(Layout(7, 1)) < 0.01 < 0.99 < forecast.share(Layout(6, 2))
 
 
 def test_the_minimums_of_ready_hold():
@@ -369,3 +397,34 @@ def test_a_simulated_split_follows_a_shift_and_beats_an_even_one(load):
     trace, targets = make_trace(phases), Targets(balance.TTFT_SECONDS, 0.02)
     run = balance.simulate(worker, trace, ALL_BOTH, targets, balances=True)
     assert 2 * run.misses < balance.simulate(worker, trace, Layout(4, 4), targets).misses
+
+
+@pytest.mark.slow
+def test_simulated_both_workers_near_their_capacity_stay_unsplit():
+    trace = make_trace(balance.LOADS["answers-first"][1], 102)
+    run = balance.simulate(balance.EXPERTS, trace, ALL_BOTH, Targets(1.5, 0.1), balances=True)
+    assert (run.changes, run.misses) == ([], 0)
+
+
+@pytest.mark.slow
+def test_simulated_both_workers_ride_out_bursts():
+    """On average half of what they can serve, and for seconds at a time more than all of it."""
+    rng, now, trace = random.Random(0), 0, []
+    while (now := now + rng.expovariate(2.5)) < 200:
+        for n in range(rng.randint(1, 15)):
+            prompt = min(int(rng.lognormvariate(7.917, 1.1)) + 1, 30_000)
+            answer = min(int(rng.lognormvariate(4.611, 0.9)) + 2, 2000)
+            trace.append(TracedRequest(1000 * now + 20 * n, prompt, answer, []))
+    trace.sort(key=lambda each: each.timestamp)
+    run = balance.simulate(balance.EXPERTS, trace, ALL_BOTH, Targets(1.5, 0.1), balances=True)
+    assert run.changes == []
+    assert 0 < run.misses < 0.05 * len(trace)
+
+
+@pytest.mark.slow
+def test_a_simulated_split_ends_before_answers_outgrow_its_decode_workers():
+    trace = make_trace([balance.BRIEF_PROMPTS, balance.EXPERT_ANSWERS._replace(seconds=30)], 2)
+    run = balance.simulate(balance.EXPERTS, trace, ALL_BOTH, Targets(1.5, 0.03), balances=True)
+    assert [bool(change.layout.both) for _, change in run.changes] == [False, True]
+    answers = [each.arrivals for each in run.samples if each.asked_tokens > 100]
+    assert sum(any(b - a > 0.03 for a, b in pairwise(each)) for each in answers) < 10
