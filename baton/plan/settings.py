@@ -61,7 +61,8 @@ class PlanSettings:
     def chosen_card(self) -> Card:
         given = {name: value for name in _FIGURES if (value := getattr(self, f"card_{name}"))}
         if known := {name.lower(): card for name, card in CARDS.items()}.get(self.card.lower()):
-            return known._replace(**given)
+            name = f"{known.name}, with other figures" if given else known.name
+            return known._replace(name=name, **given)
         if missing := [_flag(f"card_{name}") for name in _FIGURES[:3] if name not in given]:
             raise SetupError(
                 f"--card {self.card} is none of {', '.join(CARDS)}: give {', '.join(missing)}"

@@ -137,6 +137,10 @@ def test_any_card_can_be_described():
     assert 15 < float(token_ms) < 18  # 15 GB are read for each token
 
 
+def test_a_known_card_with_other_figures_is_not_passed_off_as_that_card():
+    assert "1 H100, with other figures" in plan("--cards 1 --card-tflops 9 --requests 2").stdout
+
+
 @pytest.mark.parametrize(
     ("flags", "length", "cause"),
     [

@@ -11,21 +11,35 @@ from baton.services.router.balance.window import Observation
 LOADS, BEARABLE = (1.0, 0.9, 0.8, 0.65, 0.5, 0.25), 0.8
 MARGIN, TIE = 0.03, 0.01  # shares of requests: that splitting must gain, and that count as equal
 FAILING = 0.25  # the share of misses at which a layout counts as failing
+UNKNOWN_ANSWERS_SHARE = 1 / 4  # of the workers, that still decode when prompts alone size a split
 
 
 class Comparison:
     def __init__(
-        self, seen: Observation, forecast: Forecast, current: Layout, errors: dict[bool, float]
+        self,
+        seen: Observation,
+        forecast: Forecast,
+        current: Layout,
+        least: Layout,
+        errors: dict[bool, float],
     ) -> None:
-        """`errors` has by how much a split (True) and `both` workers beat their forecasts."""
+        """A split has at least the workers of `least`.
+
+        `errors` has by how much a split (True) and `both` workers (False) beat their forecasts.
+        """
+        workers = sum(current)
         self._seen, self._current, self._errors = seen, current, errors
-        self._both = both = Layout(both=sum(current))
-        self._demanded = forecast
-        self._forecast = self._splits = _bearable(forecast, both.both)  # the latter sizes a split
-        self._is_swamped = False
+        self._both = both = Layout(both=workers)
+        if seen.has_lengthened:
+            decode = min(int(workers * UNKNOWN_ANSWERS_SHARE), workers - least.prefill)
+            least = least._replace(decode=max(least.decode, decode))
+        self._least, self._demanded, self._is_swamped = least, forecast, False
+        self._forecast = _bearable(forecast, workers, least)
+        self._splits = self._forecast  # compares one split with another
         if seen.has_lengthened:
             # The outputs are still those of the earlier load, so only the prompts size a split.
-            prompts = _bearable(replace(forecast, load=replace(seen.demand, outputs=0)), both.both)
+            prompts = replace(forecast, load=replace(seen.demand, outputs=0))
+            prompts = _bearable(prompts, workers, least)
             # `both` workers that cannot serve even those gain nothing by waiting.
             if current == both and seen.is_queueing and prompts.share(both) < 1 - FAILING:
                 self._is_swamped, self._forecast = True, prompts
@@ -37,9 +51,9 @@ class Comparison:
         """True if the fleet is neither split nor all `both`, so that it must move."""
         return not self._current.is_split and self._current != self._both
 
-    def options(self, least: Layout) -> list[Layout]:
-        """All `both` and the best split with the workers of `least`, unless they must wait."""
-        seen, current, both = self._seen, self._current, self._both
+    def options(self) -> list[Layout]:
+        """All `both` and the best split, unless they must wait."""
+        seen, current, both, least = self._seen, self._current, self._both, self._least
         split = self._splits.best_split(both.both, least)
         if split and (current.is_split or self._is_swamped):
             split = _nearest(self._splits, current, split, least)
@@ -81,17 +95,19 @@ class Comparison:
         )
         if self.is_mixed:
             return f"{facts}. The fleet must be split, or all both"
-        forecast, old, new = self._forecast, self._worth(current), self._worth(layout)
+        forecast, kind = self._forecast, "corrected forecast"
+        old, new = self._worth(current), self._worth(layout)
         if not current.is_split:
             old = self._worth_of_staying_unsplit()
         elif layout.is_split:
-            forecast = self._splits
+            forecast, kind = self._splits, "forecast"
             old, new = forecast.share(current), forecast.share(layout)
         part = forecast.load.requests / seen.demand.requests
         demand = "demand" if forecast.load.outputs else "prompts alone"
+        tie = ", which wins a tie as it suits any load" if layout.both and new < old + TIE else ""
         return (
-            f"{facts}. At {part:.0%} of the {demand}, the forecast is {old:.0%} for it, and "
-            f"{new:.0%} for {layout}"
+            f"{facts}. At {part:.0%} of the {demand}, the {kind} is {old:.0%} for it, and "
+            f"{new:.0%} for {layout}{tie}"
         )
 
     def _worth(self, layout: Layout) -> float:
@@ -120,13 +136,14 @@ class Comparison:
         return 1 - min(seen.met, counted.share(self._current))
 
 
-def _bearable(forecast: Forecast, workers: int) -> Forecast:
+def _bearable(forecast: Forecast, workers: int, least: Layout) -> Forecast:
     """The forecast at the highest of `LOADS` that some layout can serve.
 
     Under overload every layout would fail alike, but the one that bears most recovers first.
     """
-    goal = BEARABLE * forecast.scaled(LOADS[-1]).best_share(workers)
-    return next(each for each in map(forecast.scaled, LOADS) if each.best_share(workers) >= goal)
+    goal = BEARABLE * forecast.scaled(LOADS[-1]).best_share(workers, least)
+    scaled = map(forecast.scaled, LOADS)
+    return next(each for each in scaled if each.best_share(workers, least) >= goal)
 
 
 def _nearest(forecast: Forecast, current: Layout, best: Layout, least: Layout) -> Layout:

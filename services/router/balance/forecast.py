@@ -102,8 +102,8 @@ class Forecast:
             counts = range(max(best - stride + 1, counts.start), min(best + stride, counts.stop))
         return None
 
-    def best_share(self, workers: int) -> float:
-        split = self.best_split(workers)
+    def best_share(self, workers: int, least: Layout = NO_WORKERS) -> float:
+        split = self.best_split(workers, least)
         return max(self._both(workers), self.share(split) if split else 0)
 
     def _rank(self, prefill: int, decode: int) -> tuple[float, float]:

@@ -72,6 +72,7 @@ class Balancer:
         # The requests that staying has cost, beyond the margin, against a split and against `both`.
         self._regrets: defaultdict[bool, float] = defaultdict(float)
         self._forecast: Forecast | None = None
+        self._is_failing = False
         self._has_opened = False  # True once it has proposed a split before any request
 
     def decide(self, now: float, tally: Tally, members: Sequence[WorkerState]) -> Change | None:
@@ -83,12 +84,11 @@ class Balancer:
             self._regrets.clear()
             return None if self._window.is_used else self._opening(members)
         self._forecast = Forecast(seen.demand, seen.rates, self._targets, seen.transfer_rate)
-        current = self._hold.layout
-        errors = self._correct(seen, self._forecast, now)
-        comparison = Comparison(seen, self._forecast, current, errors)
+        self._is_failing, errors = seen.met < 1 - FAILING, self._correct(seen, self._forecast, now)
+        comparison = Comparison(seen, self._forecast, self._hold.layout, self._least, errors)
         gains = {
             each: comparison.gain(each)
-            for each in comparison.options(self._least)
+            for each in comparison.options()
             if each.both or self._hold.may_split(each, now)
         }
         if not gains:
@@ -111,6 +111,8 @@ class Balancer:
         count, least = sum(self._hold.layout), max(self._least.prefill, self._least.decode, 1)
         if (forecast := self._forecast) is None:
             return least if self._window.is_idle else max(count, least)
+        if self._is_failing:  # whatever the forecast says
+            least = max(count, least)
         forecast = forecast.scaled(HEADROOM)
         counts = range(least, max(MOST_GROWTH * count, least) + 1)
         goal = ENOUGH * forecast.best_share(counts[-1])
@@ -155,12 +157,12 @@ class Balancer:
 
     def _correct(self, seen: Observation, forecast: Forecast, now: float) -> dict[bool, float]:
         """Notes the forecast's error, and returns those that hold for this load."""
-        if not seen.slack:
+        layout, backlog = self._hold.layout, seen.queued_tokens * seen.rates.prompt_token
+        if backlog >= (layout.prefill + layout.both) * self._targets.ttft / 2:
             # Requests that wait behind a backlog say nothing about a layout, and the one with the
             # best forecast clears it first.
             self._calm_since = now
             return {}
-        layout = self._hold.layout
         is_settled = seen.latest_start > max(self._hold.since, self._calm_since) + SETTLE_SECONDS
         if is_settled and (layout.is_split or layout.both == sum(layout)):
             known = self._errors.get(layout.is_split)

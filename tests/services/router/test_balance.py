@@ -85,6 +85,11 @@ def test_no_split_is_chosen_where_none_is_needed(start):
     stage = Stage(LOOSE, start)
     assert stage.run(500 if start == (4, 4, 0) else 20, 5, 2000, 100) == Layout(both=8)
     assert len(stage.changes) == (start != Layout(both=8))
+    assert any("wins a tie" in change.reason for _, change in stage.changes) == start.is_split
+
+
+def test_a_standing_queue_does_not_hide_that_a_layout_fails():
+    assert Stage(TIGHT).run(30, 20, 2000, 10, unless_split, queued_tokens=8000).is_split
 
 
 def test_a_split_that_fails_its_forecast_is_left_and_not_tried_again():
@@ -233,6 +238,12 @@ def test_both_workers_that_cannot_serve_longer_prompts_do_not_wait_for_the_earli
     assert stage.layout.prefill >= 5
 
 
+def test_prompts_alone_never_leave_a_lone_decode_worker_of_eight():
+    stage = Stage(Targets(1.5, 0.02), Layout(1, 7), rates=EXPERT_RATES)
+    stage.run(40, 4, 1000, 500, running=5)
+    assert stage.run(5, 45, 8000, 30, lambda layout: 1, running=5) == Layout(6, 2)
+
+
 @pytest.mark.parametrize("burst", [[30_000], [1000] * 20])
 def test_a_long_prompt_or_a_burst_is_no_shift_of_the_load(burst):
     traffic, window = Traffic(LOOSE), Window(LOOSE.ttft)
@@ -263,10 +274,10 @@ def test_a_worker_that_leaves_is_no_move_to_go_on_with():
 
 def test_a_failing_fleet_moves_though_its_requests_come_in_waves():
     stage = Stage(TIGHT)
-    for _ in range(6):
+    for wave in range(12):
         stage.run(4, 0, 2000, 10)
         stage.run(1, 30, 2000, 10, unless_split)
-    assert stage.layout.is_split
+        assert stage.layout.is_split or wave < 5
     assert stage.balancer.workers_needed() < 8
 
 
@@ -313,6 +324,12 @@ def test_the_workers_needed_follow_the_load():
     assert needed[0] == needed[3] == 1
     assert 5 <= needed[1] <= 7
     assert 20 <= needed[2] <= 26
+
+
+def test_a_failing_fleet_never_asks_for_fewer_workers():
+    stage = Stage(LOOSE)
+    stage.run(35, 5, 2000, 10, lambda layout: 1)
+    assert stage.balancer.workers_needed() == 8
 
 
 times = st.sampled_from([0, 1e-9, 1e-5, 1e-2, 5])
