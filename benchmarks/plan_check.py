@@ -43,14 +43,14 @@ FIGURES = {
 }
 # In the order of `FIGURES`. The last three rows were measured with release 0.1.0.
 MEASURED = {
-    ("Llama-3.1-8B", None, "H200"): (4.07, 44_349, 4270, 6452, 493, 17.9, 47, 378),
-    ("Llama-3.1-8B", "fp8", "H200"): (2.58, 73_203, 5816, 9127),
-    ("Qwen3-30B-A3B", None, "H200"): (3.40, 74_336, 2922),
+    ("Llama-3.1-8B", None, "H200"): (4.11, 43_643, 4124, 6248, 497, 18.8, 50, 410),
+    ("Llama-3.1-8B", "fp8", "H200"): (2.59, 72_542, 5603, 8806),
+    ("Qwen3-30B-A3B", None, "H200"): (3.40, 74_336, 2844),
     ("Qwen3-30B-A3B", "fp8", "H200"): (None, 97_312, None, 8862),
     ("Qwen3.5-9B", None, "H200"): (4.50, 41_832, None, 5671),
-    ("gpt-oss-20b", None, "H200"): (2.13, 75_940, None, 10_685),
+    ("gpt-oss-20b", None, "H200"): (2.13, 74_910, None, 10_527),
     ("Qwen3-4B", None, "H200"): (None, None, None, 9113),
-    ("Qwen3-14B", None, "H100"): (None, None, None, 3120),
+    ("Qwen3-14B", None, "H200"): (None, None, None, 3623),
     ("Llama-3.1-8B", None, "H100"): (5.56, 43_981, 3380, 5856, 494),
     ("Qwen3-30B-A3B", None, "H100"): (3.97, 69_442, 1707),
     ("Qwen3-0.6B", None, "H100"): (1.06, 300_025, None, 15_832),
