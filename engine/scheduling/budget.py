@@ -11,13 +11,12 @@ from typing import NamedTuple
 from baton.engine.media.spans import run_around
 from baton.engine.scheduling.queues import RequestQueues
 from baton.engine.scheduling.sequence import Sequence
-from baton.engine.scheduling.step_meter import StepSize, step_seconds
+from baton.engine.scheduling.step_meter import TILE_TOKENS, StepSize, step_seconds
 from baton.proto.control import Rates
 
 TOKEN_UNIT = 256  # matrix products are fastest at multiples of this
 # The prompt work that a step usually takes on while others wait for their next token.
 _SECONDS_BESIDE_DECODES = 0.020
-TILE_TOKENS = 128  # a step costs as much as the next multiple of this
 _DECODES_A_QUARTER = 64  # this many decodes lengthen a step with prompts by a quarter
 _LIGHT_STEPS = 16  # with less prompt work than this many usual steps, even gaps matter most
 _LIGHT_SHARE = 9 / 16  # of a usual step, that a small batch then takes on

@@ -18,8 +18,8 @@ _RIDGE = _LEAST_SECONDS = 1e-6
 _TERMS = 6
 _TRIAL_ROWS, _TRIAL_STEPS = 8, 3  # of the largest batch, and of the longest prompt
 TRIAL_TOKENS = 2  # that each prompt of a trial is answered with
-# The shortest prompt of a trial is one tile, and its longest step still runs as a CUDA graph.
-_LEAST_TOKENS, _MOST_TRIAL_TOKENS = 128, 2048
+_MOST_TRIAL_TOKENS = 2048  # a step of so many still runs as a CUDA graph
+TILE_TOKENS = 128  # a step costs as much as the next multiple of this
 
 
 class StepSize(NamedTuple):
@@ -60,7 +60,7 @@ class Trials(NamedTuple):
     @classmethod
     def of(cls, usual_step: int, rows: int, context: int) -> "Trials":
         step, rows = min(usual_step, _MOST_TRIAL_TOKENS), min(rows, _TRIAL_ROWS)
-        batches = [_LEAST_TOKENS], [step // rows] * rows, [_TRIAL_STEPS * step]
+        batches = [TILE_TOKENS], [step // rows] * rows, [_TRIAL_STEPS * step]
         longest = context - TRIAL_TOKENS
         return cls(
             step, [[min(each, longest) for each in batch] for batch in batches if longest > 0]
@@ -83,7 +83,7 @@ class StepMeter:
             quickest[size] = min(seconds, quickest.get(size, seconds))
         for size, seconds in quickest.items():
             self.add(size, seconds, -math.inf)
-        tiles = (each for size, each in quickest.items() if size.prompt_tokens >= _LEAST_TOKENS)
+        tiles = (each for size, each in quickest.items() if size.prompt_tokens >= TILE_TOKENS)
         self._least = min(tiles, default=0)
 
     def add(self, size: StepSize, seconds: float, now: float) -> None:
@@ -97,7 +97,7 @@ class StepMeter:
         row, sums = np.array((*terms, seconds)) / scale, self._sums[int(tokens > 0)]
         sums *= _FADE
         sums += row[:, None] * row
-        if tokens >= _LEAST_TOKENS:
+        if tokens >= TILE_TOKENS:
             self._least = min(self._least, seconds)
         self._has_news, self.next_sample = True, now + SAMPLE_SECONDS
 

@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.engine.scheduling.budget import TILE_TOKENS, GapLimit, short_step
-from baton.engine.scheduling.step_meter import StepSize, step_seconds
+from baton.engine.scheduling.budget import GapLimit, short_step
+from baton.engine.scheduling.step_meter import TILE_TOKENS, StepSize, step_seconds
 from baton.proto.control import Rates
 from baton.services.router.balance.traffic import Tally, Targets
 
