@@ -37,7 +37,8 @@ def test_the_official_clients_read_streams_with_ids(agent):
 
     # Their parsers drop the ids, so the first part is read as lines.
     for api, body in [
-        (agent.openai.chat.completions, chat),
+        # Without log-probabilities, the last chunk has whatever tokens happened to come together.
+        (agent.openai.chat.completions, chat | {"logprobs": True}),
         (agent.openai.responses, turn),
         (claude.messages, message),
     ]:
