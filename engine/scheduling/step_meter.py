@@ -47,6 +47,12 @@ def step_seconds(rates: Rates, size: StepSize) -> float:
     return seconds + rates.decode_key * keys + rates.prompt_pair * pairs
 
 
+def full_step_seconds(rates: Rates) -> float:
+    """The time that `rates` predict for a step that one prompt fills."""
+    tokens = rates.step_tokens
+    return step_seconds(rates, StepSize(prompt_tokens=tokens, pairs=tokens * tokens / 2))
+
+
 class Trials(NamedTuple):
     """The made-up requests whose steps a worker times before it serves.
 

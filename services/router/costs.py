@@ -7,7 +7,7 @@ from statistics import median
 
 from msgspec import Struct
 
-from baton.engine.scheduling.step_meter import StepSize, step_seconds
+from baton.engine.scheduling.step_meter import full_step_seconds
 from baton.proto.control import Rates
 from baton.proto.directory import WorkerInfo
 from baton.proto.hashing import HASH_TOKENS
@@ -160,8 +160,7 @@ def full_rate(rates: Rates | None) -> float:
     """The prompt tokens a second in full steps. 0 without trials, as the fit may then be wild."""
     if not (rates and rates.least_prompt_step and rates.prompt_token):
         return 0
-    tokens = rates.step_tokens
-    return tokens / step_seconds(rates, StepSize(prompt_tokens=tokens, pairs=tokens * tokens / 2))
+    return rates.step_tokens / full_step_seconds(rates)
 
 
 def _host_load_cost(worker: Candidate) -> float:

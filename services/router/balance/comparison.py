@@ -4,13 +4,12 @@ from dataclasses import replace
 from operator import ge
 
 from baton.services.router.balance.forecast import Forecast, Layout
-from baton.services.router.balance.window import Observation
+from baton.services.router.balance.window import FAILING, Observation
 
 # Layouts are compared at the first of these multiples of the load at which one serves this share
 # of what it would at the last.
 LOADS, BEARABLE = (1.0, 0.9, 0.8, 0.65, 0.5, 0.25), 0.8
 MARGIN, TIE = 0.03, 0.01  # shares of requests: that splitting must gain, and that count as equal
-FAILING = 0.25  # the share of misses at which a layout counts as failing
 UNKNOWN_ANSWERS_SHARE = 1 / 4  # of the workers, that still decode when prompts alone size a split
 
 
@@ -46,23 +45,18 @@ class Comparison:
             if current.is_split or self._is_swamped:
                 self._splits = prompts
 
-    @property
-    def is_mixed(self) -> bool:
-        """True if the fleet is neither split nor all `both`, so that it must move."""
-        return not self._current.is_split and self._current != self._both
-
     def options(self) -> list[Layout]:
         """All `both` and the best split, unless they must wait."""
         seen, current, both, least = self._seen, self._current, self._both, self._least
-        split = self._splits.best_split(both.both, least)
-        if split and (current.is_split or self._is_swamped):
-            split = _nearest(self._splits, current, split, least)
-        options = [each for each in (both, split) if each and each != current]
         if current == both and seen.is_rising and not self._is_swamped:
             # The answers from before are still running. A split that suited them together with
             # these prompts would be wrong by the time that it had paid for itself.
             return []
-        if current.is_split and seen.has_risen and seen.slack and seen.met >= 1 - FAILING:
+        split = self._splits.best_split(both.both, least)
+        if split and (current.is_split or self._is_swamped):
+            split = _nearest(self._splits, current, split, least)
+        options = [each for each in (both, split) if each and each != current]
+        if current.is_split and seen.has_risen and seen.slack and not seen.is_failing:
             # The window lags behind a rise, so it shows fewer prompts than are coming. A split
             # then keeps its prefill workers, unless it is failing.
             return [each for each in options if each.prefill > current.prefill]
@@ -71,7 +65,7 @@ class Comparison:
     def gain(self, layout: Layout) -> float:
         """The share of requests that a move would save, beyond the margin that it needs."""
         current = self._current
-        if self.is_mixed:
+        if current.is_mixed:
             return self._worth(layout) + MARGIN * bool(layout.both)
         if not current.is_split:
             return self._worth(layout) - self._worth_of_staying_unsplit() - MARGIN
@@ -93,7 +87,7 @@ class Comparison:
             f"a second, with {seen.queued_tokens:,} tokens queued, {seen.met:.0%} of requests met "
             f"the objectives with {current}"
         )
-        if self.is_mixed:
+        if current.is_mixed:
             return f"{facts}. The fleet must be split, or all both"
         forecast, kind = self._forecast, "corrected forecast"
         old, new = self._worth(current), self._worth(layout)

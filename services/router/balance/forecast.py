@@ -9,7 +9,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from baton.engine.scheduling.budget import GapLimit, short_step
-from baton.engine.scheduling.step_meter import TILE_TOKENS, StepSize, step_seconds
+from baton.engine.scheduling.step_meter import (
+    TILE_TOKENS,
+    StepSize,
+    full_step_seconds,
+    step_seconds,
+)
 from baton.proto.control import Rates
 from baton.services.router.balance.traffic import Tally, Targets
 
@@ -28,6 +33,11 @@ class Layout(NamedTuple):
     @property
     def is_split(self) -> bool:
         return bool(self.prefill and self.decode and not self.both)
+
+    @property
+    def is_mixed(self) -> bool:
+        """True if the fleet is neither split nor all `both`."""
+        return not self.is_split and self.both != sum(self)
 
     def __str__(self) -> str:
         return " + ".join(f"{count} {role}" for role, count in self._asdict().items() if count)
@@ -175,8 +185,9 @@ class Forecast:
         """The seconds that a prefill worker spends on a prompt."""
         rates, tokens = self.rates, self.rates.step_tokens
         # A line that was fitted to short steps is too low for long ones.
-        fitted = step_seconds(rates, StepSize(prompt_tokens=tokens, pairs=tokens * tokens / 2))
-        lacking = max(rates.full_prompt_step - fitted, 0) * prompt.computed / tokens
+        lacking = (
+            max(rates.full_prompt_step - full_step_seconds(rates), 0) * prompt.computed / tokens
+        )
         steps = math.ceil(prompt.computed / tokens)
         return self._work(prompt) + lacking + rates.prompt_step * steps
 

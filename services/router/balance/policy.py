@@ -14,11 +14,12 @@ from statistics import fmean
 
 from baton.engine.scheduling.step_meter import StepSize, step_seconds
 from baton.proto.control import Role
-from baton.services.router.balance.comparison import FAILING, Comparison
+from baton.services.router.balance.comparison import Comparison
 from baton.services.router.balance.forecast import NO_WORKERS, Forecast, Layout, Workload
 from baton.services.router.balance.hold import SETTLE_SECONDS, Hold
 from baton.services.router.balance.traffic import Tally, Targets
 from baton.services.router.balance.window import (
+    FAILING,
     FORGET_SECONDS,
     LIKE_LOADS,
     Observation,
@@ -84,8 +85,9 @@ class Balancer:
             self._regrets.clear()
             return None if self._window.is_used else self._opening(members)
         self._forecast = Forecast(seen.demand, seen.rates, self._targets, seen.transfer_rate)
-        self._is_failing, errors = seen.met < 1 - FAILING, self._correct(seen, self._forecast, now)
-        comparison = Comparison(seen, self._forecast, self._hold.layout, self._least, errors)
+        self._is_failing = seen.is_failing
+        current, errors = self._hold.layout, self._correct(seen, self._forecast, now)
+        comparison = Comparison(seen, self._forecast, current, self._least, errors)
         gains = {
             each: comparison.gain(each)
             for each in comparison.options()
@@ -102,7 +104,7 @@ class Balancer:
             regret = self._regrets[each.is_split] + gain * tally.requests
             self._regrets[each.is_split] = min(max(regret, 0), 2 * cost)
         has_paid = self._regrets[best.is_split] > cost and gains[best] > 0
-        if (has_paid or comparison.is_mixed) and seen.is_clear and self._hold.may_change(now):
+        if (has_paid or current.is_mixed) and seen.is_clear and self._hold.may_change(now):
             return Change(best, roles, comparison.reason(best))
         return None
 
@@ -164,7 +166,7 @@ class Balancer:
             self._calm_since = now
             return {}
         is_settled = seen.latest_start > max(self._hold.since, self._calm_since) + SETTLE_SECONDS
-        if is_settled and (layout.is_split or layout.both == sum(layout)):
+        if is_settled and not layout.is_mixed:
             known = self._errors.get(layout.is_split)
             if known is None or not known.applies(seen.load, now):
                 known = self._errors[layout.is_split] = _Error(seen.load, now)

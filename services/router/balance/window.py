@@ -26,6 +26,7 @@ LIKE_LOADS = 1.4  # the ratio within which two loads count as alike
 FALLEN = 2.0  # prompts are expected back if they were lately so many times as heavy
 LAG_SECONDS = 10.0  # after a rise, for which the window may still show less than is coming
 PRESSING = 0.4  # the share of the first token's objective at which a queue leaves no slack
+FAILING = 0.25  # the share of misses at which a layout counts as failing
 
 
 class WorkerState(NamedTuple):
@@ -58,6 +59,10 @@ class Observation(NamedTuple):
     @property
     def is_queueing(self) -> bool:
         return self.slack < 1 / 2
+
+    @property
+    def is_failing(self) -> bool:
+        return self.met < 1 - FAILING
 
 
 class _Tick(NamedTuple):
